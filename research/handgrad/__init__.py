@@ -1,0 +1,29 @@
+"""Neural networks with hand-derived gradients, on NumPy, JAX, C++, Triton and CUDA tensor cores.
+
+The names in `__all__` are the public interface. Every module under this package is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError
+
+if TYPE_CHECKING:
+    from handgrad.networks import mlp, network
+    from handgrad.step import value_and_grad
+
+__version__ = "0.1.0"
+__all__ = ["BackendUnavailableError", "DoesNotFitError", "HandgradError", "mlp", "network", "value_and_grad"]
+
+# Imported on first use, so that the command line starts without NumPy.
+_HOMES = {"mlp": "networks", "network": "networks", "value_and_grad": "step"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'handgrad' has no attribute {name!r}")
+    return getattr(import_module(f"handgrad.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,43 @@
+"""The parts of a document. They hold plain text, which the terminal, HTML and Markdown each escape in their own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int  # this many columns are text, and the rest are numbers
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str  # of its file, without the ending
+    png: bytes
+    caption: str
+
+
+Part = Paragraph | Bullets | Code | Table | Figure
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[Part]

@@ -1,0 +1,41 @@
+"""The errors that users see, and the argument checks that raise them."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class HandgradError(Exception):
+    """A wrong call or bad input. The message names the cause."""
+
+
+class BackendUnavailableError(HandgradError):
+    """This machine cannot run a back end. The message says why, and how to get it."""
+
+
+class DoesNotFitError(HandgradError):
+    """The job needs more memory than there is."""
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise HandgradError(f"{name} must be a whole number, not {value!r}")
+    number = int(value)
+    if number < least:
+        raise HandgradError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise HandgradError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def checked_seed(seed: object) -> int:
+    return whole_number("seed", seed, least=0, most=2**64 - 1)
+
+
+def one_of(kind: str, value: object, choices: Iterable[str]) -> str:
+    names = list(choices)
+    if isinstance(value, str) and value in names:
+        return value
+    close = difflib.get_close_matches(str(value).lower(), names, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    raise HandgradError(f"unknown {kind} {value!r}{hint}; choose from {', '.join(names)}")

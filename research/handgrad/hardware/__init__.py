@@ -1,0 +1,1 @@
+"""What this machine has. Nothing here imports JAX, torch or Triton."""

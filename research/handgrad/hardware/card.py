@@ -1,0 +1,58 @@
+"""The NVIDIA card that runs use: the first that CUDA_VISIBLE_DEVICES leaves visible."""
+
+import functools
+from dataclasses import dataclass
+
+from handgrad.errors import BackendUnavailableError
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 86 for compute capability 8.6
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one block may ask for
+    memory_bytes: int
+
+    @property
+    def capability_text(self) -> str:
+        return f"{self.capability // 10}.{self.capability % 10}"
+
+
+@functools.cache
+def _look() -> Card | str:
+    """The card, or why there is none."""
+    try:
+        from handgrad_native.driver import CudaError, call, cuda
+    except ImportError as error:
+        return f"the cuda-bindings package cannot be imported ({error})"
+    try:
+        call(cuda.cuInit, 0)
+        device = call(cuda.cuDeviceGet, 0)
+    except CudaError as error:
+        return f"the NVIDIA driver offers no card ({error})"
+    except (RuntimeError, OSError):
+        return "no NVIDIA driver is installed"
+
+    def attribute(name: str) -> int:
+        return call(cuda.cuDeviceGetAttribute, getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+
+    return Card(
+        name=call(cuda.cuDeviceGetName, 128, device).split(b"\0")[0].decode(),
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        memory_bytes=call(cuda.cuDeviceTotalMem, device),
+    )
+
+
+def find_card() -> Card | None:
+    card = _look()
+    return card if isinstance(card, Card) else None
+
+
+def require_card() -> Card:
+    card = _look()
+    if isinstance(card, str):
+        raise BackendUnavailableError(f"no GPU: {card}. Run on a machine with an NVIDIA card and its driver")
+    return card

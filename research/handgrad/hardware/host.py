@@ -1,0 +1,42 @@
+"""The CPU and its memory."""
+
+import os
+import platform
+from pathlib import Path
+
+import psutil
+
+from handgrad.errors import DoesNotFitError
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_ALWAYS_FITS = 2**26  # bytes; asking the system would cost more than such a job
+
+
+def cpu_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def free_memory() -> int:
+    limits = [text for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+    return min([psutil.virtual_memory().available, *map(int, limits)])
+
+
+def gibibytes(nbytes: float) -> str:
+    return f"{nbytes / 2**30:,.1f} GiB"
+
+
+def require_memory(nbytes: int, job: str) -> None:
+    """Refuses before allocating: with overcommit, the alternative is being killed minutes later with no message."""
+    if nbytes > _ALWAYS_FITS and nbytes > (free := free_memory()):
+        raise DoesNotFitError(
+            f"{job} needs about {gibibytes(nbytes)} of memory, and this machine has {gibibytes(free)} free; "
+            "choose a smaller size"
+        )

@@ -1,0 +1,89 @@
+"""The maths: one short file a network. Nothing here imports a back end."""
+
+import re
+from collections.abc import Iterable
+
+from handgrad.errors import HandgradError, one_of, whole_number
+from handgrad.networks.base import Network
+from handgrad.networks.perceptron import Perceptron
+from handgrad.networks.v01_autoencoder import Autoencoder
+from handgrad.networks.v02_dropout import Dropout
+from handgrad.networks.v03_mean_feature import MeanFeature
+from handgrad.networks.v04_many_outputs import ManyOutputs
+from handgrad.networks.v05_two_branches import TwoBranches
+from handgrad.networks.v06_shared_groups import SharedGroups
+from handgrad.networks.v07_tied_branches import TiedBranches
+from handgrad.networks.v08_own_groups import OwnGroups
+from handgrad.networks.v09_tied_head import TiedHead
+from handgrad.networks.v10_halves import Halves
+from handgrad.networks.v11_shifts import Shifts
+from handgrad.networks.v12_skip_mean import SkipMean
+from handgrad.networks.v13_mirror import Mirror
+from handgrad.networks.v14_weighted_groups import WeightedGroups
+from handgrad.networks.v15_penalty import Penalty
+from handgrad.networks.v16_smoothing import Smoothing
+from handgrad.networks.v17_even_odd import EvenOdd
+from handgrad.networks.v18_four_activations import FourActivations
+from handgrad.networks.variant import Variant
+
+_CLASSES: tuple[type[Variant], ...] = (
+    Autoencoder,
+    Dropout,
+    MeanFeature,
+    ManyOutputs,
+    TwoBranches,
+    SharedGroups,
+    TiedBranches,
+    OwnGroups,
+    TiedHead,
+    Halves,
+    Shifts,
+    SkipMean,
+    Mirror,
+    WeightedGroups,
+    Penalty,
+    Smoothing,
+    EvenOdd,
+    FourActivations,
+)
+VARIANTS = {variant.number: variant for variant in _CLASSES}
+DEFAULT_N, DEFAULT_M, DEFAULT_DROPOUT = 1024, 32, 0.1
+DEFAULT_MLP = "784-256-10"
+_MOST_CLASSES = 2**24  # labels reach the kernels as fp32
+
+
+def network(variant: int, n: int = DEFAULT_N, m: int = DEFAULT_M, dropout: float = DEFAULT_DROPOUT) -> Network:
+    """One of the assignment's 18 variants, on `n` inputs. `m` matters to 6, 8, 11 and 14, and `dropout` to 2."""
+    if not re.fullmatch(r"[0-9]{1,2}", str(variant)) or int(variant) not in VARIANTS:
+        raise HandgradError(f"unknown network {variant!r}; the variants are 1 to 18")
+    return VARIANTS[int(variant)](n, m, dropout)
+
+
+def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
+    """A perceptron with these layer sizes, input first.
+
+    `loss` is "cross_entropy" (`y` holds integer labels [B]) or "squared" (`y` is [B, outputs]). It defaults to
+    cross-entropy, or with a single output to the squared loss.
+    """
+    if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
+        raise HandgradError(f"sizes must be a list of layer sizes, such as [784, 256, 10], not {sizes!r}")
+    widths = tuple(whole_number("a layer size", size) for size in sizes)
+    if len(widths) < 2:
+        raise HandgradError(f"an mlp needs at least two sizes, its input and its output, not {list(widths)}")
+    classifies = widths[-1] > 1 if loss is None else one_of("loss", loss, ("cross_entropy", "squared")) != "squared"
+    if classifies:
+        whole_number("the number of classes", widths[-1], least=2, most=_MOST_CLASSES)
+    return Perceptron(widths, classifies)
+
+
+def parse_network(text: str, n: int | None = None, m: int | None = None) -> Network:
+    """A network as the command line names it: a variant's number, layer sizes, or `mlp` for an example of those."""
+    name = DEFAULT_MLP if text.strip().lower() == "mlp" else text.strip()
+    if re.fullmatch(r"[0-9]{1,20}(-[0-9]{1,20})+", name):
+        net = mlp(int(size) for size in name.split("-"))
+        if n not in (None, net.n):
+            raise HandgradError(f"n = {n} contradicts {net}, whose first size is its n")
+        return net
+    if not re.fullmatch(r"[0-9]{1,2}", name) or int(name) not in VARIANTS:
+        raise HandgradError(f"unknown network {text!r}; give a variant from 1 to 18, or layer sizes such as 784-256-10")
+    return network(int(name), DEFAULT_N if n is None else n, DEFAULT_M if m is None else m)

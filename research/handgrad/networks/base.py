@@ -1,0 +1,111 @@
+"""What every network provides: shapes, a plain formula, and a forward and backward pass derived by hand."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from handgrad.errors import checked_seed, whole_number
+from handgrad.hardware.host import require_memory
+from handgrad.networks.plain import Array, Arrays, Plain
+from handgrad.ops import Matrices, Matrix, Ops
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def layer(index: int, inputs: int, outputs: int) -> Shapes:
+    return {f"w{index}": (inputs, outputs), f"b{index}": (outputs,)}
+
+
+class Network(ABC):
+    """A subclass's docstring is its derivation on paper, which `handgrad show` prints.
+
+    Users may rely on `name`, `n`, `shapes`, `init` and `sample`. The rest is private.
+    """
+
+    formula: ClassVar[str]
+    reading: ClassVar[str] = ""  # how we read the assignment, where it can be read two ways
+    dropout_sites: ClassVar[int] = 0
+
+    name: str
+    n: int
+    outputs: int = 1
+    target: Literal["values", "labels", "input"] = "values"
+    relu_biases: tuple[str, ...] = ()  # the bias under each ReLU of `predict`, in order
+    output_bias: str = "b2"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.n))
+
+    @property
+    @abstractmethod
+    def shapes(self) -> Shapes:
+        """The shape of each parameter."""
+
+    @property
+    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+        """The shapes in which `forward` and `backward` see the parameters: a vector is one row."""
+        return {name: (math.prod(shape[:-1]), shape[-1]) for name, shape in self.shapes.items()}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    @abstractmethod
+    def predict(self, f: Plain, p: Arrays, x: Array) -> Array:
+        """The formula as written."""
+
+    def loss(self, f: Plain, p: Arrays, x: Array, y: Array) -> Array:
+        """The loss as written, for autodiff."""
+        out = self.predict(f, p, x)
+        if self.target == "labels":
+            return f.cross_entropy(out, y)
+        return f.mean_squares(out - (x if self.target == "input" else y))
+
+    @abstractmethod
+    def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
+        """Each row's loss [B, 1], and the values that `backward` needs."""
+
+    @abstractmethod
+    def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
+        """The gradient of `dloss` times the sum of the rows' losses. For their mean, `dloss` is 1/B."""
+
+    def fan_in(self, parameter: str) -> int:
+        """How many inputs the layer that holds this parameter sums."""
+        return self.shapes["w" + parameter[1:]][0]
+
+    def init(self, seed: int = 0) -> dict[str, np.ndarray]:
+        """Random float32 parameters, normal with variance 1 / fan-in (a quarter of that for biases)."""
+        random = np.random.default_rng([checked_seed(seed), 0])
+        require_memory(4 * self.parameter_count, f"holding the {self.parameter_count:,} parameters of {self}")
+        params = {name: random.standard_normal(shape, np.float32) for name, shape in self.shapes.items()}
+        for name, values in params.items():
+            values *= (0.5 if name.startswith("b") else 1) / math.sqrt(self.fan_in(name))
+        return params
+
+    def sample(self, batch: int = 256, seed: int = 0) -> tuple[np.ndarray, np.ndarray | None]:
+        """A batch `(x, y)` of a synthetic task. The seed picks the rows, and the task is the same for every seed."""
+        batch = whole_number("batch", batch)
+        random = np.random.default_rng([checked_seed(seed), 1])
+        require_memory(8 * batch * (self.n + self.outputs), f"a batch of {batch:,} rows for {self}")
+        x = random.standard_normal((batch, self.n), np.float32)
+        task = np.random.default_rng(2)
+        if self.target == "input":
+            # Most of the variance lies in a few directions, so a bottleneck can learn to keep it.
+            rank = min(8, self.n // 16)
+            x *= 0.3
+            x += random.standard_normal((batch, rank), np.float32) @ self._directions(task, rank, self.n)
+            return x, None
+        return x, self._teach(task, x)
+
+    def _teach(self, task: np.random.Generator, x: np.ndarray) -> np.ndarray:
+        """Targets for `x`: the outputs of this network under parameters that the student does not know."""
+        return self.predict(Plain(), self.init(seed=int(task.integers(2**63))), x)
+
+    @staticmethod
+    def _directions(task: np.random.Generator, inputs: int, outputs: int) -> np.ndarray:
+        return task.standard_normal((inputs, outputs), np.float32) / math.sqrt(inputs)

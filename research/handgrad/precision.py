@@ -1,0 +1,48 @@
+"""The five precisions: how operands are held, and how closely a result must agree with float64."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from handgrad.errors import one_of
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "fp64": np.dtype(np.float64),
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    operand: str  # the type of x, the parameters and the operands of products: a key of DTYPES
+    sums: str  # the type of y, sums, the loss and the gradients
+    bound: float
+    autodiff_bound: float  # the autodiff back ends round every intermediate value to the operand type
+
+    def round(self, array: np.ndarray) -> np.ndarray:
+        """The nearest values that this precision holds exactly, in the type of its sums."""
+        if self.name == "tf32":
+            bits = array.astype(np.float32).view(np.uint32)
+            return ((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+        return array.astype(DTYPES[self.operand], copy=False).astype(DTYPES[self.sums], copy=False)
+
+
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("fp64", "fp64", "fp64", 1e-10, 1e-10),
+        Precision("fp32", "fp32", "fp32", 1e-4, 1e-4),
+        Precision("tf32", "fp32", "fp32", 5e-3, 5e-3),
+        Precision("fp16", "fp16", "fp32", 5e-3, 5e-3),
+        Precision("bf16", "bf16", "fp32", 1e-2, 3e-2),
+    )
+}
+
+
+def precision_named(name: object) -> Precision:
+    return PRECISIONS[one_of("precision", name, PRECISIONS)]
