@@ -1,0 +1,8 @@
+"""A derivation as a program: recorded on placeholders, cut into stages, and laid out in memory.
+
+recorder   runs the derivation on shapes alone, and lists its op calls
+planner    cuts that list into stages, each of which is one kernel
+plan       the stages, and the tensors that they read and write
+arena      gives every intermediate buffer a place in one allocation
+cost       counts the arithmetic and the bytes
+"""
