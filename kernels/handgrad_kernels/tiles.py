@@ -1,0 +1,121 @@
+"""Tile sizes, chosen by rule from a stage's shape and the card's limits. Nothing is timed at run time."""
+
+from dataclasses import dataclass
+
+_LEAST_DOT = 16  # tl.dot needs this much of every axis
+_TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
+
+
+@dataclass(frozen=True)
+class Limits:
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A block takes `columns` columns of `block_rows` rows, `rows` at a time, and `block_depth` terms of each sum,
+    `depth` at a time. A tile's sides are powers of two, and may overhang the matrix."""
+
+    whole: tuple[int, int, int]  # the stage's rows, columns and depth
+    rows: int
+    columns: int
+    depth: int
+    block_rows: int
+    block_depth: int
+    warps: int = 4
+    stages: int = 1  # of the pipeline that loads tiles
+
+    @property
+    def row_blocks(self) -> int:
+        return _ceil_div(self.whole[0], self.block_rows)
+
+    @property
+    def column_blocks(self) -> int:
+        return _ceil_div(self.whole[1], self.columns)
+
+    @property
+    def depth_blocks(self) -> int:
+        return _ceil_div(self.whole[2], self.block_depth)
+
+    @property
+    def blocks(self) -> int:
+        return self.row_blocks * self.column_blocks * self.depth_blocks
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _cover(size: int, least: int, most: int) -> int:
+    """The least power of two that covers `size`, kept within the bounds."""
+    return max(least, min(1 << (size - 1).bit_length(), most))
+
+
+def _share(total: int, blocks: int, tile: int) -> int:
+    """A whole number of tiles, such that at most `blocks` blocks of that size cover `total`."""
+    return tile * _ceil_div(_ceil_div(total, tile), max(1, blocks))
+
+
+def rowwise_tiles(rows: int, columns: int, limits: Limits) -> Tiles:
+    """Small stages get small tiles, to spread over the card: most of their time is spent waiting for loads."""
+    elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), 32 if rows == 1 else 256, _TILE_ELEMENTS)
+    width = _cover(columns, 1, min(elements if rows == 1 else 1024, _TILE_ELEMENTS))
+    height = _cover(rows, 1, max(1, elements // width))
+    blocks = 4 * limits.multiprocessors // _ceil_div(columns, width)
+    return Tiles((rows, columns, 1), height, width, 1, _share(rows, blocks, height), 1)
+
+
+def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
+    """A tile holds whole rows of x if it can, so that the weight gradient can follow without a second read."""
+    most = 2 * _TILE_ELEMENTS
+    depth = _cover(size, 1, most)
+    width = _cover(groups, 1, most // depth)
+    height = _cover(_ceil_div(rows, limits.multiprocessors), 1, max(1, _TILE_ELEMENTS // (width * depth)))
+    blocks = 2 * limits.multiprocessors // _ceil_div(groups, width)
+    block_rows, block_depth = _share(rows, blocks, height), _share(size, 1, depth)
+    return Tiles(
+        (rows, groups, size), height, width, depth, block_rows, block_depth, warps=8 if depth * width == most else 4
+    )
+
+
+def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tiles:
+    width = _cover(size, 1, 1024)
+    height = _cover(groups, 1, 1024 // width)
+    depth = _cover(rows, 1, _TILE_ELEMENTS // (height * width))
+    blocks = 4 * limits.multiprocessors // (_ceil_div(groups, height) * _ceil_div(size, width))
+    return Tiles((groups, size, rows), height, width, depth, height, _share(rows, blocks, depth))
+
+
+def product_tiles(rows: int, columns: int, depth: int, count: int, precision: str, limits: Limits) -> Tiles:
+    """Tiles for `count` products that one kernel makes side by side."""
+    operand_bytes = 2 if precision in ("fp16", "bf16") else 4
+    widest = 64 if precision == "fp32" else 256 if operand_bytes == 2 and limits.shared_bytes > 200_000 else 128
+    width = _cover(columns, _LEAST_DOT, max(32, widest // _cover(count, 1, 8)))
+    height = _cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
+
+    def tile_count() -> int:
+        return _ceil_div(rows, height) * _ceil_div(columns, width)
+
+    # Too few tiles leave multiprocessors idle. A long sum is then split among blocks; a short one gets smaller tiles.
+    split = min(limits.multiprocessors // tile_count(), depth // 512) if depth >= 2048 else 1
+    while split <= 1 and height > _LEAST_DOT and 2 * tile_count() <= limits.multiprocessors:
+        height //= 2
+    step = _cover(depth, _LEAST_DOT, 128 // operand_bytes)
+
+    def stage_bytes() -> int:
+        return count * (height + width) * step * operand_bytes
+
+    while 3 * stage_bytes() > limits.shared_bytes and step > _LEAST_DOT:
+        step //= 2
+    return Tiles(
+        (rows, columns, depth),
+        height,
+        width,
+        step,
+        height,
+        _share(depth, split, step),
+        warps=8 if count * height * width >= 128 * 128 else 4,
+        stages=max(1, min(4, limits.shared_bytes // stage_bytes())),
+    )

@@ -1,0 +1,74 @@
+"""Builds native code on first use, into a cache that any number of processes may share."""
+
+import atexit
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+SOURCES = Path(__file__).parent / "src"
+
+
+class BuildError(Exception):
+    """A compiler is missing or has failed. The message says which, and what to do."""
+
+
+@functools.cache
+def _private_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="handgrad-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def cache_folder() -> Path:
+    """$HANDGRAD_CACHE, or `handgrad` in the user's cache folder. If that cannot be written, one for this process."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "handgrad"
+    folder = Path(os.environ.get("HANDGRAD_CACHE") or default).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return _private_folder()
+    return folder if os.access(folder, os.W_OK) else _private_folder()
+
+
+def run_tool(command: Sequence[str | Path]) -> str:
+    """The standard output of a compiler."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from error
+    if done.returncode:
+        lines = done.stderr.strip().splitlines()
+        cause = next((line for line in lines if "error" in line or "fatal" in line), lines[-1] if lines else "")
+        raise BuildError(f"{Path(command[0]).name} failed with status {done.returncode}: {cause.strip()}")
+    return done.stdout
+
+
+def build(command: Sequence[str], identity: str, source: str, suffixes: tuple[str, str]) -> Path:
+    """Compiles `source`, which may include any of our sources, and returns the output file.
+
+    The file is named after all that decides its bytes: the command, `identity` (the compiler's version and target),
+    the source, and everything under src/. It appears by a rename, so it is whole or absent.
+    """
+    digest = hashlib.sha256("\0".join([*command, identity, source]).encode())
+    for path in sorted(SOURCES.rglob("*.*")):
+        digest.update(path.read_bytes())
+    stem = cache_folder() / digest.hexdigest()[:32]
+    source_file, output = stem.with_suffix(suffixes[0]), stem.with_suffix(suffixes[1])
+    if not output.exists():
+        with FileLock(stem.with_suffix(".lock")):
+            if not output.exists():
+                source_file.write_text(source, encoding="utf-8")
+                unfinished = stem.with_suffix(f".{os.getpid()}{suffixes[1]}")
+                try:
+                    run_tool([*command, "-I", SOURCES, source_file, "-o", unfinished])
+                    unfinished.replace(output)
+                finally:
+                    unfinished.unlink(missing_ok=True)
+    return output
