@@ -1,0 +1,82 @@
+"""The table of back ends. Each one's module, and the library behind it, is imported only when it is opened."""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+from handgrad.backends.base import Backend
+from handgrad.errors import BackendUnavailableError, HandgradError, one_of
+from handgrad.hardware.card import find_card, require_card
+from handgrad.networks.base import Network
+from handgrad.precision import PRECISIONS, precision_named
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    home: str  # module:class
+    by_hand: bool
+    devices: tuple[str, ...]
+    precisions: tuple[str, ...]  # the default first
+    summary: str
+    interpreted_on_cpu: bool = False  # then the CPU serves checks only, and is never the default
+
+
+_ALL = ("fp32", *(name for name in PRECISIONS if name != "fp32"))
+_CPU, _GPU, _BOTH = ("cpu",), ("gpu",), ("cpu", "gpu")
+BACKENDS = {
+    info.name: info
+    for info in (
+        BackendInfo("numpy", "numpy:NumpyBackend", True, _CPU, ("fp32", "fp64"), "low-level Python"),
+        BackendInfo("jax", "jax:JaxBackend", True, _BOTH, _ALL, "the derivation under jax.jit"),
+        BackendInfo("cpp", "cpp:CppBackend", True, _CPU, ("fp32",), "C++ with no libraries"),
+        BackendInfo(
+            "triton",
+            "triton:TritonBackend",
+            True,
+            _BOTH,
+            ("fp32", "tf32", "fp16", "bf16"),
+            "our tl.dot kernels",
+            interpreted_on_cpu=True,
+        ),
+        BackendInfo("wmma", "wmma:WmmaBackend", True, _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
+        BackendInfo("jax-autodiff", "jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"),
+        BackendInfo("torch", "torch:TorchBackend", False, _BOTH, _ALL, "PyTorch autograd, eager"),
+        BackendInfo("torch-compile", "torch_compile:CompiledTorchBackend", False, _BOTH, _ALL, "torch.compile"),
+    )
+}
+
+
+def backend_named(name: object) -> BackendInfo:
+    return BACKENDS[one_of("back end", name, BACKENDS)]
+
+
+def device_named(name: object) -> str:
+    return "gpu" if str(name) in ("cuda", "cuda:0") else one_of("device", str(name), _BOTH)
+
+
+def check_support(info: BackendInfo, precision: str | None, device: str | None) -> None:
+    """Refuses what this back end cannot do on any machine."""
+    if precision is not None and precision_named(precision).name not in info.precisions:
+        raise HandgradError(f"{info.name} does not run in {precision}, only in {', '.join(info.precisions)}")
+    if device is not None and device not in info.devices:
+        raise HandgradError(f"{info.name} does not run on the {device.upper()}, only on the {info.devices[0].upper()}")
+
+
+def open_backend(name: str, net: Network, precision: str | None = None, device: str | None = None) -> Backend:
+    info = backend_named(name)
+    device = None if device is None else device_named(device)
+    check_support(info, precision, device)
+    if device is None and (len(info.devices) == 1 or info.interpreted_on_cpu):
+        device = info.devices[-1]
+    try:
+        if device == "gpu":
+            require_card()
+        module, _, class_name = info.home.partition(":")
+        backend: type[Backend] = getattr(import_module(f"handgrad.backends.{module}"), class_name)
+        device = device or ("gpu" if find_card() and backend.can_use_gpu() else "cpu")
+        return backend(net, precision_named(precision or info.precisions[0]), device)
+    except ImportError as error:
+        package = (error.name or "it").partition(".")[0]
+        raise BackendUnavailableError(f"{name} cannot run: {error}; install {package} with pip") from error
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(f"{name} cannot run: {error}") from None

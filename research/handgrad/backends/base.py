@@ -1,0 +1,110 @@
+"""What every back end provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from handgrad import dropout
+from handgrad.errors import DoesNotFitError
+from handgrad.networks.base import Network
+from handgrad.precision import Precision
+
+Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes of the parameters
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """On the back end's device, in the run's precision, and in the shapes that users give."""
+
+    params: dict[str, Any]
+    x: Any
+    y: Any
+
+
+@dataclass(frozen=True)
+class Phases:
+    """What is timed, on fixed inputs. Each call starts its work, and returns something for `wait` and `read`.
+
+    `backward` uses what the last `forward` saved, any number of times.
+    """
+
+    step: Callable[[], tuple[Any, Any]]
+    forward: Callable[[], Any]
+    backward: Callable[[], Any]
+    wait: Callable[[Any], object] = lambda _: None
+    read: Callable[[Any, Any], Result] = lambda loss, grads: (loss, grads)  # valid until the next call
+    settings: Callable[[], AbstractContextManager[None]] = nullcontext  # must be in force around the calls
+    graph_replay: bool = False
+
+
+class Backend(ABC):
+    """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
+
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        self.net, self.precision, self.device = net, precision, device
+
+    @staticmethod
+    def can_use_gpu() -> bool:
+        """Whether the library behind it can, given that there is a card."""
+        return True
+
+    @abstractmethod
+    def convert(self, array: Any, dtype: str, x: Any) -> Any:
+        """`array` on the device, as `dtype`. The batch `x` shows which library the caller works in."""
+
+    def place(self, params: Mapping[str, Any], x: Any, y: Any) -> Inputs:
+        operand, target = (
+            self.precision.operand,
+            self.label_type if self.net.target == "labels" else self.precision.sums,
+        )
+        return Inputs(
+            {name: self.convert(params[name], operand, x) for name in self.net.shapes},
+            self.convert(x, operand, x),
+            None if y is None else self.convert(y, target, x),
+        )
+
+    @property
+    def label_type(self) -> str:
+        """The ops know only floats."""
+        return self.precision.sums
+
+    @abstractmethod
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        """New arrays, which later calls leave alone."""
+
+    @abstractmethod
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        """With no seed, an autodiff back end draws its dropout masks in its own library's way."""
+
+    def dropout_keys(self, seed: int | None) -> np.ndarray:
+        """uint32 [sites, 2]."""
+        return np.array(dropout.site_keys(seed or 0, self.net.dropout_sites), np.uint32).reshape(-1, 2)
+
+
+class AutodiffBackend(Backend):
+    """A peer: it differentiates the network's plain loss."""
+
+    @property
+    def label_type(self) -> str:
+        return "labels"
+
+    def loss_scale(self, batch: int) -> float:
+        """In fp16 the loss is scaled, or 1/B would flush the gradients to 0. A larger scale would overflow."""
+        return float(min(1 << (batch.bit_length() - 1), 1024)) if self.precision.name == "fp16" else 1.0
+
+
+@contextmanager
+def out_of_memory_as_error(net: Network, batch: int) -> Iterator[None]:
+    """Every library has its own way to say it."""
+    try:
+        yield
+    except Exception as error:
+        signs = ("out of memory", "out_of_memory", "resource_exhausted", "can't allocate memory")
+        if not isinstance(error, MemoryError) and not any(sign in str(error).lower() for sign in signs):
+            raise
+        detail = str(error).strip().partition("\n")[0][:120]
+        raise DoesNotFitError(f"{net} at batch {batch:,} does not fit in the device's memory: {detail}") from error

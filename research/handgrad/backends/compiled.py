@@ -1,0 +1,137 @@
+"""What `cpp`, `triton` and `wmma` share: they record the derivation, plan it, build its kernels and run those."""
+
+import functools
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
+
+from handgrad import dropout
+from handgrad.backends.base import Backend, Inputs, Phases, Result
+from handgrad.backends.memory import HOST, Memory, card_memory
+from handgrad.errors import BackendUnavailableError
+from handgrad.networks.base import Network
+from handgrad.precision import Precision
+from handgrad.program.plan import Plan, Target, TilingT
+from handgrad.program.planner import plan
+from handgrad.program.recorder import record
+from handgrad_native.cache import BuildError
+
+
+class Program(Protocol):
+    def bind(self, values: Sequence[Any]) -> None:
+        """Takes the call's values, in the order of `printers.expressions.Slots`."""
+
+    def run(self, stream: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Built:
+    plan: Plan[Any]
+    programs: dict[str, Program]
+
+
+@contextmanager
+def compiler_needed() -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        raise BackendUnavailableError(str(error)) from None
+
+
+class CompiledBackend(Backend, Generic[TilingT]):
+    target: Target[TilingT]
+
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        super().__init__(net, precision, device)
+        self._shapes = net.shapes
+        self._built = functools.lru_cache(32)(self._build)
+        self._lock = threading.Lock()  # a program holds one call's pointers at a time
+        self._host_arena = HOST.empty(0)
+
+    @abstractmethod
+    def programs(self, plan: Plan[TilingT]) -> dict[str, Program]:
+        """One for each phase of the plan."""
+
+    def _build(self, batch: int, split: bool) -> _Built:
+        planned = plan(record(self.net, batch, self.precision), self.precision, self.target, split)
+        with compiler_needed():
+            return _Built(planned, self.programs(planned))
+
+    def memory(self, x: Any) -> Memory:
+        return card_memory(x) if self.device == "gpu" else HOST
+
+    def convert(self, array: Any, dtype: str, x: Any) -> Any:
+        return self.memory(x).convert(array, dtype)
+
+    def reference(self, memory: Memory, array: Any) -> Any:
+        """How a program is told of an array."""
+        return memory.address(array)
+
+    def _values(self, memory: Memory, arena: Any, results: Any, inputs: Inputs, seed: int) -> list[Any]:
+        held = (arena, results, inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values())
+        keys = [row_key | column_key << 32 for row_key, column_key in dropout.site_keys(seed, self.net.dropout_sites)]
+        return [self.reference(memory, array) for array in held] + keys
+
+    def _arena(self, memory: Memory, floats: int) -> Any:
+        """The card's allocators cache their blocks. The host's does not, so each call would fault them in again."""
+        if memory is not HOST:
+            return memory.empty(floats)
+        if len(self._host_arena) < floats:
+            self._host_arena = memory.empty(floats)
+        return self._host_arena
+
+    def _read(self, memory: Memory, planned: Plan[Any], results: Any) -> Result:
+        loss = memory.view(results, planned.results["loss"].offset // 4, ())
+        return loss, {
+            name: memory.view(results, planned.results[name].offset // 4, s) for name, s in self._shapes.items()
+        }
+
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        memory = self.memory(inputs.x)
+        with self._lock:
+            built = self._built(inputs.x.shape[0], False)
+            arena = self._arena(memory, built.plan.arena_bytes // 4)
+            results = memory.empty(built.plan.results_bytes // 4)
+            program = built.programs["step"]
+            program.bind(self._values(memory, arena, results, inputs, seed))
+            program.run(memory.stream())
+            memory.hand_over()
+        return self._read(memory, built.plan, results)
+
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        memory = self.memory(inputs.x)
+        stream = memory.stream()
+
+        @functools.cache
+        def prepared(split: bool) -> tuple[_Built, Any, Any]:
+            """Programs of its own, bound once to memory of their own."""
+            built = self._build(inputs.x.shape[0], split)
+            arena, results = memory.empty(built.plan.arena_bytes // 4), memory.empty(built.plan.results_bytes // 4)
+            for program in built.programs.values():
+                program.bind(self._values(memory, arena, results, inputs, seed or 0))
+            return built, arena, results
+
+        def phase(name: str) -> Callable[[], Any]:
+            def run() -> tuple[Plan[Any], Any]:
+                built, _, results = prepared(name != "step")
+                built.programs[name].run(stream)
+                return built.plan, results
+
+            return run
+
+        def read(_: Any, outcome: tuple[Plan[Any], Any]) -> Result:
+            memory.hand_over()
+            return self._read(memory, *outcome)
+
+        step = phase("step")
+        return Phases(
+            step=lambda: (None, step()),
+            forward=phase("forward"),
+            backward=phase("backward"),
+            wait=lambda _: memory.wait(),
+            read=read,
+            graph_replay=self.device == "gpu",
+        )

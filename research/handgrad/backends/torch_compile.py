@@ -1,0 +1,109 @@
+"""`torch-compile`: the plain loss under `torch.compile`, and on a GPU replayed from a CUDA graph."""
+
+import functools
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch._functorch.config
+
+from handgrad.backends.base import Inputs, Phases, Result
+from handgrad.backends.torch import LossFunction, TorchBackend, autograd_step
+from handgrad.errors import BackendUnavailableError
+from handgrad.hardware.card import require_card
+from handgrad.networks.base import Network
+from handgrad.precision import Precision
+from handgrad_native import cpu
+from handgrad_native.cache import BuildError
+
+
+class CompiledTorchBackend(TorchBackend):
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        super().__init__(net, precision, device)
+        try:
+            cpu.find_compiler()
+        except BuildError as error:
+            raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
+        if device == "gpu" and (card := require_card()).capability < 70:
+            raise BackendUnavailableError(
+                f"torch.compile needs capability 7.0, and this card has {card.capability_text}"
+            )
+        self._stream = torch.cuda.Stream(self._device) if device == "gpu" else None
+        self._compiled = functools.lru_cache(16)(self._compile)
+        self._captured: dict[int, tuple[list[Any], Callable[[], Any]]] = {}
+
+    def _compile(self, batch: int, split: bool) -> LossFunction:
+        """PyTorch keeps compiled code on a function's code object, and gives up after eight. So each gets its own."""
+        loss: Any = self.loss_function(batch)
+        own = types.FunctionType(loss.__code__.replace(), loss.__globals__, closure=loss.__closure__)
+        return torch.compile(own, fullgraph=True, dynamic=False)
+
+    def _capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that replays `function`'s kernels, and returns the same tensors each time."""
+        assert self._stream is not None
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(2):  # compiling and tuning cannot be captured
+                function()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            results = function()
+
+        def replay(keep_alive: object = function) -> Any:
+            graph.replay()
+            return results
+
+        return replay
+
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        batch = inputs.x.shape[0]
+        with self.settings():
+            arguments = self.arguments(inputs, seed)
+            if self.device == "cpu":
+                return self.read(*autograd_step(self._compiled(batch, False), arguments), batch)
+            if batch not in self._captured:
+                params, *rest = arguments
+                fixed = ({k: v.detach().clone().requires_grad_() for k, v in params.items()}, *map(_copy, rest))
+                replay = self._capture(functools.partial(autograd_step, self._compiled(batch, False), fixed))
+                self._captured = dict(list(self._captured.items())[-3:]) | {batch: (_tensors(fixed), replay)}
+            places, replay = self._captured[batch]
+            for place, tensor in zip(places, _tensors(arguments), strict=True):
+                place.copy_(tensor)
+            loss, grads = replay()
+            return self.read(loss.detach().clone(), [grad.clone() for grad in grads], batch)
+
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        batch = inputs.x.shape[0]
+        phases = self.autograd_phases(self._compiled(batch, False), self._compiled(batch, True), inputs, seed)
+        prepare = self._capture if self.device == "gpu" else _warmed
+
+        @functools.cache
+        def passes() -> tuple[Callable[[], Any], Callable[[], Any]]:
+            # A backward pass that is repeated must not write over what forward saved, as the step's may.
+            with torch._functorch.config.patch(donated_buffer=False):
+                return prepare(phases.forward), prepare(phases.backward)
+
+        step = functools.cache(lambda: prepare(phases.step))
+        return replace(
+            phases,
+            step=lambda: step()(),
+            forward=lambda: passes()[0](),
+            backward=lambda: passes()[1](),
+            graph_replay=self.device == "gpu",
+        )
+
+
+def _warmed(function: Callable[[], Any]) -> Callable[[], Any]:
+    function()
+    return function
+
+
+def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.clone()
+
+
+def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    params, *rest = arguments
+    return [tensor.detach() for tensor in (*params.values(), *rest) if tensor is not None]

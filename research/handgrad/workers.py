@@ -1,0 +1,163 @@
+"""A child process that runs functions, so that a crash or a hang there costs one call and nothing else.
+
+The child is a fresh interpreter, since forking after JAX has started hangs. It exits when its parent does.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from typing import IO, Any, Self, TypeVar
+
+import psutil
+
+from handgrad.errors import HandgradError
+
+T = TypeVar("T")
+
+
+class WorkerError(HandgradError):
+    """The call raised something other than a HandgradError, or its process died."""
+
+
+class WorkerTimeoutError(WorkerError):
+    """The call did not return in time."""
+
+
+class Worker:
+    """Starts its process on the first call, and again after a WorkerError: a failed GPU context stays failed."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def call(self, function: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
+        """`function(*args)`, run in the child. Both are pickled, so the function must be importable."""
+        with self._lock:
+            try:
+                return self._exchange(pickle.dumps((function, args)), timeout)
+            except BaseException as error:
+                if isinstance(error, WorkerError) or not isinstance(error, HandgradError):
+                    self.close()
+                raise
+
+    def _exchange(self, request: bytes, timeout: float | None) -> Any:
+        process = self._process or self._start()
+        assert process.stdin is not None
+        with contextlib.suppress(OSError):  # a dead child shows below, with its cause
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+        try:
+            reply = self._replies.get(timeout=timeout)
+        except queue.Empty:
+            raise WorkerTimeoutError(f"no answer in {timeout:g} s") from None
+        if reply is None:
+            raise WorkerError(self._cause_of_death(process.wait()))
+        succeeded, result = pickle.loads(reply)
+        if not succeeded:
+            raise result
+        return result
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._replies: queue.Queue[bytes | None] = queue.Queue()
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from handgrad.workers import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | self._environment,
+        )
+        threading.Thread(target=_read_all, args=(process.stdout, self._replies), daemon=True).start()
+        return process
+
+    def _cause_of_death(self, status: int) -> str:
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        cause = (
+            f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        )
+        return ": ".join([f"its process {cause}", *last_words])
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            _kill_children(process.pid)
+            process.kill()
+            process.wait()
+            self._log.close()
+            with contextlib.suppress(OSError):
+                assert process.stdin is not None
+                process.stdin.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _kill_children(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+
+def _read_all(stream: IO[bytes], messages: queue.Queue[bytes | None]) -> None:
+    """Queues each message, and None once the other side has gone."""
+    with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            messages.put(pickle.load(stream))
+    messages.put(None)
+
+
+def serve() -> None:
+    """The child's loop."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    # The pipes move to private descriptors, so that no library can read a request or print into a reply.
+    requests_in, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    requests: queue.Queue[bytes | None] = queue.Queue()
+
+    def follow_parent() -> None:
+        _read_all(requests_in, requests)
+        _kill_children(os.getpid())
+        os._exit(0)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    while (request := requests.get()) is not None:
+        pickle.dump(_answer(request), replies)
+        replies.flush()
+    threading.Event().wait()  # follow_parent ends the process
+
+
+def _answer(request: bytes) -> bytes:
+    try:
+        function, args = pickle.loads(request)
+        return pickle.dumps((True, function(*args)))
+    except HandgradError as error:
+        return pickle.dumps((False, error))
+    except Exception as error:
+        lines = str(error).strip().splitlines()
+        failure = WorkerError(f"{type(error).__name__}: {lines[0] if lines else ''}"[:500])
+        failure.add_note(traceback.format_exc())
+        return pickle.dumps((False, failure))
+
+
+def job_environment(threads: int, device: str = "gpu") -> dict[str, str]:
+    """For a worker that opens back ends. Left to itself, JAX takes most of the card at once, and starves the others."""
+    counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    platforms = {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
+    return (
+        counts | platforms | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
+    )
