@@ -1,0 +1,7 @@
+"""Proof that the gradients agree.
+
+cases       inputs on which a correct back end is close to float64, and a wrong one is not
+agreement   the references, and the error against them
+schedule    what `check` compares, at which sizes
+run         runs those comparisons in worker processes
+"""

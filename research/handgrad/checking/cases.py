@@ -1,0 +1,88 @@
+"""Inputs for a check. All of them are already rounded to the precision, so float64 sees what the back end sees."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from handgrad import dropout
+from handgrad.networks.base import Network
+from handgrad.networks.plain import Array, Plain
+from handgrad.precision import Precision
+
+Probe = Literal["first", "last", "random"]
+PROBES: tuple[Probe, ...] = ("first", "last", "random")
+_TILE_ROWS = 128
+_DISTINCT_ROWS = 32  # of a batch for a network with ReLUs
+_LOUD = 256  # the error in a probe's tile: enough to drown the rounding noise of 65,536 other rows
+_DROPOUT_SEED = 2**40 + 7  # uses both halves of the seed
+
+
+@dataclass(frozen=True)
+class Case:
+    params: dict[str, np.ndarray]
+    x: np.ndarray
+    y: np.ndarray | None
+    seed: int = _DROPOUT_SEED
+
+
+def draw_case(net: Network, batch: int, precision: Precision, probe: Probe | None = None, seed: int = 0) -> Case:
+    """With a `probe`, only that tile of rows carries any error, so that a kernel which drops it cannot pass."""
+    random = np.random.default_rng([seed, batch])
+    params = {name: precision.round(_jitter(values, random, precision)) for name, values in net.init(seed).items()}
+    rows = random.standard_normal((_DISTINCT_ROWS if net.relu_biases else batch, net.n), np.float32)
+    x = precision.round(_jitter(rows, random, precision))
+    loud = _loud_rows(batch, probe, random)
+    if net.relu_biases:
+        x[0] = 0 if probe and net.target == "input" else x[0]
+        _clear_kinks(net, params, x, precision)
+        if probe and net.target == "input":
+            params[net.output_bias] = precision.round(params[net.output_bias] - net.predict(Plain(), params, x[:1])[0])
+        x = x[random.integers(1, _DISTINCT_ROWS, batch) * (loud if net.target == "input" else 1)]
+    if net.target == "input":
+        return Case(params, x, None)
+    if net.target == "labels":
+        if probe:
+            params[net.output_bias][0] = 32  # class 0 is then certain, and it is every quiet row's label
+        return Case(params, x, random.integers(1 if probe else 0, net.outputs, batch) * loud)
+    # Errors are near 1 and mostly of one sign, so neither a residual nor their sum is lost to cancellation.
+    shape = (batch, net.outputs)
+    errors = random.uniform(0.5, 1.5, shape) * random.choice([1, 1, 1, -1], shape) * loud[:, None]
+    keys = np.array(dropout.site_keys(_DROPOUT_SEED, net.dropout_sites), np.uint32)
+    return Case(params, x, precision.round(net.predict(Plain(keys), params, x) - errors * (_LOUD if probe else 1)))
+
+
+def _jitter(values: np.ndarray, random: np.random.Generator, precision: Precision) -> np.ndarray:
+    """In fp64 the values get bits that fp32 lacks, so that a detour through fp32 shows."""
+    return values * np.float64(1 + 1e-3 * random.random()) if precision.name == "fp64" else values
+
+
+def _loud_rows(batch: int, probe: Probe | None, random: np.random.Generator) -> np.ndarray:
+    tiles = np.arange(batch) // _TILE_ROWS
+    if probe is None:
+        return np.ones(batch, bool)
+    return tiles == {"first": 0, "last": tiles[-1], "random": random.integers(tiles[-1] + 1)}[probe]
+
+
+class _ReluWatcher(Plain):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Array] = []
+
+    def relu(self, z: Array) -> Array:
+        self.inputs.append(z)
+        return super().relu(z)
+
+
+def _clear_kinks(net: Network, params: dict[str, np.ndarray], rows: np.ndarray, precision: Precision) -> None:
+    """Moves each ReLU's bias so that 0 lies in the widest gap among the middle half of its inputs on `rows`.
+
+    An input within rounding of 0 may fall either way, which alone gives 3e-2 in a correct bf16 network. A large batch
+    of distinct rows leaves no gap, so batches for these networks repeat a few rows, in random order.
+    """
+    for layer, bias in enumerate(net.relu_biases):
+        watcher = _ReluWatcher()
+        net.predict(watcher, params, rows)
+        middle = np.sort(watcher.inputs[layer], axis=0)[len(rows) // 4 : -len(rows) // 4]
+        widest, units = np.diff(middle, axis=0).argmax(0), np.arange(middle.shape[1])
+        params[bias] = precision.round(params[bias] - (middle[widest, units] + middle[widest + 1, units]) / 2)

@@ -1,0 +1,214 @@
+"""The commands and their options. Exit status: 0 success; 1 a check or run failed, or does not fit; 2 bad input."""
+
+import dataclasses
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from handgrad import __version__
+from handgrad.cli.output import note, print_json, print_parts
+from handgrad.document import Bullets, Paragraph, Part, Table
+from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError, one_of, whole_number
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
+
+_NET_HELP = "A variant from 1 to 18, or layer sizes such as 784-256-10."
+Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
+N = Annotated[int | None, typer.Option("--n", help="The input width of a variant.  [default: 1024]")]
+M = Annotated[int | None, typer.Option("--m", help="Groups or shifts, in variants 6, 8, 11 and 14.  [default: 32]")]
+Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
+Backends = Annotated[str | None, typer.Option(help="Back ends, separated by commas.  [default: all]")]
+Device = Annotated[str | None, typer.Option(help="cpu or gpu.")]
+Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or bf16.")]
+Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+_BATCH, _TIMEOUT = 256, 600
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"handgrad {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Neural networks with hand-derived gradients, checked and timed against PyTorch and JAX.
+
+    Start with: handgrad report 7
+    """
+
+
+@app.command("list")
+def list_networks(as_json: Json = False) -> None:
+    """List the networks.
+
+    Example: handgrad list
+    """
+    from handgrad.networks.description import catalogue
+
+    rows = catalogue()
+    if as_json:
+        return print_json({"networks": rows})
+    return print_parts([Table(["NET", "sizes", "out"], [[r["network"], r["sizes"], r["formula"]] for r in rows], 3)])
+
+
+@app.command()
+def show(net: Net, n: N = None, m: M = None, as_json: Json = False) -> None:
+    """Print a network's formula, shapes and derivation.
+
+    Example: handgrad show 13 --n 512
+    """
+    from handgrad.networks import parse_network
+    from handgrad.networks.description import describe, description_parts
+
+    about = describe(parse_network(net, n, m))
+    if as_json:
+        return print_json(dataclasses.asdict(about))
+    return print_parts([Paragraph(about.title), *description_parts(about)])
+
+
+@app.command()
+def check(
+    nets: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")] = None,
+    n: Annotated[int | None, typer.Option("--n", help="With --m and --batch: one size, in place of the usual.")] = None,
+    m: M = None,
+    batch: Annotated[int | None, typer.Option(help=f"Rows in that one size.  [default: {_BATCH}]")] = None,
+    backends: Backends = None,
+    device: Device = None,
+    precision: Precision = None,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Run torch-compile at every size and precision.")
+    ] = False,
+    timeout: Timeout = _TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Compare every back end's gradients with jax.grad and torch autograd, at small, awkward and large sizes.
+
+    Example: handgrad check 7 13 --backends cpp,triton
+    """
+    from handgrad import storage
+    from handgrad.checking import schedule, summary
+    from handgrad.cli import jobs
+
+    chosen, device = jobs.chosen_backends(backends, device, precision)
+    given = (
+        None
+        if (n, m, batch) == (None, None, None)
+        else (whole_number("batch", _BATCH if batch is None else batch), n, m)
+    )
+    subjects = schedule.subjects_named(nets or [], given)
+    comparisons, left_out = schedule.schedule(subjects, schedule.runners_of(chosen, device, precision), thorough)
+    records = jobs.run_check(comparisons, timeout)
+    not_run = summary.not_run(records) + left_out
+    absent = summary.never_ran(records, [info.name for info in chosen]) if backends else []
+    failures = summary.failures(records) + [f"{name} was asked for, and did not run." for name in absent]
+    if as_json:
+        print_json({"passed": not failures, "results": list(map(storage.as_json, records)), "not_run": not_run})
+    else:
+        print_parts([*summary.error_tables(records), *_listed("Not run:", not_run), *_listed("Failed:", failures)])
+        print(summary.verdict(records))
+    raise typer.Exit(1 if failures else 0)
+
+
+@app.command()
+def bench(
+    net: Net,
+    n: N = None,
+    m: M = None,
+    batch: Batch = _BATCH,
+    backends: Backends = None,
+    device: Device = None,
+    precision: Precision = None,
+    timeout: Timeout = _TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Time forward, backward and step. Unless told otherwise, a back end uses the GPU if it can, in fp32 (wmma: fp16).
+
+    Example: handgrad bench 7 --n 4096 --batch 1024 --backends torch,cpp --device cpu
+    """
+    from handgrad import storage
+    from handgrad.cli import jobs
+    from handgrad.networks import parse_network
+    from handgrad.timing import summary
+    from handgrad.timing.bench import default_runner
+
+    network = parse_network(net, n, m)
+    chosen, device = jobs.chosen_backends(backends, device, precision)
+    runners = [default_runner(info, device, precision) for info in chosen]
+    records = jobs.run_bench(network, whole_number("batch", batch), runners, timeout)
+    if as_json:
+        print_json({"results": list(map(storage.as_json, records))})
+    else:
+        table = [summary.overview_table(records)] if summary.timed(records) else []
+        print_parts(
+            [Paragraph(f"{network}, batch {batch}"), *table, *_listed("Not timed:", summary.missing_rows(records))]
+        )
+    tolerated = ("ok",) if backends else ("ok", "skipped")
+    raise typer.Exit(0 if summary.timed(records) and all(record.status in tolerated for record in records) else 1)
+
+
+@app.command()
+def report(
+    net: Net,
+    n: N = None,
+    m: M = None,
+    batch: Batch = _BATCH,
+    precision: Annotated[
+        str | None, typer.Option(help="For tensor cores: fp16 or bf16.  [default: bf16 if it can]")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("report"),
+    timeout: Timeout = _TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """The main job: check and time a network on every back end, and write report.html, report.md and results.jsonl.
+
+    Example: handgrad report 7 --n 8192 --batch 8192 --out variant-7
+    """
+    from handgrad import storage
+    from handgrad.checking import summary as check_summary
+    from handgrad.checking.agreement import require_room_for_reference
+    from handgrad.cli import jobs
+    from handgrad.networks import parse_network
+    from handgrad.reporting import job
+    from handgrad.timing import summary
+
+    network = parse_network(net, n, m)
+    runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
+    require_room_for_reference(network, whole_number("batch", batch))
+    job.require_writable(out)
+    checks = jobs.run_check(job.report_comparisons(network, runners), timeout)
+    timings = jobs.run_bench(network, batch, runners, timeout)
+    if earlier := job.write_report(network, checks, timings, out):
+        note(f"The report that was there has moved to {earlier}")
+    failures = check_summary.failures(checks)
+    passed = not failures and all(record.status in ("ok", "skipped") for record in timings)
+    if as_json:
+        print_json(
+            {"passed": passed, "report": str(out / "report.html"), "results": list(map(storage.as_json, timings))}
+        )
+    else:
+        print_parts([summary.overview_table(timings), *_listed("Not timed:", summary.missing_rows(timings))])
+        print_parts(_listed("Failed:", failures))
+        print(f"{check_summary.verdict(checks)} The report is {out / 'report.html'}")
+    raise typer.Exit(0 if passed else 1)
+
+
+def _listed(heading: str, items: list[str]) -> list[Part]:
+    return [Paragraph(heading), Bullets(items)] if items else []
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # formulas hold letters that some code pages lack
+    try:
+        app(prog_name="handgrad")
+    except (HandgradError, OSError) as error:
+        note(f"handgrad: {error}")
+        sys.exit(1 if isinstance(error, DoesNotFitError | BackendUnavailableError | OSError) else 2)

@@ -1,0 +1,65 @@
+"""Results go to standard output, and progress to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table as RichTable
+
+from handgrad.document import Bullets, Code, Paragraph, Part, Table
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_parts(parts: Iterable[Part]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    for part in parts:
+        if isinstance(part, Table):
+            _print_table(part)
+        elif isinstance(part, Bullets):
+            console.print(*(f"- {item}" for item in part.items), sep="\n", soft_wrap=True)
+        elif isinstance(part, Code | Paragraph):
+            console.print(part.text, soft_wrap=isinstance(part, Code))
+        console.print()
+
+
+def _print_table(part: Table) -> None:
+    """At its full width: a terminal that wraps a line loses less than a table that cuts its numbers short."""
+    console = Console(markup=False, highlight=False, emoji=False, width=1000)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(part.header):
+        table.add_column(name, justify="left" if index < part.text_columns else "right")
+    for row in part.rows:
+        table.add_row(*row)
+    if part.caption:
+        console.print(part.caption, style="bold")
+    console.print(table)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call as each item ends. A terminal gets a bar, and a log about twenty lines."""
+    console = Console(stderr=True)
+    columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    latest = TextColumn("{task.description}", markup=False)
+    with Progress(*columns, latest, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=total)
+
+        def advance(text: str) -> None:
+            bar.update(task, advance=1, description=text)
+            done = int(bar.tasks[0].completed)
+            if not console.is_terminal and (done == total or done % (1 + total // 20) == 0):
+                note(f"{title} {done}/{total}: {text}")
+
+        yield advance

@@ -1,0 +1,7 @@
+"""The main job: check a network, time it on every back end, and write the result up.
+
+job        what is run, and where it is written
+sections   what the report says
+plots      its figures
+render     sections as one HTML page, and as Markdown
+"""

@@ -1,0 +1,71 @@
+"""Chooses the report's rows, and writes its folder."""
+
+import itertools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from handgrad.checking.run import CheckRecord
+from handgrad.checking.schedule import Comparison, Runner, schedule, subjects_like
+from handgrad.errors import HandgradError
+from handgrad.hardware.card import find_card
+from handgrad.networks.base import Network
+from handgrad.reporting import render
+from handgrad.reporting.sections import Findings, sections
+from handgrad.storage import as_lines
+from handgrad.timing.record import TimingRecord
+
+_FRAMEWORKS = ("torch", "torch-compile", "jax-autodiff", "jax")
+
+
+def _tensor_core_precision() -> str:
+    card = find_card()
+    return "fp16" if card and card.capability < 80 else "bf16"
+
+
+def report_runners(precision: str | None = None) -> list[Runner]:
+    """The CPU in fp32, PyTorch on the GPU in fp32, and the GPU at the tensor cores' precision."""
+    narrow = precision or _tensor_core_precision()
+    return [
+        *(Runner(name, "cpu", "fp32") for name in ("numpy", *_FRAMEWORKS, "cpp")),
+        Runner("torch", "gpu", "fp32"),
+        *(Runner(name, "gpu", narrow) for name in (*_FRAMEWORKS, "triton", "wmma")),
+    ]
+
+
+def report_comparisons(net: Network, runners: Sequence[Runner]) -> list[Comparison]:
+    """torch-compile is left to the check that comes before its timing, since it compiles anew for every size."""
+    return schedule(subjects_like(net), [runner for runner in runners if runner.backend != "torch-compile"], False)[0]
+
+
+def require_writable(folder: Path) -> None:
+    """Asked before the minutes of timing, and not after them."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise HandgradError(f"cannot write the report into {folder}: {cause}") from None
+
+
+def write_report(
+    net: Network, checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], folder: Path
+) -> Path | None:
+    """Files that it would replace are moved to a subfolder first. Returns that subfolder, if there is one."""
+    title, body = f"handgrad: {net}, batch {timings[0].batch}", sections(Findings(net, checks, timings))
+    texts = {
+        "results.jsonl": as_lines(timings),
+        "checks.jsonl": as_lines(checks),
+        "report.html": render.html(title, body),
+        "report.md": render.markdown(title, body),
+    }
+    files = {name: text.encode() for name, text in texts.items()} | render.figure_files(body)
+    earlier = None
+    if existing := [name for name in files if (folder / name).exists()]:
+        earlier = next(path for k in itertools.count(1) if not (path := folder / f"earlier-{k}").exists())
+        earlier.mkdir()
+        for name in existing:
+            (folder / name).rename(earlier / name)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return earlier

@@ -1,0 +1,35 @@
+"""Records on disk: one JSON object a line, each with the version of its format."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from handgrad.errors import HandgradError
+
+FORMAT_VERSION = 1
+RecordT = TypeVar("RecordT")
+
+
+def as_json(record: Any) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+
+
+def as_lines(records: Iterable[Any]) -> str:
+    return "".join(json.dumps(as_json(record), ensure_ascii=False, allow_nan=False) + "\n" for record in records)
+
+
+def read_records(path: Path, kind: type[RecordT]) -> list[RecordT]:
+    records = []
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            fields = dict(json.loads(line))
+            if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
+                raise ValueError(f"its format version is {version!r}, and this handgrad reads {FORMAT_VERSION}")
+            records.append(kind(**fields))
+        except (ValueError, TypeError) as error:
+            raise HandgradError(f"{path}, line {number}, cannot be read: {error}") from None
+    return records

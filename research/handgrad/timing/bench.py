@@ -1,0 +1,83 @@
+"""Times back ends one after another, each in a process of its own. Whatever goes wrong with one becomes its record."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from handgrad import __version__
+from handgrad.backends import BACKENDS, BackendInfo, check_support
+from handgrad.checking.agreement import require_room_for_reference
+from handgrad.checking.schedule import Runner
+from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError
+from handgrad.hardware import summary
+from handgrad.hardware.card import find_card
+from handgrad.hardware.host import cpu_count
+from handgrad.networks.base import Network
+from handgrad.networks.variant import Variant
+from handgrad.timing import measure as in_worker
+from handgrad.timing.record import TimingRecord
+from handgrad.workers import Worker, WorkerTimeoutError, job_environment
+
+_STATUSES = {BackendUnavailableError: "skipped", DoesNotFitError: "oom", WorkerTimeoutError: "timeout"}
+
+
+def default_runner(info: BackendInfo, device: str | None, precision: str | None) -> Runner:
+    on_gpu = "gpu" in info.devices and (find_card() or "cpu" not in info.devices or info.interpreted_on_cpu)
+    return Runner(info.name, device or ("gpu" if on_gpu else "cpu"), precision or info.precisions[0])
+
+
+def _require_timeable(runner: Runner) -> None:
+    info = BACKENDS[runner.backend]
+    try:
+        check_support(info, runner.precision, runner.device)
+    except HandgradError as error:
+        raise BackendUnavailableError(str(error)) from None
+    if info.interpreted_on_cpu and runner.device == "cpu":
+        raise BackendUnavailableError(f"{info.name} on the CPU is an interpreter, for checks only; time it on a GPU")
+
+
+def bench(
+    net: Network,
+    batch: int,
+    runners: Sequence[Runner],
+    timeout: float,
+    measure: Callable[[Network, Runner, Path], dict[str, Any]] = in_worker.measure,
+) -> Iterator[TimingRecord]:
+    """One record for each runner, as it finishes. `timeout` is for each one, in seconds."""
+    require_room_for_reference(net, batch)
+    record = functools.partial(
+        TimingRecord,
+        network=net.name,
+        n=net.n,
+        m=net.m if isinstance(net, Variant) and net.uses_m else None,
+        batch=batch,
+        threads=cpu_count(),
+        hardware=summary.hardware(),
+        versions=summary.versions(),
+        handgrad_version=__version__,
+    )
+    with tempfile.TemporaryDirectory(prefix="handgrad-") as folder:
+
+        @functools.cache
+        def workload(precision: str) -> Path | HandgradError:
+            path = Path(folder) / precision
+            try:
+                with Worker(job_environment(cpu_count(), "cpu")) as worker:
+                    worker.call(in_worker.save_workload, net, batch, precision, path, timeout=timeout)
+            except HandgradError as error:
+                return type(error)(f"the reference could not be computed: {error}")
+            return path
+
+        for runner in runners:
+            try:
+                _require_timeable(runner)
+                with Worker(job_environment(cpu_count(), runner.device)) as worker:
+                    worker.call(in_worker.require_backend, net, runner, timeout=timeout)
+                    if isinstance(path := workload(runner.precision), HandgradError):
+                        raise path
+                    outcome = {"status": "ok", **worker.call(measure, net, runner, path, timeout=timeout)}
+            except HandgradError as error:
+                outcome = {"status": _STATUSES.get(type(error), "failed"), "reason": str(error)}
+            yield record(**vars(runner), **outcome)

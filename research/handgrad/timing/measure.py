@@ -1,0 +1,93 @@
+"""What runs in a worker: preparing a workload once, and checking and timing one back end on it."""
+
+import pickle
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from handgrad.backends import BACKENDS, open_backend
+from handgrad.backends.base import Backend, out_of_memory_as_error
+from handgrad.checking.agreement import Reference, bound_for, compute_reference
+from handgrad.checking.cases import Case, draw_case
+from handgrad.checking.schedule import Runner
+from handgrad.errors import HandgradError
+from handgrad.networks.base import Network
+from handgrad.precision import PRECISIONS
+from handgrad.program.cost import step_cost
+from handgrad.program.recorder import record
+from handgrad.timing.clock import take_samples
+from handgrad.timing.record import PHASES
+
+
+class DisagreementError(HandgradError):
+    """A back end's result is outside its bound, so it is not timed."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    checked: Case
+    reference: Reference
+    timed: Case  # the same, unless the checked rows are repeats: a card runs faster on regular data
+    autodiff_flops: int
+
+
+def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
+    from handgrad.timing.arithmetic import autodiff_flops
+
+    checked = timed = draw_case(net, batch, PRECISIONS[precision])
+    if net.relu_biases:
+        timed = Case(checked.params, *net.sample(batch))
+    workload = Workload(checked, compute_reference(net, checked, "jax-autodiff"), timed, autodiff_flops(net, batch))
+    with path.open("wb") as file:
+        pickle.dump(workload, file, pickle.HIGHEST_PROTOCOL)
+
+
+def require_backend(net: Network, runner: Runner) -> None:
+    open_backend(runner.backend, net, runner.precision, runner.device)
+
+
+def measure(net: Network, runner: Runner, workload_path: Path) -> dict[str, Any]:
+    """The fields of a TimingRecord that say how it went."""
+    with workload_path.open("rb") as file:
+        workload: Workload = pickle.load(file)
+    backend = open_backend(runner.backend, net, runner.precision, runner.device)
+    info, batch = BACKENDS[runner.backend], len(workload.checked.x)
+    cost = step_cost(record(net, batch, backend.precision), backend.precision)
+    fields: dict[str, Any] = {
+        "step_flops": cost.flops if info.by_hand else workload.autodiff_flops,
+        "step_bytes": cost.least_bytes,
+        "error_bound": bound_for(info, backend.precision),
+    }
+    with out_of_memory_as_error(net, batch):
+        fields |= check_phases(backend, workload.checked, workload.reference, fields["error_bound"])
+        return fields | time_phases(backend, workload.timed)
+
+
+def check_phases(backend: Backend, case: Case, reference: Reference, bound: float) -> dict[str, float]:
+    """Checks all that will be timed: the step, and forward followed by a backward pass that is repeated."""
+    phases = backend.phases(backend.place(case.params, case.x, case.y), case.seed)
+    with phases.settings():
+        start = time.perf_counter()
+        result = phases.step()
+        phases.wait(result)
+        first_call_ms = 1000 * (time.perf_counter() - start)
+        worst = {"the step": reference.worst(*phases.read(*result))}
+        loss = phases.forward()
+        phases.backward()
+        worst["backward"] = reference.worst(*phases.read(loss, phases.backward()))
+    for phase, (tensor, error) in worst.items():
+        if not error <= bound:
+            raise DisagreementError(f"after {phase}, {tensor} is off by {error:.1e}, and the bound is {bound:.0e}")
+    return {"first_call_ms": first_call_ms, "max_error": max(error for _, error in worst.values())}
+
+
+def time_phases(backend: Backend, case: Case) -> dict[str, Any]:
+    phases = backend.phases(backend.place(case.params, case.x, case.y), None)
+    fields: dict[str, Any] = {"graph_replay": phases.graph_replay, "calls_per_sample": {}}
+    with phases.settings():
+        for phase in PHASES:
+            call = getattr(phases, phase)
+            phases.wait(call())  # may compile or capture
+            fields[f"{phase}_ms"], fields["calls_per_sample"][phase] = take_samples(call, phases.wait)
+    return fields
