@@ -1,10 +1,12 @@
 """Compiles kernels to machine code. No card has to be present."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,15 +26,29 @@ class Binary:
     shared_bytes: int
 
 
+class _Source(ASTSource):
+    """Parses in one thread at a time, since `ast.parse` is not thread-safe in some releases of Python 3.11 and 3.12."""
+
+    _parsing = threading.RLock()
+
+    def hash(self) -> str:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **options: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*args, **options)
+
+
 @functools.cache
 def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
     aligned = {
         (index,): [["tt.divisibility", 16]] for index, (_, kind) in enumerate(kernel.parameters) if kind.startswith("*")
     }
     compiled = triton.compile(
-        ASTSource(import_kernel(kernel, folder), dict(kernel.parameters), attrs=aligned),
+        _Source(import_kernel(kernel, folder), dict(kernel.parameters), attrs=aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages},
+        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True},
     )
     ptx = compiled.asm["ptx"]
     hidden = ptx.partition(f".entry {kernel.name}(")[2].partition(")")[0].count(".param") - len(kernel.parameters)

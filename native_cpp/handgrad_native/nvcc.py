@@ -1,25 +1,17 @@
 """Builds the CUDA kernels for one card and one operand type."""
 
 import functools
-import os
-import shutil
-import sys
 from pathlib import Path
 
 from handgrad_native.cache import BuildError, build, run_tool
+from handgrad_native.toolkit import locate_nvcc
 
 CORE = '#include "cuda/groups.cu"\n#include "cuda/products.cu"\n'  # the kernels that every network shares
 _OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16"}
 
 
 def find_nvcc() -> str:
-    """$NVCC; else the one in $CUDA_HOME, on the PATH, in the toolkit's usual folder, or in NVIDIA's Python package."""
-    if chosen := os.environ.get("NVCC"):
-        return chosen
-    toolkits = [Path(os.environ[name]) / "bin" for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    wheels = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/cu*/bin"))]
-    folders = [*toolkits, os.environ.get("PATH", ""), "/usr/local/cuda/bin", *wheels]
-    if found := shutil.which("nvcc", path=os.pathsep.join(map(str, folders))):
+    if found := locate_nvcc():
         return found
     raise BuildError("nvcc was not found; install the CUDA toolkit, or run pip install '.[nvcc]' in handgrad's folder")
 

@@ -69,6 +69,7 @@ def to_torch(array: Any, device: Any, dtype: str) -> Any:
         array = torch.from_dlpack(array)
     elif kind_of(array) != "torch":
         host = np.require(to_numpy(array, dtype), requirements="W")  # PyTorch warns of read-only memory
+        host = host.ravel().reshape(host.shape)  # and refuses a negative stride, even on an axis of length 1
         array = (
             torch.from_numpy(host.view(np.int16)).view(torch.bfloat16) if dtype == "bf16" else torch.from_numpy(host)
         )

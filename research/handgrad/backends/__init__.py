@@ -1,5 +1,7 @@
 """The table of back ends. Each one's module, and the library behind it, is imported only when it is opened."""
 
+import os
+import sys
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -68,6 +70,8 @@ def open_backend(name: str, net: Network, precision: str | None = None, device: 
     check_support(info, precision, device)
     if device is None and (len(info.devices) == 1 or info.interpreted_on_cpu):
         device = info.devices[-1]
+    if "jax" not in sys.modules:  # then we are the ones to start it, and its default is to take most of the card
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         if device == "gpu":
             require_card()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 
 from handgrad.backends.base import Inputs, Phases, Result
 from handgrad.backends.torch import LossFunction, TorchBackend, autograd_step
@@ -81,8 +82,12 @@ class CompiledTorchBackend(TorchBackend):
 
         @functools.cache
         def passes() -> tuple[Callable[[], Any], Callable[[], Any]]:
-            # A backward pass that is repeated must not write over what forward saved, as the step's may.
-            with torch._functorch.config.patch(donated_buffer=False):
+            # A backward pass that is repeated must not write over what forward saved, as the step's may. PyTorch's
+            # caches do not tell the two kinds apart, so they are off.
+            with (
+                torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False),
+                torch._inductor.config.patch(fx_graph_cache=False),
+            ):
                 return prepare(phases.forward), prepare(phases.backward)
 
         step = functools.cache(lambda: prepare(phases.step))

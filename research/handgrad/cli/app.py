@@ -4,7 +4,7 @@ import dataclasses
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,7 @@ from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradEr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its module differs by version
 _NET_HELP = "A variant from 1 to 18, or layer sizes such as 784-256-10."
 Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
 N = Annotated[int | None, typer.Option("--n", help="The input width of a variant.  [default: 1024]")]
@@ -208,7 +209,12 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # formulas hold letters that some code pages lack
     try:
-        app(prog_name="handgrad")
+        sys.exit(app(prog_name="handgrad", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(130)
+    except _UsageError as error:
+        note(f"handgrad: {error.format_message()}" if sys.argv[1:] else error.format_message())
+        sys.exit(2)
     except (HandgradError, OSError) as error:
         note(f"handgrad: {error}")
         sys.exit(1 if isinstance(error, DoesNotFitError | BackendUnavailableError | OSError) else 2)

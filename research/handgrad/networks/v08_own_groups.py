@@ -24,7 +24,7 @@ class OwnGroups(GroupedVariant):
         return {"w1": (self.m, self.g), "b1": (self.m,)} | layer(0, self.m, 1)
 
     def predict(self, f: Plain, p: Arrays, x: Array) -> Array:
-        h = f.sigmoid((x.reshape(-1, self.m, self.g) * p["w1"]).sum(2) + p["b1"])
+        h = f.sigmoid((x.reshape(-1, self.m, self.g) * p["w1"][None]).sum(2) + p["b1"][None])
         return f.linear(h, p["w0"], p["b0"])
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:

@@ -27,7 +27,7 @@ class WeightedGroups(GroupedVariant):
         return super().matrix_shapes | {"w1": (self.m, self.g)}
 
     def predict(self, f: Plain, p: Arrays, x: Array) -> Array:
-        h = f.sigmoid((x * p["w1"]).reshape(-1, self.m, self.g).sum(2))
+        h = f.sigmoid((x * p["w1"][None]).reshape(-1, self.m, self.g).sum(2))
         return f.linear(h, p["w2"], p["b2"])
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:

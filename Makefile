@@ -1,0 +1,31 @@
+PYTHON ?= python3
+NET ?= 7
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: report test lint sanitize
+
+# make report NET=13 ARGS="--n 4096 --batch 4096"
+report: $(READY)
+	$(BIN)/python -m handgrad report $(NET) $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(BIN)/python -m pip install -q -e '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find native_cpp -type f \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \) | xargs $(BIN)/clang-format -n -Werror
+
+# Needs a card and the CUDA toolkit. Without PyTorch's cache every tensor is an allocation whose edges are watched.
+sanitize: $(READY)
+	for tool in memcheck racecheck synccheck initcheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python scripts/exercise_wmma.py || exit 1; \
+	done
+
+$(READY): pyproject.toml scripts/make_environment.py
+	$(PYTHON) scripts/make_environment.py .venv
+	touch $@

@@ -1,0 +1,69 @@
+"""One table of networks and back ends for all the tests."""
+
+import subprocess
+import sys
+
+import pytest
+
+import handgrad
+from handgrad.backends import BACKENDS
+from handgrad.checking.agreement import bound_for, compute_reference
+from handgrad.checking.cases import draw_case
+from handgrad.checking.schedule import Runner, runners_of
+from handgrad.errors import BackendUnavailableError
+from handgrad.hardware.card import find_card
+from handgrad.networks import VARIANTS
+from handgrad.precision import PRECISIONS
+
+NAMES = [*map(str, VARIANTS), "mlp", "mlp-squared"]
+COMPILED = ("cpp", "triton", "wmma")
+
+
+def build(name, n=135, m=5):
+    if name.startswith("mlp"):
+        return handgrad.mlp([n, n // 4, n // 8 + 1, m + 2], "squared" if name == "mlp-squared" else None)
+    return handgrad.network(int(name), n - n % 2 if VARIANTS[int(name)].needs_even_n else n, m)
+
+
+def as_param(runner):
+    marks = [pytest.mark.gpu] if runner.device == "gpu" else []
+    return pytest.param(runner, id=f"{runner.backend}-{runner.device}-{runner.precision}", marks=marks)
+
+
+def runners(*backends, device=None, precision=None):
+    """Every way to run these back ends, or all, as test parameters."""
+    return [as_param(r) for r in runners_of([BACKENDS[name] for name in backends or BACKENDS], device, precision)]
+
+
+def default_runners(*backends):
+    """Each back end on each of its devices, in its default precision."""
+    infos = [BACKENDS[name] for name in backends or BACKENDS]
+    return [as_param(Runner(info.name, device, info.precisions[0])) for info in infos for device in info.devices]
+
+
+def step_of(net, runner):
+    try:
+        return handgrad.value_and_grad(net, runner.backend, runner.precision, runner.device)
+    except BackendUnavailableError as error:
+        if runner.device == "gpu" and find_card().capability < 80:
+            pytest.skip(str(error))
+        raise
+
+
+def bound_of(runner):
+    return bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
+
+
+def assert_agrees(net, batch, runner, against="numpy", probe=None):
+    case = draw_case(net, batch, PRECISIONS[runner.precision], probe)
+    result = step_of(net, runner)(case.params, case.x, case.y, case.seed)
+    tensor, error = compute_reference(net, case, against).worst(*result)
+    assert error <= bound_of(runner), f"{tensor} of {net} at batch {batch}"
+
+
+def python(*args, **options):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=900, **options)
+
+
+def cli(*args, **options):
+    return python("-m", "handgrad", *args, **options)

@@ -1,0 +1,79 @@
+"""Every network, on every back end and in every precision, against float64."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import handgrad
+from handgrad.backends import open_backend
+from handgrad.checking.agreement import compute_reference
+from handgrad.checking.cases import PROBES, draw_case
+from handgrad.checking.schedule import Runner
+from handgrad.networks import VARIANTS
+from handgrad.timing.measure import check_phases
+from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, runners
+
+every_network = pytest.mark.parametrize("name", NAMES)
+FLOAT64, CPP = Runner("numpy", "cpu", "fp64"), Runner("cpp", "cpu", "fp32")
+
+
+@every_network
+@pytest.mark.parametrize("autodiff", ["torch", "jax-autodiff"])
+def test_the_derivation_matches_autodiff(name, autodiff):
+    assert_agrees(build(name), 37, FLOAT64, against=autodiff)
+
+
+@every_network
+@pytest.mark.parametrize(
+    "runner", runners("numpy", "jax", *COMPILED, "jax-autodiff", "torch") + runners("torch-compile", device="gpu")
+)
+def test_awkward_size(name, runner):
+    assert_agrees(build(name), 37, runner)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("2", "fp32"), ("11", "bf16"), ("mlp", "fp16")])
+def test_torch_compile_on_the_cpu(name, precision):
+    """A sample, since each case compiles for seconds. `handgrad check --thorough` runs them all."""
+    assert_agrees(build(name), 37, Runner("torch-compile", "cpu", precision))
+
+
+@every_network
+@pytest.mark.parametrize("runner", default_runners("numpy", *COMPILED))
+def test_the_smallest_size(name, runner):
+    net = build(name, VARIANTS[int(name)].least_n(), 1) if name.isdigit() else build(name, 4, 1)
+    assert_agrees(net, 1, runner)
+
+
+@every_network
+@pytest.mark.parametrize("runner", default_runners(*COMPILED))
+def test_forward_and_backward_run_apart(name, runner):
+    net = build(name)
+    backend = open_backend(runner.backend, net, runner.precision, runner.device)
+    case = draw_case(net, 37, backend.precision)
+    assert check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] <= bound_of(runner)
+
+
+@pytest.mark.parametrize("name", ["1", "2", "5", "8", "10", "13", "16", "mlp"])
+@pytest.mark.parametrize("runner", default_runners("triton"))
+@pytest.mark.parametrize(("batch", "n", "m"), [(2100, 96, 96), (3, 1128, 2)], ids=["split-sums", "rows-past-a-tile"])
+def test_sizes_that_change_the_plan(name, runner, batch, n, m):
+    assert_agrees(build(name, n, m), batch, runner)
+
+
+@every_network
+@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", device="gpu", precision="bf16"))
+@pytest.mark.parametrize(("batch", "n", "m"), [(4100, 288, 32), (5, 4402, 2)], ids=["tall", "wide"])
+def test_many_tiles(name, runner, batch, n, m):
+    for probe in (None, *PROBES) if batch > 1024 else (None,):
+        assert_agrees(build(name, n, m), batch, runner, probe=probe)
+
+
+@given(st.sampled_from(NAMES), st.integers(1, 300), st.integers(32, 70), st.integers(1, 9))
+def test_random_sizes_in_cpp(name, batch, group, m):
+    assert_agrees(build(name, group * m, m), batch, CPP)
+
+
+@pytest.mark.parametrize("runner", default_runners(*COMPILED))
+@pytest.mark.parametrize("sizes", [[5, 1], [3, 2], [7, 1, 1, 3], [9, 1100]], ids=str)
+def test_unusual_perceptrons(runner, sizes):
+    assert_agrees(handgrad.mlp(sizes), 19, runner)

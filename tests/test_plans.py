@@ -1,0 +1,51 @@
+"""Properties of the stages that the planner cuts, at sizes too large to run here."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from handgrad.backends.triton import TritonTarget
+from handgrad.backends.wmma import CudaTarget
+from handgrad.precision import PRECISIONS
+from handgrad.program.planner import plan
+from handgrad.program.recorder import record
+from handgrad_kernels.tiles import Limits
+from support import NAMES, build
+
+BF16 = PRECISIONS["bf16"]
+TRITON = TritonTarget(Limits(90, 132, 232_448), "bf16")
+
+
+def stages_of(net, batch, target, split=False):
+    return list(itertools.chain(*plan(record(net, batch, BF16), BF16, target, split).phases.values()))
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(NAMES),
+    st.integers(1, 70_000),
+    st.integers(32, 3000),
+    st.integers(1, 40),
+    st.sampled_from([TRITON, CudaTarget(132)]),
+    st.booleans(),
+)
+def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m, target, split):
+    stages = stages_of(build(name, group * m, m), batch, target, split)
+    writes = [(stage.level, write.tensor.buffer) for stage in stages for write in stage.writes]
+    for stage in stages:
+        for tensor in [*itertools.chain(*stage.products.values()), *stage.loads.values()]:
+            if (buffer := tensor.buffer).home != "arena":
+                continue
+            levels = [level for level, written in writes if written is buffer]
+            assert levels and max(levels) < stage.level
+            for level, other in writes:
+                if other is not buffer and other.home == "arena" and min(levels) <= level <= stage.level:
+                    assert other.offset + other.nbytes <= buffer.offset or buffer.offset + buffer.nbytes <= other.offset
+
+
+@pytest.mark.parametrize("name", ["6", "8", "14"])
+def test_grouped_variants_read_x_once_in_triton(name):
+    stages = stages_of(build(name, 1024, 32), 65536, TRITON)
+    assert sum(tensor.buffer.home == "x" for stage in stages for tensor in stage.tensors()) == 1

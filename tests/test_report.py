@@ -1,0 +1,97 @@
+"""The main job, end to end, and its page in a real browser."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+import handgrad
+from handgrad.checking.run import CheckRecord
+from handgrad.reporting import job, sections
+from handgrad.storage import read_records
+from handgrad.timing.record import TimingRecord
+from support import cli
+
+SAMPLES = Path(__file__).parent / "samples" / "format-1"
+TIMINGS = read_records(SAMPLES / "results.jsonl", TimingRecord)
+CHECKS = read_records(SAMPLES / "checks.jsonl", CheckRecord)
+NET = handgrad.network(7, n=TIMINGS[0].n)
+HOSTILE = "<script>document.title='taken'</script> | *[x](y)*"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def row(backend, setting):
+    return next(record for record in TIMINGS if (record.backend, record.setting) == (backend, setting))
+
+
+def test_with_no_card_and_no_compiler_it_finishes_with_the_rest(tmp_path):
+    bare = os.environ | {"CUDA_VISIBLE_DEVICES": "", "CXX": "no-such-compiler", "NVCC": "no-such-nvcc"}
+    done = cli("report", "24-8-3", "--batch", 16, "--out", tmp_path / "мой отчёт", "--json", env=bare)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["passed"] and "Checking" in done.stderr and "Timing" in done.stderr
+    records = read_records(tmp_path / "мой отчёт/results.jsonl", TimingRecord)
+    assert [r.backend for r in records if r.status == "ok"] == ["numpy", "torch", "jax-autodiff", "jax"]
+    page = "".join(Page((tmp_path / "мой отчёт/report.html").read_text()).texts)
+    assert re.search(r"cpp \(CPU fp32\), skipped: .*no-such-compiler.*install g\+\+", page)
+    assert re.search(r"wmma \(GPU bf16\), skipped: .*no GPU.*NVIDIA card", page)
+    for figure in re.findall(r"\]\((\S+\.png)\)", (tmp_path / "мой отчёт/report.md").read_text()):
+        assert (tmp_path / "мой отчёт" / figure).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs Chromium")
+    failed = dataclasses.replace(TIMINGS[0], status="failed", reason=HOSTILE)
+    job.write_report(NET, CHECKS, [*TIMINGS, failed], tmp_path)
+    assert "<script>" not in (tmp_path / "report.md").read_text().replace("\\<", "")
+    probe = "<script>onload = () => document.body.id = [...document.images].map(i => i.naturalWidth).join()</script>"
+    (tmp_path / "alone").mkdir()
+    (tmp_path / "alone/page.html").write_text((tmp_path / "report.html").read_text() + probe)
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    flags = ["--headless", "--no-first-run", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}", *quiet]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    command = [browser, *flags, "--dump-dom", (tmp_path / "alone/page.html").as_uri()]
+    page = Page(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
+    assert next(attrs["id"] for tag, attrs in page.tags if tag == "body") == "1300,1300,1300"
+    assert all(attrs.get("src", "data:").startswith("data:") for _, attrs in page.tags)
+    assert any(HOSTILE in text for text in page.texts) and "taken" not in page.texts
+    for title in ("The network", "Gradient check", "Ten timings", "Achieved rates", "Hardware and versions"):
+        assert title in page.texts
+
+
+def test_an_earlier_report_is_kept(tmp_path):
+    job.write_report(NET, CHECKS, TIMINGS[:2], tmp_path)
+    earlier = job.write_report(NET, CHECKS, TIMINGS[:1], tmp_path)
+    assert read_records(earlier / "results.jsonl", TimingRecord) == TIMINGS[:2]
+    assert read_records(tmp_path / "results.jsonl", TimingRecord) == TIMINGS[:1]
+
+
+def test_a_report_in_which_nothing_could_be_timed(tmp_path):
+    job.write_report(NET, [], [dataclasses.replace(TIMINGS[0], status="timeout", reason="no answer")], tmp_path)
+    assert "timeout: no answer" in (tmp_path / "report.md").read_text()
+
+
+def test_an_unlike_comparison_says_so():
+    eager = row("torch", "GPU bf16")
+    assert "the precisions differ (bf16 against fp32)" in sections.compare(eager, row("torch", "GPU fp32"))
+    assert "0.50 times the arithmetic" in sections.compare(row("triton", "GPU bf16"), eager)
+    assert ";" not in sections.compare(row("jax-autodiff", "GPU bf16"), eager)

@@ -1,0 +1,32 @@
+"""Stored records. The samples are files that a release wrote: add one for each new format, and never edit one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import handgrad
+from handgrad.checking.run import CheckRecord
+from handgrad.storage import as_json, read_records
+from handgrad.timing.record import TimingRecord
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.mark.parametrize(("name", "kind"), [("results.jsonl", TimingRecord), ("checks.jsonl", CheckRecord)])
+def test_format_1_opens_whole(name, kind):
+    stored = [json.loads(line) for line in (SAMPLES / "format-1" / name).read_text().splitlines()]
+    assert stored
+    for record, fields in zip(read_records(SAMPLES / "format-1" / name, kind), stored, strict=True):
+        assert {key: as_json(record)[key] for key in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('{"format_version": 99}', "format version is 99"), ('{"format_version": 1, "netw', ""), ("[1]", "")],
+)
+def test_a_line_that_cannot_be_read_is_named(line, cause, tmp_path):
+    good = (SAMPLES / "format-1/results.jsonl").read_text().splitlines()[0]
+    (tmp_path / "results.jsonl").write_text(f"{good}\n{line}")
+    with pytest.raises(handgrad.HandgradError, match=f"line 2, cannot be read: .*{cause}"):
+        read_records(tmp_path / "results.jsonl", TimingRecord)
