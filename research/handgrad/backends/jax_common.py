@@ -36,9 +36,8 @@ class JittedBackend(Backend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
         self._device = gpu_device() if device == "gpu" else jax.local_devices(backend="cpu")[0]
-        self._step, self._forward, self._backward = map(
-            self._jit, (self.pure_step, self.pure_forward, self.pure_backward)
-        )
+        self._step = self._jit(self.pure_step)
+        self._forward, self._backward = self._jit(self.pure_forward), self._jit(self.pure_backward)
 
     @staticmethod
     def can_use_gpu() -> bool:

@@ -74,7 +74,8 @@ def _to_tf32(a: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def _matmul_precision(level: str) -> Iterator[None]:
     """PyTorch's switch is global and has two interfaces, which must agree. The caller's setting is put back in both."""
-    switches: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    libraries: tuple[Any, ...] = (torch.backends.cuda, torch.backends.mkldnn)
+    switches = [library.matmul for library in libraries]
     new_style, old_style = [switch.fp32_precision for switch in switches], "highest"
     with suppress(RuntimeError):  # raised if the caller has used only the new one
         old_style = torch.get_float32_matmul_precision()

@@ -96,7 +96,7 @@ def schedule(
 
     NumPy in float64 is the reference of the later steps, so it is always compared with both autodiffs first.
     """
-    comparisons, left_out = [], {}
+    comparisons, left_out = [], []
     trusted = Runner("numpy", "cpu", "fp64")
     for subject in subjects:
         comparisons += [Comparison(subject, trusted, against) for against in ("torch", "jax-autodiff")]
@@ -105,11 +105,11 @@ def schedule(
             if runner == trusted:
                 continue
             if reason := _too_slow(subject, runner, runners, thorough):
-                left_out[reason] = None
+                left_out.append(reason)
                 continue
             probes = PROBES if info.by_hand and subject.batch > 1024 else ()
             comparisons += [Comparison(subject, runner, "numpy", probe) for probe in (None, *probes)]
-    return comparisons, list(left_out)
+    return comparisons, list(dict.fromkeys(left_out))
 
 
 def _too_slow(subject: Subject, runner: Runner, runners: Sequence[Runner], thorough: bool) -> str | None:

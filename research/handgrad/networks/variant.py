@@ -14,6 +14,9 @@ class Variant(Network):
     needs_even_n: ClassVar[bool] = False
     uses_m: ClassVar[bool] = False
 
+    hidden: int
+    dropout: float
+
     def __init__(self, n: int, m: int, dropout: float) -> None:
         self.name = str(self.number)
         self.n = whole_number("n", n)

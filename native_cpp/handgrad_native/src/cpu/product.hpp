@@ -10,7 +10,8 @@
 
 #include "cpu/lanes.hpp"
 
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6; // 2 kTileRows sums, two vectors of b and one of a fill the registers
+constexpr int kTileRows =
+    kRegisters == 32 ? 12 : 6; // 2 kTileRows sums, two vectors of b and one of a fill the registers
 constexpr int kTileColumns = 2 * kLanes;
 constexpr int kBlockRows = 240, kBlockColumns = 256, kSlab = 256;
 
@@ -56,7 +57,8 @@ struct Tile {
     bool add;                      // false for the first slab, since `out` starts out as garbage
 };
 
-// tile (+)= Σ_k a[row, k] b[k, column], with a[row, k] at a[row kRowStep + k kDepthStep] and b as [depth][kTileColumns].
+// tile (+)= Σ_k a[row, k] b[k, column], with a[row, k] at a[row kRowStep + k kDepthStep] and b as
+// [depth][kTileColumns].
 template <int kRowStep, int kDepthStep>
 void micro_kernel(const float* a, const float* b, Index depth, const Tile& tile) {
     Lanes sums[kTileRows][2] = {};

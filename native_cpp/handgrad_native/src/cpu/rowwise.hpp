@@ -38,7 +38,8 @@ INLINE Lanes load_shifted(const Tensor<float>& tensor, Place at, Index by, Index
     return 0 <= row && row < rows ? load<kColumns, kParts>(tensor, {row, at.column, at.count}) : Lanes{};
 }
 
-template <Columns, Parts kParts> INLINE Lanes load_rolled(const Tensor<float>& tensor, Place at, Index step, Index rows) {
+template <Columns, Parts kParts>
+INLINE Lanes load_rolled(const Tensor<float>& tensor, Place at, Index step, Index rows) {
     return combine_parts<kParts>(tensor.parts, [&](Index part) {
         Lanes value{};
         for (Index lane = 0, column = at.column; lane < at.count; ++lane, ++column)
@@ -52,9 +53,7 @@ template <Columns kColumns> INLINE void store(const Tensor<float>& tensor, Place
     store_lanes(tensor.at(at.row, 0) + at.column * step, value, step, at.count);
 }
 
-INLINE Lanes column_index(Place at) {
-    return __builtin_convertvector(lane_numbers() + std::int32_t(at.column), Lanes);
-}
+INLINE Lanes column_index(Place at) { return __builtin_convertvector(lane_numbers() + std::int32_t(at.column), Lanes); }
 
 INLINE Lanes dropout_keep(Place at, DropoutKey key, Index threshold) {
     const WordLanes columns = odd_hash((WordLanes)lane_numbers() + std::uint32_t(key.columns + at.column));

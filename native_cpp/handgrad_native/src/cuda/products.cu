@@ -23,22 +23,19 @@ INLINE void copy_strided(Operand* target, const Operand* source, Index step, int
     *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(chunk);
 }
 
-// The same for a chunk that is aligned. From capability 8.0 the copy is asynchronous and passes no register.
+// Copies a chunk that is whole and aligned. From capability 8.0 the copy is asynchronous and passes no register.
 #if __CUDA_ARCH__ >= 800
-INLINE void copy_aligned(Operand* target, const Operand* source, int count) {
+INLINE void copy_whole(Operand* target, const Operand* source) {
     const unsigned address = __cvta_generic_to_shared(target);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(2 * count) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
 }
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kStillOpen> INLINE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStillOpen) : "memory");
 }
 #else
-INLINE void copy_aligned(Operand* target, const Operand* source, int count) {
-    if (count == kChunk)
-        *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
-    else
-        copy_strided(target, source, 1, count);
+INLINE void copy_whole(Operand* target, const Operand* source) {
+    *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
 }
 INLINE void close_copies() {}
 template <int> INLINE void await_copies() {}
@@ -66,9 +63,9 @@ template <int kSide, bool kAlongDepth> struct Tile {
 #pragma unroll
         for (int pass = 0; pass < kLines / kLinesAtOnce; ++pass) {
             const int line = pass * kLinesAtOnce + threadIdx.x / kChunksInLine, count = line < lines ? in_line : 0;
-            const Operand* source = count > 0 ? corner + line * line_step + start * step : corner;
-            if (aligned)
-                copy_aligned(values + line * kPitch + start, source, count);
+            const Operand* source = corner + line * line_step + start * step;
+            if (aligned && count == kChunk)
+                copy_whole(values + line * kPitch + start, source);
             else
                 copy_strided(values + line * kPitch + start, source, step, count);
         }
@@ -91,7 +88,8 @@ INLINE void store_fragment(const Sums& sums, float* staging, const Tensor<float>
     __syncwarp();
 }
 
-template <bool kARowMajor, bool kBRowMajor, int kColumns> INLINE void product_block(const Product<Operand, Operand>& p) {
+template <bool kARowMajor, bool kBRowMajor, int kColumns>
+INLINE void product_block(const Product<Operand, Operand>& p) {
     using ATile = Tile<kRows, kARowMajor>;
     using BTile = Tile<kColumns, !kBRowMajor>;
     struct Stage {
