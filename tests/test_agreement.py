@@ -61,6 +61,23 @@ def test_sizes_that_change_the_plan(name, runner, batch, n, m):
 
 
 @every_network
+@pytest.mark.parametrize("runner", runners("triton", precision="bf16"))
+def test_aligned_rows_with_ragged_tiles(name, runner):
+    """Descriptors, operands computed on tiles, side sums and thin products all need aligned rows."""
+    net = build(name, 400, 5)
+    assert_agrees(net, 150, runner)
+    backend = open_backend(runner.backend, net, runner.precision, runner.device)
+    case = draw_case(net, 21, backend.precision)
+    assert check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] <= bound_of(runner)
+
+
+@pytest.mark.parametrize("runner", runners("triton", precision="fp16"))
+@pytest.mark.parametrize(("name", "batch", "n"), [("18", 37, 2104), ("7", 2100, 64), ("3", 20, 2056), ("7", 600, 515)])
+def test_long_rows_split_side_sums_and_repacked_operands(runner, name, batch, n):
+    assert_agrees(build(name, n), batch, runner)
+
+
+@every_network
 @pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", device="gpu", precision="bf16"))
 @pytest.mark.parametrize(("batch", "n", "m"), [(4100, 288, 32), (5, 4402, 2)], ids=["tall", "wide"])
 def test_many_tiles(name, runner, batch, n, m):

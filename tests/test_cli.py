@@ -40,7 +40,7 @@ def test_a_console_without_greek_letters():
         ("bench 7 --batch many", 2, "Invalid value for '--batch'"),
         ("bench 7 --bach 5", 2, "--bach"),
         ("report 7 --precision fp64", 2, "tensor-core precision"),
-        ("report 7 --out /dev/null/report", 2, "cannot write the report"),
+        ("report 7 --out /dev/null/report", 2, "cannot write into"),
         ("report 2 --n 1000000 --batch 1000000", 1, "GiB of memory"),
         ("bench 7 --batch 2000000000", 1, "GiB of memory"),
         ("check 7 --n 4000000", 1, "GiB of memory"),

@@ -35,7 +35,7 @@ def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m
     stages = stages_of(build(name, group * m, m), batch, target, split)
     writes = [(stage.level, write.tensor.buffer) for stage in stages for write in stage.writes]
     for stage in stages:
-        for tensor in [*itertools.chain(*stage.products.values()), *stage.loads.values()]:
+        for tensor in stage.reads():
             if (buffer := tensor.buffer).home != "arena":
                 continue
             levels = [level for level, written in writes if written is buffer]

@@ -37,7 +37,7 @@ def multiply(backend, a, b, layout, offset, padding):
     out = Tensor(buffer, (rows, columns), (columns + 2, 1), columns + 3, len(guarded), guarded[0].size, "sum")
     ops = Recorder()
     value = ops.product(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
-    stage = Stage("product", 0, value.shape, depth, tiling, {value: (tensor_a, tensor_b)}, [value])
+    stage = Stage("product", 0, value.shape, depth, tiling, {value: (tensor_a, tensor_b)}, body=[value])
     stage.writes.append(Write("store", value, out))
     plan = Plan({"step": [stage]}, {"a": tensor_a.buffer, "b": tensor_b.buffer}, {"out": buffer}, 0, buffer.nbytes)
 

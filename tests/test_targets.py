@@ -8,7 +8,7 @@ import pytest
 import triton
 
 from handgrad.backends.printers import native
-from handgrad.backends.printers.triton import print_plan
+from handgrad.backends.printers.triton.launches import print_plan
 from handgrad.backends.triton import TritonTarget
 from handgrad.backends.wmma import CudaTarget, launch
 from handgrad.precision import PRECISIONS
@@ -42,7 +42,9 @@ def planned(net, batch, precision, target):
 
 
 def triton_binaries(net, batch, precision, limits, only=""):
-    launches = print_plan(planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision])
+    launches = print_plan(
+        planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision], limits
+    )
     kernels = [kernel for kernel, _ in launches["step"] if kernel.name.startswith(only)]
     assert kernels
     return zip(kernels, compile_kernels(kernels, limits.capability, cache_folder()), strict=True)

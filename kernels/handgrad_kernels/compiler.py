@@ -19,11 +19,19 @@ HIDDEN_PARAMETERS = 2
 
 
 @dataclass(frozen=True)
+class Box:
+    """What one copy through a descriptor moves. Triton may cut a tile into several."""
+
+    shape: tuple[int, ...]
+    swizzle: int  # a CUtensorMapSwizzle
+
+
+@dataclass(frozen=True)
 class Binary:
     cubin: bytes
-    ptx: str
     threads: int
     shared_bytes: int
+    boxes: tuple[Box, ...]  # one for each parameter that has a window
 
 
 class _Source(ASTSource):
@@ -42,19 +50,21 @@ class _Source(ASTSource):
 
 @functools.cache
 def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
-    aligned = {
-        (index,): [["tt.divisibility", 16]] for index, (_, kind) in enumerate(kernel.parameters) if kind.startswith("*")
-    }
+    parameters = kernel.parameters
+    signature = {p.name: f"tensordesc<{p.kind[1:]}{list(p.window.box)}>" if p.window else p.kind for p in parameters}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
     compiled = triton.compile(
-        _Source(import_kernel(kernel, folder), dict(kernel.parameters), attrs=aligned),
+        _Source(import_kernel(kernel, folder), signature, attrs=aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True},
+        options={"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": True},
     )
-    ptx = compiled.asm["ptx"]
-    hidden = ptx.partition(f".entry {kernel.name}(")[2].partition(")")[0].count(".param") - len(kernel.parameters)
-    if not 0 <= hidden <= HIDDEN_PARAMETERS or compiled.metadata.global_scratch_size:
+    facts, ptx = compiled.metadata, compiled.asm["ptx"]
+    boxes = tuple(Box(tuple(box["block_size"]), box["swizzle"]) for box in facts.tensordesc_meta or [])
+    declared = ptx.partition(f".entry {kernel.name}(")[2].partition(")")[0].count(".param")
+    hidden = declared - len(parameters) - 4 * len(boxes)  # a descriptor is followed by its shape and its strides
+    if not 0 <= hidden <= HIDDEN_PARAMETERS or facts.global_scratch_size:
         raise RuntimeError(f"Triton {triton.__version__} passes arguments to kernels in a way that is not supported")
-    return Binary(compiled.asm["cubin"], ptx, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+    return Binary(compiled.asm["cubin"], 32 * facts.num_warps, facts.shared, boxes)
 
 
 def compile_kernels(kernels: Sequence[Kernel], capability: int, folder: Path) -> list[Binary]:

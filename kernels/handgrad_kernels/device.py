@@ -5,18 +5,76 @@ import triton.language as tl
 
 # The interpreter holds bf16 as integers: it would multiply the bits, and it truncates where a card rounds.
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_BAND = tl.constexpr(16)  # of tiles, down or across: what a card's worth of blocks covers is then about square
+
+
+@triton.jit
+def follow_last_launch(early: tl.constexpr) -> None:
+    """Waits until the launch before has finished. From capability 9.0, a launch may start before that."""
+    if not _INTERPRETED:
+        if early:
+            tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def tile_of(block: tl.tensor, row_blocks: tl.constexpr, column_blocks: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A block's (row, column) among the tiles, such that blocks which run together find their operands in L2."""
+    if column_blocks <= _BAND:
+        row, column = block // column_blocks, block % column_blocks
+    else:
+        top, within = block // (_BAND * column_blocks) * _BAND, block % (_BAND * column_blocks)
+        height = tl.minimum(row_blocks - top, _BAND)
+        row, column = top + within % height, within // height
+    return row, column
+
+
+@triton.jit
+def described(
+    matrix: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    pitch: tl.constexpr,
+    box_rows: tl.constexpr,
+    box_columns: tl.constexpr,
+) -> tl.tensor:
+    """A compiled kernel is handed the descriptor. The interpreter is handed a pointer, and makes it."""
+    if _INTERPRETED:
+        descriptor = tl.make_tensor_descriptor(matrix, [rows, columns], [pitch, 1], [box_rows, box_columns])
+    else:
+        descriptor = matrix
+    return descriptor
+
+
+@triton.jit
+def _special(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(instruction, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+    if _INTERPRETED:
+        result = 1.0 / (1.0 + tl.exp(-x))
+    else:  # the same to 2 units in the last place, less the handling of subnormal numbers, which doubles the cost
+        result = _special("rcp.approx.ftz.f32 $0, $1;", 1.0 + _special("ex2.approx.ftz.f32 $0, $1;", -1.442695041 * x))
+    return result
+
+
+@triton.jit
+def sigmoid_of_16_bits(x: tl.tensor) -> tl.tensor:
+    """The card's own tanh is good to 11 bits, as `x` is at best, and takes one special instruction in place of two."""
+    if _INTERPRETED:  # noqa: SIM108 (Triton must not compile the other branch)
+        result = sigmoid(x)
+    else:
+        result = 0.5 + 0.5 * _special("tanh.approx.f32 $0, $1;", 0.5 * x)
+    return result
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x  # near 0 the closed form cancels, so the Taylor series takes over
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    return tl.where(square < 0.04, series, 1.0 - 2.0 / (1.0 + tl.exp(x + x)))
+    return tl.where(square < 0.04, series, 2.0 * sigmoid(x + x) - 1.0)
 
 
 @triton.jit
@@ -53,6 +111,38 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
     else:
         sums = tl.dot(a, b, sums, input_precision=precision)
     return sums
+
+
+@triton.jit
+def add_rows(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`sums` has one row, or else one for each row of `terms`, which leaves the sum across threads for later."""
+    if sums.shape[0] == terms.shape[0]:
+        sums += terms
+    else:
+        sums += tl.sum(terms, 0, keep_dims=True)
+    return sums
+
+
+@triton.jit
+def _on_diagonal(pieces: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, pieces)[None, :, None, None] == tl.arange(0, pieces)[None, None, :, None]
+
+
+@triton.jit
+def diagonal_blocks(a: tl.tensor, pieces: tl.constexpr) -> tl.tensor:
+    """out[(r, p), (q, c)] = a[r, c] where p = q, and 0 elsewhere."""
+    if pieces > 1:
+        a = tl.where(_on_diagonal(pieces), a[:, None, None, :], 0.0).reshape(a.shape[0] * pieces, pieces * a.shape[1])
+    return a
+
+
+@triton.jit
+def sum_diagonal_blocks(a: tl.tensor, pieces: tl.constexpr) -> tl.tensor:
+    """out[r, c] = Σ_p a[(r, p), (p, c)]."""
+    if pieces > 1:
+        blocks = a.reshape(a.shape[0] // pieces, pieces, pieces, a.shape[1] // pieces)
+        a = tl.sum(tl.sum(tl.where(_on_diagonal(pieces), blocks, 0.0), 1), 1)
+    return a
 
 
 @triton.jit

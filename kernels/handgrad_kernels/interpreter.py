@@ -32,6 +32,6 @@ def interpret(
 
     with np.errstate(all="ignore"):  # lanes past a matrix's edge compute on garbage, and are masked afterwards
         for kernel, slots in launches:
-            arguments = [argument(kind, *slot) for (_, kind), slot in zip(kernel.parameters, slots, strict=True)]
+            arguments = [argument(p.kind, *slot) for p, slot in zip(kernel.parameters, slots, strict=True)]
             import_kernel(kernel, folder)[(kernel.blocks,)](*arguments)
     return values

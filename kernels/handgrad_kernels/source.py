@@ -22,15 +22,30 @@ _TEMPLATES = jinja2.Environment(
 
 
 @dataclass(frozen=True)
+class Window:
+    """A matrix that the card's copy engine (TMA) loads in tiles of shape `box`, with zeros outside it."""
+
+    shape: tuple[int, int]
+    pitch: int
+    box: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: str  # Triton's name of its type, such as "*bf16"
+    window: Window | None = None  # with one, a compiled kernel gets a descriptor of it in place of the pointer
+
+
+@dataclass(frozen=True)
 class Kernel:
     """One launch. Every size and stride is a constant in `source`, so the parameters are only pointers and keys."""
 
     name: str
     source: str
-    parameters: tuple[tuple[str, str], ...]  # (name, Triton type), such as ("x", "*bf16")
+    parameters: tuple[Parameter, ...]
     blocks: int
     warps: int
-    stages: int
 
 
 def render(template: str, **gaps: Any) -> str:

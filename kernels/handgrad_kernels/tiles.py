@@ -12,6 +12,15 @@ class Limits:
     multiprocessors: int
     shared_bytes: int
 
+    @property
+    def has_copy_engine(self) -> bool:
+        """TMA. Later cards have it too, and are left on the older path until that has been measured on them."""
+        return self.capability == 90
+
+    @property
+    def overlaps_launches(self) -> int:
+        return 1 if self.capability == 90 else 0
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -26,6 +35,17 @@ class Tiles:
     block_depth: int
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles
+    descriptors: bool = False  # whether a product loads its tiles through the copy engine
+    pieces: int = 1  # that a thin product cuts each warp's stretch of a row into
+
+    @property
+    def steps(self) -> int:
+        return self.block_depth // self.depth
+
+    @property
+    def sums_late(self) -> bool:
+        """Whether a tile's rows lie in different threads, so that summing them at every step would cost shuffles."""
+        return self.columns * self.depth < 8 * 32 * self.warps
 
     @property
     def row_blocks(self) -> int:
@@ -58,10 +78,11 @@ def _share(total: int, blocks: int, tile: int) -> int:
     return tile * _ceil_div(_ceil_div(total, tile), max(1, blocks))
 
 
-def rowwise_tiles(rows: int, columns: int, limits: Limits) -> Tiles:
+def rowwise_tiles(rows: int, columns: int, parts: int, limits: Limits) -> Tiles:
     """Small stages get small tiles, to spread over the card: most of their time is spent waiting for loads."""
-    elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), 32 if rows == 1 else 256, _TILE_ELEMENTS)
-    width = _cover(columns, 1, min(elements if rows == 1 else 1024, _TILE_ELEMENTS))
+    least = 8 if parts >= 256 else 32 if rows == 1 or parts >= 16 else 256
+    elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
+    width = _cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
     height = _cover(rows, 1, max(1, elements // width))
     blocks = 4 * limits.multiprocessors // _ceil_div(columns, width)
     return Tiles((rows, columns, 1), height, width, 1, _share(rows, blocks, height), 1)
@@ -72,12 +93,26 @@ def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
     most = 2 * _TILE_ELEMENTS
     depth = _cover(size, 1, most)
     width = _cover(groups, 1, most // depth)
-    height = _cover(_ceil_div(rows, limits.multiprocessors), 1, max(1, _TILE_ELEMENTS // (width * depth)))
-    blocks = 2 * limits.multiprocessors // _ceil_div(groups, width)
+    warps = 8 if depth * width > 2048 else 4
+    height = _cover(_ceil_div(rows, limits.multiprocessors), 1, max(1, 2048 * warps // (width * depth)))
+    blocks = 8 // warps * limits.multiprocessors // _ceil_div(groups, width)
     block_rows, block_depth = _share(rows, blocks, height), _share(size, 1, depth)
-    return Tiles(
-        (rows, groups, size), height, width, depth, block_rows, block_depth, warps=8 if depth * width == most else 4
-    )
+    stages = min(3, block_rows // height, limits.shared_bytes // 50_000 + 1) if block_depth == depth else 1
+    return Tiles((rows, groups, size), height, width, depth, block_rows, block_depth, warps, stages)
+
+
+def thin_product_tiles(rows: int, columns: int, depth: int, limits: Limits) -> Tiles | None:
+    """For 16-bit operands. None if the weight gradient does not fit in registers, or two tiles in shared memory."""
+    length = _cover(depth, 64, 2**31)
+    pieces = 4 if length > 2048 else 1
+    height, width = _LEAST_DOT // pieces, _cover(columns, 4 if pieces > 1 else 8, 2**31)
+    warps = 4 if length * width <= 8192 and length <= 1024 else 8
+    stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * height * length))
+    if length * width > 32_768 or width > 32 or stages < 2:
+        return None
+    block_rows = _share(rows, 8 // warps * limits.multiprocessors, height)
+    stages = min(stages, block_rows // height)
+    return Tiles((rows, columns, depth), height, width, length, block_rows, length, warps, stages, pieces=pieces)
 
 
 def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tiles:
@@ -117,5 +152,6 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
         height,
         _share(depth, split, step),
         warps=8 if count * height * width >= 128 * 128 else 4,
-        stages=max(1, min(4, limits.shared_bytes // stage_bytes())),
+        stages=max(1, min(4, (limits.shared_bytes - 20 * 1024) // stage_bytes())),
+        descriptors=limits.has_copy_engine and operand_bytes == 2,
     )

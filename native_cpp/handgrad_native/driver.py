@@ -1,5 +1,6 @@
 """Loads machine code onto the card and replays it as a CUDA graph, through the driver's API. It never allocates."""
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from handgrad_native.words import Arguments, Word
+from handgrad_native.words import Arguments, TensorMap, Word
 
 __all__ = ["CudaError", "Graph", "Launch", "call", "cuda", "synchronize"]
 
@@ -54,7 +55,8 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int
-    words: Sequence[Word]  # one struct, or one parameter each: both start where their first word does
+    words: Sequence[Word | TensorMap]  # one struct, or one parameter each: both start where their first word does
+    overlaps: bool = False  # it may start before the last launch has ended, and waits for that by itself
 
 
 @functools.cache
@@ -70,39 +72,90 @@ def _function(launch: Launch) -> Any:
     return function
 
 
+class _Map:
+    """A tensor map at an address that stays fixed. The copy engine only moves bits, so the type is any of 16."""
+
+    def __init__(self, word: TensorMap) -> None:
+        self._word, self._start = word, 0
+        self._room = np.zeros(192, np.uint8)
+        self.address: int = (self._room.ctypes.data + 63) // 64 * 64
+        self._map = cuda.CUtensorMap(self.address)
+
+    def fill(self, values: Sequence[int]) -> bool:
+        word = self._word
+        last, self._start = self._start, values[word.start.index] + word.start.offset
+        if not last:
+            encoded = call(
+                cuda.cuTensorMapEncodeTiled,
+                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                2,
+                self._start,
+                [cuda.cuuint64_t(size) for size in word.shape[::-1]],
+                [cuda.cuuint64_t(2 * word.pitch)],
+                [cuda.cuuint32_t(size) for size in word.box[::-1]],
+                [cuda.cuuint32_t(1)] * 2,
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                cuda.CUtensorMapSwizzle(word.swizzle),
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+            ctypes.memmove(self.address, encoded.getPtr(), 128)
+        elif last != self._start:
+            call(cuda.cuTensorMapReplaceAddress, self._map, self._start)
+        return last != self._start
+
+
 class _Node:
-    def __init__(self, launch: Launch, graph: Any, after: list[Any]) -> None:
-        self.arguments = Arguments(launch.words)
-        self._pointers = self.arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
+    def __init__(self, launch: Launch, graph: Any) -> None:
+        arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
+        maps = {place: _Map(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
+        self._fillers = [arguments.fill, *(tensor_map.fill for tensor_map in maps.values())]
+        self._pointers = arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
+        for place, tensor_map in maps.items():
+            self._pointers[place] = tensor_map.address
         self.params = params = cuda.CUDA_KERNEL_NODE_PARAMS()
         params.func = _function(launch)
         params.gridDimX, params.gridDimY, params.gridDimZ = launch.blocks, 1, 1
         params.blockDimX, params.blockDimY, params.blockDimZ = launch.threads, 1, 1
         params.sharedMemBytes = launch.shared_bytes
         params.kernelParams = self._pointers.ctypes.data
-        self.handle = call(cuda.cuGraphAddKernelNode, graph, after, len(after), params)
+        self.handle = call(cuda.cuGraphAddKernelNode, graph, [], 0, params)
+
+    def fill(self, values: Sequence[int]) -> bool:
+        return sum(fill(values) for fill in self._fillers) > 0
+
+
+def _order(graph: Any, before: _Node, after: _Node, overlaps: bool) -> None:
+    edge = cuda.CUgraphEdgeData()
+    edge.from_port = edge.type = int(overlaps)  # 1 is "programmatic" in both
+    add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # CUDA 13 dropped the suffix
+    call(add, graph, [before.handle], [after.handle], [edge], 1)
 
 
 class Graph:
     """Launches in order. New pointers are patched into the graph, so a new batch is never copied."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        self._nodes: list[_Node] = []
         with _on_card():
             graph = call(cuda.cuGraphCreate, 0)
             weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
-            for launch in launches:
-                self._nodes.append(_Node(launch, graph, [node.handle for node in self._nodes[-1:]]))
+            self._nodes = [_Node(launch, graph) for launch in launches]
+            for before, after, launch in zip(self._nodes, self._nodes[1:], launches[1:], strict=False):
+                _order(graph, before, after, launch.overlaps)
             self._executable = call(cuda.cuGraphInstantiate, graph, 0)
             weakref.finalize(self, cuda.cuGraphExecDestroy, self._executable).atexit = False
+        self._context = int(_primary_context())
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
         with _on_card():
             for node in self._nodes:
-                if node.arguments.fill(values):
+                if node.fill(values):
                     call(cuda.cuGraphExecKernelNodeSetParams, self._executable, node.handle, node.params)
 
     def run(self, stream: int = 0) -> None:
+        if int(cuda.cuCtxGetCurrent()[1]) == self._context:  # switching would cost as much as a small step
+            call(cuda.cuGraphLaunch, self._executable, stream)
+            return
         with _on_card():
             call(cuda.cuGraphLaunch, self._executable, stream)

@@ -52,7 +52,7 @@ def cpu_grid(kind: str, whole: tuple[int, int, int], threads: int) -> Grid:
     blocks = 1 if threads == 1 else max(1, min(4 * threads, work // 2**16))
     if kind == "rowwise":
         width = min(columns, 1024)  # kMostBlockColumns in cpu/rowwise.hpp
-        return Grid(whole, (share(rows, blocks // ceil_div(columns, width)), width, 1))
+        return Grid((rows, columns, 1), (share(rows, blocks // ceil_div(columns, width)), width, 1))
     if kind == "group_dot":
         return Grid(whole, (share(rows, blocks), columns, depth))
     if kind == "group_outer":
@@ -71,7 +71,7 @@ def cuda_grid(kind: str, whole: tuple[int, int, int], multiprocessors: int) -> G
     if kind == "rowwise":
         width = min(max(power_of_two(columns), 4), 128)
         blocks = 4 * multiprocessors // ceil_div(columns, width)
-        return Grid(whole, (share(rows, blocks, 1024 // width), width, 1))
+        return Grid((rows, columns, 1), (share(rows, blocks, 1024 // width), width, 1))
     if kind == "group_dot":
         return Grid(whole, (share(rows, 16 * multiprocessors), columns, depth))
     if kind == "group_outer":

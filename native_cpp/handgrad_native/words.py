@@ -15,6 +15,17 @@ class Slot:
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """A kernel parameter of 128 bytes, which describes a matrix of 16-bit values to the card's copy engine."""
+
+    start: Slot
+    shape: tuple[int, int]
+    pitch: int
+    box: tuple[int, ...]
+    swizzle: int
+
+
 Word = int | Slot
 
 

@@ -44,6 +44,8 @@ class Phases:
 class Backend(ABC):
     """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
 
+    replays_graphs = False  # whether `phases` are replays of CUDA graphs; PyTorch's back ends can do either
+
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         self.net, self.precision, self.device = net, precision, device
 

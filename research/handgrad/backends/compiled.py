@@ -46,7 +46,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
-        self._shapes = net.shapes
+        self._shapes, self.replays_graphs = net.shapes, device == "gpu"
         self._built = functools.lru_cache(32)(self._build)
         self._lock = threading.Lock()  # a program holds one call's pointers at a time
         self._host_arena = HOST.empty(0)
@@ -133,5 +133,5 @@ class CompiledBackend(Backend, Generic[TilingT]):
             backward=phase("backward"),
             wait=lambda _: memory.wait(),
             read=read,
-            graph_replay=self.device == "gpu",
+            graph_replay=self.replays_graphs,
         )

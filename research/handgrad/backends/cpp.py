@@ -7,16 +7,15 @@ from handgrad.backends.printers.native import print_plan
 from handgrad.hardware.host import cpu_count
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
-from handgrad.program.plan import Plan, StageKind
+from handgrad.program.plan import Plan, StageKind, Target
 from handgrad.program.recorder import Shape
 from handgrad_native import cpu
 from handgrad_native.tiling import Grid, cpu_grid
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(Target[Grid]):
     threads: int
-    fuses: bool = False
 
     def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> Grid:
         return cpu_grid(kind, (*shape, depth), self.threads)

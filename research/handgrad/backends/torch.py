@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -88,6 +88,12 @@ def _matmul_precision(level: str) -> Iterator[None]:
             switch.fp32_precision = setting
 
 
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all, since cuBLAS keeps a workspace for every stream that it meets."""
+    return torch.cuda.Stream(torch.device("cuda:0"))
+
+
 class TorchBackend(AutodiffBackend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
@@ -95,6 +101,7 @@ class TorchBackend(AutodiffBackend):
             raise BackendUnavailableError("this PyTorch does not see the GPU; install a CUDA build of torch")
         self._device = torch.device("cuda:0" if device == "gpu" else "cpu")
         self._level = "high" if precision.name == "tf32" and device == "gpu" else "highest"
+        self._stream = _capture_stream() if device == "gpu" else None
 
     @staticmethod
     def can_use_gpu() -> bool:
@@ -142,6 +149,23 @@ class TorchBackend(AutodiffBackend):
             loss, grads = loss / scale, [grad.float() / scale for grad in grads]
         return loss.detach(), dict(zip(self.net.shapes, grads, strict=True))
 
+    def _capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that replays `function`'s kernels, and returns the same tensors each time."""
+        assert self._stream is not None
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(2):  # compiling and tuning cannot be captured
+                function()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            results = function()
+
+        def replay(keep_alive: object = function) -> Any:
+            graph.replay()
+            return results
+
+        return replay
+
     def step(self, inputs: Inputs, seed: int) -> Result:
         batch = inputs.x.shape[0]
         with self.settings():
@@ -159,14 +183,39 @@ class TorchBackend(AutodiffBackend):
             loss = split(*arguments)
             return loss
 
+        def backward() -> Any:
+            return torch.autograd.grad(loss, list(arguments[0].values()), retain_graph=True)
+
+        prepare = self._capture if self.replays_graphs else _warmed
+
+        @functools.cache
+        def passes() -> tuple[Callable[[], Any], Callable[[], Any]]:
+            with self.preparing_passes():
+                return prepare(forward), prepare(backward)
+
+        plain_step = functools.partial(autograd_step, whole, arguments)
+        step = functools.cache(lambda: self._capture(plain_step))
         return Phases(
-            step=functools.partial(autograd_step, whole, arguments),
-            forward=forward,
-            backward=lambda: torch.autograd.grad(loss, list(arguments[0].values()), retain_graph=True),
-            wait=lambda _: torch.cuda.synchronize(self._device) if self.device == "gpu" else None,
+            step=(lambda: step()()) if self.replays_graphs else plain_step,
+            forward=lambda: passes()[0](),
+            backward=lambda: passes()[1](),
+            wait=self.wait,
             read=functools.partial(self.read, batch=inputs.x.shape[0]),
             settings=self.settings,
+            graph_replay=self.replays_graphs,
         )
+
+    def preparing_passes(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def wait(self, _: Any) -> None:
+        if self.device == "gpu":
+            torch.cuda.synchronize(self._device)
+
+
+def _warmed(function: Callable[[], Any]) -> Callable[[], Any]:
+    function()
+    return function
 
 
 def autograd_step(loss_function: LossFunction, arguments: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -2,8 +2,8 @@
 
 import functools
 import types
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class CompiledTorchBackend(TorchBackend):
             raise BackendUnavailableError(
                 f"torch.compile needs capability 7.0, and this card has {card.capability_text}"
             )
-        self._stream = torch.cuda.Stream(self._device) if device == "gpu" else None
+        self.replays_graphs = device == "gpu"
         self._compiled = functools.lru_cache(16)(self._compile)
         self._captured: dict[int, tuple[list[Any], Callable[[], Any]]] = {}
 
@@ -40,23 +40,6 @@ class CompiledTorchBackend(TorchBackend):
         loss: Any = self.loss_function(batch)
         own = types.FunctionType(loss.__code__.replace(), loss.__globals__, closure=loss.__closure__)
         return torch.compile(own, fullgraph=True, dynamic=False)
-
-    def _capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        """A function that replays `function`'s kernels, and returns the same tensors each time."""
-        assert self._stream is not None
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for _ in range(2):  # compiling and tuning cannot be captured
-                function()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
-            results = function()
-
-        def replay(keep_alive: object = function) -> Any:
-            graph.replay()
-            return results
-
-        return replay
 
     def step(self, inputs: Inputs, seed: int) -> Result:
         batch = inputs.x.shape[0]
@@ -77,32 +60,19 @@ class CompiledTorchBackend(TorchBackend):
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         batch = inputs.x.shape[0]
-        phases = self.autograd_phases(self._compiled(batch, False), self._compiled(batch, True), inputs, seed)
-        prepare = self._capture if self.device == "gpu" else _warmed
+        return self.autograd_phases(self._compiled(batch, False), self._compiled(batch, True), inputs, seed)
 
-        @functools.cache
-        def passes() -> tuple[Callable[[], Any], Callable[[], Any]]:
-            # A backward pass that is repeated must not write over what forward saved, as the step's may. PyTorch's
-            # caches do not tell the two kinds apart, so they are off.
-            with (
-                torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False),
-                torch._inductor.config.patch(fx_graph_cache=False),
-            ):
-                return prepare(phases.forward), prepare(phases.backward)
+    @contextmanager
+    def preparing_passes(self) -> Iterator[None]:
+        """A backward pass that is repeated must not write over what forward saved, as the step's may.
 
-        step = functools.cache(lambda: prepare(phases.step))
-        return replace(
-            phases,
-            step=lambda: step()(),
-            forward=lambda: passes()[0](),
-            backward=lambda: passes()[1](),
-            graph_replay=self.device == "gpu",
-        )
-
-
-def _warmed(function: Callable[[], Any]) -> Callable[[], Any]:
-    function()
-    return function
+        PyTorch's caches do not tell the two kinds apart, so they are off.
+        """
+        with (
+            torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False),
+            torch._inductor.config.patch(fx_graph_cache=False),
+        ):
+            yield
 
 
 def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:

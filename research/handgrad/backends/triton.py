@@ -2,45 +2,89 @@
 
 import functools
 import importlib.util
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from handgrad.backends.compiled import CompiledBackend, Program
 from handgrad.backends.memory import Memory
-from handgrad.backends.printers.triton import print_plan
+from handgrad.backends.printers.triton.launches import Launches, print_plan
 from handgrad.errors import BackendUnavailableError
 from handgrad.hardware.card import require_card
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
-from handgrad.program.plan import Plan, StageKind
-from handgrad.program.recorder import Shape
+from handgrad.program.plan import Plan, StageKind, Target
+from handgrad.program.recorder import Shape, Value
 from handgrad.workers import Worker
 from handgrad_kernels import interpreter, tiles
-from handgrad_kernels.source import Kernel
 from handgrad_kernels.tiles import Limits, Tiles
 from handgrad_native.cache import cache_folder
-from handgrad_native.words import Slot
+from handgrad_native.words import TensorMap, Word
+
+if TYPE_CHECKING:
+    from handgrad_native.driver import Launch
 
 # The interpreter's time goes by the number of blocks, so it plans for a card of few multiprocessors.
 _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_448)
 
 
 @dataclass(frozen=True)
-class TritonTarget:
+class TritonTarget(Target[Tiles]):
     limits: Limits
     precision: str
-    fuses: bool = True
+    fuses = True
 
     def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> Tiles:
         if kind == "product":
             return tiles.product_tiles(*shape, depth, count, self.precision, self.limits)
-        if kind == "rowwise":
-            return tiles.rowwise_tiles(*shape, self.limits)
-        choose = tiles.group_dot_tiles if kind == "group_dot" else tiles.group_outer_tiles
-        return choose(*shape, depth, self.limits)
+        choose = {
+            "rowwise": tiles.rowwise_tiles,
+            "thin_product": tiles.thin_product_tiles,
+            "group_dot": tiles.group_dot_tiles,
+            "group_outer": tiles.group_outer_tiles,
+        }[kind]
+        chosen = choose(*shape, depth, self.limits)
+        assert chosen is not None
+        return chosen
+
+    @property
+    def _in_16_bits(self) -> bool:
+        return self.precision in ("fp16", "bf16")
+
+    def computes_on_tiles(self, tiling: Tiles, formula: Value) -> bool:
+        return self._in_16_bits and tiling.column_blocks == 1
+
+    def repacks(self, shape: Shape, depth: int) -> bool:
+        return self._in_16_bits and math.prod(shape) * depth >= 2**24
+
+    def holds_rows(self, shape: Shape, depth: int) -> bool:
+        return self._in_16_bits and tiles.thin_product_tiles(*shape, depth, self.limits) is not None
+
+
+def card_launches(launches: Launches, limits: Limits) -> "list[Launch]":
+    """Compiles the kernels, and lays out their arguments. No card has to be present."""
+    from handgrad_kernels.compiler import HIDDEN_PARAMETERS, compile_kernels
+    from handgrad_native.driver import Launch
+
+    binaries = compile_kernels([kernel for kernel, _ in launches], limits.capability, cache_folder())
+    compiled = []
+    for (kernel, slots), binary in zip(launches, binaries, strict=True):
+        boxes = iter(binary.boxes)
+        words: list[Word | TensorMap] = []
+        for parameter, slot in zip(kernel.parameters, slots, strict=True):
+            if window := parameter.window:
+                box = next(boxes)
+                words += [TensorMap(slot, window.shape, window.pitch, box.shape, box.swizzle)]
+                words += [*window.shape, window.pitch, 1]
+            else:
+                words.append(slot)
+        words += [0] * HIDDEN_PARAMETERS
+        sizes = (kernel.blocks, binary.threads, binary.shared_bytes)
+        compiled.append(Launch(binary.cubin, kernel.name, *sizes, words, bool(limits.overlaps_launches)))
+    return compiled
 
 
 @functools.cache
@@ -49,7 +93,7 @@ def _interpreter_process() -> Worker:
 
 
 class _Interpreted:
-    def __init__(self, launches: list[tuple[Kernel, list[Slot]]]) -> None:
+    def __init__(self, launches: Launches) -> None:
         self._launches = [(kernel, [(slot.index, slot.offset) for slot in slots]) for kernel, slots in launches]
 
     def bind(self, values: Sequence[Any]) -> None:
@@ -83,21 +127,9 @@ class TritonBackend(CompiledBackend[Tiles]):
         return array if self.device == "cpu" else memory.address(array)
 
     def programs(self, plan: Plan[Tiles]) -> dict[str, Program]:
-        phases = print_plan(plan, self.precision)
-        return {
-            phase: _Interpreted(launches) if self.device == "cpu" else self._graph(launches)
-            for phase, launches in phases.items()
-        }
+        phases = print_plan(plan, self.precision, self.target.limits)
+        if self.device == "cpu":
+            return {phase: _Interpreted(launches) for phase, launches in phases.items()}
+        from handgrad_native.driver import Graph
 
-    def _graph(self, launches: list[tuple[Kernel, list[Slot]]]) -> Program:
-        from handgrad_kernels.compiler import HIDDEN_PARAMETERS, compile_kernels
-        from handgrad_native.driver import Graph, Launch
-
-        binaries = compile_kernels([kernel for kernel, _ in launches], self.target.limits.capability, cache_folder())
-        hidden = [0] * HIDDEN_PARAMETERS
-        return Graph(
-            [
-                Launch(binary.cubin, kernel.name, kernel.blocks, binary.threads, binary.shared_bytes, [*slots, *hidden])
-                for (kernel, slots), binary in zip(launches, binaries, strict=True)
-            ]
-        )
+        return {phase: Graph(card_launches(launches, self.target.limits)) for phase, launches in phases.items()}

@@ -9,7 +9,7 @@ from handgrad.errors import BackendUnavailableError
 from handgrad.hardware.card import require_card
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
-from handgrad.program.plan import Plan, StageKind
+from handgrad.program.plan import Plan, StageKind, Target
 from handgrad.program.recorder import Shape
 from handgrad_native import nvcc
 from handgrad_native.driver import Graph, Launch
@@ -19,9 +19,8 @@ _LEAST_CAPABILITY = {"fp16": 70, "bf16": 80}
 
 
 @dataclass(frozen=True)
-class CudaTarget:
+class CudaTarget(Target[Grid]):
     multiprocessors: int
-    fuses: bool = False
 
     def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> Grid:
         return cuda_grid(kind, (*shape, depth), self.multiprocessors)

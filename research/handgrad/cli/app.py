@@ -18,6 +18,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its module differs by version
 _NET_HELP = "A variant from 1 to 18, or layer sizes such as 784-256-10."
 Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
+Nets = Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")]
 N = Annotated[int | None, typer.Option("--n", help="The input width of a variant.  [default: 1024]")]
 M = Annotated[int | None, typer.Option("--m", help="Groups or shifts, in variants 6, 8, 11 and 14.  [default: 32]")]
 Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
@@ -76,7 +77,7 @@ def show(net: Net, n: N = None, m: M = None, as_json: Json = False) -> None:
 
 @app.command()
 def check(
-    nets: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")] = None,
+    nets: Nets = None,
     n: Annotated[int | None, typer.Option("--n", help="With --m and --batch: one size, in place of the usual.")] = None,
     m: M = None,
     batch: Annotated[int | None, typer.Option(help=f"Rows in that one size.  [default: {_BATCH}]")] = None,
@@ -175,6 +176,7 @@ def report(
     from handgrad.checking import summary as check_summary
     from handgrad.checking.agreement import require_room_for_reference
     from handgrad.cli import jobs
+    from handgrad.folders import require_writable
     from handgrad.networks import parse_network
     from handgrad.reporting import job
     from handgrad.timing import summary
@@ -182,7 +184,7 @@ def report(
     network = parse_network(net, n, m)
     runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
     require_room_for_reference(network, whole_number("batch", batch))
-    job.require_writable(out)
+    require_writable(out)
     checks = jobs.run_check(job.report_comparisons(network, runners), timeout)
     timings = jobs.run_bench(network, batch, runners, timeout)
     if earlier := job.write_report(network, checks, timings, out):
@@ -198,6 +200,40 @@ def report(
         print_parts(_listed("Failed:", failures))
         print(f"{check_summary.verdict(checks)} The report is {out / 'report.html'}")
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def suite(
+    nets: Nets = None,
+    shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",
+    backends: Annotated[str | None, typer.Option(help="Ours to time.  [default: triton; cpp on a CPU]")] = None,
+    device: Device = None,
+    precision: Annotated[str | None, typer.Option(help="[default: bf16; fp32 on a CPU]")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for the records and a figure.")] = None,
+    timeout: Timeout = _TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """The benchmark: our step against the best that PyTorch or JAX can do, for each network at each shape.
+
+    Example: handgrad suite 7 13 --shapes tall,4096x4096
+    """
+    from handgrad import storage
+    from handgrad.cli import jobs
+    from handgrad.folders import require_writable
+    from handgrad.suite import entries, summary
+
+    contenders = jobs.suite_contenders(backends, device, precision)
+    names = [shape.strip() for shape in shapes.split(",")]
+    subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device)
+    if out:
+        require_writable(out)
+    records = jobs.run_suite(subjects, contenders, timeout, out)
+    missing = summary.missing(records)
+    if as_json:
+        print_json({"passed": not missing, "results": list(map(storage.as_json, records)), "not_run": left_out})
+    else:
+        print_parts([*summary.tables(records), *_listed("Not run:", left_out), *_listed("Not timed:", missing)])
+    raise typer.Exit(1 if missing else 0)
 
 
 def _listed(heading: str, items: list[str]) -> list[Part]:

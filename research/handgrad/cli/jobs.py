@@ -1,15 +1,23 @@
 """The long jobs, with their progress shown."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
 from handgrad.checking.run import CheckRecord, run_comparisons
-from handgrad.checking.schedule import Comparison, Runner
-from handgrad.cli.output import progress
+from handgrad.checking.schedule import Comparison, Runner, Subject
+from handgrad.cli.output import note, progress
 from handgrad.errors import HandgradError
+from handgrad.folders import write_files
+from handgrad.hardware.card import find_card, require_card
 from handgrad.networks.base import Network
 from handgrad.precision import precision_named
-from handgrad.timing.bench import bench
+from handgrad.storage import as_lines
+from handgrad.suite import run as suite
+from handgrad.suite.entries import Contender, contenders
+from handgrad.suite.run import SuiteRecord
+from handgrad.suite.summary import matches
+from handgrad.timing.bench import bench, require_timeable
 from handgrad.timing.record import TimingRecord
 from handgrad.timing.summary import figure
 
@@ -43,4 +51,31 @@ def run_bench(net: Network, batch: int, runners: Sequence[Runner], timeout: floa
             outcome = f"{figure(record.median())} ms a step" if record.status == "ok" else record.status
             advance(f"{record.backend}, {record.setting}: {outcome}")
             records.append(record)
+    return records
+
+
+def suite_contenders(names: str | None, device: str | None, precision: str | None) -> list[Contender]:
+    device = device_named(device or ("gpu" if find_card() else "cpu"))
+    precision = precision or ("bf16" if device == "gpu" else "fp32")
+    ours, _ = chosen_backends(names or ("triton" if device == "gpu" else "cpp"), device, precision)
+    for info in ours:
+        if not info.by_hand:
+            raise HandgradError(f"{info.name} is a peer, and those are always timed; name hand-derived back ends")
+        require_timeable(Runner(info.name, device, precision))
+    if device == "gpu":
+        require_card()
+    return contenders([info.name for info in ours], device, precision)
+
+
+def run_suite(
+    subjects: Sequence[Subject], entrants: Sequence[Contender], timeout: float, out: Path | None
+) -> list[SuiteRecord]:
+    with progress("Checking, then timing", 2 * len(subjects) * len(entrants)) as advance:
+        records = suite.run_suite(subjects, entrants, timeout, advance)
+    if out:
+        from handgrad.suite.plot import speed_ups
+
+        figures = {"speed-ups.png": speed_ups(records)} if matches(records) else {}
+        if earlier := write_files({"suite.jsonl": as_lines(records).encode(), **figures}, out):
+            note(f"The files that were there have moved to {earlier}")
     return records

@@ -50,7 +50,8 @@ class Perceptron(Network):
         return ops.log(total) - ops.row_sum(shifted * onehot), saved | {"dz": powers / total - onehot}
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
-        dz, grads = dloss * saved["dz"], {}
+        dz = dloss * saved["dz"]
+        grads: Matrices = {}
         for k in range(self.depth, 0, -1):
             h = saved[f"h{k - 1}"] if k > 1 else x
             grads |= {f"b{k}": ops.column_sum(dz), f"w{k}": ops.product(h.T, dz)}

@@ -30,7 +30,7 @@ class Dropout(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         scale = 1 / (1 - self.dropout)
-        kept = x * ops.dropout_keep(x.shape, 0, self.dropout)
+        kept = ops.if_positive(ops.dropout_keep(x.shape, 0, self.dropout), x, 0)
         z = scale * ops.product(kept, p["w1"]) + p["b1"]
         h = ops.tanh(scale * z * ops.dropout_keep(z.shape, 1, self.dropout))
         out = ops.tanh(ops.row_sum(h * p["w2"].T) + p["b2"])

@@ -44,8 +44,9 @@ class TiedBranches(Variant):
         dz = dout * u * h * (1 - h)
         db2 = ops.column_sum(dout)
         t = ops.column_sum(saved["s"] * dout).T
+        second_use = t * v
         return {
-            "w1": ops.product(x.T, dz) + t * v,
+            "w1": ops.product(x.T, dz) + second_use,
             "b1": ops.column_sum(dz) + db2 * v,
             "w2": ops.join(ops.column_sum(h * dout), ops.column_sum(p["w1"] * t) + db2 * p["b1"]).T,
             "b2": db2,

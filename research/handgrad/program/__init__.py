@@ -2,6 +2,8 @@
 
 recorder   runs the derivation on shapes alone, and lists its op calls
 planner    cuts that list into stages, each of which is one kernel
+patterns   finds where one read of x can serve twice
+store      keeps track of what the planner has put in memory
 plan       the stages, and the tensors that they read and write
 arena      gives every intermediate buffer a place in one allocation
 cost       counts the arithmetic and the bytes

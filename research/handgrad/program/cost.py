@@ -10,6 +10,7 @@ from handgrad.program.recorder import ARITHMETIC, ROW_REDUCTIONS, Recording, Val
 @dataclass(frozen=True)
 class Cost:
     flops: int  # two for each term of a product; one for each element of anything else, exp and tanh included
+    product_flops: int  # those of the matrix products alone
     least_bytes: int  # every input read once and every result written once
     value_bytes: int  # the inputs, the results, and the largest value between them, all at once
 
@@ -30,4 +31,5 @@ def step_cost(recording: Recording, precision: Precision) -> Cost:
     written = sums * (1 + sum(math.prod(grad.shape) for grad in recording.grads.values()))
     calls = recording.forward + recording.backward
     largest = sums * max(math.prod(value.shape) for value in calls if value.op in ARITHMETIC)
-    return Cost(sum(map(_flops, calls)), read + written, read + written + largest)
+    products = sum(_flops(value) for value in calls if value.op == "product")
+    return Cost(sum(map(_flops, calls)), products, read + written, read + written + largest)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, Protocol, TypeVar
@@ -9,7 +11,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 from handgrad.precision import DTYPES
 from handgrad.program.recorder import Shape, Value
 
-StageKind = Literal["rowwise", "product", "group_dot", "group_outer"]
+StageKind = Literal["rowwise", "product", "thin_product", "group_dot", "group_outer"]
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Buffer:
     dtype: str
     elements: int
     offset: int = 0  # bytes from the start of its home
+    width: int = 0  # of the matrix in it, if each row is followed by padding that may be read and written
 
     @property
     def nbytes(self) -> int:
@@ -60,12 +63,42 @@ class Tensor:
         """The steps under which a single row or column stands for all."""
         return (self.steps[0] if self.shape[0] > 1 else 0, self.steps[1] if self.shape[1] > 1 else 0)
 
+    @property
+    def runs_down(self) -> bool:
+        """Whether neighbours in memory are in one column, as in a transposed matrix."""
+        return abs(self.steps[0]) < abs(self.steps[1])
+
+    @property
+    def window(self) -> Tensor | None:
+        """The rows that hold this tensor's rows (or its columns, if it runs down), if 16-byte loads can read those.
+
+        The tensor is the window itself, its mirror image, or every other column of it.
+        """
+        if self.runs_down:
+            return self.T.window
+        (rows, columns), (pitch, step) = self.shape, self.steps
+        vector = 16 // DTYPES[self.buffer.dtype].itemsize
+        start = {1: self.offset, 2: self.offset // 2 * 2, -1: self.offset - columns + 1}.get(step)
+        if start is None or start % vector or pitch % vector or pitch < abs(step) * columns:
+            return None
+        if step == -1 and columns % vector:
+            return None
+        return replace(self, shape=(rows, abs(step) * columns), steps=(pitch, 1), offset=start)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Elementwise work that a product's kernel does on each tile as it arrives, so that `value` is never stored."""
+
+    value: Value
+    loads: dict[Value, Tensor]
+
 
 @dataclass(frozen=True)
 class Write:
     """A stage's result: `value` itself, or its part of a sum over `value`."""
 
-    how: str  # "store", "row_sum", "row_max", "column_sum" or "group_outer"
+    how: str  # "store", "row_sum", "row_max", "column_sum", "side_sum", or "outer" for xᵀ value
     value: Value
     tensor: Tensor
 
@@ -88,18 +121,28 @@ class Tiling(Protocol):
 
 
 TilingT = TypeVar("TilingT", bound=Tiling)
-TilingT_co = TypeVar("TilingT_co", bound=Tiling, covariant=True)
 
 
-class Target(Protocol[TilingT_co]):
-    """What the planner needs to know of a back end."""
+class Target(ABC, Generic[TilingT]):
+    """What the planner needs to know of a back end. The defaults are those of one that fuses nothing."""
 
-    @property
-    def fuses(self) -> bool:
-        """Whether a kernel can go on computing with a product, or with a sum along a row, that it has just made."""
+    fuses = False  # whether a kernel can go on computing with a product, or a sum along a row, that it has just made
 
-    def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> TilingT_co:
-        """The tiling of a stage that holds `count` products of this shape and depth."""
+    @abstractmethod
+    def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> TilingT:
+        """The tiling of `count` products of this shape and depth, or of row-wise work that adds up `depth` parts."""
+
+    def computes_on_tiles(self, tiling: TilingT, formula: Value) -> bool:
+        """Whether a product had better compute `formula` in its loop, once for each block of columns."""
+        return False
+
+    def repacks(self, shape: Shape, depth: int) -> bool:
+        """Whether a product had better copy an operand that has no window than read it as it lies."""
+        return False
+
+    def holds_rows(self, shape: Shape, depth: int) -> bool:
+        """Whether there is a `thin_product` tiling: one that holds whole rows of x, and all of the weight gradient."""
+        return False
 
 
 @dataclass(eq=False)
@@ -112,17 +155,21 @@ class Stage(Generic[TilingT]):
     kind: StageKind
     level: int
     shape: Shape
-    depth: int  # the length of the products' sums
+    depth: int  # the length of the products' sums, or the most parts that row-wise work adds up
     tiling: TilingT
-    products: dict[Value, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    products: dict[Value, tuple[Tensor | Formula, Tensor]] = field(default_factory=dict)
+    side_sums: dict[Value, Formula] = field(default_factory=dict)  # sums along the depth, taken in the same loop
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
     writes: list[Write] = field(default_factory=list)
 
-    def tensors(self) -> Iterator[Tensor]:
-        for operands in self.products.values():
-            yield from operands
+    def reads(self) -> Iterator[Tensor]:
+        for source in (*itertools.chain(*self.products.values()), *self.side_sums.values()):
+            yield from source.loads.values() if isinstance(source, Formula) else [source]
         yield from self.loads.values()
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.reads()
         yield from (write.tensor for write in self.writes)
 
 

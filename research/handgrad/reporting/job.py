@@ -1,13 +1,11 @@
 """Chooses the report's rows, and writes its folder."""
 
-import itertools
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from handgrad.checking.run import CheckRecord
 from handgrad.checking.schedule import Comparison, Runner, schedule, subjects_like
-from handgrad.errors import HandgradError
+from handgrad.folders import write_files
 from handgrad.hardware.card import find_card
 from handgrad.networks.base import Network
 from handgrad.reporting import render
@@ -38,20 +36,10 @@ def report_comparisons(net: Network, runners: Sequence[Runner]) -> list[Comparis
     return schedule(subjects_like(net), [runner for runner in runners if runner.backend != "torch-compile"], False)[0]
 
 
-def require_writable(folder: Path) -> None:
-    """Asked before the minutes of timing, and not after them."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = "it is a file" if folder.is_file() else error.strerror
-        raise HandgradError(f"cannot write the report into {folder}: {cause}") from None
-
-
 def write_report(
     net: Network, checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], folder: Path
 ) -> Path | None:
-    """Files that it would replace are moved to a subfolder first. Returns that subfolder, if there is one."""
+    """Returns the subfolder that an earlier report has moved to, if there was one."""
     title, body = f"handgrad: {net}, batch {timings[0].batch}", sections(Findings(net, checks, timings))
     texts = {
         "results.jsonl": as_lines(timings),
@@ -60,12 +48,4 @@ def write_report(
         "report.md": render.markdown(title, body),
     }
     files = {name: text.encode() for name, text in texts.items()} | render.figure_files(body)
-    earlier = None
-    if existing := [name for name in files if (folder / name).exists()]:
-        earlier = next(path for k in itertools.count(1) if not (path := folder / f"earlier-{k}").exists())
-        earlier.mkdir()
-        for name in existing:
-            (folder / name).rename(earlier / name)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return earlier
+    return write_files(files, folder)

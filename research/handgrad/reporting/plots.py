@@ -17,10 +17,14 @@ _PALETTE = ("#999999", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#F0E442", "#
 COLOURS = dict(zip(BACKENDS, _PALETTE, strict=True))
 
 
-def _finish(canvas: Canvas, name: str, caption: str) -> Figure:
+def png_of(canvas: Canvas) -> bytes:
     png = io.BytesIO()
     canvas.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    return Figure(name, png.getvalue(), caption)
+    return png.getvalue()
+
+
+def _finish(canvas: Canvas, name: str, caption: str) -> Figure:
+    return Figure(name, png_of(canvas), caption)
 
 
 def _rows(records: Sequence[TimingRecord], panels: int) -> tuple[Canvas, list[Axes], list[float]]:

@@ -28,7 +28,7 @@ def default_runner(info: BackendInfo, device: str | None, precision: str | None)
     return Runner(info.name, device or ("gpu" if on_gpu else "cpu"), precision or info.precisions[0])
 
 
-def _require_timeable(runner: Runner) -> None:
+def require_timeable(runner: Runner) -> None:
     info = BACKENDS[runner.backend]
     try:
         check_support(info, runner.precision, runner.device)
@@ -36,6 +36,22 @@ def _require_timeable(runner: Runner) -> None:
         raise BackendUnavailableError(str(error)) from None
     if info.interpreted_on_cpu and runner.device == "cpu":
         raise BackendUnavailableError(f"{info.name} on the CPU is an interpreter, for checks only; time it on a GPU")
+
+
+@functools.cache
+def _machine_fields() -> dict[str, Any]:
+    machine = {"threads": cpu_count(), "hardware": summary.hardware(), "versions": summary.versions()}
+    return machine | {"handgrad_version": __version__}
+
+
+def shared_fields(net: Network, batch: int) -> dict[str, Any]:
+    """Those of a TimingRecord that do not depend on the back end."""
+    m = net.m if isinstance(net, Variant) and net.uses_m else None
+    return {"network": net.name, "n": net.n, "m": m, "batch": batch, **_machine_fields()}
+
+
+def failure_fields(error: HandgradError) -> dict[str, Any]:
+    return {"status": _STATUSES.get(type(error), "failed"), "reason": str(error)}
 
 
 def bench(
@@ -47,17 +63,7 @@ def bench(
 ) -> Iterator[TimingRecord]:
     """One record for each runner, as it finishes. `timeout` is for each one, in seconds."""
     require_room_for_reference(net, batch)
-    record = functools.partial(
-        TimingRecord,
-        network=net.name,
-        n=net.n,
-        m=net.m if isinstance(net, Variant) and net.uses_m else None,
-        batch=batch,
-        threads=cpu_count(),
-        hardware=summary.hardware(),
-        versions=summary.versions(),
-        handgrad_version=__version__,
-    )
+    record = functools.partial(TimingRecord, **shared_fields(net, batch))
     with tempfile.TemporaryDirectory(prefix="handgrad-") as folder:
 
         @functools.cache
@@ -72,12 +78,12 @@ def bench(
 
         for runner in runners:
             try:
-                _require_timeable(runner)
+                require_timeable(runner)
                 with Worker(job_environment(cpu_count(), runner.device)) as worker:
                     worker.call(in_worker.require_backend, net, runner, timeout=timeout)
                     if isinstance(path := workload(runner.precision), HandgradError):
                         raise path
                     outcome = {"status": "ok", **worker.call(measure, net, runner, path, timeout=timeout)}
             except HandgradError as error:
-                outcome = {"status": _STATUSES.get(type(error), "failed"), "reason": str(error)}
+                outcome = failure_fields(error)
             yield record(**vars(runner), **outcome)

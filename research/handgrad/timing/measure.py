@@ -1,8 +1,10 @@
 """What runs in a worker: preparing a workload once, and checking and timing one back end on it."""
 
+import itertools
 import pickle
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,13 @@ from handgrad.checking.cases import Case, draw_case
 from handgrad.checking.schedule import Runner
 from handgrad.errors import HandgradError
 from handgrad.networks.base import Network
-from handgrad.precision import PRECISIONS
+from handgrad.precision import DTYPES, PRECISIONS
 from handgrad.program.cost import step_cost
 from handgrad.program.recorder import record
 from handgrad.timing.clock import take_samples
 from handgrad.timing.record import PHASES
+
+_FAR_PAST_ANY_CACHE = 2**30  # bytes
 
 
 class DisagreementError(HandgradError):
@@ -38,9 +42,16 @@ def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
     checked = timed = draw_case(net, batch, PRECISIONS[precision])
     if net.relu_biases:
         timed = Case(checked.params, *net.sample(batch))
-    workload = Workload(checked, compute_reference(net, checked, "jax-autodiff"), timed, autodiff_flops(net, batch))
+    reference, operand = compute_reference(net, checked, "jax-autodiff"), DTYPES[PRECISIONS[precision].operand]
+    narrow = {id(case): replace(case, x=case.x.astype(operand, copy=False)) for case in (checked, timed)}
+    workload = Workload(narrow[id(checked)], reference, narrow[id(timed)], autodiff_flops(net, batch))
     with path.open("wb") as file:
         pickle.dump(workload, file, pickle.HIGHEST_PROTOCOL)
+
+
+def load_workload(path: Path) -> Workload:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
 def require_backend(net: Network, runner: Runner) -> None:
@@ -49,8 +60,7 @@ def require_backend(net: Network, runner: Runner) -> None:
 
 def measure(net: Network, runner: Runner, workload_path: Path) -> dict[str, Any]:
     """The fields of a TimingRecord that say how it went."""
-    with workload_path.open("rb") as file:
-        workload: Workload = pickle.load(file)
+    workload = load_workload(workload_path)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
     info, batch = BACKENDS[runner.backend], len(workload.checked.x)
     cost = step_cost(record(net, batch, backend.precision), backend.precision)
@@ -64,8 +74,10 @@ def measure(net: Network, runner: Runner, workload_path: Path) -> dict[str, Any]
         return fields | time_phases(backend, workload.timed)
 
 
-def check_phases(backend: Backend, case: Case, reference: Reference, bound: float) -> dict[str, float]:
-    """Checks all that will be timed: the step, and forward followed by a backward pass that is repeated."""
+def check_phases(
+    backend: Backend, case: Case, reference: Reference, bound: float, passes: bool = True
+) -> dict[str, float]:
+    """Checks all that will be timed: the step, and with `passes`, forward and then a backward pass that is repeated."""
     phases = backend.phases(backend.place(case.params, case.x, case.y), case.seed)
     with phases.settings():
         start = time.perf_counter()
@@ -73,21 +85,30 @@ def check_phases(backend: Backend, case: Case, reference: Reference, bound: floa
         phases.wait(result)
         first_call_ms = 1000 * (time.perf_counter() - start)
         worst = {"the step": reference.worst(*phases.read(*result))}
-        loss = phases.forward()
-        phases.backward()
-        worst["backward"] = reference.worst(*phases.read(loss, phases.backward()))
+        if passes:
+            loss = phases.forward()
+            phases.backward()
+            worst["backward"] = reference.worst(*phases.read(loss, phases.backward()))
     for phase, (tensor, error) in worst.items():
         if not error <= bound:
             raise DisagreementError(f"after {phase}, {tensor} is off by {error:.1e}, and the bound is {bound:.0e}")
     return {"first_call_ms": first_call_ms, "max_error": max(error for _, error in worst.values())}
 
 
-def time_phases(backend: Backend, case: Case) -> dict[str, Any]:
-    phases = backend.phases(backend.place(case.params, case.x, case.y), None)
-    fields: dict[str, Any] = {"graph_replay": phases.graph_replay, "calls_per_sample": {}}
-    with phases.settings():
-        for phase in PHASES:
-            call = getattr(phases, phase)
-            phases.wait(call())  # may compile or capture
-            fields[f"{phase}_ms"], fields["calls_per_sample"][phase] = take_samples(call, phases.wait)
+def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> dict[str, Any]:
+    """On a card, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
+    copies = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
+    turns = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(copies)]
+    fields: dict[str, Any] = {"graph_replay": turns[0].graph_replay, "calls_per_sample": {}}
+    with turns[0].settings():
+        for name in names:
+            calls = [getattr(phases, name) for phases in turns]
+            for call in calls:
+                turns[0].wait(call())  # may compile or capture
+            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(_in_turn(calls), turns[0].wait)
     return fields
+
+
+def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    turns = itertools.cycle(calls)
+    return lambda: next(turns)()

@@ -54,6 +54,7 @@ def _product_calls(stage: Stage[Grid], slots: Slots) -> list[Call]:
     calls = []
     for write in stage.writes:
         a, b = stage.products[write.value]
+        assert isinstance(a, Tensor)
         tensors = [word for tensor in (a, b, write.tensor) for word in _tensor_words(tensor, slots)]
         calls.append(Call(stage.kind, stage.tiling, [*stage.tiling.whole, *stage.tiling.block, *tensors], (a, b)))
     return calls

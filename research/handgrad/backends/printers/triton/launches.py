@@ -1,0 +1,57 @@
+"""Prints a plan as launches. The stages of a level share a launch where they can, since each costs microseconds."""
+
+import itertools
+import math
+
+from handgrad.backends.printers.expressions import Slots
+from handgrad.backends.printers.triton.stage import StagePrinter
+from handgrad.precision import Precision
+from handgrad.program.plan import Plan, Stage
+from handgrad_kernels.source import Kernel, Parameter, render
+from handgrad_kernels.tiles import Limits, Tiles
+from handgrad_native.words import Slot
+
+Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each of its parameters
+
+# Every block of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
+# elements rides along with a product: more would want several blocks on each multiprocessor.
+_LIGHT = 2**19
+
+
+def print_plan(plan: Plan[Tiles], precision: Precision, limits: Limits) -> dict[str, Launches]:
+    slots = Slots(plan)
+    return {
+        phase: [
+            _print_launch(members, slots, precision, limits)
+            for _, level in itertools.groupby(stages, key=lambda stage: stage.level)
+            for members in _grouped(list(level))
+        ]
+        for phase, stages in plan.phases.items()
+    }
+
+
+def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
+    groups: dict[int, list[Stage[Tiles]]] = {}
+    for stage in level:
+        if stage.products:
+            groups.setdefault(stage.tiling.warps, []).append(stage)
+    rowwise = [stage for stage in level if not stage.products]
+    light = sum(math.prod(stage.shape) * stage.depth for stage in rowwise) <= _LIGHT
+    groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
+    return [members for members in groups.values() if members]
+
+
+def _print_launch(
+    stages: list[Stage[Tiles]], slots: Slots, precision: Precision, limits: Limits
+) -> tuple[Kernel, list[Slot]]:
+    printed, blocks = [], 0
+    parameters: dict[Parameter, Slot] = {}
+    for index, stage in enumerate(stages):
+        printer, name = StagePrinter(stage, slots, precision), f"stage_{index}"
+        source, first, blocks = printer.source(name), blocks, blocks + stage.tiling.blocks
+        names = ", ".join(parameter.name for parameter in printer.memory.parameters)
+        printed.append({"name": name, "source": source, "parameters": names, "first": first, "end": blocks})
+        parameters |= printer.memory.parameters
+    name, names = stages[0].kind, ", ".join(parameter.name for parameter in parameters)
+    source = render("module", name=name, stages=printed, parameters=names, overlaps=limits.overlaps_launches)
+    return Kernel(name, source, tuple(parameters), blocks, stages[0].tiling.warps), list(parameters.values())

@@ -1,0 +1,67 @@
+"""The planner's ledger of memory: which values have been stored, where, and from which level on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from handgrad.program.plan import Buffer, Tensor
+from handgrad.program.recorder import VIEWS, Shape, Value
+
+_ROW_ALIGNMENT = 16  # elements; the rows of our own buffers start where vector loads can
+
+
+@dataclass(frozen=True)
+class Copy:
+    tensor: Tensor
+    level: int  # the first level that can read it
+
+
+class Store:
+    def __init__(self) -> None:
+        self._copies: dict[Value, list[Copy]] = {}
+        self._scratch_count = 0
+
+    def add(self, value: Value, tensor: Tensor, level: int) -> Copy:
+        self._copies.setdefault(value, []).append(Copy(tensor, level))
+        return self._copies[value][-1]
+
+    def copies(self, value: Value) -> list[Copy]:
+        """The best first: whole before parts, fp32 before 16 bits, aligned before not. A view has its source's too."""
+        copies = list(self._copies.get(value, []))
+        if value.op in VIEWS:
+            copies += [Copy(viewed(value, copy.tensor), copy.level) for copy in self.copies(value.args[0])]
+        return sorted(
+            copies, key=lambda c: (bool(c.tensor.combine), c.tensor.buffer.dtype != "fp32", not c.tensor.window)
+        )
+
+    def readable(self, value: Value, level: int) -> Tensor | None:
+        return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
+
+    def scratch(self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None) -> Tensor:
+        rows, columns = shape
+        pitch = 1 if columns == 1 else -(-columns // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        self._scratch_count += 1
+        buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, parts * rows * pitch, width=columns)
+        return Tensor(buffer, shape, (pitch, 1), parts=parts, part_step=rows * pitch, combine=combine)
+
+
+def dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
+    return Tensor(Buffer(name, home, dtype, shape[0] * shape[1]), shape, (shape[1], 1))
+
+
+def viewed(view: Value, source: Tensor) -> Tensor:
+    return source.T if view.op == "transpose" else source.cut(*view.detail)
+
+
+def pieces(value: Value, tensor: Tensor) -> list[tuple[Value, Tensor]]:
+    """What to store where, so that `tensor` holds `value`. Joins and transposes move the destination instead."""
+    if value.op == "transpose":
+        return pieces(value.args[0], tensor.T)
+    if value.op != "join":
+        return [(value, tensor)]
+    found, start = [], 0
+    for piece in value.args:
+        ranges = [range(size) for size in piece.shape]
+        ranges[value.detail] = range(start, start + piece.shape[value.detail])
+        found += pieces(piece, tensor.cut(*ranges))
+        start += piece.shape[value.detail]
+    return found
