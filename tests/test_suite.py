@@ -18,10 +18,13 @@ def test_ours_and_every_peer_are_checked_and_timed(device, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     records = read_records(tmp_path / "suite.jsonl", SuiteRecord)
     assert len(json.loads(done.stdout)["results"]) == len(records)
-    assert list(map(summary.label, records)) == {
-        "cpu": ["cpp", "torch", "torch-compile", "jax-autodiff"],
-        "gpu": ["triton", "torch", "torch in a graph", "torch-compile", "torch-compile in a graph", "jax-autodiff"],
-    }[device]
+    assert (
+        list(map(summary.label, records))
+        == {
+            "cpu": ["cpp", "torch", "torch-compile", "jax-autodiff"],
+            "gpu": ["triton", "torch", "torch in a graph", "torch-compile", "torch-compile in a graph", "jax-autodiff"],
+        }[device]
+    )
     for record in records:
         assert (record.batch, record.n, len(record.step_ms)) == (24, 64, 10)
         assert 0 < record.max_error <= record.error_bound and record.floor_ms > 0

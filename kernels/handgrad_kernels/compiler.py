@@ -52,7 +52,8 @@ class _Source(ASTSource):
 def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
     parameters = kernel.parameters
     signature = {p.name: f"tensordesc<{p.kind[1:]}{list(p.window.box)}>" if p.window else p.kind for p in parameters}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
+    matrices = [index for index, kind in enumerate(signature.values()) if kind.startswith(("*f", "*bf"))]
+    aligned = {(index,): [["tt.divisibility", 16]] for index in matrices}
     compiled = triton.compile(
         _Source(import_kernel(kernel, folder), signature, attrs=aligned),
         target=GPUTarget("cuda", capability, 32),

@@ -5,12 +5,12 @@ import functools
 import os
 import shlex
 import shutil
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 
 from handgrad_native.cache import BuildError, build, run_tool
+from handgrad_native.script import Script
 from handgrad_native.words import Arguments, Word
 
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pthread"]
@@ -50,9 +50,9 @@ def core() -> ctypes.CDLL:
 
 
 @functools.cache
-def _pool(threads: int, process: int) -> tuple[int, threading.Lock]:
-    """One pool a process, since a fork does not inherit threads. It runs one program at a time."""
-    return core().start_pool(threads), threading.Lock()
+def _pool(threads: int, process: int) -> int:
+    """One pool a process, since a fork does not inherit threads."""
+    return core().start_pool(threads)
 
 
 class Program:
@@ -71,6 +71,8 @@ class Program:
 
     def run(self, stream: int = 0) -> None:
         """Takes a stream as a CUDA graph does, and has no use for it."""
-        pool, lock = _pool(self._threads, os.getpid())
-        with lock:
-            core().run_calls(pool, self._table_address, len(self._table))
+        core().run_calls(_pool(self._threads, os.getpid()), self._table_address, len(self._table))
+
+    def script(self) -> Script:
+        arguments = [_pool(self._threads, os.getpid()), self._table_address, len(self._table)]
+        return Script(self._arguments, [(core().run_calls, arguments)], on_card=False, owner=self)

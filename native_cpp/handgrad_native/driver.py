@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
+from handgrad_native.script import STREAM, Script
 from handgrad_native.words import Arguments, TensorMap, Word
 
 __all__ = ["CudaError", "Graph", "Launch", "call", "cuda", "synchronize"]
@@ -76,13 +77,13 @@ class _Map:
     """A tensor map at an address that stays fixed. The copy engine only moves bits, so the type is any of 16."""
 
     def __init__(self, word: TensorMap) -> None:
-        self._word, self._start = word, 0
+        self.word, self._start = word, 0
         self._room = np.zeros(192, np.uint8)
         self.address: int = (self._room.ctypes.data + 63) // 64 * 64
         self._map = cuda.CUtensorMap(self.address)
 
     def fill(self, values: Sequence[int]) -> bool:
-        word = self._word
+        word = self.word
         last, self._start = self._start, values[word.start.index] + word.start.offset
         if not last:
             encoded = call(
@@ -109,6 +110,7 @@ class _Node:
     def __init__(self, launch: Launch, graph: Any) -> None:
         arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
         maps = {place: _Map(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
+        self.arguments, self.maps = arguments, list(maps.values())
         self._fillers = [arguments.fill, *(tensor_map.fill for tensor_map in maps.values())]
         self._pointers = arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
         for place, tensor_map in maps.items():
@@ -159,3 +161,15 @@ class Graph:
             return
         with _on_card():
             call(cuda.cuGraphLaunch, self._executable, stream)
+
+    def script(self) -> Script:
+        for tensor_map in (tensor_map for node in self._nodes for tensor_map in node.maps):
+            with _on_card():  # a map must describe something before its address can be replaced
+                tensor_map.fill([4096] * (tensor_map.word.start.index + 1))
+        driver, executable = ctypes.CDLL("libcuda.so.1"), int(self._executable)
+        calls: list[tuple[Any, Sequence[Word]]] = []
+        for node in self._nodes:
+            calls += [(driver.cuTensorMapReplaceAddress, [m.address, m.word.start]) for m in node.maps]
+            calls += [(driver.cuGraphExecKernelNodeSetParams_v2, [executable, int(node.handle), node.params.getPtr()])]
+        calls += [(driver.cuGraphLaunch, [executable, STREAM])]
+        return Script([node.arguments for node in self._nodes], calls, on_card=True, owner=self)

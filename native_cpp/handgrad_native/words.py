@@ -41,6 +41,7 @@ class Arguments:
         self._words = self._array.data.cast("B").cast("Q")
         self._slots = [(place, word.index, word.offset) for place, word in enumerate(words) if isinstance(word, Slot)]
         self.address: int = self._array.ctypes.data
+        self.patches = [(self.address + 8 * place, index, offset) for place, index, offset in self._slots]
 
     def fill(self, values: Sequence[int]) -> bool:
         """Fills the slots, and says whether any word changed."""

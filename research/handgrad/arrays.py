@@ -30,8 +30,8 @@ def holds_floats(array: Any) -> bool:
     return array.is_floating_point() if kind_of(array) == "torch" else "float" in array.dtype.name
 
 
-def is_traced(jax_array: Any) -> bool:
-    return isinstance(jax_array, sys.modules["jax"].core.Tracer)
+def is_traced(array: Any) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
 
 
 def on_gpu(array: Any) -> bool:

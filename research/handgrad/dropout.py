@@ -22,7 +22,13 @@ def _mix(word: Any, constant: Any = int) -> Any:
 
 def site_keys(seed: int, sites: int) -> list[tuple[int, int]]:
     """The (row key, column key) of each site."""
-    keys = [_mix(_mix((seed + 0x9E3779B9 * (j + 1)) & _WORD) ^ (seed >> 32)) for j in range(2 * sites)]
+    return keys_of_halves(seed & _WORD, seed >> 32, sites, int)
+
+
+def keys_of_halves(low: Any, high: Any, sites: int, constant: Any) -> list[tuple[Any, Any]]:
+    """The same from the two halves of the seed, which may be arrays. `constant` is as in `keep`."""
+    words = ((low + constant(0x9E3779B9 * (j + 1) & _WORD)) & constant(_WORD) for j in range(2 * sites))
+    keys = [_mix(_mix(word, constant) ^ high, constant) for word in words]
     return list(zip(keys[0::2], keys[1::2], strict=True))
 
 

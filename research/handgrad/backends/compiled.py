@@ -1,11 +1,12 @@
 """What `cpp`, `triton` and `wmma` share: they record the derivation, plan it, build its kernels and run those."""
 
 import functools
+import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol
 
 from handgrad import dropout
@@ -18,6 +19,7 @@ from handgrad.program.plan import Plan, Target, TilingT
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
 from handgrad_native.cache import BuildError
+from handgrad_native.script import Script
 
 
 class Program(Protocol):
@@ -25,6 +27,9 @@ class Program(Protocol):
         """Takes the call's values, in the order of `printers.expressions.Slots`."""
 
     def run(self, stream: int) -> None: ...
+
+    def script(self) -> Script:
+        """Binding and running, for a caller in C++."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,13 @@ class CompiledBackend(Backend, Generic[TilingT]):
         with compiler_needed():
             return _Built(planned, self.programs(planned))
 
+    def script(self, batch: int, phase: str) -> tuple[Plan[Any], Script]:
+        """A program of its own for "step" or "forward", which takes its dropout keys from memory."""
+        planned = plan(record(self.net, batch, self.precision), self.precision, self.target, split=phase != "step")
+        planned = replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True)
+        with compiler_needed():
+            return planned, self.programs(planned)[phase].script()
+
     def memory(self, x: Any) -> Memory:
         return card_memory(x) if self.device == "gpu" else HOST
 
@@ -83,11 +95,14 @@ class CompiledBackend(Backend, Generic[TilingT]):
             self._host_arena = memory.empty(floats)
         return self._host_arena
 
-    def _read(self, memory: Memory, planned: Plan[Any], results: Any) -> Result:
-        loss = memory.view(results, planned.results["loss"].offset // 4, ())
-        return loss, {
-            name: memory.view(results, planned.results[name].offset // 4, s) for name, s in self._shapes.items()
-        }
+    def read(self, planned: Plan[Any], results: Any) -> Result:
+        """Cuts the vector of results, in any library, into the loss and the gradients."""
+
+        def cut(name: str, shape: tuple[int, ...]) -> Any:
+            start = planned.results[name].offset // 4
+            return results[start : start + math.prod(shape)].reshape(shape)
+
+        return cut("loss", ()), {name: cut(name, shape) for name, shape in self._shapes.items()}
 
     def step(self, inputs: Inputs, seed: int) -> Result:
         memory = self.memory(inputs.x)
@@ -99,7 +114,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
             program.bind(self._values(memory, arena, results, inputs, seed))
             program.run(memory.stream())
             memory.hand_over()
-        return self._read(memory, built.plan, results)
+        return self.read(built.plan, results)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         memory = self.memory(inputs.x)
@@ -124,7 +139,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
         def read(_: Any, outcome: tuple[Plan[Any], Any]) -> Result:
             memory.hand_over()
-            return self._read(memory, *outcome)
+            return self.read(*outcome)
 
         step = phase("step")
         return Phases(

@@ -5,7 +5,6 @@ On the card, the allocator is that of the library whose arrays came in.
 
 import functools
 import importlib.util
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -27,9 +26,6 @@ class Memory(ABC):
 
     @abstractmethod
     def address(self, array: Any) -> int: ...
-
-    def view(self, vector: Any, start: int, shape: tuple[int, ...]) -> Any:
-        return vector[start : start + math.prod(shape)].reshape(shape)
 
     def stream(self) -> int:
         return 0

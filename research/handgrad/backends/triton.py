@@ -5,7 +5,7 @@ import importlib.util
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -103,6 +103,9 @@ class _Interpreted:
         after = _interpreter_process().call(interpreter.interpret, self._launches, self._values, cache_folder())
         for array, written in zip(self._values[:2], after, strict=False):  # the arena and the results
             np.copyto(array, written)
+
+    def script(self) -> NoReturn:
+        raise BackendUnavailableError("Triton's interpreter needs Python")
 
 
 class TritonBackend(CompiledBackend[Tiles]):

@@ -180,3 +180,4 @@ class Plan(Generic[TilingT]):
     results: dict[str, Buffer]  # "loss", then each parameter's gradient: fp32, in one allocation
     arena_bytes: int
     results_bytes: int
+    keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values

@@ -10,6 +10,11 @@ struct Call {
     const void* arguments;
 };
 
+struct Runner {
+    Pool pool;
+    std::mutex one_program;
+};
+
 template <void kRunBlock(const Arguments&, const Block&)> void run_blocks(const void* arguments, Threads& threads) {
     const auto& p = *static_cast<const Arguments*>(arguments);
     threads.for_each_block(p.grid, [&](const Block& block) { kRunBlock(p, block); });
@@ -21,10 +26,12 @@ void product(const void* arguments, Threads& threads) { run_blocks<product_block
 void group_dot(const void* arguments, Threads& threads) { run_blocks<group_dot_block>(arguments, threads); }
 void group_outer(const void* arguments, Threads& threads) { run_blocks<group_outer_block>(arguments, threads); }
 
-Threads* start_pool(int threads) { return new Pool(threads); }
+Runner* start_pool(int threads) { return new Runner{Pool(threads), {}}; }
 
-void run_calls(Threads* threads, const Call* calls, Index count) {
+int run_calls(Runner* runner, const Call* calls, Index count) {
+    const std::lock_guard guard(runner->one_program);
     for (Index i = 0; i < count; ++i)
-        calls[i].kernel(calls[i].arguments, *threads);
+        calls[i].kernel(calls[i].arguments, runner->pool);
+    return 0;
 }
 }

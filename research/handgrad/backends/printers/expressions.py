@@ -21,13 +21,14 @@ def arithmetic(value: Value, names: Mapping[Value, str], functions: Mapping[str,
 
 
 class Slots:
-    """A call's values, in order: the arena, the results, each input, then each dropout site's key."""
+    """A call's values, in order: the arena, the results, each input, then the dropout keys or their address."""
 
     def __init__(self, plan: Plan[Any]) -> None:
         self._homes = ["arena", "results", *plan.inputs]
+        self.keys_in_memory = plan.keys_in_memory
 
     def address(self, buffer: Buffer, offset: int = 0) -> Slot:
         return Slot(self._homes.index(buffer.home), buffer.offset + offset)
 
     def key(self, site: int) -> Slot:
-        return Slot(len(self._homes) + site)
+        return Slot(len(self._homes), 8 * site) if self.keys_in_memory else Slot(len(self._homes) + site)

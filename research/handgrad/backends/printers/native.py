@@ -129,6 +129,7 @@ class _StagePrinter:
             return "column_index(at)"
         if value.op == "dropout_keep":
             site, threshold = value.detail
-            key = self._field("alignas(8) DropoutKey", "key", [self.slots.key(site)])
+            star = "*" * self.slots.keys_in_memory
+            key = star + self._field(f"alignas(8) DropoutKey{star}", "key", [self.slots.key(site)])
             return f"dropout_keep(at, {key}, {self._field('Index', 'threshold', [threshold])})"
         return arithmetic(value, self.names, _FUNCTIONS)

@@ -49,8 +49,9 @@ class Addresses:
         self.parameters: dict[Parameter, Slot] = {}
 
     def key(self, site: int) -> str:
-        self.parameters[Parameter(f"key_{site}", "u64")] = self._slots.key(site)
-        return f"key_{site}"
+        in_memory = self._slots.keys_in_memory
+        self.parameters[Parameter(f"key_{site}", "*u64" if in_memory else "u64")] = self._slots.key(site)
+        return f"tl.load(key_{site})" if in_memory else f"key_{site}"
 
     def descriptor(self, tensor: Tensor, box: tuple[int, int]) -> Parameter:
         """Of a tensor that is its own window, to be loaded in tiles of shape `box`."""

@@ -1,0 +1,78 @@
+// Lets XLA run one of our programs on its own buffers and its own stream, with no Python in between.
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using Word = std::uint64_t;
+
+// *word = values[index] + offset. The values are the addresses of the results and the operands, and then the stream.
+struct Patch {
+    Word* word;
+    Word index, offset;
+};
+
+// A C function of at most three words, which returns 0 or an error code.
+struct Call {
+    int (*function)(Word, Word, Word);
+    Word arguments[3];
+};
+
+struct Script {
+    const Patch* patches;
+    Word patch_count;
+    const Call* calls;
+    Word call_count, on_card;
+};
+
+static std::mutex scripts_lock; // also held during a run, since a script has room for one call's pointers
+static std::unordered_map<Word, Script> scripts;
+
+static ffi::Error run(void* stream, bool on_card, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    const std::lock_guard guard(scripts_lock);
+    const auto found = scripts.find(name);
+    if (found == scripts.end())
+        return ffi::Error::Internal("this handgrad loss was traced in another process; trace it again in this one");
+    const Script& script = found->second;
+    if (bool(script.on_card) != on_card)
+        return ffi::Error::InvalidArgument(std::string("this handgrad back end runs on the ") +
+                                           (script.on_card ? "GPU" : "CPU") + "; put the arrays there with device_put");
+    std::vector<Word> values;
+    for (std::size_t i = 0; i < results.size(); ++i)
+        values.push_back(Word(results.get<ffi::AnyBuffer>(i).value()->untyped_data()));
+    for (std::size_t i = 0; i < operands.size(); ++i)
+        values.push_back(Word(operands.get<ffi::AnyBuffer>(i).value().untyped_data()));
+    for (const Word address : values)
+        if (on_card && address % 16)
+            return ffi::Error::InvalidArgument("handgrad needs arrays that are aligned to 16 bytes; pass a copy");
+    values.push_back(Word(stream));
+    for (const Patch* patch = script.patches; patch < script.patches + script.patch_count; ++patch)
+        *patch->word = (patch->index < values.size() ? values[patch->index] : values.back()) + patch->offset;
+    for (const Call* call = script.calls; call < script.calls + script.call_count; ++call)
+        if (const int status = call->function(call->arguments[0], call->arguments[1], call->arguments[2]))
+            return ffi::Error::Internal("handgrad's launch failed with CUDA error " + std::to_string(status));
+    return ffi::Error::Success();
+}
+
+static ffi::Error on_host(Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    return run(nullptr, false, name, operands, results);
+}
+
+static ffi::Error on_card(void* stream, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    return run(stream, true, name, operands, results);
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host,
+                              ffi::Ffi::Bind().Attr<Word>("script").RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    card_handler, on_card,
+    ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Attr<Word>("script").RemainingArgs().RemainingRets());
+
+extern "C" void add_script(Word name, const Script* script) {
+    const std::lock_guard guard(scripts_lock);
+    scripts[name] = *script;
+}
