@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 import handgrad
 from handgrad.backends import open_backend
+from handgrad.backends.triton import TritonTarget
 from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import PROBES, draw_case
 from handgrad.checking.schedule import Runner
 from handgrad.networks import VARIANTS
 from handgrad.timing.measure import check_phases
+from handgrad_kernels.tiles import Limits
 from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, runners
 
 every_network = pytest.mark.parametrize("name", NAMES)
@@ -75,6 +77,20 @@ def test_aligned_rows_with_ragged_tiles(name, runner):
 @pytest.mark.parametrize(("name", "batch", "n"), [("18", 37, 2104), ("7", 2100, 64), ("3", 20, 2056), ("7", 600, 515)])
 def test_long_rows_split_side_sums_and_repacked_operands(runner, name, batch, n):
     assert_agrees(build(name, n), batch, runner)
+
+
+@every_network
+@pytest.mark.parametrize("runner", runners("triton", device="gpu", precision="bf16"))
+def test_the_triton_path_for_capability_8_6(name, runner, monkeypatch):
+    """Its tiles and its features, compiled for the card that is here."""
+    monkeypatch.setattr(Limits, "has_copy_engine", False)
+    monkeypatch.setattr(Limits, "overlaps_launches", False)
+    net = build(name, 1056, 32)
+    backend = open_backend(runner.backend, net, runner.precision, runner.device)
+    backend.target = TritonTarget(Limits(backend.target.limits.capability, 28, 101_376), runner.precision)
+    case = draw_case(net, 4100, backend.precision)
+    result = backend.step(backend.place(case.params, case.x, case.y), case.seed)
+    assert compute_reference(net, case).worst(*result)[1] <= bound_of(runner)
 
 
 @every_network

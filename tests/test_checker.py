@@ -75,6 +75,13 @@ def test_one_dropped_tile_of_65536_rows_fails_in_bf16(name, probe):
     assert reference.worst(*result_of(net, case))[1] < BF16.bound
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_right_code_passes_when_one_row_and_one_relu_carry_the_error(seed):
+    net = build("18")
+    case = draw_case(net, 129, FP32, "last", seed)
+    assert compute_reference(net, case).worst(*result_of(net, case))[1] <= FP32.bound
+
+
 def misbehave(comparison):
     match comparison.runner.backend:
         case "cpp":

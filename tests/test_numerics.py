@@ -69,6 +69,21 @@ assert first[0] == second[0] > 0 and all((first[1][name] == second[1][name]).all
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("name", ["2", "3", "7", "13", "17", "18"])
+@pytest.mark.parametrize("runner", runners("triton", device="gpu", precision="bf16"))
+@pytest.mark.parametrize(("batch", "n"), [(32768, 1024), (4096, 4096)])
+def test_a_full_card_gives_the_same_bits_every_time(name, runner, batch, n):
+    """These read a product's tiles twice. A missing wait shows only when every multiprocessor is busy."""
+    import torch
+
+    net = build(name, n)
+    case, step = draw_case(net, batch, PRECISIONS["bf16"]), step_of(net, runner)
+    x = torch.from_numpy(case.x).cuda()
+    first, *later = [step(case.params, x, case.y, case.seed) for _ in range(8)]
+    assert compute_reference(net, case).worst(*first)[1] <= bound_of(runner)
+    assert all(torch.equal(grads[key], first[1][key]) for _, grads in later for key in grads)
+
+
 @pytest.mark.gpu
 def test_jax_and_torch_share_the_card_in_either_order():
     program = """

@@ -92,6 +92,24 @@ def test_threads_may_share_a_step(runner):
     np.testing.assert_array_equal(together, [flat(step(params, *batch)) for batch in batches])
 
 
+@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+@pytest.mark.parametrize("variant", [1, 2, 7])
+def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant):
+    net = handgrad.network(variant, n=256)
+    step, stream, results = step_of(net, runner), torch.cuda.Stream(), []
+    for seed in range(3):
+        params, (x, y) = net.init(seed), net.sample(4096, seed)
+        with torch.cuda.stream(stream):
+            ready = {name: torch.from_numpy(value).cuda().bfloat16() for name, value in params.items()}
+            batch = torch.from_numpy(x).cuda().bfloat16(), None if y is None else torch.from_numpy(y).cuda()
+            results.append((step(ready, *batch, seed), step(params, x, y, seed)))
+    stream.synchronize()
+    for direct, general in results:
+        np.testing.assert_array_equal(flat(direct), flat(general))
+    with pytest.raises(handgrad.HandgradError, match="w1 has shape"):
+        step(ready | {"w1": ready["w1"][1:]}, *batch)
+
+
 def test_torch_ignores_and_keeps_the_callers_modes():
     step = handgrad.value_and_grad(NET, "torch", device="cpu")
     expected = flat(step(PARAMS, X, Y))

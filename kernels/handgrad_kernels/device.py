@@ -9,11 +9,12 @@ _BAND = tl.constexpr(16)  # of tiles, down or across: what a card's worth of blo
 
 
 @triton.jit
-def follow_last_launch(early: tl.constexpr) -> None:
-    """Waits until the launch before has finished. From capability 9.0, a launch may start before that."""
+def follow_last_launch() -> None:
+    """Waits for the results of the launch before. From capability 9.0, a launch may start as that one's blocks end.
+
+    Starting any sooner gains nothing at small sizes, and at large ones crowds blocks onto too few multiprocessors.
+    """
     if not _INTERPRETED:
-        if early:
-            tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
@@ -111,6 +112,37 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
     else:
         sums = tl.dot(a, b, sums, input_precision=precision)
     return sums
+
+
+@triton.jit
+def finished(sums: tl.tensor) -> tl.tensor:
+    """`sums`, once the product that makes them has finished.
+
+    On Hopper a product runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
+    that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.
+    """
+    if not _INTERPRETED:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, False, 1)
+    return sums
+
+
+@triton.jit
+def any_column(a: tl.tensor) -> tl.tensor:
+    """Of a product whose columns are all equal. The reshape sheds a layout that the ending would inherit."""
+    return tl.sum(tl.sum(a.reshape(a.shape[0], 2, a.shape[1] // 2), 1), 1, keep_dims=True) / a.shape[1]
+
+
+@triton.jit
+def sum_over_warps(shares: tl.tensor) -> tl.tensor:
+    """Over the first of three axes, by halves. `tl.sum` would be slowed by conflicts among shared memory's banks."""
+    rows: tl.constexpr = shares.shape[1]
+    columns: tl.constexpr = shares.shape[2]
+    shares = shares.permute(1, 2, 0)
+    for _ in tl.static_range(5):
+        if shares.shape[2] > 1:
+            even, odd = tl.split(shares.reshape(rows, columns, shares.shape[2] // 2, 2))
+            shares = even + odd
+    return shares.reshape(rows, columns)
 
 
 @triton.jit

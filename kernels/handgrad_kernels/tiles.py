@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
+_ENDING_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
 _TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
 
 
@@ -18,8 +19,8 @@ class Limits:
         return self.capability == 90
 
     @property
-    def overlaps_launches(self) -> int:
-        return 1 if self.capability == 90 else 0
+    def overlaps_launches(self) -> bool:
+        return self.capability == 90
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Tiles:
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles
     descriptors: bool = False  # whether a product loads its tiles through the copy engine
+    ending_descriptors: bool = False
+    most_blocks: int = 2**31  # a product with more jobs than this gives each block several
     pieces: int = 1  # that a thin product cuts each warp's stretch of a row into
 
     @property
@@ -60,8 +63,12 @@ class Tiles:
         return _ceil_div(self.whole[2], self.block_depth)
 
     @property
-    def blocks(self) -> int:
+    def jobs(self) -> int:
         return self.row_blocks * self.column_blocks * self.depth_blocks
+
+    @property
+    def blocks(self) -> int:
+        return min(self.jobs, self.most_blocks)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -83,9 +90,11 @@ def rowwise_tiles(rows: int, columns: int, parts: int, limits: Limits) -> Tiles:
     least = 8 if parts >= 256 else 32 if rows == 1 or parts >= 16 else 256
     elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
     width = _cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
-    height = _cover(rows, 1, max(1, elements // width))
-    blocks = 4 * limits.multiprocessors // _ceil_div(columns, width)
-    return Tiles((rows, columns, 1), height, width, 1, _share(rows, blocks, height), 1)
+    height = _cover(rows, 1, max(1, elements // width // (2 if parts > 1 and elements == _TILE_ELEMENTS else 1)))
+    # Work that starts from parts usually ends in sums over rows, and each block adds a part to those.
+    blocks = (2 if parts > 1 else 4) * limits.multiprocessors // _ceil_div(columns, width)
+    block_rows = _share(rows, blocks, height)
+    return Tiles((rows, columns, 1), height, width, 1, block_rows, 1, stages=3 if block_rows >= 4 * height else 1)
 
 
 def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
@@ -105,8 +114,8 @@ def thin_product_tiles(rows: int, columns: int, depth: int, limits: Limits) -> T
     """For 16-bit operands. None if the weight gradient does not fit in registers, or two tiles in shared memory."""
     length = _cover(depth, 64, 2**31)
     pieces = 4 if length > 2048 else 1
-    height, width = _LEAST_DOT // pieces, _cover(columns, 4 if pieces > 1 else 8, 2**31)
-    warps = 4 if length * width <= 8192 and length <= 1024 else 8
+    height, width = _LEAST_DOT // pieces, _cover(columns, _LEAST_DOT // pieces, 2**31)
+    warps = 4 if length * width <= 16_384 and length <= 1024 else 8
     stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * height * length))
     if length * width > 32_768 or width > 32 or stages < 2:
         return None
@@ -125,33 +134,48 @@ def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tile
 
 def product_tiles(rows: int, columns: int, depth: int, count: int, precision: str, limits: Limits) -> Tiles:
     """Tiles for `count` products that one kernel makes side by side."""
-    operand_bytes = 2 if precision in ("fp16", "bf16") else 4
+    operand_bytes, cores = 2 if precision in ("fp16", "bf16") else 4, limits.multiprocessors
     widest = 64 if precision == "fp32" else 256 if operand_bytes == 2 and limits.shared_bytes > 200_000 else 128
     width = _cover(columns, _LEAST_DOT, max(32, widest // _cover(count, 1, 8)))
     height = _cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
+    step, split, warps, stages = 128 // operand_bytes, 1, 8, 4
 
-    def tile_count() -> int:
+    def tile_count(width: int) -> int:
         return _ceil_div(rows, height) * _ceil_div(columns, width)
-
-    # Too few tiles leave multiprocessors idle. A long sum is then split among blocks; a short one gets smaller tiles.
-    split = min(limits.multiprocessors // tile_count(), depth // 512) if depth >= 2048 else 1
-    while split <= 1 and height > _LEAST_DOT and 2 * tile_count() <= limits.multiprocessors:
-        height //= 2
-    step = _cover(depth, _LEAST_DOT, 128 // operand_bytes)
 
     def stage_bytes() -> int:
         return count * (height + width) * step * operand_bytes
 
-    while 3 * stage_bytes() > limits.shared_bytes and step > _LEAST_DOT:
+    if 2 * tile_count(width) > cores:
+        # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run a tenth slower.
+        if width == 256 and 0.55 * _ceil_div(tile_count(128), cores) < _ceil_div(tile_count(256), cores):
+            width = 128
+        # Where the ending takes as long as the loop, several blocks share a multiprocessor and cover for each other.
+        if count == 1 and depth <= 512:
+            width, warps, stages = min(width, 64 if depth <= 64 else 128), 4, 3
+        elif count == 1 and 64 < columns <= 128 and tile_count(width) > cores:
+            height, stages = 64, 3
+    elif depth >= 2048:  # too few tiles to fill the card, and long sums: blocks share them, each leaving a part
+        if count * width < 256:
+            height, step = min(height, 64), 2 * step
+        split = min(cores // tile_count(width), depth // 512)
+    else:  # or short sums: waiting costs most, so tiles are small and each step loads much
+        if 4 * tile_count(width) <= cores:
+            width, step = min(width, 64) if columns > 128 else width, 4 * step
+        while height > _LEAST_DOT and 2 * tile_count(width) <= cores:
+            height //= 2
+    step, room = _cover(depth, _LEAST_DOT, step), limits.shared_bytes - _ENDING_BYTES
+    while min(3 if step <= 64 else 4, _ceil_div(depth, step)) * stage_bytes() > room and step > _LEAST_DOT:
         step //= 2
+    block_depth = _share(depth, split, step)
     return Tiles(
         (rows, columns, depth),
         height,
         width,
         step,
         height,
-        _share(depth, split, step),
-        warps=8 if count * height * width >= 128 * 128 else 4,
-        stages=max(1, min(4, (limits.shared_bytes - 20 * 1024) // stage_bytes())),
+        block_depth,
+        warps=warps if count * height * width >= 128 * 128 else 4,
+        stages=max(1, min(stages, block_depth // step, room // stage_bytes())),
         descriptors=limits.has_copy_engine and operand_bytes == 2,
     )

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,10 @@ class CudaError(Exception):
 
 
 def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
-    status, *results = function(*args)
-    if status:
-        raise CudaError(f"{function.__name__} returned {status.name}")
-    return results[0] if results else None
+    returned = function(*args)
+    if returned[0]:
+        raise CudaError(f"{function.__name__} returned {returned[0].name}")
+    return returned[1] if len(returned) > 1 else None
 
 
 @functools.cache
@@ -35,13 +35,26 @@ def _primary_context() -> Any:
     return call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, 0))
 
 
+@functools.cache
+def _primary_handle() -> int:
+    return int(_primary_context())
+
+
 @contextmanager
-def _on_card() -> Iterator[None]:
+def _switched() -> Iterator[None]:
     call(cuda.cuCtxPushCurrent, _primary_context())
     try:
         yield
     finally:
         cuda.cuCtxPopCurrent()
+
+
+_ALREADY_THERE = nullcontext()
+
+
+def _on_card() -> AbstractContextManager[None]:
+    """Switches context only if it must, since that costs as much as a small step."""
+    return _ALREADY_THERE if _primary_handle() == int(cuda.cuCtxGetCurrent()[1]) else _switched()
 
 
 def synchronize() -> None:
@@ -111,7 +124,6 @@ class _Node:
         arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
         maps = {place: _Map(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
         self.arguments, self.maps = arguments, list(maps.values())
-        self._fillers = [arguments.fill, *(tensor_map.fill for tensor_map in maps.values())]
         self._pointers = arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
         for place, tensor_map in maps.items():
             self._pointers[place] = tensor_map.address
@@ -124,7 +136,10 @@ class _Node:
         self.handle = call(cuda.cuGraphAddKernelNode, graph, [], 0, params)
 
     def fill(self, values: Sequence[int]) -> bool:
-        return sum(fill(values) for fill in self._fillers) > 0
+        changed = self.arguments.fill(values)
+        for tensor_map in self.maps:
+            changed |= tensor_map.fill(values)
+        return changed
 
 
 def _order(graph: Any, before: _Node, after: _Node, overlaps: bool) -> None:
@@ -146,7 +161,6 @@ class Graph:
                 _order(graph, before, after, launch.overlaps)
             self._executable = call(cuda.cuGraphInstantiate, graph, 0)
             weakref.finalize(self, cuda.cuGraphExecDestroy, self._executable).atexit = False
-        self._context = int(_primary_context())
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
@@ -156,9 +170,6 @@ class Graph:
                     call(cuda.cuGraphExecKernelNodeSetParams, self._executable, node.handle, node.params)
 
     def run(self, stream: int = 0) -> None:
-        if int(cuda.cuCtxGetCurrent()[1]) == self._context:  # switching would cost as much as a small step
-            call(cuda.cuGraphLaunch, self._executable, stream)
-            return
         with _on_card():
             call(cuda.cuGraphLaunch, self._executable, stream)
 

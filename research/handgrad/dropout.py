@@ -25,6 +25,11 @@ def site_keys(seed: int, sites: int) -> list[tuple[int, int]]:
     return keys_of_halves(seed & _WORD, seed >> 32, sites, int)
 
 
+def site_words(seed: int, sites: int) -> list[int]:
+    """Each site's keys as the kernels take them: the rows' in the low half of a word, and the columns' in the high."""
+    return [row_key | column_key << 32 for row_key, column_key in site_keys(seed, sites)]
+
+
 def keys_of_halves(low: Any, high: Any, sites: int, constant: Any) -> list[tuple[Any, Any]]:
     """The same from the two halves of the seed, which may be arrays. `constant` is as in `keep`."""
     words = ((low + constant(0x9E3779B9 * (j + 1) & _WORD)) & constant(_WORD) for j in range(2 * sites))

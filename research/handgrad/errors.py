@@ -29,6 +29,8 @@ def whole_number(name: str, value: object, least: int = 1, most: int = 2**31 - 1
 
 
 def checked_seed(seed: object) -> int:
+    if type(seed) is int and 0 <= seed < 2**64:  # at every step, so the usual case is kept short
+        return seed
     return whole_number("seed", seed, least=0, most=2**64 - 1)
 
 

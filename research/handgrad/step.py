@@ -1,12 +1,14 @@
 """`value_and_grad`: a back end behind one calling convention, with its arguments checked."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from handgrad import arrays
 from handgrad.arguments import check_arguments, check_network
 from handgrad.backends import open_backend
-from handgrad.backends.base import out_of_memory_as_error
+from handgrad.backends.base import Backend, does_not_fit, is_out_of_memory
+from handgrad.backends.compiled import CompiledBackend
 from handgrad.errors import checked_seed
 from handgrad.networks.base import Network
 
@@ -21,13 +23,32 @@ def value_and_grad(
     masks. `precision` defaults to fp32 (fp16 for `wmma`), and `device` to "gpu" if the back end can use one.
     """
     check_network(net)
-    engine = open_backend(backend, net, precision, device)
-    sums = engine.precision.sums
+    return step_on(open_backend(backend, net, precision, device))
+
+
+def step_on(engine: Backend) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    net, sums = engine.net, engine.precision.sums
+
+    can_go_direct = isinstance(engine, CompiledBackend) and engine.device == "gpu"
+
+    @functools.cache
+    def direct() -> Callable[..., Any]:
+        from handgrad.backends.direct_call import DirectCall
+
+        assert isinstance(engine, CompiledBackend)
+        return DirectCall(engine)
 
     def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> tuple[Any, dict[str, Any]]:
-        check_arguments(net, params, x, y)
-        with out_of_memory_as_error(net, x.shape[0]):
-            loss, grads = engine.step(engine.place(params, x, y), checked_seed(seed))
+        seed = checked_seed(seed)
+        try:
+            if can_go_direct and arrays.kind_of(x) == "torch" and (result := direct()(params, x, y, seed)):
+                return result
+            check_arguments(net, params, x, y)
+            loss, grads = engine.step(engine.place(params, x, y), seed)
             return arrays.like(loss, x, sums), {name: arrays.like(grads[name], x, sums) for name in params}
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise does_not_fit(net, x.shape[0], error) from error
+            raise
 
     return step

@@ -99,14 +99,22 @@ class AutodiffBackend(Backend):
         return float(min(1 << (batch.bit_length() - 1), 1024)) if self.precision.name == "fp16" else 1.0
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Every library has its own way to say it."""
+    signs = ("out of memory", "out_of_memory", "resource_exhausted", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+def does_not_fit(net: Network, batch: int, error: Exception) -> DoesNotFitError:
+    detail = str(error).strip().partition("\n")[0][:120]
+    return DoesNotFitError(f"{net} at batch {batch:,} does not fit in the device's memory: {detail}")
+
+
 @contextmanager
 def out_of_memory_as_error(net: Network, batch: int) -> Iterator[None]:
-    """Every library has its own way to say it."""
     try:
         yield
     except Exception as error:
-        signs = ("out of memory", "out_of_memory", "resource_exhausted", "can't allocate memory")
-        if not isinstance(error, MemoryError) and not any(sign in str(error).lower() for sign in signs):
-            raise
-        detail = str(error).strip().partition("\n")[0][:120]
-        raise DoesNotFitError(f"{net} at batch {batch:,} does not fit in the device's memory: {detail}") from error
+        if is_out_of_memory(error):
+            raise does_not_fit(net, batch, error) from error
+        raise

@@ -53,7 +53,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
         super().__init__(net, precision, device)
         self._shapes, self.replays_graphs = net.shapes, device == "gpu"
         self._built = functools.lru_cache(32)(self._build)
-        self._lock = threading.Lock()  # a program holds one call's pointers at a time
+        self.lock = threading.Lock()  # a program holds one call's pointers at a time
         self._host_arena = HOST.empty(0)
 
     @abstractmethod
@@ -64,6 +64,11 @@ class CompiledBackend(Backend, Generic[TilingT]):
         planned = plan(record(self.net, batch, self.precision), self.precision, self.target, split)
         with compiler_needed():
             return _Built(planned, self.programs(planned))
+
+    def step_program(self, batch: int) -> tuple[Plan[Any], Program]:
+        """Shared by all callers, who hold `lock` from binding it until they have started it."""
+        built = self._built(batch, False)
+        return built.plan, built.programs["step"]
 
     def script(self, batch: int, phase: str) -> tuple[Plan[Any], Script]:
         """A program of its own for "step" or "forward", which takes its dropout keys from memory."""
@@ -84,8 +89,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def _values(self, memory: Memory, arena: Any, results: Any, inputs: Inputs, seed: int) -> list[Any]:
         held = (arena, results, inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values())
-        keys = [row_key | column_key << 32 for row_key, column_key in dropout.site_keys(seed, self.net.dropout_sites)]
-        return [self.reference(memory, array) for array in held] + keys
+        return [self.reference(memory, array) for array in held] + dropout.site_words(seed, self.net.dropout_sites)
 
     def _arena(self, memory: Memory, floats: int) -> Any:
         """The card's allocators cache their blocks. The host's does not, so each call would fault them in again."""
@@ -106,15 +110,13 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def step(self, inputs: Inputs, seed: int) -> Result:
         memory = self.memory(inputs.x)
-        with self._lock:
-            built = self._built(inputs.x.shape[0], False)
-            arena = self._arena(memory, built.plan.arena_bytes // 4)
-            results = memory.empty(built.plan.results_bytes // 4)
-            program = built.programs["step"]
+        with self.lock:
+            planned, program = self.step_program(inputs.x.shape[0])
+            arena, results = self._arena(memory, planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
             program.bind(self._values(memory, arena, results, inputs, seed))
             program.run(memory.stream())
             memory.hand_over()
-        return self.read(built.plan, results)
+        return self.read(planned, results)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         memory = self.memory(inputs.x)

@@ -55,7 +55,8 @@ class TritonTarget(Target[Tiles]):
         return self.precision in ("fp16", "bf16")
 
     def computes_on_tiles(self, tiling: Tiles, formula: Value) -> bool:
-        return self._in_16_bits and tiling.column_blocks == 1
+        repeats_little = tiling.column_blocks == 1 or tiling.rows < 64  # tiles that small mean that launches cost most
+        return self._in_16_bits and (repeats_little or formula.op == "input")
 
     def repacks(self, shape: Shape, depth: int) -> bool:
         return self._in_16_bits and math.prod(shape) * depth >= 2**24
@@ -83,7 +84,7 @@ def card_launches(launches: Launches, limits: Limits) -> "list[Launch]":
                 words.append(slot)
         words += [0] * HIDDEN_PARAMETERS
         sizes = (kernel.blocks, binary.threads, binary.shared_bytes)
-        compiled.append(Launch(binary.cubin, kernel.name, *sizes, words, bool(limits.overlaps_launches)))
+        compiled.append(Launch(binary.cubin, kernel.name, *sizes, words, limits.overlaps_launches))
     return compiled
 
 

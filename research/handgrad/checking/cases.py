@@ -38,7 +38,10 @@ def draw_case(net: Network, batch: int, precision: Precision, probe: Probe | Non
         _clear_kinks(net, params, x, precision)
         if probe and net.target == "input":
             params[net.output_bias] = precision.round(params[net.output_bias] - net.predict(Plain(), params, x[:1])[0])
-        x = x[random.integers(1, _DISTINCT_ROWS, batch) * (loud if net.target == "input" else 1)]
+        picks = random.integers(1, _DISTINCT_ROWS, batch)
+        if probe:  # if no loud row passed the ReLUs, their gradients would be nothing but the quiet rows' rounding
+            picks[loud.argmax()] = 1 + _liveliest(net, params, x[1:])
+        x = x[picks * (loud if net.target == "input" else 1)]
     if net.target == "input":
         return Case(params, x, None)
     if net.target == "labels":
@@ -72,6 +75,13 @@ class _ReluWatcher(Plain):
     def relu(self, z: Array) -> Array:
         self.inputs.append(z)
         return super().relu(z)
+
+
+def _liveliest(net: Network, params: dict[str, np.ndarray], rows: np.ndarray) -> int:
+    """The row that leaves the most ReLUs on, in the layer where it leaves the fewest."""
+    watcher = _ReluWatcher()
+    net.predict(watcher, params, rows)
+    return int(np.min([(z > 0).sum(1) for z in watcher.inputs], axis=0).argmax())
 
 
 def _clear_kinks(net: Network, params: dict[str, np.ndarray], rows: np.ndarray, precision: Precision) -> None:

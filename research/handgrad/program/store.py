@@ -6,7 +6,7 @@ from typing import Literal
 from handgrad.program.plan import Buffer, Tensor
 from handgrad.program.recorder import VIEWS, Shape, Value
 
-_ROW_ALIGNMENT = 16  # elements; the rows of our own buffers start where vector loads can
+_VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Store:
 
     def scratch(self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None) -> Tensor:
         rows, columns = shape
-        pitch = 1 if columns == 1 else -(-columns // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
+        pitch = -(-columns // alignment) * alignment
         self._scratch_count += 1
         buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, parts * rows * pitch, width=columns)
         return Tensor(buffer, shape, (pitch, 1), parts=parts, part_step=rows * pitch, combine=combine)

@@ -34,6 +34,7 @@ class SuiteRecord(TimingRecord):
     floor_ms: float | None = None
     ceilings: dict[str, float] | None = None
     workspace_bytes: int | None = None
+    call_ms: list[float] | None = None  # the same step through `value_and_grad`
 
 
 class _Lanes:

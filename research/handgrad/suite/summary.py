@@ -51,6 +51,7 @@ def _row(match: Match) -> list[str]:
         label(best),
         figure(1000 * best.median()),
         figure(1000 * ours.median()),
+        figure(1000 * statistics.median(ours.call_ms)) if ours.call_ms else "–",
         f"{match.speed_up:.2f}",
         f"{ours.median() / (ours.floor_ms or 1):.2f}",
         f"{ours.max_error:.1e}",
@@ -60,7 +61,8 @@ def _row(match: Match) -> list[str]:
 
 
 def tables(records: Sequence[SuiteRecord]) -> list[Part]:
-    header = ["network", "best peer", "its µs", "our µs", "speed-up", "÷ floor", "error", "our MiB", "compile's MiB"]
+    header = ["network", "best peer", "its µs", "our µs", "called µs", "speed-up", "÷ floor", "error"]
+    header += ["our MiB", "compile's MiB"]
     parts: list[Part] = []
     means = []
     for (backend, shape), group in matches(records).items():

@@ -2,16 +2,21 @@
 
 import functools
 import gc
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
 
+from handgrad import arrays
 from handgrad.backends import BACKENDS, open_backend
 from handgrad.backends.base import Backend, out_of_memory_as_error
+from handgrad.backends.compiled import CompiledBackend
 from handgrad.checking.agreement import bound_for
 from handgrad.checking.cases import Case
 from handgrad.checking.schedule import Runner, Subject
+from handgrad.step import step_on
 from handgrad.suite.entries import Contender
+from handgrad.timing.clock import take_samples
 from handgrad.timing.measure import check_phases, load_workload, time_phases
 
 
@@ -58,8 +63,25 @@ def time_step(subject: Subject, contender: Contender, workload_path: Path) -> di
         fields = time_phases(backend, case, ("step",))
         if backend.device == "gpu" and not contender.graph:
             fields["workspace_bytes"] = _workspace_bytes(backend, case)
+        if isinstance(backend, CompiledBackend) and backend.device == "gpu":
+            fields["call_ms"] = _call_samples(backend, case)
     _free_the_card()
     return fields
+
+
+def _call_samples(backend: Backend, case: Case) -> list[float]:
+    """The public `step` in a loop, on arrays that are on the card, with other addresses at every call."""
+    step, turns = step_on(backend), itertools.cycle([backend.place(case.params, case.x, case.y) for _ in range(2)])
+    first = next(turns)
+    labels = arrays.like(case.y, first.x, "labels") if backend.net.target == "labels" else None
+
+    def call() -> Any:
+        inputs = next(turns)
+        return step(inputs.params, inputs.x, inputs.y if labels is None else labels)
+
+    wait = backend.phases(first, None).wait
+    wait(call())
+    return take_samples(call, wait)[0]
 
 
 def _workspace_bytes(backend: Backend, case: Case) -> int | None:

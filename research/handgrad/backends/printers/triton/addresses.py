@@ -47,19 +47,22 @@ class Addresses:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self.parameters: dict[Parameter, Slot] = {}
+        self.descriptors: list[str] = []  # lines for the top of the kernel
 
     def key(self, site: int) -> str:
         in_memory = self._slots.keys_in_memory
         self.parameters[Parameter(f"key_{site}", "*u64" if in_memory else "u64")] = self._slots.key(site)
         return f"tl.load(key_{site})" if in_memory else f"key_{site}"
 
-    def descriptor(self, tensor: Tensor, box: tuple[int, int]) -> Parameter:
-        """Of a tensor that is its own window, to be loaded in tiles of shape `box`."""
-        buffer = tensor.buffer
-        name = f"{buffer.name}_{tensor.offset}_{'x'.join(map(str, (*tensor.shape, tensor.steps[0], *box)))}"
+    def descriptor(self, tensor: Tensor, box: tuple[int, int]) -> str:
+        """Of a tensor that is its own window, to be moved in tiles of shape `box`."""
+        buffer, sizes = tensor.buffer, [str(size) for size in (*tensor.shape, tensor.steps[0], *box)]
+        name = f"{buffer.name}_{tensor.offset}_{'x'.join(sizes)}"
         parameter = Parameter(name, f"*{buffer.dtype}", Window(tensor.shape, tensor.steps[0], box))
-        self.parameters[parameter] = self._slots.address(buffer, tensor.offset * DTYPES[buffer.dtype].itemsize)
-        return parameter
+        if parameter not in self.parameters:
+            self.parameters[parameter] = self._slots.address(buffer, tensor.offset * DTYPES[buffer.dtype].itemsize)
+            self.descriptors.append(f"{name} = described({name}, {', '.join(sizes)})")
+        return name
 
     def _pointer(self, tensor: Tensor, terms: Terms) -> str:
         buffer = tensor.buffer

@@ -30,7 +30,7 @@ class LoopPrinter:
         self._columns = _Span.over("left", stage.shape[1], tiles.columns, tiles.columns)
         self._depth = _Span.over("first", stage.depth, tiles.depth, tiles.block_depth)
         self._names: dict[str, str] = {}
-        self.before: list[str] = []
+        self.reads_tiles = False  # whether any tile passes through registers
         self.lines: list[str] = []
 
     def left(self, source: Tensor | Formula) -> str:
@@ -41,11 +41,16 @@ class LoopPrinter:
     def right(self, tensor: Tensor) -> str:
         return self._tile(tensor, self._depth, self._columns)
 
-    def side_term(self, total: Value, formula: Formula) -> str:
-        return self._inside(formula, transposed=total.op == "column_sum")
+    def side_term(self, total: Value, formula: Formula) -> dict[str, object]:
+        """The plain sum of an operand is left to the tensor cores, as its product with ones."""
+        transposed = total.op == "column_sum"
+        if tensor := formula.loads.get(formula.value):
+            return {"term": self.left(tensor.T if transposed else tensor), "is_operand": True}
+        return {"term": self._inside(formula, transposed), "is_operand": False}
 
     def _inside(self, formula: Formula, transposed: bool) -> str:
         """A [rows, depth] tile of the formula, with zeros past the end of the depth."""
+        self.reads_tiles = True
         rows, depth = self._axis(self._rows, 0), self._axis(self._depth, 1)
         name = self._evaluate(formula.value, formula, transposed, (rows.name, depth.name))
         return f"tl.where({depth.mask}, {name}, 0.0)" if depth.mask else name
@@ -80,6 +85,7 @@ class LoopPrinter:
         if tensor.runs_down:
             return self._let(f"{self._tile(tensor.T, columns, rows)}.T", "tile")
         window, width = tensor.window, tensor.shape[1]
+        self.reads_tiles |= window is not None and tensor.steps[1] != 1
         if window and tensor.steps[1] == 2:
             both = _Span(f"2 * {columns.start}", 2 * columns.tile, columns.bound and f"< {2 * width}")
             pairs = f"{self._tile(window, rows, both)}.reshape({rows.tile}, {columns.tile}, 2)"
@@ -89,10 +95,7 @@ class LoopPrinter:
             mirrored = replace(columns, start=start, bound=columns.bound and ">= 0")
             return self._let(f"tl.flip({self._tile(window, rows, mirrored)}, 1)", "tile")
         if window and self._descriptors:
-            parameter = self._memory.descriptor(window, (rows.tile, columns.tile))
-            sizes = ", ".join(map(str, (*window.shape, window.steps[0], rows.tile, columns.tile)))
-            if (line := f"{parameter.name} = described({parameter.name}, {sizes})") not in self.before:
-                self.before.append(line)
-            return self._let(f"{parameter.name}.load([{rows.start}, {columns.start}])", "tile")
+            descriptor = self._memory.descriptor(window, (rows.tile, columns.tile))
+            return self._let(f"{descriptor}.load([{rows.start}, {columns.start}])", "tile")
         terms = list(zip((self._axis(rows, 0), self._axis(columns, 1)), tensor.steps, strict=True))
         return self._let(self._memory.load(tensor, terms), "tile")

@@ -11,7 +11,7 @@ from handgrad.backends.printers.triton.formulas import elementwise
 from handgrad.backends.printers.triton.operands import LoopPrinter
 from handgrad.precision import Precision
 from handgrad.program.plan import Formula, Stage, Tensor, Write
-from handgrad.program.recorder import ROW_REDUCTIONS, Value
+from handgrad.program.recorder import MOVES, ROW_REDUCTIONS, Value
 from handgrad_kernels.source import render
 from handgrad_kernels.tiles import Tiles
 
@@ -49,6 +49,7 @@ class StagePrinter:
             "rowwise" if stage.kind == "group_dot" else stage.kind,
             name=name,
             parameters=", ".join(parameter.name for parameter in self.memory.parameters),
+            descriptors=self.memory.descriptors,
             tiles=stage.tiling,
             widen=self.widen,
             operand=TYPES[self.precision.operand],
@@ -70,7 +71,7 @@ class StagePrinter:
             if value in self.names
         ]
         side_sums = [
-            {"name": self.names[value], "term": loop.side_term(value, formula)}
+            {"name": self.names[value], **loop.side_term(value, formula)}
             for value, formula in stage.side_sums.items()
             if value in self.names
         ]
@@ -78,7 +79,8 @@ class StagePrinter:
         return {
             "products": products,
             "side_sums": side_sums,
-            "tiles_of": loop,
+            "loop_lines": loop.lines,
+            "reads_tiles": loop.reads_tiles,
             "over_batch": left.value.op == "transpose" if isinstance(left, Formula) else left.runs_down,
             "input_precision": "tf32" if self.precision.name == "tf32" else "ieee",
         }
@@ -133,7 +135,17 @@ class StagePrinter:
             return self._along_row(value.op, value.args[0])
         return elementwise(value, self.names, self.stage.loads, ("rows", "columns"), self.memory)
 
+    def _descriptor(self, tensor: Tensor) -> str | None:
+        """For a whole tile of 16-bit values in a product's ending, which the copy engine moves beside other work."""
+        stage, tiles = self.stage, self.stage.tiling
+        fits = tensor.shape == stage.shape and tensor.buffer.dtype != "fp32" and tensor.window == tensor
+        return (
+            self.memory.descriptor(tensor, (tiles.rows, tiles.columns)) if fits and tiles.ending_descriptors else None
+        )
+
     def _load_value(self, value: Value, tensor: Tensor) -> str:
+        if value.op not in MOVES and (descriptor := self._descriptor(tensor)):
+            return f"{descriptor}.load([top, left]).to(tl.float32)"
         rows, height = self.rows, tensor.shape[0]
         if value.op == "shift":
             moved = f"(rows - {value.detail})"
@@ -163,6 +175,8 @@ class StagePrinter:
 
     def _row_write(self, write: Write) -> str:
         tensor = write.tensor.T if write.how == "side_sum" and write.value.op == "column_sum" else write.tensor
+        if write.how == "store" and (descriptor := self._descriptor(tensor)):
+            return f"{descriptor}.store([top, left], narrow({self.names[write.value]}, {TYPES[tensor.buffer.dtype]}))"
         rows = [(self.rows, tensor.steps[0])]
         if write.how in ROW_REDUCTIONS:
             return self.memory.store(tensor, rows, "column_block", self._along_row(write.how, write.value))
