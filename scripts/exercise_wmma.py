@@ -2,25 +2,40 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import handgrad
+from handgrad.backends import open_backend
+from handgrad.backends.base import Backend
+from handgrad.backends.wmma import WmmaBackend
 from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import draw_case
 from handgrad.checking.schedule import Subject, subjects_named
-from handgrad.precision import PRECISIONS
+from handgrad.program.planner import plan
+from handgrad.program.recorder import record
+from handgrad.step import step_on
 
 
-def exercise(subject: Subject, precision: str) -> None:
-    case = draw_case(subject.net, subject.batch, PRECISIONS[precision])
-    result = handgrad.value_and_grad(subject.net, "wmma", precision)(case.params, case.x, case.y, case.seed)
+def build(subject: Subject, precision: str) -> Backend:
+    backend = open_backend("wmma", subject.net, precision)
+    assert isinstance(backend, WmmaBackend)
+    backend.cubins(
+        plan(record(subject.net, subject.batch, backend.precision), backend.precision, backend.target, False)
+    )
+    return backend
+
+
+def exercise(subject: Subject, backend: Backend) -> None:
+    case = draw_case(subject.net, subject.batch, backend.precision)
+    result = step_on(backend)(case.params, case.x, case.y, case.seed)
     tensor, error = compute_reference(subject.net, case).worst(*result)
-    if not error <= PRECISIONS[precision].bound:
-        raise SystemExit(f"{tensor} of {subject.net} is off by {error:.1e} in {precision}")
+    if not error <= backend.precision.bound:
+        raise SystemExit(f"{tensor} of {subject.net} is off by {error:.1e} in {backend.precision.name}")
 
 
 if __name__ == "__main__":
     unaligned = [subject for subject in subjects_named([]) if subject.size == "awkward"]
     aligned = subjects_named([], given=(600, 1184, 4))  # wide blocks, asynchronous copies and split sums
     jobs = [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned]
-    with ThreadPoolExecutor() as pool:  # most of the time is nvcc's
-        list(pool.map(lambda job: exercise(*job), jobs))
+    with ThreadPoolExecutor() as pool:  # only nvcc runs side by side: racecheck loses track of launches from threads
+        backends = list(pool.map(lambda job: build(*job), jobs))
+    for (subject, _), backend in zip(jobs, backends, strict=True):
+        exercise(subject, backend)
     print(f"{len(jobs)} steps agree with float64")

@@ -69,7 +69,7 @@ assert first[0] == second[0] > 0 and all((first[1][name] == second[1][name]).all
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", ["2", "3", "7", "13", "17", "18"])
+@pytest.mark.parametrize("name", ["2", "3", "7", "11", "13", "17", "18"])
 @pytest.mark.parametrize("runner", runners("triton", device="gpu", precision="bf16"))
 @pytest.mark.parametrize(("batch", "n"), [(32768, 1024), (4096, 4096)])
 def test_a_full_card_gives_the_same_bits_every_time(name, runner, batch, n):

@@ -45,7 +45,20 @@ def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m
                     assert other.offset + other.nbytes <= buffer.offset or buffer.offset + buffer.nbytes <= other.offset
 
 
-@pytest.mark.parametrize("name", ["6", "8", "14"])
-def test_grouped_variants_read_x_once_in_triton(name):
-    stages = stages_of(build(name, 1024, 32), 65536, TRITON)
+@pytest.mark.parametrize("name", ["6", "8", "14", "18"])
+@pytest.mark.parametrize(("batch", "n"), [(65536, 1024), (8192, 8192), (777, 3200)])
+def test_thin_variants_read_x_once_in_triton(name, batch, n):
+    stages = stages_of(build(name, n, 32), batch, TRITON)
     assert sum(tensor.buffer.home == "x" for stage in stages for tensor in stage.tensors()) == 1
+
+
+@pytest.mark.parametrize("name", ["10", "12", "17"])
+def test_dz_is_summed_where_it_is_made(name):
+    stages = stages_of(build(name, 8192), 8192, TRITON)
+    assert sum(stage.kind == "rowwise" and stage.shape == (8192, 512) for stage in stages) == 1
+
+
+def test_many_parts_are_added_up_once():
+    """Adding them up in every tile of a wide stage takes Triton half a minute to compile."""
+    for stage in stages_of(build("7", 32768), 8192, TRITON):
+        assert min(stage.shape) == 1 or all(tensor.parts <= 16 for tensor in stage.reads())

@@ -32,13 +32,14 @@ def test_ours_and_every_peer_are_checked_and_timed(device, tmp_path):
 
 
 def timed(backend, milliseconds):
-    job = ("7", 64, None, 24, backend, "gpu", "bf16", 1, {}, {}, "0")
+    job = ("7", 64, None, 24, backend, "cpu", "fp32", 1, {}, {}, "0")
     return SuiteRecord(*job, status="ok", step_ms=[milliseconds] * 10, shape="small")
 
 
 def test_the_ratio_is_to_the_fastest_peer_and_needs_them_all():
-    records = [timed("triton", 2), timed("jax", 1), timed("torch", 9), timed("jax-autodiff", 5)]
+    records = [timed("cpp", 2), timed("jax", 1), timed("torch", 9), timed("torch-compile", 5), timed("jax-autodiff", 6)]
     assert [match.speed_up for (match,) in summary.matches(records).values()] == [2.5, 5]
+    assert summary.matches(records[:-1]) == {}
     records[-1] = dataclasses.replace(records[-1], status="failed")
     assert summary.matches(records) == {}
 

@@ -71,6 +71,13 @@ def test_triton_tiles_fit_a_small_shared_memory(name, precision, shared_bytes):
         assert 0 < binary.shared_bytes <= shared_bytes
 
 
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("name", ["3", "7", "13", "17", "18"])
+def test_work_on_tiles_fits_every_card(name, capability):
+    for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("product", "thin")):
+        assert binary.shared_bytes <= CARDS[capability].shared_bytes
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_network_compiles_in_triton(name):
     limits = list(CARDS.values())[NAMES.index(name) % len(CARDS)]

@@ -116,7 +116,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
 
 @triton.jit
 def finished(sums: tl.tensor) -> tl.tensor:
-    """`sums`, once the product that makes them has finished.
+    """`sums`, once the product that makes them, and all before it, have finished.
 
     On Hopper a product runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
     that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.

@@ -37,13 +37,16 @@ class Tiles:
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles
     descriptors: bool = False  # whether a product loads its tiles through the copy engine
-    ending_descriptors: bool = False
-    most_blocks: int = 2**31  # a product with more jobs than this gives each block several
     pieces: int = 1  # that a thin product cuts each warp's stretch of a row into
 
     @property
     def steps(self) -> int:
         return self.block_depth // self.depth
+
+    @property
+    def is_small(self) -> bool:
+        """A product gets tiles this low only when it is so small that launching and waiting cost more than its work."""
+        return self.rows < 64
 
     @property
     def sums_late(self) -> bool:
@@ -63,12 +66,8 @@ class Tiles:
         return _ceil_div(self.whole[2], self.block_depth)
 
     @property
-    def jobs(self) -> int:
-        return self.row_blocks * self.column_blocks * self.depth_blocks
-
-    @property
     def blocks(self) -> int:
-        return min(self.jobs, self.most_blocks)
+        return self.row_blocks * self.column_blocks * self.depth_blocks
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -111,13 +110,19 @@ def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
 
 
 def thin_product_tiles(rows: int, columns: int, depth: int, limits: Limits) -> Tiles | None:
-    """For 16-bit operands. None if the weight gradient does not fit in registers, or two tiles in shared memory."""
+    """For 16-bit operands. None if the weight gradient does not fit in registers, or two tiles in shared memory.
+
+    Each block stores a whole gradient, which for a small batch costs more than reading x again.
+    """
     length = _cover(depth, 64, 2**31)
     pieces = 4 if length > 2048 else 1
     height, width = _LEAST_DOT // pieces, _cover(columns, _LEAST_DOT // pieces, 2**31)
     warps = 4 if length * width <= 16_384 and length <= 1024 else 8
+    fills_card = rows >= 32 * limits.multiprocessors
+    if warps == 4 and fills_card and length == 1024 and limits.shared_bytes > 200_000:
+        height, warps = 32, 8  # half as many blocks, and so half as many parts to add up
     stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * height * length))
-    if length * width > 32_768 or width > 32 or stages < 2:
+    if length * width > 32_768 or width > (32 if fills_card else 16) or stages < 2:
         return None
     block_rows = _share(rows, 8 // warps * limits.multiprocessors, height)
     stages = min(stages, block_rows // height)
@@ -138,7 +143,7 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
     widest = 64 if precision == "fp32" else 256 if operand_bytes == 2 and limits.shared_bytes > 200_000 else 128
     width = _cover(columns, _LEAST_DOT, max(32, widest // _cover(count, 1, 8)))
     height = _cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
-    step, split, warps, stages = 128 // operand_bytes, 1, 8, 4
+    step, split, warps, stages = 128 // operand_bytes, 1, 0, 4
 
     def tile_count(width: int) -> int:
         return _ceil_div(rows, height) * _ceil_div(columns, width)
@@ -147,14 +152,14 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
         return count * (height + width) * step * operand_bytes
 
     if 2 * tile_count(width) > cores:
-        # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run a tenth slower.
-        if width == 256 and 0.55 * _ceil_div(tile_count(128), cores) < _ceil_div(tile_count(256), cores):
+        # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run up to 40% slower.
+        if width == 256 and 0.7 * _ceil_div(tile_count(128), cores) < _ceil_div(tile_count(256), cores):
             width = 128
         # Where the ending takes as long as the loop, several blocks share a multiprocessor and cover for each other.
         if count == 1 and depth <= 512:
-            width, warps, stages = min(width, 64 if depth <= 64 else 128), 4, 3
+            height, width, warps, stages = min(height, 64 if depth <= 64 else 128), min(width, 128), 4, 3
         elif count == 1 and 64 < columns <= 128 and tile_count(width) > cores:
-            height, stages = 64, 3
+            height, warps = 64, 8
     elif depth >= 2048:  # too few tiles to fill the card, and long sums: blocks share them, each leaving a part
         if count * width < 256:
             height, step = min(height, 64), 2 * step
@@ -175,7 +180,7 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
         step,
         height,
         block_depth,
-        warps=warps if count * height * width >= 128 * 128 else 4,
+        warps=warps or (8 if count * height * width >= 128 * 128 else 4),
         stages=max(1, min(stages, block_depth // step, room // stage_bytes())),
         descriptors=limits.has_copy_engine and operand_bytes == 2,
     )

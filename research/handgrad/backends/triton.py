@@ -55,8 +55,7 @@ class TritonTarget(Target[Tiles]):
         return self.precision in ("fp16", "bf16")
 
     def computes_on_tiles(self, tiling: Tiles, formula: Value) -> bool:
-        repeats_little = tiling.column_blocks == 1 or tiling.rows < 64  # tiles that small mean that launches cost most
-        return self._in_16_bits and (repeats_little or formula.op == "input")
+        return self._in_16_bits and (tiling.column_blocks == 1 or tiling.is_small or formula.op == "input")
 
     def repacks(self, shape: Shape, depth: int) -> bool:
         return self._in_16_bits and math.prod(shape) * depth >= 2**24

@@ -15,6 +15,7 @@ from handgrad_native import nvcc
 from handgrad_native.driver import Graph, Launch
 from handgrad_native.tiling import Grid, cuda_grid
 
+_HEADER = "cuda/rowwise.cuh"
 _LEAST_CAPABILITY = {"fp16": 70, "bf16": 80}
 
 
@@ -54,8 +55,12 @@ class WmmaBackend(CompiledBackend[Grid]):
     def _cubin(self, source: str) -> bytes:
         return nvcc.build_cubin(source, self.precision.operand, self.capability, self.features).read_bytes()
 
-    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
-        source, phases = print_plan(plan, "cuda/rowwise.cuh")
+    def cubins(self, plan: Plan[Grid]) -> tuple[bytes, bytes]:
+        """The kernels that every network shares, and this plan's row-wise stages."""
         with ThreadPoolExecutor() as pool:
-            core, printed = pool.map(self._cubin, (nvcc.CORE, source))
+            core, printed = pool.map(self._cubin, (nvcc.CORE, print_plan(plan, _HEADER)[0]))
+        return core, printed
+
+    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
+        (core, printed), phases = self.cubins(plan), print_plan(plan, _HEADER)[1]
         return {phase: Graph([launch(call, core, printed) for call in calls]) for phase, calls in phases.items()}

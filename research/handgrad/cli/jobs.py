@@ -70,12 +70,21 @@ def suite_contenders(names: str | None, device: str | None, precision: str | Non
 def run_suite(
     subjects: Sequence[Subject], entrants: Sequence[Contender], timeout: float, out: Path | None
 ) -> list[SuiteRecord]:
-    with progress("Checking, then timing", 2 * len(subjects) * len(entrants)) as advance:
-        records = suite.run_suite(subjects, entrants, timeout, advance)
-    if out:
-        from handgrad.suite.plot import speed_ups
-
-        figures = {"speed-ups.png": speed_ups(records)} if matches(records) else {}
-        if earlier := write_files({"suite.jsonl": as_lines(records).encode(), **figures}, out):
-            note(f"The files that were there have moved to {earlier}")
+    """What has been timed is saved even if the run is interrupted."""
+    records: list[SuiteRecord] = []
+    try:
+        with progress("Checking, then timing", 2 * len(subjects) * len(entrants)) as advance:
+            for record in suite.run_suite(subjects, entrants, timeout, advance):
+                records.append(record)
+    finally:
+        if out and records:
+            _save_suite(records, out)
     return records
+
+
+def _save_suite(records: Sequence[SuiteRecord], out: Path) -> None:
+    from handgrad.suite.plot import speed_ups
+
+    figures = {"speed-ups.png": speed_ups(records)} if matches(records) else {}
+    if earlier := write_files({"suite.jsonl": as_lines(records).encode(), **figures}, out):
+        note(f"The files that were there have moved to {earlier}")

@@ -233,7 +233,10 @@ class _Planner(Generic[TilingT]):
         return self.stages[-1]
 
     def _level(self, value: Value) -> int:
-        if value in self.levels and not (self.parts.get(value, 1) > 1 and self.store.copies(value)):
+        added_up = self.parts.get(value, 1) > 1 and any(
+            c.tensor.buffer.dtype == "fp32" for c in self.store.copies(value)
+        )
+        if value in self.levels and not added_up:
             return self.levels[value]
         if value.op in MOVES:
             return self._in_memory(value.args[0], "fp32" if self._parts(value.args[0]) > _FEW_PARTS else None).level

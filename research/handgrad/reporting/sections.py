@@ -99,9 +99,9 @@ def _timings(findings: Findings) -> Section | None:
     method = (
         "Forward ends with the loss. Backward turns what forward saved into every gradient. The step is both, and may "
         "be fused into less than their sum; each is timed itself. Inputs start on the device. A sample is the mean of "
-        "“calls” calls on the same inputs, waited for, and the spread is the samples' standard deviation over their "
-        "mean. Each back end ran alone, in its own process. The first call includes compiling, or loading what an "
-        "earlier run compiled."
+        "“calls” calls on one batch (on a GPU, on two copies of it in turn), waited for, and the spread is the "
+        "samples' standard deviation over their mean. Each back end ran alone, in its own process. The first call "
+        "includes compiling, or loading what an earlier run compiled."
     )
     if replayed:
         method += f" On the GPU, these were timed as replays of a CUDA graph: {', '.join(replayed)}."

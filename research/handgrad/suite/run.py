@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +71,7 @@ def run_suite(
     contenders: Sequence[Contender],
     timeout: float,
     advance: Callable[[str], object] = lambda _: None,
-) -> list[SuiteRecord]:
+) -> Iterator[SuiteRecord]:
     """One record for each contender in each case. `advance` is called twice for each, and `timeout` is for a call."""
     for subject in subjects:
         require_room_for_reference(subject.net, subject.batch)
@@ -110,7 +110,6 @@ def run_suite(
 
         measure = functools.partial(Worker.call, timeout=timeout)
         ceilings = lanes["torch"].submit(0, measure, measure_ceilings, device, precision).result()
-        records = []
         for index, contender in entries:
             subject, fields = subjects[index], checks[index, contender].result()
             if fields["status"] == "ok":
@@ -118,5 +117,4 @@ def run_suite(
             advance(f"{subject.net}, {contender.runner.backend}: timing {fields['status']}")
             floor_ms = ceilings.floor_ms(subject.net, subject.batch, precision)
             fields |= shared_fields(subject.net, subject.batch) | vars(contender.runner)
-            records.append(SuiteRecord(**fields, shape=subject.size, floor_ms=floor_ms, ceilings=vars(ceilings)))
-        return records
+            yield SuiteRecord(**fields, shape=subject.size, floor_ms=floor_ms, ceilings=vars(ceilings))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS
 from handgrad.document import Paragraph, Part, Table
+from handgrad.suite.entries import contenders
 from handgrad.suite.run import SuiteRecord
 from handgrad.timing.summary import figure
 
@@ -34,7 +35,8 @@ def matches(records: Sequence[SuiteRecord]) -> dict[tuple[str, str], list[Match]
     for ours in (record for record in records if BACKENDS[record.backend].by_hand):
         case = [record for record in records if (record.network, record.shape) == (ours.network, ours.shape)]
         peers = [record for record in case if not BACKENDS[record.backend].by_hand]
-        if all(record.status == "ok" for record in (ours, *peers)):
+        whole = len(peers) == len(contenders([], ours.device, ours.precision))
+        if whole and all(record.status == "ok" for record in (ours, *peers)):
             found.setdefault((ours.backend, ours.shape), []).append(Match(ours, peers))
     return found
 

@@ -61,7 +61,8 @@ def time_step(subject: Subject, contender: Contender, workload_path: Path) -> di
     case, backend = load_workload(workload_path).timed, _backend(subject, contender)
     with out_of_memory_as_error(subject.net, subject.batch):
         fields = time_phases(backend, case, ("step",))
-        if backend.device == "gpu" and not contender.graph:
+        compiled = isinstance(backend, CompiledBackend) or contender.runner.backend == "torch-compile"
+        if backend.device == "gpu" and compiled and not contender.graph:
             fields["workspace_bytes"] = _workspace_bytes(backend, case)
         if isinstance(backend, CompiledBackend) and backend.device == "gpu":
             fields["call_ms"] = _call_samples(backend, case)

@@ -43,7 +43,8 @@ def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
     if net.relu_biases:
         timed = Case(checked.params, *net.sample(batch))
     reference, operand = compute_reference(net, checked, "jax-autodiff"), DTYPES[PRECISIONS[precision].operand]
-    narrow = {id(case): replace(case, x=case.x.astype(operand, copy=False)) for case in (checked, timed)}
+    params = {name: values.astype(operand, copy=False) for name, values in checked.params.items()}
+    narrow = {id(case): replace(case, params=params, x=case.x.astype(operand, copy=False)) for case in (checked, timed)}
     workload = Workload(narrow[id(checked)], reference, narrow[id(timed)], autodiff_flops(net, batch))
     with path.open("wb") as file:
         pickle.dump(workload, file, pickle.HIGHEST_PROTOCOL)

@@ -25,7 +25,7 @@ class _Span:
 class LoopPrinter:
     def __init__(self, stage: Stage[Tiles], memory: Addresses, operand: str, widen: str) -> None:
         self._memory, self._operand, self._widen, tiles = memory, operand, widen, stage.tiling
-        self._descriptors = tiles.descriptors
+        self._tiles = tiles
         self._rows = _Span.over("top", stage.shape[0], tiles.rows, tiles.rows)
         self._columns = _Span.over("left", stage.shape[1], tiles.columns, tiles.columns)
         self._depth = _Span.over("first", stage.depth, tiles.depth, tiles.block_depth)
@@ -44,7 +44,7 @@ class LoopPrinter:
     def side_term(self, total: Value, formula: Formula) -> dict[str, object]:
         """The plain sum of an operand is left to the tensor cores, as its product with ones."""
         transposed = total.op == "column_sum"
-        if tensor := formula.loads.get(formula.value):
+        if (tensor := formula.loads.get(formula.value)) and not self._tiles.is_small:
             return {"term": self.left(tensor.T if transposed else tensor), "is_operand": True}
         return {"term": self._inside(formula, transposed), "is_operand": False}
 
@@ -94,7 +94,7 @@ class LoopPrinter:
             start = f"{width - columns.tile} - {columns.start}"
             mirrored = replace(columns, start=start, bound=columns.bound and ">= 0")
             return self._let(f"tl.flip({self._tile(window, rows, mirrored)}, 1)", "tile")
-        if window and self._descriptors:
+        if window and self._tiles.descriptors:
             descriptor = self._memory.descriptor(window, (rows.tile, columns.tile))
             return self._let(f"{descriptor}.load([{rows.start}, {columns.start}])", "tile")
         terms = list(zip((self._axis(rows, 0), self._axis(columns, 1)), tensor.steps, strict=True))

@@ -138,13 +138,14 @@ class StagePrinter:
     def _descriptor(self, tensor: Tensor) -> str | None:
         """For a whole tile of 16-bit values in a product's ending, which the copy engine moves beside other work."""
         stage, tiles = self.stage, self.stage.tiling
-        fits = tensor.shape == stage.shape and tensor.buffer.dtype != "fp32" and tensor.window == tensor
-        return (
-            self.memory.descriptor(tensor, (tiles.rows, tiles.columns)) if fits and tiles.ending_descriptors else None
-        )
+        whole = tensor.shape == stage.shape and tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor
+        if whole and tensor.buffer.dtype != "fp32" and tiles.descriptors and not tiles.is_small:
+            return self.memory.descriptor(tensor, (tiles.rows, tiles.columns))
+        return None
 
     def _load_value(self, value: Value, tensor: Tensor) -> str:
-        if value.op not in MOVES and (descriptor := self._descriptor(tensor)):
+        fits_registers = self.stage.tiling.columns <= 128  # beside the sums, since such a tile arrives all at once
+        if value.op not in MOVES and fits_registers and (descriptor := self._descriptor(tensor)):
             return f"{descriptor}.load([top, left]).to(tl.float32)"
         rows, height = self.rows, tensor.shape[0]
         if value.op == "shift":
