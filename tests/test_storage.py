@@ -8,12 +8,15 @@ import pytest
 import handgrad
 from handgrad.checking.run import CheckRecord
 from handgrad.storage import as_json, read_records
+from handgrad.suite.run import SuiteRecord
 from handgrad.timing.record import TimingRecord
 
 SAMPLES = Path(__file__).parent / "samples"
 
 
-@pytest.mark.parametrize(("name", "kind"), [("results.jsonl", TimingRecord), ("checks.jsonl", CheckRecord)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("results.jsonl", TimingRecord), ("checks.jsonl", CheckRecord), ("suite.jsonl", SuiteRecord)]
+)
 def test_format_1_opens_whole(name, kind):
     stored = [json.loads(line) for line in (SAMPLES / "format-1" / name).read_text().splitlines()]
     assert stored
