@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import handgrad
+from handgrad.backends.cpp import source_of
 from handgrad_native import cache, cpu
 from support import python
 
+EXPORTED = 'extern "C" __attribute__((visibility("default")))'
 STEP = """
 import handgrad
 net = handgrad.network(8, n=64)
@@ -27,14 +30,14 @@ def test_concurrent_first_uses_build_once(folder):
         runs = list(pool.map(lambda _: python("-c", STEP), range(4)))
     assert [run.stderr for run in runs] == [""] * 4
     assert len({float(run.stdout) for run in runs}) == 1
-    assert len(list(folder.glob("*.so"))) == 2  # the shared kernels, and this network's stages
+    assert len(list(folder.glob("*.so"))) == 1
 
 
 def test_a_changed_header_is_noticed(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SOURCES", tmp_path / "src")
     cache.SOURCES.mkdir()
     for answer in (1, 2):
-        (cache.SOURCES / "answer.hpp").write_text(f'extern "C" int answer() {{ return {answer}; }}')
+        (cache.SOURCES / "answer.hpp").write_text(f"{EXPORTED} int answer() {{ return {answer}; }}")
         assert cpu.load('#include "answer.hpp"').answer() == answer
 
 
@@ -51,7 +54,7 @@ def test_a_cache_that_cannot_be_written_is_replaced(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("readelf"), reason="reads an ELF file")
 def test_the_cpp_kernels_link_to_no_library():
-    library = cpu.core()
+    library = cpu.load(source_of(handgrad.network(8)))
     lines = subprocess.run(["readelf", "-d", library._name], capture_output=True, text=True).stdout.splitlines()
     needed = {line.partition("[")[2].partition(".so")[0] for line in lines if "NEEDED" in line}
     assert needed and {name for name in needed if not name.startswith("ld-")} <= {

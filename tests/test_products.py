@@ -1,4 +1,4 @@
-"""The matrix kernels alone, on operands cut from NaN-filled buffers and with guards around the output."""
+"""The GPU matrix kernels alone, on operands cut from NaN-filled buffers and with guards around the output."""
 
 import numpy as np
 import pytest
@@ -9,11 +9,11 @@ from handgrad.backends import open_backend
 from handgrad.checking.schedule import Runner
 from handgrad.program.plan import Buffer, Plan, Stage, Tensor, Write
 from handgrad.program.recorder import Recorder
-from support import COMPILED, as_param, runners
+from support import as_param, runners
 
 GUARD = -12345.0
 LAYOUTS = [(False, False), (True, False), (False, True)]
-every_kernel = pytest.mark.parametrize("runner", runners(*COMPILED))
+every_kernel = pytest.mark.parametrize("runner", runners("triton", "wmma"))
 
 
 def embed(name, matrix, transposed, dtype, offset, padding):
@@ -79,7 +79,7 @@ def test_sizes_under_a_tile(runner, layout):
         assert_exact(opened(runner), *sizes, layout)
 
 
-@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", device="gpu"))
+@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu"))
 @pytest.mark.parametrize("depth", [500, 504, 129])
 def test_rows_that_are_not_aligned(runner, depth):
     for layout, offset in [((False, False), 0), ((False, True), 1), ((True, False), 1)]:

@@ -1,19 +1,27 @@
-"""Builds the C++ kernels for this CPU, and runs a list of them with no Python in between."""
+"""Builds a printed network for this CPU, and runs it."""
 
 import ctypes
 import functools
 import os
 import shlex
 import shutil
+import weakref
 from collections.abc import Sequence
-
-import numpy as np
 
 from handgrad_native.cache import BuildError, build, run_tool
 from handgrad_native.script import Script
 from handgrad_native.words import Arguments, Word
 
-_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pthread"]
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fPIC",
+    "-shared",
+    "-pthread",
+    "-fvisibility=hidden",
+]
 _REMEDY = "install g++ or clang++ (on Debian and Ubuntu: apt install g++), or set CXX to a C++17 compiler"
 
 
@@ -40,39 +48,49 @@ def load(source: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(build(*find_compiler(), source, (".cpp", ".so"))))
 
 
-@functools.cache
-def core() -> ctypes.CDLL:
-    """The kernels that every network shares, and the thread pool."""
-    library = load('#include "cpu/core.cpp"\n')
-    library.start_pool.argtypes, library.start_pool.restype = [ctypes.c_int], ctypes.c_void_p
-    library.run_calls.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-    return library
+# Models share their threads. A fork inherits none, and a thread keeps the affinity that it started with.
+_pools: dict[tuple[int, int, frozenset[int]], int] = {}
 
 
-@functools.cache
-def _pool(threads: int, process: int) -> int:
-    """One pool a process, since a fork does not inherit threads."""
-    return core().start_pool(threads)
+class Model:
+    """A printed network, with the memory that it works in. src/cpu/entry.hpp is the other side."""
+
+    def __init__(self, source: str, threads: int) -> None:
+        self.library = library = load(source)
+        library.start_pool.argtypes, library.start_pool.restype = [ctypes.c_int], ctypes.c_void_p
+        library.open_session.argtypes, library.open_session.restype = [ctypes.c_void_p], ctypes.c_void_p
+        library.close_session.argtypes = [ctypes.c_void_p]
+        library.run.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+        self._threads, self._process, self._session = threads, 0, 0
+
+    def session(self) -> int:
+        if self._process != (process := os.getpid()):
+            kind = (
+                process,
+                self._threads,
+                frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()),
+            )
+            if kind not in _pools:
+                _pools[kind] = self.library.start_pool(self._threads)
+            self._session, self._process = self.library.open_session(_pools[kind]), process
+            weakref.finalize(self, self.library.close_session, self._session).atexit = False
+        return self._session
 
 
 class Program:
-    """Kernels in order, each with the words of its argument struct."""
+    """One phase of a model at one size, as the words of a `Call`."""
 
-    def __init__(self, calls: Sequence[tuple[ctypes.CDLL, str, Sequence[Word]]], threads: int) -> None:
-        self._threads = threads
-        self._arguments = [Arguments(words) for _, _, words in calls]
-        kernels = [ctypes.cast(library[name], ctypes.c_void_p).value for library, name, _ in calls]
-        self._table = np.array([kernels, [arguments.address for arguments in self._arguments]], np.uintp).T.copy()
-        self._table_address = self._table.ctypes.data
+    def __init__(self, model: Model, words: Sequence[Word]) -> None:
+        self._model, self._arguments = model, Arguments(words)
 
     def bind(self, values: Sequence[int]) -> None:
-        for arguments in self._arguments:
-            arguments.fill(values)
+        self._arguments.fill(values)
 
     def run(self, stream: int = 0) -> None:
         """Takes a stream as a CUDA graph does, and has no use for it."""
-        core().run_calls(_pool(self._threads, os.getpid()), self._table_address, len(self._table))
+        if self._model.library.run(self._model.session(), self._arguments.address):
+            raise MemoryError("no memory is left for the step's intermediate values")
 
     def script(self) -> Script:
-        arguments = [_pool(self._threads, os.getpid()), self._table_address, len(self._table)]
-        return Script(self._arguments, [(core().run_calls, arguments)], on_card=False, owner=self)
+        call = self._model.library.run, [self._model.session(), self._arguments.address]
+        return Script([self._arguments], [call], on_card=False, owner=self)

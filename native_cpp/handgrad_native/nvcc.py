@@ -6,7 +6,7 @@ from pathlib import Path
 from handgrad_native.cache import BuildError, build, run_tool
 from handgrad_native.toolkit import locate_nvcc
 
-CORE = '#include "cuda/groups.cu"\n#include "cuda/products.cu"\n'  # the kernels that every network shares
+CORE = '#include "cuda/core.cu"\n'
 _OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16"}
 
 

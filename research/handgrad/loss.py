@@ -23,7 +23,11 @@ _Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, keys
 
 
 def loss_fn(
-    net: Network, backend: str = "jax", precision: str | None = None, device: str | None = None
+    net: Network,
+    backend: str = "jax",
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
 ) -> Callable[..., Any]:
     """Returns `loss(params, x, y, seed=0)`, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
 
@@ -34,7 +38,7 @@ def loss_fn(
     if not backend_named(backend).by_hand or backend == "numpy":
         usable = ", ".join(name for name, info in BACKENDS.items() if info.by_hand and name != "numpy")
         raise HandgradError(f"loss_fn cannot run {backend} inside JAX; choose from {usable}")
-    engine = open_backend(backend, net, precision, device)
+    engine = open_backend(backend, net, precision, device, threads)
     if BACKENDS[backend].interpreted_on_cpu and engine.device == "cpu":
         raise HandgradError(f"{backend} on the CPU is an interpreter, which cannot run inside JAX; use jax or cpp")
     differentiable = jax.jit(_with_our_gradient(engine))

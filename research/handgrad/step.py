@@ -14,16 +14,21 @@ from handgrad.networks.base import Network
 
 
 def value_and_grad(
-    net: Network, backend: str = "jax", precision: str | None = None, device: str | None = None
+    net: Network,
+    backend: str = "jax",
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
 ) -> Callable[..., tuple[Any, dict[str, Any]]]:
     """Returns `step(params, x, y, seed=0)`, which gives the loss and a dict of gradients.
 
     `step` takes NumPy, JAX or torch arrays of any float type and layout, and never changes them. Its results are
     new arrays of the kind that `x` is, on the device of `x`, in float32 (float64 in fp64). `seed` picks the dropout
     masks. `precision` defaults to fp32 (fp16 for `wmma`), and `device` to "gpu" if the back end can use one.
+    `threads` is for `cpp`, which otherwise uses every core that the process may run on.
     """
     check_network(net)
-    return step_on(open_backend(backend, net, precision, device))
+    return step_on(open_backend(backend, net, precision, device, threads))
 
 
 def step_on(engine: Backend) -> Callable[..., tuple[Any, dict[str, Any]]]:

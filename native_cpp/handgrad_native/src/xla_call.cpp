@@ -54,7 +54,8 @@ static ffi::Error run(void* stream, bool on_card, Word name, ffi::RemainingArgs 
         *patch->word = (patch->index < values.size() ? values[patch->index] : values.back()) + patch->offset;
     for (const Call* call = script.calls; call < script.calls + script.call_count; ++call)
         if (const int status = call->function(call->arguments[0], call->arguments[1], call->arguments[2]))
-            return ffi::Error::Internal("handgrad's launch failed with CUDA error " + std::to_string(status));
+            return ffi::Error::Internal(on_card ? "handgrad's launch failed with CUDA error " + std::to_string(status)
+                                                : "handgrad's step ran out of memory");
     return ffi::Error::Success();
 }
 
@@ -66,6 +67,7 @@ static ffi::Error on_card(void* stream, Word name, ffi::RemainingArgs operands, 
     return run(stream, true, name, operands, results);
 }
 
+#pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host,
                               ffi::Ffi::Bind().Attr<Word>("script").RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
@@ -76,3 +78,4 @@ extern "C" void add_script(Word name, const Script* script) {
     const std::lock_guard guard(scripts_lock);
     scripts[name] = *script;
 }
+#pragma GCC visibility pop

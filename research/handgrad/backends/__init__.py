@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from handgrad.backends.base import Backend
-from handgrad.errors import BackendUnavailableError, HandgradError, one_of
+from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
 from handgrad.hardware.card import find_card, require_card
 from handgrad.networks.base import Network
 from handgrad.precision import PRECISIONS, precision_named
@@ -64,8 +64,13 @@ def check_support(info: BackendInfo, precision: str | None, device: str | None) 
         raise HandgradError(f"{info.name} does not run on the {device.upper()}, only on the {info.devices[0].upper()}")
 
 
-def open_backend(name: str, net: Network, precision: str | None = None, device: str | None = None) -> Backend:
+def open_backend(
+    name: str, net: Network, precision: str | None = None, device: str | None = None, threads: int | None = None
+) -> Backend:
     info = backend_named(name)
+    if threads is not None and name != "cpp":
+        raise HandgradError(f"only cpp takes threads; {name} uses those of its library, which follow the CPU affinity")
+    options = {} if threads is None else {"threads": whole_number("threads", threads, most=1024)}
     device = None if device is None else device_named(device)
     check_support(info, precision, device)
     if device is None and (len(info.devices) == 1 or info.interpreted_on_cpu):
@@ -78,7 +83,7 @@ def open_backend(name: str, net: Network, precision: str | None = None, device: 
         module, _, class_name = info.home.partition(":")
         backend: type[Backend] = getattr(import_module(f"handgrad.backends.{module}"), class_name)
         device = device or ("gpu" if find_card() and backend.can_use_gpu() else "cpu")
-        return backend(net, precision_named(precision or info.precisions[0]), device)
+        return backend(net, precision_named(precision or info.precisions[0]), device, **options)
     except ImportError as error:
         package = (error.name or "it").partition(".")[0]
         raise BackendUnavailableError(f"{name} cannot run: {error}; install {package} with pip") from error

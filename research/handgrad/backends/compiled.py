@@ -54,14 +54,16 @@ class CompiledBackend(Backend, Generic[TilingT]):
         self._shapes, self.replays_graphs = net.shapes, device == "gpu"
         self._built = functools.lru_cache(32)(self._build)
         self.lock = threading.Lock()  # a program holds one call's pointers at a time
-        self._host_arena = HOST.empty(0)
 
     @abstractmethod
     def programs(self, plan: Plan[TilingT]) -> dict[str, Program]:
         """One for each phase of the plan."""
 
+    def plan(self, batch: int, split: bool) -> Plan[TilingT]:
+        return plan(record(self.net, batch, self.precision), self.precision, self.target, split)
+
     def _build(self, batch: int, split: bool) -> _Built:
-        planned = plan(record(self.net, batch, self.precision), self.precision, self.target, split)
+        planned = self.plan(batch, split)
         with compiler_needed():
             return _Built(planned, self.programs(planned))
 
@@ -72,7 +74,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def script(self, batch: int, phase: str) -> tuple[Plan[Any], Script]:
         """A program of its own for "step" or "forward", which takes its dropout keys from memory."""
-        planned = plan(record(self.net, batch, self.precision), self.precision, self.target, split=phase != "step")
+        planned = self.plan(batch, split=phase != "step")
         planned = replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True)
         with compiler_needed():
             return planned, self.programs(planned)[phase].script()
@@ -91,14 +93,6 @@ class CompiledBackend(Backend, Generic[TilingT]):
         held = (arena, results, inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values())
         return [self.reference(memory, array) for array in held] + dropout.site_words(seed, self.net.dropout_sites)
 
-    def _arena(self, memory: Memory, floats: int) -> Any:
-        """The card's allocators cache their blocks. The host's does not, so each call would fault them in again."""
-        if memory is not HOST:
-            return memory.empty(floats)
-        if len(self._host_arena) < floats:
-            self._host_arena = memory.empty(floats)
-        return self._host_arena
-
     def read(self, planned: Plan[Any], results: Any) -> Result:
         """Cuts the vector of results, in any library, into the loss and the gradients."""
 
@@ -112,7 +106,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
         memory = self.memory(inputs.x)
         with self.lock:
             planned, program = self.step_program(inputs.x.shape[0])
-            arena, results = self._arena(memory, planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
+            arena, results = memory.empty(planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
             program.bind(self._values(memory, arena, results, inputs, seed))
             program.run(memory.stream())
             memory.hand_over()

@@ -1,42 +1,70 @@
-"""`cpp`: C++ with no libraries."""
+"""`cpp`: C++ with no libraries. One build of a network serves all its sizes."""
 
-from dataclasses import dataclass
+import functools
+from typing import Any
 
 from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
-from handgrad.backends.printers.native import print_plan
-from handgrad.hardware.host import cpu_count
+from handgrad.backends.printers import cpp as printer
+from handgrad.backends.printers.expressions import Slots
+from handgrad.hardware.host import cpu_count, require_memory
 from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Plan, StageKind, Target
-from handgrad.program.recorder import Shape
+from handgrad.precision import PRECISIONS, Precision
+from handgrad.program.arena import place_in_order
+from handgrad.program.general import General, record_for_all_sizes
+from handgrad.program.listing import Listing, list_phases
+from handgrad.program.plan import Plan
+from handgrad.program.recorder import record
+from handgrad.program.sizes import evaluate
+from handgrad.program.store import boundary_tensors
 from handgrad_native import cpu
-from handgrad_native.tiling import Grid, cpu_grid
+from handgrad_native.words import Word
+
+_PHASES = ("step", "forward", "backward")  # in the order of cpu/entry.hpp
 
 
-@dataclass(frozen=True)
-class CpuTarget(Target[Grid]):
-    threads: int
-
-    def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> Grid:
-        return cpu_grid(kind, (*shape, depth), self.threads)
+@functools.lru_cache(64)
+def _listed(net: Network) -> tuple[General, dict[str, Listing]]:
+    general = record_for_all_sizes(net, PRECISIONS["fp32"])
+    return general, list_phases(general, _PHASES)
 
 
-class CppBackend(CompiledBackend[Grid]):
-    target: CpuTarget
+def source_of(net: Network) -> str:
+    general, listings = _listed(net)
+    includes = "".join(f'#include "{header}"\n' for header in printer.headers(listings))
+    entry = f'constexpr int kFreeSizes = {len(general.sizes)};\n#include "cpu/entry.hpp"\n'
+    return "\n".join([includes, printer.print_shapes(general), printer.print_model(general, listings), entry])
 
-    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+
+class CppBackend(CompiledBackend[Any]):
+    def __init__(self, net: Network, precision: Precision, device: str, threads: int | None = None) -> None:
         super().__init__(net, precision, device)
-        self.target = CpuTarget(cpu_count())
+        self.threads = threads or cpu_count()
         with compiler_needed():
             cpu.find_compiler()
 
-    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
-        source, phases = print_plan(plan, "cpu/rowwise.hpp")
-        printed = cpu.load(source)
-        return {
-            phase: cpu.Program(
-                [(cpu.core() if call.operands else printed, call.kernel, call.words) for call in calls],
-                self.target.threads,
-            )
-            for phase, calls in phases.items()
-        }
+    @functools.cached_property
+    def _model(self) -> cpu.Model:
+        return cpu.Model(source_of(self.net), self.threads)
+
+    def plan(self, batch: int, split: bool) -> Plan[Any]:
+        """Only the inputs and results: the steps are in the printed model, which also holds its own scratch memory."""
+        general, listings = _listed(self.net)
+        sizes = {"batch": batch, **self.net.free_sizes}
+        shared, row = (sum(evaluate(term, sizes) for term in terms) for terms in listings["step"].floats(general.batch))
+        require_memory(4 * (shared // 2 + batch * (row - self.net.n)), "the step")
+        inputs, results = boundary_tensors(record(self.net, batch, self.precision), self.precision.operand)
+        return Plan(
+            phases={phase: [] for phase in (_PHASES[1:] if split else _PHASES[:1])},
+            inputs={name: tensor.buffer for name, tensor in inputs.items()},
+            results={name: tensor.buffer for name, tensor in results.items()},
+            arena_bytes=0,
+            results_bytes=place_in_order(tensor.buffer for tensor in results.values()),
+        )
+
+    def programs(self, plan: Plan[Any]) -> dict[str, Program]:
+        slots, x = Slots(plan), plan.inputs["x"]
+        words: list[Word] = [x.elements // self.net.n, *self.net.free_sizes.values()]
+        words += map(slots.address, (plan.results["loss"], x, plan.inputs.get("y", x)))
+        words += (slots.address(buffers[name]) for buffers in (plan.inputs, plan.results) for name in self.net.shapes)
+        words += [plan.keys_in_memory, *map(slots.key, range(self.net.dropout_sites)), 0]
+        return {phase: cpu.Program(self._model, [_PHASES.index(phase), *words]) for phase in plan.phases}

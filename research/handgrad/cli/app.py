@@ -25,6 +25,7 @@ Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
 Backends = Annotated[str | None, typer.Option(help="Back ends, separated by commas.  [default: all]")]
 Device = Annotated[str | None, typer.Option(help="cpu or gpu.")]
 Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or bf16.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every back end.  [default: all]")]
 Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 _BATCH, _TIMEOUT = 256, 600
@@ -127,6 +128,7 @@ def bench(
     backends: Backends = None,
     device: Device = None,
     precision: Precision = None,
+    threads: Threads = None,
     timeout: Timeout = _TIMEOUT,
     as_json: Json = False,
 ) -> None:
@@ -140,6 +142,7 @@ def bench(
     from handgrad.timing import summary
     from handgrad.timing.bench import default_runner
 
+    jobs.use_threads(threads)
     network = parse_network(net, n, m)
     chosen, device = jobs.chosen_backends(backends, device, precision)
     runners = [default_runner(info, device, precision) for info in chosen]
@@ -210,6 +213,7 @@ def suite(
     device: Device = None,
     precision: Annotated[str | None, typer.Option(help="[default: bf16; fp32 on a CPU]")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for the records and a figure.")] = None,
+    threads: Threads = None,
     timeout: Timeout = _TIMEOUT,
     as_json: Json = False,
 ) -> None:
@@ -222,6 +226,7 @@ def suite(
     from handgrad.folders import require_writable
     from handgrad.suite import entries, summary
 
+    jobs.use_threads(threads)
     contenders = jobs.suite_contenders(backends, device, precision)
     names = [shape.strip() for shape in shapes.split(",")]
     subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device)

@@ -10,6 +10,7 @@ from handgrad.cli.output import note, progress
 from handgrad.errors import HandgradError
 from handgrad.folders import write_files
 from handgrad.hardware.card import find_card, require_card
+from handgrad.hardware.host import keep_to_cores
 from handgrad.networks.base import Network
 from handgrad.precision import precision_named
 from handgrad.storage import as_lines
@@ -37,6 +38,11 @@ def chosen_backends(
     for info in backends:
         check_support(info, precision, device)
     return backends, device
+
+
+def use_threads(threads: int | None) -> None:
+    if threads is not None:
+        keep_to_cores(threads)
 
 
 def run_check(comparisons: Sequence[Comparison], timeout: float) -> list[CheckRecord]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from handgrad.errors import DoesNotFitError
+from handgrad.errors import DoesNotFitError, HandgradError
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _ALWAYS_FITS = 2**26  # bytes; asking the system would cost more than such a job
@@ -15,6 +15,15 @@ _ALWAYS_FITS = 2**26  # bytes; asking the system would cost more than such a job
 def cpu_count() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_to_cores(count: int) -> None:
+    """Narrows the affinity of this thread and of all that it starts: the one setting that every library follows."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise HandgradError("--threads sets the CPU affinity, which this system does not have")
+    if count > cpu_count():
+        raise HandgradError(f"--threads is {count}, and this process may run on only {cpu_count()} cores")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
 def cpu_name() -> str:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -50,6 +51,19 @@ class Network(ABC):
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:
         """The shapes in which `forward` and `backward` see the parameters: a vector is one row."""
         return {name: (math.prod(shape[:-1]), shape[-1]) for name, shape in self.shapes.items()}
+
+    @property
+    def free_sizes(self) -> dict[str, int]:
+        """The sizes that a printed program takes as arguments. Any other is printed as a number."""
+        return {}
+
+    def resized(self, sizes: Mapping[str, Any]) -> "Network":
+        """The same network with other `free_sizes`, which are not checked and may be symbols."""
+        return self
+
+    def size_conditions(self) -> dict[str, bool]:
+        """What the free sizes must meet, in words that are both Python and C++, and whether these do."""
+        return {f"{name} >= 1": size >= 1 for name, size in self.free_sizes.items()}
 
     @property
     def parameter_count(self) -> int:

@@ -1,3 +1,6 @@
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from handgrad.networks.base import Network, Shapes, layer
@@ -29,6 +32,13 @@ class Perceptron(Network):
     def shapes(self) -> Shapes:
         layers = (layer(k, self.sizes[k - 1], self.sizes[k]) for k in range(1, self.depth + 1))
         return {name: shape for shapes in layers for name, shape in shapes.items()}
+
+    @property
+    def free_sizes(self) -> dict[str, int]:
+        return {f"n{k}": size for k, size in enumerate(self.sizes)}
+
+    def resized(self, sizes: Mapping[str, Any]) -> Network:
+        return Perceptron(tuple(sizes.values()), self.target == "labels")
 
     def predict(self, f: Plain, p: Arrays, x: Array) -> Array:
         for k in range(1, self.depth):

@@ -19,8 +19,8 @@ class Autoencoder(Variant):
     target = "input"
     relu_biases = ("b1",)
 
-    def __init__(self, n: int, m: int, dropout: float) -> None:
-        super().__init__(n, m, dropout)
+    def _set_sizes(self, n: int, m: int) -> None:
+        super()._set_sizes(n, m)
         self.outputs = self.n
 
     @property

@@ -17,8 +17,8 @@ class ManyOutputs(Variant):
     formula = "FC2(σ(FC1 x))"
     narrowing = 8
 
-    def __init__(self, n: int, m: int, dropout: float) -> None:
-        super().__init__(n, m, dropout)
+    def _set_sizes(self, n: int, m: int) -> None:
+        super()._set_sizes(n, m)
         self.outputs = self.n // 32
 
     @classmethod

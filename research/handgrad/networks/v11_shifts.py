@@ -24,6 +24,9 @@ class Shifts(Variant):
     def size_rule(cls) -> str:
         return "m ≤ n"
 
+    def size_conditions(self) -> dict[str, bool]:
+        return super().size_conditions() | {"m <= n": self.m <= self.n}
+
     def _check_sizes(self) -> None:
         if self.m > self.n:
             raise HandgradError(

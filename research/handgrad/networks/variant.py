@@ -1,8 +1,10 @@
 """What the assignment's 18 variants share: the sizes `n` and `m`, and the rules that those must follow."""
 
+import copy
 import math
 import numbers
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from handgrad.errors import HandgradError, whole_number
 from handgrad.networks.base import Network
@@ -14,18 +16,33 @@ class Variant(Network):
     needs_even_n: ClassVar[bool] = False
     uses_m: ClassVar[bool] = False
 
+    m: int
     hidden: int
     dropout: float
 
     def __init__(self, n: int, m: int, dropout: float) -> None:
         self.name = str(self.number)
-        self.n = whole_number("n", n)
-        self.m = whole_number("m", m)
+        self._set_sizes(whole_number("n", n), whole_number("m", m))
         if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
             raise HandgradError(f"dropout must be a number from 0 up to but not including 1, not {dropout!r}")
         self.dropout = float(dropout)
-        self.hidden = self.n // self.narrowing
         self._check_sizes()
+
+    def _set_sizes(self, n: int, m: int) -> None:
+        self.n, self.m, self.hidden = n, m, n // self.narrowing
+
+    @property
+    def free_sizes(self) -> dict[str, int]:
+        return {"n": self.n, "m": self.m} if self.uses_m else {"n": self.n}
+
+    def resized(self, sizes: Mapping[str, Any]) -> Network:
+        other = copy.copy(self)
+        other._set_sizes(sizes["n"], sizes.get("m", self.m))
+        return other
+
+    def size_conditions(self) -> dict[str, bool]:
+        conditions = super().size_conditions() if self.uses_m else {f"n >= {self.least_n()}": self.n >= self.least_n()}
+        return conditions | ({"n % 2 == 0": self.n % 2 == 0} if self.needs_even_n else {})
 
     @classmethod
     def least_n(cls) -> int:
@@ -63,6 +80,9 @@ class GroupedVariant(Variant):
     @property
     def g(self) -> int:
         return self.n // self.m
+
+    def size_conditions(self) -> dict[str, bool]:
+        return super().size_conditions() | {"n % m == 0": self.n % self.m == 0}
 
     def fan_in(self, parameter: str) -> int:
         return self.g if parameter.endswith("1") else self.m

@@ -6,5 +6,8 @@ patterns   finds where one read of x can serve twice
 store      keeps track of what the planner has put in memory
 plan       the stages, and the tensors that they read and write
 arena      gives every intermediate buffer a place in one allocation
+sizes      stands in for sizes that are known only at run time
+general    records a derivation on such sizes, with the names that it gives its values
+listing    turns that into straight-line products and loops, for the C++ back end and for export
 cost       counts the arithmetic and the bytes
 """

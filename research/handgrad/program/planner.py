@@ -19,7 +19,7 @@ from handgrad.precision import Precision
 from handgrad.program import arena, patterns
 from handgrad.program.plan import Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
 from handgrad.program.recorder import ELEMENTWISE, MOVES, ROW_REDUCTIONS, VIEWS, Recording, Shape, Value
-from handgrad.program.store import Copy, Store, dense, pieces, viewed
+from handgrad.program.store import Copy, Store, boundary_tensors, pieces, viewed
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
@@ -41,15 +41,8 @@ class _Planner(Generic[TilingT]):
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
         self.parts: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
-        self.inputs = {
-            name: dense(name, name, "fp32" if name == "y" else self.operand, value.shape)
-            for name, value in recording.inputs.items()
-        }
+        self.inputs, self.results = boundary_tensors(recording, self.operand)
         self.outputs = {"loss": recording.loss, **recording.grads}
-        self.results = {
-            name: dense(name if name == "loss" else f"d{name}", "results", "fp32", value.shape)
-            for name, value in self.outputs.items()
-        }
         for name, value in recording.inputs.items():
             self.store.add(value, self.inputs[name], 0)
 

@@ -18,7 +18,7 @@ Shape = tuple[int, int]
 VIEWS = frozenset({"transpose", "slice"})  # the same memory, under other strides
 MOVES = frozenset({"shift", "roll"})  # the same memory, under a map of rows that strides cannot express
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
-ARITHMETIC = frozenset({"+", "-", "*", "/", "negate", "if_positive", "exp", "log", "abs", "sigmoid", "tanh"})
+ARITHMETIC = frozenset({"+", "-", "*", "/", "negate", "if_positive", "exp", "log", "abs", "sigmoid", "tanh", "relu"})
 ELEMENTWISE = ARITHMETIC | {"number", "column_index", "dropout_keep"}
 
 
@@ -37,9 +37,7 @@ class Value:
         return self.args[0] if self.op == "transpose" else self.recorder.call("transpose", (self,), self.shape[::-1])
 
     def __getitem__(self, index: slice | tuple[slice, slice]) -> Value:
-        slices = index if isinstance(index, tuple) else (index, slice(None))
-        rows, columns = (range(size)[part] for size, part in zip(self.shape, slices, strict=True))
-        return self.recorder.call("slice", (self,), (len(rows), len(columns)), (rows, columns))
+        return self.recorder.cut(self, index if isinstance(index, tuple) else (index, slice(None)))
 
     def __neg__(self) -> Value:
         return self.recorder.elementwise("negate", self)
@@ -78,6 +76,10 @@ class Recorder(Ops):
     def call(self, op: str, args: tuple[Value, ...], shape: Shape, detail: Hashable = None) -> Value:
         key = (op, args, shape, detail, type(detail))  # the type keeps the numbers 1 and 1.0 apart
         return self.calls.setdefault(key, Value(op, args, shape, detail, self))
+
+    def cut(self, a: Value, slices: tuple[slice, slice]) -> Value:
+        rows, columns = (range(size)[part] for size, part in zip(a.shape, slices, strict=True))
+        return self.call("slice", (a,), (len(rows), len(columns)), (rows, columns))
 
     def elementwise(self, op: str, *operands: Matrix) -> Value:
         args = tuple(a if isinstance(a, Value) else self.call("number", (), (1, 1), a) for a in operands)
@@ -147,13 +149,13 @@ class Recording:
     inputs: dict[str, Value]  # x, y (if there is one), then the parameters
     forward: list[Value]
     backward: list[Value]
-    saved: frozenset[Value]
+    saved: dict[Value, str]  # with the key that each was saved under
     loss: Value
     grads: dict[str, Value]
 
 
-def record(net: Network, batch: int, precision: Precision) -> Recording:
-    ops = Recorder()
+def record(net: Network, batch: int, precision: Precision, ops: Recorder | None = None) -> Recording:
+    ops = ops or Recorder()
     targets = {"values": {"y": (batch, net.outputs)}, "labels": {"y": (batch, 1)}, "input": {}}[net.target]
     shapes = {"x": (batch, net.n), **targets, **net.matrix_shapes}
     inputs = {name: ops.call("input", (), shape, name) for name, shape in shapes.items()}
@@ -168,7 +170,7 @@ def record(net: Network, batch: int, precision: Precision) -> Recording:
         inputs,
         calls[:forward_calls],
         calls[forward_calls:],
-        frozenset(saved.values()),
+        {value: name for name, value in saved.items()},
         loss,
         {name: grads[name] for name in params},
     )

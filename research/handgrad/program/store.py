@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from handgrad.program.plan import Buffer, Tensor
-from handgrad.program.recorder import VIEWS, Shape, Value
+from handgrad.program.recorder import VIEWS, Recording, Shape, Value
 
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 
@@ -45,7 +45,17 @@ class Store:
         return Tensor(buffer, shape, (pitch, 1), parts=parts, part_step=rows * pitch, combine=combine)
 
 
-def dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
+def boundary_tensors(recording: Recording, operand: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Where the inputs lie, and where the loss and the gradients go."""
+    inputs = {
+        name: _dense(name, name, "fp32" if name == "y" else operand, value.shape)
+        for name, value in recording.inputs.items()
+    }
+    results = {name: _dense(f"d{name}", "results", "fp32", grad.shape) for name, grad in recording.grads.items()}
+    return inputs, {"loss": _dense("loss", "results", "fp32", (1, 1)), **results}
+
+
+def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
     return Tensor(Buffer(name, home, dtype, shape[0] * shape[1]), shape, (shape[1], 1))
 
 

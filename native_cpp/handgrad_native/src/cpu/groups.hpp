@@ -1,39 +1,91 @@
-// The products of the networks whose input is m groups of g columns. Each reads x once, in order.
+// The products of the networks whose input is m groups of g columns. Their results have whole rows.
 #pragma once
 
-#include "cpu/lanes.hpp"
+#include "cpu/team.hpp"
 
-// z[r, k] = Σ_j x[r, k g + j] w[k, j], over a grid of [B, m] and depth g.
-inline void group_dot_block(const Product<float, float>& p, const Block& block) {
-    const Index g = p.grid.depth;
-    for (Index row = block.rows.first; row < block.rows.end; ++row)
-        for (Index group = block.columns.first; group < block.columns.end; ++group) {
-            Lanes sums{};
-            Index j = 0;
-            for (; j + kLanes <= g; j += kLanes)
-                sums += load_lanes(p.a.at(row, group * g + j), p.a.column_step) *
-                        load_lanes(p.b.at(group, j), p.b.column_step);
-            float sum = sum_of(sums);
-            for (; j < g; ++j)
-                sum += *p.a.at(row, group * g + j) * *p.b.at(group, j);
-            *p.out.at(row, group) = sum;
-        }
+inline Matrix with_whole_rows(Team& team, const Matrix& m) {
+    if (m.has_whole_rows())
+        return m;
+    const Matrix copied = team.scratch.matrix(m.rows, m.columns);
+    copy(m, copied);
+    return copied;
 }
 
-// dw[k, j] = Σ_r x[r, k g + j] dz[r, k], over a grid of [m, g] and depth B. A block holds all of dw.
-inline void group_outer_block(const Product<float, float>& p, const Block& block) {
-    const Index groups = p.grid.rows, g = p.grid.columns;
-    for (Index row = block.depth.first; row < block.depth.end; ++row) {
-        const bool add = row > block.depth.first;
-        for (Index group = 0; group < groups; ++group) {
-            const float dz = *p.b.at(row, group), *x = p.a.at(row, group * g);
-            float* dw = p.out.at(group, 0, block.depth.index);
-            Index j = 0;
-            for (; j + kLanes <= g; j += kLanes)
-                store_lanes(dw + j, dz * load_lanes(x + j * p.a.column_step, p.a.column_step) +
-                                        (add ? load_lanes(dw + j) : Lanes{}));
-            for (; j < g; ++j)
-                dw[j] = dz * x[j * p.a.column_step] + (add ? dw[j] : 0.0f);
-        }
+// z[r, k] = Σ_j x[r, k g + j] w[k, j], where w is [m, g], or [1, g] if the groups share it.
+inline void group_dot(Team& team, Matrix x, Matrix w, const Matrix z) {
+    x = with_whole_rows(team, x), w = with_whole_rows(team, w);
+    const Stretches down(x.rows, team.tasks_for(double(x.rows) * x.columns / 4));
+    team.share(down.count, [&](Team& alone, Index task) {
+        const Index g = w.columns, whole = g / kLanes * kLanes, w_step = w.row_step;
+        // Each of kLanes groups gets a vector of sums, and those are then added up together.
+        const auto multiply = [&](const float* inputs, const float* weights, float* out, Index groups) ALWAYS_INLINE {
+            Lanes sums[kLanes];
+            UNROLL
+            for (int k = 0; k < kLanes; ++k) {
+                sums[k] = Lanes{};
+                if (k >= groups)
+                    continue;
+                if (whole == kLanes)
+                    sums[k] = load_lanes(inputs) * load_lanes(weights);
+                else
+                    for (Index j = 0; j < whole; j += kLanes)
+                        sums[k] += load_lanes(inputs + j) * load_lanes(weights + j);
+                if (whole < g)
+                    sums[k] += load_lanes(inputs + whole, g % kLanes) * load_lanes(weights + whole, g % kLanes);
+                if (k % 8 == 0)
+                    alone.lookahead.advance(8 * g / kLanes);
+                inputs += g, weights += w_step;
+            }
+            store_lanes(out, sums_of<kLanes>(sums), groups);
+        };
+        for (Index row = task * down.length; row < smaller(x.rows, (task + 1) * down.length); ++row)
+            for (Index first = 0; first < z.columns; first += kLanes)
+                multiply(x.at(row, first * g), w.at(first, 0), z.at(row, first), smaller(kLanes, z.columns - first));
+    });
+}
+
+// sums[k, j] (+)= Σ_r x[r, k g + j] dz[r, k] for kRows rows, which share one load and one store of the sums.
+template <int kRows>
+void add_outer_rows(const Matrix x, const Matrix dz, const Matrix sums, bool add, Lookahead& lookahead) {
+    const Index g = sums.columns, whole = g / kLanes * kLanes;
+    for (Index k = 0; k < sums.rows; ++k) {
+        lookahead.advance(kRows * g / kLanes);
+        Lanes factors[kRows];
+        UNROLL
+        for (int r = 0; r < kRows; ++r)
+            factors[r] = splat(*dz.at(r, k));
+        const auto step = [&](Index j, Index count) ALWAYS_INLINE {
+            Lanes sum = add ? load_lanes(sums.at(k, 0) + j) : Lanes{};
+            UNROLL
+            for (int r = 0; r < kRows; ++r)
+                sum += factors[r] * load_lanes(x.at(r, 0) + k * g + j, count);
+            store_lanes(sums.at(k, 0) + j, sum);
+        };
+        for (Index j = 0; j < whole; j += kLanes)
+            step(j, kLanes);
+        if (whole < g)
+            step(whole, g % kLanes);
     }
+}
+
+// dw[k, j] = Σ_r x[r, k g + j] dz[r, k].
+inline void group_outer(Team& team, Matrix x, const Matrix& dz, const Output& result) {
+    x = with_whole_rows(team, x);
+    const Index g = result.matrix.columns;
+    const Stretches groups(result.matrix.rows, team.tasks_for(double(x.rows) * x.columns / 4));
+    team.share(groups.count, [&](Team& alone, Index task) {
+        const Index first = task * groups.length;
+        const Matrix dw = result.matrix.cut_rows(first, groups.length);
+        const bool padded = g % kLanes != 0; // the sums are held in whole vectors
+        const Matrix sums = padded ? alone.scratch.matrix(dw.rows, g) : dw;
+        for (Index top = 0, rows = 0; top < x.rows; top += rows) {
+            rows = x.rows - top >= 8 ? 8 : 1;
+            (rows == 8 ? add_outer_rows<8>
+                       : add_outer_rows<1>)(x.cut_rows(top, rows).cut_columns(first * g, dw.rows * g),
+                                            dz.cut_rows(top, rows).cut_columns(first, dw.rows), sums,
+                                            top > 0 || (result.add && !padded), alone.lookahead);
+        }
+        if (padded)
+            deliver(sums, {dw, result.add});
+    });
 }

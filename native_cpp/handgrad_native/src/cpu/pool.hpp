@@ -1,75 +1,134 @@
-// A pool of threads that lives as long as the process. The caller works too, and idle threads sleep.
+// A pool of threads. The caller works too, and a thread that has had nothing to do for 50 µs goes to sleep.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
+#include <vector>
 
-#include "cpu/threads.hpp"
+#include "common.hpp"
 
-class Pool final : public Threads {
+// A reference to a lambda. Unlike a template parameter, it lets the code that calls it be compiled only once.
+template <class... Arguments> class Callback {
+  public:
+    template <class Lambda>
+    Callback(const Lambda& lambda)
+        : lambda_(&lambda), call_([](const void* lambda, Arguments... arguments) {
+              (*static_cast<const Lambda*>(lambda))(arguments...);
+          }) {}
+
+    void operator()(Arguments... arguments) const { call_(lambda_, arguments...); }
+
+  private:
+    const void* lambda_;
+    void (*call_)(const void*, Arguments...);
+};
+
+class Pool {
   public:
     explicit Pool(int threads) {
         try {
-            for (int helper = 1; helper < threads; ++helper)
-                std::thread([this] { help(); }).detach();
+            for (int thread = 1; thread < threads; ++thread)
+                helpers_.emplace_back([this, thread] { help(thread); });
         } catch (const std::system_error&) {
-            // The system allows no more threads. Those that started share the same blocks.
+            // The system allows no more threads. Those that started share the same tasks.
         }
     }
 
-  private:
-    void run(const Job& job) override {
-        if (job.tasks == 1)
-            return job.call(job.closure, 0);
-        std::unique_lock lock(mutex_);
-        job_ = &job;
-        next_task_ = 0;
-        ++jobs_posted_;
-        lock.unlock();
-        posted_.notify_all();
-        take_tasks(job);
-        watch_briefly([this] { return helping_ == 0; });
-        lock.lock();
-        job_ = nullptr;
-        finished_.wait(lock, [this] { return helping_ == 0; });
+    ~Pool() {
+        closing_ = true;
+        wake();
+        for (std::thread& helper : helpers_)
+            helper.join();
     }
 
-    void help() {
-        for (Index seen = 0;;) {
-            const auto is_new = [&] { return jobs_posted_ != seen; };
-            watch_briefly(is_new);
-            std::unique_lock lock(mutex_);
-            posted_.wait(lock, is_new);
-            seen = jobs_posted_;
-            if (const Job* job = job_) {
-                ++helping_;
-                lock.unlock();
-                take_tasks(*job);
-                lock.lock();
-                if (--helping_ == 0)
-                    finished_.notify_one();
+    int size() const { return int(helpers_.size()) + 1; }
+
+    // Calls work(thread, task) once for each task, on any of the threads, and returns when all are done.
+    void run(Index tasks, const Callback<int, Index>& work) {
+        const std::lock_guard<std::mutex> guard(one_caller_);
+        work_ = &work;
+        tasks_ = tasks;
+        unfinished_.store(tasks, std::memory_order_relaxed);
+        unclaimed_ = tasks - 1; // the first is the caller's, so that from step to step it finds its own cache warm
+        if (sleepers_ > 0)
+            wake();
+        attempt(0, 0);
+        take_tasks(0);
+        while (!comes_true([this] { return unfinished_ == 0; }))
+            std::this_thread::yield();
+        if (failure_)
+            std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
+
+  private:
+    void help(int thread) {
+        const auto is_needed = [this] { return unclaimed_ > 0 || closing_; };
+        for (int idle_turns = 0; !closing_;) {
+            if (comes_true(is_needed)) {
+                take_tasks(thread);
+                idle_turns = 0;
+            } else if (++idle_turns < kTurnsAwake) {
+                std::this_thread::yield();
+            } else {
+                std::unique_lock<std::mutex> lock(sleep_);
+                ++sleepers_;
+                woken_.wait(lock, is_needed);
+                --sleepers_;
             }
         }
     }
 
-    void take_tasks(const Job& job) {
-        for (Index task; (task = next_task_++) < job.tasks;)
-            job.call(job.closure, task);
+    // A claimed task keeps `run` from returning, so the job's fields hold still while they are read.
+    void take_tasks(int thread) {
+        for (Index left = unclaimed_; left > 0;)
+            if (unclaimed_.compare_exchange_weak(left, left - 1)) {
+                attempt(thread, tasks_ - left);
+                left = unclaimed_;
+            }
     }
 
-    // The next kernel of a step usually follows sooner than a sleeping thread could wake.
-    template <class Condition> static void watch_briefly(const Condition& holds) {
-        const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-        while (!holds() && std::chrono::steady_clock::now() < until)
-            std::this_thread::yield();
+    void attempt(int thread, Index task) {
+        try {
+            (*work_)(thread, task);
+        } catch (...) {
+            const std::lock_guard<std::mutex> guard(sleep_);
+            failure_ = std::current_exception();
+        }
+        --unfinished_;
     }
 
-    std::mutex mutex_;
-    std::condition_variable posted_, finished_;
-    const Job* job_ = nullptr;
-    std::atomic<Index> jobs_posted_{0}, next_task_{0}, helping_{0};
+    void wake() {
+        {
+            const std::lock_guard<std::mutex> guard(sleep_);
+        } // a helper is now either waiting or yet to look
+        woken_.notify_all();
+    }
+
+    // Watches for one turn of 5 µs. The next job of a step usually comes sooner than a sleeping thread could wake.
+    template <class Condition> static bool comes_true(const Condition& holds) {
+        const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(5);
+        while (!holds())
+            if (std::chrono::steady_clock::now() > until)
+                return false;
+        return true;
+    }
+
+    static constexpr int kTurnsAwake = 10;
+
+    std::vector<std::thread> helpers_;
+    std::mutex one_caller_, sleep_;
+    std::condition_variable woken_;
+    std::exception_ptr failure_;
+    std::atomic<int> sleepers_{0};
+    std::atomic<bool> closing_{false};
+    alignas(64) std::atomic<Index> unclaimed_{0};
+    const Callback<int, Index>* work_ = nullptr;
+    Index tasks_ = 0;
+    alignas(64) std::atomic<Index> unfinished_{0};
 };

@@ -1,106 +1,125 @@
-// out = a b, for any strides, in three layers.
-//   blocking      a thread takes a block of `out`, and walks the depth in slabs whose operands fit its L2 cache
-//   packing       each slab is copied into panels, in the order that the micro-kernel reads, padded with zeros
-//   micro-kernel  a tile of `out` stays in registers while one panel of a meets one panel of b
+// out = a b, in three layers.
+//   blocking      a thread takes a block of `out`, and walks the depth in slabs whose share of b fits its L2 cache
+//   packing       what the micro-kernel would read badly where it lies is first copied into the order that it reads
+//   micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
+#include <numeric>
 
-#include "cpu/lanes.hpp"
+#include "cpu/micro_kernel.hpp"
+#include "cpu/team.hpp"
 
-constexpr int kTileRows =
-    kRegisters == 32 ? 12 : 6; // 2 kTileRows sums, two vectors of b and one of a fill the registers
-constexpr int kTileColumns = 2 * kLanes;
-constexpr int kBlockRows = 240, kBlockColumns = 256, kSlab = 256;
+constexpr Index kBlockColumns = 256, kSlabFloats = kL2Floats * 3 / 8;
+constexpr Index kCached = kL2Floats / 2; // an operand of this size is in L2, or soon will be
 
-struct alignas(64) Panels {
-    float a[kBlockRows * kSlab], b[kSlab * kBlockColumns];
+// Whether the micro-kernel can read b at full speed where it lies.
+inline bool is_ready(const Matrix& b) {
+    const bool aligned = reinterpret_cast<std::uintptr_t>(b.data) % sizeof(Lanes) == 0 && b.row_step % kLanes == 0;
+    return b.column_step == 1 && aligned && b.rows * std::abs(b.row_step) <= kCached;
+}
+
+// A slab of b as panels of kTileColumns columns. A packed panel is one run of memory, padded with zeros.
+class Panels {
+  public:
+    // With `in_place`, only a last panel that ends within a vector is packed.
+    Panels(Scratch& scratch, const Matrix& b, bool in_place) : b_(b) {
+        first_packed_ = !in_place ? 0 : b.columns % kLanes ? b.columns / kTileColumns * kTileColumns : b.columns;
+        if (first_packed_ == b.columns)
+            return;
+        pitch_ = smaller(kTileColumns, ceil_div(b.columns - first_packed_, kLanes) * kLanes);
+        packed_ = scratch.matrix(ceil_div(b.columns - first_packed_, kTileColumns), b.rows * pitch_);
+        const Index rows = b.runs_down() ? b.rows : 16; // so that b is read in the order that it lies
+        for (Index row = 0; row < b.rows; row += rows)
+            for (Index column = first_packed_; column < b.columns; column += kTileColumns)
+                copy(b.cut_rows(row, rows).cut_columns(column, kTileColumns), at(column).cut_rows(row, rows), true);
+    }
+
+    INLINE Matrix at(Index column) const {
+        const Matrix panel = b_.cut_columns(column, kTileColumns);
+        if (column < first_packed_)
+            return panel;
+        return {packed_.at((column - first_packed_) / kTileColumns, 0), panel.rows, panel.columns, pitch_, 1};
+    }
+
+  private:
+    Matrix b_, packed_;
+    Index first_packed_, pitch_ = 0;
 };
 
-// Copies `count` floats that lie `step` apart, and fills up to kWidth with zeros.
-template <int kWidth> INLINE void copy_padded(float* target, const float* source, Index step, Index count) {
-    if (step == 1 && count >= kWidth)
-        __builtin_memcpy(target, source, sizeof(float) * kWidth);
-    else
-        for (Index i = 0; i < kWidth; ++i)
-            target[i] = i < count ? source[i * step] : 0.0f;
-}
-
-// Panel p holds [depth][kWidth]: the values p kWidth … of each of `depth` lines.
-template <int kWidth>
-void pack_across(float* panels, const float* source, Index line_step, Index step, Index depth, Index count) {
-    for (Index k = 0; k < depth; ++k)
-        for (Index first = 0; first < count; first += kWidth)
-            copy_padded<kWidth>(panels + first * kSlab + k * kWidth, source + k * line_step + first * step, step,
-                                count - first);
-}
-
-// Panel p holds [kTileRows][kSlab]. Rows that already run along the depth are copied as they are, not transposed.
-inline void pack_along(float* panels, const float* source, Index row_step, Index step, Index depth, Index rows) {
-    for (Index row = 0; row < ceil_div(rows, kTileRows) * kTileRows; ++row) {
-        float* target = panels + row * kSlab;
-        if (row >= rows)
-            std::fill_n(target, depth, 0.0f);
-        else if (step == 1)
-            std::copy_n(source + row * row_step, depth, target);
-        else
-            for (Index k = 0; k < depth; ++k)
-                target[k] = source[row * row_step + k * step];
-    }
-}
-
-struct Tile {
-    float* out;
-    Index row_step, rows, columns; // only the first rows × columns of the tile exist
-    bool add;                      // false for the first slab, since `out` starts out as garbage
-};
-
-// tile (+)= Σ_k a[row, k] b[k, column], with a[row, k] at a[row kRowStep + k kDepthStep] and b as
-// [depth][kTileColumns].
-template <int kRowStep, int kDepthStep>
-void micro_kernel(const float* a, const float* b, Index depth, const Tile& tile) {
-    Lanes sums[kTileRows][2] = {};
-    for (Index k = 0; k < depth; ++k, a += kDepthStep, b += kTileColumns) {
-        const Lanes left = load_lanes(b), right = load_lanes(b + kLanes);
-#pragma GCC unroll 12
-        for (int row = 0; row < kTileRows; ++row) {
-            sums[row][0] += a[row * kRowStep] * left;
-            sums[row][1] += a[row * kRowStep] * right;
+// A few rows of a stay in L1 while they meet every panel.
+inline void multiply_band(const Matrix& a, const Panels& panels, const Matrix& out, bool add, Lookahead& lookahead) {
+    Tile tile{nullptr, nullptr, nullptr, 0, 0, a.columns, a.row_step, a.column_step, 0, out.row_step, add};
+    for (Index row = 0, rows = tile_rows(out.columns); row < a.rows; row += rows) {
+        tile.a = a.at(row, 0), tile.rows = smaller(rows, a.rows - row);
+        for (Index column = 0; column < out.columns; column += kTileColumns) {
+            const Matrix panel = panels.at(column);
+            tile.b = panel.data, tile.b_step = panel.row_step;
+            tile.out = out.at(row, column), tile.columns = panel.columns;
+            multiply_tile(tile, lookahead);
         }
     }
-#pragma GCC unroll 12
-    for (int row = 0; row < kTileRows; ++row)
-#pragma GCC unroll 2
-        for (int half = 0; half < 2; ++half) {
-            const Index count = smaller(kLanes, tile.columns - half * kLanes);
-            if (row >= tile.rows || count <= 0)
-                continue;
-            float* out = tile.out + row * tile.row_step + half * kLanes;
-            store_lanes(out, tile.add ? sums[row][half] + load_lanes(out, 1, count) : sums[row][half], 1, count);
-        }
 }
 
-// The columns of `out` are adjacent.
-inline void product_block(const Product<float, float>& p, const Block& block) {
-    thread_local const auto panels = std::make_unique<Panels>();
-    const Index rows = block.rows.size(), columns = block.columns.size();
-    const bool along = std::abs(p.a.column_step) <= std::abs(p.a.row_step);
-    const auto multiply = along ? micro_kernel<kSlab, 1> : micro_kernel<1, kTileRows>;
-    for (Index k = block.depth.first; k < block.depth.end; k += kSlab) {
-        const Index depth = smaller(kSlab, block.depth.end - k);
-        const float *a = p.a.at(block.rows.first, k), *b = p.b.at(k, block.columns.first);
-        if (along)
-            pack_along(panels->a, a, p.a.row_step, p.a.column_step, depth, rows);
-        else
-            pack_across<kTileRows>(panels->a, a, p.a.column_step, p.a.row_step, depth, rows);
-        pack_across<kTileColumns>(panels->b, b, p.b.row_step, p.b.column_step, depth, columns);
-        for (Index row = 0; row < rows; row += kTileRows)
-            for (Index column = 0; column < columns; column += kTileColumns) {
-                float* out = p.out.at(block.rows.first + row, block.columns.first + column, block.depth.index);
-                const Tile tile{out, p.out.row_step, rows - row, columns - column, k > block.depth.first};
-                multiply(panels->a + row * kSlab, panels->b + column * kSlab, depth, tile);
-            }
+// The same for an `a` that comes from memory: while one band of its rows is multiplied, the next is on its way.
+inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& panels, const Matrix& out, bool add) {
+    // A transposed band is packed, since each step of its depth is on another page, and often in the same cache set.
+    const Index rows = a.is_transposed() ? 96 : 24;
+    const Matrix packed = a.is_transposed() ? scratch.columns(rows, a.columns) : Matrix();
+    for (Index top = 0; top < a.rows; top += rows) {
+        Matrix band = a.cut_rows(top, rows);
+        if (a.is_transposed()) {
+            copy(band.T(), packed.T());
+            band = packed.cut_rows(0, band.rows);
+        }
+        Lookahead next_band;
+        if (top + rows < a.rows)
+            next_band.aim(a.cut_rows(top + rows, rows), rows * a.columns * ceil_div(out.columns, kLanes));
+        multiply_band(band, panels, out.cut_rows(top, rows), add, next_band);
     }
+}
+
+// One thread's block of `out`.
+inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const Matrix& out, bool add) {
+    const bool in_place = is_ready(b) || (a.rows <= 8 && b.column_step == 1); // a few rows cannot repay a copy
+    const Index deepest = kSlabFloats / std::max<Index>(b.columns, 64);
+    const Stretches slabs(b.rows, ceil_div(b.rows, deepest), kLine);
+    for (Index k = 0; k < b.rows; k += slabs.length) {
+        const Scratch::Scope scope(alone.scratch);
+        const Panels panels(alone.scratch, b.cut_rows(k, slabs.length), in_place);
+        if (a.rows * a.columns <= kCached)
+            multiply_band(a.cut_columns(k, slabs.length), panels, out, add || k > 0, alone.lookahead);
+        else
+            multiply_bands(alone.scratch, a.cut_columns(k, slabs.length), panels, out, add || k > 0);
+    }
+}
+
+// `result` has whole rows or whole columns, and a and b have any steps.
+inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
+    Matrix out = result.matrix;
+    const Index tasks = team.tasks_for(double(a.rows) * a.columns * ceil_div(b.columns, kLanes), 1);
+    if (b.columns <= 4 && a.has_whole_rows() && b.T().has_whole_rows()) {
+        const Stretches down(a.rows, tasks, 4);
+        return team.share(down.count, [&](Team& alone, Index task) {
+            const Index top = task * down.length;
+            dot_kernel(a.cut_rows(top, down.length), b, out.cut_rows(top, down.length), result.add, alone.lookahead);
+        });
+    }
+    if (out.runs_down() || !out.has_whole_rows()) { // outᵀ = bᵀ aᵀ
+        std::swap(a, b);
+        a = a.T(), b = b.T(), out = out.T();
+    }
+
+    // Every thread gets the same number of blocks. Each block packs its columns of b anew, which only some hundreds of
+    // rows repay, so blocks become narrower before they become shorter than that.
+    Index across = ceil_div(out.columns, kBlockColumns);
+    while (across < tasks && out.columns >= 2 * across * kTileColumns && out.rows * across < 384 * tasks)
+        across *= 2;
+    const Stretches columns(out.columns, across, kTileColumns);
+    const Stretches rows(out.rows, columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count), 24);
+    team.share(rows.count * columns.count, [&](Team& alone, Index task) {
+        const Index top = task / columns.count * rows.length, left = task % columns.count * columns.length;
+        multiply_block(alone, a.cut_rows(top, rows.length), b.cut_columns(left, columns.length),
+                       out.cut_rows(top, rows.length).cut_columns(left, columns.length), result.add);
+    });
 }

@@ -1,107 +1,110 @@
-// Runs a printed row-wise stage over its grid, one vector of columns at a time.
-//
-// A stage is a struct with a `grid`, the tensors `sums` (kRowSums sums along rows, then kColumnSums sums over rows),
-// and `compute(at, terms)`, which does its loads and stores at one place and gives each sum its term. Bit k of
-// kRowMaxima makes the k-th row sum a maximum.
+// The loop around elementwise work. Its body does the loads and stores of one place, and returns a term for each sum.
 #pragma once
 
-#include "cpu/lanes.hpp"
-#include "cpu/threads.hpp"
+#include <array>
 
-constexpr int kMostBlockColumns = 1024;
+#include "cpu/places.hpp"
+#include "cpu/team.hpp"
 
-// `count` neighbouring columns of one row.
-struct Place {
-    Index row, column, count;
+// What a body returns, if the loop has sums.
+template <int kSums> struct Terms {
+    Lanes terms[kSums];
+
+    INLINE Lanes operator[](int k) const { return terms[k]; }
 };
 
-template <Parts kParts, class LoadPart> INLINE Lanes combine_parts(Index parts, const LoadPart& load_part) {
-    Lanes value = load_part(0);
-    if constexpr (kParts != Parts::kOne)
-        for (Index part = 1; part < parts; ++part)
-            value = kParts == Parts::kMax ? larger(value, load_part(part)) : value + load_part(part);
-    return value;
+enum class Kind { kRowSum, kRowMax, kColumnSum };
+
+template <Kind kKind> struct Sum {
+    Output total;
+};
+
+inline Sum<Kind::kRowSum> row_sum(const Output& total) { return {total}; }
+
+inline Sum<Kind::kRowMax> row_max(const Output& total) { return {total}; }
+
+inline Sum<Kind::kColumnSum> column_sum(const Output& total) { return {total}; }
+
+// Which way the lanes run. Down the columns suits a matrix that has only a few.
+enum Direction { kAcross, kDown };
+
+// Whether a sum runs along a line, which is a row, or a column if the lanes run down.
+constexpr bool is_along(Kind kind, Direction direction) { return (kind == Kind::kColumnSum) == (direction == kDown); }
+
+// Runs the lines from `first` up to `end`. A sum along a line is held in a register. A sum
+// over the lines is held in its row of `parts`. The body comes by value, so that no store can change its matrices.
+template <Direction kDirection, Kind... kKinds, class Body>
+__attribute__((flatten)) void run_lines(Index first, Index end, Index length, const Body body, const Matrix parts,
+                                        const Sum<kKinds>... sums) {
+    constexpr int kSums = sizeof...(kKinds);
+    static constexpr std::array<Kind, kSums> kinds{kKinds...};
+    const std::array<Output, kSums> totals{sums.total...};
+    const auto nothing = [](int k) { return splat(kinds[k] == Kind::kRowMax ? -__builtin_inff() : 0.0f); };
+    const auto combine = [](int k, Lanes a, Lanes b) { return kinds[k] == Kind::kRowMax ? (a > b ? a : b) : a + b; };
+
+    UNROLL
+    for (int k = 0; k < kSums; ++k)
+        for (Index i = 0; !is_along(kinds[k], kDirection) && i < length; i += kLanes)
+            store_lanes(parts.at(k, 0) + i, nothing(k));
+    for (Index line = first; line < end; ++line) {
+        Lanes along[kSums + 1];
+        UNROLL
+        for (int k = 0; k < kSums; ++k)
+            along[k] = nothing(k);
+        const auto visit = [&](Index i, Index count) ALWAYS_INLINE {
+            const Place at = kDirection == kDown ? Place{i, line, count, true} : Place{line, i, count, false};
+            if constexpr (kSums == 0) {
+                body(at);
+            } else {
+                const Terms<kSums> terms = body(at);
+                UNROLL
+                for (int k = 0; k < kSums; ++k) {
+                    const Lanes term = count == kLanes ? terms[k] : lane_numbers() < int(count) ? terms[k] : nothing(k);
+                    if (is_along(kinds[k], kDirection))
+                        along[k] = combine(k, along[k], term);
+                    else
+                        store_lanes(parts.at(k, 0) + i, combine(k, load_lanes(parts.at(k, 0) + i), term));
+                }
+            }
+        };
+        Index i = 0;
+        for (; i + kLanes <= length; i += kLanes)
+            visit(i, kLanes);
+        if (i < length)
+            visit(i, length - i);
+        UNROLL
+        for (int k = 0; k < kSums; ++k)
+            if (is_along(kinds[k], kDirection)) {
+                float& total = *totals[k].matrix.at(line, line); // one of its two steps is 0
+                total =
+                    fold(along[k], [&](Lanes a, Lanes b) { return combine(k, a, b); }) + (totals[k].add ? total : 0.0f);
+            }
+    }
 }
 
-template <Columns kColumns, Parts kParts> INLINE Lanes load(const Tensor<float>& tensor, Place at) {
-    return combine_parts<kParts>(tensor.parts, [&](Index part) __attribute__((always_inline)) {
-        if constexpr (kColumns == Columns::kOne)
-            return splat(*tensor.at(at.row, 0, part));
-        const Index step = kColumns == Columns::kAdjacent ? 1 : tensor.column_step;
-        return load_lanes(tensor.at(at.row, 0, part) + at.column * step, step, at.count);
+// Shares the lines among the team, and adds up each task's parts of the sums over the lines.
+inline void share_lines(Team& team, Direction direction, Index lines, Index length, const Kind* kinds,
+                        const Output* totals, Index sums, const Callback<Index, Index, const Matrix&>& run) {
+    const Stretches share(lines, direction == kDown ? 1 : team.tasks_for(double(lines) * length / 2));
+    const Scratch::Scope scope(team.scratch);
+    const Matrix parts = sums ? team.scratch.matrix(share.count * sums, length) : Matrix();
+    team.share(share.count, [&](Team&, Index task) {
+        run(task * share.length, smaller(lines, (task + 1) * share.length), parts.cut_rows(task * sums, sums));
     });
-}
-
-template <Columns kColumns, Parts kParts>
-INLINE Lanes load_shifted(const Tensor<float>& tensor, Place at, Index by, Index rows) {
-    const Index row = at.row - by;
-    return 0 <= row && row < rows ? load<kColumns, kParts>(tensor, {row, at.column, at.count}) : Lanes{};
-}
-
-template <Columns, Parts kParts>
-INLINE Lanes load_rolled(const Tensor<float>& tensor, Place at, Index step, Index rows) {
-    return combine_parts<kParts>(tensor.parts, [&](Index part) {
-        Lanes value{};
-        for (Index lane = 0, column = at.column; lane < at.count; ++lane, ++column)
-            value[lane] = *tensor.at(rolled_row(at.row, column, step, rows), column, part);
-        return value;
-    });
-}
-
-template <Columns kColumns> INLINE void store(const Tensor<float>& tensor, Place at, Lanes value) {
-    const Index step = kColumns == Columns::kAdjacent ? 1 : tensor.column_step;
-    store_lanes(tensor.at(at.row, 0) + at.column * step, value, step, at.count);
-}
-
-INLINE Lanes column_index(Place at) { return __builtin_convertvector(lane_numbers() + std::int32_t(at.column), Lanes); }
-
-INLINE Lanes dropout_keep(Place at, DropoutKey key, Index threshold) {
-    const WordLanes columns = odd_hash((WordLanes)lane_numbers() + std::uint32_t(key.columns + at.column));
-    return columns * odd_hash(std::uint32_t(key.rows + at.row)) >= std::uint32_t(threshold) ? splat(1) : Lanes{};
-}
-
-// The stage comes by value, so that the compiler knows that no store changes its pointers and steps.
-template <class Stage> void rowwise_block(const Stage stage, const Block& block) {
-    constexpr int kRowSums = Stage::kRowSums, kColumnSums = Stage::kColumnSums;
-    const auto is_max = [](int k) { return (Stage::kRowMaxima >> k & 1) != 0; };
-    const auto nothing = [&](int k) { return splat(is_max(k) ? -__builtin_inff() : 0.0f); };
-    const Index first = block.columns.first, end = block.columns.end;
-    Lanes row_sums[kRowSums + 1], column_sums[kColumnSums + 1][kMostBlockColumns / kLanes];
-    for (int k = 0; k < kColumnSums; ++k)
-        for (Index i = 0; i < ceil_div(end - first, kLanes); ++i)
-            column_sums[k][i] = Lanes{};
-
-    const auto visit = [&](Place at) __attribute__((always_inline)) {
-        Lanes terms[kRowSums + kColumnSums + 1];
-        stage.compute(at, terms);
-#pragma GCC unroll 8
-        for (int k = 0; k < kRowSums; ++k) {
-            const Lanes term = at.count == kLanes ? terms[k] : lane_numbers() < int(at.count) ? terms[k] : nothing(k);
-            row_sums[k] = is_max(k) ? larger(row_sums[k], term) : row_sums[k] + term;
+    for (Index k = 0; k < sums; ++k)
+        for (Index task = 0; !is_along(kinds[k], direction) && task < share.count; ++task) {
+            const Matrix part = parts.cut_rows(task * sums + k, 1);
+            deliver(direction == kDown ? part.T() : part, {totals[k].matrix, totals[k].add || task > 0});
         }
-#pragma GCC unroll 8
-        for (int k = 0; k < kColumnSums; ++k)
-            column_sums[k][std::uint64_t(at.column - first) / kLanes] += terms[kRowSums + k];
-    };
-
-    for (Index row = block.rows.first; row < block.rows.end; ++row) {
-        for (int k = 0; k < kRowSums; ++k)
-            row_sums[k] = nothing(k);
-        Index column = first;
-        for (; column + kLanes <= end; column += kLanes)
-            visit({row, column, kLanes});
-        if (column < end)
-            visit({row, column, end - column});
-        for (int k = 0; k < kRowSums; ++k)
-            *stage.sums[k].at(row, 0, block.columns.index) = is_max(k) ? max_of(row_sums[k]) : sum_of(row_sums[k]);
-    }
-    for (int k = 0; k < kColumnSums; ++k)
-        __builtin_memcpy(stage.sums[kRowSums + k].at(0, first, block.rows.index), column_sums[k],
-                         sizeof(float) * (end - first));
 }
 
-#define ROWWISE_KERNEL(name, Stage)                                                                                    \
-    extern "C" void name(const void* arguments, Threads& threads) {                                                    \
-        const auto& stage = *static_cast<const Stage*>(arguments);                                                     \
-        threads.for_each_block(stage.grid, [&](const Block& block) { rowwise_block(stage, block); });                  \
-    }
+template <Direction kDirection, class Body, Kind... kKinds>
+void rowwise(Team& team, Index rows, Index columns, const Body& body, const Sum<kKinds>&... sums) {
+    const std::array<Kind, sizeof...(kKinds)> kinds{kKinds...};
+    const std::array<Output, sizeof...(kKinds)> totals{sums.total...};
+    const Index lines = kDirection == kDown ? columns : rows, length = kDirection == kDown ? rows : columns;
+    share_lines(team, kDirection, lines, length, kinds.data(), totals.data(), kinds.size(),
+                [&](Index first, Index end, const Matrix& parts) {
+                    run_lines<kDirection>(first, end, length, body, parts, sums...);
+                });
+}

@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "stage.hpp"
+#include "cuda/stage.cuh"
 
 using Operand = OPERAND;
 

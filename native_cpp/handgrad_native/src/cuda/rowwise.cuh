@@ -1,4 +1,8 @@
-// Runs a printed row-wise stage over its grid. cpu/rowwise.hpp says what a stage is; here a lane is a thread.
+// Runs a printed row-wise stage over its grid.
+//
+// A stage is a struct with a `grid`, the tensors `sums` (kRowSums sums along rows, then kColumnSums sums over rows),
+// and `compute(at, terms)`, which does its loads and stores at one place and gives each sum its term. Bit k of
+// kRowMaxima makes the k-th row sum a maximum.
 //
 // A block is at most 128 columns wide. `block_columns / kItems` neighbouring threads share a row, so a row's sum
 // never leaves its warp, and each thread keeps the sums of its kItems columns in registers.
@@ -14,20 +18,20 @@ struct Place {
     Index row, column;
 };
 
-INLINE float splat(float value) { return value; }
+DEVICE float splat(float value) { return value; }
 
 namespace op {
 
-INLINE float if_positive(float test, float then, float otherwise) { return test > 0.0f ? then : otherwise; }
-INLINE float abs(float x) { return fabsf(x); }
-INLINE float exp(float x) { return __expf(x); }
-INLINE float log(float x) { return logf(x); }
-INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
-INLINE float tanh(float x) { return tanhf(x); }
+DEVICE float if_positive(float test, float then, float otherwise) { return test > 0.0f ? then : otherwise; }
+DEVICE float abs(float x) { return fabsf(x); }
+DEVICE float exp(float x) { return __expf(x); }
+DEVICE float log(float x) { return logf(x); }
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+DEVICE float tanh(float x) { return tanhf(x); }
 
 } // namespace op
 
-template <Columns kColumns, Parts kParts, class T> INLINE float load(const Tensor<T>& tensor, Place at) {
+template <Columns kColumns, Parts kParts, class T> DEVICE float load(const Tensor<T>& tensor, Place at) {
     const Index step = kColumns == Columns::kOne ? 0 : kColumns == Columns::kAdjacent ? 1 : tensor.column_step;
     const T* source = tensor.at(at.row, 0) + at.column * step;
     float value = float(*source);
@@ -42,28 +46,28 @@ template <Columns kColumns, Parts kParts, class T> INLINE float load(const Tenso
 }
 
 template <Columns kColumns, Parts kParts, class T>
-INLINE float load_shifted(const Tensor<T>& tensor, Place at, Index by, Index rows) {
+DEVICE float load_shifted(const Tensor<T>& tensor, Place at, Index by, Index rows) {
     const Index row = at.row - by;
     return 0 <= row && row < rows ? load<kColumns, kParts>(tensor, {row, at.column}) : 0.0f;
 }
 
 template <Columns kColumns, Parts kParts, class T>
-INLINE float load_rolled(const Tensor<T>& tensor, Place at, Index step, Index rows) {
+DEVICE float load_rolled(const Tensor<T>& tensor, Place at, Index step, Index rows) {
     return load<kColumns, kParts>(tensor, {rolled_row(at.row, at.column, step, rows), at.column});
 }
 
-template <Columns, class T> INLINE void store(const Tensor<T>& tensor, Place at, float value) {
+template <Columns, class T> DEVICE void store(const Tensor<T>& tensor, Place at, float value) {
     *tensor.at(at.row, at.column) = T(value);
 }
 
-INLINE float column_index(Place at) { return float(at.column); }
+DEVICE float column_index(Place at) { return float(at.column); }
 
-INLINE float dropout_keep(Place at, DropoutKey key, Index threshold) {
+DEVICE float dropout_keep(Place at, DropoutKey key, Index threshold) {
     const unsigned hash = odd_hash(unsigned(key.rows + at.row)) * odd_hash(unsigned(key.columns + at.column));
     return hash >= unsigned(threshold) ? 1.0f : 0.0f;
 }
 
-template <class Stage> INLINE void rowwise_block(const Stage& stage) {
+template <class Stage> DEVICE void rowwise_block(const Stage& stage) {
     constexpr int kRowSums = Stage::kRowSums, kColumnSums = Stage::kColumnSums;
     const auto is_max = [](int k) { return (Stage::kRowMaxima >> k & 1) != 0; };
     const auto combine = [&](int k, float a, float b) { return is_max(k) ? fmaxf(a, b) : a + b; };

@@ -90,7 +90,7 @@ class _StagePrinter:
                 f"    static constexpr int kRowSums = {len(row_sums)}, kColumnSums = {len(sums) - len(row_sums)};",
                 f"    static constexpr unsigned kRowMaxima = {maxima};",
                 *(f"    {field}" for field in self.fields),
-                "\n    INLINE void compute(Place at, Lanes* terms) const {",
+                "\n    DEVICE void compute(Place at, Lanes* terms) const {",
                 *(f"        {line}" for line in lines),
                 "    }\n};",
                 f"static_assert(sizeof(Stage_{name}) == 8 * {len(self.words)});",

@@ -1,25 +1,16 @@
-// What the C++ and the CUDA kernels share. A kernel takes one struct of 8-byte words, which Python fills in.
+// A kernel takes one struct of 8-byte words, which the host fills in. These are its pieces.
 #pragma once
 
-#include <cstdint>
+#include "common.hpp"
 
-#ifdef __CUDACC__
-#define INLINE __device__ __forceinline__
-#else
-#define INLINE inline __attribute__((always_inline))
-#endif
-
-using Index = std::int64_t;
-
-INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
-INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+#define DEVICE __device__ __forceinline__
 
 // A strided matrix. A sum is held as `parts` matrices, `part_step` apart, which the reader adds up.
 template <class T> struct Tensor {
     T* data;
     Index row_step, column_step, parts, part_step;
 
-    INLINE T* at(Index row, Index column, Index part = 0) const {
+    DEVICE T* at(Index row, Index column, Index part = 0) const {
         return data + row * row_step + column * column_step + part * part_step;
     }
 };
@@ -28,7 +19,7 @@ template <class T> struct Tensor {
 struct Span {
     Index index, first, end;
 
-    INLINE Index size() const { return end - first; }
+    DEVICE Index size() const { return end - first; }
 };
 
 struct Block {
@@ -40,18 +31,18 @@ struct Grid {
     Index rows, columns, depth;
     Index block_rows, block_columns, block_depth;
 
-    INLINE Index blocks() const {
+    ANYWHERE Index blocks() const {
         return ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * ceil_div(depth, block_depth);
     }
 
     // Neighbouring blocks share their rows, so that they find each other's operands in the cache.
-    INLINE Block block(Index number) const {
+    DEVICE Block block(Index number) const {
         const Index across = ceil_div(columns, block_columns), down = ceil_div(rows, block_rows);
         return {span(number / across % down, block_rows, rows), span(number % across, block_columns, columns),
                 span(number / across / down, block_depth, depth)};
     }
 
-    static INLINE Span span(Index index, Index size, Index total) {
+    static DEVICE Span span(Index index, Index size, Index total) {
         return {index, index * size, smaller(total, (index + 1) * size)};
     }
 };
@@ -67,20 +58,3 @@ template <class A, class B> struct Product {
 // How a tensor's columns lie, and how its parts combine. Both are known when a stage is printed.
 enum class Columns { kOne, kAdjacent, kStrided };
 enum class Parts { kOne, kSum, kMax };
-
-// The dropout hash of handgrad/dropout.py, on one word or a vector of them.
-struct DropoutKey {
-    std::uint32_t rows, columns;
-};
-
-template <class Words> INLINE Words odd_hash(Words word) {
-    word = (word ^ (word >> 16)) * 0x7FEB352Du;
-    word = (word ^ (word >> 15)) * 0x846CA68Bu;
-    return (word ^ (word >> 16)) | 1u;
-}
-
-// The row that place (row, column) of a rolled matrix comes from, for column < rows and a step of ±1.
-INLINE Index rolled_row(Index row, Index column, Index step, Index rows) {
-    const Index source = row - step * column;
-    return source < 0 ? source + rows : source >= rows ? source - rows : source;
-}

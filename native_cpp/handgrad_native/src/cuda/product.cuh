@@ -3,6 +3,8 @@
 // A block of four warps makes 128 × kColumns results. It walks the depth 32 at a time, and while the warps multiply
 // one pair of tiles in shared memory, the next two pairs are on their way from global memory. Whatever lies outside
 // a matrix is loaded as zeros, so no size needs to be a multiple of anything.
+#pragma once
+
 #include <mma.h>
 #include <type_traits>
 
@@ -15,7 +17,7 @@ constexpr int kFragment = 16; // WMMA multiplies 16 × 16 matrices
 constexpr int kChunk = 8;     // the operands in one 16-byte copy
 
 // Copies the first `count` operands of a chunk, and zeros for the rest.
-INLINE void copy_strided(Operand* target, const Operand* source, Index step, int count) {
+DEVICE void copy_strided(Operand* target, const Operand* source, Index step, int count) {
     alignas(16) Operand chunk[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i)
@@ -25,20 +27,20 @@ INLINE void copy_strided(Operand* target, const Operand* source, Index step, int
 
 // Copies a chunk that is whole and aligned. From capability 8.0 the copy is asynchronous and passes no register.
 #if __CUDA_ARCH__ >= 800
-INLINE void copy_whole(Operand* target, const Operand* source) {
+DEVICE void copy_whole(Operand* target, const Operand* source) {
     const unsigned address = __cvta_generic_to_shared(target);
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
 }
-INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kStillOpen> INLINE void await_copies() {
+DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kStillOpen> DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStillOpen) : "memory");
 }
 #else
-INLINE void copy_whole(Operand* target, const Operand* source) {
+DEVICE void copy_whole(Operand* target, const Operand* source) {
     *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
 }
-INLINE void close_copies() {}
-template <int> INLINE void await_copies() {}
+DEVICE void close_copies() {}
+template <int> DEVICE void await_copies() {}
 #endif
 
 // One operand's tile: kSide rows of a (or columns of b) by kDepth. It lies in shared memory as it does in global
@@ -49,12 +51,12 @@ template <int kSide, bool kAlongDepth> struct Tile {
 
     alignas(32) Operand values[kLines * kPitch];
 
-    INLINE const Operand* at(int side, int depth) const {
+    DEVICE const Operand* at(int side, int depth) const {
         return values + (kAlongDepth ? side * kPitch + depth : depth * kPitch + side);
     }
 
     // `corner` is the tile's first value, and `sides` × `depth` of its values exist.
-    INLINE void fetch(const Operand* corner, Index side_step, Index depth_step, int sides, int depth) {
+    DEVICE void fetch(const Operand* corner, Index side_step, Index depth_step, int sides, int depth) {
         const Index line_step = kAlongDepth ? side_step : depth_step, step = kAlongDepth ? depth_step : side_step;
         const int lines = kAlongDepth ? sides : depth, length = kAlongDepth ? depth : sides;
         const bool aligned = step == 1 && line_step % kChunk == 0 && reinterpret_cast<uintptr_t>(corner) % 16 == 0;
@@ -76,7 +78,7 @@ template <bool kRowMajor> using Layout = std::conditional_t<kRowMajor, wmma::row
 using Sums = wmma::fragment<wmma::accumulator, kFragment, kFragment, kFragment, float>;
 
 // A fragment's layout in registers is unspecified, so it goes through shared memory to meet the edges of `out`.
-INLINE void store_fragment(const Sums& sums, float* staging, const Tensor<float>& out, const Block& block, int top,
+DEVICE void store_fragment(const Sums& sums, float* staging, const Tensor<float>& out, const Block& block, int top,
                            int left) {
     wmma::store_matrix_sync(staging, sums, kFragment, wmma::mem_row_major);
     __syncwarp();
@@ -89,7 +91,7 @@ INLINE void store_fragment(const Sums& sums, float* staging, const Tensor<float>
 }
 
 template <bool kARowMajor, bool kBRowMajor, int kColumns>
-INLINE void product_block(const Product<Operand, Operand>& p) {
+DEVICE void product_block(const Product<Operand, Operand>& p) {
     using ATile = Tile<kRows, kARowMajor>;
     using BTile = Tile<kColumns, !kBRowMajor>;
     struct Stage {
@@ -155,19 +157,3 @@ INLINE void product_block(const Product<Operand, Operand>& p) {
         for (int j = 0; j < kAcross; ++j)
             store_fragment(sums[i][j], staging, p.out, block, top + i * kFragment, left + j * kFragment);
 }
-
-// A kernel's name gives the layouts of a and b (row-major or column-major), and the width of its blocks.
-#define PRODUCT_KERNEL(name, a_row_major, b_row_major, columns)                                                        \
-    extern "C" __global__ void __launch_bounds__(kProductThreads)                                                      \
-        name(const __grid_constant__ Product<Operand, Operand> p) {                                                    \
-        product_block<a_row_major, b_row_major, columns>(p);                                                           \
-    }
-
-PRODUCT_KERNEL(product_row_row_128, true, true, 128)
-PRODUCT_KERNEL(product_row_column_128, true, false, 128)
-PRODUCT_KERNEL(product_column_row_128, false, true, 128)
-PRODUCT_KERNEL(product_column_column_128, false, false, 128)
-PRODUCT_KERNEL(product_row_row_32, true, true, 32)
-PRODUCT_KERNEL(product_row_column_32, true, false, 32)
-PRODUCT_KERNEL(product_column_row_32, false, true, 32)
-PRODUCT_KERNEL(product_column_column_32, false, false, 32)

@@ -1,5 +1,7 @@
 // The products of the networks whose input is m groups of g columns. Each value of x meets one weight, so these are
 // bound by memory and have no use for tensor cores.
+#pragma once
+
 #include "cuda/operand.cuh"
 
 constexpr int kGroupThreads = 256;

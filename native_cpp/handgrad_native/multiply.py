@@ -1,0 +1,24 @@
+"""Our matrix product on NumPy arrays, for its tests and its benchmark."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+from handgrad_native import cpu
+
+
+@functools.cache
+def _multiplier(threads: int) -> tuple[ctypes.CDLL, int]:
+    library = cpu.load('#include "cpu/multiply.cpp"\n')
+    library.open_multiplier.restype = ctypes.c_void_p
+    library.multiply.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+    return library, library.open_multiplier(threads)
+
+
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> None:
+    """`out = a @ b` in float32. `a` and `b` have any strides, and `out` has whole rows or whole columns."""
+    assert (len(a), b.shape[1]) == out.shape and a.shape[1] == len(b) and a.dtype == b.dtype == out.dtype == np.float32
+    words = np.array([[m.ctypes.data, *m.shape, *(step // 4 for step in m.strides)] for m in (a, b, out)], np.int64)
+    library, multiplier = _multiplier(threads)
+    library.multiply(multiplier, words.ctypes.data)

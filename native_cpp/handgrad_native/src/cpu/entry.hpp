@@ -1,0 +1,56 @@
+// What Python and XLA call. It follows a printed `Sizes` and `CpuModel`.
+#pragma once
+
+enum Phase : Index { kStep, kForward, kBackward };
+
+struct Session {
+    CpuModel model;
+    std::mutex one_call;
+};
+
+// A row of 8-byte words.
+struct Call {
+    Phase phase;
+    Index free_sizes[kFreeSizes];
+    float *loss, *x, *y, *parameters[kParameters], *gradients[kParameters];
+    Index keys_are_addresses;
+    std::uint64_t keys[kDropoutSites + 1];
+};
+
+template <std::size_t... kIndex> Sizes sizes_of(const Call& call, std::index_sequence<kIndex...>) {
+    return {call.free_sizes[kIndex]...};
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Pool* start_pool(int threads) { return new Pool(threads); }
+Session* open_session(Pool* pool) { return new Session{CpuModel(*pool), {}}; }
+void close_session(Session* session) { delete session; }
+
+// Returns 0, or 2 if memory ran out, as CUDA would.
+int run(Session* session, const Call* call) try {
+    const std::lock_guard<std::mutex> guard(session->one_call);
+    const Sizes sizes = sizes_of(*call, std::make_index_sequence<kFreeSizes>());
+    const auto shapes = sizes.parameter_shapes();
+    Matrix parameters[kParameters], gradients[kParameters];
+    for (int k = 0; k < kParameters; ++k) {
+        parameters[k] = {call->parameters[k], shapes[k].rows, shapes[k].columns};
+        gradients[k] = {call->gradients[k], shapes[k].rows, shapes[k].columns};
+    }
+    DropoutKey keys[kDropoutSites + 1];
+    for (int k = 0; k < kDropoutSites; ++k)
+        std::memcpy(keys + k, call->keys_are_addresses ? reinterpret_cast<void*>(call->keys[k]) : call->keys + k, 8);
+    const Inputs inputs{
+        parameters, {call->x, sizes.batch, sizes.x_columns()}, {call->y, sizes.batch, sizes.y_columns()}, keys};
+    if (call->phase == kBackward)
+        session->model.backward(sizes, inputs, gradients);
+    else
+        *call->loss = call->phase == kStep ? session->model.step(sizes, inputs, gradients)
+                                           : session->model.forward(sizes, inputs);
+    return 0;
+} catch (const std::bad_alloc&) {
+    return 2;
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,117 @@
+// A view of floats that someone else owns. Transposing it or cutting it copies nothing.
+#pragma once
+
+#include <cstdlib>
+
+#include "cpu/lanes.hpp"
+
+struct Matrix {
+    float* data = nullptr;
+    Index rows = 0, columns = 0, row_step = 0, column_step = 0;
+
+    Matrix() = default;
+
+    // A single row or column gets a step of 0, so that it stands for all of them.
+    Matrix(float* data, Index rows, Index columns, Index row_step, Index column_step)
+        : data(data), rows(rows), columns(columns), row_step(rows == 1 ? 0 : row_step),
+          column_step(columns == 1 ? 0 : column_step) {}
+
+    Matrix(float* data, Index rows, Index columns) : Matrix(data, rows, columns, columns, 1) {}
+
+    INLINE float* at(Index row, Index column) const { return data + row * row_step + column * column_step; }
+
+    Matrix T() const { return {data, columns, rows, column_step, row_step}; }
+
+    // `count` rows from `first` on, or as many as there are.
+    Matrix cut_rows(Index first, Index count) const {
+        return {at(first, 0), smaller(count, rows - first), columns, row_step, column_step};
+    }
+
+    Matrix cut_columns(Index first, Index count) const { return T().cut_rows(first, count).T(); }
+
+    // The rows first, first + step, …, which are `count` in all.
+    Matrix cut_rows(Index first, Index count, Index step) const {
+        return {at(first, 0), count, columns, step * row_step, column_step};
+    }
+
+    Matrix cut_columns(Index first, Index count, Index step) const { return T().cut_rows(first, count, step).T(); }
+
+    // Whether the floats of a row are neighbours in memory.
+    bool has_whole_rows() const { return column_step == 1 || columns == 1; }
+
+    bool is_transposed() const { return rows > 1 && std::abs(row_step) < std::abs(column_step); }
+
+    // Whether the floats of a column are neighbours, and those of a row are not.
+    bool runs_down() const { return row_step == 1 && column_step != 1; }
+};
+
+// Where a kernel puts its result, and whether it adds to what is there.
+struct Output {
+    Matrix matrix;
+    bool add;
+
+    Output(const Matrix& matrix, bool add = false) : matrix(matrix), add(add) {}
+};
+
+// Turns kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
+INLINE void transpose(Lanes (&square)[kLanes]) {
+    UNROLL
+    for (int round = 1; round < kLanes; round *= 2) {
+        Lanes next[kLanes];
+        UNROLL
+        for (int i = 0; i < kLanes / 2; ++i) {
+            next[i] = evens(square[2 * i], square[2 * i + 1]);
+            next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
+        }
+        UNROLL
+        for (int i = 0; i < kLanes; ++i)
+            square[i] = next[i];
+    }
+}
+
+// target = source, for a target with whole rows. With `pad`, zeros fill each of its rows up to a whole vector.
+inline void copy(const Matrix source, const Matrix target, bool pad = false) {
+    const Index whole = source.columns / kLanes * kLanes, rest = source.columns - whole;
+    Index row = 0;
+    for (; source.runs_down() && row + kLanes <= source.rows; row += kLanes)
+        for (Index column = 0; column < source.columns; column += kLanes) {
+            const Index count = smaller(kLanes, source.columns - column);
+            Lanes square[kLanes];
+            UNROLL
+            for (int i = 0; i < kLanes; ++i)
+                square[i] = i < count ? load_lanes(source.at(row, column + i)) : Lanes{};
+            transpose(square);
+            UNROLL
+            for (int i = 0; i < kLanes; ++i)
+                store_lanes(target.at(row + i, column), square[i], pad ? kLanes : count);
+        }
+    for (; row < source.rows; ++row) {
+        const float* from = source.at(row, 0);
+        float* to = target.at(row, 0);
+        if (source.column_step == 1)
+            for (Index column = 0; column < whole; column += kLanes)
+                store_lanes(to + column, load_lanes(from + column));
+        else
+            for (Index column = 0; column < whole; column += kLanes)
+                store_lanes(to + column, gather_lanes(source.at(row, column), source.column_step, kLanes));
+        if (rest)
+            store_lanes(to + whole, gather_lanes(source.at(row, whole), source.column_step, rest), pad ? kLanes : rest);
+    }
+}
+
+// total = part, or total += part.
+inline void deliver(Matrix part, const Output& total) {
+    Matrix target = total.matrix;
+    if (target.runs_down())
+        part = part.T(), target = target.T();
+    const bool plain = part.has_whole_rows() && target.has_whole_rows();
+    for (Index row = 0; row < part.rows; ++row) {
+        const float* from = part.at(row, 0);
+        float* to = target.at(row, 0);
+        Index column = 0;
+        for (; plain && column + kLanes <= part.columns; column += kLanes)
+            store_lanes(to + column, load_lanes(from + column) + (total.add ? load_lanes(to + column) : Lanes{}));
+        for (; column < part.columns; ++column)
+            *target.at(row, column) = *part.at(row, column) + (total.add ? *target.at(row, column) : 0.0f);
+    }
+}
