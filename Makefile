@@ -3,7 +3,7 @@ NET ?= 7
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: report test lint sanitize
+.PHONY: report test exports lint sanitize
 
 # make report NET=13 ARGS="--n 4096 --batch 4096"
 report: $(READY)
@@ -12,12 +12,16 @@ report: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
+# Every export, and the C++ kernels under sanitizers and on other instruction sets. .ci/run lists the tools it needs.
+exports: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal -m exhaustive $(ARGS)
+
 lint: $(READY)
 	$(BIN)/python -m pip install -q -e '.[lint]'
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find native_cpp -type f \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \) | xargs $(BIN)/clang-format -n -Werror
+	find native_cpp tests -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) | xargs $(BIN)/clang-format -n -Werror
 
 # Needs a card and the CUDA toolkit. Without PyTorch's cache every tensor is an allocation whose edges are watched.
 sanitize: $(READY)

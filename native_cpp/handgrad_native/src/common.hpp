@@ -1,4 +1,4 @@
-// What the C++ and the CUDA kernels share.
+// Indices and the dropout hash, which are the same on a CPU and on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ struct DropoutKey {
     std::uint32_t rows, columns;
 };
 
-// Chris Wellons's lowbias32 permutation, made odd, on one word or a vector of them.
-template <class Words> ANYWHERE Words odd_hash(Words word) {
+// Chris Wellons's lowbias32 permutation, made odd.
+ANYWHERE std::uint32_t odd_hash(std::uint32_t word) {
     word = (word ^ (word >> 16)) * 0x7FEB352Du;
     word = (word ^ (word >> 15)) * 0x846CA68Bu;
     return (word ^ (word >> 16)) | 1u;

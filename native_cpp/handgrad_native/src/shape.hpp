@@ -8,4 +8,5 @@
 struct Shape {
     const char* name;
     Index rows, columns;
+    Index fan_in; // how many inputs its layer sums
 };

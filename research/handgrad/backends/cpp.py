@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
-from handgrad.backends.printers import cpp as printer
+from handgrad.backends.printers.cpp.cpu_model import cpu_headers, print_cpu_model
+from handgrad.backends.printers.cpp.shapes import print_shapes
 from handgrad.backends.printers.expressions import Slots
 from handgrad.hardware.host import cpu_count, require_memory
 from handgrad.networks.base import Network
@@ -30,9 +31,9 @@ def _listed(net: Network) -> tuple[General, dict[str, Listing]]:
 
 def source_of(net: Network) -> str:
     general, listings = _listed(net)
-    includes = "".join(f'#include "{header}"\n' for header in printer.headers(listings))
+    includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
     entry = f'constexpr int kFreeSizes = {len(general.sizes)};\n#include "cpu/entry.hpp"\n'
-    return "\n".join([includes, printer.print_shapes(general), printer.print_model(general, listings), entry])
+    return "\n".join([includes, print_shapes(general), print_cpu_model(general, listings), entry])
 
 
 class CppBackend(CompiledBackend[Any]):

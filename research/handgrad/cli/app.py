@@ -206,6 +206,32 @@ def report(
 
 
 @app.command()
+def export(
+    net: Net,
+    n: N = None,
+    m: M = None,
+    batch: Batch = _BATCH,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("export"),
+    as_json: Json = False,
+) -> None:
+    """Write a network as three standalone programs: nn.py, nn.cpp and nn_tensor.cu. The sizes are their defaults.
+
+    Example: handgrad export 7 --out variant-7
+    """
+    from handgrad.export.programs import programs
+    from handgrad.folders import require_writable, write_files
+    from handgrad.networks import parse_network
+
+    files = programs(parse_network(net, n, m), whole_number("batch", batch))
+    require_writable(out)
+    if earlier := write_files({name: text.encode() for name, text in files.items()}, out):
+        note(f"The files that were there have moved to {earlier}")
+    if as_json:
+        return print_json({"files": [str(out / name) for name in files]})
+    return print(f"Wrote {', '.join(files)} into {out}. Each begins with how to build and run it.")
+
+
+@app.command()
 def suite(
     nets: Nets = None,
     shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",

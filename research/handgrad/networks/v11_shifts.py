@@ -43,7 +43,8 @@ class Shifts(Variant):
         return f.linear(f.sigmoid(f.linear(x, shifts, p["b1"])), p["w2"], p["b2"])
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
-        h = ops.sigmoid(ops.product(x, ops.roll_columns(p["w1"], 1, self.m)) + p["b1"])
+        shifts = ops.roll_columns(p["w1"], 1, self.m)
+        h = ops.sigmoid(ops.product(x, shifts) + p["b1"])
         error = ops.row_sum(h * p["w2"].T) + p["b2"] - y
         return error * error, {"h": h, "error": error}
 
@@ -51,8 +52,9 @@ class Shifts(Variant):
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
         dz = dout * p["w2"].T * h * (1 - h)
+        dshifts = ops.product(x.T, dz)
         return {
-            "w1": ops.row_sum(ops.roll_columns(ops.product(x.T, dz), -1, self.m)),
+            "w1": ops.row_sum(ops.roll_columns(dshifts, -1, self.m)),
             "b1": ops.column_sum(ops.row_sum(dz)),
             "w2": ops.column_sum(h * dout).T,
             "b2": ops.column_sum(dout),

@@ -37,7 +37,8 @@ class Mirror(Variant):
         left, right = x[:, :half], x[:, ::-1][:, :half]
         top, bottom = p["w1"][:half], ops.shift_rows(p["w1"][::-1][:pairs], 0, half)
         x_plus, x_minus = left + right, left - right
-        even, odd = ops.products((x_plus, 0.5 * (top + bottom)), (x_minus, 0.5 * (top - bottom)))
+        w_plus, w_minus = 0.5 * (top + bottom), 0.5 * (top - bottom)
+        even, odd = ops.products((x_plus, w_plus), (x_minus, w_minus))
         h, k = ops.sigmoid(even + odd + p["b1"]), ops.sigmoid(even - odd + p["b1"])
         error = ops.row_sum(h * u + k * v) + p["b2"] - y
         return error * error, {"x_plus": x_plus, "x_minus": x_minus, "h": h, "k": k, "error": error}
@@ -47,10 +48,11 @@ class Mirror(Variant):
         h, k, pairs = saved["h"], saved["k"], self.n // 2
         dout = 2 * dloss * saved["error"]
         dh, dk = dout * u * h * (1 - h), dout * v * k * (1 - k)
-        plus, minus = ops.products((saved["x_plus"].T, dh + dk), (saved["x_minus"].T, dh - dk))
+        deven, dodd = dh + dk, dh - dk
+        plus, minus = ops.products((saved["x_plus"].T, deven), (saved["x_minus"].T, dodd))
         return {
             "w1": ops.join(0.5 * (plus + minus), 0.5 * (plus[:pairs][::-1] - minus[:pairs][::-1]), axis=0),
-            "b1": ops.column_sum(dh + dk),
+            "b1": ops.column_sum(deven),
             "w2": ops.join(ops.column_sum(h * dout), ops.column_sum(k * dout)).T,
             "b2": ops.column_sum(dout),
         }

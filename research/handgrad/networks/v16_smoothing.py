@@ -34,7 +34,8 @@ class Smoothing(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         smoothed = p["w3"] + ops.shift_rows(p["w3"], 1, self.n) + ops.shift_rows(p["w3"], 2, self.n)
-        h = ops.sigmoid(ops.product(x, ops.join(p["w1"], smoothed)) + ops.join(p["b1"], p["b3"]))
+        w, b = ops.join(p["w1"], smoothed), ops.join(p["b1"], p["b3"])
+        h = ops.sigmoid(ops.product(x, w) + b)
         error = ops.row_sum(h * p["w2"].T) + p["b2"] - y
         return error * error, {"h": h, "error": error}
 

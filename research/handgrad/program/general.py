@@ -3,13 +3,15 @@
 import inspect
 import itertools
 import random
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
+from handgrad.program.patterns import untransposed
 from handgrad.program.recorder import Recorder, Recording, Shape, Value, record
 from handgrad.program.sizes import Symbol, free_symbols
 
@@ -93,6 +95,11 @@ class General:
         """Those that have a name, each after the ones that it is made of."""
         return [symbol for symbol in self.batch.table.values() if symbol.op and symbol.name]
 
+    def sizes_in(self, code: Iterable[str]) -> list[Symbol]:
+        """The named sizes that some lines of code use."""
+        words = {word for line in code for word in re.findall(r"(?<![.\w])\w+", line)}
+        return [size for size in (*self.sizes.values(), *self.derived_sizes) if size.name in words]
+
 
 def _legal_sizes(net: Network) -> Iterator[dict[str, int]]:
     """Large enough that no layer has a single unit, which would look like broadcasting."""
@@ -112,12 +119,16 @@ def record_for_all_sizes(net: Network, precision: Precision) -> General:
 
     names = {value: name for name, value in recording.inputs.items()}
     outputs = {"loss": recording.loss, **{f"d{name}": grad for name, grad in recording.grads.items()}}
+    if precision.operand == "fp16":  # then each gradient is a weighted one, divided by the weight
+        for name, grad in recording.grads.items():
+            weighted = grad.args[0]
+            outputs[f"weighted_d{name}" + "_T" * (weighted.op == "transpose")] = untransposed(weighted)
     attributes = {name: getattr(net, name, None) for name in ("hidden", "g", "outputs")}
     saved = [(name, value) for value, name in recording.saved.items()]
     for name, thing in (*outputs.items(), *attributes.items(), *saved, *variables):
         if isinstance(thing, Value):
             names.setdefault(thing, name)
-        elif isinstance(thing, Symbol) and all(name != other.name for other in thing.table.values()):
+        elif isinstance(thing, Symbol) and thing.is_whole and all(name != other.name for other in thing.table.values()):
             thing.name = thing.name or name
     names.setdefault(recording.loss.args[0].args[0], "row_loss")
     return General(net, sizes, recording, names)

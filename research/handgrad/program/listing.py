@@ -45,6 +45,13 @@ class View:
     source: View | None = None
     cuts: tuple[Cut, Cut] | None = None
 
+    @property
+    def memory(self) -> View:
+        return self.source.memory if self.source else self
+
+    def lies_in(self, other: View) -> bool:
+        return self is other or (self.source is not None and self.source.lies_in(other))
+
     def transposed(self, value: Value | None = None) -> View:
         return View(self.shape[::-1], self.adjacent[::-1], value, source=self)
 
@@ -73,6 +80,11 @@ class Loop:
     shape: Shape
     writes: list[Write] = field(default_factory=list)
 
+    @property
+    def sums(self) -> list[Write]:
+        """Those along rows, and then those over rows."""
+        return sorted((w for w in self.writes if w.how != "store"), key=lambda write: write.how == "column_sum")
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -94,12 +106,12 @@ class Listing:
     def body(self, loop: Loop) -> tuple[list[Value], list[Value]]:
         """What the loop reads from memory, and what it computes, each value after its arguments."""
         made = {write.result for write in loop.writes if write.view is self.views.get(write.result)}
-        order = _walk([write.term for write in loop.writes], self.views.keys() - made, stop_at=MOVES)
+        order = walk([write.term for write in loop.writes], self.views.keys() - made, stop_at=MOVES)
         read = [value for value in order if value in self.views and value not in made]
         return read, [value for value in order if value not in read]
 
 
-def _walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[str] = ()) -> list[Value]:
+def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[str] = ()) -> list[Value]:
     """All that the roots are made of, each value after its arguments."""
     order: dict[Value, None] = {}
     waiting = list(roots)[::-1]
@@ -141,7 +153,7 @@ class _Lister:
     ) -> None:
         self.general, self.results, self.to_save = general, results, to_save
         recording = general.recording
-        needed = set(_walk([*results.values(), *to_save], given))
+        needed = set(walk([*results.values(), *to_save], given))
         calls = [value for value in recording.forward + recording.backward if value in needed]
         self.saved = [value for value in calls if value in given]
         self.views = {value: _memory(value, "input", name) for name, value in recording.inputs.items()}
@@ -229,14 +241,12 @@ class _Lister:
     def _ready(self, value: Value) -> tuple[Section, int]:
         """The last step that writes any of it."""
         memory = self.views[base(value)]
-        return max(
-            (step for view, step in self.written.items() if _lies_in(view, memory)), default=(Section.WEIGHTS, -1)
-        )
+        return max((step for view, step in self.written.items() if view.lies_in(memory)), default=(Section.WEIGHTS, -1))
 
     def _join_a_loop(self, section: Section, write: Write) -> None:
         steps, earliest = self.sections[section], 0
         leaves = self.views.keys() - ({write.result} if write.view is self.views.get(write.result) else set())
-        for value in _walk([write.term], leaves, stop_at=MOVES):
+        for value in walk([write.term], leaves, stop_at=MOVES):
             if value in leaves or value.op in MOVES:
                 when, step = self._ready(value if value in leaves else value.args[0])
                 in_registers = value in leaves and value.op in ELEMENTWISE | MOVES and value.shape == write.term.shape
@@ -253,7 +263,3 @@ class _Lister:
         dropped = [self.views.pop(value) for value in unread]
         for loop in loops:
             loop.writes[:] = [write for write in loop.writes if write.view not in dropped]
-
-
-def _lies_in(view: Any, memory: View) -> bool:
-    return view is memory or (view.source is not None and _lies_in(view.source, memory))

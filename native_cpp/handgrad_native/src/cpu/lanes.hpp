@@ -8,14 +8,14 @@
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
-constexpr int kLanes = 16, kRegisters = 32;
+inline constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 #include <immintrin.h>
-constexpr int kLanes = 8, kRegisters = 16;
+inline constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+inline constexpr int kLanes = 4, kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+inline constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Lanes = float __attribute__((vector_size(4 * kLanes)));
@@ -27,6 +27,9 @@ using WordLanes = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // An array stays in registers only if the loops over it are unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
+#ifdef __NVCC__
+#pragma nv_diag_suppress 1675 // nvcc does not know that pragma, and passes it on to the compiler that does
+#endif
 
 INLINE Lanes splat(float value) { return value - Lanes{}; }
 
@@ -35,6 +38,15 @@ INLINE IntLanes lane_numbers() {
     IntLanes numbers;
     std::memcpy(&numbers, kNumbers, sizeof numbers);
     return numbers;
+}
+
+INLINE Lanes larger(Lanes a, Lanes b) { return a > b ? a : b; }
+
+// The first `count` of `lanes`, and the others from `rest`.
+INLINE Lanes first_lanes(Lanes lanes, Index count, Lanes rest) {
+    if (count == kLanes)
+        return lanes;
+    return lane_numbers() < int(count) ? lanes : rest;
 }
 
 // The first `count` lanes. The others are 0, and their memory is not touched.

@@ -99,7 +99,7 @@ inline void copy(const Matrix source, const Matrix target, bool pad = false) {
     }
 }
 
-// total = part, or total += part.
+// total = part, or total += part, for any steps.
 inline void deliver(Matrix part, const Output& total) {
     Matrix target = total.matrix;
     if (target.runs_down())

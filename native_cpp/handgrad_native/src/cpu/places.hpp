@@ -52,6 +52,9 @@ INLINE Lanes roll_columns(const Matrix& m, Place at, Index step) {
 
 // 1 where a value survives dropout, else 0. `top` is the number of row 0 in the whole batch.
 INLINE Lanes dropout_keep(DropoutKey key, std::uint32_t threshold, Index top, Place at) {
-    const WordLanes columns = odd_hash((WordLanes)lane_numbers() + std::uint32_t(key.columns + at.column));
+    WordLanes columns = (WordLanes)lane_numbers() + std::uint32_t(key.columns + at.column);
+    columns = (columns ^ (columns >> 16)) * 0x7FEB352Du; // odd_hash, in every lane
+    columns = (columns ^ (columns >> 15)) * 0x846CA68Bu;
+    columns = (columns ^ (columns >> 16)) | 1u;
     return columns * odd_hash(std::uint32_t(key.rows + top + at.row)) >= threshold ? splat(1) : Lanes{};
 }

@@ -103,10 +103,9 @@ class Pool {
         --unfinished_;
     }
 
+    // Once the lock is held, every helper is either waiting or yet to look for work.
     void wake() {
-        {
-            const std::lock_guard<std::mutex> guard(sleep_);
-        } // a helper is now either waiting or yet to look
+        const std::lock_guard<std::mutex> guard(sleep_);
         woken_.notify_all();
     }
 

@@ -31,8 +31,8 @@ enum Direction { kAcross, kDown };
 // Whether a sum runs along a line, which is a row, or a column if the lanes run down.
 constexpr bool is_along(Kind kind, Direction direction) { return (kind == Kind::kColumnSum) == (direction == kDown); }
 
-// Runs the lines from `first` up to `end`. A sum along a line is held in a register. A sum
-// over the lines is held in its row of `parts`. The body comes by value, so that no store can change its matrices.
+// Runs the lines from `first` up to `end`. A sum along a line is held in a register, and a sum over the lines in its
+// row of `parts`. The body comes by value, so that no store can change its matrices.
 template <Direction kDirection, Kind... kKinds, class Body>
 __attribute__((flatten)) void run_lines(Index first, Index end, Index length, const Body body, const Matrix parts,
                                         const Sum<kKinds>... sums) {
@@ -40,7 +40,7 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
     static constexpr std::array<Kind, kSums> kinds{kKinds...};
     const std::array<Output, kSums> totals{sums.total...};
     const auto nothing = [](int k) { return splat(kinds[k] == Kind::kRowMax ? -__builtin_inff() : 0.0f); };
-    const auto combine = [](int k, Lanes a, Lanes b) { return kinds[k] == Kind::kRowMax ? (a > b ? a : b) : a + b; };
+    const auto combine = [](int k, Lanes a, Lanes b) { return kinds[k] == Kind::kRowMax ? larger(a, b) : a + b; };
 
     UNROLL
     for (int k = 0; k < kSums; ++k)
@@ -59,7 +59,7 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
                 const Terms<kSums> terms = body(at);
                 UNROLL
                 for (int k = 0; k < kSums; ++k) {
-                    const Lanes term = count == kLanes ? terms[k] : lane_numbers() < int(count) ? terms[k] : nothing(k);
+                    const Lanes term = first_lanes(terms[k], count, nothing(k));
                     if (is_along(kinds[k], kDirection))
                         along[k] = combine(k, along[k], term);
                     else

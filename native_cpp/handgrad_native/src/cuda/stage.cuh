@@ -47,7 +47,7 @@ struct Grid {
     }
 };
 
-// The arguments of `product`, `group_dot` and `group_outer`. Each block of the depth writes its own part of `out`.
+// The arguments of every kind of product. Each block of the depth writes its own part of `out`.
 template <class A, class B> struct Product {
     Grid grid;
     Tensor<const A> a;

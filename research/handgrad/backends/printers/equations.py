@@ -8,34 +8,14 @@ from typing import Any
 
 from handgrad.backends.printers.infix import Text, binary, call, negated, number
 from handgrad.program.general import Cut, General
-from handgrad.program.recorder import ELEMENTWISE, Value
+from handgrad.program.recorder import ELEMENTWISE, Shape, Value
 
-_FUNCTIONS = {"shift": "shift_rows", "roll": "roll_columns"}
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
 # What the printed programs use themselves, and the short keywords of C++ that a derivation might take for a name.
-_RESERVED = {
-    *keyword.kwlist,
-    *(
-        "at",
-        "block",
-        "rows",
-        "first_row",
-        "inputs",
-        "stack",
-        "team",
-        "sizes",
-        "keys",
-        "parameters",
-        "gradients",
-        "saved",
-        "np",
-        "p",
-        "f",
-        "self",
-    ),
-    *(*ELEMENTWISE, *_PREFIXES, *_FUNCTIONS.values(), "product", "load", "store", "repeat", "gather", "scatter"),
-    *("auto", "bool", "case", "char", "const", "do", "double", "float", "int", "long", "new", "short", "this", "void"),
-}
+_TAKEN = """at block first_row gather gradients inputs keys load loss_value memory np p parameters product repeat
+roll_columns rows saved scatter shift_rows sizes stack store team auto bool case char const do double float int long new
+short this void"""
+_RESERVED = {*keyword.kwlist, *ELEMENTWISE, *_PREFIXES, *_TAKEN.split()}
 
 
 class Names:
@@ -62,13 +42,16 @@ class Names:
 
     def __getitem__(self, value: Value) -> str:
         """A value that the derivation did not name is named after what it is made of."""
-        return self._names.get(value) or self.claim(value, self._stem(value))
+        return self._names.get(value) or self.claim(value, self.stem(value))
 
-    def _stem(self, value: Value) -> str:
+    def stem(self, value: Value) -> str:
         if value in self._names:
             return self._names[value]
-        if value.op in ("transpose", "slice"):
-            return self._stem(value.args[0]) + ("_T" if value.op == "transpose" else "_part")
+        if value.op == "transpose":
+            return f"{self.stem(value.args[0])}_T"
+        if value.op == "slice":
+            is_reversed = any(cut.step < 0 for cut in value.detail)
+            return self.stem(value.args[0]).removesuffix("_part") + ("_reversed" if is_reversed else "_part")
         words = list(dict.fromkeys(self._ingredients(value.args)))[:2]
         prefix = "of" if value.op in ELEMENTWISE - {"*"} else _PREFIXES.get(value.op)
         return "_".join([prefix, *words] if prefix else words) or value.op
@@ -76,12 +59,12 @@ class Names:
     def _ingredients(self, args: Iterable[Value]) -> Iterable[str]:
         for arg in args:
             if arg in self._names or arg.op not in ELEMENTWISE:
-                yield self._stem(arg)
+                yield self.stem(arg)
             else:
                 yield from self._ingredients(arg.args)
 
 
-def _slice(cut: Cut, size: Any) -> str:
+def _bounds(cut: Cut, size: Any) -> str:
     first, end = cut.first, cut.first + cut.length * cut.step
     starts_at_edge = first == (0 if cut.step > 0 else size - 1)
     reaches_edge = any(end == (size + extra if cut.step > 0 else -1 - extra) for extra in range(abs(cut.step)))
@@ -89,33 +72,49 @@ def _slice(cut: Cut, size: Any) -> str:
     return bounds if cut.step == 1 else f"{bounds}:{cut.step}"
 
 
-def formula(value: Value, names: Names) -> Text:
-    """The value in terms of named ones."""
-    args = [Text(names[arg]) if arg in names else formula(arg, names) for arg in value.args]
+def numpy_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
+    down, across = map(_bounds, cuts, shape)
+    return f"[{down}]" if across == ":" else f"[{down}, {across}]"
+
+
+def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
+    """The calls that cut a C++ matrix of this shape."""
+    return "".join(
+        f".{call(f'cut_{axis}', number(cut.first, True), number(cut.length, True), *[cut.step] * (cut.step != 1))}"
+        for axis, cut, size in zip(("rows", "columns"), cuts, shape, strict=True)
+        if cut != Cut(0, size)
+    )
+
+
+def formula(value: Value, names: Names, cpp: bool = False) -> Text:
+    """The value in terms of named ones. With `cpp`, for a C++ class of matrices that has the same functions."""
+    args = [Text(names[arg]) if arg in names else formula(arg, names, cpp) for arg in value.args]
+    rows, columns = (number(size, cpp) for size in value.shape)
     match value.op:
         case "+" | "-" | "*" | "/":
             return binary(value.op, *args)
         case "product":
-            return binary("@", *args)
+            return call("product", *args) if cpp else binary("@", *args)
         case "negate":
             return negated(*args)
         case "number":
-            return number(value.detail)
+            return number(value.detail, cpp)
         case "input":
             return Text(names[value])
         case "transpose":
-            return Text(f"{args[0].within()}.T")
+            return Text(f"{args[0].within()}.T{'()' * cpp}")
+        case "slice" if cpp:
+            return Text(args[0].within() + cpp_cuts(value.detail, value.args[0].shape))
         case "slice":
-            rows, columns = map(_slice, value.detail, value.args[0].shape)
-            return Text(f"{args[0].within()}[{rows if columns == ':' else f'{rows}, {columns}'}]")
+            return Text(args[0].within() + numpy_cuts(value.detail, value.args[0].shape))
         case "join":
             return call("join" if value.detail else "stack", *args)
         case "shift":
-            return call("shift_rows", *args, number(value.detail), number(value.shape[0]))
+            return call("shift_rows", *args, number(value.detail, cpp), rows)
         case "roll":
-            return call("roll_columns", *args, value.detail, number(value.shape[1]))
+            return call("roll_columns", *args, value.detail, columns)
         case "column_index":
-            return call(value.op, number(value.shape[1]))
+            return call(value.op, columns)
         case "dropout_keep":
-            return call(value.op, f"keys[{value.detail[0]}]", hex(value.detail[1]), *map(number, value.shape))
+            return call(value.op, f"keys[{value.detail[0]}]", hex(value.detail[1]), rows, columns)
     return call(value.op, *args)

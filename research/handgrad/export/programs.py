@@ -1,0 +1,123 @@
+"""nn.py, nn.cpp and nn_tensor.cu for one network. The sizes that it has are only the programs' defaults."""
+
+import functools
+import inspect
+from typing import Any
+
+import jinja2
+
+from handgrad import __version__
+from handgrad.backends.printers.cpp.cpu_model import cpu_headers, print_cpu_model
+from handgrad.backends.printers.cpp.gpu_model import gpu_headers, print_gpu_model
+from handgrad.backends.printers.cpp.shapes import print_shapes, size_copies
+from handgrad.backends.printers.equations import Names
+from handgrad.backends.printers.infix import number
+from handgrad.export.single_file import joined, without_unused
+from handgrad.export.statements import assignments
+from handgrad.export.torch_loss import torch_loss
+from handgrad.networks.base import Network
+from handgrad.networks.variant import Variant
+from handgrad.precision import PRECISIONS
+from handgrad.program.general import General, record_for_all_sizes
+from handgrad.program.listing import list_phases
+
+_PASSES = ("forward", "backward")
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    """Nothing is escaped: they make source code, and all that fills them is our own."""
+    loader = jinja2.PackageLoader("handgrad.export")
+    options: Any = dict.fromkeys(("trim_blocks", "lstrip_blocks", "keep_trailing_newline"), True)
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options)
+
+
+def _includes(headers: list[str]) -> str:
+    return "\n".join(f'#include "{header}"' for header in headers)
+
+
+def programs(net: Network, batch: int) -> dict[str, str]:
+    """Each file's text."""
+    general = record_for_all_sizes(net, PRECISIONS["fp32"])
+    about = {
+        "title": f"Variant {net.name}" if isinstance(net, Variant) else "A perceptron",
+        "net": net,
+        "derivation": inspect.cleandoc(type(net).__doc__ or "").splitlines(),
+        "defaults": {"batch": batch, **net.free_sizes},
+        "version": __version__,
+    }
+
+    def render(template: str, **more: Any) -> str:
+        return _templates().get_template(f"{template}.jinja").render(about | more)
+
+    listings = list_phases(general, _PASSES)
+    on_cpu = [
+        _includes(cpu_headers(listings)),
+        render("network.hpp", shapes=print_shapes(general), model=print_cpu_model(general, listings)),
+        render("reference.hpp", lines=_reference(general)),
+    ]
+    narrow = record_for_all_sizes(net, PRECISIONS["fp16"])
+    narrow_listings = list_phases(narrow, _PASSES)
+    on_gpu = [
+        _includes(["export/trials.hpp"]),
+        render("gpu_opening.cuh"),
+        _includes(gpu_headers(narrow_listings)),
+        render("gpu_network.cuh", model=print_gpu_model(narrow, narrow_listings)),
+        _includes(["export/on_gpu.cuh"]),
+        "} // namespace gpu",
+    ]
+    files = {
+        "nn.py": render("nn.py", **_python(general)),
+        "nn.cpp": render("opening.hpp", cuda=False) + joined([*on_cpu, _includes(["export/main.cpp"])]),
+        "nn_tensor.cu": render("opening.hpp", cuda=True) + joined([*on_cpu, *on_gpu, _includes(["export/main.cu"])]),
+    }
+    return {name: without_unused(text, name.endswith(".py")) for name, text in files.items()}
+
+
+def _reference(general: General) -> list[str]:
+    recording = general.recording
+    _, lines = assignments(recording, Names(general), [recording.loss], cpp=True)
+    body = [f"const Matrix& {name} = parameters[{index}];" for index, name in enumerate(recording.grads)]
+    body += [f"const Matrix {name} = {text};" for name, text in lines]
+    return [*size_copies(general, body), *body]
+
+
+def _python(general: General) -> dict[str, Any]:
+    net, recording, names = general.net, general.recording, Names(general)
+    saved = [value for value in recording.saved if value.op != "input"]
+
+    def shape(sizes: tuple[Any, ...]) -> str:
+        return ", ".join(str(number(size)) for size in sizes)
+
+    def with_sizes(lines: list[str]) -> list[str]:
+        used = [size.name for size in general.sizes_in(lines)]
+        return [f"{', '.join(used)} = {', '.join(f'sizes.{name}' for name in used)}", *lines] if used else lines
+
+    def body(results: list[Any], given: list[Any], ending: str) -> list[str]:
+        taken, lines = assignments(recording, names, results, given)
+        opening = [f'{names[value]} = saved["{names[value]}"]' for value in taken if value in given]
+        for name in (value.detail for value in taken if value.op == "input" and value.detail in net.shapes):
+            is_matrix = net.shapes[name] == net.matrix_shapes[name]
+            opening.append(
+                f'{name} = p["{name}"]' + ("" if is_matrix else f".reshape({shape(net.matrix_shapes[name])})")
+            )
+        if net.target == "labels" and recording.inputs["y"] in taken:
+            opening.append("y = y.reshape(batch, 1)")
+        return with_sizes([*opening, *(f"{name} = {text}" for name, text in lines), ending])
+
+    to_save = ", ".join(f'"{names[value]}": {names[value]}' for value in saved)
+    gradients = ", ".join(f'"{name}": {names[grad]}' for name, grad in recording.grads.items())
+    parameters = ", ".join(net.shapes) + " = " + ", ".join(f'p["{name}"]' for name in net.shapes)
+    shapes = [
+        f'"{name}": (({shape(sizes)}{"," * (len(sizes) == 1)}), {number(net.fan_in(name))}),'
+        for name, sizes in net.shapes.items()
+    ]
+    return {
+        "derived": {size.name: number(size, define=True) for size in general.derived_sizes},
+        "shapes": shapes,
+        "x_columns": number(net.n),
+        "outputs": number(net.outputs),
+        "forward": body([recording.loss, *saved], [], f"return loss.item(), {{{to_save}}}"),
+        "backward": body(list(recording.grads.values()), saved, f"return {{{gradients}}}"),
+        "torch_loss": with_sizes([parameters, *torch_loss(general)]),
+    }

@@ -1,0 +1,25 @@
+"""A pass as straight-line code on whole matrices, with one assignment for each value that the derivation names."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from handgrad.backends.printers.equations import Names, formula
+from handgrad.program.listing import walk
+from handgrad.program.recorder import VIEWS, Recording, Value
+
+
+def assignments(
+    recording: Recording, names: Names, results: list[Value], given: Collection[Value] = (), cpp: bool = False
+) -> tuple[list[Value], list[tuple[str, str]]]:
+    """Which inputs and `given` values the results need, and each (name, formula) in the derivation's order."""
+    needed = set(walk(results, given))
+    calls = [value for value in recording.forward + recording.backward if value in needed]
+    taken = [value for value in calls if value in given or value.op == "input"]
+    computed = [value for value in calls if value not in taken]
+    uses = Counter(arg for value in computed for arg in value.args)
+    lines = []
+    for value in computed:
+        if value in names or value in results or (uses[value] > 1 and value.op not in VIEWS | {"number"}):
+            text = str(formula(value, names, cpp))
+            lines.append((names[value], text))
+    return taken, lines

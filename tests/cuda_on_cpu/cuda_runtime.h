@@ -1,0 +1,145 @@
+// As much of CUDA as nn_tensor.cu uses, on one CPU thread. It checks indices, launches and the host's code.
+// It says nothing about races, alignment or speed on a card.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <csetjmp>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <ucontext.h>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(threads)
+#define __forceinline__ inline
+#define __shared__ static
+
+using std::max;
+using std::min;
+
+struct uint4 {
+    unsigned words[4];
+} __attribute__((may_alias));
+
+inline struct {
+    unsigned x;
+} threadIdx, blockIdx;
+
+// Each thread of a block has a stack of its own, and runs until it has to wait for the others.
+namespace fibers {
+
+constexpr int kMost = 256, kStack = 1 << 17;
+inline jmp_buf scheduler, resume[kMost];
+inline bool finished[kMost];
+inline std::function<void()> kernel;
+inline unsigned threads;
+inline std::vector<unsigned char> shared_memory;
+
+__attribute__((noinline)) inline void pause() {
+    if (!_setjmp(resume[threadIdx.x]))
+        _longjmp(scheduler, 1);
+}
+
+inline void serve() {
+    for (;;) {
+        pause();
+        kernel();
+        finished[threadIdx.x] = true;
+    }
+}
+
+__attribute__((noinline)) inline void enter(ucontext_t* first_time = nullptr) {
+    if (!_setjmp(scheduler))
+        first_time ? void(setcontext(first_time)) : _longjmp(resume[threadIdx.x], 1);
+}
+
+inline bool start() {
+    static char stacks[kMost][kStack];
+    for (threadIdx.x = 0; threadIdx.x < kMost; ++threadIdx.x) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = {stacks[threadIdx.x], 0, kStack};
+        makecontext(&context, serve, 0);
+        enter(&context);
+    }
+    return true;
+}
+
+struct Barrier {
+    unsigned long arrivals = 0;
+
+    void wait(unsigned members) {
+        for (const unsigned long all = (arrivals++ / members + 1) * members; arrivals < all;)
+            pause();
+    }
+};
+
+inline Barrier block, warps[kMost / 32];
+
+} // namespace fibers
+
+inline void __syncthreads() { fibers::block.wait(fibers::threads); }
+inline void __syncwarp() { fibers::warps[threadIdx.x / 32].wait(32); }
+
+inline float __shfl_xor_sync(unsigned, float value, int distance) {
+    static float values[fibers::kMost];
+    values[threadIdx.x] = value;
+    __syncwarp();
+    const float other = values[threadIdx.x ^ distance];
+    __syncwarp();
+    return other;
+}
+
+#define __expf expf
+inline float __fdividef(float a, float b) { return a / b; }
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaDevAttrMultiProcessorCount };
+enum { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+
+struct cudaDeviceProp {
+    const char* name = "A CPU in place of a card";
+    int major = 7, minor = 5;
+};
+
+inline cudaError_t last_error = cudaSuccess;
+
+template <class Arguments>
+void run_on_fibers(void (*kernel)(Arguments), unsigned blocks, int threads, int shared_bytes, const Arguments& given) {
+    [[maybe_unused]] static const bool started = fibers::start();
+    if (blocks == 0 || threads > fibers::kMost || shared_bytes > 65536)
+        last_error = cudaErrorInvalidValue;
+    fibers::kernel = [&] { kernel(given); };
+    fibers::threads = threads;
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+        fibers::shared_memory.assign(shared_bytes, 0xFF); // NaN
+        fibers::block = {};
+        std::fill_n(fibers::finished, threads, false);
+        while (std::count(fibers::finished, fibers::finished + threads, false))
+            for (threadIdx.x = 0; threadIdx.x < fibers::threads; ++threadIdx.x)
+                if (!fibers::finished[threadIdx.x])
+                    fibers::enter();
+    }
+}
+
+inline cudaError_t cudaMalloc(void** address, std::size_t bytes) {
+    std::memset(*address = std::malloc(bytes), 0xFF, bytes);
+    return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpy(void* target, const void* source, std::size_t bytes, int) {
+    std::memcpy(target, source, bytes);
+    return cudaSuccess;
+}
+
+inline cudaError_t cudaFree(void* address) { return std::free(address), cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 3, cudaSuccess; }
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return cudaSuccess; }
+inline cudaError_t cudaGetLastError() { return last_error; }
+inline cudaError_t cudaDeviceSynchronize() { return last_error; }
+inline const char* cudaGetErrorString(cudaError_t) { return "an invalid launch"; }
+template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel, int, int) { return cudaSuccess; }
