@@ -85,6 +85,20 @@ def test_any_number_of_threads_on_weights_that_fit_the_cache_and_that_do_not(nam
     assert step_error(build(name, 110_000 if name in ("6", "8", "14", "18") else 2000, 125), 50, threads) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["1", "2", "14", "mlp"])
+def test_the_short_way_in_gives_what_the_general_way_does(name):
+    net = build(name)
+    step, params, (x, y) = handgrad.value_and_grad(net, "cpp"), net.init(), net.sample(37)
+    expected = step(params, x.astype(np.float64), y, 5)
+    frozen, unaligned = x.copy(), np.frombuffer(b" " + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    frozen.flags.writeable = False
+    for same in (x, frozen, unaligned, x.astype(">f4"), np.asfortranarray(x)):
+        np.testing.assert_equal(step(params, same, y, 5), expected)
+    for wrong in [x] if y is None else [None, y[1:], y.astype(bool), *([y + 7, y - 7, 1.0 * y] * (name == "mlp"))]:
+        with pytest.raises(handgrad.HandgradError):
+            step(params, x, wrong)
+
+
 def test_a_network_is_one_source_at_every_size():
     assert source_of(handgrad.network(13, 16)) == source_of(handgrad.network(13, 4097))
     assert source_of(handgrad.mlp([3, 1, 2])) == source_of(handgrad.mlp([784, 256, 10]))

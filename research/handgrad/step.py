@@ -9,6 +9,7 @@ from handgrad.arguments import check_arguments, check_network
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend, does_not_fit, is_out_of_memory
 from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.direct_host_call import DirectHostCall
 from handgrad.errors import checked_seed
 from handgrad.networks.base import Network
 
@@ -32,21 +33,21 @@ def value_and_grad(
 
 
 def step_on(engine: Backend) -> Callable[..., tuple[Any, dict[str, Any]]]:
-    net, sums = engine.net, engine.precision.sums
-
-    can_go_direct = isinstance(engine, CompiledBackend) and engine.device == "gpu"
+    net, sums, direct_kind = engine.net, engine.precision.sums, engine.direct_kind
 
     @functools.cache
     def direct() -> Callable[..., Any]:
+        assert isinstance(engine, CompiledBackend)
+        if engine.device == "cpu":
+            return DirectHostCall(engine)
         from handgrad.backends.direct_call import DirectCall
 
-        assert isinstance(engine, CompiledBackend)
         return DirectCall(engine)
 
     def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> tuple[Any, dict[str, Any]]:
         seed = checked_seed(seed)
         try:
-            if can_go_direct and arrays.kind_of(x) == "torch" and (result := direct()(params, x, y, seed)):
+            if direct_kind and arrays.kind_of(x) == direct_kind and (result := direct()(params, x, y, seed)):
                 return result
             check_arguments(net, params, x, y)
             loss, grads = engine.step(engine.place(params, x, y), seed)

@@ -45,6 +45,7 @@ class Backend(ABC):
     """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
 
     replays_graphs = False  # whether `phases` are replays of CUDA graphs; PyTorch's back ends can do either
+    direct_kind = ""  # the library whose arrays have a short way to the kernels, if any
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         self.net, self.precision, self.device = net, precision, device

@@ -52,6 +52,8 @@ class CompiledBackend(Backend, Generic[TilingT]):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
         self._shapes, self.replays_graphs = net.shapes, device == "gpu"
+        if device == "gpu":
+            self.direct_kind = "torch"
         self._built = functools.lru_cache(32)(self._build)
         self.lock = threading.Lock()  # a program holds one call's pointers at a time
 

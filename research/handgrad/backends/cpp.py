@@ -37,6 +37,8 @@ def source_of(net: Network) -> str:
 
 
 class CppBackend(CompiledBackend[Any]):
+    direct_kind = "numpy"
+
     def __init__(self, net: Network, precision: Precision, device: str, threads: int | None = None) -> None:
         super().__init__(net, precision, device)
         self.threads = threads or cpu_count()

@@ -64,14 +64,14 @@ def time_step(subject: Subject, contender: Contender, workload_path: Path) -> di
         compiled = isinstance(backend, CompiledBackend) or contender.runner.backend == "torch-compile"
         if backend.device == "gpu" and compiled and not contender.graph:
             fields["workspace_bytes"] = _workspace_bytes(backend, case)
-        if isinstance(backend, CompiledBackend) and backend.device == "gpu":
+        if isinstance(backend, CompiledBackend):
             fields["call_ms"] = _call_samples(backend, case)
     _free_the_card()
     return fields
 
 
 def _call_samples(backend: Backend, case: Case) -> list[float]:
-    """The public `step` in a loop, on arrays that are on the card, with other addresses at every call."""
+    """The public `step` in a loop, on arrays that are on the device. On a card, their addresses change every call."""
     step, turns = step_on(backend), itertools.cycle([backend.place(case.params, case.x, case.y) for _ in range(2)])
     first = next(turns)
     labels = arrays.like(case.y, first.x, "labels") if backend.net.target == "labels" else None

@@ -44,6 +44,7 @@ template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Lookahead
     for (Index left = tile.depth; left > 0; left -= 64) {
         const Index steps = smaller(64, left);
         lookahead.advance(steps * kRows * kVectors);
+#pragma GCC unroll 4
         for (Index step = steps; step > 0; --step, a += a_step, b += b_step) {
             Lanes right[kVectors];
             UNROLL

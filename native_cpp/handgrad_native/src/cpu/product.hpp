@@ -61,8 +61,10 @@ inline void multiply_band(const Matrix& a, const Panels& panels, const Matrix& o
     }
 }
 
-// The same for an `a` that comes from memory: while one band of its rows is multiplied, the next is on its way.
-inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& panels, const Matrix& out, bool add) {
+// The same for an `a` that comes from memory: while one band of its rows is multiplied, the next is on its way,
+// and during the last, the next slab of b.
+inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& panels, const Matrix& out, bool add,
+                           const Matrix& next_slab) {
     // A transposed band is packed, since each step of its depth is on another page, and often in the same cache set.
     const Index rows = a.is_transposed() ? 96 : 24;
     const Matrix packed = a.is_transposed() ? scratch.columns(rows, a.columns) : Matrix();
@@ -72,10 +74,12 @@ inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& pane
             copy(band.T(), packed.T());
             band = packed.cut_rows(0, band.rows);
         }
-        Lookahead next_band;
-        if (top + rows < a.rows)
-            next_band.aim(a.cut_rows(top + rows, rows), rows * a.columns * ceil_div(out.columns, kLanes));
-        multiply_band(band, panels, out.cut_rows(top, rows), add, next_band);
+        const bool is_last = top + rows >= a.rows;
+        Lookahead lookahead;
+        if (!is_last || next_slab.rows > 0)
+            lookahead.aim(is_last ? next_slab : a.cut_rows(top + rows, rows),
+                          band.rows * a.columns * ceil_div(out.columns, kLanes));
+        multiply_band(band, panels, out.cut_rows(top, rows), add, lookahead);
     }
 }
 
@@ -90,7 +94,8 @@ inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const 
         if (a.rows * a.columns <= kCached)
             multiply_band(a.cut_columns(k, slabs.length), panels, out, add || k > 0, alone.lookahead);
         else
-            multiply_bands(alone.scratch, a.cut_columns(k, slabs.length), panels, out, add || k > 0);
+            multiply_bands(alone.scratch, a.cut_columns(k, slabs.length), panels, out, add || k > 0,
+                           k + slabs.length < b.rows ? b.cut_rows(k + slabs.length, slabs.length) : Matrix());
     }
 }
 
