@@ -61,10 +61,10 @@ any_view = st.sampled_from(list(VIEWS))
 
 @settings(max_examples=400)
 @given(
-    st.tuples(sides, sides | st.just(1700), sides),
+    st.tuples(sides, sides | st.sampled_from([1700, 5001]), sides),
     st.tuples(any_view, any_view, st.sampled_from(["rows", "columns"])),
     st.sampled_from([0, 1, 16]),
-    st.sampled_from([1, 2, 7]),
+    st.sampled_from([1, 2, 7, 32]),
 )
 def test_products_of_any_sizes_and_strides(sizes, views, margin, threads):
     assert_exact(*sizes, views, margin, threads)
@@ -97,6 +97,14 @@ def test_the_short_way_in_gives_what_the_general_way_does(name):
     for wrong in [x] if y is None else [None, y[1:], y.astype(bool), *([y + 7, y - 7, 1.0 * y] * (name == "mlp"))]:
         with pytest.raises(handgrad.HandgradError):
             step(params, x, wrong)
+
+
+def test_a_batch_in_small_blocks_needs_no_memory_for_its_activations(monkeypatch):
+    monkeypatch.setattr("handgrad.hardware.host.free_memory", lambda: 2**26)
+    fitting, large = handgrad.mlp([4, 2000, 2]), handgrad.mlp([64, 2000, 2])
+    assert np.isfinite(handgrad.value_and_grad(fitting, "cpp")(fitting.init(), *fitting.sample(20_000))[0])
+    with pytest.raises(handgrad.DoesNotFitError, match="the step needs"):
+        handgrad.value_and_grad(large, "cpp")(large.init(), *large.sample(20_000))
 
 
 def test_a_network_is_one_source_at_every_size():
@@ -133,7 +141,7 @@ def test_bad_threads(backend, threads, cause):
 
 
 PRELUDE = """
-import os, resource, time, psutil, handgrad
+import gc, os, resource, signal, threading, time, psutil, handgrad
 net = handgrad.network(7, n=256)
 arguments, process = (net.init(), *net.sample(4096)), psutil.Process()
 def started_by(action):
@@ -149,9 +157,10 @@ def run(program):
 
 
 @needs_affinity
-def test_threads_follow_the_option_and_the_affinity_and_sleep_when_idle():
+def test_threads_follow_the_option_and_the_affinity_and_sleep_when_idle_and_end_with_their_step():
     run("""
-helpers = started_by(lambda: handgrad.value_and_grad(net, "cpp", threads=4)(*arguments))
+step = handgrad.value_and_grad(net, "cpp", threads=4)
+helpers = started_by(lambda: step(*arguments))
 assert len(helpers) == 3
 deadline = time.monotonic() + 60
 while any(psutil.Process(helper).status() != "sleeping" for helper in helpers):
@@ -163,20 +172,31 @@ assert switches == [psutil.Process(helper).num_ctx_switches() for helper in help
 one_core = {min(os.sched_getaffinity(0))}
 os.sched_setaffinity(0, one_core)
 assert not started_by(lambda: handgrad.value_and_grad(net, "cpp")(*arguments))
-helpers = started_by(lambda: handgrad.value_and_grad(net, "cpp", threads=5)(*arguments))
-assert [os.sched_getaffinity(helper) for helper in helpers] == [one_core] * 4
+narrow = handgrad.value_and_grad(net, "cpp", threads=4)
+assert [os.sched_getaffinity(helper) for helper in started_by(lambda: narrow(*arguments))] == [one_core] * 3
+
+gc.disable()
+del step
+while helpers & {thread.id for thread in process.threads()}:
+    assert time.monotonic() < deadline
 """)
 
 
 @needs_affinity
-def test_a_forked_child_has_threads_of_its_own():
+def test_a_forked_child_has_threads_and_locks_of_its_own():
     run("""
 step = handgrad.value_and_grad(net, "cpp", threads=3)
 loss = step(*arguments)[0]
+def keep_stepping():
+    while True:
+        step(*arguments)
+threading.Thread(target=keep_stepping, daemon=True).start()
+time.sleep(0.05)
 if (child := os.fork()) == 0:
+    signal.alarm(60)
     process = psutil.Process()
     os._exit(0 if len(started_by(lambda: step(*arguments))) == 2 and step(*arguments)[0] == loss else 1)
-assert os.waitpid(child, 0)[1] == 0
+os._exit(os.waitpid(child, 0)[1] != 0)
 """)
 
 

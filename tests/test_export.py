@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import handgrad
 from handgrad.export.programs import programs
 from handgrad_native import nvcc
 from support import NAMES, build, cli, python
@@ -122,6 +123,24 @@ def test_a_wrong_slope_and_a_wrong_call_fail(file, tmp_path):
     for arguments, cause in [("--n 15", "n >= 16"), ("--batch 0", "whole number"), ("--size 3", "--size")]:
         done = run(program, arguments)
         assert done.returncode == 2 and cause in done.stderr
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["2", "mlp"])
+def test_a_fault_that_only_a_large_batch_shows_fails(name, tmp_path):
+    text = files_of(name)["nn.cpp"]
+    program = compiled(tmp_path, GXX, "nn.cpp", text.replace("!is_first_}", "false}"))
+    done = run(program, f"--batch 8192 --threads 2 {'--n 256' if name == '2' else '--n0 256 --n1 64'}")
+    assert done.returncode == 1 and done.stdout.index("MISMATCH") > done.stdout.index("repeats")
+
+
+@exhaustive
+def test_a_deep_perceptron_on_few_rows_raises_no_false_alarm(tmp_path):
+    program = on_fibers(tmp_path, programs(handgrad.mlp([64, 256, 256, 256, 10]), 1)["nn_tensor.cu"])
+    for inputs, batch in [(256, 2), (500, 1), (500, 4), (600, 4), (768, 4)]:
+        assert_passes(run(program, f"--n0 {inputs} --batch {batch}"), devices=2)
+    done = run(program, "--n4 1")
+    assert done.returncode == 2 and "n4 >= 2" in done.stderr
 
 
 # Between them, these use every kernel and every kind of load. The second size does not fit the L2 cache.

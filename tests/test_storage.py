@@ -1,5 +1,6 @@
 """Stored records. The samples are files that a release wrote: add one for each new format, and never edit one."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 import handgrad
 from handgrad.checking.run import CheckRecord
-from handgrad.storage import as_json, read_records
+from handgrad.storage import as_json, as_lines, read_records
 from handgrad.suite.run import SuiteRecord
 from handgrad.timing.record import TimingRecord
 
@@ -33,3 +34,11 @@ def test_a_line_that_cannot_be_read_is_named(line, cause, tmp_path):
     (tmp_path / "results.jsonl").write_text(f"{good}\n{line}")
     with pytest.raises(handgrad.HandgradError, match=f"line 2, cannot be read: .*{cause}"):
         read_records(tmp_path / "results.jsonl", TimingRecord)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_any_text_survives_in_any_unicode_encoding(encoding, tmp_path):
+    record = read_records(SAMPLES / "format-1/results.jsonl", TimingRecord)[0]
+    record = dataclasses.replace(record, reason="кот\u2028\x85\n")
+    (tmp_path / "results.jsonl").write_text(as_lines([record] * 2), encoding, newline="\r\n")
+    assert read_records(tmp_path / "results.jsonl", TimingRecord) == [record] * 2

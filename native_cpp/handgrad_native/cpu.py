@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from handgrad_native.cache import BuildError, build, run_tool
 from handgrad_native.script import Script
@@ -22,6 +22,7 @@ _FLAGS = [
     "-pthread",
     "-fvisibility=hidden",
 ]
+MOST_SHARED_FLOATS = 3 * 2**16  # restates cpu/batch.hpp: up to this, the batch goes through in small blocks
 _REMEDY = "install g++ or clang++ (on Debian and Ubuntu: apt install g++), or set CXX to a C++17 compiler"
 
 
@@ -48,8 +49,20 @@ def load(source: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(build(*find_compiler(), source, (".cpp", ".so"))))
 
 
+def _release_with(owner: object, release: Callable[[int], object], handle: int) -> None:
+    """Not in a forked child, whose copy refers to threads that it does not have."""
+    process = os.getpid()
+    weakref.finalize(owner, lambda: os.getpid() == process and release(handle)).atexit = False
+
+
+class _Pool:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self.handle: int = library.start_pool(threads)
+        _release_with(self, library.stop_pool, self.handle)
+
+
 # Models share their threads. A fork inherits none, and a thread keeps the affinity that it started with.
-_pools: dict[tuple[int, int, frozenset[int]], int] = {}
+_pools: weakref.WeakValueDictionary[tuple[int, int, frozenset[int]], _Pool] = weakref.WeakValueDictionary()
 
 
 class Model:
@@ -57,24 +70,21 @@ class Model:
 
     def __init__(self, source: str, threads: int) -> None:
         self.library = library = load(source)
-        library.start_pool.argtypes, library.start_pool.restype = [ctypes.c_int], ctypes.c_void_p
-        library.open_session.argtypes, library.open_session.restype = [ctypes.c_void_p], ctypes.c_void_p
-        library.close_session.argtypes = [ctypes.c_void_p]
+        library.start_pool.restype = library.open_instance.restype = ctypes.c_void_p
+        library.stop_pool.argtypes = library.open_instance.argtypes = library.close_instance.argtypes = [
+            ctypes.c_void_p
+        ]
         library.run.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
-        self._threads, self._process, self._session = threads, 0, 0
+        self._threads, self._process, self._instance = threads, 0, 0
 
-    def session(self) -> int:
+    def instance(self) -> int:
         if self._process != (process := os.getpid()):
-            kind = (
-                process,
-                self._threads,
-                frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()),
-            )
-            if kind not in _pools:
-                _pools[kind] = self.library.start_pool(self._threads)
-            self._session, self._process = self.library.open_session(_pools[kind]), process
-            weakref.finalize(self, self.library.close_session, self._session).atexit = False
-        return self._session
+            cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
+            kind = process, self._threads, cores
+            self._pool = _pools[kind] = _pools.get(kind) or _Pool(self.library, self._threads)
+            self._instance, self._process = self.library.open_instance(self._pool.handle), process
+            _release_with(self, self.library.close_instance, self._instance)
+        return self._instance
 
 
 class Program:
@@ -88,9 +98,9 @@ class Program:
 
     def run(self, stream: int = 0) -> None:
         """Takes a stream as a CUDA graph does, and has no use for it."""
-        if self._model.library.run(self._model.session(), self._arguments.address):
+        if self._model.library.run(self._model.instance(), self._arguments.address):
             raise MemoryError("no memory is left for the step's intermediate values")
 
     def script(self) -> Script:
-        call = self._model.library.run, [self._model.session(), self._arguments.address]
+        call = self._model.library.run, [self._model.instance(), self._arguments.address]
         return Script([self._arguments], [call], on_card=False, owner=self)

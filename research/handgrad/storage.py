@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,8 +22,12 @@ def as_lines(records: Iterable[Any]) -> str:
 
 
 def read_records(path: Path, kind: type[RecordT]) -> list[RecordT]:
-    records = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
+    records, content = [], path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))  # PowerShell's > writes UTF-16
+    except UnicodeDecodeError as error:
+        raise HandgradError(f"{path} is not Unicode text: {error}") from None
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):  # splitlines would also cut at U+2028
         if not line.strip():
             continue
         try:

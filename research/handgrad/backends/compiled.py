@@ -2,12 +2,14 @@
 
 import functools
 import math
+import os
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from handgrad import dropout
 from handgrad.backends.base import Backend, Inputs, Phases, Result
@@ -20,6 +22,8 @@ from handgrad.program.planner import plan
 from handgrad.program.recorder import record
 from handgrad_native.cache import BuildError
 from handgrad_native.script import Script
+
+T = TypeVar("T")
 
 
 class Program(Protocol):
@@ -46,6 +50,23 @@ def compiler_needed() -> Iterator[None]:
         raise BackendUnavailableError(str(error)) from None
 
 
+def cached_by_batch(method: Callable[..., T]) -> Callable[..., T]:
+    """Holds the method's object weakly: in a cycle, its native memory would wait for the garbage collector."""
+    weak: Any = weakref.WeakMethod(method)
+    return functools.lru_cache(32)(lambda *args: weak()(*args))
+
+
+def _renew_locks() -> None:
+    """A forked child may inherit a lock from a thread that it does not have."""
+    for backend in _open_backends:
+        backend.lock = threading.Lock()
+
+
+_open_backends: "weakref.WeakSet[CompiledBackend[Any]]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
 class CompiledBackend(Backend, Generic[TilingT]):
     target: Target[TilingT]
 
@@ -54,8 +75,9 @@ class CompiledBackend(Backend, Generic[TilingT]):
         self._shapes, self.replays_graphs = net.shapes, device == "gpu"
         if device == "gpu":
             self.direct_kind = "torch"
-        self._built = functools.lru_cache(32)(self._build)
+        self._built = cached_by_batch(self._build)
         self.lock = threading.Lock()  # a program holds one call's pointers at a time
+        _open_backends.add(self)
 
     @abstractmethod
     def programs(self, plan: Plan[TilingT]) -> dict[str, Program]:

@@ -1,6 +1,7 @@
 """`cpp`: C++ with no libraries. One build of a network serves all its sizes."""
 
 import functools
+import math
 from typing import Any
 
 from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
@@ -49,12 +50,20 @@ class CppBackend(CompiledBackend[Any]):
     def _model(self) -> cpu.Model:
         return cpu.Model(source_of(self.net), self.threads)
 
+    def _scratch_floats(self, batch: int, split: bool) -> int:
+        """Roughly. Blocks that fit the cache take next to nothing."""
+        general, listings = _listed(self.net)
+
+        def total(terms: list[Any]) -> int:
+            return sum(evaluate(term, {"batch": batch, **self.net.free_sizes}) for term in terms)
+
+        shared, row = map(total, listings["step"].floats(general.batch))
+        saved = total([math.prod(value.shape) for value in listings["backward"].saved]) if split else 0
+        return saved if shared <= cpu.MOST_SHARED_FLOATS else shared // 2 + batch * (row - self.net.n)
+
     def plan(self, batch: int, split: bool) -> Plan[Any]:
         """Only the inputs and results: the steps are in the printed model, which also holds its own scratch memory."""
-        general, listings = _listed(self.net)
-        sizes = {"batch": batch, **self.net.free_sizes}
-        shared, row = (sum(evaluate(term, sizes) for term in terms) for terms in listings["step"].floats(general.batch))
-        require_memory(4 * (shared // 2 + batch * (row - self.net.n)), "the step")
+        require_memory(4 * self._scratch_floats(batch, split), "the step")
         inputs, results = boundary_tensors(record(self.net, batch, self.precision), self.precision.operand)
         return Plan(
             phases={phase: [] for phase in (_PHASES[1:] if split else _PHASES[:1])},

@@ -1,6 +1,5 @@
 """A short way from torch CUDA tensors to a compiled step, since the general one costs more than a small step does."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +7,14 @@ import torch
 
 from handgrad import arrays, dropout
 from handgrad.backends.base import Result
-from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.compiled import CompiledBackend, cached_by_batch
 
 
 class DirectCall:
     def __init__(self, backend: CompiledBackend[Any]) -> None:
         self._backend, self._net = backend, backend.net
         self._shapes, self._operand = backend.net.shapes, arrays.torch_dtype(backend.precision.operand)
-        self._layout = functools.lru_cache(32)(self._lay_out)
+        self._layout = cached_by_batch(self._lay_out)
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
         """The program, the floats of the arena and of the results, and each result's (shape, strides, offset)."""

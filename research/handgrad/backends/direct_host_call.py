@@ -1,7 +1,6 @@
 """A short way from float32 NumPy arrays to the C++ step, since the general one costs more than a small step does."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from handgrad import dropout
 from handgrad.backends.base import Result
-from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.compiled import CompiledBackend, cached_by_batch
 from handgrad.backends.memory import HOST
 
 _FLOAT32 = np.dtype(np.float32)
@@ -28,7 +27,7 @@ def _address(array: Any, shape: tuple[int, ...]) -> int:
 class DirectHostCall:
     def __init__(self, backend: CompiledBackend[Any]) -> None:
         self._backend, self._net, self._shapes = backend, backend.net, backend.net.shapes
-        self._layout = functools.lru_cache(32)(self._lay_out)
+        self._layout = cached_by_batch(self._lay_out)
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
         """The program, the floats of the results, and each result's slice and shape."""

@@ -110,7 +110,7 @@ def torch_loss(general: General) -> list[str]:
     inputs = {name: _Traced(plain, Text, (), name) for name in ("x", "y", *net.shapes)}
     loss = net.loss(plain, inputs, inputs["x"], inputs["y"])
     taken = {*inputs, *general.sizes, *(size.name for size in general.derived_sizes), "keys", "sizes", "p"}
-    for wish, thing in variables:
+    for wish, thing in variables.take():
         if isinstance(thing, _Traced) and not thing.name:
             choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
             thing.name = next(name for name in choices if name not in taken)

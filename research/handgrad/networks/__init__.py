@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.networks.base import Network
-from handgrad.networks.perceptron import Perceptron
+from handgrad.networks.perceptron import MOST_CLASSES, Perceptron
 from handgrad.networks.v01_autoencoder import Autoencoder
 from handgrad.networks.v02_dropout import Dropout
 from handgrad.networks.v03_mean_feature import MeanFeature
@@ -49,7 +49,6 @@ _CLASSES: tuple[type[Variant], ...] = (
 VARIANTS = {variant.number: variant for variant in _CLASSES}
 DEFAULT_N, DEFAULT_M, DEFAULT_DROPOUT = 1024, 32, 0.1
 DEFAULT_MLP = "784-256-10"
-_MOST_CLASSES = 2**24  # labels reach the kernels as fp32
 
 
 def network(variant: int, n: int = DEFAULT_N, m: int = DEFAULT_M, dropout: float = DEFAULT_DROPOUT) -> Network:
@@ -72,7 +71,7 @@ def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
         raise HandgradError(f"an mlp needs at least two sizes, its input and its output, not {list(widths)}")
     classifies = widths[-1] > 1 if loss is None else one_of("loss", loss, ("cross_entropy", "squared")) != "squared"
     if classifies:
-        whole_number("the number of classes", widths[-1], least=2, most=_MOST_CLASSES)
+        whole_number("the number of classes", widths[-1], least=2, most=MOST_CLASSES)
     return Perceptron(widths, classifies)
 
 

@@ -7,6 +7,8 @@ from handgrad.networks.base import Network, Shapes, layer
 from handgrad.networks.plain import Array, Arrays, Plain
 from handgrad.ops import Matrices, Matrix, Ops
 
+MOST_CLASSES = 2**24  # labels reach the kernels as fp32
+
 
 class Perceptron(Network):
     """Layers of any sizes, with ReLU between them. Write h₀ = x, and L for the last layer.
@@ -39,6 +41,15 @@ class Perceptron(Network):
 
     def resized(self, sizes: Mapping[str, Any]) -> Network:
         return Perceptron(tuple(sizes.values()), self.target == "labels")
+
+    def size_conditions(self) -> dict[str, bool]:
+        if self.target != "labels":
+            return super().size_conditions()
+        last, classes = f"n{self.depth}", self.outputs
+        return super().size_conditions() | {
+            f"{last} >= 2": classes >= 2,
+            f"{last} <= {MOST_CLASSES}": classes <= MOST_CLASSES,
+        }
 
     def predict(self, f: Plain, p: Arrays, x: Array) -> Array:
         for k in range(1, self.depth):

@@ -55,8 +55,11 @@ class Variables:
                 self._seen += frame.f_locals.items()
             frame = frame.f_back
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return itertools.chain(self._seen, *(frame.f_locals.items() for frame in self._frames))
+    def take(self) -> list[tuple[str, Any]]:
+        """Each (name, value). It lets go of the frames, which would keep every caller's arrays alive."""
+        found = [*self._seen, *(item for frame in self._frames for item in frame.f_locals.items())]
+        self._frames, self._seen = {}, []
+        return found
 
 
 class _GeneralRecorder(Recorder):
@@ -125,7 +128,7 @@ def record_for_all_sizes(net: Network, precision: Precision) -> General:
             outputs[f"weighted_d{name}" + "_T" * (weighted.op == "transpose")] = untransposed(weighted)
     attributes = {name: getattr(net, name, None) for name in ("hidden", "g", "outputs")}
     saved = [(name, value) for value, name in recording.saved.items()]
-    for name, thing in (*outputs.items(), *attributes.items(), *saved, *variables):
+    for name, thing in (*outputs.items(), *attributes.items(), *saved, *variables.take()):
         if isinstance(thing, Value):
             names.setdefault(thing, name)
         elif isinstance(thing, Symbol) and thing.is_whole and all(name != other.name for other in thing.table.values()):

@@ -52,7 +52,7 @@ def _log_dots(panel: Axes, records: Sequence[TimingRecord], places: list[float],
     for value, place in zip(values, places, strict=True):
         panel.annotate(figure(value), (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
     panel.set_xscale("log")
-    panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,g}"))
+    panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.12g}"))
     panel.xaxis.set_minor_formatter(ticker.NullFormatter())
 
 

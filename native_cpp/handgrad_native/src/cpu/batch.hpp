@@ -65,7 +65,8 @@ class Batch {
                         const Callback<Block&>& body) {
         const double row_work = double(shared_floats) / kLanes + row_floats / 8.0;
         const bool fits = shared_floats <= kL2Floats * 3 / 4;
-        const Stretches shares(x.rows, fits ? team.tasks_for(x.rows * row_work) : 1, 8);
+        const Index most_shares = ceil_div(x.rows, 16); // each packs the weights, and has sums of its own
+        const Stretches shares(x.rows, fits ? smaller(team.tasks_for(x.rows * row_work), most_shares) : 1, 8);
         const Index most_rows = fits ? rows_of_a_block(shared_floats, row_floats) : x.rows;
         if (Index(blocks_.size()) < shares.count)
             blocks_.resize(shares.count);

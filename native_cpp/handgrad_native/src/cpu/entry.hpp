@@ -3,7 +3,7 @@
 
 enum Phase : Index { kStep, kForward, kBackward };
 
-struct Session {
+struct Instance {
     CpuModel model;
     std::mutex one_call;
 };
@@ -25,12 +25,13 @@ template <std::size_t... kIndex> Sizes sizes_of(const Call& call, std::index_seq
 extern "C" {
 
 Pool* start_pool(int threads) { return new Pool(threads); }
-Session* open_session(Pool* pool) { return new Session{CpuModel(*pool), {}}; }
-void close_session(Session* session) { delete session; }
+void stop_pool(Pool* pool) { delete pool; }
+Instance* open_instance(Pool* pool) { return new Instance{CpuModel(*pool), {}}; }
+void close_instance(Instance* instance) { delete instance; }
 
 // Returns 0, or 2 if memory ran out, as CUDA would.
-int run(Session* session, const Call* call) try {
-    const std::lock_guard<std::mutex> guard(session->one_call);
+int run(Instance* instance, const Call* call) try {
+    const std::lock_guard<std::mutex> guard(instance->one_call);
     const Sizes sizes = sizes_of(*call, std::make_index_sequence<kFreeSizes>());
     const auto shapes = sizes.parameter_shapes();
     Matrix parameters[kParameters], gradients[kParameters];
@@ -44,10 +45,10 @@ int run(Session* session, const Call* call) try {
     const Inputs inputs{
         parameters, {call->x, sizes.batch, sizes.x_columns()}, {call->y, sizes.batch, sizes.y_columns()}, keys};
     if (call->phase == kBackward)
-        session->model.backward(sizes, inputs, gradients);
+        instance->model.backward(sizes, inputs, gradients);
     else
-        *call->loss = call->phase == kStep ? session->model.step(sizes, inputs, gradients)
-                                           : session->model.forward(sizes, inputs);
+        *call->loss = call->phase == kStep ? instance->model.step(sizes, inputs, gradients)
+                                           : instance->model.forward(sizes, inputs);
     return 0;
 } catch (const std::bad_alloc&) {
     return 2;

@@ -55,7 +55,7 @@ class Pool {
         work_ = &work;
         tasks_ = tasks;
         unfinished_.store(tasks, std::memory_order_relaxed);
-        unclaimed_ = tasks - 1; // the first is the caller's, so that from step to step it finds its own cache warm
+        unclaimed_ = tasks - 1; // the first is the caller's, which so starts at once
         if (sleepers_ > 0)
             wake();
         attempt(0, 0);

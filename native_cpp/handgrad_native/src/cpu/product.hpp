@@ -115,16 +115,32 @@ inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
         a = a.T(), b = b.T(), out = out.T();
     }
 
-    // Every thread gets the same number of blocks. Each block packs its columns of b anew, which only some hundreds of
-    // rows repay, so blocks become narrower before they become shorter than that.
+    // The blocks should come to a multiple of the threads. Each packs its columns of b anew, which only some hundreds
+    // of rows repay, so blocks become narrower before they become shorter than that.
     Index across = ceil_div(out.columns, kBlockColumns);
     while (across < tasks && out.columns >= 2 * across * kTileColumns && out.rows * across < 384 * tasks)
         across *= 2;
     const Stretches columns(out.columns, across, kTileColumns);
-    const Stretches rows(out.rows, columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count), 24);
-    team.share(rows.count * columns.count, [&](Team& alone, Index task) {
-        const Index top = task / columns.count * rows.length, left = task % columns.count * columns.length;
-        multiply_block(alone, a.cut_rows(top, rows.length), b.cut_columns(left, columns.length),
-                       out.cut_rows(top, rows.length).cut_columns(left, columns.length), result.add);
+    const Index down = columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count);
+    const Stretches rows(out.rows, down, 24);
+    const Index blocks = rows.count * columns.count;
+
+    // With too few blocks for the threads, the depth is cut too. The first stretch has `out`, and each other a part.
+    const Stretches depth(b.rows, std::max<Index>(1, smaller(tasks / blocks, b.rows / 256)), kLine);
+    const Scratch::Scope scope(team.scratch);
+    const Matrix parts = depth.count > 1 ? team.scratch.matrix((depth.count - 1) * out.rows, out.columns) : Matrix();
+    const auto part = [&](Index k) { return k == 0 ? out : parts.cut_rows((k - 1) * out.rows, out.rows); };
+    team.share(blocks * depth.count, [&](Team& alone, Index task) {
+        const Index k = task / blocks, first = k * depth.length;
+        const Index top = task % blocks / columns.count * rows.length, left = task % columns.count * columns.length;
+        multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, depth.length),
+                       b.cut_rows(first, depth.length).cut_columns(left, columns.length),
+                       part(k).cut_rows(top, rows.length).cut_columns(left, columns.length), result.add && k == 0);
     });
+    if (depth.count > 1)
+        team.share(rows.count, [&](Team&, Index task) {
+            const Index top = task * rows.length;
+            for (Index k = 1; k < depth.count; ++k)
+                deliver(part(k).cut_rows(top, rows.length), {out.cut_rows(top, rows.length), true});
+        });
 }

@@ -1,4 +1,4 @@
-// Memory for intermediate matrices: a stack that keeps what it has grown to, so only the first step allocates.
+// Memory for intermediate matrices: a stack that keeps what it has grown to, so steps soon stop allocating.
 #pragma once
 
 #include <memory>

@@ -5,7 +5,7 @@ int main(int count, char** words) try {
     const Options options = read_options(count, words);
     OnCpu cpu(options.threads);
     Problem problem(options.sizes), checked = problem_to_check(options.sizes);
-    return agrees_with_reference(cpu, checked) && trains_and_is_timed(cpu, problem) ? 0 : 1;
+    return is_right(cpu, checked, options) && trains_and_is_timed(cpu, problem) ? 0 : 1;
 } catch (const std::bad_alloc&) {
     return out_of_memory();
 }

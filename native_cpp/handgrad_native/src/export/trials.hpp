@@ -30,6 +30,30 @@ inline bool is_within(const char* prefix, const char* name, double error, double
     return error <= bound;
 }
 
+struct Results {
+    float loss;
+    Arrays gradients;
+};
+
+template <class Device> Results results_of(Device& device, Problem problem) {
+    device.load(problem);
+    const float loss = device.forward();
+    device.backward();
+    return {loss, device.gradients()};
+}
+
+inline bool are_alike(const Sizes& sizes, Results got, const Results& expected, double bound) {
+    bool agrees = is_within("", "loss", std::abs(got.loss / expected.loss - 1), bound);
+    for (int k = 0; k < kParameters; ++k) {
+        Array& errors = got.gradients[k];
+        for (std::size_t i = 0; i < errors.size(); ++i)
+            errors[i] -= expected.gradients[k][i];
+        const double error = std::sqrt(dot(errors, errors)) / size_of(expected.gradients, k);
+        agrees &= is_within("d", sizes.parameter_shapes()[k].name, error, bound);
+    }
+    return agrees;
+}
+
 // The loss, and its slope when one parameter moves along `direction`.
 inline exact::Dual exact_loss(const Problem& problem, int moving = -1, const Array& direction = {}) {
     const auto matrix = [](const Array& values, Index rows, Index columns, const Array* slopes = nullptr) {
@@ -50,28 +74,29 @@ inline exact::Dual exact_loss(const Problem& problem, int moving = -1, const Arr
 }
 
 // A ReLU's input within rounding of 0 may fall either way, and then right code disagrees. So each bias moves until 0
-// lies in the widest gap among the middle half of its unit's inputs.
+// lies in the widest gap among the middle half of its unit's inputs. If that is narrow, the unit goes all on or all
+// off.
 inline void step_clear_of_kinks(Problem& problem) {
     int layer = 0;
     for (const int parameter : kReluBiases) {
         exact_loss(problem);
         const exact::Matrix& z = exact::relu_inputs[layer++];
         Array& bias = problem.parameters[parameter];
-        for (std::size_t j = 0; j < bias.size() && z.rows > 1; ++j) {
+        for (std::size_t j = 0; j < bias.size(); ++j) {
             std::vector<double> inputs;
             for (Index i = 0; i < z.rows; ++i)
                 inputs.push_back(z(i, j).value);
             std::sort(inputs.begin(), inputs.end());
-            Index widest = z.rows / 4;
-            for (Index i = widest; i < z.rows - 1 - z.rows / 4; ++i)
-                if (inputs[i + 1] - inputs[i] > inputs[widest + 1] - inputs[widest])
-                    widest = i;
-            bias[j] -= (inputs[widest] + inputs[widest + 1]) / 2;
+            double widest = 0.02, kink = j % 2 ? inputs.back() + 0.25 : inputs.front() - 0.25;
+            for (Index i = z.rows / 4; i < z.rows - 1 - z.rows / 4; ++i)
+                if (inputs[i + 1] - inputs[i] > widest)
+                    widest = inputs[i + 1] - inputs[i], kink = inputs[i] + widest / 2;
+            bias[j] -= kink;
         }
     }
 }
 
-// The reference is slow, so a large network is checked on a smaller batch.
+// The reference is slow, so it gets at most 256 rows, and fewer for a large network.
 inline Problem problem_to_check(const Sizes& sizes) {
     Index parameters = 0;
     for (const Shape& shape : sizes.parameter_shapes())
@@ -82,12 +107,10 @@ inline Problem problem_to_check(const Sizes& sizes) {
 }
 
 // If a gradient is off by e, then gradient · direction is off by about ‖e‖, for a direction of unit normal numbers.
-inline bool agrees_with_reference(OnCpu& cpu, Problem& problem) {
+inline bool agrees_with_reference(OnCpu& cpu, const Problem& problem) {
     std::printf("The CPU against exact derivatives, on %lld rows\n", static_cast<long long>(problem.sizes.batch));
-    cpu.load(problem);
-    bool agrees = is_within("", "loss", std::abs(cpu.forward() / exact_loss(problem).value - 1), 1e-4);
-    cpu.backward();
-    const Arrays gradients = cpu.gradients();
+    const auto [loss, gradients] = results_of(cpu, problem);
+    bool agrees = is_within("", "loss", std::abs(loss / exact_loss(problem).value - 1), 1e-4);
     for (int k = 0; k < kParameters; ++k) {
         double squares = 0;
         for (int trial = 0; trial < 2; ++trial) {
@@ -98,6 +121,23 @@ inline bool agrees_with_reference(OnCpu& cpu, Problem& problem) {
             is_within("d", problem.sizes.parameter_shapes()[k].name, std::sqrt(squares) / size_of(gradients, k), 1e-4);
     }
     return agrees;
+}
+
+// A larger batch is cut into other blocks. Repeats of the checked rows have the same mean, so they need no reference.
+// Dropout masks do not repeat: then the batch is compared with itself, shared among another number of threads.
+inline bool agrees_at_full_batch(OnCpu& cpu, const Problem& checked, const Options& options) {
+    const Index rows = checked.sizes.batch, repeats = ceil_div(options.sizes.batch, rows);
+    if (repeats == 1)
+        return true;
+    const Problem full = checked.with_batch(with_batch(checked.sizes, repeats * rows));
+    std::printf("The CPU on %lld repeats of those rows, against %s\n", static_cast<long long>(repeats),
+                kDropoutSites ? "other threads" : "the rows alone");
+    OnCpu other(options.threads == 1 ? 3 : 1);
+    return are_alike(full.sizes, results_of(cpu, full), results_of(other, kDropoutSites ? full : checked), 1e-4);
+}
+
+inline bool is_right(OnCpu& cpu, const Problem& checked, const Options& options) {
+    return agrees_with_reference(cpu, checked) && agrees_at_full_batch(cpu, checked, options);
 }
 
 // Gradient descent on one batch. A step aims at a tenth off the loss, and is halved until the loss does fall.
