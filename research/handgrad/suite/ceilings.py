@@ -30,7 +30,7 @@ class Ceilings:
 
 
 def measure_ceilings(device: str, precision: str) -> Ceilings:
-    """By PyTorch, and for products on a CPU also by JAX, which is often the faster there."""
+    """By PyTorch, and for products on a CPU also by JAX and NumPy, which are often faster there."""
     import torch
 
     from handgrad.backends.torch import TorchBackend
@@ -54,4 +54,6 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
 
         same = open_backend("jax", backend.net, precision, device).convert(values, operand, None)
         multiplying.append(seconds(lambda: same @ same, jax.block_until_ready))
+        if operand == "fp32":
+            multiplying.append(seconds(lambda: values @ values, lambda _: None))
     return Ceilings(2 * source.nbytes / copying, 2 * side**3 / min(multiplying))
