@@ -8,7 +8,7 @@ import pytest
 
 from handgrad.storage import read_records
 from handgrad.suite import entries, summary
-from handgrad.suite.run import SuiteRecord
+from handgrad.suite.run import SuiteRecord, _with_round
 from support import cli
 
 
@@ -42,6 +42,14 @@ def test_the_ratio_is_to_the_fastest_peer_and_needs_them_all():
     assert summary.matches(records[:-1]) == {}
     records[-1] = dataclasses.replace(records[-1], status="failed")
     assert summary.matches(records) == {}
+
+
+def test_rounds_add_up_and_a_late_failure_drops_them():
+    first, second = ({"status": "ok", "step_ms": [k, k], "calls_per_sample": {"step": k}} for k in (3, 4))
+    both = _with_round(_with_round({"status": "ok"}, first), second)
+    assert both == first | {"step_ms": [3, 3, 4, 4]}
+    failed = _with_round(both, {"status": "timeout", "reason": "no answer"})
+    assert (failed["status"], failed["step_ms"]) == ("timeout", None)
 
 
 def test_variants_that_do_not_allow_a_size_are_named():

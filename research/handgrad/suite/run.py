@@ -18,11 +18,14 @@ from handgrad.suite import trial
 from handgrad.suite.ceilings import measure_ceilings
 from handgrad.suite.entries import Contender
 from handgrad.timing.bench import failure_fields, shared_fields
+from handgrad.timing.clock import SAMPLES
 from handgrad.timing.measure import require_backend, save_workload
 from handgrad.timing.record import TimingRecord
 from handgrad.workers import Worker, job_environment
 
 _COMPILE_COST = {"torch": 0, "torch-compile": 3}  # against 1 for the rest; it decides their shares of the workers
+# On a shared host, a CPU can run at half speed for some seconds. Taking turns spreads that over all the contenders.
+_ROUNDS = {"cpu": 5, "gpu": 1}
 _CARD_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
 
 
@@ -110,11 +113,27 @@ def run_suite(
 
         measure = functools.partial(Worker.call, timeout=timeout)
         ceilings = lanes["torch"].submit(0, measure, measure_ceilings, device, precision).result()
-        for index, contender in entries:
-            subject, fields = subjects[index], checks[index, contender].result()
-            if fields["status"] == "ok":
-                fields |= submit(trial.time_step, index, contender).result()
-            advance(f"{subject.net}, {contender.runner.backend}: timing {fields['status']}")
+        rounds = _ROUNDS[device]
+        time_step = functools.partial(trial.time_step, samples=SAMPLES // rounds)
+        for index, subject in enumerate(subjects):
+            outcomes = {contender: checks[index, contender].result() for contender in contenders}
+            for contender in rounds * list(contenders):
+                if outcomes[contender]["status"] == "ok":
+                    outcomes[contender] = _with_round(outcomes[contender], submit(time_step, index, contender).result())
             floor_ms = ceilings.floor_ms(subject.net, subject.batch, precision)
-            fields |= shared_fields(subject.net, subject.batch) | vars(contender.runner)
-            yield SuiteRecord(**fields, shape=subject.size, floor_ms=floor_ms, ceilings=vars(ceilings))
+            for contender, fields in outcomes.items():
+                advance(f"{subject.net}, {contender.runner.backend}: timing {fields['status']}")
+                fields |= shared_fields(subject.net, subject.batch) | vars(contender.runner)
+                yield SuiteRecord(**fields, shape=subject.size, floor_ms=floor_ms, ceilings=vars(ceilings))
+
+
+def _with_round(so_far: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """Samples add up, and a failure in any round drops them all."""
+    fields = so_far | latest
+    for name in so_far.keys() & {"step_ms", "call_ms"}:
+        fields[name] = so_far[name] + latest[name] if latest["status"] == "ok" else None
+    if "calls_per_sample" in so_far:
+        fields["calls_per_sample"] = min(
+            so_far["calls_per_sample"], fields["calls_per_sample"], key=lambda c: c["step"]
+        )
+    return fields

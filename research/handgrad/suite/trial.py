@@ -57,20 +57,20 @@ def _first_step(backend: Backend, case: Case) -> None:
         phases.wait(phases.step())
 
 
-def time_step(subject: Subject, contender: Contender, workload_path: Path) -> dict[str, Any]:
+def time_step(subject: Subject, contender: Contender, workload_path: Path, samples: int) -> dict[str, Any]:
     case, backend = load_workload(workload_path).timed, _backend(subject, contender)
     with out_of_memory_as_error(subject.net, subject.batch):
-        fields = time_phases(backend, case, ("step",))
+        fields = time_phases(backend, case, ("step",), samples)
         compiled = isinstance(backend, CompiledBackend) or contender.runner.backend == "torch-compile"
         if backend.device == "gpu" and compiled and not contender.graph:
             fields["workspace_bytes"] = _workspace_bytes(backend, case)
         if isinstance(backend, CompiledBackend):
-            fields["call_ms"] = _call_samples(backend, case)
+            fields["call_ms"] = _call_samples(backend, case, samples)
     _free_the_card()
     return fields
 
 
-def _call_samples(backend: Backend, case: Case) -> list[float]:
+def _call_samples(backend: Backend, case: Case, samples: int) -> list[float]:
     """The public `step` in a loop, on arrays that are on the device. On a card, their addresses change every call."""
     step, turns = step_on(backend), itertools.cycle([backend.place(case.params, case.x, case.y) for _ in range(2)])
     first = next(turns)
@@ -82,7 +82,7 @@ def _call_samples(backend: Backend, case: Case) -> list[float]:
 
     wait = backend.phases(first, None).wait
     wait(call())
-    return take_samples(call, wait)[0]
+    return take_samples(call, wait, samples)[0]
 
 
 def _workspace_bytes(backend: Backend, case: Case) -> int | None:

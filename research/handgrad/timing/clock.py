@@ -18,9 +18,11 @@ def time_calls(call: Callable[[], Any], wait: Callable[[Any], object], calls: in
     return time.perf_counter() - start
 
 
-def take_samples(call: Callable[[], Any], wait: Callable[[Any], object]) -> tuple[list[float], int]:
-    """Ten times of a call in ms, and how many calls each is the mean of. Finding that count is the warm-up."""
+def take_samples(
+    call: Callable[[], Any], wait: Callable[[Any], object], count: int = SAMPLES
+) -> tuple[list[float], int]:
+    """Times of a call in ms, and how many calls each is the mean of. Finding that number is the warm-up."""
     calls = 1
     while (seconds := time_calls(call, wait, calls)) < _SAMPLE_SECONDS:
         calls = math.ceil(calls * min(10, 1.2 * _SAMPLE_SECONDS / max(seconds, 1e-9)))
-    return [1000 * time_calls(call, wait, calls) / calls for _ in range(SAMPLES)], calls
+    return [1000 * time_calls(call, wait, calls) / calls for _ in range(count)], calls

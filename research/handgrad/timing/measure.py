@@ -18,7 +18,7 @@ from handgrad.networks.base import Network
 from handgrad.precision import DTYPES, PRECISIONS
 from handgrad.program.cost import step_cost
 from handgrad.program.recorder import record
-from handgrad.timing.clock import take_samples
+from handgrad.timing.clock import SAMPLES, take_samples
 from handgrad.timing.record import PHASES
 
 _FAR_PAST_ANY_CACHE = 2**30  # bytes
@@ -96,7 +96,7 @@ def check_phases(
     return {"first_call_ms": first_call_ms, "max_error": max(error for _, error in worst.values())}
 
 
-def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> dict[str, Any]:
+def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, count: int = SAMPLES) -> dict[str, Any]:
     """On a card, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
     copies = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
     turns = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(copies)]
@@ -106,7 +106,7 @@ def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> 
             calls = [getattr(phases, name) for phases in turns]
             for call in calls:
                 turns[0].wait(call())  # may compile or capture
-            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(_in_turn(calls), turns[0].wait)
+            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(_in_turn(calls), turns[0].wait, count)
     return fields
 
 
