@@ -20,7 +20,7 @@ from handgrad.timing.clock import take_samples
 from handgrad.workers import Worker, job_environment
 
 LIBRARIES = ("cpp", "numpy", "torch", "jax")
-ROUNDS = 5
+ROUNDS, SAMPLES_A_ROUND = 25, 2
 Product = tuple[int, int, int, str]  # rows, depth, columns, and which operand lies transposed
 PRODUCTS: dict[str, Product] = {
     "square": (2048, 2048, 2048, ""),
@@ -70,7 +70,7 @@ def checked_call(library: str, product: Product) -> Callable[[], Any]:
 def sample(library: str, product: Product) -> list[float]:
     call = checked_call(library, product)
     time.sleep(0.2)  # the last library's threads may still be spinning
-    return take_samples(call, lambda _: None)[0]
+    return take_samples(call, lambda _: None, SAMPLES_A_ROUND)[0]
 
 
 def main() -> None:
