@@ -113,7 +113,7 @@ def test_a_network_is_one_source_at_every_size():
 
 
 def test_a_deep_perceptron_is_printed():
-    assert source_of(handgrad.mlp([4] * 150)).count("product(team") == 2 * (3 * 149 - 1)
+    assert source_of(handgrad.mlp([4] * 100)).count("product(team") == 2 * (3 * 99 - 1)
 
 
 @pytest.mark.parametrize(

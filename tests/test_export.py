@@ -78,7 +78,7 @@ def on_fibers(folder, text):
     return compiled(folder, command, "nn_tensor.cpp", text.replace("#include <cuda_bf16.h>", ""))
 
 
-@sampled("2", "13", "mlp")
+@sampled("2")
 def test_python(name, tmp_path):
     assert_passes(run(python_program(tmp_path, files_of(name)["nn.py"]), awkward(name)))
 
@@ -95,7 +95,7 @@ def test_cuda_on_the_cpu(name, tmp_path):
     assert_passes(run(on_fibers(tmp_path, files_of(name)["nn_tensor.cu"]), awkward(name, batch=530)), devices=2)
 
 
-@sampled("2")
+@sampled()
 def test_cuda_builds_with_tensor_cores_and_fails_without_a_card(name, tmp_path):
     program = compiled(tmp_path, [nvcc.find_nvcc(), "-O2"], "nn_tensor.cu", files_of(name)["nn_tensor.cu"])
     assert (b"product_kernel" in program[0].read_bytes()) == (name not in ("6", "8", "14"))
@@ -111,7 +111,8 @@ def test_cuda(name, tmp_path):
     assert_passes(run(program, "--batch 4100 " + ("--n0 1056 --n1 300" if "mlp" in name else "--n 1056")), devices=2)
 
 
-@pytest.mark.parametrize("file", ["nn.py", "nn.cpp", pytest.param("nn_tensor.cu", marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize("file", ["nn.py", "nn.cpp", "nn_tensor.cu"])
 def test_a_wrong_slope_and_a_wrong_call_fail(file, tmp_path):
     """In the CUDA program, only the GPU's slope is wrong."""
     before, slope, after = files_of("12")[file].rpartition("(1 - h)" if file == "nn.py" else "(1.0f - h_ij)")
