@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from handgrad.backends.printers.equations import Names, formula
-from handgrad.program.listing import walk
+from handgrad.program.listing import calls_needed
 from handgrad.program.recorder import VIEWS, Recording, Value
 
 
@@ -12,8 +12,7 @@ def assignments(
     recording: Recording, names: Names, results: list[Value], given: Collection[Value] = (), cpp: bool = False
 ) -> tuple[list[Value], list[tuple[str, str]]]:
     """Which inputs and `given` values the results need, and each (name, formula) in the derivation's order."""
-    needed = set(walk(results, given))
-    calls = [value for value in recording.forward + recording.backward if value in needed]
+    calls = calls_needed(recording, results, given)
     taken = [value for value in calls if value in given or value.op == "input"]
     computed = [value for value in calls if value not in taken]
     uses = Counter(arg for value in computed for arg in value.args)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 from handgrad import dropout
+from handgrad.backends.printers.equations import take_name
 from handgrad.backends.printers.infix import Text, binary, call, negated, number
 from handgrad.networks.plain import Plain
 from handgrad.program.general import General, Variables
@@ -112,7 +112,5 @@ def torch_loss(general: General) -> list[str]:
     taken = {*inputs, *general.sizes, *(size.name for size in general.derived_sizes), "keys", "sizes", "p"}
     for wish, thing in variables.take():
         if isinstance(thing, _Traced) and not thing.name:
-            choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
-            thing.name = next(name for name in choices if name not in taken)
-            taken.add(thing.name)
+            thing.name = take_name(wish, taken)
     return [*(f"{traced.name} = {traced.formula()}" for traced in plain.traced if traced.name), f"return {_text(loss)}"]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from handgrad.precision import DTYPES, Precision
-from handgrad.program.recorder import ARITHMETIC, ROW_REDUCTIONS, Recording, Value
+from handgrad.program.recorder import ARITHMETIC, SUMS, Recording, Value
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ def _flops(value: Value) -> int:
         return 2 * math.prod(value.shape) * value.args[0].shape[1]
     if value.op in ("group_dot", "group_outer"):
         return 2 * math.prod(value.args[0].shape)
-    if value.op in ROW_REDUCTIONS or value.op == "column_sum":
+    if value.op in SUMS:
         return math.prod(value.args[0].shape)
     return math.prod(value.shape) if value.op in ARITHMETIC else 0
 

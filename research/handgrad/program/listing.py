@@ -16,10 +16,8 @@ from typing import Any
 from handgrad.errors import HandgradError
 from handgrad.program.general import Cut, General
 from handgrad.program.patterns import base
-from handgrad.program.recorder import ARITHMETIC, ELEMENTWISE, MOVES, ROW_REDUCTIONS, VIEWS, Shape, Value
+from handgrad.program.recorder import ARITHMETIC, ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Shape, Value
 
-PRODUCTS = frozenset({"product", "group_dot", "group_outer"})
-SUMS = ROW_REDUCTIONS | {"column_sum"}
 _FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
 
 
@@ -48,6 +46,11 @@ class View:
     @property
     def memory(self) -> View:
         return self.source.memory if self.source else self
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is memory that outlives the pass: an input, a result, or what forward saves."""
+        return self.source is None and self.home != "scratch"
 
     def lies_in(self, other: View) -> bool:
         return self is other or (self.source is not None and self.source.lies_in(other))
@@ -125,6 +128,12 @@ def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[
     return list(order)
 
 
+def calls_needed(recording: Recording, results: Iterable[Value], given: Collection[Value]) -> list[Value]:
+    """What the results are made of, back to the inputs and the `given` values, in the derivation's order."""
+    needed = set(walk(results, given))
+    return [value for value in recording.forward + recording.backward if value in needed]
+
+
 def _is_constant(value: Value) -> bool:
     return value.op in ("number", "column_index") or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
 
@@ -153,8 +162,7 @@ class _Lister:
     ) -> None:
         self.general, self.results, self.to_save = general, results, to_save
         recording = general.recording
-        needed = set(walk([*results.values(), *to_save], given))
-        calls = [value for value in recording.forward + recording.backward if value in needed]
+        calls = calls_needed(recording, [*results.values(), *to_save], given)
         self.saved = [value for value in calls if value in given]
         self.views = {value: _memory(value, "input", name) for name, value in recording.inputs.items()}
         self.views |= {value: _memory(value, "saved") for value in self.saved}

@@ -18,7 +18,7 @@ from typing import Generic
 from handgrad.precision import Precision
 from handgrad.program import arena, patterns
 from handgrad.program.plan import Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.program.recorder import ELEMENTWISE, MOVES, ROW_REDUCTIONS, VIEWS, Recording, Shape, Value
+from handgrad.program.recorder import ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Shape, Value
 from handgrad.program.store import Copy, Store, boundary_tensors, pieces, viewed
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
@@ -75,12 +75,10 @@ class _Planner(Generic[TilingT]):
         for value in calls:
             if value.op in ELEMENTWISE:
                 self._place_elementwise(value)
-            elif value.op in ROW_REDUCTIONS or value.op == "column_sum":
+            elif value.op in SUMS:
                 if not self._place_side_sum(value, calls):
                     self._place_sum(value)
-            elif value.op in ("product", "group_dot", "group_outer") and not (
-                self._has_place(value) or self._place_beside_x(value)
-            ):
+            elif value.op in PRODUCTS and not (self._has_place(value) or self._place_beside_x(value)):
                 self._place_products(value)
 
     def _has_place(self, product: Value) -> bool:

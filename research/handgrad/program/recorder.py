@@ -18,6 +18,8 @@ Shape = tuple[int, int]
 VIEWS = frozenset({"transpose", "slice"})  # the same memory, under other strides
 MOVES = frozenset({"shift", "roll"})  # the same memory, under a map of rows that strides cannot express
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
+SUMS = ROW_REDUCTIONS | {"column_sum"}
+PRODUCTS = frozenset({"product", "group_dot", "group_outer"})
 ARITHMETIC = frozenset({"+", "-", "*", "/", "negate", "if_positive", "exp", "log", "abs", "sigmoid", "tanh", "relu"})
 ELEMENTWISE = ARITHMETIC | {"number", "column_index", "dropout_keep"}
 

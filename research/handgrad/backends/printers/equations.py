@@ -18,23 +18,27 @@ short this void"""
 _RESERVED = {*keyword.kwlist, *ELEMENTWISE, *_PREFIXES, *_TAKEN.split()}
 
 
+def take_name(wish: str, taken: set[str]) -> str:
+    """The first of wish, wish_2, … that is free, which then joins `taken`."""
+    choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
+    name = next(name for name in choices if name not in taken)
+    taken.add(name)
+    return name
+
+
 class Names:
     """Gives each thing one name, which no other thing has."""
 
     def __init__(self, general: General) -> None:
-        self._given = general.names
         self._taken = {*_RESERVED, *general.sizes, *(symbol.name for symbol in general.derived_sizes)}
         self._names: dict[Any, str] = {}
-        for value, name in self._given.items():
+        for value, name in general.names.items():
             self.claim(value, name)
         self._taken |= {f"d{name}" for name in general.recording.grads}
 
     def claim(self, thing: Any, wish: str) -> str:
         if thing not in self._names:
-            wish = re.sub(r"\W", "_", wish, flags=re.ASCII)
-            choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
-            self._names[thing] = next(name for name in choices if name not in self._taken)
-            self._taken.add(self._names[thing])
+            self._names[thing] = take_name(re.sub(r"\W", "_", wish, flags=re.ASCII), self._taken)
         return self._names[thing]
 
     def __contains__(self, value: Value) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from handgrad.backends.printers.cpp.loop_body import LoopBody
-from handgrad.backends.printers.cpp.method import Method
+from handgrad.backends.printers.cpp.method import Method, class_lines, product_headers
 from handgrad.backends.printers.cpp.shapes import indented, size_text
 from handgrad.backends.printers.equations import Names
 from handgrad.backends.printers.infix import number
@@ -16,9 +16,8 @@ from handgrad.program.sizes import Symbol
 
 
 def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:
-    products = {step.op for listing in listings.values() for step in listing.products()}
-    kernels = {"cpu/product.hpp": "product" in products, "cpu/groups.hpp": bool(products - {"product"})}
-    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *filter(kernels.get, kernels), "shape.hpp"]
+    products = product_headers(listings, "cpu/product.hpp", "cpu/groups.hpp")
+    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *products, "shape.hpp"]
 
 
 def print_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
@@ -27,7 +26,7 @@ def print_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
     saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
     public = ["explicit CpuModel(Pool& pool) : team(pool) {}", "", *methods]
     private = ["Team team;", "Batch batch_;", "Scratch saved_;", *saved]
-    return "\n".join(["class CpuModel {", "  public:", *indented(public), "  private:", *indented(private), "};", ""])
+    return "\n".join(class_lines("CpuModel", public, private))
 
 
 def _sum_text(terms: Sequence[Any]) -> str:
@@ -59,10 +58,9 @@ class _CpuMethod(Method):
 
     def declare(self, view: View, name: str, text: str) -> None:
         """What outlives a block of rows is declared before the blocks."""
-        is_given = view.source is None and view.home != "scratch"
         if self._in_block(view.shape):
-            lines, text = self.code[Section.ROWS], f"block.rows_of({text})" if is_given else text
-        elif is_given:
+            lines, text = self.code[Section.ROWS], f"block.rows_of({text})" if view.is_given else text
+        elif view.is_given:
             lines = self.opening
         else:
             lines = self._for_the_blocks if self.section == Section.ROWS else self.code[self.section]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from handgrad.backends.printers.cpp.loop_body import LoopBody
-from handgrad.backends.printers.cpp.method import Method
+from handgrad.backends.printers.cpp.method import Method, class_lines, product_headers
 from handgrad.backends.printers.cpp.shapes import indented, size_text
 from handgrad.backends.printers.equations import Names
 from handgrad.program.general import General
@@ -13,12 +13,8 @@ from handgrad.program.recorder import Value
 
 
 def gpu_headers(listings: Mapping[str, Listing]) -> list[str]:
-    products = {step.op for listing in listings.values() for step in listing.products()}
-    kernels = {
-        "export/start_product.cuh": "product" in products,
-        "export/start_groups.cuh": bool(products - {"product"}),
-    }
-    return ["export/start_rowwise.cuh", *filter(kernels.get, kernels)]
+    products = product_headers(listings, "export/start_product.cuh", "export/start_groups.cuh")
+    return ["export/start_rowwise.cuh", *products]
 
 
 def print_gpu_model(general: General, listings: Mapping[str, Listing]) -> str:
@@ -35,9 +31,7 @@ def print_gpu_model(general: General, listings: Mapping[str, Listing]) -> str:
     saved = [f"{backward.type_of(backward.listing.views[v])} {names[v]}_;" for v in backward.listing.saved]
     private = ["Workspace forward_memory_, backward_memory_;", *saved]
     bodies = [line for printer in printers for line in printer.bodies]
-    return "\n".join(
-        [*bodies, "class GpuModel {", "  public:", *indented(methods), "  private:", *indented(private), "};", ""]
-    )
+    return "\n".join([*bodies, *class_lines("GpuModel", methods, private)])
 
 
 def _is_row_major(view: View) -> bool:
@@ -66,8 +60,9 @@ class _GpuMethod(Method):
         return f"memory.matrix<{self._element(view)}>({', '.join(map(size_text, view.shape))})"
 
     def declare(self, view: View, name: str, text: str) -> None:
-        is_given = view.source is None and view.home != "scratch"
-        (self.opening if is_given else self.code[self.section]).append(f"const {self.type_of(view)} {name} = {text};")
+        (self.opening if view.is_given else self.code[self.section]).append(
+            f"const {self.type_of(view)} {name} = {text};"
+        )
 
     def product(self, value: Value) -> str:
         views = [self.listing.views[matrix] for matrix in (*value.args, value)]
@@ -91,7 +86,7 @@ class _GpuMethod(Method):
         operator = f"DEVICE {f'Terms<{len(loop.sums)}>' if loop.sums else 'void'} operator()(Place at) const {{"
         members = [*(f"{kind} {', '.join(run)};" for kind, run in runs), "", operator, *indented(lines), "}"]
         sums = "".join(f", {write.how}({self.text(write.view)})" for write in loop.sums)
-        comments = [f"// {equation}" for equation in self.equations(loop)]
+        comments = [f"// {equation}" for equation in self.equations(loop, read, computed)]
         self.bodies += [*comments, f"struct {name} {{", *indented(members), "};", ""]
         return [f"rowwise(memory, {', '.join(map(size_text, loop.shape))}, {name}{{{', '.join(fields)}}}{sums});"]
 

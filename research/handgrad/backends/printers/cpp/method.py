@@ -1,6 +1,7 @@
 """Prints one phase as a C++ method. A subclass says how memory is taken and how a step is started."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from handgrad.backends.printers.cpp.shapes import indented, size_copies
 from handgrad.backends.printers.equations import Names, cpp_cuts, formula, numpy_cuts
@@ -13,6 +14,16 @@ _PURPOSES = {
     "backward": "Every parameter's gradient, from what the last forward saved.",
     "step": "Forward and backward in one pass over the batch.",
 }
+
+
+def product_headers(listings: Mapping[str, Listing], for_matrices: str, for_groups: str) -> list[str]:
+    """Those of the two that the listings' products need."""
+    ops = {step.op for listing in listings.values() for step in listing.products()}
+    return [header for header, used in ((for_matrices, "product" in ops), (for_groups, ops - {"product"})) if used]
+
+
+def class_lines(name: str, public: list[str], private: list[str]) -> list[str]:
+    return [f"class {name} {{", "  public:", *indented(public), "  private:", *indented(private), "};", ""]
 
 
 class Method(ABC):
@@ -52,7 +63,7 @@ class Method(ABC):
                 self.code[section].append("")
                 if isinstance(step, Loop):
                     read, computed = self.listing.body(step)
-                    lines, equations = self.loop(step, read, computed), self.equations(step)
+                    lines, equations = self.loop(step, read, computed), self.equations(step, read, computed)
                 else:
                     lines, equations = [self.product(step)], [self._equation(step)]
                 self.code[section] += [f"// {equation}" for equation in equations] + lines
@@ -69,8 +80,7 @@ class Method(ABC):
             "",
         ]
 
-    def equations(self, loop: Loop) -> list[str]:
-        read, computed = self.listing.body(loop)
+    def equations(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]:
         shown = [value for value in computed if value in self.names and value.op != "number"]
         shown += [write.result for write in loop.writes if write.result not in read]
         copies = [write for write in loop.writes if write.result in read]
