@@ -4,21 +4,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
+from handgrad.backends.printers.cuda.launches import grouped
+from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.wmma import WmmaBackend
 from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import draw_case
 from handgrad.checking.schedule import Subject, subjects_named
-from handgrad.program.planner import plan
-from handgrad.program.recorder import record
 from handgrad.step import step_on
 
 
 def build(subject: Subject, precision: str) -> Backend:
     backend = open_backend("wmma", subject.net, precision)
     assert isinstance(backend, WmmaBackend)
-    backend.cubins(
-        plan(record(subject.net, subject.batch, backend.precision), backend.precision, backend.target, False)
-    )
+    planned = backend.plan(subject.batch, split=False)
+    backend.launches(grouped(planned.phases["step"]), Slots(planned))
     return backend
 
 
@@ -33,7 +32,8 @@ def exercise(subject: Subject, backend: Backend) -> None:
 if __name__ == "__main__":
     unaligned = [subject for subject in subjects_named([]) if subject.size == "awkward"]
     aligned = subjects_named([], given=(600, 1184, 4))  # wide blocks, asynchronous copies and split sums
-    jobs = [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned]
+    largest = subjects_named(["2"], given=(300, 2048, 4))  # the largest tiles, and the copy engine
+    jobs = [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned + largest]
     with ThreadPoolExecutor() as pool:  # only nvcc runs side by side: racecheck loses track of launches from threads
         backends = list(pool.map(lambda job: build(*job), jobs))
     for (subject, _), backend in zip(jobs, backends, strict=True):

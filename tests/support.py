@@ -16,7 +16,7 @@ from handgrad.networks import VARIANTS
 from handgrad.precision import PRECISIONS
 
 NAMES = [*map(str, VARIANTS), "mlp", "mlp-squared"]
-COMPILED = ("cpp", "triton", "wmma")
+COMPILED = ("cpp", "triton", "wmma", "cublas")
 
 
 def build(name, n=135, m=5):

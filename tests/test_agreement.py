@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import handgrad
 from handgrad.backends import open_backend
+from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
 from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import PROBES, draw_case
@@ -13,10 +14,17 @@ from handgrad.checking.schedule import Runner
 from handgrad.networks import VARIANTS
 from handgrad.timing.measure import check_phases
 from handgrad_kernels.tiles import Limits
+from handgrad_native.tiling import CudaLimits
 from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, runners
 
 every_network = pytest.mark.parametrize("name", NAMES)
 FLOAT64, CPP = Runner("numpy", "cpu", "fp64"), Runner("cpp", "cpu", "fp32")
+
+
+def assert_backend_agrees(backend, batch):
+    case = draw_case(backend.net, batch, backend.precision)
+    result = backend.step(backend.place(case.params, case.x, case.y), case.seed)
+    assert compute_reference(backend.net, case).worst(*result)[1] <= backend.precision.bound
 
 
 @every_network
@@ -88,13 +96,32 @@ def test_the_triton_path_for_capability_8_6(name, runner, monkeypatch):
     net = build(name, 1056, 32)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
     backend.target = TritonTarget(Limits(backend.target.limits.capability, 28, 101_376), runner.precision)
-    case = draw_case(net, 4100, backend.precision)
-    result = backend.step(backend.place(case.params, case.x, case.y), case.seed)
-    assert compute_reference(net, case).worst(*result)[1] <= bound_of(runner)
+    assert_backend_agrees(backend, 4100)
 
 
 @every_network
-@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", device="gpu", precision="bf16"))
+@pytest.mark.parametrize("runner", runners("wmma", precision="fp16"))
+def test_the_wmma_path_for_capability_7_5(name, runner):
+    """Its tiles and its features, compiled for the card that is here."""
+    net = build(name, 1152, 32)
+    backend = open_backend(runner.backend, net, runner.precision, runner.device)
+    backend.target = CudaTarget(CudaLimits(75, 40, 65_536))
+    assert_backend_agrees(backend, 4100)
+
+
+@pytest.mark.parametrize("name", ["1", "2", "5", "7", "9", "13", "17", "mlp"])
+@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+def test_the_largest_tiles_with_ragged_edges(name, runner):
+    assert_agrees(build(name, 4112 if name != "13" else 4128), 4100, runner)
+
+
+@pytest.mark.parametrize("name", ["3", pytest.param("7", marks=pytest.mark.exhaustive)])
+def test_a_narrow_edge_and_shared_side_sums_in_the_interpreter(name):
+    assert_agrees(build(name, 4104), 130, Runner("triton", "cpu", "fp16"))
+
+
+@every_network
+@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", "cublas", device="gpu", precision="bf16"))
 @pytest.mark.parametrize(("batch", "n", "m"), [(4100, 288, 32), (5, 4402, 2)], ids=["tall", "wide"])
 def test_many_tiles(name, runner, batch, n, m):
     for probe in (None, *PROBES) if batch > 1024 else (None,):

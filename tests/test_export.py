@@ -72,10 +72,9 @@ def python_program(folder, text):
 
 def on_fibers(folder, text):
     text = re.sub(r"kernel<<<(.+)>>>\((\w+)\)", r"run_on_fibers(kernel, \1, \2)", text)
-    text = re.sub(r"extern __shared__ .+", "unsigned char* shared_memory = fibers::shared_memory.data();", text)
     stand_ins = Path(__file__).parent / "cuda_on_cpu"
     command = ["g++", "-O1", "-march=native", "-pthread", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-I", stand_ins]
-    return compiled(folder, command, "nn_tensor.cpp", text.replace("#include <cuda_bf16.h>", ""))
+    return compiled(folder, command, "nn_tensor.cpp", text)
 
 
 @sampled("2")

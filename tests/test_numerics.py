@@ -10,6 +10,7 @@ from handgrad import arrays
 from handgrad.backends import memory
 from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import Case, draw_case
+from handgrad.checking.schedule import Runner
 from handgrad.hardware.card import find_card
 from handgrad.networks.plain import Plain
 from handgrad.precision import PRECISIONS
@@ -69,14 +70,17 @@ assert first[0] == second[0] > 0 and all((first[1][name] == second[1][name]).all
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", ["2", "3", "7", "11", "13", "17", "18"])
-@pytest.mark.parametrize("runner", runners("triton", device="gpu", precision="bf16"))
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [*(("triton", name) for name in ("2", "3", "7", "11", "13", "17", "18")), ("wmma", "3"), ("wmma", "8")],
+)
 @pytest.mark.parametrize(("batch", "n"), [(32768, 1024), (4096, 4096)])
-def test_a_full_card_gives_the_same_bits_every_time(name, runner, batch, n):
-    """These read a product's tiles twice. A missing wait shows only when every multiprocessor is busy."""
+def test_a_full_card_gives_the_same_bits_every_time(backend, name, batch, n):
+    """These read tiles twice, or pass them between blocks. A missing wait shows only when every multiprocessor is busy."""
     import torch
 
-    net = build(name, n)
+    net, runner = build(name, n, 32 if name == "8" else 5), Runner(backend, "gpu", "bf16")
     case, step = draw_case(net, batch, PRECISIONS["bf16"]), step_of(net, runner)
     x = torch.from_numpy(case.x).cuda()
     first, *later = [step(case.params, x, case.y, case.seed) for _ in range(8)]

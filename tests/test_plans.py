@@ -6,16 +6,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from handgrad.backends.cublas import CublasTarget
+from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.backends.wmma import CudaTarget
 from handgrad.precision import PRECISIONS
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
 from handgrad_kernels.tiles import Limits
+from handgrad_native.tiling import CudaLimits
 from support import NAMES, build
 
 BF16 = PRECISIONS["bf16"]
 TRITON = TritonTarget(Limits(90, 132, 232_448), "bf16")
+CUDA = CudaLimits(90, 132, 232_448)
 
 
 def stages_of(net, batch, target, split=False):
@@ -28,7 +31,7 @@ def stages_of(net, batch, target, split=False):
     st.integers(1, 70_000),
     st.integers(32, 3000),
     st.integers(1, 40),
-    st.sampled_from([TRITON, CudaTarget(132)]),
+    st.sampled_from([TRITON, CudaTarget(CUDA), CublasTarget(CUDA)]),
     st.booleans(),
 )
 def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m, target, split):
@@ -36,12 +39,17 @@ def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m
     writes = [(stage.level, write.tensor.buffer) for stage in stages for write in stage.writes]
     for stage in stages:
         for tensor in stage.reads():
-            if (buffer := tensor.buffer).home != "arena":
+            if (buffer := tensor.buffer).home not in ("arena", "results"):
                 continue
             levels = [level for level, written in writes if written is buffer]
             assert levels and max(levels) < stage.level
             for level, other in writes:
-                if other is not buffer and other.home == "arena" and min(levels) <= level <= stage.level:
+                is_kept = other.name[0] in "dl" and level <= stage.level  # a gradient, or the loss
+                if (
+                    other is not buffer
+                    and other.home == buffer.home
+                    and (is_kept or min(levels) <= level <= stage.level)
+                ):
                     assert other.offset + other.nbytes <= buffer.offset or buffer.offset + buffer.nbytes <= other.offset
 
 
@@ -62,3 +70,8 @@ def test_many_parts_are_added_up_once():
     """Adding them up in every tile of a wide stage takes Triton half a minute to compile."""
     for stage in stages_of(build("7", 32768), 8192, TRITON):
         assert min(stage.shape) == 1 or all(tensor.parts <= 16 for tensor in stage.reads())
+
+
+def test_the_saved_activations_borrow_the_gradients_memory():
+    """h and dz are 16 MiB each, and only dz is needed once dw1 is being written."""
+    assert plan(record(build("9", 8192), 8192, BF16), BF16, TRITON, False).arena_bytes < 19 * 2**20

@@ -6,9 +6,11 @@ import pytest
 import handgrad
 from handgrad import arrays
 from handgrad.backends import open_backend
+from handgrad.backends.cuda import CudaTarget
 from handgrad.checking.schedule import Runner
-from handgrad.program.plan import Buffer, Plan, Stage, Tensor, Write
+from handgrad.program.plan import Buffer, Factors, Plan, Stage, Tensor, Write
 from handgrad.program.recorder import Recorder
+from handgrad_native.tiling import CudaLimits
 from support import as_param, runners
 
 GUARD = -12345.0
@@ -31,7 +33,7 @@ def multiply(backend, a, b, layout, offset, padding):
     (rows, depth), columns, dtype = a.shape, b.shape[1], backend.precision.operand
     flat_a, tensor_a = embed("a", a, layout[0], dtype, offset, padding)
     flat_b, tensor_b = embed("b", b, layout[1], dtype, offset, padding)
-    tiling = backend.target.tile("product", (rows, columns), depth, 1)
+    tiling = backend.target.tile("product", (rows, columns), depth, Factors())
     guarded = np.full((tiling.depth_blocks, rows + 2, columns + 2), GUARD, np.float32)
     buffer = Buffer("out", "results", "fp32", guarded.size)
     out = Tensor(buffer, (rows, columns), (columns + 2, 1), columns + 3, len(guarded), guarded[0].size, "sum")
@@ -90,6 +92,6 @@ def test_rows_that_are_not_aligned(runner, depth):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_the_wmma_path_for_capability_7_5(runner, layout):
     backend = opened(runner)
-    backend.features = 75
-    for sizes in [(33, 17, 65), (200, 504, 136)]:
+    backend.target = CudaTarget(CudaLimits(75, 40, 65_536))
+    for sizes in [(33, 17, 65), (200, 504, 136), (600, 1000, 520), (5000, 1000, 24)]:
         assert_exact(backend, *sizes, layout)

@@ -12,6 +12,7 @@ import torch
 import handgrad
 from handgrad import arrays
 from handgrad.hardware import card
+from handgrad_native.script import script_runner
 from support import default_runners, runners, step_of
 
 NET = handgrad.network(7, n=24)
@@ -83,7 +84,7 @@ def test_results_outlive_later_calls_and_nothing_is_carried_over(runner):
     np.testing.assert_allclose(flat(second), flat(expected), atol=5e-3)
 
 
-@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", device="gpu", precision="fp16"))
+@pytest.mark.parametrize("runner", runners("cpp") + runners("triton", "wmma", "cublas", device="gpu", precision="fp16"))
 def test_threads_may_share_a_step(runner):
     net = handgrad.network(7, n=256)
     step, params, batches = step_of(net, runner), net.init(), [net.sample(300, seed) for seed in range(16)]
@@ -92,9 +93,12 @@ def test_threads_may_share_a_step(runner):
     np.testing.assert_array_equal(together, [flat(step(params, *batch)) for batch in batches])
 
 
-@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+@pytest.mark.parametrize("runner", runners("triton", "wmma", "cublas", device="gpu", precision="bf16"))
 @pytest.mark.parametrize("variant", [1, 2, 7])
-def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant):
+def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant, monkeypatch):
+    if variant == 7:  # the way of a machine that has no C++ compiler
+        monkeypatch.setenv("CXX", "no-such-compiler")
+    script_runner.cache_clear()
     net = handgrad.network(variant, n=256)
     step, stream, results = step_of(net, runner), torch.cuda.Stream(), []
     for seed in range(3):

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import triton
 
-from handgrad.backends.printers import native
+from handgrad.backends.cublas import CublasTarget
+from handgrad.backends.cuda import CudaTarget, build_launches
+from handgrad.backends.printers.cuda.launches import grouped
+from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.printers.triton.launches import print_plan
 from handgrad.backends.triton import TritonTarget
-from handgrad.backends.wmma import CudaTarget, launch
 from handgrad.precision import PRECISIONS
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
@@ -18,6 +20,7 @@ from handgrad_kernels.compiler import compile_kernels
 from handgrad_kernels.tiles import Limits
 from handgrad_native import nvcc
 from handgrad_native.cache import cache_folder
+from handgrad_native.tiling import CudaLimits
 from support import NAMES, build
 
 CARDS = {
@@ -85,24 +88,67 @@ def test_every_network_compiles_in_triton(name):
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= limits.shared_bytes
 
 
-@pytest.mark.parametrize(
-    ("capability", "operand"),
-    [(75, "fp16"), (80, "bf16"), (86, "fp16"), (89, "bf16"), (90, "bf16"), (100, "fp16"), (120, "bf16")],
-)
-def test_wmma_products_use_tensor_cores(capability, operand, tmp_path):
-    kernels = machine_code(nvcc.build_cubin(nvcc.CORE, operand, capability).read_bytes(), tmp_path)
-    products = [code for name, code in kernels.items() if name.startswith("product")]
-    assert products
-    for code in products:
+WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
+    limits = CudaLimits(capability, 40, WMMA_CARDS[capability])
+    steps = planned(net, batch, operand, target(limits))
+    groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
+    launches = build_launches(groups, Slots(steps), operand, limits, capability)
+    assert launches
+    assert all(launch.shared_bytes <= limits.shared_bytes and len(launch.words) <= 512 for launch in launches)
+    return launches
+
+
+@pytest.mark.parametrize("capability", WMMA_CARDS)
+def test_wmma_products_use_tensor_cores(capability, tmp_path):
+    operand = "fp16" if capability in (75, 86, 100) else "bf16"
+    for launch in cuda_launches(build("12", 8192), 8192, operand, capability, "product".__eq__):
+        code = machine_code(launch.cubin, tmp_path)[launch.kernel]
         assert re.search(r"HMMA\.\d+\.F32" + (r"\.BF16" if operand == "bf16" else " "), code)
-        assert ("LDGSTS" in code) == (capability >= 80)  # cp.async
+        assert ("LDGSTS" in code, "UTMALDG" in code) == (capability not in (75, 90), capability == 90)  # cp.async, TMA
+        assert "LDSM" in code and not re.search(r"\bMOVM|\bSTL", code)  # no slow load of a fragment, and no spill
 
 
-@pytest.mark.parametrize("name", NAMES)
+ONE_PRODUCT = """
+#include "cuda/product.cuh"
+template <bool kARowMajor, bool kBRowMajor> __global__ void one_product(float* out) {
+    Fragment<wmma::matrix_a, kARowMajor> a;
+    Fragment<wmma::matrix_b, kBRowMajor> b;
+    wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums;
+    wmma::fill_fragment(sums, 0.0f);
+    load_fragment(a, reinterpret_cast<Operand*>(shared_bytes), 24);
+    load_fragment(b, reinterpret_cast<Operand*>(shared_bytes) + 1024, 24);
+    wmma::mma_sync(sums, a, b, sums);
+    wmma::store_matrix_sync(out, sums, 16, wmma::mem_row_major);
+}
+template __global__ void one_product<true, true>(float*);
+template __global__ void one_product<false, true>(float*);
+template __global__ void one_product<true, false>(float*);
+"""
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_bf16_fragments_lie_as_fp16_fragments_do(capability, tmp_path):
+    """Then the two builds differ only in the type that the tensor-core instruction names."""
+    fp16, bf16 = (
+        sorted(
+            re.findall(r"\*/\s+(.+);", code.replace(".BF16", ""))
+            for code in machine_code(nvcc.build_cubin(ONE_PRODUCT, operand, capability).read_bytes(), tmp_path).values()
+        )
+        for operand in ("fp16", "bf16")
+    )
+    assert len(fp16) == 3 and "HMMA" in str(fp16) and fp16 == bf16
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in ("2", "8") else pytest.mark.exhaustive) for n in NAMES]
+)
 def test_every_network_compiles_in_cuda(name):
     capability, operand = (75, "fp16") if NAMES.index(name) % 2 else (120, "bf16")
-    source, phases = native.print_plan(planned(build(name, 2080), 300, operand, CudaTarget(40)), "cuda/rowwise.cuh")
-    printed = nvcc.build_cubin(source, operand, capability).read_bytes()
-    for call in phases["step"]:
-        assert call.operands or call.kernel.encode() in printed
-        assert launch(call, b"", printed).shared_bytes <= 65_536
+    cuda_launches(build(name, 2080), 300, operand, capability, lambda kind: True)
+
+
+def test_the_kernels_beside_cublas_compile_in_fp32():
+    cuda_launches(build("14", 2080), 300, "fp32", 75, "product".__ne__, CublasTarget)

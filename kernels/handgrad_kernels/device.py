@@ -115,6 +115,27 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
 
 
 @triton.jit
+def mirrored(a: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """`tl.flip` takes three shuffles for each value. A product with a mirrored identity is exact, and far cheaper."""
+    size: tl.constexpr = a.shape[axis]
+    ones = tl.where(tl.arange(0, size)[:, None] + tl.arange(0, size)[None, :] == size - 1, 1.0, 0.0)
+    exchange, zeros = narrow(ones, a.dtype), tl.zeros(a.shape, tl.float32)
+    return narrow(dot(a, exchange, zeros, "ieee") if axis == 1 else dot(exchange, a, zeros, "ieee"), a.dtype)
+
+
+@triton.jit
+def flip_vectors(a: tl.tensor) -> tl.tensor:
+    """Turns round every eight columns. One thread holds those, so nothing moves."""
+    rows: tl.constexpr = a.shape[0]
+    columns: tl.constexpr = a.shape[1]
+    a = a.reshape(rows, columns // 8, 2, 2, 2)
+    for _ in tl.static_range(3):
+        first, second = tl.split(a)
+        a = tl.join(second, first).permute(0, 1, 4, 2, 3)
+    return a.reshape(rows, columns)
+
+
+@triton.jit
 def finished(sums: tl.tensor) -> tl.tensor:
     """`sums`, once the product that makes them, and all before it, have finished.
 

@@ -1,6 +1,6 @@
 """Tile sizes, chosen by rule from a stage's shape and the card's limits. Nothing is timed at run time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _ENDING_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
@@ -38,6 +38,9 @@ class Tiles:
     stages: int = 1  # of the pipeline that loads tiles
     descriptors: bool = False  # whether a product loads its tiles through the copy engine
     pieces: int = 1  # that a thin product cuts each warp's stretch of a row into
+    looks_ahead: bool = False  # whether a left operand that passes through registers is made one step early
+    skipped: tuple[int, int] = (0, 0)  # the columns, and blocks of them, that other tiles of the same stage cover
+    apart: bool = False  # whether each of several products has blocks of its own
 
     @property
     def steps(self) -> int:
@@ -47,6 +50,28 @@ class Tiles:
     def is_small(self) -> bool:
         """A product gets tiles this low only when it is so small that launching and waiting cost more than its work."""
         return self.rows < 64
+
+    @property
+    def computes_once(self) -> bool:
+        """Whether work on a product's left tiles is done by one block of columns, or is too little to matter."""
+        return (self.column_blocks == 1 and not any(self.skipped)) or self.is_small
+
+    @property
+    def side_rows(self) -> int:
+        """The blocks of one row of tiles divide a side sum among them, and each takes this many rows."""
+        sharers = 1 << max(0, (self.whole[1] // self.columns).bit_length() - 1)
+        return max(_LEAST_DOT, self.rows // sharers)
+
+    def with_narrow_edge(self) -> "list[Tiles]":
+        """A product's tiles, and if its last few columns would waste most of a tile, narrow ones for those."""
+        (rows, columns, depth), full = self.whole, self.whole[1] // self.columns
+        rest = columns % self.columns
+        width = _cover(rest, _LEAST_DOT, self.columns)
+        if full < 2 or not rest or 4 * width > self.columns or self.is_small:
+            return [self]
+        stages = min(self.steps, self.stages * (self.rows + self.columns) // (self.rows + width), 8)
+        edge = replace(self, whole=(rows, rest, depth), columns=width, stages=stages, skipped=(columns - rest, full))
+        return [replace(self, whole=(rows, columns - rest, depth)), edge]
 
     @property
     def sums_late(self) -> bool:
@@ -89,7 +114,15 @@ def rowwise_tiles(rows: int, columns: int, parts: int, limits: Limits) -> Tiles:
     least = 8 if parts >= 256 else 32 if rows == 1 or parts >= 16 else 256
     elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
     width = _cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
-    height = _cover(rows, 1, max(1, elements // width // (2 if parts > 1 and elements == _TILE_ELEMENTS else 1)))
+    if columns <= 512 and rows >= 16 * columns and elements == _TILE_ELEMENTS:  # tall blocks leave fewer parts
+        width = min(width, 64)
+    while width > 128 and rows > 1 and 8 * (-columns % width) > columns:  # blocks past the edge would have no work
+        width //= 2
+    height = _cover(
+        rows,
+        1,
+        max(1, elements // width // (2 if elements == _TILE_ELEMENTS and (parts > 1 or width == 64 < columns) else 1)),
+    )
     # Work that starts from parts usually ends in sums over rows, and each block adds a part to those.
     blocks = (2 if parts > 1 else 4) * limits.multiprocessors // _ceil_div(columns, width)
     block_rows = _share(rows, blocks, height)
@@ -137,19 +170,24 @@ def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tile
     return Tiles((groups, size, rows), height, width, depth, height, _share(rows, blocks, depth))
 
 
-def product_tiles(rows: int, columns: int, depth: int, count: int, precision: str, limits: Limits) -> Tiles:
-    """Tiles for `count` products that one kernel makes side by side."""
+def product_tiles(
+    rows: int, columns: int, depth: int, precision: str, limits: Limits, count: int, rights: int, left_is_computed: bool
+) -> Tiles:
+    """Tiles for `count` products that one kernel makes side by side, with `rights` different right operands."""
     operand_bytes, cores = 2 if precision in ("fp16", "bf16") else 4, limits.multiprocessors
     widest = 64 if precision == "fp32" else 256 if operand_bytes == 2 and limits.shared_bytes > 200_000 else 128
+    # Two half tiles load a third more than one whole tile. After long sums, it costs less to meet in memory.
+    apart = count > 1 and columns >= widest and depth >= 6144 and not left_is_computed
+    copies, count, rights = (count, 1, 1) if apart else (1, count, rights)
     width = _cover(columns, _LEAST_DOT, max(32, widest // _cover(count, 1, 8)))
     height = _cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
     step, split, warps, stages = 128 // operand_bytes, 1, 0, 4
 
     def tile_count(width: int) -> int:
-        return _ceil_div(rows, height) * _ceil_div(columns, width)
+        return copies * _ceil_div(rows, height) * _ceil_div(columns, width)
 
     def stage_bytes() -> int:
-        return count * (height + width) * step * operand_bytes
+        return (count * height + rights * width) * step * operand_bytes
 
     if 2 * tile_count(width) > cores:
         # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run up to 40% slower.
@@ -158,21 +196,26 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
         # Where the ending takes as long as the loop, several blocks share a multiprocessor and cover for each other.
         if count == 1 and depth <= 512:
             height, width, warps, stages = min(height, 64 if depth <= 64 else 128), min(width, 128), 4, 3
-        elif count == 1 and 64 < columns <= 128 and tile_count(width) > cores:
-            height, warps = 64, 8
+        elif 64 < count * columns <= 128 and tile_count(width) > cores:
+            height, warps, stages = (64, 8, 4) if count == 1 else (64, 4, 3)
     elif depth >= 2048:  # too few tiles to fill the card, and long sums: blocks share them, each leaving a part
+        if width == 256 and depth * tile_count(width) < 2048 * cores:  # large parts would cost more than short sums
+            width = 128 if rows > 64 else 64
+        split = min(cores // tile_count(width), depth // 512)
         if count * width < 256:
             height, step = min(height, 64), 2 * step
-        split = min(cores // tile_count(width), depth // 512)
+            split = min(cores // tile_count(width), depth // 512)
     else:  # or short sums: waiting costs most, so tiles are small and each step loads much
         if 4 * tile_count(width) <= cores:
             width, step = min(width, 64) if columns > 128 else width, 4 * step
         while height > _LEAST_DOT and 2 * tile_count(width) <= cores:
             height //= 2
+    if left_is_computed and height == 128 and columns <= width == 256 and step == 64:
+        height, step, warps, stages = 64, 32, 4, 5  # one block computes its operand while another multiplies
     step, room = _cover(depth, _LEAST_DOT, step), limits.shared_bytes - _ENDING_BYTES
     while min(3 if step <= 64 else 4, _ceil_div(depth, step)) * stage_bytes() > room and step > _LEAST_DOT:
         step //= 2
-    block_depth = _share(depth, split, step)
+    block_depth, descriptors = _share(depth, split, step), limits.has_copy_engine and operand_bytes == 2
     return Tiles(
         (rows, columns, depth),
         height,
@@ -182,5 +225,7 @@ def product_tiles(rows: int, columns: int, depth: int, count: int, precision: st
         block_depth,
         warps=warps or (8 if count * height * width >= 128 * 128 else 4),
         stages=max(1, min(stages, block_depth // step, room // stage_bytes())),
-        descriptors=limits.has_copy_engine and operand_bytes == 2,
+        descriptors=descriptors,
+        looks_ahead=descriptors and count * height * width == 128 * 256 and columns > width,
+        apart=apart,
     )

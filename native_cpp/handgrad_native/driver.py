@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from handgrad_native.script import STREAM, Script
+from handgrad_native.cache import BuildError
+from handgrad_native.script import STREAM, Script, script_runner
 from handgrad_native.words import Arguments, TensorMap, Word
 
-__all__ = ["CudaError", "Graph", "Launch", "call", "cuda", "synchronize"]
+__all__ = ["CudaError", "Graph", "Launch", "Node", "Replay", "call", "cuda", "on_card", "synchronize"]
 
 
 class CudaError(Exception):
@@ -52,13 +54,13 @@ def _switched() -> Iterator[None]:
 _ALREADY_THERE = nullcontext()
 
 
-def _on_card() -> AbstractContextManager[None]:
+def on_card() -> AbstractContextManager[None]:
     """Switches context only if it must, since that costs as much as a small step."""
     return _ALREADY_THERE if _primary_handle() == int(cuda.cuCtxGetCurrent()[1]) else _switched()
 
 
 def synchronize() -> None:
-    with _on_card():
+    with on_card():
         call(cuda.cuCtxSynchronize)
 
 
@@ -69,7 +71,7 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int
-    words: Sequence[Word | TensorMap]  # one struct, or one parameter each: both start where their first word does
+    words: Sequence[Word | TensorMap]  # one parameter each, but the last may be a struct of all that remain
     overlaps: bool = False  # it may start before the last launch has ended, and waits for that by itself
 
 
@@ -119,8 +121,10 @@ class _Map:
         return last != self._start
 
 
-class _Node:
-    def __init__(self, launch: Launch, graph: Any) -> None:
+class Node:
+    """A launch, with its arguments at addresses that stay fixed."""
+
+    def __init__(self, launch: Launch) -> None:
         arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
         maps = {place: _Map(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
         self.arguments, self.maps = arguments, list(maps.values())
@@ -133,7 +137,6 @@ class _Node:
         params.blockDimX, params.blockDimY, params.blockDimZ = launch.threads, 1, 1
         params.sharedMemBytes = launch.shared_bytes
         params.kernelParams = self._pointers.ctypes.data
-        self.handle = call(cuda.cuGraphAddKernelNode, graph, [], 0, params)
 
     def fill(self, values: Sequence[int]) -> bool:
         changed = self.arguments.fill(values)
@@ -141,46 +144,93 @@ class _Node:
             changed |= tensor_map.fill(values)
         return changed
 
+    def start(self, stream: int) -> None:
+        params = self.params
+        sizes = (params.gridDimX, 1, 1, params.blockDimX, 1, 1, params.sharedMemBytes)
+        call(cuda.cuLaunchKernel, params.func, *sizes, stream, self._pointers.ctypes.data, 0)
 
-def _order(graph: Any, before: _Node, after: _Node, overlaps: bool) -> None:
+
+class Replay:
+    """What `start(stream)` launches, captured once."""
+
+    def __init__(self, start: Callable[[int], None]) -> None:
+        stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        weakref.finalize(self, cuda.cuStreamDestroy, stream).atexit = False
+        call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            start(int(stream))
+        finally:
+            graph = call(cuda.cuStreamEndCapture, stream)
+        self._executable = _instantiated(graph, self)
+
+    def run(self, stream: int) -> None:
+        call(cuda.cuGraphLaunch, self._executable, stream)
+
+
+def _instantiated(graph: Any, owner: object) -> Any:
+    """Both last as long as `owner`."""
+    weakref.finalize(owner, cuda.cuGraphDestroy, graph).atexit = False
+    executable = call(cuda.cuGraphInstantiate, graph, 0)
+    weakref.finalize(owner, cuda.cuGraphExecDestroy, executable).atexit = False
+    return executable
+
+
+def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
     edge = cuda.CUgraphEdgeData()
     edge.from_port = edge.type = int(overlaps)  # 1 is "programmatic" in both
     add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # CUDA 13 dropped the suffix
-    call(add, graph, [before.handle], [after.handle], [edge], 1)
+    call(add, graph, [before], [after], [edge], 1)
 
 
 class Graph:
     """Launches in order. New pointers are patched into the graph, so a new batch is never copied."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        with _on_card():
+        with on_card():
             graph = call(cuda.cuGraphCreate, 0)
-            weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
-            self._nodes = [_Node(launch, graph) for launch in launches]
-            for before, after, launch in zip(self._nodes, self._nodes[1:], launches[1:], strict=False):
+            self._nodes = [Node(launch) for launch in launches]
+            self._handles = [call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params) for node in self._nodes]
+            for before, after, launch in zip(self._handles, self._handles[1:], launches[1:], strict=False):
                 _order(graph, before, after, launch.overlaps)
-            self._executable = call(cuda.cuGraphInstantiate, graph, 0)
-            weakref.finalize(self, cuda.cuGraphExecDestroy, self._executable).atexit = False
+            self._executable = _instantiated(graph, self)
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
-        with _on_card():
-            for node in self._nodes:
+        with on_card():
+            for node, handle in zip(self._nodes, self._handles, strict=True):
                 if node.fill(values):
-                    call(cuda.cuGraphExecKernelNodeSetParams, self._executable, node.handle, node.params)
+                    call(cuda.cuGraphExecKernelNodeSetParams, self._executable, handle, node.params)
 
     def run(self, stream: int = 0) -> None:
-        with _on_card():
+        with on_card():
             call(cuda.cuGraphLaunch, self._executable, stream)
+
+    def starter(self) -> Callable[..., None] | None:
+        """`start(*values, stream)` binds and runs in half the time, from C++. None if there is no compiler for that.
+
+        After this, `bind` no longer knows what the graph holds.
+        """
+        try:
+            runner = script_runner()
+        except BuildError:
+            return None
+        script = self.script()
+
+        def start(*values: int) -> None:
+            with on_card():
+                if status := runner(script.address, struct.pack(f"{len(values)}Q", *values), len(values)):
+                    raise CudaError(f"a launch returned {cuda.CUresult(status).name}")
+
+        return start
 
     def script(self) -> Script:
         for tensor_map in (tensor_map for node in self._nodes for tensor_map in node.maps):
-            with _on_card():  # a map must describe something before its address can be replaced
+            with on_card():  # a map must describe something before its address can be replaced
                 tensor_map.fill([4096] * (tensor_map.word.start.index + 1))
         driver, executable = ctypes.CDLL("libcuda.so.1"), int(self._executable)
         calls: list[tuple[Any, Sequence[Word]]] = []
-        for node in self._nodes:
+        for node, handle in zip(self._nodes, self._handles, strict=True):
             calls += [(driver.cuTensorMapReplaceAddress, [m.address, m.word.start]) for m in node.maps]
-            calls += [(driver.cuGraphExecKernelNodeSetParams_v2, [executable, int(node.handle), node.params.getPtr()])]
+            calls += [(driver.cuGraphExecKernelNodeSetParams_v2, [executable, int(handle), node.params.getPtr()])]
         calls += [(driver.cuGraphLaunch, [executable, STREAM])]
         return Script([node.arguments for node in self._nodes], calls, on_card=True, owner=self)

@@ -6,8 +6,7 @@ from pathlib import Path
 from handgrad_native.cache import BuildError, build, run_tool
 from handgrad_native.toolkit import locate_nvcc
 
-CORE = '#include "cuda/core.cu"\n'
-_OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16"}
+_OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
 
 
 def find_nvcc() -> str:
@@ -27,4 +26,5 @@ def build_cubin(source: str, operand: str, capability: int, features: int | None
     nvcc = find_nvcc()
     target = f"-gencode=arch=compute_{features or capability},code=sm_{capability}"
     command = [nvcc, "-cubin", "-std=c++17", "-O3", "-lineinfo", target, f"-DOPERAND={_OPERANDS[operand]}"]
+    command += ["-ftz=true"] * (operand != "fp32")  # handling subnormal numbers doubles the cost of a sigmoid
     return build(command, version(nvcc), source, (".cu", ".cubin"))

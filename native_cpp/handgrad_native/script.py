@@ -1,11 +1,13 @@
-"""A program as data that C++ can run: words to patch, then C functions to call. src/xla_call.cpp reads it."""
+"""A program as data that C++ can run: words to patch, then C functions to call. src/script.hpp reads it."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from handgrad_native.cache import build
 from handgrad_native.words import Arguments, Slot, Word
 
 STREAM = Slot(2**31)  # past every other value
@@ -24,3 +26,14 @@ class Script:
         header = [self._patches.ctypes.data, len(self._patches), self._calls.address, len(calls), on_card]
         self._header = np.array(header, np.uint64)
         self.address: int = self._header.ctypes.data
+
+
+@functools.cache
+def script_runner() -> Any:
+    """`run_script`, which takes a script's address, a call's values and its stream as bytes, and their count."""
+    from handgrad_native.cpu import find_compiler
+
+    command, identity = find_compiler()
+    runner = ctypes.CDLL(str(build([*command, "-O1"], identity, '#include "script.hpp"\n', (".cpp", ".so")))).run_script
+    runner.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
+    return runner

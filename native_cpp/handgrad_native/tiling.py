@@ -1,62 +1,175 @@
-"""How the CUDA kernels divide a stage among blocks."""
+"""How the CUDA kernels divide a stage among blocks, by rule from its shape and the card's limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+_THREADS, _WARP = 256, 32
+VECTOR = 8  # the 16-bit values in the widest load
+WALK_BYTES = 4 * VECTOR * _THREADS  # of shared memory, through which sums over rows pass
 
 
-def ceil_div(a: int, b: int) -> int:
+def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def share(total: int, blocks: int, multiple: int = 1) -> int:
+def _share(total: int, blocks: int, multiple: int = 1) -> int:
     """The size of a block, when `total` is cut into at most `blocks` blocks whose size is a multiple of `multiple`."""
-    return ceil_div(ceil_div(total, max(1, blocks)), multiple) * multiple
+    return _ceil_div(_ceil_div(total, max(1, blocks)), multiple) * multiple
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _cover(size: int, least: int, most: int) -> int:
+    """The least power of two that covers `size`, kept within the bounds."""
+    return max(least, min(1 << (size - 1).bit_length(), most))
+
+
+@dataclass(frozen=True)
+class CudaLimits:
+    capability: int  # whose features the kernels may use
+    multiprocessors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`struct Tiling` of cuda/product.cuh."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return _WARP * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        operands = self.stages * (self.rows + self.columns + 2 * VECTOR) * (self.depth + VECTOR) * 2
+        return max(operands, 4 * self.rows * self.columns)
+
+    def holds(self, products: int) -> bool:
+        """Whether the results of that many fit in half the registers, and then in shared memory."""
+        in_registers = products * self.warp_rows * self.warp_columns <= 64 * 64
+        return products == 1 or (in_registers and products * 4 * self.rows * (self.columns + 4) <= self.shared_bytes)
+
+
+_PAIRED = Tiling(256, 128, 64, 64, 64, 4)  # for cuda/copy_engine.cuh, which needs an even number of blocks across
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`struct Grid` of cuda/stage.cuh: the (rows, columns, depth) of a stage, and of each of its blocks."""
+    """`struct Grid` of cuda/stage.cuh, with how a block's threads walk it (cuda/walk.cuh)."""
 
-    whole: tuple[int, int, int]
+    whole: tuple[int, int, int]  # rows, columns, depth
     block: tuple[int, int, int]
+    patch: tuple[int, int]
+    team: int = 1
+    tiling: Tiling | None = None  # of a product on tensor cores
+    held: int = 0  # columns of each row of x that a thread keeps in registers
 
     @property
     def row_blocks(self) -> int:
-        return ceil_div(self.whole[0], self.block[0])
+        return _ceil_div(self.whole[0], self.block[0])
 
     @property
     def column_blocks(self) -> int:
-        return ceil_div(self.whole[1], self.block[1])
+        return _ceil_div(self.whole[1], self.block[1])
 
     @property
     def depth_blocks(self) -> int:
-        return ceil_div(self.whole[2], self.block[2])
+        return _ceil_div(self.whole[2], self.block[2])
 
     @property
     def depth(self) -> int:
-        return self.block[2]
+        return self.held * self.team
 
     @property
     def blocks(self) -> int:
         return self.row_blocks * self.column_blocks * self.depth_blocks
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether its product is to use the copy engine, if the operands are aligned."""
+        return self.tiling is _PAIRED
 
-def cuda_grid(kind: str, whole: tuple[int, int, int], multiprocessors: int) -> Grid:
-    """The constants restate those of cuda/rowwise.cuh and cuda/product.cuh."""
-    rows, columns, depth = whole
-    if kind == "rowwise":
-        width = min(max(power_of_two(columns), 4), 128)
-        blocks = 4 * multiprocessors // ceil_div(columns, width)
-        return Grid((rows, columns, 1), (share(rows, blocks, 1024 // width), width, 1))
-    if kind == "group_dot":
-        return Grid(whole, (share(rows, 16 * multiprocessors), columns, depth))
-    if kind == "group_outer":
-        height, width = max(1, 256 // columns), min(columns, 256)
-        blocks = 8 * multiprocessors // (ceil_div(rows, height) * ceil_div(columns, width))
-        return Grid(whole, (height, width, share(depth, blocks, 32)))
-    width = 128 if columns > 64 else 32
-    blocks = 2 * multiprocessors // (ceil_div(rows, 128) * ceil_div(columns, width))
-    return Grid(whole, (128, width, share(depth, min(blocks, depth // 256), 32)))
+    @property
+    def threads(self) -> int:
+        return self.tiling.threads if self.tiling else _THREADS
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiling.shared_bytes if self.tiling else WALK_BYTES
+
+
+def _walk(
+    whole: tuple[int, int, int], columns: int, width: int, team: int, limits: CudaLimits, tallest: int, blocks: int = 4
+) -> Grid:
+    """With `blocks` for each multiprocessor. Tall patches keep several loads under way, where there are rows enough."""
+    down, across = _THREADS * width // (team * columns), _ceil_div(whole[1], columns)
+    height = _cover(1 + whole[0] * across // (4 * down * limits.multiprocessors), 1, tallest)
+    block_rows = _share(whole[0], blocks * limits.multiprocessors // across, height * down)
+    return Grid(whole, (block_rows, columns, whole[2]), (height, width), team)
+
+
+def rowwise_grid(rows: int, columns: int, parts: int, limits: CudaLimits) -> Grid:
+    """With many parts, or too few places to fill the card, a team of threads adds up the parts of each patch."""
+    width = VECTOR if columns > VECTOR else 1
+    idle = _THREADS * limits.multiprocessors * width // (rows * columns)
+    team = _cover(min(parts // 4, idle), 1, _WARP) if parts > 8 else 1
+    return _walk((rows, columns, 1), _cover(columns, width, _WARP // team * width), width, team, limits, 4)
+
+
+def group_dot_grid(rows: int, groups: int, size: int, limits: CudaLimits) -> Grid:
+    """If a block can hold whole rows, the weight gradient follows without a second read. Each block leaves a part."""
+    team, across = _cover(_ceil_div(size, 2 * VECTOR), 1, _WARP), _cover(groups, 1, _THREADS)
+    holders = min(team, _THREADS // across)
+    if groups <= across and (held := VECTOR * _ceil_div(size, VECTOR * holders)) <= 4 * VECTOR:
+        tallest = 4 if held <= 2 * VECTOR else 2
+        return replace(_walk((rows, groups, size), across, 1, holders, limits, tallest, 2), held=held)
+    return _walk((rows, groups, size), _cover(groups, 1, _WARP // team), 1, team, limits, 4)
+
+
+def group_outer_walk(rows: int, columns: int, limits: CudaLimits) -> Grid:
+    """Over x. Its patches may be narrowed to one column."""
+    return _walk((rows, columns, 1), _cover(columns, VECTOR, _THREADS), VECTOR, 1, limits, 8)
+
+
+def group_outer_grid(groups: int, size: int, rows: int, limits: CudaLimits) -> Grid:
+    """What the planner sees of that walk: each block of rows leaves a part."""
+    walk = group_outer_walk(rows, groups * size, limits)
+    return Grid((groups, size, rows), (groups, size, walk.block[0]), walk.patch)
+
+
+def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: CudaLimits) -> Tiling:
+    """A warp takes 64 × 64 results where it can: with fewer, shared memory cannot feed the tensor cores."""
+    if limits.capability < 80:  # copies wait in registers, so tiles are shallow and only two are in shared memory
+        if columns <= 32:
+            return Tiling(128, 32, 32, 32, 32, 2)
+        return (
+            Tiling(64, 64, 32, 32, 32, 2) if is_small or min(rows, columns) <= 64 else Tiling(128, 128, 32, 64, 32, 2)
+        )
+    if columns <= 32:
+        return Tiling(64, 32, 64, 16, 32, 4) if is_small else Tiling(128, 32, 64, 32, 32, 4)
+    if is_small or depth <= 128:  # waiting or the ending takes most of the time, and many small blocks hide both
+        return Tiling(64, 64, 64, 32, 32, 3 if is_small else 2)
+    if min(rows, columns) <= 64:
+        return Tiling(128, 64, 64, 64, 32, 3) if columns <= 64 else Tiling(64, 128, 64, 32, 64, 3)
+    if columns > 256 and rows > 128 and _ceil_div(columns, 128) % 2 == 0 and limits.capability == 90:
+        largest = _PAIRED
+    else:
+        largest = Tiling(128, 256, 64, 64, 64, 3) if columns > 128 else Tiling(256, 128, 64, 64, 64, 3)
+    fits = largest.shared_bytes <= limits.shared_bytes and depth > 256 and rows > largest.rows // 2
+    return largest if fits else Tiling(128, 128, 32, 64, 64, 4)
+
+
+def product_grid(rows: int, columns: int, depth: int, count: int, limits: CudaLimits) -> Grid:
+    """For `count` products in one launch. If their tiles are too few to fill the card, blocks share the depth."""
+    is_small = count * rows * max(columns, 32) * depth < 2**21 * limits.multiprocessors
+    tiling = _tiling(rows, columns, depth, is_small, limits)
+    room = limits.multiprocessors * min(2, limits.shared_bytes // tiling.shared_bytes)
+    tiles = count * _ceil_div(rows, tiling.rows) * _ceil_div(columns, tiling.columns)
+    block_depth = _share(depth, min(room // tiles, depth // 128), tiling.depth)
+    block = (tiling.rows, _cover(columns, 1, tiling.columns), block_depth)
+    patch = (4 if depth <= 128 and not is_small else 2, VECTOR if columns > VECTOR else 1)
+    return Grid((rows, columns, depth), block, patch, tiling=tiling)

@@ -20,6 +20,7 @@ from handgrad.networks.base import Network
 from handgrad.precision import DTYPES
 
 _Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, keys)
+_INSIDE_JAX = ("jax", "cpp", "triton", "wmma")
 
 
 def loss_fn(
@@ -35,9 +36,8 @@ def loss_fn(
     `x` or `y` is an error. The options are those of `value_and_grad`.
     """
     check_network(net)
-    if not backend_named(backend).by_hand or backend == "numpy":
-        usable = ", ".join(name for name, info in BACKENDS.items() if info.by_hand and name != "numpy")
-        raise HandgradError(f"loss_fn cannot run {backend} inside JAX; choose from {usable}")
+    if backend_named(backend).name not in _INSIDE_JAX:
+        raise HandgradError(f"loss_fn cannot run {backend} inside JAX; choose from {', '.join(_INSIDE_JAX)}")
     engine = open_backend(backend, net, precision, device, threads)
     if BACKENDS[backend].interpreted_on_cpu and engine.device == "cpu":
         raise HandgradError(f"{backend} on the CPU is an interpreter, which cannot run inside JAX; use jax or cpp")

@@ -1,3 +1,5 @@
 #pragma once
 
+#include "cuda_runtime.h"
+
 using __half = _Float16;

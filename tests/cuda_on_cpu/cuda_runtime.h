@@ -1,4 +1,4 @@
-// As much of CUDA as nn_tensor.cu uses, on one CPU thread. It checks indices, launches and the host's code.
+// As much of CUDA as our kernels use, on one CPU thread. It checks indices, launches and the host's code.
 // It says nothing about races, alignment or speed on a card.
 #pragma once
 
@@ -9,21 +9,22 @@
 #include <cstring>
 #include <functional>
 #include <ucontext.h>
-#include <vector>
 
 #define __device__
 #define __global__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __forceinline__ inline
-#define __shared__ static
+#define __shared__
+#define __align__(bytes) __attribute__((aligned(bytes)))
 
 using std::max;
 using std::min;
 
-struct uint4 {
-    unsigned words[4];
-} __attribute__((may_alias));
+constexpr int kMostSharedBytes = 232448;
+extern "C" {
+__align__(128) unsigned char shared_bytes[kMostSharedBytes];
+}
 
 inline struct {
     unsigned x;
@@ -37,7 +38,6 @@ inline jmp_buf scheduler, resume[kMost];
 inline bool finished[kMost];
 inline std::function<void()> kernel;
 inline unsigned threads;
-inline std::vector<unsigned char> shared_memory;
 
 __attribute__((noinline)) inline void pause() {
     if (!_setjmp(resume[threadIdx.x]))
@@ -107,22 +107,25 @@ struct cudaDeviceProp {
 };
 
 inline cudaError_t last_error = cudaSuccess;
+inline int shared_limit = 65536;
 
 template <class Arguments>
-void run_on_fibers(void (*kernel)(Arguments), unsigned blocks, int threads, int shared_bytes, const Arguments& given) {
+void run_on_fibers(void (*kernel)(Arguments), unsigned blocks, int threads, int bytes, const Arguments& given) {
     [[maybe_unused]] static const bool started = fibers::start();
-    if (blocks == 0 || threads > fibers::kMost || shared_bytes > 65536)
+    if (blocks == 0 || threads > fibers::kMost || bytes > shared_limit)
         last_error = cudaErrorInvalidValue;
     fibers::kernel = [&] { kernel(given); };
     fibers::threads = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-        fibers::shared_memory.assign(shared_bytes, 0xFF); // NaN
+        std::fill_n(shared_bytes, bytes + 4, 0xFF); // NaN, and a guard after it
         fibers::block = {};
         std::fill_n(fibers::finished, threads, false);
         while (std::count(fibers::finished, fibers::finished + threads, false))
             for (threadIdx.x = 0; threadIdx.x < fibers::threads; ++threadIdx.x)
                 if (!fibers::finished[threadIdx.x])
                     fibers::enter();
+        if (std::count(shared_bytes + bytes, shared_bytes + bytes + 4, 0xFF) != 4)
+            last_error = cudaErrorInvalidValue;
     }
 }
 

@@ -1,33 +1,13 @@
 // Lets XLA run one of our programs on its own buffers and its own stream, with no Python in between.
-#include <cstdint>
 #include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "script.hpp"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
-using Word = std::uint64_t;
-
-// *word = values[index] + offset. The values are the addresses of the results and the operands, and then the stream.
-struct Patch {
-    Word* word;
-    Word index, offset;
-};
-
-// A C function of at most three words, which returns 0 or an error code.
-struct Call {
-    int (*function)(Word, Word, Word);
-    Word arguments[3];
-};
-
-struct Script {
-    const Patch* patches;
-    Word patch_count;
-    const Call* calls;
-    Word call_count, on_card;
-};
 
 static std::mutex scripts_lock; // also held during a run, since a script has room for one call's pointers
 static std::unordered_map<Word, Script> scripts;
@@ -50,12 +30,9 @@ static ffi::Error run(void* stream, bool on_card, Word name, ffi::RemainingArgs 
         if (on_card && address % 16)
             return ffi::Error::InvalidArgument("handgrad needs arrays that are aligned to 16 bytes; pass a copy");
     values.push_back(Word(stream));
-    for (const Patch* patch = script.patches; patch < script.patches + script.patch_count; ++patch)
-        *patch->word = (patch->index < values.size() ? values[patch->index] : values.back()) + patch->offset;
-    for (const Call* call = script.calls; call < script.calls + script.call_count; ++call)
-        if (const int status = call->function(call->arguments[0], call->arguments[1], call->arguments[2]))
-            return ffi::Error::Internal(on_card ? "handgrad's launch failed with CUDA error " + std::to_string(status)
-                                                : "handgrad's step ran out of memory");
+    if (const int status = run_script(&script, values.data(), int(values.size())))
+        return ffi::Error::Internal(on_card ? "handgrad's launch failed with CUDA error " + std::to_string(status)
+                                            : "handgrad's step ran out of memory");
     return ffi::Error::Success();
 }
 

@@ -24,6 +24,7 @@ class BackendInfo:
 
 
 _ALL = ("fp32", *(name for name in PRECISIONS if name != "fp32"))
+_UP_TO_32_BITS = ("fp32", "tf32", "fp16", "bf16")
 _CPU, _GPU, _BOTH = ("cpu",), ("gpu",), ("cpu", "gpu")
 BACKENDS = {
     info.name: info
@@ -36,11 +37,12 @@ BACKENDS = {
             "triton:TritonBackend",
             True,
             _BOTH,
-            ("fp32", "tf32", "fp16", "bf16"),
+            _UP_TO_32_BITS,
             "our tl.dot kernels",
             interpreted_on_cpu=True,
         ),
         BackendInfo("wmma", "wmma:WmmaBackend", True, _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
+        BackendInfo("cublas", "cublas:CublasBackend", True, _GPU, _UP_TO_32_BITS, "CUDA, with cuBLAS's products"),
         BackendInfo("jax-autodiff", "jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"),
         BackendInfo("torch", "torch:TorchBackend", False, _BOTH, _ALL, "PyTorch autograd, eager"),
         BackendInfo("torch-compile", "torch_compile:CompiledTorchBackend", False, _BOTH, _ALL, "torch.compile"),

@@ -7,48 +7,69 @@ import torch
 
 from handgrad import arrays, dropout
 from handgrad.backends.base import Result
-from handgrad.backends.compiled import CompiledBackend, cached_by_batch
+from handgrad.backends.compiled import CompiledBackend, cached_by_batch, compiler_needed
+from handgrad_native.driver import Graph
+
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# `torch.compile`'s own code cuts views with this, in half the time of the public call.
+_view = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", torch.as_strided)
 
 
 class DirectCall:
     def __init__(self, backend: CompiledBackend[Any]) -> None:
         self._backend, self._net = backend, backend.net
         self._shapes, self._operand = backend.net.shapes, arrays.torch_dtype(backend.precision.operand)
+        self._sites = backend.net.dropout_sites
         self._layout = cached_by_batch(self._lay_out)
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
-        """The program, the floats of the arena and of the results, and each result's (shape, strides, offset)."""
-        plan, program = self._backend.step_program(batch)
-        views = [
-            (shape, torch.empty(shape, device="meta").stride(), plan.results[name].offset // 4)
+        """How to start it, each input's shape and type, the floats of the arena and the results, and their cuts."""
+        net, plan = self._net, self._backend.plan(batch, split=False)
+        with compiler_needed():
+            program = self._backend.programs(plan)["step"]
+
+        def start(*values: int) -> None:
+            program.bind(values[:-1])
+            program.run(values[-1])
+
+        targets = [((batch, net.outputs), torch.float32)] * (net.target == "values")
+        inputs = [
+            ((batch, net.n), self._operand),
+            *targets,
+            *((shape, self._operand) for shape in self._shapes.values()),
+        ]
+        loss, *grads = [
+            (name, shape, torch.empty(shape, device="meta").stride(), plan.results[name].offset // 4)
             for name, shape in {"loss": (), **self._shapes}.items()
         ]
-        return program, plan.arena_bytes // 4, plan.results_bytes // 4, views
+        quickest = (program.starter() if isinstance(program, Graph) else None) or start
+        return quickest, inputs, plan.arena_bytes // 4, plan.results_bytes // 4, loss[1:], grads
 
     def __call__(self, params: Mapping[str, Any], x: torch.Tensor, y: Any, seed: int) -> Result | None:
         """None unless every argument can be used as it lies. The general way then converts it, or names its fault."""
-        net, shapes, operand = self._net, self._shapes, self._operand
-        if x.dim() != 2 or not (batch := x.shape[0]) or type(params) is not dict or params.keys() != shapes.keys():
+        net, shapes, shape = self._net, self._shapes, x.shape
+        if len(shape) != 2 or shape[1] != net.n or not shape[0] or x.dtype is not self._operand or not x.is_cuda:
             return None
-        wanted: list[tuple[Any, tuple[int, ...], torch.dtype]] = [(x, (batch, net.n), operand)]
-        if net.target == "values" and isinstance(y, torch.Tensor) and y.is_cuda and y.is_floating_point():
-            wanted.append((y if y.dtype is torch.float32 else y.detach().float(), (batch, net.outputs), torch.float32))
-        elif net.target != "input" or y is not None:
+        if type(params) is not dict or params.keys() != shapes.keys():
             return None
-        wanted += [(params[name], shape, operand) for name, shape in shapes.items()]
+        if net.target == "values" and type(y) in _TENSORS and y.is_floating_point():
+            given: list[Any] = [x, y if y.dtype is torch.float32 else y.detach().float(), *map(params.get, shapes)]
+        elif net.target == "input" and y is None:
+            given = [x, *map(params.get, shapes)]
+        else:
+            return None
+        start, inputs, arena_floats, result_floats, loss, grads = self._layout(shape[0])
         addresses = []
-        for tensor, shape, dtype in wanted:
-            if not (isinstance(tensor, torch.Tensor) and tensor.dtype is dtype and tensor.shape == shape):
+        for tensor, (wanted, dtype) in zip(given, inputs, strict=True):
+            if not (type(tensor) in _TENSORS and tensor.dtype is dtype and tensor.shape == wanted):
                 return None
             if tensor.get_device() != 0 or not tensor.is_contiguous() or (address := tensor.data_ptr()) % 16:
                 return None
             addresses.append(address)
-        program, arena_floats, result_floats, views = self._layout(batch)
         results = x.new_empty(result_floats, dtype=torch.float32)
         arena = results.new_empty(arena_floats)
-        keys = dropout.site_words(seed, net.dropout_sites) if net.dropout_sites else ()
+        keys = dropout.site_words(seed, self._sites) if self._sites else ()
+        stream = torch._C._cuda_getCurrentRawStream(0)  # the public call takes 30 times as long
         with self._backend.lock:
-            program.bind([arena.data_ptr(), results.data_ptr(), *addresses, *keys])
-            program.run(torch._C._cuda_getCurrentRawStream(0))  # the public call takes 30 times as long
-        loss, *grads = [results.as_strided(*view) for view in views]
-        return loss, dict(zip(shapes, grads, strict=True))
+            start(arena.data_ptr(), results.data_ptr(), *addresses, *keys, stream)
+        return _view(results, *loss), {name: _view(results, sizes, steps, first) for name, sizes, steps, first in grads}

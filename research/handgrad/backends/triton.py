@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -16,8 +15,8 @@ from handgrad.errors import BackendUnavailableError
 from handgrad.hardware.card import require_card
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
-from handgrad.program.plan import Plan, StageKind, Target
-from handgrad.program.recorder import Shape, Value
+from handgrad.program.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor
+from handgrad.program.recorder import Shape
 from handgrad.workers import Worker
 from handgrad_kernels import interpreter, tiles
 from handgrad_kernels.tiles import Limits, Tiles
@@ -35,11 +34,10 @@ _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_
 class TritonTarget(Target[Tiles]):
     limits: Limits
     precision: str
-    fuses = True
 
-    def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> Tiles:
+    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Tiles:
         if kind == "product":
-            return tiles.product_tiles(*shape, depth, count, self.precision, self.limits)
+            return tiles.product_tiles(*shape, depth, self.precision, self.limits, **vars(factors))
         choose = {
             "rowwise": tiles.rowwise_tiles,
             "thin_product": tiles.thin_product_tiles,
@@ -54,11 +52,24 @@ class TritonTarget(Target[Tiles]):
     def _in_16_bits(self) -> bool:
         return self.precision in ("fp16", "bf16")
 
-    def computes_on_tiles(self, tiling: Tiles, formula: Value) -> bool:
-        return self._in_16_bits and (tiling.column_blocks == 1 or tiling.is_small or formula.op == "input")
+    @property
+    def takes_side_sums(self) -> bool:
+        return self._in_16_bits
 
-    def repacks(self, shape: Shape, depth: int) -> bool:
-        return self._in_16_bits and math.prod(shape) * depth >= 2**24
+    def computes_on_tiles(self, tiling: Tiles) -> bool:
+        return self._in_16_bits and tiling.computes_once
+
+    def takes_ending(self, stage: Stage[Tiles]) -> bool:
+        return not stage.tiling.apart
+
+    def keeps_row_sums(self, stage: Stage[Tiles]) -> bool:
+        """A kernel that computes its operand, and whose sums fill half the registers, would spill in a long ending."""
+        tiling, computes = stage.tiling, any(isinstance(left, Formula) for left, _ in stage.products.values())
+        sums_of_a_thread = len(stage.products) * tiling.rows * tiling.columns // (32 * tiling.warps)
+        return tiling.column_blocks == 1 and not (computes and sums_of_a_thread >= 128)
+
+    def repacks(self, operand: Tensor, terms: int) -> bool:
+        return self._in_16_bits and not operand.window and min(operand.shape) > 1 and terms >= 2**24
 
     def holds_rows(self, shape: Shape, depth: int) -> bool:
         return self._in_16_bits and tiles.thin_product_tiles(*shape, depth, self.limits) is not None

@@ -40,10 +40,11 @@ class ManyOutputs(Variant):
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
+        dw2 = ops.product(h.T, dout)  # before dw1, so that h need not outlive dz
         dz = ops.product(dout, p["w2"].T) * h * (1 - h)
         return {
             "w1": ops.product(x.T, dz),
             "b1": ops.column_sum(dz),
-            "w2": ops.product(h.T, dout),
+            "w2": dw2,
             "b2": ops.column_sum(dout),
         }

@@ -21,31 +21,44 @@ def place_in_order(buffers: Iterable[Buffer]) -> int:
 
 
 def lifetimes(stages: list[Stage[Any]], backward_level: int) -> dict[Buffer, tuple[int, int]]:
-    """The first and last level at which each buffer of the arena is needed, for stages in order.
+    """The first and last level at which each result and each buffer of the arena is needed, for stages in order.
 
-    What forward leaves for backward lives to the end, so that backward can run any number of times.
+    Where the passes run apart, the results and what forward leaves for backward always are, so that either pass can
+    run any number of times.
     """
     spans: dict[Buffer, tuple[int, int]] = {}
+    end = stages[-1].level
     for stage in stages:
-        for buffer in (tensor.buffer for tensor in stage.tensors() if tensor.buffer.home == "arena"):
+        for buffer in (tensor.buffer for tensor in stage.tensors()):
             first = spans[buffer][0] if buffer in spans else stage.level
-            spans[buffer] = (first, stages[-1].level if first < backward_level <= stage.level else stage.level)
+            if buffer.home == "results":
+                spans[buffer] = (0 if backward_level else first, end)
+            elif buffer.home == "arena":
+                spans[buffer] = (first, end if first < backward_level <= stage.level else stage.level)
     return spans
 
 
-def place_by_lifetime(spans: dict[Buffer, tuple[int, int]]) -> int:
-    """Sets each buffer's offset, given the first and last level that need it, and returns the bytes used.
+def place_by_lifetime(spans: dict[Buffer, tuple[int, int]], results_bytes: int) -> int:
+    """Sets each buffer's place, given the first and last level that need it, and returns the bytes of the arena.
 
-    The largest goes first, each into the lowest gap that is free for all of its life.
+    The largest goes first, each into the lowest gap that is free for all of its life. That is among the results if it
+    can be, since a gradient's memory is idle until the gradient is written.
     """
-    placed: list[Buffer] = []
-    for buffer in sorted(spans, key=lambda buffer: -buffer.nbytes):
+    placed = [buffer for buffer in spans if buffer.home == "results"]
+    for buffer in sorted((buffer for buffer in spans if buffer.home == "arena"), key=lambda buffer: -buffer.nbytes):
         first, last = spans[buffer]
         rivals = [other for other in placed if spans[other][0] <= last and first <= spans[other][1]]
-        buffer.offset = 0
-        for rival in sorted(rivals, key=lambda other: other.offset):
-            if buffer.offset + buffer.nbytes <= rival.offset:
-                break
-            buffer.offset = max(buffer.offset, aligned(rival.offset + rival.nbytes))
+        if _lowest_gap(buffer.nbytes, rivals, "results") + buffer.nbytes <= results_bytes:
+            buffer.home = "results"
+        buffer.offset = _lowest_gap(buffer.nbytes, rivals, buffer.home)
         placed.append(buffer)
-    return max((aligned(buffer.offset + buffer.nbytes) for buffer in placed), default=0)
+    return max((aligned(buffer.offset + buffer.nbytes) for buffer in placed if buffer.home == "arena"), default=0)
+
+
+def _lowest_gap(nbytes: int, rivals: list[Buffer], home: str) -> int:
+    offset = 0
+    for rival in sorted((rival for rival in rivals if rival.home == home), key=lambda rival: rival.offset):
+        if offset + nbytes <= rival.offset:
+            break
+        offset = max(offset, aligned(rival.offset + rival.nbytes))
+    return offset

@@ -69,6 +69,11 @@ class Tensor:
         return abs(self.steps[0]) < abs(self.steps[1])
 
     @property
+    def is_rearranged(self) -> bool:
+        """Whether it is the mirror image of its window, or every other column of it."""
+        return self.window is not None and 1 not in self.steps
+
+    @property
     def window(self) -> Tensor | None:
         """The rows that hold this tensor's rows (or its columns, if it runs down), if 16-byte loads can read those.
 
@@ -120,25 +125,44 @@ class Tiling(Protocol):
         """How many terms of a product's sum a block holds at once."""
 
 
+@dataclass(frozen=True)
+class Factors:
+    """The products that a stage makes side by side."""
+
+    count: int = 1
+    rights: int = 1  # how many different right operands they have
+    left_is_computed: bool = False  # whether a left operand could be made on the chip, from tiles of x
+
+
 TilingT = TypeVar("TilingT", bound=Tiling)
 
 
 class Target(ABC, Generic[TilingT]):
-    """What the planner needs to know of a back end. The defaults are those of one that fuses nothing."""
-
-    fuses = False  # whether a kernel can go on computing with a product, or a sum along a row, that it has just made
+    """What the planner needs to know of a back end. The defaults are those of one that computes nothing on tiles."""
 
     @abstractmethod
-    def tile(self, kind: StageKind, shape: Shape, depth: int, count: int) -> TilingT:
-        """The tiling of `count` products of this shape and depth, or of row-wise work that adds up `depth` parts."""
+    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> TilingT:
+        """The tiling of products of this shape and depth, or of row-wise work that adds up `depth` parts."""
 
-    def computes_on_tiles(self, tiling: TilingT, formula: Value) -> bool:
-        """Whether a product had better compute `formula` in its loop, once for each block of columns."""
+    @abstractmethod
+    def takes_ending(self, stage: Stage[TilingT]) -> bool:
+        """Whether its kernel can go on computing with the products that it has just made."""
+
+    def keeps_row_sums(self, stage: Stage[TilingT]) -> bool:
+        """Whether its kernel is to go on computing with a sum along a row that it has just made."""
+        return stage.tiling.column_blocks == 1
+
+    @property
+    def takes_side_sums(self) -> bool:
         return False
 
-    def repacks(self, shape: Shape, depth: int) -> bool:
-        """Whether a product had better copy an operand that has no window than read it as it lies."""
+    def computes_on_tiles(self, tiling: TilingT) -> bool:
+        """Whether each of a product's blocks is to compute all that it needs of a formula, in its loop."""
         return False
+
+    @abstractmethod
+    def repacks(self, operand: Tensor, terms: int) -> bool:
+        """Whether a product of this many terms in all had better copy `operand` than read it as it lies."""
 
     def holds_rows(self, shape: Shape, depth: int) -> bool:
         """Whether there is a `thin_product` tiling: one that holds whole rows of x, and all of the weight gradient."""
@@ -167,6 +191,14 @@ class Stage(Generic[TilingT]):
         for source in (*itertools.chain(*self.products.values()), *self.side_sums.values()):
             yield from source.loads.values() if isinstance(source, Formula) else [source]
         yield from self.loads.values()
+
+    def one_product_each(self) -> list[Stage[TilingT]]:
+        """Itself, or if it has several products and only stores them, a stage for each."""
+        if len(self.products) == 1 or any(w.how != "store" or w.value not in self.products for w in self.writes):
+            return [self]
+        return [
+            replace(self, products={w.value: self.products[w.value]}, body=[w.value], writes=[w]) for w in self.writes
+        ]
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.reads()

@@ -10,21 +10,24 @@
    from one, or else the value itself.
 6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
 
-On a target that does not fuse, operands, products and sums are all in memory, so only rules 1 and 4 apply.
+The target says which of these its kernels can do.
 """
 
+import math
 from typing import Generic
 
 from handgrad.precision import Precision
 from handgrad.program import arena, patterns
-from handgrad.program.plan import Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.program.recorder import ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Shape, Value
+from handgrad.program.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
+from handgrad.program.recorder import ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Value
 from handgrad.program.store import Copy, Store, boundary_tensors, pieces, viewed
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
 _WIDE = 64
+_SHORT = 8  # rows under this length would be mostly padding, so a thin product's weights and gradient run down instead
 _FEW_PARTS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
+_MANY_PARTS = 16  # more than these are added up once, and not again by each stage that needs their sum
 
 
 def plan(recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
@@ -60,12 +63,13 @@ class _Planner(Generic[TilingT]):
         stages = sorted((stage for stage in self.stages if stage.writes), key=lambda stage: stage.level)
         forward = [stage for stage in stages if stage.level < backward_level]
         results = {name: tensor.buffer for name, tensor in self.results.items()}
+        results_bytes = arena.place_in_order(results.values())
         return Plan(
             phases={"forward": forward, "backward": stages[len(forward) :]} if self.split else {"step": stages},
             inputs={name: tensor.buffer for name, tensor in self.inputs.items()},
             results=results,
-            arena_bytes=arena.place_by_lifetime(arena.lifetimes(stages, backward_level)),
-            results_bytes=arena.place_in_order(results.values()),
+            arena_bytes=arena.place_by_lifetime(arena.lifetimes(stages, backward_level), results_bytes),
+            results_bytes=results_bytes,
         )
 
     # Giving each op call its place
@@ -87,7 +91,8 @@ class _Planner(Generic[TilingT]):
     def _place_elementwise(self, value: Value) -> None:
         levels = [self.floor]
         for arg in value.args:
-            if arg.shape != value.shape and self._parts(arg) > (_FEW_PARTS**2 if self.target.fuses else 1):
+            most = _MANY_PARTS if math.prod(value.shape) <= 2**20 else _MANY_PARTS // 2
+            if arg.shape != value.shape and self._parts(arg) > most:
                 levels.append(self._in_memory(arg, "fp32").level)  # add up once, not again for every element
                 continue
             levels.append(self._level(arg))
@@ -104,16 +109,14 @@ class _Planner(Generic[TilingT]):
         stage = self._stage_for(value.args[0], in_ending=value.op != "column_sum")
         if value.op == "column_sum":
             self._write_parts(stage, value.op, value.args[0], value, stage.tiling.row_blocks)
-        elif self.target.fuses and stage.tiling.column_blocks == 1:
+        elif self.target.keeps_row_sums(stage):
             self.homes[value], self.levels[value] = stage, stage.level
         else:
             self._write_parts(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
 
     def _place_side_sum(self, value: Value, calls: list[Value]) -> bool:
         host, summed = patterns.host_product(value, calls), value.args[0]
-        if host is None or self._has_place(host):
-            return False
-        if not self.target.computes_on_tiles(self.target.tile("product", host.shape, host.args[0].shape[1], 1), summed):
+        if host is None or self._has_place(host) or not self.target.takes_side_sums:
             return False
         self._operand(patterns.untransposed(host.args[0]), host)
         leaves = {
@@ -122,7 +125,7 @@ class _Planner(Generic[TilingT]):
         }
         stage = self._place_products(host, "product", earliest=max(copy.level for copy in leaves.values()))
         stage.side_sums[value] = Formula(summed, {leaf: copy.tensor for leaf, copy in leaves.items()})
-        if value.op == "row_sum" and self._takes_ending(stage):
+        if value.op == "row_sum" and self._takes_ending(stage) and self.target.computes_on_tiles(stage.tiling):
             self.homes[value], self.levels[value] = stage, stage.level
         else:
             self._write_parts(stage, "side_sum", value, value, stage.tiling.depth_blocks)
@@ -153,10 +156,13 @@ class _Planner(Generic[TilingT]):
     def _place_products(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
         kind, values, (left, right) = kind or self._kind_of(first), patterns.siblings(first), first.args[:2]
         depth = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
-        stage = Stage(kind, 0, first.shape, depth, self.target.tile(kind, first.shape, depth, len(values)))
+        factors = Factors(len(values), len(set(first.args[1::2])), self._is_computed(left))
+        stage = Stage(kind, 0, first.shape, depth, self.target.tile(kind, first.shape, depth, factors))
         ready = [earliest, self.floor]
         for value, left, right in zip(values, first.args[0::2], first.args[1::2], strict=True):
             a = self._formula(left, stage) or self._operand(left, first)
+            if kind == "thin_product" and not self.store.copies(right):
+                self._stored(right, self.operand, down=right.shape[1] < _SHORT)
             b = self._in_memory(right, "fp32") if kind == "group_outer" else self._operand(right, first)
             ready += [copy.level for copy in (a, b) if isinstance(copy, Copy)]
             stage.products[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
@@ -174,6 +180,11 @@ class _Planner(Generic[TilingT]):
                 self._write_parts(stage, "store", value, value, stage.tiling.depth_blocks)
         return stage
 
+    def _is_computed(self, left: Value) -> bool:
+        if copies := self.store.copies(left):
+            return copies[0].tensor.is_rearranged
+        return bool(patterns.formula_leaves(patterns.untransposed(left)))
+
     def _formula(self, left: Value, stage: Stage[TilingT]) -> Formula | None:
         """The left operand as a function of inputs, if the product is to compute it."""
         value = patterns.untransposed(left)
@@ -181,17 +192,17 @@ class _Planner(Generic[TilingT]):
             return None
         leaves = patterns.formula_leaves(value)
         loads = {leaf: t for leaf in leaves if (t := self.store.readable(leaf, 0)) and t.window}
-        if leaves and len(loads) == len(leaves) and self.target.computes_on_tiles(stage.tiling, value):
+        if leaves and len(loads) == len(leaves) and self.target.computes_on_tiles(stage.tiling):
             return Formula(left, loads)
         return None
 
     def _operand(self, value: Value, product: Value) -> Copy:
         copy = self._in_memory(value, self.operand)
-        if product.op != "product" or copy.tensor.window or min(value.shape) == 1:
+        terms = math.prod(product.shape) * product.args[0].shape[1]
+        if product.op != "product" or not self.target.repacks(copy.tensor, terms):
             return copy
-        if self.target.repacks(product.shape, product.args[0].shape[1]):
-            self._stored(patterns.untransposed(value), self.operand)
-        return self._in_memory(value, self.operand)
+        stored = self._stored(patterns.untransposed(value), self.operand)
+        return Copy(stored.tensor.T, stored.level) if value.op == "transpose" else stored
 
     def _store_results(self, names: list[str]) -> None:
         """Results that only need adding up all wait for the last level, which makes them one launch."""
@@ -207,7 +218,8 @@ class _Planner(Generic[TilingT]):
         return max([self.floor, *(stage.level + 1 for stage in self.stages)])
 
     def _takes_ending(self, stage: Stage[TilingT]) -> bool:
-        return self.target.fuses and stage.kind not in ("rowwise", "group_outer") and stage.tiling.depth_blocks == 1
+        is_whole = stage.kind not in ("rowwise", "group_outer") and stage.tiling.depth_blocks == 1
+        return is_whole and self.target.takes_ending(stage)
 
     def _stage_for(self, value: Value, earliest: int = 0, in_ending: bool = False) -> Stage[TilingT]:
         """The stage that is to store `value` or sum it. With `in_ending`, a product that it owes nothing to will do."""
@@ -215,16 +227,21 @@ class _Planner(Generic[TilingT]):
             return self.homes[value]
         level, parts = max(self._level(value), self.floor, earliest), self._parts(value)
         for stage in self.stages:
-            fits = not stage.products or (in_ending and self._takes_ending(stage) and parts == 1)
+            if stage.products:
+                fits = in_ending and self._takes_ending(stage) and parts == 1
+            elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up
+                fits = max(parts, stage.depth) <= _MANY_PARTS
+            else:  # tiles for a few parts would be slow to add up many
+                fits = parts <= _MANY_PARTS or stage.depth > _MANY_PARTS
             if (stage.level, stage.shape) == (level, value.shape) and fits:
                 return stage
         self.stages.append(
-            Stage("rowwise", level, value.shape, parts, self.target.tile("rowwise", value.shape, parts, 0))
+            Stage("rowwise", level, value.shape, parts, self.target.tile("rowwise", value.shape, parts, Factors()))
         )
         return self.stages[-1]
 
     def _level(self, value: Value) -> int:
-        added_up = self.parts.get(value, 1) > 1 and any(
+        added_up = self.parts.get(value, 1) > _MANY_PARTS // 2 and any(
             c.tensor.buffer.dtype == "fp32" for c in self.store.copies(value)
         )
         if value in self.levels and not added_up:
@@ -250,8 +267,8 @@ class _Planner(Generic[TilingT]):
             return Copy(viewed(value, source.tensor), source.level)
         return self._stored(value, whole_as or "fp32")
 
-    def _stored(self, value: Value, dtype: str) -> Copy:
-        tensor, level = self.store.scratch(value.shape, dtype), 0
+    def _stored(self, value: Value, dtype: str, down: bool = False) -> Copy:
+        tensor, level = self.store.scratch(value.shape, dtype, down=down), 0
         for piece, place in pieces(value, tensor):
             stage = self._stage_for(piece)
             stage.writes.append(Write("store", piece, place))
@@ -263,10 +280,9 @@ class _Planner(Generic[TilingT]):
         self.store.add(result, tensor, stage.level + 1)
 
     def _write_parts(self, stage: Stage[TilingT], how: str, source: Value, result: Value, parts: int) -> None:
-        down = stage.kind == "thin_product" and how == "outer" and result.shape[1] < 8  # short rows waste memory
-        shape: Shape = result.shape[::-1] if down else result.shape
-        tensor = self.store.scratch(shape, "fp32", parts, "max" if how == "row_max" else "sum")
-        self._write(stage, how, source, result, tensor.T if down else tensor)
+        down = stage.kind == "thin_product" and how == "outer" and result.shape[1] < _SHORT
+        tensor = self.store.scratch(result.shape, "fp32", parts, "max" if how == "row_max" else "sum", down)
+        self._write(stage, how, source, result, tensor)
 
     # Filling in what each stage loads and computes
 

@@ -36,7 +36,12 @@ class Store:
     def readable(self, value: Value, level: int) -> Tensor | None:
         return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
 
-    def scratch(self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None) -> Tensor:
+    def scratch(
+        self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None, down: bool = False
+    ) -> Tensor:
+        """With `down`, it lies column by column."""
+        if down:
+            return self.scratch(shape[::-1], dtype, parts, combine).T
         rows, columns = shape
         alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
         pitch = -(-columns // alignment) * alignment

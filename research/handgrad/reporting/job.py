@@ -27,7 +27,7 @@ def report_runners(precision: str | None = None) -> list[Runner]:
     return [
         *(Runner(name, "cpu", "fp32") for name in ("numpy", *_FRAMEWORKS, "cpp")),
         Runner("torch", "gpu", "fp32"),
-        *(Runner(name, "gpu", narrow) for name in (*_FRAMEWORKS, "triton", "wmma")),
+        *(Runner(name, "gpu", narrow) for name in (*_FRAMEWORKS, "triton", "wmma", "cublas")),
     ]
 
 

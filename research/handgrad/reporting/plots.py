@@ -13,7 +13,7 @@ from handgrad.timing.record import PHASES, TimingRecord
 from handgrad.timing.summary import figure
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-_PALETTE = ("#999999", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#F0E442", "#56B4E9", "#0072B2")
+_PALETTE = ("#999999", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#000000", "#F0E442", "#56B4E9", "#0072B2")
 COLOURS = dict(zip(BACKENDS, _PALETTE, strict=True))
 
 

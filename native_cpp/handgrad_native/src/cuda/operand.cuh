@@ -1,4 +1,4 @@
-// The type of x, the parameters and the operands of products. The build sets OPERAND to __half or __nv_bfloat16.
+// The type of x, the parameters and the operands of products. The build sets OPERAND.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,3 +10,12 @@ using Operand = OPERAND;
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+
+// Neighbours that move in one instruction for every 16 bytes. They must be aligned to that, or to their own size.
+template <class T, int kCount> struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+    T values[kCount];
+};
+
+template <int kCount, class T> DEVICE Vector<T, kCount> vector_at(const T* source) {
+    return *reinterpret_cast<const Vector<T, kCount>*>(source);
+}

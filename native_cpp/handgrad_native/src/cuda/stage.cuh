@@ -35,11 +35,14 @@ struct Grid {
         return ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * ceil_div(depth, block_depth);
     }
 
-    // Neighbouring blocks share their rows, so that they find each other's operands in the cache.
-    DEVICE Block block(Index number) const {
-        const Index across = ceil_div(columns, block_columns), down = ceil_div(rows, block_rows);
-        return {span(number / across % down, block_rows, rows), span(number % across, block_columns, columns),
-                span(number / across / down, block_depth, depth)};
+    // Blocks run down bands of a few columns, so that those which run together find their operands in the cache.
+    DEVICE Block block(unsigned number) const {
+        const unsigned across = ceil_div(columns, block_columns), down = ceil_div(rows, block_rows);
+        const unsigned band = across > 32 ? 16 : across, place = number % (across * down);
+        const unsigned left = place / (band * down) * band, within = place % (band * down);
+        const unsigned width = min(band, across - left);
+        return {span(within / width, block_rows, rows), span(left + within % width, block_columns, columns),
+                span(number / (across * down), block_depth, depth)};
     }
 
     static DEVICE Span span(Index index, Index size, Index total) {
@@ -47,14 +50,12 @@ struct Grid {
     }
 };
 
-// The arguments of every kind of product. Each block of the depth writes its own part of `out`.
-template <class A, class B> struct Product {
-    Grid grid;
-    Tensor<const A> a;
-    Tensor<const B> b;
-    Tensor<float> out;
-};
+// The launch says how many bytes there are.
+extern "C" __shared__ __align__(128) unsigned char shared_bytes[];
 
-// How a tensor's columns lie, and how its parts combine. Both are known when a stage is printed.
-enum class Columns { kOne, kAdjacent, kStrided };
-enum class Parts { kOne, kSum, kMax };
+// Waits for the results of the launch before. On capability 9.0, a launch may start as that one's blocks end.
+DEVICE void follow_last_launch() {
+#if __CUDA_ARCH__ == 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -53,8 +53,6 @@ template <class Element> struct Matrix : Tensor<Element> {
     }
 
     Matrix cut_columns(Index first, Index count, Index step = 1) const { return T().cut_rows(first, count, step).T(); }
-
-    Tensor<const Element> to_read() const { return {this->data, this->row_step, this->column_step, 1, 0}; }
 };
 
 // A pass asks for the same matrices in the same order every time, so only its first run allocates.

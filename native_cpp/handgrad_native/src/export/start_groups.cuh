@@ -5,17 +5,39 @@
 
 #include "cuda/groups.cuh"
 
+constexpr int kGroupTeam = 8; // threads share a group
+
 template <class Element>
-void start_group_dot(Workspace& memory, const Matrix<Operand>& x, const Matrix<Operand>& w, const Matrix<Element>& z) {
-    const Grid grid{z.rows, z.columns, w.columns, block_size(z.rows, 16 * multiprocessors()), z.columns, w.columns};
-    start_in_parts(group_dot, kGroupThreads, 0, memory, grid, x, w, z);
+__global__ void __launch_bounds__(kRowwiseThreads) group_dot_kernel(const Product<Operand, Element> p) {
+    for (Walk<1, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns, kGroupTeam); at.has_rows();
+         at.advance()) {
+        float z[1][1];
+        group_dot<1>(z, p.a, p.b, p.grid.depth, at);
+        if (at.member == 0 && at.has_row(0) && at.has_column(0))
+            *p.out.at(at.row(0), at.column) = Element(z[0][0]);
+    }
+}
+
+template <class Element>
+void start_group_dot(Workspace&, const Matrix<Operand>& x, const Matrix<Operand>& w, const Matrix<Element>& z) {
+    const Index width = kWarp / kGroupTeam, blocks_down = 8 * multiprocessors() / ceil_div(z.columns, width);
+    const Grid grid{z.rows, z.columns, w.columns, block_size(z.rows, blocks_down, 8), width, w.columns};
+    launch(group_dot_kernel<Element>, kRowwiseThreads, 0, {grid, x, w, z});
+}
+
+// Its grid is that of x, and its depth the size of a group.
+template <class Element>
+__global__ void __launch_bounds__(kRowwiseThreads) group_outer_kernel(const Product<float, Element> p) {
+    const Walk<8, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns);
+    group_outer(p.out, p.a, p.b, p.grid.depth, at);
 }
 
 template <class Element>
 void start_group_outer(Workspace& memory, const Matrix<Operand>& x, const Matrix<float>& dz,
                        const Matrix<Element>& dw) {
-    const Index height = std::max<Index>(1, kGroupThreads / dw.columns), width = smaller(dw.columns, kGroupThreads);
-    const Index splits = 8 * multiprocessors() / (ceil_div(dw.rows, height) * ceil_div(dw.columns, width));
-    const Grid grid{dw.rows, dw.columns, x.rows, height, width, block_size(x.rows, splits, 32)};
-    start_in_parts(group_outer, kGroupThreads, 0, memory, grid, x, dz, dw);
+    const Index height = block_size(x.rows, 8 * multiprocessors() / ceil_div(x.columns, kRowwiseThreads), 8);
+    const Grid grid{x.rows, x.columns, dw.columns, height, kRowwiseThreads, dw.columns};
+    const Matrix<float> parts = memory.parts(ceil_div(x.rows, height), dw.rows, dw.columns);
+    launch(group_outer_kernel<float>, kRowwiseThreads, kRowwiseBytes, {grid, x, dz, parts});
+    add_up<Parts::kSum>(parts, dw);
 }

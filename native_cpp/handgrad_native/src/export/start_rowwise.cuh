@@ -5,30 +5,41 @@
 
 #include "export/device_matrix.cuh"
 
-#include "cuda/rowwise.cuh"
+#include "cuda/functions.cuh"
+#include "cuda/walk.cuh"
 
 using namespace op;
+
+using Lanes = float;
+
+struct Place {
+    Index row, column;
+};
+
+DEVICE float splat(float value) { return value; }
 
 DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
 
 template <class Element> DEVICE float load(const Matrix<Element>& m, Place at) {
-    return load<Columns::kStrided, Parts::kOne>(m, at);
+    return float(*m.at(at.row, at.column));
 }
 
 template <class Element> DEVICE void store(const Matrix<Element>& m, Place at, float value) {
-    store<Columns::kStrided>(m, at, value);
+    *m.at(at.row, at.column) = Element(value);
 }
 
 template <class Element> DEVICE float shift_rows(const Matrix<Element>& m, Place at, Index by) {
-    return load_shifted<Columns::kStrided, Parts::kOne>(m, at, by, m.rows);
+    return 0 <= at.row - by && at.row - by < m.rows ? load(m, {at.row - by, at.column}) : 0.0f;
 }
 
 template <class Element> DEVICE float roll_columns(const Matrix<Element>& m, Place at, Index step) {
-    return load_rolled<Columns::kStrided, Parts::kOne>(m, at, step, m.rows);
+    return load(m, {rolled_row(at.row, at.column, step, m.rows), at.column});
 }
 
+DEVICE float column_index(Place at) { return float(at.column); }
+
 DEVICE float dropout_keep(DropoutKey key, unsigned threshold, Index top, Place at) {
-    return dropout_keep(Place{top + at.row, at.column}, key, threshold);
+    return op::dropout_keep(top + at.row, at.column, key, threshold);
 }
 
 template <int kSums> struct Terms {
@@ -45,35 +56,51 @@ template <class Element> Sum<Kind::kRowMax, Element> row_max(const Matrix<Elemen
 
 template <class Element> Sum<Kind::kColumnSum, Element> column_sum(const Matrix<Element>& total) { return {total}; }
 
-template <Kind... kKinds> constexpr unsigned bits_of_maxima() {
-    unsigned bits = 0, next = 1;
-    ((bits |= kKinds == Kind::kRowMax ? next : 0, next *= 2), ...);
-    return bits;
-}
+template <Kind kKind> constexpr Parts kPartsOf = kKind == Kind::kRowMax ? Parts::kMax : Parts::kSum;
 
-// What rowwise_block takes. The sums along rows come first.
-template <class Body, Kind... kKinds> struct Stage {
-    static constexpr int kSums = sizeof...(kKinds), kColumnSums = (0 + ... + (kKinds == Kind::kColumnSum));
-    static constexpr int kRowSums = kSums - kColumnSums;
-    static constexpr unsigned kRowMaxima = bits_of_maxima<kKinds...>();
+constexpr int kRowwiseThreads = 256, kItems = 4; // a thread takes this many neighbouring columns
+constexpr int kRowwiseBytes = sizeof(float) * kRowwiseThreads * kItems;
 
+template <class Body, int kSums> struct Stage {
     Grid grid;
     Body body;
-    Matrix<float> sums[kSums + 1];
-
-    DEVICE void compute(Place at, float* terms) const {
-        if constexpr (kSums == 0) {
-            body(at);
-        } else {
-            const Terms<kSums> made = body(at);
-            for (int k = 0; k < kSums; ++k)
-                terms[k] = made.terms[k];
-        }
-    }
+    Matrix<float> parts[kSums + 1];
 };
 
-template <class AnyStage> __global__ void __launch_bounds__(kRowwiseThreads) rowwise_kernel(const AnyStage stage) {
-    rowwise_block(stage);
+template <class Body, Kind... kKinds>
+__global__ void __launch_bounds__(kRowwiseThreads) rowwise_kernel(const Stage<Body, sizeof...(kKinds)> stage) {
+    constexpr int kSums = sizeof...(kKinds);
+    [[maybe_unused]] const Kind kinds[] = {kKinds..., Kind::kRowSum};
+    Walk<1, kItems> at(stage.grid.block(blockIdx.x), kRowwiseThreads, stage.grid.block_columns);
+    float column_sums[kSums + 1][kItems] = {};
+    for (; at.has_rows(); at.advance()) {
+        float terms[kSums + 1][1][kItems] = {};
+#pragma unroll
+        for (int j = 0; j < kItems; ++j) {
+            if (!at.has_row(0) || !at.has_column(j))
+                continue;
+            if constexpr (kSums == 0) {
+                stage.body(Place{at.row(0), at.column + j});
+            } else {
+                const Terms<kSums> made = stage.body(Place{at.row(0), at.column + j});
+                for (int k = 0; k < kSums; ++k)
+                    terms[k][0][j] = made.terms[k];
+            }
+        }
+#pragma unroll
+        for (int k = 0; k != kSums; ++k) {
+            if (kinds[k] == Kind::kColumnSum)
+                add_rows(column_sums[k], terms[k], at);
+            else if (kinds[k] == Kind::kRowSum)
+                store_along_rows<Parts::kSum>(stage.parts[k], terms[k], at);
+            else
+                store_along_rows<Parts::kMax>(stage.parts[k], terms[k], at);
+        }
+    }
+#pragma unroll
+    for (int k = 0; k != kSums; ++k)
+        if (kinds[k] == Kind::kColumnSum)
+            store_over_rows(stage.parts[k], column_sums[k], at.block.columns.size(), at);
 }
 
 // Four blocks for each multiprocessor.
@@ -89,37 +116,38 @@ template <Parts kParts, class Element> struct AddUp {
     Matrix<float> parts;
     Matrix<Element> total;
 
-    DEVICE void operator()(Place at) const { store(total, at, load<Columns::kStrided, kParts>(parts, at)); }
+    DEVICE void operator()(Place at) const {
+        float value = kNothing<kParts>;
+#pragma unroll 8
+        for (Index part = 0; part < parts.parts; ++part)
+            value = combined<kParts>(value, *parts.at(at.row, at.column, part));
+        store(total, at, value);
+    }
 };
 
 // The parts are added in order and with no atomics, so the same inputs give the same bits.
 template <Parts kParts, class Element> void add_up(const Matrix<float>& parts, const Matrix<Element>& total) {
-    using Adding = Stage<AddUp<kParts, Element>>;
-    launch(rowwise_kernel<Adding>, kRowwiseThreads, 0, Adding{rowwise_grid(total.rows, total.columns), {parts, total}});
+    const Grid grid = rowwise_grid(total.rows, total.columns);
+    launch(rowwise_kernel<AddUp<kParts, Element>>, kRowwiseThreads, 0, {grid, {parts, total}, {}});
 }
 
 template <class Body, Kind... kKinds, class... Elements>
 void rowwise(Workspace& memory, Index rows, Index columns, const Body& body, const Sum<kKinds, Elements>&... sums) {
     const Grid grid = rowwise_grid(rows, columns);
-    const Stage<Body, kKinds...> stage{
+    const Stage<Body, sizeof...(kKinds)> stage{
         grid,
         body,
         {(kKinds == Kind::kColumnSum ? memory.parts(ceil_div(rows, grid.block_rows), 1, columns)
                                      : memory.parts(ceil_div(columns, grid.block_columns), rows, 1))...}};
-    launch(rowwise_kernel<Stage<Body, kKinds...>>, kRowwiseThreads, 0, stage);
+    launch(rowwise_kernel<Body, kKinds...>, kRowwiseThreads, kRowwiseBytes, stage);
     [[maybe_unused]] int k = 0;
-    (add_up<(kKinds == Kind::kRowMax ? Parts::kMax : Parts::kSum)>(stage.sums[k++], sums.total), ...);
+    (add_up<kPartsOf<kKinds>>(stage.parts[k++], sums.total), ...);
 }
 
-// Starts a kernel whose blocks along the depth each write a part of `out`.
-template <class B, class Element>
-void start_in_parts(void (*kernel)(Product<Operand, B>), int threads, int shared_bytes, Workspace& memory, Grid grid,
-                    const Matrix<Operand>& a, const Matrix<B>& b, const Matrix<Element>& out) {
-    const Index count = ceil_div(grid.depth, grid.block_depth);
-    if constexpr (std::is_same_v<Element, float>)
-        if (count == 1)
-            return launch(kernel, threads, shared_bytes, {grid, a.to_read(), b.to_read(), out});
-    const Matrix<float> parts = memory.parts(count, out.rows, out.columns);
-    launch(kernel, threads, shared_bytes, {grid, a.to_read(), b.to_read(), parts});
-    add_up<Parts::kSum>(parts, out);
-}
+// The arguments of every kind of product.
+template <class B, class Result> struct Product {
+    Grid grid;
+    Tensor<Operand> a;
+    Tensor<B> b;
+    Tensor<Result> out;
+};

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from handgrad.program.plan import Buffer, Plan, Stage
+from handgrad.precision import DTYPES
+from handgrad.program.plan import Buffer, Plan, Stage, Tensor
 from handgrad.program.recorder import Value
 from handgrad_native.words import Slot
 
@@ -29,6 +30,9 @@ class Slots:
 
     def address(self, buffer: Buffer, offset: int = 0) -> Slot:
         return Slot(self._homes.index(buffer.home), buffer.offset + offset)
+
+    def start(self, tensor: Tensor) -> Slot:
+        return self.address(tensor.buffer, tensor.offset * DTYPES[tensor.buffer.dtype].itemsize)
 
     def key(self, site: int) -> Slot:
         return Slot(len(self._homes), 8 * site) if self.keys_in_memory else Slot(len(self._homes) + site)

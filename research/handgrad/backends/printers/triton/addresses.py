@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from handgrad.backends.printers.expressions import Slots
-from handgrad.precision import DTYPES
 from handgrad.program.plan import Tensor
 from handgrad_kernels.source import Parameter, Window
 from handgrad_native.words import Slot
@@ -60,7 +59,7 @@ class Addresses:
         name = f"{buffer.name}_{tensor.offset}_{'x'.join(sizes)}"
         parameter = Parameter(name, f"*{buffer.dtype}", Window(tensor.shape, tensor.steps[0], box))
         if parameter not in self.parameters:
-            self.parameters[parameter] = self._slots.address(buffer, tensor.offset * DTYPES[buffer.dtype].itemsize)
+            self.parameters[parameter] = self._slots.start(tensor)
             self.descriptors.append(f"{name} = described({name}, {', '.join(sizes)})")
         return name
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.printers.triton.stage import StagePrinter
@@ -15,7 +16,7 @@ Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each
 
 # Every block of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
 # elements rides along with a product: more would want several blocks on each multiprocessor.
-_LIGHT = 2**19
+_LIGHT = 2**20
 
 
 def print_plan(plan: Plan[Tiles], precision: Precision, limits: Limits) -> dict[str, Launches]:
@@ -41,12 +42,25 @@ def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
     return [members for members in groups.values() if members]
 
 
+def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
+    """Each product that has blocks of its own, and then its narrow edge if it has one. The edge takes no side sums."""
+    if stage.kind != "product":
+        return [stage]
+    if stage.tiling.apart and len(stage.products) > 1:
+        return [piece for single in stage.one_product_each() for piece in _pieces(single)]
+    rest, *edges = stage.tiling.with_narrow_edge()
+    body = [value for value in stage.body if value not in stage.side_sums]
+    writes = [write for write in stage.writes if write.how != "side_sum"]
+    narrow = [replace(stage, tiling=edge, side_sums={}, body=body, writes=writes) for edge in edges]
+    return [replace(stage, tiling=rest), *narrow]
+
+
 def _print_launch(
     stages: list[Stage[Tiles]], slots: Slots, precision: Precision, limits: Limits
 ) -> tuple[Kernel, list[Slot]]:
     printed, blocks = [], 0
     parameters: dict[Parameter, Slot] = {}
-    for index, stage in enumerate(stages):
+    for index, stage in enumerate(piece for whole in stages for piece in _pieces(whole)):
         printer, name = StagePrinter(stage, slots, precision), f"stage_{index}"
         source, first, blocks = printer.source(name), blocks, blocks + stage.tiling.blocks
         names = ", ".join(parameter.name for parameter in printer.memory.parameters)

@@ -23,10 +23,12 @@ class _Span:
 
 
 class LoopPrinter:
-    def __init__(self, stage: Stage[Tiles], memory: Addresses, operand: str, widen: str) -> None:
+    def __init__(self, stage: Stage[Tiles], memory: Addresses, operand: str, widen: str, role: str = "") -> None:
+        """`role` starts the names that it makes. That of "side_" takes only this block's share of the rows."""
         self._memory, self._operand, self._widen, tiles = memory, operand, widen, stage.tiling
-        self._tiles = tiles
-        self._rows = _Span.over("top", stage.shape[0], tiles.rows, tiles.rows)
+        self._tiles, self._role = tiles, role
+        top, height = ("side_top", tiles.side_rows) if role == "side_" else ("top", tiles.rows)
+        self._rows = _Span.over(top, stage.shape[0], height, tiles.rows)
         self._columns = _Span.over("left", stage.shape[1], tiles.columns, tiles.columns)
         self._depth = _Span.over("first", stage.depth, tiles.depth, tiles.block_depth)
         self._names: dict[str, str] = {}
@@ -44,7 +46,7 @@ class LoopPrinter:
     def side_term(self, total: Value, formula: Formula) -> dict[str, object]:
         """The plain sum of an operand is left to the tensor cores, as its product with ones."""
         transposed = total.op == "column_sum"
-        if (tensor := formula.loads.get(formula.value)) and not self._tiles.is_small:
+        if (tensor := formula.loads.get(formula.value)) and self._tiles.computes_once and not self._tiles.is_small:
             return {"term": self.left(tensor.T if transposed else tensor), "is_operand": True}
         return {"term": self._inside(formula, transposed), "is_operand": False}
 
@@ -71,7 +73,7 @@ class LoopPrinter:
 
     def _let(self, text: str, stem: str = "term") -> str:
         if text not in self._names:
-            self._names[text] = f"{stem}{len(self._names)}"
+            self._names[text] = f"{self._role}{stem}{len(self._names)}"
             self.lines.append(f"{self._names[text]} = {text}")
         return self._names[text]
 
@@ -82,18 +84,20 @@ class LoopPrinter:
 
     def _tile(self, tensor: Tensor, rows: _Span, columns: _Span) -> str:
         """Loads rows as they lie in memory, and then transposes, mirrors or splits the tile on the chip."""
+        window, width = tensor.window, tensor.shape[1]
+        step = tensor.steps[0 if tensor.runs_down else 1]
+        self.reads_tiles |= window is not None and step != 1
+        if window and step == -1:
+            lines, along = (columns, rows) if tensor.runs_down else (rows, columns)
+            start = f"{window.shape[1] - along.tile} - {along.start}"
+            tile = self._tile(window, lines, replace(along, start=start, bound=along.bound and ">= 0"))
+            return self._let(f"mirrored({tile}.T, 0)" if tensor.runs_down else f"mirrored({tile}, 1)", "tile")
         if tensor.runs_down:
             return self._let(f"{self._tile(tensor.T, columns, rows)}.T", "tile")
-        window, width = tensor.window, tensor.shape[1]
-        self.reads_tiles |= window is not None and tensor.steps[1] != 1
         if window and tensor.steps[1] == 2:
             both = _Span(f"2 * {columns.start}", 2 * columns.tile, columns.bound and f"< {2 * width}")
             pairs = f"{self._tile(window, rows, both)}.reshape({rows.tile}, {columns.tile}, 2)"
             return f"{self._let(f'tl.split({pairs})', 'halves')}[{tensor.offset % 2}]"
-        if window and tensor.steps[1] == -1:
-            start = f"{width - columns.tile} - {columns.start}"
-            mirrored = replace(columns, start=start, bound=columns.bound and ">= 0")
-            return self._let(f"tl.flip({self._tile(window, rows, mirrored)}, 1)", "tile")
         if window and self._tiles.descriptors:
             descriptor = self._memory.descriptor(window, (rows.tile, columns.tile))
             return self._let(f"{descriptor}.load([{rows.start}, {columns.start}])", "tile")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from handgrad.backends.printers.expressions import Slots, value_names
@@ -63,15 +63,19 @@ class StagePrinter:
     # Products
 
     def _product(self) -> dict[str, Any]:
-        stage = self.stage
-        loop = LoopPrinter(stage, self.memory, self.precision.operand, self.widen)
+        stage, tiles = self.stage, self.stage.tiling
+        loop, ahead, side = (
+            LoopPrinter(stage, self.memory, self.precision.operand, self.widen, role) for role in ("", "next_", "side_")
+        )
+        on_chip = any(isinstance(a, Formula) or a.is_rearranged for a, _ in stage.products.values())
+        lefts = ahead if tiles.looks_ahead and on_chip else loop
         products = [
-            {"name": self.names[value], "a": loop.left(a), "b": loop.right(b)}
+            {"name": self.names[value], "a": lefts.left(a), "b": loop.right(b)}
             for value, (a, b) in stage.products.items()
             if value in self.names
         ]
         side_sums = [
-            {"name": self.names[value], **loop.side_term(value, formula)}
+            {"name": self.names[value], **(loop if tiles.computes_once else side).side_term(value, formula)}
             for value, formula in stage.side_sums.items()
             if value in self.names
         ]
@@ -80,7 +84,10 @@ class StagePrinter:
             "products": products,
             "side_sums": side_sums,
             "loop_lines": loop.lines,
-            "reads_tiles": loop.reads_tiles,
+            "ahead_lines": ahead.lines,
+            "side_lines": side.lines,
+            "side_rows": tiles.side_rows if side.lines else tiles.rows,
+            "reads_tiles": loop.reads_tiles or ahead.reads_tiles,
             "over_batch": left.value.op == "transpose" if isinstance(left, Formula) else left.runs_down,
             "input_precision": "tf32" if self.precision.name == "tf32" else "ieee",
         }
@@ -148,6 +155,11 @@ class StagePrinter:
         if value.op not in MOVES and fits_registers and (descriptor := self._descriptor(tensor)):
             return f"{descriptor}.load([top, left]).to(tl.float32)"
         rows, height = self.rows, tensor.shape[0]
+        if value.op not in MOVES and tensor.shape == self.stage.shape and self._is_mirrored(tensor):
+            # Each vector is loaded as it lies, and then turned round.
+            vectors = [(replace(self.columns, name="columns // 8"), -8), (Axis("columns % 8", 8), 1)]
+            loaded = self.memory.load(replace(tensor, offset=tensor.offset - 7), [(rows, tensor.steps[0]), *vectors])
+            return f"flip_vectors({loaded}).to(tl.float32)"
         if value.op == "shift":
             moved = f"(rows - {value.detail})"
             inside = [rows.mask, f"({moved} >= 0)", f"({moved} < {height})"]
@@ -159,6 +171,10 @@ class StagePrinter:
         terms += [(with_padding(self.columns, tensor), tensor.steps[1])] * (tensor.shape[1] > 1)
         elements = min(math.prod(axis.tile for axis, _ in terms), self.rows.tile * self.columns.tile)
         return self.memory.load_value(tensor, terms, elements)
+
+    def _is_mirrored(self, tensor: Tensor) -> bool:
+        is_whole = tensor.parts == 1 and min(tensor.shape) > 1 and tensor.shape[1] % 8 == 0 and self.columns.tile >= 8
+        return is_whole and tensor.steps[1] == -1 and tensor.window is not None
 
     def _inside(self, value: Value, axes: Sequence[Axis], outside: str = "0.0") -> str:
         """`value` with the tile's overhang blanked. The overhang holds garbage, or what the formula makes of zeros."""
@@ -179,6 +195,9 @@ class StagePrinter:
         if write.how == "store" and (descriptor := self._descriptor(tensor)):
             return f"{descriptor}.store([top, left], narrow({self.names[write.value]}, {TYPES[tensor.buffer.dtype]}))"
         rows = [(self.rows, tensor.steps[0])]
+        if write.how == "side_sum":
+            height = self.rows.tile
+            rows = [(Axis.over("side_rows", self.stage.shape[0], height, height), tensor.steps[0])]
         if write.how in ROW_REDUCTIONS:
             return self.memory.store(tensor, rows, "column_block", self._along_row(write.how, write.value))
         columns = self._column_terms(write) if write.how == "store" else []

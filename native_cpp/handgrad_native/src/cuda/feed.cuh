@@ -1,0 +1,126 @@
+// A product's supply of tiles, which its own threads copy from global memory to shared memory.
+#pragma once
+
+#include "cuda/tiles.cuh"
+
+// An operand's lines are its rows, or its columns if it is column-major. Aligned ones are dense, and start at multiples
+// of 16 bytes. The best end at such multiples too.
+enum class Lines { kStrided, kAligned, kWholeChunks };
+
+// From capability 8.0, a copy can be asynchronous and pass no register. It fills up with zeros after `count` operands.
+// It goes through L1 (.ca), since a copy into a padded line asks for some sectors twice.
+#if __CUDA_ARCH__ >= 800
+constexpr bool kCopiesAsynchronously = true;
+template <Lines kLie> DEVICE void start_copy(Operand* target, const Operand* source, int count) {
+    const unsigned address = __cvta_generic_to_shared(target);
+    if constexpr (kLie == Lines::kWholeChunks) // all or nothing takes fewer instructions and registers
+        asm volatile(
+            "{ .reg .pred p; setp.eq.s32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+                address),
+            "l"(source), "r"(count));
+    else
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                     "r"(2 * count));
+}
+template <int kStillOpen> DEVICE void await_copies() {
+    asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kStillOpen) : "memory");
+}
+#else
+constexpr bool kCopiesAsynchronously = false;
+template <Lines> DEVICE void start_copy(Operand*, const Operand*, int) {}
+template <int> DEVICE void await_copies() {}
+#endif
+
+// Of one operand.
+template <class Shape, int kThreads, Lines kLie> class Feed {
+  public:
+    // `corner` is the block's first value, and `sides` of its rows (or columns) exist.
+    DEVICE Feed(const Operand* corner, Index side_step, Index depth_step, int sides)
+        : line_(threadIdx.x / kChunksInLine), start_(threadIdx.x % kChunksInLine * kChunk), sides_(sides),
+          line_step_(kAlongDepth ? side_step : depth_step), step_(kAligned      ? 1
+                                                                  : kAlongDepth ? depth_step
+                                                                                : side_step),
+          own_(corner + line_ * line_step_ + start_ * step_) {}
+
+    // Starts the `share`-th of `shares` of a tile, which begins at the term `first` and has `depth` terms.
+    // What lies outside the matrix arrives as zeros.
+    DEVICE void fetch(Operand* tile, Index first, int depth, int share, int shares) {
+        const int in_line = min(kChunk, (kAlongDepth ? depth : sides_) - start_);
+        const int lines = in_line > 0 ? (kAlongDepth ? sides_ : depth) - line_ : 0;
+#pragma unroll
+        for (int pass = share * kPasses / shares; pass < (share + 1) * kPasses / shares; ++pass) {
+            const Operand* source = own_ + first * (kAlongDepth ? step_ : line_step_) + pass * kAtOnce * line_step_;
+            const int count = pass * kAtOnce >= lines ? 0 : kLie == Lines::kWholeChunks ? kChunk : in_line;
+            if constexpr (kAsynchronous) {
+                start_copy<kLie>(target(tile, pass), source, count);
+            } else if (kAligned && count == kChunk) {
+                held_[pass] = vector_at<kChunk>(source);
+            } else {
+#pragma unroll
+                for (int i = 0; i < kChunk; ++i)
+                    held_[pass].values[i] = i < count ? source[i * step_] : Operand(0.0f);
+            }
+        }
+    }
+
+    // Other copies wait in registers until now, so that the tensor cores work while they are on their way.
+    DEVICE void land(Operand* tile) const {
+#pragma unroll
+        for (int pass = 0; pass < (kAsynchronous ? 0 : kPasses); ++pass)
+            *reinterpret_cast<Vector<Operand, kChunk>*>(target(tile, pass)) = held_[pass];
+    }
+
+  private:
+    static constexpr int kLines = Shape::kLines, kLength = Shape::kLength, kPitch = Shape::kPitch;
+    static constexpr bool kAlongDepth = Shape::kAlongDepth;
+    static constexpr bool kAligned = kLie != Lines::kStrided, kAsynchronous = kAligned && kCopiesAsynchronously;
+    static constexpr int kChunksInLine = kLength / kChunk, kAtOnce = kThreads / kChunksInLine;
+    static constexpr int kPasses = kLines / kAtOnce;
+    static_assert(kPasses * kAtOnce == kLines);
+
+    DEVICE Operand* target(Operand* tile, int pass) const { return tile + (pass * kAtOnce + line_) * kPitch + start_; }
+
+    const int line_, start_, sides_;
+    const Index line_step_, step_;
+    const Operand* const own_;
+    Vector<Operand, kChunk> held_[kPasses];
+};
+
+// Of both.
+template <class T, bool kARowMajor, bool kBRowMajor, Lines kALines, Lines kBLines> class CopiedByThreads {
+  public:
+    using ATile = Tile<T::kRows, T::kDepth, kARowMajor>;
+    using BTile = Tile<T::kColumns, T::kDepth, !kBRowMajor>;
+
+    Turns turns;
+
+    DEVICE CopiedByThreads(const Tensor<Operand>& a, const Tensor<Operand>& b, const Grid& grid, const Block& block)
+        : turns(grid, block, T::kDepth), a_(a.at(block.rows.first, 0), a.row_step, a.column_step, block.rows.size()),
+          b_(b.at(0, block.columns.first), b.column_step, b.row_step, block.columns.size()),
+          last_((grid.depth - 1) / T::kDepth), last_depth_((grid.depth - 1) % T::kDepth + 1) {}
+
+    // Starts a share of the next pair of tiles.
+    DEVICE void fetch(Operand* pair, int share, int shares) {
+        const int depth = turns.next < 0 || turns.next > last_ ? 0 : turns.next < last_ ? T::kDepth : last_depth_;
+        a_.fetch(pair, Index(turns.next) * T::kDepth, depth, share, shares);
+        b_.fetch(pair + ATile::kValues, Index(turns.next) * T::kDepth, depth, share, shares);
+    }
+
+    // Follows the pair's last share.
+    DEVICE void close(Operand* pair) {
+        a_.land(pair);
+        b_.land(pair + ATile::kValues);
+        await_copies<T::kStages - 2>();
+        turns.next -= turns.blocks;
+    }
+
+    // Gives up the pair that this warp has been reading, and returns when the oldest of the others has arrived.
+    DEVICE void await_oldest() const { __syncthreads(); }
+
+    DEVICE void drain() const { await_copies<0>(); }
+
+  private:
+    Feed<ATile, T::kThreads, kALines> a_;
+    Feed<BTile, T::kThreads, kBLines> b_;
+    const int last_, last_depth_;
+};

@@ -1,0 +1,77 @@
+"""`cublas`: the CUDA program of `wmma`, with cuBLAS doing the matrix products. So no ending joins a product."""
+
+from dataclasses import dataclass, replace
+
+from handgrad.backends.compiled import Program, compiler_needed
+from handgrad.backends.cuda import CudaBackend, CudaTarget
+from handgrad.backends.printers.cuda.launches import grouped
+from handgrad.backends.printers.expressions import Slots
+from handgrad.networks.base import Network
+from handgrad.precision import Precision
+from handgrad.program.plan import Factors, Plan, Stage, StageKind, Tensor
+from handgrad.program.recorder import Shape
+from handgrad_native import cublas
+from handgrad_native.driver import Launch
+from handgrad_native.tiling import Grid
+from handgrad_native.words import Slot
+
+
+def _pitch(tensor: Tensor) -> int | None:
+    """From one row to the next, if its rows are dense and follow each other."""
+    (rows, columns), (row_step, column_step) = tensor.shape, tensor.steps
+    pitch = row_step if rows > 1 else columns
+    return pitch if (columns == 1 or column_step == 1) and pitch >= columns else None
+
+
+def _matrix(tensor: Tensor, slots: Slots) -> cublas.Matrix:
+    pitch = _pitch(tensor) or _pitch(tensor.T)
+    assert pitch is not None
+    return cublas.Matrix(slots.start(tensor), pitch, runs_down=not _pitch(tensor))
+
+
+def _product(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Product:
+    ((a, b),), (write,) = stage.products.values(), stage.writes
+    assert isinstance(a, Tensor)
+    left, right, out = (_matrix(tensor, slots) for tensor in (a, b, write.tensor))
+    return cublas.Product((*stage.shape, stage.depth), left, right, out, precision)
+
+
+@dataclass(frozen=True)
+class CublasTarget(CudaTarget):
+    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Grid:
+        whole = (*shape, depth)
+        return Grid(whole, whole, (1, 1)) if kind == "product" else super().tile(kind, shape, depth, factors)
+
+    def takes_ending(self, stage: Stage[Grid]) -> bool:
+        return stage.kind != "product"
+
+    def repacks(self, operand: Tensor, terms: int) -> bool:
+        return not (_pitch(operand) or _pitch(operand.T)) or super().repacks(operand, terms)
+
+
+class CublasBackend(CudaBackend):
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        super().__init__(net, precision, device, CublasTarget)
+        with compiler_needed():
+            cublas.library()
+        self._workspace_bytes = 2**25 if self.target.limits.capability >= 90 else 2**22  # as cuBLAS's manual advises
+
+    def plan(self, batch: int, split: bool) -> Plan[Grid]:
+        """cuBLAS's workspace ends the arena, so that it allocates nothing at a call."""
+        planned = super().plan(batch, split)
+        return replace(planned, arena_bytes=planned.arena_bytes + self._workspace_bytes)
+
+    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
+        slots, workspace = Slots(plan), Slot(0, plan.arena_bytes - self._workspace_bytes)
+        programs: dict[str, Program] = {}
+        for phase, stages in plan.phases.items():
+            groups = grouped(stages)
+            launches = iter(self.launches([group for group in groups if group[0].kind != "product"], slots))
+            steps: list[Launch | cublas.Product] = []
+            for group in groups:
+                if group[0].kind == "product":
+                    steps += [_product(stage, slots, self.precision.name) for stage in group]
+                else:
+                    steps.append(next(launches))
+            programs[phase] = cublas.Interleaved(steps, workspace, self._workspace_bytes)
+        return programs

@@ -1,0 +1,75 @@
+"""What `wmma` and `cublas` share: the plan, and the CUDA kernels that nvcc builds from it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from handgrad.backends.compiled import CompiledBackend, compiler_needed
+from handgrad.backends.printers.cuda.launches import print_kernel
+from handgrad.backends.printers.cuda.stage import is_aligned
+from handgrad.backends.printers.expressions import Slots
+from handgrad.errors import BackendUnavailableError
+from handgrad.hardware.card import require_card
+from handgrad.hardware.host import cpu_count
+from handgrad.networks.base import Network
+from handgrad.precision import Precision
+from handgrad.program.plan import Factors, Stage, StageKind, Target, Tensor
+from handgrad.program.recorder import Shape
+from handgrad_native import nvcc, tiling
+from handgrad_native.driver import Launch
+from handgrad_native.tiling import CudaLimits, Grid
+
+_LEAST_CAPABILITY = {"fp32": 0, "fp16": 70, "bf16": 80, "tf32": 80}
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target[Grid]):
+    limits: CudaLimits
+
+    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Grid:
+        if kind == "product":
+            return tiling.product_grid(*shape, depth, factors.count, self.limits)
+        choose = {"rowwise": tiling.rowwise_grid, "group_dot": tiling.group_dot_grid}.get(kind, tiling.group_outer_grid)
+        return choose(*shape, depth, self.limits)
+
+    def takes_ending(self, stage: Stage[Grid]) -> bool:
+        return not stage.tiling.tiling or stage.tiling.tiling.holds(len(stage.products))
+
+    def repacks(self, operand: Tensor, terms: int) -> bool:
+        return not is_aligned(operand) and min(operand.shape) > 1 and terms >= 2**24
+
+
+class CudaBackend(CompiledBackend[Grid]):
+    target: CudaTarget
+
+    def __init__(self, net: Network, precision: Precision, device: str, target: type[CudaTarget]) -> None:
+        super().__init__(net, precision, device)
+        card = require_card()
+        if card.capability < (least := _LEAST_CAPABILITY[precision.name]):
+            remedy = "use fp16" if card.capability >= 70 else "use jax or torch in fp32"
+            raise BackendUnavailableError(
+                f"{precision.name} tensor cores need capability {least / 10}, "
+                f"and the {card.name} has {card.capability_text}; {remedy}"
+            )
+        with compiler_needed():
+            nvcc.version(nvcc.find_nvcc())
+        self._capability = card.capability
+        self.target = target(CudaLimits(card.capability, card.multiprocessors, card.shared_bytes))
+
+    def launches(self, groups: Sequence[Sequence[Stage[Grid]]], slots: Slots) -> list[Launch]:
+        return build_launches(groups, slots, self.precision.operand, self.target.limits, self._capability)
+
+
+def build_launches(
+    groups: Sequence[Sequence[Stage[Grid]]], slots: Slots, operand: str, limits: CudaLimits, capability: int
+) -> list[Launch]:
+    """One for each group, as machine code for `capability`. No card has to be present."""
+
+    def build(stages: Sequence[Stage[Grid]]) -> Launch:
+        kernel = print_kernel(stages, slots, limits)
+        cubin = nvcc.build_cubin(kernel.source, operand, capability, limits.capability).read_bytes()
+        sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes)
+        return Launch(cubin, kernel.name, *sizes, kernel.words, overlaps=limits.capability == 90)
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return list(pool.map(build, groups))
