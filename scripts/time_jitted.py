@@ -8,6 +8,7 @@ import json
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,7 +18,9 @@ import optax
 import handgrad
 from handgrad.backends import open_backend
 from handgrad.backends.jax_common import JittedBackend
+from handgrad.checking.schedule import Subject
 from handgrad.hardware import summary
+from handgrad.hardware.host import cpu_count
 from handgrad.suite.entries import cases
 from handgrad.timing.clock import take_samples
 
@@ -33,22 +36,32 @@ def jitted_update(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(update)
 
 
+def checked_calls(subject: Subject, ours: str, precision: str, device: str) -> dict[str, Callable[[], Any]]:
+    net = subject.net
+    peer = open_backend("jax-autodiff", net, precision, device)
+    assert isinstance(peer, JittedBackend)
+    inputs = peer.place(net.init(), *net.sample(subject.batch))
+    arguments = inputs.params, OPTIMIZER.init(inputs.params), inputs.x, inputs.y
+    steps: dict[str, Callable[..., Any]] = {
+        ours: jax.value_and_grad(handgrad.loss_fn(net, ours, precision, device)),
+        "jax-autodiff": functools.partial(peer.pure_step, keys=peer.dropout_keys(0) if net.dropout_sites else None),
+    }
+    calls: dict[str, Callable[[], Any]] = {
+        name: functools.partial(jitted_update(step), *arguments) for name, step in steps.items()
+    }
+    our_loss, their_loss = (float(call()[0]) for call in calls.values())
+    np.testing.assert_allclose(our_loss, their_loss, rtol=3e-2)
+    return calls
+
+
 def main() -> None:
     ours, device, precision = ("triton", "gpu", "bf16") if jax.default_backend() == "gpu" else ("cpp", "cpu", "fp32")
     machine = {"hardware": summary.hardware(), "versions": summary.versions()}
-    for subject in cases(sys.argv[1:], ["tall", "wide"], device)[0]:
+    subjects = cases(sys.argv[1:], ["tall", "wide"], device)[0]
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        compiled = list(pool.map(lambda subject: checked_calls(subject, ours, precision, device), subjects))
+    for subject, calls in zip(subjects, compiled, strict=True):
         net = subject.net
-        peer = open_backend("jax-autodiff", net, precision, device)
-        assert isinstance(peer, JittedBackend)
-        inputs = peer.place(net.init(), *net.sample(subject.batch))
-        arguments = inputs.params, OPTIMIZER.init(inputs.params), inputs.x, inputs.y
-        steps: dict[str, Callable[..., Any]] = {
-            ours: jax.value_and_grad(handgrad.loss_fn(net, ours, precision, device)),
-            "jax-autodiff": functools.partial(peer.pure_step, keys=peer.dropout_keys(0) if net.dropout_sites else None),
-        }
-        calls = {name: functools.partial(jitted_update(step), *arguments) for name, step in steps.items()}
-        our_loss, their_loss = (float(call()[0]) for call in calls.values())
-        np.testing.assert_allclose(our_loss, their_loss, rtol=3e-2)
         samples = {name: take_samples(call, jax.block_until_ready)[0] for name, call in calls.items()}
         case = {"network": net.name, "shape": subject.size, "precision": precision}
         print(json.dumps({"format_version": 1, **case, "ms": samples, **machine}), flush=True)

@@ -23,7 +23,7 @@ from handgrad.timing.measure import require_backend, save_workload
 from handgrad.timing.record import TimingRecord
 from handgrad.workers import Worker, job_environment
 
-_COMPILE_COST = {"torch": 0, "torch-compile": 3}  # against 1 for the rest; it decides their shares of the workers
+_COMPILE_COST = {"torch": 0, "torch-compile": 4}  # against 1 for the rest; it decides their shares of the workers
 # On a shared host, a CPU can run at half speed for some seconds. Taking turns spreads that over all the contenders.
 _ROUNDS = {"cpu": 5, "gpu": 1}
 _CARD_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
@@ -59,13 +59,14 @@ class _Lanes:
 
 
 def _lanes(backends: set[str], device: str, stack: contextlib.ExitStack) -> dict[str, _Lanes]:
-    """On a CPU each back end has one worker with all the threads, since that worker is also the one timed."""
+    """On a CPU each worker has all the threads, since the worker that compiles a case also times it."""
     card = find_card() if device == "gpu" else None
-    room = min(cpu_count(), card.memory_bytes // _CARD_BYTES, free_memory() // (4 * 2**30)) if card else 0
+    room = min(cpu_count(), free_memory() // (4 * 2**30), card.memory_bytes // _CARD_BYTES if card else cpu_count())
     costs = {name: _COMPILE_COST.get(name, 1) for name in backends}
-    environment = job_environment(1 if card else cpu_count(), device)
+    environment = job_environment(1 if card else cpu_count(), device) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
     return {
-        name: _Lanes(max(1, room * cost // sum(costs.values())), environment, stack) for name, cost in costs.items()
+        name: _Lanes(max(1, room * cost // max(1, sum(costs.values()))), environment, stack)
+        for name, cost in costs.items()
     }
 
 
@@ -81,7 +82,7 @@ def run_suite(
     device, precision = contenders[0].runner.device, contenders[0].runner.precision
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handgrad-")))
-        lanes = _lanes({contender.runner.backend for contender in contenders}, device, stack)
+        lanes = _lanes({"torch", *(contender.runner.backend for contender in contenders)}, device, stack)
         largest = 2**30 + max(reference_bytes(subject.net, subject.batch) for subject in subjects)
         count = max(1, min(cpu_count(), len(subjects), free_memory() // (2 * largest)))
         references = _Lanes(count, job_environment(max(1, cpu_count() // count), "cpu"), stack)
