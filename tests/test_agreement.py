@@ -13,8 +13,7 @@ from handgrad.checking.cases import PROBES, draw_case
 from handgrad.checking.schedule import Runner
 from handgrad.networks import VARIANTS
 from handgrad.timing.measure import check_phases
-from handgrad_kernels.tiles import Limits
-from handgrad_native.tiling import CudaLimits
+from handgrad_native.blocks import Limits
 from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, runners
 
 every_network = pytest.mark.parametrize("name", NAMES)
@@ -105,7 +104,7 @@ def test_the_wmma_path_for_capability_7_5(name, runner):
     """Its tiles and its features, compiled for the card that is here."""
     net = build(name, 1152, 32)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
-    backend.target = CudaTarget(CudaLimits(75, 40, 65_536))
+    backend.target = CudaTarget(Limits(75, 40, 65_536))
     assert_backend_agrees(backend, 4100)
 
 

@@ -13,10 +13,11 @@ from handgrad.checking.agreement import compute_reference
 from handgrad.checking.cases import draw_case
 from handgrad.precision import PRECISIONS
 from handgrad.timing.measure import check_phases
+from handgrad_native.blocks import Limits
 from handgrad_native.cache import build as build_native
-from handgrad_native.tiling import CudaLimits
 from handgrad_native.words import Arguments
 from support import NAMES, build
+from test_products import LAYOUTS, assert_exact
 
 STAND_IN = Path(__file__).parent / "cuda_on_cpu"
 COMMAND = ["g++", "-O1", "-march=native", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
@@ -68,10 +69,20 @@ def assert_agrees_on_stand_in(net, batch, limits, passes=False):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_unaligned_rows(name):
-    assert_agrees_on_stand_in(build(name), 37, CudaLimits(75, 40, 65_536), passes=name in ("4", "8"))
+    assert_agrees_on_stand_in(build(name), 37, Limits(75, 40, 65_536), passes=name in ("4", "8"))
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n == "12" else pytest.mark.exhaustive) for n in NAMES])
 def test_vectors_large_tiles_and_many_parts(name):
     n, multiprocessors = (640, 132) if name in ("6", "8", "11", "14", "18") else (1280, 2)
-    assert_agrees_on_stand_in(build(name, n, 5), 2300 if n == 640 else 530, CudaLimits(80, multiprocessors, 232_448))
+    assert_agrees_on_stand_in(build(name, n, 5), 2300 if n == 640 else 530, Limits(80, multiprocessors, 232_448))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("capability", [75, 86])
+def test_products_alone(layout, capability):
+    backend = StandIn(build("mlp"), Limits(capability, 40, 101_376))
+    assert_exact(backend, 33, 17, 65, layout, offset=16, padding=7)
+    for sizes in [(1, 1, 1), (5, 1, 9), (7, 16, 1), (48, 16, 80), (200, 504, 136)]:
+        assert_exact(backend, *sizes, layout)

@@ -77,7 +77,7 @@ assert first[0] == second[0] > 0 and all((first[1][name] == second[1][name]).all
 )
 @pytest.mark.parametrize(("batch", "n"), [(32768, 1024), (4096, 4096)])
 def test_a_full_card_gives_the_same_bits_every_time(backend, name, batch, n):
-    """These read tiles twice, or pass them between blocks. A missing wait shows only when every multiprocessor is busy."""
+    """These read tiles twice, or pass them between blocks. A missing wait shows only when the whole card is busy."""
     import torch
 
     net, runner = build(name, n, 32 if name == "8" else 5), Runner(backend, "gpu", "bf16")

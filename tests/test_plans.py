@@ -6,19 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import handgrad
 from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget
+from handgrad.backends.printers.cuda.launches import grouped, print_kernel
+from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.triton import TritonTarget
 from handgrad.precision import PRECISIONS
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
-from handgrad_kernels.tiles import Limits
-from handgrad_native.tiling import CudaLimits
+from handgrad_native.blocks import Limits
 from support import NAMES, build
 
 BF16 = PRECISIONS["bf16"]
-TRITON = TritonTarget(Limits(90, 132, 232_448), "bf16")
-CUDA = CudaLimits(90, 132, 232_448)
+H100 = Limits(90, 132, 232_448)
+TRITON = TritonTarget(H100, "bf16")
 
 
 def stages_of(net, batch, target, split=False):
@@ -31,7 +33,7 @@ def stages_of(net, batch, target, split=False):
     st.integers(1, 70_000),
     st.integers(32, 3000),
     st.integers(1, 40),
-    st.sampled_from([TRITON, CudaTarget(CUDA), CublasTarget(CUDA)]),
+    st.sampled_from([TRITON, CudaTarget(H100), CublasTarget(H100)]),
     st.booleans(),
 )
 def test_stages_read_only_what_is_finished_and_still_there(name, batch, group, m, target, split):
@@ -75,3 +77,8 @@ def test_many_parts_are_added_up_once():
 def test_the_saved_activations_borrow_the_gradients_memory():
     """h and dz are 16 MiB each, and only dz is needed once dw1 is being written."""
     assert plan(record(build("9", 8192), 8192, BF16), BF16, TRITON, False).arena_bytes < 19 * 2**20
+
+
+def test_a_deep_perceptron_keeps_each_launch_within_4_kib_of_arguments():
+    planned = plan(record(handgrad.mlp([64] * 30 + [10]), 8192, BF16), BF16, CudaTarget(H100), False)
+    assert 300 < max(len(print_kernel(g, Slots(planned), H100).words) for g in grouped(planned.phases["step"])) <= 512

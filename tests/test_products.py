@@ -10,7 +10,7 @@ from handgrad.backends.cuda import CudaTarget
 from handgrad.checking.schedule import Runner
 from handgrad.program.plan import Buffer, Factors, Plan, Stage, Tensor, Write
 from handgrad.program.recorder import Recorder
-from handgrad_native.tiling import CudaLimits
+from handgrad_native.blocks import Limits
 from support import as_param, runners
 
 GUARD = -12345.0
@@ -92,6 +92,6 @@ def test_rows_that_are_not_aligned(runner, depth):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_the_wmma_path_for_capability_7_5(runner, layout):
     backend = opened(runner)
-    backend.target = CudaTarget(CudaLimits(75, 40, 65_536))
+    backend.target = CudaTarget(Limits(75, 40, 65_536))
     for sizes in [(33, 17, 65), (200, 504, 136), (600, 1000, 520), (5000, 1000, 24)]:
         assert_exact(backend, *sizes, layout)

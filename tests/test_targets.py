@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 import triton
 
+import handgrad
 from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget, build_launches
 from handgrad.backends.printers.cuda.launches import grouped
 from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.printers.triton.launches import print_plan
-from handgrad.backends.triton import TritonTarget
+from handgrad.backends.triton import TritonTarget, card_launches
 from handgrad.precision import PRECISIONS
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
 from handgrad_kernels.compiler import compile_kernels
-from handgrad_kernels.tiles import Limits
 from handgrad_native import nvcc
+from handgrad_native.blocks import Limits
 from handgrad_native.cache import cache_folder
-from handgrad_native.tiling import CudaLimits
 from support import NAMES, build
 
 CARDS = {
@@ -81,6 +81,28 @@ def test_work_on_tiles_fits_every_card(name, capability):
         assert binary.shared_bytes <= CARDS[capability].shared_bytes
 
 
+@pytest.mark.parametrize(
+    ("name", "batch", "n", "capability"),
+    [
+        ("10", 8192, 8192, 90),
+        pytest.param("10", 8192, 4352, 90, marks=pytest.mark.exhaustive),
+        pytest.param("13", 4096, 1024, 90, marks=pytest.mark.exhaustive),
+        ("13", 64, 512, 86),
+    ],
+)
+def test_shared_launches_narrow_edges_and_mirrors_fit_the_card(name, batch, n, capability):
+    limits = CARDS[capability]
+    steps = planned(build(name, n), batch, "bf16", TritonTarget(limits, "bf16"))
+    launches = card_launches(steps, PRECISIONS["bf16"], limits)["step"]
+    assert 0 < max(launch.shared_bytes for launch in launches) <= limits.shared_bytes
+
+
+def test_kernels_that_cannot_fit_are_refused():
+    steps = planned(build("12", 2048), 8192, "bf16", TritonTarget(CARDS[86], "bf16"))
+    with pytest.raises(handgrad.BackendUnavailableError, match="shared memory"):
+        print_plan(steps, PRECISIONS["bf16"], CARDS[86], lambda kernels: [2**20] * len(kernels))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_network_compiles_in_triton(name):
     limits = list(CARDS.values())[NAMES.index(name) % len(CARDS)]
@@ -92,7 +114,7 @@ WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 10
 
 
 def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
-    limits = CudaLimits(capability, 40, WMMA_CARDS[capability])
+    limits = Limits(capability, 40, WMMA_CARDS[capability])
     steps = planned(net, batch, operand, target(limits))
     groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
     launches = build_launches(groups, Slots(steps), operand, limits, capability)

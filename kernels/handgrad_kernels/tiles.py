@@ -2,25 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from handgrad_native.blocks import Limits, ceil_div, cover, share
+
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _ENDING_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
 _TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
-
-
-@dataclass(frozen=True)
-class Limits:
-    capability: int
-    multiprocessors: int
-    shared_bytes: int
-
-    @property
-    def has_copy_engine(self) -> bool:
-        """TMA. Later cards have it too, and are left on the older path until that has been measured on them."""
-        return self.capability == 90
-
-    @property
-    def overlaps_launches(self) -> bool:
-        return self.capability == 90
 
 
 @dataclass(frozen=True)
@@ -66,10 +52,10 @@ class Tiles:
         """A product's tiles, and if its last few columns would waste most of a tile, narrow ones for those."""
         (rows, columns, depth), full = self.whole, self.whole[1] // self.columns
         rest = columns % self.columns
-        width = _cover(rest, _LEAST_DOT, self.columns)
+        width = cover(rest, _LEAST_DOT, self.columns)
         if full < 2 or not rest or 4 * width > self.columns or self.is_small:
             return [self]
-        stages = min(self.steps, self.stages * (self.rows + self.columns) // (self.rows + width), 8)
+        stages = min(self.steps, self.stages * (2 * self.rows + self.columns) // (2 * self.rows + width), 8)
         edge = replace(self, whole=(rows, rest, depth), columns=width, stages=stages, skipped=(columns - rest, full))
         return [replace(self, whole=(rows, columns - rest, depth)), edge]
 
@@ -80,64 +66,50 @@ class Tiles:
 
     @property
     def row_blocks(self) -> int:
-        return _ceil_div(self.whole[0], self.block_rows)
+        return ceil_div(self.whole[0], self.block_rows)
 
     @property
     def column_blocks(self) -> int:
-        return _ceil_div(self.whole[1], self.columns)
+        return ceil_div(self.whole[1], self.columns)
 
     @property
     def depth_blocks(self) -> int:
-        return _ceil_div(self.whole[2], self.block_depth)
+        return ceil_div(self.whole[2], self.block_depth)
 
     @property
     def blocks(self) -> int:
         return self.row_blocks * self.column_blocks * self.depth_blocks
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _cover(size: int, least: int, most: int) -> int:
-    """The least power of two that covers `size`, kept within the bounds."""
-    return max(least, min(1 << (size - 1).bit_length(), most))
-
-
-def _share(total: int, blocks: int, tile: int) -> int:
-    """A whole number of tiles, such that at most `blocks` blocks of that size cover `total`."""
-    return tile * _ceil_div(_ceil_div(total, tile), max(1, blocks))
-
-
 def rowwise_tiles(rows: int, columns: int, parts: int, limits: Limits) -> Tiles:
     """Small stages get small tiles, to spread over the card: most of their time is spent waiting for loads."""
     least = 8 if parts >= 256 else 32 if rows == 1 or parts >= 16 else 256
-    elements = _cover(_ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
-    width = _cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
+    elements = cover(ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
+    width = cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
     if columns <= 512 and rows >= 16 * columns and elements == _TILE_ELEMENTS:  # tall blocks leave fewer parts
         width = min(width, 64)
     while width > 128 and rows > 1 and 8 * (-columns % width) > columns:  # blocks past the edge would have no work
         width //= 2
-    height = _cover(
+    height = cover(
         rows,
         1,
         max(1, elements // width // (2 if elements == _TILE_ELEMENTS and (parts > 1 or width == 64 < columns) else 1)),
     )
     # Work that starts from parts usually ends in sums over rows, and each block adds a part to those.
-    blocks = (2 if parts > 1 else 4) * limits.multiprocessors // _ceil_div(columns, width)
-    block_rows = _share(rows, blocks, height)
+    blocks = (2 if parts > 1 else 4) * limits.multiprocessors // ceil_div(columns, width)
+    block_rows = share(rows, blocks, height)
     return Tiles((rows, columns, 1), height, width, 1, block_rows, 1, stages=3 if block_rows >= 4 * height else 1)
 
 
 def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
     """A tile holds whole rows of x if it can, so that the weight gradient can follow without a second read."""
     most = 2 * _TILE_ELEMENTS
-    depth = _cover(size, 1, most)
-    width = _cover(groups, 1, most // depth)
+    depth = cover(size, 1, most)
+    width = cover(groups, 1, most // depth)
     warps = 8 if depth * width > 2048 else 4
-    height = _cover(_ceil_div(rows, limits.multiprocessors), 1, max(1, 2048 * warps // (width * depth)))
-    blocks = 8 // warps * limits.multiprocessors // _ceil_div(groups, width)
-    block_rows, block_depth = _share(rows, blocks, height), _share(size, 1, depth)
+    height = cover(ceil_div(rows, limits.multiprocessors), 1, max(1, 2048 * warps // (width * depth)))
+    blocks = 8 // warps * limits.multiprocessors // ceil_div(groups, width)
+    block_rows, block_depth = share(rows, blocks, height), share(size, 1, depth)
     stages = min(3, block_rows // height, limits.shared_bytes // 50_000 + 1) if block_depth == depth else 1
     return Tiles((rows, groups, size), height, width, depth, block_rows, block_depth, warps, stages)
 
@@ -147,9 +119,9 @@ def thin_product_tiles(rows: int, columns: int, depth: int, limits: Limits) -> T
 
     Each block stores a whole gradient, which for a small batch costs more than reading x again.
     """
-    length = _cover(depth, 64, 2**31)
+    length = cover(depth, 64, 2**31)
     pieces = 4 if length > 2048 else 1
-    height, width = _LEAST_DOT // pieces, _cover(columns, _LEAST_DOT // pieces, 2**31)
+    height, width = _LEAST_DOT // pieces, cover(columns, _LEAST_DOT // pieces, 2**31)
     warps = 4 if length * width <= 16_384 and length <= 1024 else 8
     fills_card = rows >= 32 * limits.multiprocessors
     if warps == 4 and fills_card and length == 1024 and limits.shared_bytes > 200_000:
@@ -157,17 +129,17 @@ def thin_product_tiles(rows: int, columns: int, depth: int, limits: Limits) -> T
     stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * height * length))
     if length * width > 32_768 or width > (32 if fills_card else 16) or stages < 2:
         return None
-    block_rows = _share(rows, 8 // warps * limits.multiprocessors, height)
+    block_rows = share(rows, 8 // warps * limits.multiprocessors, height)
     stages = min(stages, block_rows // height)
     return Tiles((rows, columns, depth), height, width, length, block_rows, length, warps, stages, pieces=pieces)
 
 
 def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tiles:
-    width = _cover(size, 1, 1024)
-    height = _cover(groups, 1, 1024 // width)
-    depth = _cover(rows, 1, _TILE_ELEMENTS // (height * width))
-    blocks = 4 * limits.multiprocessors // (_ceil_div(groups, height) * _ceil_div(size, width))
-    return Tiles((groups, size, rows), height, width, depth, height, _share(rows, blocks, depth))
+    width = cover(size, 1, 1024)
+    height = cover(groups, 1, 1024 // width)
+    depth = cover(rows, 1, _TILE_ELEMENTS // (height * width))
+    blocks = 4 * limits.multiprocessors // (ceil_div(groups, height) * ceil_div(size, width))
+    return Tiles((groups, size, rows), height, width, depth, height, share(rows, blocks, depth))
 
 
 def product_tiles(
@@ -179,19 +151,19 @@ def product_tiles(
     # Two half tiles load a third more than one whole tile. After long sums, it costs less to meet in memory.
     apart = count > 1 and columns >= widest and depth >= 6144 and not left_is_computed
     copies, count, rights = (count, 1, 1) if apart else (1, count, rights)
-    width = _cover(columns, _LEAST_DOT, max(32, widest // _cover(count, 1, 8)))
-    height = _cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
+    width = cover(columns, _LEAST_DOT, max(32, widest // cover(count, 1, 8)))
+    height = cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
     step, split, warps, stages = 128 // operand_bytes, 1, 0, 4
 
     def tile_count(width: int) -> int:
-        return copies * _ceil_div(rows, height) * _ceil_div(columns, width)
+        return copies * ceil_div(rows, height) * ceil_div(columns, width)
 
     def stage_bytes() -> int:
         return (count * height + rights * width) * step * operand_bytes
 
     if 2 * tile_count(width) > cores:
         # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run up to 40% slower.
-        if width == 256 and 0.7 * _ceil_div(tile_count(128), cores) < _ceil_div(tile_count(256), cores):
+        if width == 256 and 0.7 * ceil_div(tile_count(128), cores) < ceil_div(tile_count(256), cores):
             width = 128
         # Where the ending takes as long as the loop, several blocks share a multiprocessor and cover for each other.
         if count == 1 and depth <= 512:
@@ -212,10 +184,12 @@ def product_tiles(
             height //= 2
     if left_is_computed and height == 128 and columns <= width == 256 and step == 64:
         height, step, warps, stages = 64, 32, 4, 5  # one block computes its operand while another multiplies
-    step, room = _cover(depth, _LEAST_DOT, step), limits.shared_bytes - _ENDING_BYTES
-    while min(3 if step <= 64 else 4, _ceil_div(depth, step)) * stage_bytes() > room and step > _LEAST_DOT:
+    if left_is_computed and count > 1:  # mirroring a tile takes step × step values of shared memory
+        step = min(step, 128)
+    step, room = cover(depth, _LEAST_DOT, step), limits.shared_bytes - _ENDING_BYTES
+    while min(3 if step <= 64 else 4, ceil_div(depth, step)) * stage_bytes() > room and step > _LEAST_DOT:
         step //= 2
-    block_depth, descriptors = _share(depth, split, step), limits.has_copy_engine and operand_bytes == 2
+    block_depth, descriptors = share(depth, split, step), limits.has_copy_engine and operand_bytes == 2
     return Tiles(
         (rows, columns, depth),
         height,

@@ -2,30 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from handgrad_native.blocks import Limits, ceil_div, cover, share
+
 _THREADS, _WARP = 256, 32
 VECTOR = 8  # the 16-bit values in the widest load
 WALK_BYTES = 4 * VECTOR * _THREADS  # of shared memory, through which sums over rows pass
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _share(total: int, blocks: int, multiple: int = 1) -> int:
-    """The size of a block, when `total` is cut into at most `blocks` blocks whose size is a multiple of `multiple`."""
-    return _ceil_div(_ceil_div(total, max(1, blocks)), multiple) * multiple
-
-
-def _cover(size: int, least: int, most: int) -> int:
-    """The least power of two that covers `size`, kept within the bounds."""
-    return max(least, min(1 << (size - 1).bit_length(), most))
-
-
-@dataclass(frozen=True)
-class CudaLimits:
-    capability: int  # whose features the kernels may use
-    multiprocessors: int
-    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -70,15 +51,15 @@ class Grid:
 
     @property
     def row_blocks(self) -> int:
-        return _ceil_div(self.whole[0], self.block[0])
+        return ceil_div(self.whole[0], self.block[0])
 
     @property
     def column_blocks(self) -> int:
-        return _ceil_div(self.whole[1], self.block[1])
+        return ceil_div(self.whole[1], self.block[1])
 
     @property
     def depth_blocks(self) -> int:
-        return _ceil_div(self.whole[2], self.block[2])
+        return ceil_div(self.whole[2], self.block[2])
 
     @property
     def depth(self) -> int:
@@ -103,45 +84,45 @@ class Grid:
 
 
 def _walk(
-    whole: tuple[int, int, int], columns: int, width: int, team: int, limits: CudaLimits, tallest: int, blocks: int = 4
+    whole: tuple[int, int, int], columns: int, width: int, team: int, limits: Limits, tallest: int, blocks: int = 4
 ) -> Grid:
     """With `blocks` for each multiprocessor. Tall patches keep several loads under way, where there are rows enough."""
-    down, across = _THREADS * width // (team * columns), _ceil_div(whole[1], columns)
-    height = _cover(1 + whole[0] * across // (4 * down * limits.multiprocessors), 1, tallest)
-    block_rows = _share(whole[0], blocks * limits.multiprocessors // across, height * down)
+    down, across = _THREADS * width // (team * columns), ceil_div(whole[1], columns)
+    height = cover(1 + whole[0] * across // (4 * down * limits.multiprocessors), 1, tallest)
+    block_rows = share(whole[0], blocks * limits.multiprocessors // across, height * down)
     return Grid(whole, (block_rows, columns, whole[2]), (height, width), team)
 
 
-def rowwise_grid(rows: int, columns: int, parts: int, limits: CudaLimits) -> Grid:
+def rowwise_grid(rows: int, columns: int, parts: int, limits: Limits) -> Grid:
     """With many parts, or too few places to fill the card, a team of threads adds up the parts of each patch."""
     width = VECTOR if columns > VECTOR else 1
     idle = _THREADS * limits.multiprocessors * width // (rows * columns)
-    team = _cover(min(parts // 4, idle), 1, _WARP) if parts > 8 else 1
-    return _walk((rows, columns, 1), _cover(columns, width, _WARP // team * width), width, team, limits, 4)
+    team = cover(min(parts // 4, idle), 1, _WARP) if parts > 8 else 1
+    return _walk((rows, columns, 1), cover(columns, width, _WARP // team * width), width, team, limits, 4)
 
 
-def group_dot_grid(rows: int, groups: int, size: int, limits: CudaLimits) -> Grid:
+def group_dot_grid(rows: int, groups: int, size: int, limits: Limits) -> Grid:
     """If a block can hold whole rows, the weight gradient follows without a second read. Each block leaves a part."""
-    team, across = _cover(_ceil_div(size, 2 * VECTOR), 1, _WARP), _cover(groups, 1, _THREADS)
+    team, across = cover(ceil_div(size, 2 * VECTOR), 1, _WARP), cover(groups, 1, _THREADS)
     holders = min(team, _THREADS // across)
-    if groups <= across and (held := VECTOR * _ceil_div(size, VECTOR * holders)) <= 4 * VECTOR:
+    if groups <= across and (held := VECTOR * ceil_div(size, VECTOR * holders)) <= 4 * VECTOR:
         tallest = 4 if held <= 2 * VECTOR else 2
         return replace(_walk((rows, groups, size), across, 1, holders, limits, tallest, 2), held=held)
-    return _walk((rows, groups, size), _cover(groups, 1, _WARP // team), 1, team, limits, 4)
+    return _walk((rows, groups, size), cover(groups, 1, _WARP // team), 1, team, limits, 4)
 
 
-def group_outer_walk(rows: int, columns: int, limits: CudaLimits) -> Grid:
+def group_outer_walk(rows: int, columns: int, limits: Limits) -> Grid:
     """Over x. Its patches may be narrowed to one column."""
-    return _walk((rows, columns, 1), _cover(columns, VECTOR, _THREADS), VECTOR, 1, limits, 8)
+    return _walk((rows, columns, 1), cover(columns, VECTOR, _THREADS), VECTOR, 1, limits, 8)
 
 
-def group_outer_grid(groups: int, size: int, rows: int, limits: CudaLimits) -> Grid:
+def group_outer_grid(groups: int, size: int, rows: int, limits: Limits) -> Grid:
     """What the planner sees of that walk: each block of rows leaves a part."""
     walk = group_outer_walk(rows, groups * size, limits)
     return Grid((groups, size, rows), (groups, size, walk.block[0]), walk.patch)
 
 
-def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: CudaLimits) -> Tiling:
+def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: Limits) -> Tiling:
     """A warp takes 64 × 64 results where it can: with fewer, shared memory cannot feed the tensor cores."""
     if limits.capability < 80:  # copies wait in registers, so tiles are shallow and only two are in shared memory
         if columns <= 32:
@@ -155,7 +136,7 @@ def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: CudaLim
         return Tiling(64, 64, 64, 32, 32, 3 if is_small else 2)
     if min(rows, columns) <= 64:
         return Tiling(128, 64, 64, 64, 32, 3) if columns <= 64 else Tiling(64, 128, 64, 32, 64, 3)
-    if columns > 256 and rows > 128 and _ceil_div(columns, 128) % 2 == 0 and limits.capability == 90:
+    if columns > 256 and rows > 128 and ceil_div(columns, 128) % 2 == 0 and limits.has_copy_engine:
         largest = _PAIRED
     else:
         largest = Tiling(128, 256, 64, 64, 64, 3) if columns > 128 else Tiling(256, 128, 64, 64, 64, 3)
@@ -163,13 +144,13 @@ def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: CudaLim
     return largest if fits else Tiling(128, 128, 32, 64, 64, 4)
 
 
-def product_grid(rows: int, columns: int, depth: int, count: int, limits: CudaLimits) -> Grid:
+def product_grid(rows: int, columns: int, depth: int, count: int, limits: Limits) -> Grid:
     """For `count` products in one launch. If their tiles are too few to fill the card, blocks share the depth."""
     is_small = count * rows * max(columns, 32) * depth < 2**21 * limits.multiprocessors
     tiling = _tiling(rows, columns, depth, is_small, limits)
     room = limits.multiprocessors * min(2, limits.shared_bytes // tiling.shared_bytes)
-    tiles = count * _ceil_div(rows, tiling.rows) * _ceil_div(columns, tiling.columns)
-    block_depth = _share(depth, min(room // tiles, depth // 128), tiling.depth)
-    block = (tiling.rows, _cover(columns, 1, tiling.columns), block_depth)
+    tiles = count * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+    block_depth = share(depth, min(room // tiles, depth // 128), tiling.depth)
+    block = (tiling.rows, cover(columns, 1, tiling.columns), block_depth)
     patch = (4 if depth <= 128 and not is_small else 2, VECTOR if columns > VECTOR else 1)
     return Grid((rows, columns, depth), block, patch, tiling=tiling)

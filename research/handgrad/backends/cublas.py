@@ -24,9 +24,9 @@ def _pitch(tensor: Tensor) -> int | None:
 
 
 def _matrix(tensor: Tensor, slots: Slots) -> cublas.Matrix:
-    pitch = _pitch(tensor) or _pitch(tensor.T)
+    pitch = (of_rows := _pitch(tensor)) or _pitch(tensor.T)
     assert pitch is not None
-    return cublas.Matrix(slots.start(tensor), pitch, runs_down=not _pitch(tensor))
+    return cublas.Matrix(slots.start(tensor), pitch, runs_down=not of_rows)
 
 
 def _product(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Product:

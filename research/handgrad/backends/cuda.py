@@ -16,15 +16,16 @@ from handgrad.precision import Precision
 from handgrad.program.plan import Factors, Stage, StageKind, Target, Tensor
 from handgrad.program.recorder import Shape
 from handgrad_native import nvcc, tiling
+from handgrad_native.blocks import Limits
 from handgrad_native.driver import Launch
-from handgrad_native.tiling import CudaLimits, Grid
+from handgrad_native.tiling import Grid
 
 _LEAST_CAPABILITY = {"fp32": 0, "fp16": 70, "bf16": 80, "tf32": 80}
 
 
 @dataclass(frozen=True)
 class CudaTarget(Target[Grid]):
-    limits: CudaLimits
+    limits: Limits
 
     def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Grid:
         if kind == "product":
@@ -54,14 +55,14 @@ class CudaBackend(CompiledBackend[Grid]):
         with compiler_needed():
             nvcc.version(nvcc.find_nvcc())
         self._capability = card.capability
-        self.target = target(CudaLimits(card.capability, card.multiprocessors, card.shared_bytes))
+        self.target = target(Limits(card.capability, card.multiprocessors, card.shared_bytes))
 
     def launches(self, groups: Sequence[Sequence[Stage[Grid]]], slots: Slots) -> list[Launch]:
         return build_launches(groups, slots, self.precision.operand, self.target.limits, self._capability)
 
 
 def build_launches(
-    groups: Sequence[Sequence[Stage[Grid]]], slots: Slots, operand: str, limits: CudaLimits, capability: int
+    groups: Sequence[Sequence[Stage[Grid]]], slots: Slots, operand: str, limits: Limits, capability: int
 ) -> list[Launch]:
     """One for each group, as machine code for `capability`. No card has to be present."""
 
@@ -69,7 +70,7 @@ def build_launches(
         kernel = print_kernel(stages, slots, limits)
         cubin = nvcc.build_cubin(kernel.source, operand, capability, limits.capability).read_bytes()
         sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes)
-        return Launch(cubin, kernel.name, *sizes, kernel.words, overlaps=limits.capability == 90)
+        return Launch(cubin, kernel.name, *sizes, kernel.words, overlaps=limits.overlaps_launches)
 
     with ThreadPoolExecutor(cpu_count()) as pool:
         return list(pool.map(build, groups))

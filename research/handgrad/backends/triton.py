@@ -19,11 +19,14 @@ from handgrad.program.plan import Factors, Formula, Plan, Stage, StageKind, Targ
 from handgrad.program.recorder import Shape
 from handgrad.workers import Worker
 from handgrad_kernels import interpreter, tiles
-from handgrad_kernels.tiles import Limits, Tiles
+from handgrad_kernels.source import Kernel
+from handgrad_kernels.tiles import Tiles
+from handgrad_native.blocks import Limits
 from handgrad_native.cache import cache_folder
 from handgrad_native.words import TensorMap, Word
 
 if TYPE_CHECKING:
+    from handgrad_kernels.compiler import Binary
     from handgrad_native.driver import Launch
 
 # The interpreter's time goes by the number of blocks, so it plans for a card of few multiprocessors.
@@ -75,12 +78,24 @@ class TritonTarget(Target[Tiles]):
         return self._in_16_bits and tiles.thin_product_tiles(*shape, depth, self.limits) is not None
 
 
-def card_launches(launches: Launches, limits: Limits) -> "list[Launch]":
-    """Compiles the kernels, and lays out their arguments. No card has to be present."""
-    from handgrad_kernels.compiler import HIDDEN_PARAMETERS, compile_kernels
+def card_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "dict[str, list[Launch]]":
+    """Compiles the kernels of each phase, and lays out their arguments. No card has to be present."""
+    from handgrad_kernels.compiler import compile_kernels
+
+    def binaries(kernels: Sequence[Kernel]) -> "list[Binary]":
+        return compile_kernels(kernels, limits.capability, cache_folder())
+
+    phases = print_plan(plan, precision, limits, lambda kernels: [binary.shared_bytes for binary in binaries(kernels)])
+    return {
+        phase: _laid_out(launches, binaries([kernel for kernel, _ in launches]), limits)
+        for phase, launches in phases.items()
+    }
+
+
+def _laid_out(launches: Launches, binaries: "list[Binary]", limits: Limits) -> "list[Launch]":
+    from handgrad_kernels.compiler import HIDDEN_PARAMETERS
     from handgrad_native.driver import Launch
 
-    binaries = compile_kernels([kernel for kernel, _ in launches], limits.capability, cache_folder())
     compiled = []
     for (kernel, slots), binary in zip(launches, binaries, strict=True):
         boxes = iter(binary.boxes)
@@ -141,9 +156,9 @@ class TritonBackend(CompiledBackend[Tiles]):
         return array if self.device == "cpu" else memory.address(array)
 
     def programs(self, plan: Plan[Tiles]) -> dict[str, Program]:
-        phases = print_plan(plan, self.precision, self.target.limits)
+        subject = plan, self.precision, self.target.limits
         if self.device == "cpu":
-            return {phase: _Interpreted(launches) for phase, launches in phases.items()}
+            return {phase: _Interpreted(launches) for phase, launches in print_plan(*subject).items()}
         from handgrad_native.driver import Graph
 
-        return {phase: Graph(card_launches(launches, self.target.limits)) for phase, launches in phases.items()}
+        return {phase: Graph(launches) for phase, launches in card_launches(*subject).items()}

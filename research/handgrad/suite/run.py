@@ -23,7 +23,11 @@ from handgrad.timing.measure import require_backend, save_workload
 from handgrad.timing.record import TimingRecord
 from handgrad.workers import Worker, job_environment
 
-_COMPILE_COST = {"torch": 0, "torch-compile": 4}  # against 1 for the rest; it decides their shares of the workers
+_COMPILE_COST = {
+    "torch": 0,
+    "jax-autodiff": 2,
+    "torch-compile": 4,
+}  # against 1 for the rest; it decides their shares of the workers
 # On a shared host, a CPU can run at half speed for some seconds. Taking turns spreads that over all the contenders.
 _ROUNDS = {"cpu": 5, "gpu": 1}
 _CARD_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
@@ -64,10 +68,8 @@ def _lanes(backends: set[str], device: str, stack: contextlib.ExitStack) -> dict
     room = min(cpu_count(), free_memory() // (4 * 2**30), card.memory_bytes // _CARD_BYTES if card else cpu_count())
     costs = {name: _COMPILE_COST.get(name, 1) for name in backends}
     environment = job_environment(1 if card else cpu_count(), device) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    return {
-        name: _Lanes(max(1, room * cost // max(1, sum(costs.values()))), environment, stack)
-        for name, cost in costs.items()
-    }
+    counts = {name: max(1, round(room * cost / max(1, sum(costs.values())))) for name, cost in costs.items()}
+    return {name: _Lanes(count, environment, stack) for name, count in counts.items()}
 
 
 def run_suite(

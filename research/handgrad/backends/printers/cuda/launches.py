@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from handgrad.backends.printers.cuda.stage import StagePrinter
 from handgrad.backends.printers.expressions import Slots
 from handgrad.program.plan import Stage
-from handgrad_native.tiling import CudaLimits, Grid
+from handgrad_native.blocks import Limits
+from handgrad_native.tiling import Grid
 from handgrad_native.words import TensorMap, Word
 
-_MOST_TENSORS = 80  # of a launch, whose arguments must fit in 4 KiB
+_MOST_WORDS = 512  # of a launch's arguments
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
         for stage in level:
             if stage.products:
                 groups.append(stage.one_product_each())
-            elif rowwise and sum(len(list(member.tensors())) for member in (*rowwise[-1], stage)) <= _MOST_TENSORS:
+            elif rowwise and sum(map(_most_words, (*rowwise[-1], stage))) <= _MOST_WORDS:
                 rowwise[-1].append(stage)
             else:
                 rowwise.append([stage])
@@ -39,7 +40,12 @@ def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
     return groups
 
 
-def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: CudaLimits) -> Kernel:
+def _most_words(stage: Stage[Grid]) -> int:
+    """Its first block and its grid, its tensors, and up to two more for a value such as a number or a shift."""
+    return 7 + 5 * len(list(stage.tensors())) + 2 * sum(value.detail is not None for value in stage.body)
+
+
+def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) -> Kernel:
     """Each stage runs on its own range of blocks."""
     name, grid = f"{stages[0].kind}_kernel", stages[0].tiling
     headers: list[str] = []

@@ -3,7 +3,8 @@
 from handgrad.backends.printers.expressions import Slots, arithmetic, value_names
 from handgrad.program.plan import Formula, Stage, Tensor, Write
 from handgrad.program.recorder import MOVES, ROW_REDUCTIONS, Value
-from handgrad_native.tiling import VECTOR, CudaLimits, Grid, Tiling, group_outer_walk
+from handgrad_native.blocks import Limits
+from handgrad_native.tiling import VECTOR, Grid, Tiling, group_outer_walk
 from handgrad_native.words import TensorMap, Word, float_word
 
 _FUNCTIONS = {name: f"op::{name}({{}})" for name in ("exp", "log", "abs", "sigmoid", "tanh")} | {
@@ -55,7 +56,7 @@ def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
 
 
 class StagePrinter:
-    def __init__(self, stage: Stage[Grid], slots: Slots, limits: CudaLimits) -> None:
+    def __init__(self, stage: Stage[Grid], slots: Slots, limits: Limits) -> None:
         self._stage, self._slots, self._names = stage, slots, value_names(stage)
         self.grid = stage.tiling
         if stage.kind == "group_outer":

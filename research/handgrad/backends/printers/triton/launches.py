@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from handgrad.backends.printers.expressions import Slots
 from handgrad.backends.printers.triton.stage import StagePrinter
+from handgrad.errors import BackendUnavailableError
 from handgrad.precision import Precision
 from handgrad.program.plan import Plan, Stage
 from handgrad_kernels.source import Kernel, Parameter, render
-from handgrad_kernels.tiles import Limits, Tiles
+from handgrad_kernels.tiles import Tiles
+from handgrad_native.blocks import Limits
 from handgrad_native.words import Slot
 
 Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each of its parameters
@@ -19,16 +22,43 @@ Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each
 _LIGHT = 2**20
 
 
-def print_plan(plan: Plan[Tiles], precision: Precision, limits: Limits) -> dict[str, Launches]:
+def print_plan(
+    plan: Plan[Tiles],
+    precision: Precision,
+    limits: Limits,
+    shared_bytes: Callable[[list[Kernel]], list[int]] | None = None,
+) -> dict[str, Launches]:
+    """With `shared_bytes`, which says what kernels take once compiled, any that takes too much gets shorter pipelines.
+
+    The tile rules only estimate that. Triton 3.9, for one, may not let two stages of a launch share the same memory.
+    """
     slots = Slots(plan)
-    return {
-        phase: [
-            _print_launch(members, slots, precision, limits)
-            for _, level in itertools.groupby(stages, key=lambda stage: stage.level)
-            for members in _grouped(list(level))
+    phases: dict[str, Launches] = {}
+    for phase, stages in plan.phases.items():
+        levels = (list(level) for _, level in itertools.groupby(stages, key=lambda stage: stage.level))
+        groups = [
+            [piece for stage in group for piece in _pieces(stage)] for level in levels for group in _grouped(level)
         ]
-        for phase, stages in plan.phases.items()
-    }
+        while phase not in phases:
+            launches = [_print_launch(group, slots, precision, limits) for group in groups]
+            taken = shared_bytes([kernel for kernel, _ in launches]) if shared_bytes else []
+            too_large = [group for group, nbytes in zip(groups, taken, strict=False) if nbytes > limits.shared_bytes]
+            for group in too_large:
+                _shorten_a_pipeline(group)
+            if not too_large:
+                phases[phase] = launches
+    return phases
+
+
+def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
+    def held(index: int) -> int:
+        tiles = group[index].tiling
+        return (tiles.stages - 1) * (tiles.rows + tiles.columns) * tiles.depth
+
+    if not held(largest := max(range(len(group)), key=held)):
+        raise BackendUnavailableError("Triton's kernels for this size exceed the card's shared memory; use wmma or jax")
+    tiles = group[largest].tiling
+    group[largest] = replace(group[largest], tiling=replace(tiles, stages=tiles.stages - 1))
 
 
 def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
@@ -60,7 +90,7 @@ def _print_launch(
 ) -> tuple[Kernel, list[Slot]]:
     printed, blocks = [], 0
     parameters: dict[Parameter, Slot] = {}
-    for index, stage in enumerate(piece for whole in stages for piece in _pieces(whole)):
+    for index, stage in enumerate(stages):
         printer, name = StagePrinter(stage, slots, precision), f"stage_{index}"
         source, first, blocks = printer.source(name), blocks, blocks + stage.tiling.blocks
         names = ", ".join(parameter.name for parameter in printer.memory.parameters)

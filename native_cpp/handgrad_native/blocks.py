@@ -1,0 +1,33 @@
+"""What the tile rules of Triton and of CUDA both start from: a card's limits, and how to cut a size into blocks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    capability: int  # whose features the kernels may use
+    multiprocessors: int
+    shared_bytes: int
+
+    @property
+    def has_copy_engine(self) -> bool:
+        """TMA. Later cards have it too, and are left on the older path until that has been measured on them."""
+        return self.capability == 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability == 90
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cover(size: int, least: int, most: int) -> int:
+    """The least power of two that covers `size`, kept within the bounds."""
+    return max(least, min(1 << max(0, size - 1).bit_length(), most))
+
+
+def share(total: int, blocks: int, tile: int) -> int:
+    """A whole number of tiles, such that at most `blocks` blocks of that size cover `total`."""
+    return tile * ceil_div(ceil_div(total, tile), max(1, blocks))
