@@ -14,10 +14,9 @@ constexpr bool kCopiesAsynchronously = true;
 template <Lines kLie> DEVICE void start_copy(Operand* target, const Operand* source, int count) {
     const unsigned address = __cvta_generic_to_shared(target);
     if constexpr (kLie == Lines::kWholeChunks) // all or nothing takes fewer instructions and registers
-        asm volatile(
-            "{ .reg .pred p; setp.eq.s32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
-                address),
-            "l"(source), "r"(count));
+        asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; "
+                     "cp.async.ca.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(address),
+                     "l"(source), "r"(count));
     else
         asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                      "r"(2 * count));
@@ -31,15 +30,14 @@ template <Lines> DEVICE void start_copy(Operand*, const Operand*, int) {}
 template <int> DEVICE void await_copies() {}
 #endif
 
-// Of one operand.
+// One operand's tiles. Each thread copies the same chunks of every tile, in a few passes.
 template <class Shape, int kThreads, Lines kLie> class Feed {
   public:
     // `corner` is the block's first value, and `sides` of its rows (or columns) exist.
     DEVICE Feed(const Operand* corner, Index side_step, Index depth_step, int sides)
         : line_(threadIdx.x / kChunksInLine), start_(threadIdx.x % kChunksInLine * kChunk), sides_(sides),
-          line_step_(kAlongDepth ? side_step : depth_step), step_(kAligned      ? 1
-                                                                  : kAlongDepth ? depth_step
-                                                                                : side_step),
+          line_step_(kAlongDepth ? side_step : depth_step),
+          step_(kAligned ? 1 : (kAlongDepth ? depth_step : side_step)),
           own_(corner + line_ * line_step_ + start_ * step_) {}
 
     // Starts the `share`-th of `shares` of a tile, which begins at the term `first` and has `depth` terms.
@@ -86,7 +84,7 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
     Vector<Operand, kChunk> held_[kPasses];
 };
 
-// Of both.
+// The pairs of tiles that `multiply` asks for: one of a, and one of b.
 template <class T, bool kARowMajor, bool kBRowMajor, Lines kALines, Lines kBLines> class CopiedByThreads {
   public:
     using ATile = Tile<T::kRows, T::kDepth, kARowMajor>;

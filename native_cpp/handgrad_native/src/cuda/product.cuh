@@ -33,6 +33,7 @@ template <class T> struct Sums {
     wmma::fragment<wmma::accumulator, kFragment, kFragment, kFragment, float> fragments[T::kDown * T::kAcross];
 };
 
+// Each step takes one pair of tiles from `supply`, and multiplies it in slices.
 template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supply) {
     using ATile = typename Supply::ATile;
     using BTile = typename Supply::BTile;

@@ -1,4 +1,4 @@
-// A kernel takes one struct of 8-byte words, which the host fills in. These are its pieces.
+// The pieces of a kernel's arguments. Every field is 8 bytes, so that the host can fill them in as a row of words.
 #pragma once
 
 #include "common.hpp"

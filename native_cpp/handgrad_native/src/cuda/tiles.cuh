@@ -16,7 +16,8 @@ struct Tiling {
     // The results take the operands' place. Their rows are padded too, where that takes no more room.
     static constexpr int kOperandBytes = kStages * (kRows + kColumns + 2 * kChunk) * (kDepth + kChunk) * 2;
     static constexpr int kPitch = 4 * kRows * (kColumns + 4) <= kOperandBytes ? kColumns + 4 : kColumns;
-    static constexpr int kSharedBytes = kOperandBytes > 4 * kRows* kPitch ? kOperandBytes : 4 * kRows * kPitch;
+    static constexpr int kResultBytes = 4 * kRows * kPitch;
+    static constexpr int kSharedBytes = kOperandBytes > kResultBytes ? kOperandBytes : kResultBytes;
 };
 
 // kSide rows of a (or columns of b) by kDepth, in kPanels that each hold an equal share of those rows. A panel lies as
