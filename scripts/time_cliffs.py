@@ -1,4 +1,4 @@
-"""Times `triton` beside the standard shapes' sizes and in fp16, against those shapes in bf16. It prints JSON lines."""
+"""Times `triton` at two odd sizes and in fp16, against the wide shape in bf16, and prints JSON lines."""
 
 import statistics
 import sys
@@ -8,7 +8,7 @@ from handgrad.storage import as_lines
 from handgrad.suite.entries import Contender, cases
 from handgrad.suite.run import SuiteRecord, run_suite
 
-SHAPES = {"bf16": ("tall", "wide", "8191x8200", "8191x8193"), "fp16": ("tall", "wide")}
+SHAPES = {"bf16": ("wide", "8191x8200", "8191x8193"), "fp16": ("wide",)}
 
 
 def main() -> None:
@@ -19,15 +19,10 @@ def main() -> None:
     if failed := [record for record in records if record.status != "ok"]:
         raise SystemExit("\n".join(f"{record.network}, {record.shape}: {record.reason}" for record in failed))
     medians = {(record.precision, record.shape, record.network): record.median() for record in records}
-    for precision, shape in (("bf16", "8191x8200"), ("bf16", "8191x8193"), ("fp16", "tall"), ("fp16", "wide")):
-        standard = "tall" if shape == "tall" else "wide"
-        ratios = [
-            ms / medians["bf16", standard, key[2]] for key, ms in medians.items() if key[:2] == (precision, shape)
-        ]
-        figures = f"{statistics.geometric_mean(ratios):.3f} times, and at most {max(ratios):.2f}"
-        print(
-            f"{len(ratios)} variants at {shape} in {precision}, against {standard} in bf16: {figures}", file=sys.stderr
-        )
+    for group in (("bf16", "8191x8200"), ("bf16", "8191x8193"), ("fp16", "wide")):
+        ratios = [ms / medians["bf16", "wide", key[2]] for key, ms in medians.items() if key[:2] == group]
+        figures = f"{statistics.geometric_mean(ratios):.3f} times as long, and at most {max(ratios):.2f}"
+        print(f"{len(ratios)} variants in {' at '.join(group)}: {figures}", file=sys.stderr)
 
 
 if __name__ == "__main__":

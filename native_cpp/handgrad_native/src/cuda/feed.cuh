@@ -7,26 +7,22 @@
 // of 16 bytes. The best end at such multiples too.
 enum class Lines { kStrided, kAligned, kWholeChunks };
 
-// From capability 8.0, a copy can be asynchronous and pass no register. It fills up with zeros after `count` operands.
+// From capability 8.0, a chunk can be copied asynchronously and pass no register. Without `exists` it is zeros.
 // It goes through L1 (.ca), since a copy into a padded line asks for some sectors twice.
 #if __CUDA_ARCH__ >= 800
 constexpr bool kCopiesAsynchronously = true;
-template <Lines kLie> DEVICE void start_copy(Operand* target, const Operand* source, int count) {
+DEVICE void start_copy(Operand* target, const Operand* source, bool exists) {
     const unsigned address = __cvta_generic_to_shared(target);
-    if constexpr (kLie == Lines::kWholeChunks) // all or nothing takes fewer instructions and registers
-        asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; "
-                     "cp.async.ca.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(address),
-                     "l"(source), "r"(count));
-    else
-        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-                     "r"(2 * count));
+    asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; "
+                 "cp.async.ca.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(address),
+                 "l"(source), "r"(int(exists)));
 }
 template <int kStillOpen> DEVICE void await_copies() {
     asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kStillOpen) : "memory");
 }
 #else
 constexpr bool kCopiesAsynchronously = false;
-template <Lines> DEVICE void start_copy(Operand*, const Operand*, int) {}
+DEVICE void start_copy(Operand*, const Operand*, bool) {}
 template <int> DEVICE void await_copies() {}
 #endif
 
@@ -49,15 +45,12 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
         for (int pass = share * kPasses / shares; pass < (share + 1) * kPasses / shares; ++pass) {
             const Operand* source = own_ + first * (kAlongDepth ? step_ : line_step_) + pass * kAtOnce * line_step_;
             const int count = pass * kAtOnce >= lines ? 0 : kLie == Lines::kWholeChunks ? kChunk : in_line;
-            if constexpr (kAsynchronous) {
-                start_copy<kLie>(target(tile, pass), source, count);
-            } else if (kAligned && count == kChunk) {
-                held_[pass] = vector_at<kChunk>(source);
-            } else {
-#pragma unroll
-                for (int i = 0; i < kChunk; ++i)
-                    held_[pass].values[i] = i < count ? source[i * step_] : Operand(0.0f);
-            }
+            if (!kAsynchronous)
+                held_[pass] = chunk_at(source, count);
+            else if (count % kChunk == 0)
+                start_copy(target(tile, pass), source, count > 0);
+            else // the end of a line, which must be read no further
+                *reinterpret_cast<Chunk*>(target(tile, pass)) = chunk_at(source, count);
         }
     }
 
@@ -65,10 +58,12 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
     DEVICE void land(Operand* tile) const {
 #pragma unroll
         for (int pass = 0; pass < (kAsynchronous ? 0 : kPasses); ++pass)
-            *reinterpret_cast<Vector<Operand, kChunk>*>(target(tile, pass)) = held_[pass];
+            *reinterpret_cast<Chunk*>(target(tile, pass)) = held_[pass];
     }
 
   private:
+    using Chunk = Vector<Operand, kChunk>;
+
     static constexpr int kLines = Shape::kLines, kLength = Shape::kLength, kPitch = Shape::kPitch;
     static constexpr bool kAlongDepth = Shape::kAlongDepth;
     static constexpr bool kAligned = kLie != Lines::kStrided, kAsynchronous = kAligned && kCopiesAsynchronously;
@@ -76,12 +71,22 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
     static constexpr int kPasses = kLines / kAtOnce;
     static_assert(kPasses * kAtOnce == kLines);
 
+    DEVICE Chunk chunk_at(const Operand* source, int count) const {
+        if (kAligned && count == kChunk)
+            return vector_at<kChunk>(source);
+        Chunk chunk;
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i)
+            chunk.values[i] = i < count ? source[i * step_] : Operand(0.0f);
+        return chunk;
+    }
+
     DEVICE Operand* target(Operand* tile, int pass) const { return tile + (pass * kAtOnce + line_) * kPitch + start_; }
 
     const int line_, start_, sides_;
     const Index line_step_, step_;
     const Operand* const own_;
-    Vector<Operand, kChunk> held_[kPasses];
+    Chunk held_[kPasses];
 };
 
 // The pairs of tiles that `multiply` asks for: one of a, and one of b.
