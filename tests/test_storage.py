@@ -10,13 +10,20 @@ import handgrad
 from handgrad.checking.run import CheckRecord
 from handgrad.storage import as_json, as_lines, read_records
 from handgrad.suite.run import SuiteRecord
+from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.record import TimingRecord
 
 SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("results.jsonl", TimingRecord), ("checks.jsonl", CheckRecord), ("suite.jsonl", SuiteRecord)]
+    ("name", "kind"),
+    [
+        ("results.jsonl", TimingRecord),
+        ("checks.jsonl", CheckRecord),
+        ("suite.jsonl", SuiteRecord),
+        ("sweep/results.jsonl", SweepRecord),
+    ],
 )
 def test_format_1_opens_whole(name, kind):
     stored = [json.loads(line) for line in (SAMPLES / "format-1" / name).read_text().splitlines()]
@@ -27,7 +34,14 @@ def test_format_1_opens_whole(name, kind):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [('{"format_version": 99}', "format version is 99"), ('{"format_version": 1, "netw', ""), ("[1]", "")],
+    [
+        ('{"format_version": 99}', "format version is 99"),
+        ('{"format_version": 1, "netw', ""),
+        ("[1]", ""),
+        ('{"format_version": 1, "n": "64"}', "its n cannot be '64'"),
+        ('{"format_version": 1, "step_ms": [NaN]}', "its step_ms cannot be"),
+        ('{"format_version": 1, "nn": 1}', "unknown field 'nn'"),
+    ],
 )
 def test_a_line_that_cannot_be_read_is_named(line, cause, tmp_path):
     good = (SAMPLES / "format-1/results.jsonl").read_text().splitlines()[0]

@@ -11,13 +11,29 @@ from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradEr
 if TYPE_CHECKING:
     from handgrad.loss import loss_fn
     from handgrad.networks import mlp, network
+    from handgrad.results import load_results
     from handgrad.step import value_and_grad
 
 __version__ = "0.1.0"
-__all__ = ["BackendUnavailableError", "DoesNotFitError", "HandgradError", "loss_fn", "mlp", "network", "value_and_grad"]
+__all__ = [
+    "BackendUnavailableError",
+    "DoesNotFitError",
+    "HandgradError",
+    "load_results",
+    "loss_fn",
+    "mlp",
+    "network",
+    "value_and_grad",
+]
 
 # Imported on first use, so that the command line starts without NumPy.
-_HOMES = {"loss_fn": "loss", "mlp": "networks", "network": "networks", "value_and_grad": "step"}
+_HOMES = {
+    "load_results": "results",
+    "loss_fn": "loss",
+    "mlp": "networks",
+    "network": "networks",
+    "value_and_grad": "step",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Self, TypeVar
 
 import psutil
@@ -32,10 +32,13 @@ class WorkerTimeoutError(WorkerError):
 
 
 class Worker:
-    """Starts its process on the first call, and again after a WorkerError: a failed GPU context stays failed."""
+    """Starts its process on the first call, and again after a WorkerError: a failed GPU context stays failed.
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        self._environment = dict(environment or {})
+    On Linux, `cores` are the only ones that it and its threads run on.
+    """
+
+    def __init__(self, environment: Mapping[str, str] | None = None, cores: Sequence[int] = ()) -> None:
+        self._environment, self._cores = dict(environment or {}), cores
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -76,6 +79,8 @@ class Worker:
             stderr=self._log,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | self._environment,
         )
+        if self._cores and hasattr(os, "sched_setaffinity"):  # libraries start their threads after the first request
+            os.sched_setaffinity(process.pid, self._cores)
         threading.Thread(target=_read_all, args=(process.stdout, self._replies), daemon=True).start()
         return process
 

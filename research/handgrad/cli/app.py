@@ -9,26 +9,29 @@ from typing import Annotated, Any
 import typer
 
 from handgrad import __version__
-from handgrad.cli.output import note, print_json, print_parts
-from handgrad.document import Bullets, Paragraph, Part, Table
+from handgrad.cli import studies
+from handgrad.cli.options import (
+    BATCH,
+    TIMEOUT,
+    Backends,
+    Batch,
+    Device,
+    Json,
+    M,
+    N,
+    Net,
+    Nets,
+    Precision,
+    Threads,
+    Timeout,
+)
+from handgrad.cli.output import listed, note, print_json, print_parts
+from handgrad.document import Paragraph, Table
 from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError, one_of, whole_number
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its module differs by version
-_NET_HELP = "A variant from 1 to 18, or layer sizes such as 784-256-10."
-Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
-Nets = Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")]
-N = Annotated[int | None, typer.Option("--n", help="The input width of a variant.  [default: 1024]")]
-M = Annotated[int | None, typer.Option("--m", help="Groups or shifts, in variants 6, 8, 11 and 14.  [default: 32]")]
-Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
-Backends = Annotated[str | None, typer.Option(help="Back ends, separated by commas.  [default: all]")]
-Device = Annotated[str | None, typer.Option(help="cpu or gpu.")]
-Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or bf16.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every back end.  [default: all]")]
-Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-_BATCH, _TIMEOUT = 256, 600
 
 
 def _print_version(asked: bool) -> None:
@@ -81,14 +84,14 @@ def check(
     nets: Nets = None,
     n: Annotated[int | None, typer.Option("--n", help="With --m and --batch: one size, in place of the usual.")] = None,
     m: M = None,
-    batch: Annotated[int | None, typer.Option(help=f"Rows in that one size.  [default: {_BATCH}]")] = None,
+    batch: Annotated[int | None, typer.Option(help=f"Rows in that one size.  [default: {BATCH}]")] = None,
     backends: Backends = None,
     device: Device = None,
     precision: Precision = None,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Run torch-compile at every size and precision.")
     ] = False,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:
     """Compare every back end's gradients with jax.grad and torch autograd, at small, awkward and large sizes.
@@ -103,7 +106,7 @@ def check(
     given = (
         None
         if (n, m, batch) == (None, None, None)
-        else (whole_number("batch", _BATCH if batch is None else batch), n, m)
+        else (whole_number("batch", BATCH if batch is None else batch), n, m)
     )
     subjects = schedule.subjects_named(nets or [], given)
     comparisons, left_out = schedule.schedule(subjects, schedule.runners_of(chosen, device, precision), thorough)
@@ -114,7 +117,7 @@ def check(
     if as_json:
         print_json({"passed": not failures, "results": list(map(storage.as_json, records)), "not_run": not_run})
     else:
-        print_parts([*summary.error_tables(records), *_listed("Not run:", not_run), *_listed("Failed:", failures)])
+        print_parts([*summary.error_tables(records), *listed("Not run:", not_run), *listed("Failed:", failures)])
         print(summary.verdict(records))
     raise typer.Exit(1 if failures else 0)
 
@@ -124,12 +127,12 @@ def bench(
     net: Net,
     n: N = None,
     m: M = None,
-    batch: Batch = _BATCH,
+    batch: Batch = BATCH,
     backends: Backends = None,
     device: Device = None,
     precision: Precision = None,
     threads: Threads = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:
     """Time forward, backward and step. Unless told otherwise, a back end uses the GPU if it can, in fp32 (wmma: fp16).
@@ -138,6 +141,7 @@ def bench(
     """
     from handgrad import storage
     from handgrad.cli import jobs
+    from handgrad.hardware.card import find_card
     from handgrad.networks import parse_network
     from handgrad.timing import summary
     from handgrad.timing.bench import default_runner
@@ -145,14 +149,14 @@ def bench(
     jobs.use_threads(threads)
     network = parse_network(net, n, m)
     chosen, device = jobs.chosen_backends(backends, device, precision)
-    runners = [default_runner(info, device, precision) for info in chosen]
+    runners = [default_runner(info, device, precision, bool(find_card())) for info in chosen]
     records = jobs.run_bench(network, whole_number("batch", batch), runners, timeout)
     if as_json:
         print_json({"results": list(map(storage.as_json, records))})
     else:
         table = [summary.overview_table(records)] if summary.timed(records) else []
         print_parts(
-            [Paragraph(f"{network}, batch {batch}"), *table, *_listed("Not timed:", summary.missing_rows(records))]
+            [Paragraph(f"{network}, batch {batch}"), *table, *listed("Not timed:", summary.missing_rows(records))]
         )
     tolerated = ("ok",) if backends else ("ok", "skipped")
     raise typer.Exit(0 if summary.timed(records) and all(record.status in tolerated for record in records) else 1)
@@ -163,12 +167,12 @@ def report(
     net: Net,
     n: N = None,
     m: M = None,
-    batch: Batch = _BATCH,
+    batch: Batch = BATCH,
     precision: Annotated[
         str | None, typer.Option(help="For tensor cores: fp16 or bf16.  [default: bf16 if it can]")
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("report"),
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:
     """The main job: check and time a network on every back end, and write report.html, report.md and results.jsonl.
@@ -199,8 +203,8 @@ def report(
             {"passed": passed, "report": str(out / "report.html"), "results": list(map(storage.as_json, timings))}
         )
     else:
-        print_parts([summary.overview_table(timings), *_listed("Not timed:", summary.missing_rows(timings))])
-        print_parts(_listed("Failed:", failures))
+        print_parts([summary.overview_table(timings), *listed("Not timed:", summary.missing_rows(timings))])
+        print_parts(listed("Failed:", failures))
         print(f"{check_summary.verdict(checks)} The report is {out / 'report.html'}")
     raise typer.Exit(0 if passed else 1)
 
@@ -210,7 +214,7 @@ def export(
     net: Net,
     n: N = None,
     m: M = None,
-    batch: Batch = _BATCH,
+    batch: Batch = BATCH,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("export"),
     as_json: Json = False,
 ) -> None:
@@ -240,7 +244,7 @@ def suite(
     precision: Annotated[str | None, typer.Option(help="[default: bf16; fp32 on a CPU]")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for the records and a figure.")] = None,
     threads: Threads = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:
     """The benchmark: our step against the best that PyTorch or JAX can do, for each network at each shape.
@@ -263,12 +267,11 @@ def suite(
     if as_json:
         print_json({"passed": not missing, "results": list(map(storage.as_json, records)), "not_run": left_out})
     else:
-        print_parts([*summary.tables(records), *_listed("Not run:", left_out), *_listed("Not timed:", missing)])
+        print_parts([*summary.tables(records), *listed("Not run:", left_out), *listed("Not timed:", missing)])
     raise typer.Exit(1 if missing else 0)
 
 
-def _listed(heading: str, items: list[str]) -> list[Part]:
-    return [Paragraph(heading), Bullets(items)] if items else []
+app.command()(studies.sweep)
 
 
 def main() -> None:

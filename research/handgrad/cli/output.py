@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich import box
@@ -20,6 +21,11 @@ def print_json(document: dict[str, Any]) -> None:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def listed(heading: str, items: Sequence[str], most: int | None = None) -> list[Part]:
+    shown = [*items[:most], f"And {len(items) - most:,} more."] if most and len(items) > most + 1 else items
+    return [Paragraph(heading), Bullets(shown)] if items else []
 
 
 def print_parts(parts: Iterable[Part]) -> None:
@@ -48,8 +54,11 @@ def _print_table(part: Table) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call as each item ends. A terminal gets a bar, and a log about twenty lines."""
+def progress(title: str, total: int, estimates: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call as each item ends. A terminal gets a bar, and a log about twenty lines.
+
+    With `estimates`, both show the time left, at the mean pace so far.
+    """
     console = Console(stderr=True)
     columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     latest = TextColumn("{task.description}", markup=False)
@@ -57,8 +66,10 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
         task = bar.add_task("", total=total)
 
         def advance(text: str) -> None:
+            done = int(bar.tasks[0].completed) + 1
+            if estimates and done < total:
+                text = f"{timedelta(seconds=round((bar.tasks[0].elapsed or 0) * (total / done - 1)))} left; {text}"
             bar.update(task, advance=1, description=text)
-            done = int(bar.tasks[0].completed)
             if not console.is_terminal and (done == total or done % (1 + total // 20) == 0):
                 note(f"{title} {done}/{total}: {text}")
 

@@ -12,9 +12,13 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 _ALWAYS_FITS = 2**26  # bytes; asking the system would cost more than such a job
 
 
-def cpu_count() -> int:
+def allowed_cores() -> list[int]:
     """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def cpu_count() -> int:
+    return len(allowed_cores())
 
 
 def keep_to_cores(count: int) -> None:
@@ -23,7 +27,7 @@ def keep_to_cores(count: int) -> None:
         raise HandgradError("--threads sets the CPU affinity, which this system does not have")
     if count > cpu_count():
         raise HandgradError(f"--threads is {count}, and this process may run on only {cpu_count()} cores")
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    os.sched_setaffinity(0, allowed_cores()[:count])
 
 
 def cpu_name() -> str:

@@ -1,5 +1,7 @@
 """The most that the device does for the frameworks, measured in the run that it is used in."""
 
+import functools
+import operator
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends import open_backend
+from handgrad.backends.base import Backend
 from handgrad.networks import mlp
 from handgrad.networks.base import Network
 from handgrad.precision import DTYPES, PRECISIONS
 from handgrad.program.cost import step_cost
 from handgrad.program.recorder import record
-from handgrad.timing.clock import take_samples
+from handgrad.timing.clock import take_samples, time_calls
+
+_SIDES = {"cpu": (256, 512, 1024, 2048), "gpu": (2048, 4096, 8192)}
+_LONG_ENOUGH_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -39,21 +45,29 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
         wait(call())
         return statistics.median(take_samples(call, wait)[0]) / 1000
 
-    side, operand = 8192 if device == "gpu" else 2048, PRECISIONS[precision].operand
-    values = np.random.default_rng(0).standard_normal((side, side), np.float32)
-    backend = open_backend("torch", mlp([1, 1]), precision, device)
+    def product_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
+        """On smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
+        for side in _SIDES[device]:
+            square = backend.convert(random.standard_normal((side, side), np.float32), operand, None)
+            multiply = functools.partial(operator.matmul, square, square)
+            wait(multiply())
+            if time_calls(multiply, wait, 1) > _LONG_ENOUGH_SECONDS:
+                break
+        return 2 * side**3 / seconds(multiply, wait)
+
+    net, operand, random = mlp([1, 1]), PRECISIONS[precision].operand, np.random.default_rng(0)
+    backend = open_backend("torch", net, precision, device)
     assert isinstance(backend, TorchBackend)
-    square = backend.convert(values, operand, None)
-    source = square.repeat(2**28 // square.nbytes + 1, 1)
+    piece = backend.convert(random.standard_normal(2**20, np.float32), operand, None)
+    source = piece.repeat(3 * 2**27 // piece.nbytes)
     target = torch.empty_like(source)
     with backend.settings():
         copying = seconds(lambda: target.copy_(source), backend.wait)
-        multiplying = [seconds(lambda: square @ square, backend.wait)]
+        rates = [product_rate(backend, backend.wait)]
     if device == "cpu":
         import jax
 
-        same = open_backend("jax", backend.net, precision, device).convert(values, operand, None)
-        multiplying.append(seconds(lambda: same @ same, jax.block_until_ready))
-        if operand == "fp32":
-            multiplying.append(seconds(lambda: values @ values, lambda _: None))
-    return Ceilings(2 * source.nbytes / copying, 2 * side**3 / min(multiplying))
+        rates.append(product_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
+        if operand in ("fp32", "fp64"):
+            rates.append(product_rate(open_backend("numpy", net, operand), lambda _: None))
+    return Ceilings(2 * source.nbytes / copying, max(rates))

@@ -12,7 +12,6 @@ from handgrad.checking.agreement import require_room_for_reference
 from handgrad.checking.schedule import Runner
 from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError
 from handgrad.hardware import summary
-from handgrad.hardware.card import find_card
 from handgrad.hardware.host import cpu_count
 from handgrad.networks.base import Network
 from handgrad.networks.variant import Variant
@@ -23,8 +22,8 @@ from handgrad.workers import Worker, WorkerTimeoutError, job_environment
 _STATUSES = {BackendUnavailableError: "skipped", DoesNotFitError: "oom", WorkerTimeoutError: "timeout"}
 
 
-def default_runner(info: BackendInfo, device: str | None, precision: str | None) -> Runner:
-    on_gpu = "gpu" in info.devices and (find_card() or "cpu" not in info.devices or info.interpreted_on_cpu)
+def default_runner(info: BackendInfo, device: str | None, precision: str | None, has_card: bool) -> Runner:
+    on_gpu = "gpu" in info.devices and (has_card or "cpu" not in info.devices or info.interpreted_on_cpu)
     return Runner(info.name, device or ("gpu" if on_gpu else "cpu"), precision or info.precisions[0])
 
 
@@ -39,15 +38,14 @@ def require_timeable(runner: Runner) -> None:
 
 
 @functools.cache
-def _machine_fields() -> dict[str, Any]:
-    machine = {"threads": cpu_count(), "hardware": summary.hardware(), "versions": summary.versions()}
-    return machine | {"handgrad_version": __version__}
+def machine_fields() -> dict[str, Any]:
+    return {"hardware": summary.hardware(), "versions": summary.versions(), "handgrad_version": __version__}
 
 
 def shared_fields(net: Network, batch: int) -> dict[str, Any]:
     """Those of a TimingRecord that do not depend on the back end."""
     m = net.m if isinstance(net, Variant) and net.uses_m else None
-    return {"network": net.name, "n": net.n, "m": m, "batch": batch, **_machine_fields()}
+    return {"network": net.name, "n": net.n, "m": m, "batch": batch, "threads": cpu_count(), **machine_fields()}
 
 
 def failure_fields(error: HandgradError) -> dict[str, Any]:

@@ -35,17 +35,27 @@ class Workload:
     timed: Case  # the same, unless the checked rows are repeats: a card runs faster on regular data
     autodiff_flops: int
 
+    @property
+    def nbytes(self) -> int:
+        """At most."""
+        held = (self.checked.x, self.timed.x, self.checked.y, self.timed.y, *self.checked.params.values())
+        return sum(array.nbytes for array in (*held, *self.reference.values.values()) if array is not None)
 
-def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
+
+def make_workload(net: Network, batch: int, precision: str, against: str = "jax-autodiff") -> Workload:
     from handgrad.timing.arithmetic import autodiff_flops
 
     checked = timed = draw_case(net, batch, PRECISIONS[precision])
     if net.relu_biases:
         timed = Case(checked.params, *net.sample(batch))
-    reference, operand = compute_reference(net, checked, "jax-autodiff"), DTYPES[PRECISIONS[precision].operand]
+    reference, operand = compute_reference(net, checked, against), DTYPES[PRECISIONS[precision].operand]
     params = {name: values.astype(operand, copy=False) for name, values in checked.params.items()}
     narrow = {id(case): replace(case, params=params, x=case.x.astype(operand, copy=False)) for case in (checked, timed)}
-    workload = Workload(narrow[id(checked)], reference, narrow[id(timed)], autodiff_flops(net, batch))
+    return Workload(narrow[id(checked)], reference, narrow[id(timed)], autodiff_flops(net, batch))
+
+
+def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
+    workload = make_workload(net, batch, precision)
     with path.open("wb") as file:
         pickle.dump(workload, file, pickle.HIGHEST_PROTOCOL)
 
@@ -60,8 +70,11 @@ def require_backend(net: Network, runner: Runner) -> None:
 
 
 def measure(net: Network, runner: Runner, workload_path: Path) -> dict[str, Any]:
+    return measure_on(net, runner, load_workload(workload_path))
+
+
+def measure_on(net: Network, runner: Runner, workload: Workload) -> dict[str, Any]:
     """The fields of a TimingRecord that say how it went."""
-    workload = load_workload(workload_path)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
     info, batch = BACKENDS[runner.backend], len(workload.checked.x)
     cost = step_cost(record(net, batch, backend.precision), backend.precision)

@@ -1,0 +1,19 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+_NET_HELP = "A variant from 1 to 18, or layer sizes such as 784-256-10."
+Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
+Nets = Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")]
+N = Annotated[int | None, typer.Option("--n", help="The input width of a variant.  [default: 1024]")]
+M = Annotated[int | None, typer.Option("--m", help="Groups or shifts, in variants 6, 8, 11 and 14.  [default: 32]")]
+Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
+Backends = Annotated[str | None, typer.Option(help="Back ends, separated by commas.  [default: all]")]
+Device = Annotated[str | None, typer.Option(help="cpu or gpu.")]
+Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or bf16.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every back end.  [default: all]")]
+Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+BATCH, TIMEOUT = 256, 600

@@ -1,0 +1,82 @@
+"""A folder's timing records, for pandas and for a spreadsheet."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from handgrad.errors import HandgradError
+from handgrad.storage import as_json, parse_records, whole_lines
+from handgrad.sweeping.record import SweepRecord
+from handgrad.timing.record import PHASES
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def read_results(folder: Path) -> list[SweepRecord]:
+    """Of a sweep, which may be running or may have been killed, or of a report."""
+    path = folder if folder.is_file() else folder / "results.jsonl"
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise HandgradError(
+            f"cannot read {path}: {error.strerror}; name the --out folder of a sweep or a report"
+        ) from None
+    if not (records := parse_records(whole_lines(content, path), SweepRecord, path)):
+        raise HandgradError(f"{path} holds no record")
+    return records
+
+
+def _row(record: SweepRecord) -> dict[str, Any]:
+    """What was run and its medians come first. A field that is a mapping becomes columns such as `hardware.gpu`."""
+    fields = as_json(record)
+    first = ("network", "n", "m", "batch", "backend", "device", "precision", "threads", "status")
+    row = {name: fields.pop(name) for name in first}
+    row |= {f"{phase}_median_ms": record.median(phase) if record.samples(phase) else None for phase in PHASES}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            row |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name != "ceilings":
+            row[name] = value
+    return row
+
+
+def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """One row for each timing record in the `--out` folder of a sweep or a report, failures included.
+
+    The columns are the records' fields, and `forward_median_ms`, `backward_median_ms` and `step_median_ms`. Samples
+    stay lists, `network` stays text, and nested fields are named like `hardware.gpu`.
+    """
+    import pandas
+
+    if not isinstance(folder, str | os.PathLike):
+        raise HandgradError(f"folder must be a path, not {folder!r}")
+    frame = pandas.DataFrame(map(_row, read_results(Path(folder))))
+    return frame.astype({"m": "Int64", **{f"{phase}_median_ms": float for phase in PHASES}})
+
+
+def as_csv(records: Sequence[SweepRecord]) -> bytes:
+    """Each sample has a column of its own. The byte-order mark is how Excel knows UTF-8."""
+    rows = []
+    for record in records:
+        row = _row(record) | {"cores": " ".join(map(str, record.cores or []))}
+        for phase in PHASES:
+            row |= {f"{phase}_ms.{k}": sample for k, sample in enumerate(row.pop(f"{phase}_ms") or [], start=1)}
+        rows.append({name: _as_text(value) if isinstance(value, str) else value for name, value in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: None for row in sorted(rows, key=len, reverse=True) for name in row}))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _as_text(text: str) -> str:
+    """An apostrophe goes before what a spreadsheet would run as a formula, or turn into a date or another number."""
+    numbers = re.split(r"[-./]", text) if re.fullmatch(r"[0-9]{1,4}([-./][0-9]{1,4}){1,2}", text) else []
+    is_date = numbers and sum(int(number) > 31 for number in numbers) <= 1
+    is_number = re.fullmatch(r"0[0-9]+|[0-9]{12,}|[0-9]+[eE][0-9]+|[0-9]+\.[0-9]+", text)
+    return f"'{text}" if is_date or is_number or re.match(r"\s*[-=+@]|[\t\r]", text) else text

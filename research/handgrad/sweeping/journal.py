@@ -1,0 +1,82 @@
+"""A sweep's folder. One sweep at a time appends to its records, and each record is on the disk before the next cell."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from handgrad.errors import HandgradError
+from handgrad.folders import require_writable
+from handgrad.storage import as_lines, parse_records, whole_lines
+from handgrad.sweeping.grid import Cell
+from handgrad.sweeping.record import Machine, SweepRecord, differences
+
+RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / RESULTS
+        self._stored = self.path.read_bytes() if self.path.exists() else b""
+        self.records = parse_records(whole_lines(self._stored, self.path), SweepRecord, self.path)
+        if any(record.host is None for record in self.records):
+            raise HandgradError(f"{self.path} is not from a sweep; give the sweep a folder of its own with --out")
+
+    def require_one_machine(self, machines: Sequence[Machine]) -> None:
+        """Each of `machines` must be like the others, and like one that has run cells here."""
+        remedy = "or add --mix to accept that; every record names its machine"
+        for machine in machines[1:]:
+            if found := differences(machines[0], machine):
+                raise HandgradError(f"the cluster's machines differ ({'; '.join(found)}). Use like machines, {remedy}")
+        ran = [vars(record) for record in self.records if record.status != "skipped"]
+        if ran and all(differences(earlier, machines[0]) for earlier in ran):
+            found = differences(ran[-1], machines[0])
+            raise HandgradError(
+                f"{self.path} is from another machine or other versions ({'; '.join(found)}). "
+                f"Choose a new folder with --out, {remedy}"
+            )
+
+    def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
+        """The cells that are left. Drops a last line that was cut short, and with `retry`, sets failures aside."""
+        wanted = set(cells)
+        failures = [record for record in self.records if retry and record.status != "ok" and Cell.of(record) in wanted]
+        if failures:
+            _append(self.path.with_name(RETRIED), failures)
+            self.records = [record for record in self.records if record.status == "ok" or Cell.of(record) not in wanted]
+        if (content := as_lines(self.records).encode()) != self._stored:
+            unfinished = self.path.with_suffix(".unfinished")
+            _write(unfinished, "wb", content)
+            unfinished.replace(self.path)
+        done = set(map(Cell.of, self.records))
+        return [cell for cell in cells if cell not in done]
+
+    def add(self, record: SweepRecord) -> None:
+        _append(self.path, [record])
+        self.records.append(record)
+
+
+def _append(path: Path, records: Iterable[SweepRecord]) -> None:
+    _write(path, "ab", as_lines(records).encode())
+
+
+def _write(path: Path, mode: str, content: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def open_journal(folder: Path) -> Iterator[Journal]:
+    """The lock is the operating system's, so it goes with a process that is killed."""
+    require_writable(folder)
+    try:
+        lock = FileLock(folder / ".sweep.lock").acquire(timeout=0)
+    except Timeout:
+        raise HandgradError(
+            f"another sweep is writing into {folder}; wait for it, or choose another with --out"
+        ) from None
+    with lock:
+        yield Journal(folder)

@@ -1,0 +1,45 @@
+"""A sweep's record, and what makes two records' machines the same."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from handgrad.timing.record import TimingRecord
+
+# The host's memory is not among them: its reported size varies from one boot to the next.
+_HARDWARE = ("system", "cpu", "cores", "gpu", "capability", "gpu_memory_bytes")
+_PAST_BELIEF = 2  # times the measured ceiling; our own kernels can pass the libraries' rate by a little
+
+Machine = Mapping[str, Any]  # a record's `hardware`, `versions` and `handgrad_version`
+
+
+@dataclass(frozen=True)
+class SweepRecord(TimingRecord):
+    """A stored format, like its base. A report's records open as these too."""
+
+    host: str | None = None
+    node: str | None = None  # Ray's name for it
+    card: str | None = None  # as CUDA_VISIBLE_DEVICES names it on that host
+    cores: list[int] | None = None
+    started: float | None = None  # seconds since 1970; the card and the cores were this cell's until `finished`
+    finished: float | None = None
+    ceilings: dict[str, float] | None = None
+
+    @property
+    def is_too_fast(self) -> bool:
+        """Faster than the hardware allows: then the clock has seen the launch, and not the work."""
+        if not (self.step_ms and self.step_flops and self.ceilings):
+            return False
+        return 1000 * self.step_flops / self.median() > _PAST_BELIEF * self.ceilings["flops_per_second"]
+
+
+def differences(one: Machine, other: Machine) -> list[str]:
+    """A library that only one of them has is no difference."""
+    pairs = {key: (one["hardware"].get(key), other["hardware"].get(key)) for key in _HARDWARE}
+    pairs["handgrad"] = one["handgrad_version"], other["handgrad_version"]
+    for name, version in one["versions"].items():
+        if version and other["versions"].get(name):
+            pairs[name] = version, other["versions"][name]
+    return [
+        f"{name}: {this or 'none'} against {that or 'none'}" for name, (this, that) in pairs.items() if this != that
+    ]

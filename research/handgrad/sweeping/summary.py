@@ -1,0 +1,36 @@
+"""How a sweep went, in words."""
+
+import collections
+from collections.abc import Sequence
+
+from handgrad.sweeping.grid import Cell
+from handgrad.sweeping.record import SweepRecord
+from handgrad.timing.summary import figure, timed
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def outcome(record: SweepRecord) -> str:
+    return f"{Cell.of(record)}: {f'{figure(record.median())} ms' if record.status == 'ok' else record.status}"
+
+
+def failures(records: Sequence[SweepRecord]) -> list[str]:
+    failed = [f"{outcome(r)}: {r.reason}." for r in records if r.status not in ("ok", "skipped")]
+    doubt = "is over twice the rate of this device's large products, so the timing is not to be trusted"
+    return failed + [f"{outcome(record)} {doubt}." for record in records if record.is_too_fast]
+
+
+def skips(records: Sequence[SweepRecord]) -> list[str]:
+    reasons = collections.Counter((record.backend, record.reason) for record in records if record.status == "skipped")
+    return [f"{count(number, 'cell')} of {backend}: {reason}." for (backend, reason), number in reasons.items()]
+
+
+def has_passed(records: Sequence[SweepRecord], backends_were_named: bool) -> bool:
+    return bool(timed(records)) and not failures(records) and not (backends_were_named and skips(records))
+
+
+def tally(records: Sequence[SweepRecord]) -> str:
+    statuses = collections.Counter(record.status for record in records)
+    return f"{count(len(records), 'cell')}: {', '.join(f'{number:,} {name}' for name, number in statuses.items())}."
