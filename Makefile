@@ -12,7 +12,7 @@ report: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
-# Every export, and the C++ kernels under sanitizers and on other instruction sets. .ci/run lists the tools it needs.
+# The slow tests: every export, the C++ kernels in other builds, a Ray cluster. .ci/run lists the tools that they need.
 exports: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal -m exhaustive $(ARGS)
 

@@ -13,15 +13,18 @@ import pytest
 
 import handgrad
 from handgrad.checking.run import CheckRecord
+from handgrad.networks.description import describe
+from handgrad.paradoxes.finding import Finding
 from handgrad.reporting import job, sections
 from handgrad.storage import read_records
 from handgrad.timing.record import TimingRecord
-from support import cli
+from support import NAMES, build, cli
 
 SAMPLES = Path(__file__).parent / "samples" / "format-1"
 TIMINGS = read_records(SAMPLES / "results.jsonl", TimingRecord)
 CHECKS = read_records(SAMPLES / "checks.jsonl", CheckRecord)
 NET = handgrad.network(7, n=TIMINGS[0].n)
+ENGLISH = re.compile(r"\b(the|of|in|is|and|for|with|where|else|variant|batch|step|ms|loss|group|half|same)\b")
 HOSTILE = "<script>document.title='taken'</script> | *[x](y)*"
 
 
@@ -88,6 +91,30 @@ def test_an_earlier_report_is_kept(tmp_path):
 def test_a_report_in_which_nothing_could_be_timed(tmp_path):
     job.write_report(NET, [], [dataclasses.replace(TIMINGS[0], status="timeout", reason="no answer")], tmp_path)
     assert "timeout: no answer" in (tmp_path / "report.md").read_text()
+
+
+def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
+    findings = read_records(SAMPLES / "findings.jsonl", Finding)
+    no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")
+    pages = {}
+    for language in ("en", "ru"):
+        job.write_report(NET, CHECKS, [*TIMINGS, no_card], tmp_path, language, findings)
+        pages[language] = (tmp_path / "report.md").read_text()
+    assert read_records(tmp_path / "findings.jsonl", Finding) == findings and "Главная причина" in pages["ru"]
+    assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
+    english, russian = (
+        re.findall(r"(?<=\| )[\d,\xa0]+\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()
+    )
+    assert len(english) > 400 and [float(n.replace(",", "")) for n in english] == [
+        float(n.replace("\xa0", "").replace(",", ".")) for n in russian
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_network_is_described_in_russian(name):
+    english, russian = (describe(build(name), language) for language in ("en", "ru"))
+    assert not ENGLISH.search(" ".join([russian.title, russian.formula, russian.reading, russian.derivation]))
+    assert russian.derivation.count("=") == english.derivation.count("=")
 
 
 def test_an_unlike_comparison_says_so():

@@ -8,6 +8,7 @@ import pytest
 
 import handgrad
 from handgrad.checking.run import CheckRecord
+from handgrad.paradoxes.finding import Finding
 from handgrad.storage import as_json, as_lines, read_records
 from handgrad.suite.run import SuiteRecord
 from handgrad.sweeping.record import SweepRecord
@@ -23,6 +24,7 @@ SAMPLES = Path(__file__).parent / "samples"
         ("checks.jsonl", CheckRecord),
         ("suite.jsonl", SuiteRecord),
         ("sweep/results.jsonl", SweepRecord),
+        ("findings.jsonl", Finding),
     ],
 )
 def test_format_1_opens_whole(name, kind):

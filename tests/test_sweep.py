@@ -59,13 +59,21 @@ def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on():
     with contextlib.closing(Station(120, measure=misbehave)) as station:
         station.ceilings = lambda *_: None
         records = list(station.run_all([cell(batch) for batch in (1, 8, 2, 3, 4, 5, 7, 2**31 - 1)]))
-        station._workload(cell(6))
+        station.workload(cell(6))
         station._timeout = 5
         records.append(station.run(cell(6)))
     assert [r.status for r in records] == ["ok"] * 3 + ["oom"] + ["failed"] * 3 + ["oom", "timeout"]
     causes = [f" on {allowed_cores()[:1]}"] * 2 + ["fresh", "no room", "ValueError", "signal 9", "off by", "GiB", "5 s"]
     assert all(cause in record.reason for cause, record in zip(causes, records, strict=True))
     assert records[0].reason == records[1].reason, "the worker is reused"
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_no_back_end_is_its_own_reference(backend, monkeypatch):
+    with contextlib.closing(Station()) as station:
+        monkeypatch.setattr(station._checker, "call", lambda job, *args, timeout: job(*args))
+        exact = dataclasses.replace(cell(9), backend=backend, precision="fp64")
+        assert 0 < measure_on(exact.net, exact.runner, station.workload(exact))["max_error"] < 1e-12
 
 
 class Recorded:

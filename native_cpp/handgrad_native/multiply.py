@@ -1,4 +1,4 @@
-"""Our matrix product on NumPy arrays, for its tests and its benchmark."""
+"""Our matrix product on NumPy arrays, and a textbook's, for tests, benchmarks and controls."""
 
 import ctypes
 import functools
@@ -22,3 +22,15 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> Non
     words = np.array([[m.ctypes.data, *m.shape, *(step // 4 for step in m.strides)] for m in (a, b, out)], np.int64)
     library, multiplier = _multiplier(threads)
     library.multiply(multiplier, words.ctypes.data)
+
+
+@functools.cache
+def _triple_loops() -> ctypes.CDLL:
+    return cpu.load('#include "cpu/triple_loop.cpp"\n')
+
+
+def by_triple_loop(a: np.ndarray, b: np.ndarray, out: np.ndarray, swapped: bool) -> None:
+    """`out = a @ b` for contiguous float32 arrays. With `swapped`, the innermost loop runs along the rows of `b`."""
+    assert all(matrix.flags.c_contiguous and matrix.dtype == np.float32 for matrix in (a, b, out))
+    loops = _triple_loops().loops_ikj if swapped else _triple_loops().loops_ijk
+    loops(*(ctypes.c_void_p(m.ctypes.data) for m in (a, b, out)), *map(ctypes.c_int64, (*a.shape, b.shape[1])))

@@ -8,13 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from handgrad.errors import HandgradError
+from handgrad.backends import backend_named, check_support
+from handgrad.errors import HandgradError, whole_number
+from handgrad.networks import parse_network
 from handgrad.storage import as_json, parse_records, whole_lines
 from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.record import PHASES
 
 if TYPE_CHECKING:
     import pandas
+
+_CEILINGS = ("bytes_per_second", "flops_per_second")
 
 
 def read_results(folder: Path) -> list[SweepRecord]:
@@ -28,6 +32,25 @@ def read_results(folder: Path) -> list[SweepRecord]:
         ) from None
     if not (records := parse_records(whole_lines(content, path), SweepRecord, path)):
         raise HandgradError(f"{path} holds no record")
+    return records
+
+
+def timed_results(folder: Path) -> list[SweepRecord]:
+    """Those that have timings, each checked for what a figure or a control will take from it."""
+    records = [record for record in read_results(folder) if record.status == "ok"]
+    if not records:
+        raise HandgradError(f"no record in {folder} has timings")
+    for record in records:
+        try:
+            check_support(backend_named(record.backend), record.precision, record.device)
+            parse_network(record.network, record.n, record.m)
+            whole_number("batch", record.batch), whole_number("threads", record.threads)
+            if any(min(record.samples(phase) or [0]) <= 0 for phase in PHASES):
+                raise HandgradError("it lacks a positive time for forward, backward or the step")
+            if record.ceilings and min(record.ceilings.get(rate, 0) for rate in _CEILINGS) <= 0:
+                raise HandgradError(f"its ceilings must be a positive {' and '.join(_CEILINGS)}")
+        except HandgradError as error:
+            raise HandgradError(f"a record in {folder} cannot be used: {error}") from None
     return records
 
 

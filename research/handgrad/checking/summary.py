@@ -3,22 +3,52 @@
 from collections.abc import Sequence
 
 from handgrad.checking.run import CheckRecord
+from handgrad.checking.schedule import SIZES, STEPS
 from handgrad.document import Table
+from handgrad.words import Text, title_in, with_local_digits
+
+_RUSSIAN = dict(
+    zip(
+        (*STEPS, *SIZES, "one tile"),
+        (
+            *("NumPy против автодифференцирования", "Процессор против NumPy", "GPU против процессора"),
+            *("малый", "неудобный", "пакет 1", "большой", "один блок"),
+        ),
+        strict=True,
+    )
+)
+_HEADER = Text("network|back end|precision|against|bound", "сеть|реализация|точность|эталон|допуск")
+_FAILURE = Text(
+    "{backend} on the {device} in {precision}, {title} at batch {batch}{probe}: {reason}",
+    "{backend} на {device} в {precision}, {title}, пакет {batch}{probe}: {reason}",
+)
+_PROBE = Text(" with errors only in the {probe} tile", ", ошибки только в одном блоке ({probe})")
+_FAILED = Text("{failed} of {count} comparisons FAILED.", "НЕ ПРОЙДЕНО сравнений: {failed} из {count}.")
+_AGREED = Text("All {count} comparisons agree.", "Все сравнения ({count}) пройдены.")
+
+
+def name_in(language: str, name: str) -> str:
+    """Of a step or a size."""
+    return _RUSSIAN.get(name, name) if language == "ru" else name
 
 
 def _column(record: CheckRecord) -> str:
     return "one tile" if record.probe else record.size
 
 
-def _cell(records: list[CheckRecord]) -> str:
+def _cell(records: list[CheckRecord], language: str) -> str:
     if not records:
         return "–"
     errors = [record.error for record in records if record.error is not None]
     worst = f"{max(errors):.1e}" if len(errors) == len(records) else ""
-    return worst if all(record.status == "ok" for record in records) else f"{worst} FAILED".strip()
+    return (
+        worst
+        if all(record.status == "ok" for record in records)
+        else f"{worst} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
+    )
 
 
-def error_tables(records: Sequence[CheckRecord]) -> list[Table]:
+def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[Table]:
     """One table for each step: a row a back end, and a column a size."""
     ran = [record for record in records if record.status != "skipped"]
     tables = []
@@ -28,21 +58,26 @@ def error_tables(records: Sequence[CheckRecord]) -> list[Table]:
             rows.setdefault((record.network, record.backend, record.precision, record.against), []).append(record)
         columns = list(dict.fromkeys(_column(record) for record in ran if record.step == step))
         body = [
-            [*key, *(_cell([r for r in row if _column(r) == column]) for column in columns), f"{row[0].bound:.0e}"]
+            [
+                *key,
+                *(_cell([r for r in row if _column(r) == column], language) for column in columns),
+                f"{row[0].bound:.0e}",
+            ]
             for key, row in rows.items()
         ]
-        tables.append(Table(["network", "back end", "precision", "against", *columns, "bound"], body, 4, step))
+        *keys, bound = _HEADER.split(language)
+        header = [*keys, *(name_in(language, column) for column in columns), bound]
+        tables.append(with_local_digits(Table(header, body, 4, name_in(language, step)), language))
     return tables
 
 
-def failures(records: Sequence[CheckRecord]) -> list[str]:
-    return [
-        f"{r.backend} on the {r.device.upper()} in {r.precision}, {r.title} at batch {r.batch}"
-        + (f" with errors only in the {r.probe} tile" if r.probe else "")
-        + f": {r.reason}"
-        for r in records
-        if r.status == "failed"
-    ]
+def failures(records: Sequence[CheckRecord], language: str = "en") -> list[str]:
+    def failure(record: CheckRecord) -> str:
+        probe = _PROBE(language, {"probe": record.probe}) if record.probe else ""
+        words = {"device": record.device.upper(), "title": title_in(language, record.title), "probe": probe}
+        return _FAILURE(language, vars(record) | words)
+
+    return [failure(record) for record in records if record.status == "failed"]
 
 
 def not_run(records: Sequence[CheckRecord]) -> list[str]:
@@ -54,6 +89,6 @@ def never_ran(records: Sequence[CheckRecord], backends: Sequence[str]) -> list[s
     return [name for name in backends if name not in ran]
 
 
-def verdict(records: Sequence[CheckRecord]) -> str:
+def verdict(records: Sequence[CheckRecord], language: str = "en") -> str:
     ok, failed = (sum(record.status == status for record in records) for status in ("ok", "failed"))
-    return f"{failed} of {ok + failed} comparisons FAILED." if failed else f"All {ok} comparisons agree."
+    return (_FAILED if failed else _AGREED)(language, {"failed": failed, "count": ok + failed})

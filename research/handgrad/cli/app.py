@@ -17,6 +17,7 @@ from handgrad.cli.options import (
     Batch,
     Device,
     Json,
+    Language,
     M,
     N,
     Net,
@@ -172,6 +173,8 @@ def report(
         str | None, typer.Option(help="For tensor cores: fp16 or bf16.  [default: bf16 if it can]")
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("report"),
+    lang: Language = "en",
+    explain: Annotated[bool, typer.Option("--explain", help="Add the paradoxes, with their causes tested.")] = False,
     timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:
@@ -187,15 +190,21 @@ def report(
     from handgrad.networks import parse_network
     from handgrad.reporting import job
     from handgrad.timing import summary
+    from handgrad.words import LANGUAGES
 
-    network = parse_network(net, n, m)
+    network, language = parse_network(net, n, m), one_of("language", lang, LANGUAGES)
     runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
     require_room_for_reference(network, whole_number("batch", batch))
     require_writable(out)
     checks = jobs.run_check(job.report_comparisons(network, runners), timeout)
     timings = jobs.run_bench(network, batch, runners, timeout)
-    if earlier := job.write_report(network, checks, timings, out):
-        note(f"The report that was there has moved to {earlier}")
+    findings = []
+    try:
+        if explain and (timed := summary.timed(timings)):
+            findings = jobs.run_explain(timed, timeout)
+    finally:  # the timings outlast an interruption of the controls
+        if earlier := job.write_report(network, checks, timings, out, language, findings):
+            note(f"The report that was there has moved to {earlier}")
     failures = check_summary.failures(checks)
     passed = not failures and all(record.status in ("ok", "skipped") for record in timings)
     if as_json:
@@ -271,7 +280,8 @@ def suite(
     raise typer.Exit(1 if missing else 0)
 
 
-app.command()(studies.sweep)
+for command in (studies.sweep, studies.plot, studies.explain):
+    app.command()(command)
 
 
 def main() -> None:

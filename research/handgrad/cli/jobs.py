@@ -12,15 +12,17 @@ from handgrad.folders import write_files
 from handgrad.hardware.card import find_card, require_card
 from handgrad.hardware.host import keep_to_cores
 from handgrad.networks.base import Network
+from handgrad.paradoxes.finding import Finding
 from handgrad.precision import precision_named
 from handgrad.storage import as_lines
 from handgrad.suite import run as suite
 from handgrad.suite.entries import Contender, contenders
 from handgrad.suite.run import SuiteRecord
 from handgrad.suite.summary import matches
+from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.bench import bench, require_timeable
 from handgrad.timing.record import TimingRecord
-from handgrad.timing.summary import figure
+from handgrad.words import figure
 
 
 def chosen_backends(
@@ -58,6 +60,14 @@ def run_bench(net: Network, batch: int, runners: Sequence[Runner], timeout: floa
             advance(f"{record.backend}, {record.setting}: {outcome}")
             records.append(record)
     return records
+
+
+def run_explain(records: Sequence[TimingRecord], timeout: float) -> list[Finding]:
+    from handgrad.paradoxes.job import investigate_here
+    from handgrad.paradoxes.known import PARADOXES
+
+    with progress("Investigating", len(PARADOXES)) as advance:
+        return investigate_here([SweepRecord(**vars(record)) for record in records], timeout, note, advance)
 
 
 def suite_contenders(names: str | None, device: str | None, precision: str | None) -> list[Contender]:

@@ -16,4 +16,5 @@ Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or b
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every back end.  [default: all]")]
 Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Language = Annotated[str, typer.Option("--lang", help="The language of the pages: en or ru.")]
 BATCH, TIMEOUT = 256, 600

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import TIMEOUT, Json, Timeout
+from handgrad.cli.options import TIMEOUT, Json, Language, Timeout
 from handgrad.cli.output import listed, note, print_json, print_parts, progress
 
 _MOST_LISTED = 20
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
 
 
 def sweep(
@@ -51,3 +52,66 @@ def sweep(
         print_parts(listed("Failed:", summary.failures(records)))
         print(f"{summary.tally(records)} The records are in {out}")
     raise typer.Exit(0 if passed else 1)
+
+
+def plot(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.  [default: DIR/plots]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw the records as PNG and SVG: time against size, a roofline, who wins where, backward ÷ forward, and error.
+
+    Example: handgrad plot experiments/batch --out figures
+    """
+    from handgrad.folders import require_writable, write_files
+    from handgrad.plotting.job import figures, with_ceilings
+    from handgrad.results import timed_results
+
+    records, out = timed_results(folder), out or _beside(folder, "plots")
+    require_writable(out)
+    files, not_drawn = figures(with_ceilings(records, note))
+    if earlier := write_files(files, out):
+        note(f"The figures that were there have moved to {earlier}")
+    if as_json:
+        return print_json({"files": [str(out / name) for name in files], "not_drawn": not_drawn})
+    print_parts(listed("Not drawn:", not_drawn))
+    return print(f"Wrote {', '.join(name[:-4] for name in files if name.endswith('.png'))} into {out}")
+
+
+def explain(
+    folder: Folder,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder to write.  [default: DIR/explain]")
+    ] = None,
+    lang: Language = "en",
+    timeout: Timeout = TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Find the surprises in the records, test their causes on this machine, and write explain.html and explain.md.
+
+    Example: handgrad explain report --lang ru
+    """
+    from handgrad import storage
+    from handgrad.cli import jobs
+    from handgrad.errors import one_of
+    from handgrad.folders import require_writable, write_files
+    from handgrad.paradoxes import page
+    from handgrad.results import timed_results
+    from handgrad.words import LANGUAGES
+
+    language = one_of("language", lang, LANGUAGES)
+    records, out = timed_results(folder), out or _beside(folder, "explain")
+    require_writable(out)
+    findings = jobs.run_explain(records, timeout)
+    if earlier := write_files(page.files(findings, language), out):
+        note(f"The explanation that was there has moved to {earlier}")
+    if as_json:
+        print_json({"findings": list(map(storage.as_json, findings)), "report": str(out / "explain.html")})
+    else:
+        print_parts(page.overview(findings, language))
+        print(out / "explain.html")
+    raise typer.Exit(1 if any(finding.verdict == "untested" for finding in findings) else 0)
+
+
+def _beside(records: Path, name: str) -> Path:
+    return (records.parent if records.is_file() else records) / name

@@ -5,17 +5,26 @@ import textwrap
 from dataclasses import dataclass
 
 from handgrad.document import Code, Paragraph, Part, Table
-from handgrad.networks import DEFAULT_MLP, VARIANTS, parse_network
+from handgrad.networks import DEFAULT_MLP, VARIANTS, parse_network, russian
 from handgrad.networks.base import Network
 from handgrad.networks.variant import Variant
+from handgrad.words import Text, digits, title_in
 
-_CONVENTIONS = (
+_CONVENTIONS = Text(
     "x is [B, n], one sample a row. FCk(a) = a @ wk + bk, σ is the sigmoid, and [a, b] joins columns. "
-    "In the derivation, Σ sums over the batch and ⊙ multiplies elementwise."
+    "In the derivation, Σ sums over the batch and ⊙ multiplies elementwise.",
+    "x имеет размер [B, n], по одному примеру в строке. FCk(a) = a @ wk + bk, σ — сигмоида, [a, b] — объединение "
+    "столбцов. В выводе Σ — сумма по пакету, ⊙ — поэлементное произведение.",
 )
-_READING = (
+_READING = Text(
     "The assignment does not define its usual loss, or say whether layers have a bias. "
-    "We use Σ (out − y)² / B, and give every fully connected layer a bias."
+    "We use Σ (out − y)² / B, and give every fully connected layer a bias.",
+    "Задание не определяет обычную функцию потерь и не говорит, есть ли у слоёв смещение. "
+    "Мы берём Σ (out − y)² / B и даём смещение каждому полносвязному слою.",
+)
+_CODE = Text(
+    "Every hand-derived back end runs this code, in which dloss is 1/B:",
+    "Все реализации с выведенным вручную градиентом выполняют этот код, в котором dloss равно 1/B:",
 )
 
 
@@ -32,29 +41,38 @@ class Description:
     code: str
 
 
-def describe(net: Network) -> Description:
-    kind = type(net)
+def describe(net: Network, language: str = "en") -> Description:
+    kind, is_variant = type(net), isinstance(net, Variant)
+    formula, reading, derivation = net.formula, net.reading, inspect.cleandoc(kind.__doc__ or "")
+    if language == "ru":
+        equations = next(block for block in derivation.split("\n\n") if "   " in block)  # they stand in columns
+        prose = textwrap.fill(russian.DERIVATIONS[net.name if is_variant else "mlp"], 110)
+        formula, derivation = map(russian.phrases_translated, (formula, f"{prose}\n\n{equations}"))
+        reading = reading and russian.READINGS[net.name]
     return Description(
         network=net.name,
-        title=str(net),
-        formula=net.formula,
-        conventions=_CONVENTIONS,
-        reading=f"{_READING} {net.reading}".strip() if isinstance(net, Variant) else "",
+        title=title_in(language, str(net)),
+        formula=formula,
+        conventions=_CONVENTIONS(language),
+        reading=f"{_READING(language)} {reading}".strip() if is_variant else "",
         shapes=net.shapes,
         parameters=net.parameter_count,
-        derivation=inspect.cleandoc(kind.__doc__ or ""),
+        derivation=derivation,
         code="\n".join(textwrap.dedent(inspect.getsource(method)) for method in (kind.forward, kind.backward)).strip(),
     )
 
 
-def description_parts(about: Description) -> list[Part]:
+def description_parts(about: Description, language: str = "en") -> list[Part]:
     shapes = [[name, str(list(shape))] for name, shape in about.shapes.items()]
+    caption = Text("{count} parameters", "Параметров: {count}")(
+        language, {"count": digits(f"{about.parameters:,}", language)}
+    )
     return [
         Code(f"out = {about.formula}"),
         Paragraph(f"{about.conventions} {about.reading}".strip()),
-        Table(["parameter", "shape"], shapes, 2, f"{about.parameters:,} parameters"),
+        Table(Text("parameter|shape", "параметр|размер").split(language), shapes, 2, caption),
         Code(about.derivation),
-        Paragraph("Every hand-derived back end runs this code, in which dloss is 1/B:"),
+        Paragraph(_CODE(language)),
         Code(about.code),
     ]
 

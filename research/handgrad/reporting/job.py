@@ -8,11 +8,14 @@ from handgrad.checking.schedule import Comparison, Runner, schedule, subjects_li
 from handgrad.folders import write_files
 from handgrad.hardware.card import find_card
 from handgrad.networks.base import Network
+from handgrad.paradoxes.finding import Finding
 from handgrad.reporting import render
 from handgrad.reporting.sections import Findings, sections
 from handgrad.storage import as_lines
 from handgrad.timing.record import TimingRecord
+from handgrad.words import Text, title_in
 
+_TITLE = Text("handgrad: {net}, batch {batch}", "handgrad: {net}, пакет {batch}")
 _FRAMEWORKS = ("torch", "torch-compile", "jax-autodiff", "jax")
 
 
@@ -37,15 +40,23 @@ def report_comparisons(net: Network, runners: Sequence[Runner]) -> list[Comparis
 
 
 def write_report(
-    net: Network, checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], folder: Path
+    net: Network,
+    checks: Sequence[CheckRecord],
+    timings: Sequence[TimingRecord],
+    folder: Path,
+    language: str = "en",
+    paradoxes: Sequence[Finding] = (),
 ) -> Path | None:
     """Returns the subfolder that an earlier report has moved to, if there was one."""
-    title, body = f"handgrad: {net}, batch {timings[0].batch}", sections(Findings(net, checks, timings))
+    title = _TITLE(language, {"net": title_in(language, str(net)), "batch": timings[0].batch})
+    body = sections(Findings(net, checks, timings, paradoxes, language))
     texts = {
         "results.jsonl": as_lines(timings),
         "checks.jsonl": as_lines(checks),
-        "report.html": render.html(title, body),
+        "report.html": render.html(title, body, language),
         "report.md": render.markdown(title, body),
     }
+    if paradoxes:
+        texts["findings.jsonl"] = as_lines(paradoxes)
     files = {name: text.encode() for name, text in texts.items()} | render.figure_files(body)
     return write_files(files, folder)

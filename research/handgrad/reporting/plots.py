@@ -10,7 +10,8 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.backends import BACKENDS
 from handgrad.document import Figure
 from handgrad.timing.record import PHASES, TimingRecord
-from handgrad.timing.summary import figure
+from handgrad.timing.summary import PHASE_NAMES
+from handgrad.words import Text, digits, number
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _PALETTE = ("#999999", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#000000", "#F0E442", "#56B4E9", "#0072B2")
@@ -46,13 +47,17 @@ def _rows(records: Sequence[TimingRecord], panels: int) -> tuple[Canvas, list[Ax
     return canvas, axes, places
 
 
-def _log_dots(panel: Axes, records: Sequence[TimingRecord], places: list[float], values: list[float]) -> None:
+def _log_dots(
+    panel: Axes, records: Sequence[TimingRecord], places: list[float], values: list[float], language: str
+) -> None:
     """Dots, since on a logarithmic axis the length of a bar means nothing."""
     panel.scatter(values, places, s=70, c=[COLOURS[r.backend] for r in records], edgecolors="black", linewidths=0.6)
     for value, place in zip(values, places, strict=True):
-        panel.annotate(figure(value), (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
+        panel.annotate(
+            number(value, language), (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9
+        )
     panel.set_xscale("log")
-    panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.12g}"))
+    panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: digits(f"{value:,.12g}", language)))
     panel.xaxis.set_minor_formatter(ticker.NullFormatter())
 
 
@@ -62,17 +67,21 @@ def _log_limits(values: Sequence[float]) -> tuple[float, float]:
     return min(values) / span**0.1, min(values) * span**1.28
 
 
-def medians(records: Sequence[TimingRecord]) -> Figure:
+def medians(records: Sequence[TimingRecord], language: str) -> Figure:
     canvas, axes, places = _rows(records, len(PHASES))
     limits = _log_limits([record.median(phase) for record in records for phase in PHASES])
     for panel, phase in zip(axes, PHASES, strict=True):
-        _log_dots(panel, records, places, [record.median(phase) for record in records])
-        panel.set(title=phase, xlabel="median time (ms)", xlim=limits)
-    caption = "Median times; further left is faster. Rules separate rows that differ in device or precision."
-    return _finish(canvas, "times", caption)
+        _log_dots(panel, records, places, [record.median(phase) for record in records], language)
+        label = Text("median time (ms)", "медиана времени (мс)")(language)
+        panel.set(title=PHASE_NAMES[phase](language), xlabel=label, xlim=limits)
+    caption = Text(
+        "Median times; further left is faster. Rules separate rows that differ in device or precision.",
+        "Медианы времени; левее — быстрее. Линии разделяют строки с разным устройством или точностью.",
+    )
+    return _finish(canvas, "times", caption(language))
 
 
-def samples(records: Sequence[TimingRecord]) -> Figure:
+def samples(records: Sequence[TimingRecord], language: str) -> Figure:
     canvas, axes, places = _rows(records, len(PHASES))
     for panel, phase in zip(axes, PHASES, strict=True):
         for record, place in zip(records, places, strict=True):
@@ -81,20 +90,27 @@ def samples(records: Sequence[TimingRecord]) -> Figure:
             panel.scatter(
                 offsets, [place] * len(offsets), s=26, c=colour, edgecolors="black", linewidths=0.4, alpha=0.8
             )
-        panel.set(title=phase, xlabel="distance from the row's median (%)")
-    return _finish(canvas, "samples", "The ten samples of each row, against their own median.")
+        label = Text("distance from the row's median (%)", "отклонение от медианы (%)")(language)
+        panel.set(title=PHASE_NAMES[phase](language), xlabel=label)
+    caption = Text(
+        "The ten samples of each row, against their own median.",
+        "Десять замеров каждой строки относительно их медианы.",
+    )
+    return _finish(canvas, "samples", caption(language))
 
 
-def rates(records: Sequence[TimingRecord]) -> Figure:
+def rates(records: Sequence[TimingRecord], language: str) -> Figure:
     canvas, axes, places = _rows(records, 2)
-    amounts: dict[str, Callable[[TimingRecord], int | None]] = {
-        "arithmetic (GFLOP/s)": lambda record: record.step_flops,
-        "least traffic (GB/s)": lambda record: record.step_bytes,
+    amounts: dict[Text, Callable[[TimingRecord], int | None]] = {
+        Text("arithmetic (GFLOP/s)", "арифметика (GFLOP/с)"): lambda record: record.step_flops,
+        Text("least traffic (GB/s)", "наименьший обмен с памятью (ГБ/с)"): lambda record: record.step_bytes,
     }
     for panel, (label, amount) in zip(axes, amounts.items(), strict=True):
         values = [(amount(record) or 0) / record.median() / 1e6 for record in records]
-        _log_dots(panel, records, places, values)
-        panel.set(xlabel=label, xlim=_log_limits(values))
-    return _finish(
-        canvas, "rates", "Rates over one step, each row by its own arithmetic and its own precision's bytes."
+        _log_dots(panel, records, places, values, language)
+        panel.set(xlabel=label(language), xlim=_log_limits(values))
+    caption = Text(
+        "Rates over one step, each row by its own arithmetic and its own precision's bytes.",
+        "Скорости за один шаг: у каждой строки своя арифметика и байты её точности.",
     )
+    return _finish(canvas, "rates", caption(language))

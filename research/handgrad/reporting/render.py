@@ -28,8 +28,8 @@ _TEMPLATES.filters |= {
 }
 
 
-def html(title: str, sections: Sequence[Section]) -> str:
-    return _TEMPLATES.get_template("report.html.jinja").render(title=title, sections=sections)
+def html(title: str, sections: Sequence[Section], language: str = "en") -> str:
+    return _TEMPLATES.get_template("report.html.jinja").render(title=title, sections=sections, language=language)
 
 
 def markdown(title: str, sections: Sequence[Section]) -> str:

@@ -8,7 +8,7 @@ from handgrad.backends import BACKENDS
 from handgrad.document import Paragraph, Part, Table
 from handgrad.suite.entries import contenders
 from handgrad.suite.run import SuiteRecord
-from handgrad.timing.summary import figure
+from handgrad.words import figure
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A sweep's record, and what makes two records' machines the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,23 @@ class SweepRecord(TimingRecord):
         if not (self.step_ms and self.step_flops and self.ceilings):
             return False
         return 1000 * self.step_flops / self.median() > _PAST_BELIEF * self.ceilings["flops_per_second"]
+
+
+def grouped(records: Iterable[SweepRecord], key: Callable[[SweepRecord], Hashable]) -> list[list[SweepRecord]]:
+    """In the order of their first records."""
+    groups: dict[Hashable, list[SweepRecord]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return list(groups.values())
+
+
+def machine_name(record: SweepRecord) -> str:
+    return " with ".join(str(record.hardware[part]) for part in ("gpu", "cpu") if record.hardware.get(part))
+
+
+def is_from(record: SweepRecord, machine: Machine) -> bool:
+    """By the hardware alone."""
+    return all(record.hardware.get(key) == machine["hardware"].get(key) for key in _HARDWARE)
 
 
 def differences(one: Machine, other: Machine) -> list[str]:

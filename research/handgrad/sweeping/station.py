@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from handgrad.backends import BACKENDS
 from handgrad.checking.agreement import require_room_for_reference
 from handgrad.checking.schedule import Runner
 from handgrad.errors import DoesNotFitError, HandgradError
@@ -34,7 +35,7 @@ class Station:
 
     def __init__(
         self,
-        timeout: float,
+        timeout: float = 600,
         cores: int | None = None,
         share: int = 0,
         node: str | None = None,
@@ -59,7 +60,7 @@ class Station:
 
     def run(self, cell: Cell) -> SweepRecord:
         card = self._card if cell.device == "gpu" else None
-        with self._alone(card):
+        with self.alone(cell.device):
             started = time.time()
             try:
                 outcome = {"status": "ok", **self._attempt(cell)}
@@ -83,10 +84,10 @@ class Station:
         self._timer.close()
 
     @contextlib.contextmanager
-    def _alone(self, card: str | None) -> Iterator[None]:
+    def alone(self, device: str) -> Iterator[None]:
         """Other sweeps on this host wait for these cores and this card. All lock in one order, so none deadlocks."""
         with contextlib.ExitStack() as held:
-            for part in [*(f"core-{core}" for core in self._cores), *([f"card-{card}"] if card else [])]:
+            for part in [*(f"core-{core}" for core in self._cores), *[f"card-{self._card}"] * (device == "gpu")]:
                 lock = FileLock(cache_folder() / f"{socket.gethostname()}-{part}.lock".replace("/", "-"))
                 try:
                     held.enter_context(lock.acquire(timeout=0))
@@ -95,7 +96,7 @@ class Station:
                     held.enter_context(lock.acquire())
             yield
 
-    def _worker(self, device: str, threads: int) -> Worker:
+    def worker(self, device: str, threads: int) -> Worker:
         return Worker(job_environment(threads, device), self._cores[:threads])
 
     def _attempt(self, cell: Cell) -> dict[str, Any]:
@@ -106,10 +107,10 @@ class Station:
         is_reused = kind == self._timer_kind
         if not is_reused:
             self._timer.close()
-            self._timer, self._timer_kind = self._worker(cell.device, cell.threads), kind
+            self._timer, self._timer_kind = self.worker(cell.device, cell.threads), kind
         self._timer.call(require_backend, net, cell.runner, timeout=self._timeout)
         ceilings = self.ceilings(cell.device, cell.precision, cell.threads)
-        arguments = self._measure, net, cell.runner, self._workload(cell)
+        arguments = self._measure, net, cell.runner, self.workload(cell)
         try:
             fields = self._timer.call(*arguments, timeout=self._timeout)
         except DoesNotFitError:
@@ -119,13 +120,14 @@ class Station:
             fields = self._timer.call(*arguments, timeout=self._timeout)
         return fields | {"ceilings": ceilings}
 
-    def _workload(self, cell: Cell) -> Workload:
-        """The reference is torch autograd, since JAX takes as long to compile a small cell as we take to time it."""
-        key = cell.network, cell.n, cell.m, cell.batch, cell.precision
+    def workload(self, cell: Cell) -> Workload:
+        """A derivation is checked against autograd, and autodiff against the derivation. Neither has to compile."""
+        against = "torch" if BACKENDS[cell.backend].by_hand else "numpy"
+        key = cell.network, cell.n, cell.m, cell.batch, cell.precision, against
         if key in self._workloads:
             return self._workloads[key]
         try:
-            arguments = cell.net, cell.batch, cell.precision, "torch"
+            arguments = cell.net, cell.batch, cell.precision, against
             workload = self._checker.call(make_workload, *arguments, timeout=self._timeout)
         except HandgradError as error:
             raise type(error)(f"the reference could not be computed: {error}") from None
@@ -135,6 +137,6 @@ class Station:
 
     def _measure_ceilings(self, device: str, precision: str, threads: int) -> dict[str, float] | None:
         """None where PyTorch cannot measure them, which costs the roofline only."""
-        with self._worker(device, threads) as worker, contextlib.suppress(HandgradError):
+        with self.worker(device, threads) as worker, contextlib.suppress(HandgradError):
             return vars(worker.call(measure_ceilings, device, precision, timeout=_CEILINGS_TIMEOUT))
         return None

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import SweepRecord
-from handgrad.timing.summary import figure, timed
+from handgrad.timing.summary import timed
+from handgrad.words import figure
 
 
 def count(number: int, noun: str) -> str:

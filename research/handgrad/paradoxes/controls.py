@@ -1,0 +1,114 @@
+"""Readings and controls that several paradoxes use."""
+
+import functools
+from dataclasses import replace
+
+from handgrad.networks import VARIANTS
+from handgrad.paradoxes.probes import Reading, Rig, Sampler, reading, timed
+from handgrad.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
+from handgrad.sweeping.grid import Cell
+from handgrad.sweeping.record import SweepRecord
+from handgrad.timing.summary import arithmetic_ratio
+from handgrad.words import Text
+
+PAST_ANY_CACHE = 2**29  # bytes
+_SIDES = {"cpu": 1024, "gpu": 4096}
+_MOST_ELEMENTS = 2**26  # of x in a control
+
+CALL_COST = Cause(
+    "call-cost",
+    Text("the cost of dispatching and launching the operations", "затраты на вызов и запуск операций"),
+    Text(
+        "take away the time of the same operations on one row of the smallest network",
+        "вычесть время тех же операций на одной строке самой малой сети",
+    ),
+)
+FIXED_COST = Cause(
+    "fixed-cost",
+    Text(
+        "a cost for each call, which does not grow with the rows", "затраты на каждый вызов, не растущие с числом строк"
+    ),
+    Text(
+        "do {merged} batches in one call, and divide by {merged}",
+        "объединить пакеты по {merged} в один вызов и разделить время на {merged}",
+    ),
+)
+ARITHMETIC = Cause(
+    "arithmetic",
+    Text("arithmetic that the hand derivation saves", "арифметика, которую экономит ручной вывод"),
+    Text(
+        "take away autodiff's extra {extra} GFLOP, at its library's rate in a large product",
+        "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
+    ),
+)
+
+
+def has_tf32(record: SweepRecord) -> bool:
+    return record.device == "gpu" and float(record.hardware.get("capability") or 0) >= 8
+
+
+def smallest(cell: Cell) -> Cell:
+    """The same operations, with next to no work in them."""
+    if cell.network.isdigit():
+        return replace(cell, n=2 * VARIANTS[int(cell.network)].least_n(), m=cell.m and 1, batch=1)
+    sizes = [min(int(size), 2) for size in cell.network.split("-")]
+    return replace(cell, network="-".join(map(str, sizes)), n=sizes[0], batch=1)
+
+
+def library(cell: Cell, backend: str | None = None) -> Cell:
+    """For a probe that needs only the library, and so is the same for every network."""
+    name = backend or cell.backend.partition("-")[0]
+    return replace(cell, network="2-2", n=2, m=None, batch=1, backend=name)
+
+
+def square_product(rig: Rig, side: int, as_asked: bool) -> Sampler:
+    """Without `as_asked`, JAX is left to choose the accuracy."""
+    a = rig.random(side, side)
+    if rig.cell.backend != "jax":
+        return rig.repeating(lambda: a @ a)
+    import jax
+
+    from handgrad.backends.jax_common import matmul
+
+    exact = functools.partial(matmul, precision=rig.unchecked.precision, device=rig.cell.device)
+    multiply = jax.jit(exact if as_asked else jax.numpy.matmul)
+    return rig.repeating(lambda: multiply(a, a))
+
+
+def product_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:
+    """Of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large product."""
+    side = _SIDES[cell.device]
+    return flops / (2 * side**3) * reading(square_product, library(cell, backend), side, as_asked)
+
+
+def large_sum(rig: Rig) -> Sampler:
+    piece = rig.random(2**20)
+    return rig.repeating(piece.repeat(PAST_ANY_CACHE // piece.nbytes).sum)
+
+
+def memory_time(cell: Cell, nbytes: int) -> Reading:
+    """Of reading that much from the device's main memory."""
+    return nbytes / PAST_ANY_CACHE * reading(large_sum, replace(library(cell, "torch"), precision="fp32"))
+
+
+def without_call_cost(slow: Cell, fast: Cell) -> Control:
+    return Control(CALL_COST, timed(slow) - timed(smallest(slow)), timed(fast) - timed(smallest(fast)))
+
+
+def batches_to_merge(record: SweepRecord) -> int:
+    """As many as stay affordable, up to 64."""
+    return int(max(1, min(64, LONGEST_STEP_MS / record.median(), _MOST_ELEMENTS / (record.batch * record.n))))
+
+
+def merged(cell: Cell, batches: int) -> Reading:
+    return 1 / batches * timed(replace(cell, batch=batches * cell.batch))
+
+
+def without_extra_arithmetic(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
+    """No control, if the two do much the same arithmetic."""
+    extra, cell = (autodiff.step_flops or 0) - (by_hand.step_flops or 0), Cell.of(autodiff)
+    if extra <= 0 or not arithmetic_ratio(by_hand, autodiff):
+        return []
+    return [
+        Control(ARITHMETIC, timed(cell) - product_time(cell, extra), timed(Cell.of(by_hand)), {"extra": extra / 1e9})
+    ]

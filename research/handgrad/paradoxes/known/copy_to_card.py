@@ -1,0 +1,48 @@
+"""Bringing the batch to the card takes longer than the step."""
+
+from dataclasses import replace
+from typing import Any
+
+from handgrad.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, probed, strongest_record
+from handgrad.sweeping.grid import Cell
+from handgrad.words import Text
+
+_COPY = Cause(
+    "copy",
+    Text("copying x from the host's memory", "копирование x из памяти процессора"),
+    Text("take away the time of that copy alone", "вычесть время одного только копирования"),
+)
+
+
+def from_the_host(rig: Rig, steps: bool) -> Sampler:
+    backend, inputs = rig.backend, rig.new_inputs()
+
+    def call() -> Any:
+        x = backend.convert(rig.case.x, backend.precision.operand, rig.case.x)
+        return backend.step(replace(inputs, x=x), 0) if steps else x
+
+    return rig.repeating(call)
+
+
+def detect(records: Records, measure: Measure) -> Surprise | None:
+    on_card = (record for record in records if record.device == "gpu")
+    if not (record := strongest_record(on_card, lambda r: r.batch * r.n / r.median())):
+        return None
+    cell = Cell.of(record)
+    fed = reading(from_the_host, cell, True)
+    control = Control(_COPY, fed - reading(from_the_host, cell, False), timed(cell))
+    return probed(cell, fed, timed(cell), [control], measure, times=2)
+
+
+PARADOX = Paradox(
+    "copy-to-card",
+    Text("Feeding the card outweighs the step", "Доставка данных на GPU дольше самого шага"),
+    Text(
+        "In {on}, a step takes {fast} ms when x is on the card, and {slow} ms when it starts in the host's memory.",
+        "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в памяти процессора.",
+    ),
+    (Text("x from the host", "x из памяти процессора"), Text("x on the card", "x на GPU")),
+    [_COPY],
+    detect,
+)

@@ -1,0 +1,57 @@
+"""A gradient derived by hand is faster than autodiff's."""
+
+from dataclasses import replace
+
+from handgrad.backends import BACKENDS
+from handgrad.paradoxes import controls
+from handgrad.paradoxes.probes import timed
+from handgrad.paradoxes.surprise import (
+    TWO_STEPS,
+    Cause,
+    Control,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    alike,
+    between,
+    slower_pairs,
+    strongest,
+)
+from handgrad.sweeping.grid import Cell
+from handgrad.sweeping.record import grouped
+from handgrad.words import Text
+
+_KERNELS = Cause(
+    "kernels",
+    Text("our own kernels", "наши собственные вычислительные ядра"),
+    Text("run the same derivation under jax.jit", "выполнить тот же вывод под jax.jit"),
+)
+
+
+def _fastest_of_each_kind(case: Records) -> Records:
+    """torch-compile stands for autodiff only if nothing else does, since each control would compile for long."""
+    ranked = sorted(case, key=lambda record: (record.backend == "torch-compile", record.median()))
+    return [first for first, *_ in grouped(ranked, lambda record: BACKENDS[record.backend].by_hand)]
+
+
+def detect(records: Records, _: Measure) -> Surprise | None:
+    rivals = map(_fastest_of_each_kind, alike(records, "backend"))
+    pairs = slower_pairs(rivals, lambda _, fast: BACKENDS[fast.backend].by_hand)
+    if not (pair := strongest(pairs, lambda slow, fast: slow.median() - fast.median())):
+        return None
+    autodiff, by_hand = map(Cell.of, pair)
+    tests = [*controls.without_extra_arithmetic(*pair), controls.without_call_cost(autodiff, by_hand)]
+    if by_hand.backend in ("cpp", "triton", "wmma", "cublas"):
+        tests.append(Control(_KERNELS, timed(autodiff), timed(replace(by_hand, backend="jax"))))
+    return between(pair, tests)
+
+
+PARADOX = Paradox(
+    "hand-wins",
+    Text("A hand-derived gradient beats autodiff", "Выведенный вручную градиент быстрее автоматического"),
+    TWO_STEPS,
+    (Text("autodiff", "автодифференцирование"), Text("by hand", "вручную")),
+    [controls.ARITHMETIC, controls.CALL_COST, _KERNELS],
+    detect,
+)

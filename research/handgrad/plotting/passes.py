@@ -1,0 +1,39 @@
+"""Backward ÷ forward, for each network and back end."""
+
+from collections.abc import Iterator
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.lines import Line2D
+
+from handgrad.backends import BACKENDS
+from handgrad.plotting import panels
+from handgrad.plotting.panels import WAYS, Records
+
+
+def backward_over_forward(records: Records) -> Iterator[Canvas]:
+    """Along whichever of the network, the batch and n has the most values."""
+    across = max(("network", "batch", "n"), key=lambda key: len({getattr(record, key) for record in records}))
+    keys = WAYS if across == "network" else ("network", *WAYS)
+    values = list(dict.fromkeys(getattr(record, across) for record in records))
+    values = values if across == "network" else sorted(values)
+    backends = [name for name in BACKENDS if any(record.backend == name for record in records)]
+    rule = Line2D([], [], color="#444444", linestyle="--", linewidth=1)
+
+    def draw(panel: Axes, group: Records) -> None:
+        ratios = [record.median("backward") / record.median("forward") for record in group]
+        for record, ratio in zip(group, ratios, strict=True):
+            aside = 0.7 * ((backends.index(record.backend) + 0.5) / len(backends) - 0.5)
+            panel.plot(values.index(getattr(record, across)) + aside, ratio, **panels.look(record.backend))
+        panel.axhline(2, color=rule.get_color(), linestyle="--", linewidth=1)
+        panels.logarithmic(panel.yaxis, [*ratios, 0.5, 2])
+        every = 1 + len(values) // 25
+        panel.set_xticks(range(0, len(values), every), map(str, values[::every]))
+        panel.set_xticks([place + 0.5 for place in range(len(values) - 1)], minor=True)
+        panel.grid(False, axis="x")
+        panel.grid(axis="x", which="minor", color="#e8e8e8")
+        panel.set(xlim=(-0.5, len(values) - 0.5), xlabel=across, ylabel="backward ÷ forward (medians)")
+
+    legend = panels.backend_legend(records) | {"the usual rule": rule}
+    size = (min(12.0, max(4.2, 1 + 0.5 * len(values))), 3.1)
+    return panels.pages("Backward ÷ forward: a mark for each size", panels.by(records, keys), keys, draw, legend, size)
