@@ -22,7 +22,7 @@ ANY_BACKEND = [
     (probes.as_recorded, "backward"),
     (first_call.first_on_new_inputs, True),
     (no_synchronise.single_calls, False),
-    (copy_to_card.from_the_host, True),
+    (copy_to_card.feeding, True, True),
     (cached_input.on_many_copies, 3),
 ]
 BY_BACKEND = {

@@ -94,9 +94,9 @@ PLANTED = [
         lambda how, c, *_: c.n / 1024 + work(c),
     ),
     (
-        "flat-time", cells(batch=[16, 64, 4096]), "one-row",
+        "flat-time", cells(batch=[16, 64, 4096]), "intercept",
         lambda how, c, *_: c.n / 1024 + work(c),
-        lambda how, c, *_: (c.batch > 8) + work(c),
+        lambda how, c, *_: c.n / 1024 * max(c.batch, 128),  # rows are padded to a tile
     ),
     (
         "first-call", cells(), "set-up",
@@ -110,13 +110,13 @@ PLANTED = [
     ),
     (
         "copy-to-card", cells(**ON_CARD), "copy",
-        lambda how, c, option: 20 + option if how == "from_the_host" else 1,
-        lambda how, c, option: 0.1 + 20 * option if how == "from_the_host" else 1,
+        lambda how, c, *does: 20 * does[0] + does[1] if how == "feeding" else 1,
+        lambda how, c, *does: 20 if does == (True, True) else 1,
     ),
     (
         "odd-width", cells(n=[1023, 1024]), "alignment",
-        lambda how, c, _: (c.n / 1024) ** 2 * (5 if c.n % 8 else 1),
-        lambda how, c, _: (c.n / 1024) ** 2 * (5 if c.n < 1024 else 1),
+        lambda how, c, _: (1 + (c.n / 1024) ** 2) * (2 if c.n % 8 else 1),
+        lambda how, c, _: (1 + (c.n / 1024) ** 2) * (1 if c.n == 1024 else 2),
     ),
     ("idle-tensor-cores", cells(network="18", **ON_CARD), "memory", thin_machine(0.8), thin_machine(0.02)),
     (
@@ -235,4 +235,14 @@ def test_a_share_is_claimed_only_as_far_as_the_numbers_go():
     failed = finding_on("more-threads", machine(1), grid, later=broken)
     assert (gone.verdict, gone.cause, failed.verdict, failed.reason) == ("not repeated", None, "untested", "no answer")
     text = page.files([partly, gone, failed], "en")["explain.md"].decode()
-    assert "The main cause is" not in text and "Not repeated" in text and "measurement failed: no answer" in text
+    assert "Explained by" not in text and "Not repeated" in text and "measurement failed: no answer" in text
+    grown = finding_on("more-threads", machine(1), grid, later=lambda how, c, _: work(c) + 10 * (c.threads > 1))
+    assert "a share of the gap as timed again" in page.overview([grown], "en")[0].items[0]
+
+
+def test_no_heading_contradicts_the_records():
+    times = {"torch": 9, "cpp": 3, "torch-compile": 1}
+    assert finding_on("hand-wins", lambda how, c, _: times[c.backend], cells(backend=list(times))).verdict == "absent"
+    grid = cells(device=["cpu", "gpu"], precision=["fp32", "fp64"])
+    twice_as_fast = lambda how, c, _: (8 if c.precision == "fp64" else 1) / (2 if c.device == "gpu" else 1)  # noqa: E731
+    assert finding_on("gpu-loses", twice_as_fast, grid).verdict == "absent"

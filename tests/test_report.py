@@ -100,13 +100,13 @@ def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
     for language in ("en", "ru"):
         job.write_report(NET, CHECKS, [*TIMINGS, no_card], tmp_path, language, findings)
         pages[language] = (tmp_path / "report.md").read_text()
-    assert read_records(tmp_path / "findings.jsonl", Finding) == findings and "Главная причина" in pages["ru"]
+    assert read_records(tmp_path / "findings.jsonl", Finding) == findings and "Объяснение —" in pages["ru"]
     assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
     english, russian = (
-        re.findall(r"(?<=\| )[\d,\xa0]+\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()
+        re.findall(r"(?<=\| )\d[\d, ]*\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()
     )
     assert len(english) > 400 and [float(n.replace(",", "")) for n in english] == [
-        float(n.replace("\xa0", "").replace(",", ".")) for n in russian
+        float(n.replace(" ", "").replace(",", ".")) for n in russian
     ]
 
 

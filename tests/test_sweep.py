@@ -143,6 +143,14 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
         assert (tmp_path / "results.jsonl").read_bytes() == content
 
 
+def test_a_skipped_cell_is_tried_again(tmp_path):
+    (tmp_path / "results.jsonl").write_text(
+        as_lines([dataclasses.replace(Recorded().record, **vars(cell(1)), status="skipped")])
+    )
+    Recorded().sweep(tmp_path, [1])
+    assert [record.status for record in read_results(tmp_path)] == ["ok"]
+
+
 def test_a_rate_above_the_peak_is_flagged():
     record = Recorded().record
     fast = dataclasses.replace(record, step_ms=[300 * record.step_flops / record.ceilings["flops_per_second"]] * 10)
@@ -208,7 +216,9 @@ def test_the_same_command_resumes(how, tmp_path):
 def test_two_sweeps_take_turns_on_one_machine(tmp_path):
     with start(tmp_path, "--out", "a") as one, start(tmp_path, "--out", "b") as other:
         assert "take turns" in one.communicate()[1] + other.communicate()[1]
-    assert_took_turns(read_results(tmp_path / "a") + read_results(tmp_path / "b"))
+    a, b = read_results(tmp_path / "a"), read_results(tmp_path / "b")
+    assert_took_turns(a + b)
+    assert max(a[0].started, b[0].started) < min(a[-1].started, b[-1].started), "neither waits for all of the other"
 
 
 @pytest.mark.gpu

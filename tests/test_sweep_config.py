@@ -109,6 +109,12 @@ def test_a_faulty_override_is_named(grid_of, overrides, cause):
         grid_of("batch: 1", *overrides)
 
 
+def test_an_exclusion_of_n_spares_a_perceptron_and_all_names_no_back_end(grid_of):
+    grid = grid_of("network: [7, 784-10]\nn: 784\nbackend: all\nexclude: {n: 784}")
+    assert {cell.network for cell in grid.cells(False, 1)[0]} == {"784-10"}
+    assert not grid.names_backends and grid_of("network: 7\nbackend: cpp").names_backends
+
+
 def test_the_sample_of_format_1():
     cells, left_out = read_grid(Path(__file__).parent / "samples/format-1/sweep.yaml").cells(has_card=True, cores=2)
     sizes = [("7", 64, None), ("7", 100, None), ("8", 64, 8), ("8", 64, 16), ("20-5-3", 20, None)]

@@ -19,7 +19,7 @@ def sweep(
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replaces that key.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of the records.")] = Path("sweep"),
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and run none.")] = False,
-    retry: Annotated[bool, typer.Option("--retry", help="Run again the cells whose records are not ok.")] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Run again the cells that have failed.")] = False,
     mix: Annotated[bool, typer.Option("--mix", help="Accept unlike machines or versions in one folder.")] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
     timeout: Timeout = TIMEOUT,
@@ -44,12 +44,12 @@ def sweep(
             print_parts(listed("Left out:", left_out))
             return print(f"{summary.count(len(cells), 'cell')}.")
         records = run_sweep(cells, site, out, retry, mix, note, lambda total: progress("Sweeping", total, True))
-    passed = summary.has_passed(records, "backend" in grid.axes)
+    passed = summary.has_passed(records, grid.names_backends)
     if as_json:
         print_json({"passed": passed, "results": list(map(storage.as_json, records)), "left_out": left_out})
     else:
         print_parts(listed("Left out:", left_out, _MOST_LISTED) + listed("Skipped:", summary.skips(records)))
-        print_parts(listed("Failed:", summary.failures(records)))
+        print_parts(listed("Failed (--retry runs these again):", summary.failures(records)))
         print(f"{summary.tally(records)} The records are in {out}")
     raise typer.Exit(0 if passed else 1)
 

@@ -19,8 +19,8 @@ CALL_COST = Cause(
     "call-cost",
     Text("the cost of dispatching and launching the operations", "затраты на вызов и запуск операций"),
     Text(
-        "take away the time of the same operations on one row of the smallest network",
-        "вычесть время тех же операций на одной строке самой малой сети",
+        "take away the time of this network at its smallest size, on one row",
+        "вычесть время этой же сети наименьшего размера на одной строке",
     ),
 )
 FIXED_COST = Cause(
@@ -48,7 +48,7 @@ def has_tf32(record: SweepRecord) -> bool:
 
 
 def smallest(cell: Cell) -> Cell:
-    """The same operations, with next to no work in them."""
+    """The same derivation with next to no work in it. A planner may make fewer or more launches of that."""
     if cell.network.isdigit():
         return replace(cell, n=2 * VARIANTS[int(cell.network)].least_n(), m=cell.m and 1, batch=1)
     sizes = [min(int(size), 2) for size in cell.network.split("-")]
@@ -72,7 +72,13 @@ def square_product(rig: Rig, side: int, as_asked: bool) -> Sampler:
 
     exact = functools.partial(matmul, precision=rig.unchecked.precision, device=rig.cell.device)
     multiply = jax.jit(exact if as_asked else jax.numpy.matmul)
-    return rig.repeating(lambda: multiply(a, a))
+    sample = rig.repeating(lambda: multiply(a, a))
+
+    def in_own_precision(count: int) -> list[float]:
+        with jax.enable_x64(rig.cell.precision == "fp64"):
+            return sample(count)
+
+    return in_own_precision
 
 
 def product_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:

@@ -18,7 +18,7 @@ Note = Callable[[str], object]
 
 def investigate_here(records: Records, timeout: float, note: Note, advance: Note) -> list[Finding]:
     """One finding for each paradox."""
-    with closing(Station(timeout)) as station, closing(Lab(station, timeout)) as lab:
+    with closing(Station(timeout, note=note)) as station, closing(Lab(station, timeout)) as lab:
         machine, _ = station.describe()
         ours = [record for record in records if is_from(record, machine)]
         if not ours:

@@ -1,5 +1,6 @@
 """Takes probes' samples, each library in a worker of its own. They take turns, so a slow spell falls on all alike."""
 
+import tempfile
 from collections.abc import Sequence
 
 from handgrad.backends.base import out_of_memory_as_error
@@ -11,6 +12,7 @@ from handgrad.timing.measure import Workload
 from handgrad.workers import Worker
 
 _ROUNDS = 5
+_CACHES = ("HANDGRAD_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _MOST_IDLE_WORKERS = 4
 _samplers: dict[Probe, Sampler] = {}  # in a worker
 
@@ -54,7 +56,10 @@ class Lab:
         worker.call(_prepare, probe, self._station.workload(probe.cell), timeout=self._timeout)
 
     def _once(self, probe: Probe) -> list[float]:
-        with self._station.worker(probe.cell.device, probe.cell.threads) as worker:
+        with (
+            tempfile.TemporaryDirectory(prefix="handgrad-") as empty,
+            self._station.worker(probe.cell.device, probe.cell.threads, **dict.fromkeys(_CACHES, empty)) as worker,
+        ):
             self._start(worker, probe)
             return worker.call(_sample, probe, 1, timeout=self._timeout)
 

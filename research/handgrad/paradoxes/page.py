@@ -28,11 +28,14 @@ _METHOD = Text(
     "пересекаться, поэтому доли не обязаны давать в сумме 100%. Доля выше 100% означает, что разница сменила знак.",
 )
 _NONE = Text("No surprise exceeds the noise.", "Парадоксов, превышающих шум, нет.")
-_ABSENT = Text("Looked for, and not seen in these records:", "Искали, но в этих измерениях не нашли:")
+_ABSENT = Text(
+    "These were not seen. They are absent here, or the records lack the cases that would show them:",
+    "Не обнаружены (их здесь нет или не хватает измерений, на которых они видны):",
+)
 _CONCLUSIONS = {
     "explained": Text(
-        "The main cause is {cause}: its control removes {share} of the gap.",
-        "Главная причина — {cause}: контрольный опыт устраняет {share} разницы.",
+        "Explained by {cause}: its control removes {share} of the gap.",
+        "Объяснение — {cause}: контрольный опыт устраняет {share} разницы.",
     ),
     "partly explained": Text(
         "Partly explained. The largest cause found is {cause}, whose control removes only {share} of the gap.",
@@ -44,12 +47,16 @@ _CONCLUSIONS = {
     ),
     "not repeated": Text(
         "Not repeated: timed again, the gap does not clearly exceed the noise.",
-        "Не повторилось: при новом измерении разница явно не превышает шум.",
+        "Не повторилось: при новом измерении разница не выделяется на фоне шума.",
     ),
     "untested": Text(
         "Untested, since a measurement failed: {reason}.", "Не проверено, измерение не удалось: {reason}."
     ),
 }
+_OTHER_GAP = Text(
+    " That is a share of the gap as timed again, {again} ms; at first it was {seen} ms.",
+    " Это доля от повторно измеренной разницы, {again} мс; исходная составляла {seen} мс.",
+)
 _NETWORKS = (
     Text("Variant {network}, n = {n}", "Вариант {network}, n = {n}"),
     Text("Network {network}", "Сеть {network}"),
@@ -77,7 +84,12 @@ def _percent(share: float) -> str:
 def _conclusion(finding: Finding, language: str) -> str:
     cause = finding.cause and _cause(finding, finding.cause).words(language, finding.facts)
     facts = {"cause": cause, "share": _percent(finding.share or 0), "reason": finding.reason}
-    return _CONCLUSIONS[finding.verdict](language, facts)
+    conclusion = _CONCLUSIONS[finding.verdict](language, facts)
+    if finding.cause:
+        seen, again = map(gap, finding.trials[:2])
+        if not 1 / 3 < again / seen < 3:
+            conclusion += _OTHER_GAP(language, {"seen": seen, "again": again})
+    return conclusion
 
 
 def overview(findings: Sequence[Finding], language: str) -> list[Part]:
@@ -127,12 +139,10 @@ def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language
         places = [row + 0.38 * (side - 0.5) for row in range(len(names))]
         medians = [statistics.median(trial[key]) for trial in finding.trials]
         panel.barh(places, medians, 0.36, color=grey, label=textwrap.fill(sides[side], 50))
-        for place, median, trial in zip(places, medians, finding.trials, strict=True):
+        for place, trial in zip(places, finding.trials, strict=True):
             panel.plot(trial[key], [place] * len(trial[key]), ".", color="black", markersize=3)
-            words, end = number(median, language), max(0, *trial[key])
-            panel.annotate(words, (end, place), (5, 0), textcoords="offset points", va="center", fontsize=8)
     panel.spines[["top", "right"]].set_visible(False)
-    panel.set(yticks=range(len(names)), yticklabels=names, xlabel=_AXIS(language), xmargin=0.1)
+    panel.set(yticks=range(len(names)), yticklabels=names, xlabel=_AXIS(language))
     panel.invert_yaxis()
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda ms, _: digits(f"{round(ms, 9):g}", language)))
     canvas.legend(loc="outside upper center", ncols=2, frameon=False)

@@ -27,7 +27,7 @@ class Probe:
     method: Method
     cell: Cell
     options: tuple[Any, ...] = ()
-    in_new_process: bool = False  # then it gives one sample
+    in_new_process: bool = False  # with nothing compiled on the disk; it gives one sample
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,20 @@ def error_against_speed(records: Records) -> Iterator[Canvas]:
     """For each network, at the largest size that was timed in two precisions."""
     cases = panels.by((record for record in records if record.max_error), _KEYS)
     cases = sorted((group for group in cases if panels.varying(group, ["precision"])), key=_elements)
-    largest = {(group[0].network, group[0].device): group for group in cases}
+    largest = {panels.label(group[0], (key for key in _KEYS if key not in ("n", "batch"))): group for group in cases}
     if not largest:
         raise NothingToDrawError("no case was timed in two precisions on one device")
     drawn = [record for group in largest.values() for record in group]
     legend = {name: Line2D([], [], color=line.get_color(), lw=5) for name, line in panels.backend_legend(drawn).items()}
     for name in (name for name in PRECISIONS if any(record.precision == name for record in drawn)):
         legend[name] = Line2D([], [], linestyle="", marker=_MARKERS[name], markersize=9, color="white", mec="black")
-    return panels.pages("Error against speed; lower left is better", list(largest.values()), _KEYS, _draw, legend)
+    return panels.pages(
+        "Error against speed. The reference is float64, on inputs already rounded to the precision",
+        list(largest.values()),
+        _KEYS,
+        _draw,
+        legend,
+    )
 
 
 def _elements(group: Records) -> int:
@@ -40,4 +46,4 @@ def _draw(panel: Axes, group: Records) -> None:
     errors = [record.max_error or 0 for record in group]
     panels.logarithmic(panel.xaxis, [record.median() for record in group])
     panel.set(yscale="log", ylim=(min(errors) / 5, max(errors) * 5))
-    panel.set(xlabel="step (ms)", ylabel="largest error, relative to float64")
+    panel.set(xlabel="step (ms)", ylabel="largest relative error")

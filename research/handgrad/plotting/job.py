@@ -35,7 +35,7 @@ def with_ceilings(records: Records, note: Callable[[str], object]) -> list[Sweep
     """A report's records have none. They are measured now, if this is the machine that the records are from."""
     if all(record.ceilings for record in records):
         return list(records)
-    with closing(Station()) as station:
+    with closing(Station(note=note)) as station:
         machine, _ = station.describe()
 
         @functools.cache

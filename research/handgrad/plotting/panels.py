@@ -96,7 +96,8 @@ def pages(
         columns = min(2 if len(page) == 4 else 3, len(page), max(1, int(14 / size[0])))
         rows = math.ceil(len(page) / columns)
         grown = 1.4 if len(page) == 1 and size[0] < 5 else 1
-        canvas = Canvas((max(grown * size[0] * columns + 1.7, 8), grown * size[1] * rows + 0.6), layout="constrained")
+        height = max(grown * size[1] * rows + 0.6, 1.2 + 0.22 * len(legend))
+        canvas = Canvas((max(grown * size[0] * columns + 1.7, 8), height), layout="constrained")
         for index, group in enumerate(page):
             panel = canvas.add_subplot(rows, columns, index + 1)
             panel.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,7 @@
 """Backward ÷ forward, for each network and back end."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
@@ -12,11 +13,11 @@ from handgrad.plotting.panels import WAYS, Records
 
 
 def backward_over_forward(records: Records) -> Iterator[Canvas]:
-    """Along whichever of the network, the batch and n has the most values."""
-    across = max(("network", "batch", "n"), key=lambda key: len({getattr(record, key) for record in records}))
+    """Along whichever of the sizes has the most values."""
+    across = max(("network", "batch", "n", "m"), key=lambda key: len({getattr(record, key) for record in records}))
     keys = WAYS if across == "network" else ("network", *WAYS)
     values = list(dict.fromkeys(getattr(record, across) for record in records))
-    values = values if across == "network" else sorted(values)
+    values = values if across == "network" else sorted(values, key=lambda value: value or 0)
     backends = [name for name in BACKENDS if any(record.backend == name for record in records)]
     rule = Line2D([], [], color="#444444", linestyle="--", linewidth=1)
 
@@ -28,7 +29,9 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
         panel.axhline(2, color=rule.get_color(), linestyle="--", linewidth=1)
         panels.logarithmic(panel.yaxis, [*ratios, 0.5, 2])
         every = 1 + len(values) // 25
-        panel.set_xticks(range(0, len(values), every), map(str, values[::every]))
+        names = [str(value or "–") for value in values[::every]]
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if max(map(len, names)) > 5 else {}
+        panel.set_xticks(range(0, len(values), every), names, **slant)
         panel.set_xticks([place + 0.5 for place in range(len(values) - 1)], minor=True)
         panel.grid(False, axis="x")
         panel.grid(axis="x", which="minor", color="#e8e8e8")

@@ -67,7 +67,8 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
     if device == "cpu":
         import jax
 
-        rates.append(product_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
+        with jax.enable_x64(operand == "fp64"):
+            rates.append(product_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
         if operand in ("fp32", "fp64"):
             rates.append(product_rate(open_backend("numpy", net, operand), lambda _: None))
     return Ceilings(2 * source.nbytes / copying, max(rates))

@@ -58,6 +58,10 @@ class Grid:
             factors = " × ".join(f"{length} of {key}" for key, length in lengths.items())
             raise HandgradError(f"the grid has {count:,} cells ({factors}), and the limit is {MOST_CELLS:,}")
 
+    @property
+    def names_backends(self) -> bool:
+        return len(self._axis("backend")) < len(BACKENDS)
+
     def cells(self, has_card: bool, cores: int) -> tuple[list[Cell], list[str]]:
         """In the order that needs the fewest workers, and with the reasons why other combinations cannot exist."""
         left_out: list[str] = []
@@ -70,7 +74,7 @@ class Grid:
         cells = [
             cell
             for cell in (Cell(name, n, m, batch, *way) for way, (name, n, m), batch in combinations)
-            if not any(all(getattr(cell, key) in values for key, values in axes) for axes in exclusions)
+            if not any(all(_on_axis(cell, key) in values for key, values in axes) for axes in exclusions)
         ]
         if not cells:
             raise HandgradError("the exclusions leave no cell")
@@ -102,3 +106,8 @@ class Grid:
                     yield name, parse_network(name, n, m).n, m
                 except HandgradError as error:
                     left_out.append(str(error))
+
+
+def _on_axis(cell: Cell, key: str) -> Any:
+    """A perceptron's n comes from its name, and not from the axis."""
+    return None if key == "n" and not cell.network.isdigit() else getattr(cell, key)

@@ -39,12 +39,18 @@ class Journal:
             )
 
     def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
-        """The cells that are left. Drops a last line that was cut short, and with `retry`, sets failures aside."""
+        """The cells that are left, which include those that were skipped, and with `retry` those that failed.
+
+        A last line that was cut short is dropped.
+        """
         wanted = set(cells)
-        failures = [record for record in self.records if retry and record.status != "ok" and Cell.of(record) in wanted]
-        if failures:
+
+        def runs_again(record: SweepRecord) -> bool:
+            return Cell.of(record) in wanted and (record.status == "skipped" or (retry and record.has_failed))
+
+        if failures := [record for record in self.records if runs_again(record) and record.has_failed]:
             _append(self.path.with_name(RETRIED), failures)
-            self.records = [record for record in self.records if record.status == "ok" or Cell.of(record) not in wanted]
+        self.records = [record for record in self.records if not runs_again(record)]
         if (content := as_lines(self.records).encode()) != self._stored:
             unfinished = self.path.with_suffix(".unfinished")
             _write(unfinished, "wb", content)

@@ -26,6 +26,10 @@ class SweepRecord(TimingRecord):
     ceilings: dict[str, float] | None = None
 
     @property
+    def has_failed(self) -> bool:
+        return self.status not in ("ok", "skipped") or self.is_too_fast
+
+    @property
     def is_too_fast(self) -> bool:
         """Faster than the hardware allows: then the clock has seen the launch, and not the work."""
         if not (self.step_ms and self.step_flops and self.ceilings):

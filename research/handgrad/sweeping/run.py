@@ -1,6 +1,5 @@
 """Runs the cells that a folder lacks, on this machine or on a cluster."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
@@ -34,8 +33,7 @@ class Site:
 @contextmanager
 def open_site(grid: Grid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
-        waiting = functools.cache(lambda: note("Another sweep is timing on this machine, so the two take turns."))
-        with closing(Station(timeout, waiting=waiting)) as station:
+        with closing(Station(timeout, note=note)) as station:
             yield Site(bool(find_card()), [station.describe()], station.run_all)
         return
     from handgrad.sweeping.cluster import Cluster

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from handgrad.backends import BACKENDS
 from handgrad.checking.agreement import require_room_for_reference
@@ -40,11 +40,14 @@ class Station:
         share: int = 0,
         node: str | None = None,
         measure: Measure = measure_on,
-        waiting: Callable[[], object] = lambda: None,
+        note: Callable[[str], object] = lambda _: None,
     ) -> None:
         allowed = allowed_cores()
         self._cores = (allowed[share * cores :][:cores] or allowed[:cores]) if cores else allowed
-        self._timeout, self._node, self._measure, self._waiting = timeout, node, measure, waiting
+        self._timeout, self._node, self._measure = timeout, node, measure
+        self._say_waiting = functools.cache(
+            lambda: note("Another job is timing on this machine, so the two take turns.")
+        )
         self._card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
         # Its BLAS threads sleep at once, or they would still be spinning when the timing starts.
         quiet = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
@@ -85,19 +88,26 @@ class Station:
 
     @contextlib.contextmanager
     def alone(self, device: str) -> Iterator[None]:
-        """Other sweeps on this host wait for these cores and this card. All lock in one order, so none deadlocks."""
+        """Other stations on this host wait for these cores and this card.
+
+        One that waits holds the turnstile, so the one that it waits for cannot pass it to take them again.
+        """
         with contextlib.ExitStack() as held:
-            for part in [*(f"core-{core}" for core in self._cores), *[f"card-{self._card}"] * (device == "gpu")]:
-                lock = FileLock(cache_folder() / f"{socket.gethostname()}-{part}.lock".replace("/", "-"))
-                try:
-                    held.enter_context(lock.acquire(timeout=0))
-                except Timeout:
-                    self._waiting()
-                    held.enter_context(lock.acquire())
+            with self._locked("turnstile"):
+                for part in [*(f"core-{core}" for core in self._cores), *[f"card-{self._card}"] * (device == "gpu")]:
+                    held.enter_context(self._locked(part, self._say_waiting))
             yield
 
-    def worker(self, device: str, threads: int) -> Worker:
-        return Worker(job_environment(threads, device), self._cores[:threads])
+    def _locked(self, part: str, waiting: Callable[[], object] = lambda: None) -> AcquireReturnProxy:
+        lock = FileLock(cache_folder() / f"{socket.gethostname()}-{part}.lock".replace("/", "-"))
+        try:
+            return lock.acquire(timeout=0)
+        except Timeout:
+            waiting()
+            return lock.acquire()
+
+    def worker(self, device: str, threads: int, **environment: str) -> Worker:
+        return Worker(job_environment(threads, device) | environment, self._cores[:threads])
 
     def _attempt(self, cell: Cell) -> dict[str, Any]:
         if cell.device == "gpu":

@@ -18,9 +18,8 @@ def outcome(record: SweepRecord) -> str:
 
 
 def failures(records: Sequence[SweepRecord]) -> list[str]:
-    failed = [f"{outcome(r)}: {r.reason}." for r in records if r.status not in ("ok", "skipped")]
-    doubt = "is over twice the rate of this device's large products, so the timing is not to be trusted"
-    return failed + [f"{outcome(record)} {doubt}." for record in records if record.is_too_fast]
+    doubt = "that is over twice the rate of this device's large products, so the timing is not to be trusted"
+    return [f"{outcome(r)}: {doubt if r.is_too_fast else r.reason}." for r in records if r.has_failed]
 
 
 def skips(records: Sequence[SweepRecord]) -> list[str]:

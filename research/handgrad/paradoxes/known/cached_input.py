@@ -12,8 +12,11 @@ from handgrad.words import Text
 _MOST_COPIES = 256
 _CACHE = Cause(
     "cache",
-    Text("inputs that stay in cache from one call to the next", "входные данные, остающиеся в кэше между вызовами"),
-    Text("take turns on {copies} copies of the inputs", "чередовать копии входных данных, всего {copies}"),
+    Text(
+        "inputs and buffers that stay in cache from one call to the next",
+        "входные данные и буферы, остающиеся в кэше между вызовами",
+    ),
+    Text("take turns on {copies} copies of them", "чередовать их копии, всего {copies}"),
 )
 
 

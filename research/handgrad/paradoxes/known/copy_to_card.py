@@ -3,23 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from handgrad.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.paradoxes.probes import Rig, Sampler, reading
 from handgrad.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, probed, strongest_record
 from handgrad.sweeping.grid import Cell
 from handgrad.words import Text
 
 _COPY = Cause(
     "copy",
-    Text("copying x from the host's memory", "копирование x из памяти процессора"),
+    Text("copying x from the host's memory", "копирование x из оперативной памяти"),
     Text("take away the time of that copy alone", "вычесть время одного только копирования"),
 )
 
 
-def from_the_host(rig: Rig, steps: bool) -> Sampler:
+def feeding(rig: Rig, copies: bool, steps: bool) -> Sampler:
     backend, inputs = rig.backend, rig.new_inputs()
 
     def call() -> Any:
-        x = backend.convert(rig.case.x, backend.precision.operand, rig.case.x)
+        x = backend.convert(rig.case.x, backend.precision.operand, rig.case.x) if copies else inputs.x
         return backend.step(replace(inputs, x=x), 0) if steps else x
 
     return rig.repeating(call)
@@ -30,9 +30,9 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     if not (record := strongest_record(on_card, lambda r: r.batch * r.n / r.median())):
         return None
     cell = Cell.of(record)
-    fed = reading(from_the_host, cell, True)
-    control = Control(_COPY, fed - reading(from_the_host, cell, False), timed(cell))
-    return probed(cell, fed, timed(cell), [control], measure, times=2)
+    fed, resident = (reading(feeding, cell, copies, True) for copies in (True, False))
+    control = Control(_COPY, fed - reading(feeding, cell, True, False), resident)
+    return probed(cell, fed, resident, [control], measure, times=2)
 
 
 PARADOX = Paradox(
@@ -40,9 +40,9 @@ PARADOX = Paradox(
     Text("Feeding the card outweighs the step", "Доставка данных на GPU дольше самого шага"),
     Text(
         "In {on}, a step takes {fast} ms when x is on the card, and {slow} ms when it starts in the host's memory.",
-        "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в памяти процессора.",
+        "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в оперативной памяти.",
     ),
-    (Text("x from the host", "x из памяти процессора"), Text("x on the card", "x на GPU")),
+    (Text("x from the host", "x из оперативной памяти"), Text("x on the card", "x на GPU")),
     [_COPY],
     detect,
 )

@@ -9,7 +9,7 @@ _SET_UP = Cause(
     "set-up",
     Text(
         "work that a process does once, such as compiling or loading code",
-        "работа, которую процесс делает один раз: например, компиляция или загрузка кода",
+        "работа, которую процесс делает один раз, например компиляция или загрузка кода",
     ),
     Text(
         "step on other arrays of the same shapes first, and then time the first call on these",

@@ -10,10 +10,13 @@ from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.noise import clearly_exceeds
 from handgrad.words import Text
 
-_ONE_ROW = Cause(
-    "one-row",
+_INTERCEPT = Cause(
+    "intercept",
     controls.FIXED_COST.words,
-    Text("take away the time of a step on one row", "вычесть время шага на одной строке"),
+    Text(
+        "draw a line through the times at batch {twice} and {eightfold}, and take away its value at no rows",
+        "провести прямую через времена при пакетах {twice} и {eightfold} и вычесть её значение при нуле строк",
+    ),
 )
 
 
@@ -36,9 +39,11 @@ def detect(records: Records, _: Measure) -> Surprise | None:
         return None
     first, last, best = found
     cell, fast = Cell.of(last), last.batch / best.batch * timed(Cell.of(best))
+    twice, eightfold = (replace(cell, batch=factor * cell.batch) for factor in (2, 8))
+    at_no_rows = 4 / 3 * timed(twice) - 1 / 3 * timed(eightfold)
     tests = [
         Control(controls.CALL_COST, timed(cell) - timed(controls.smallest(cell)), fast),
-        Control(_ONE_ROW, timed(cell) - timed(replace(cell, batch=1)), fast),
+        Control(_INTERCEPT, timed(cell) - at_no_rows, fast, {"twice": twice.batch, "eightfold": eightfold.batch}),
     ]
     facts = {"first": first.batch, "first_ms": first.median(), "last": last.batch, "best": best.batch}
     return Surprise(cell, (last.samples("step"), _at_best_rate(last, best)), timed(cell), fast, tests, facts)
@@ -58,6 +63,6 @@ PARADOX = Paradox(
         "выше всего при пакете {best}: с такой скоростью пакет {last} занял бы {fast} мс.",
     ),
     (Text("batch {last}", "пакет {last}"), Text("at the rate of batch {best}", "со скоростью пакета {best}")),
-    [controls.CALL_COST, _ONE_ROW],
+    [controls.CALL_COST, _INTERCEPT],
     detect,
 )

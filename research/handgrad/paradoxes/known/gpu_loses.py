@@ -20,7 +20,7 @@ from handgrad.words import Text
 
 
 def detect(records: Records, _: Measure) -> Surprise | None:
-    groups = alike(records, "device", "precision")
+    groups = alike(records, "device")
     for case in alike(records, "backend", "device", "precision"):  # also the best of each device
         groups.append([min(on_one, key=SweepRecord.median) for on_one in alike(case, "backend", "precision")])
     pair = strongest(slower_pairs(groups, lambda slow, fast: (slow.device, fast.device) == ("gpu", "cpu")))

@@ -31,6 +31,8 @@ _KERNELS = Cause(
 
 def _fastest_of_each_kind(case: Records) -> Records:
     """torch-compile stands for autodiff only if nothing else does, since each control would compile for long."""
+    if not BACKENDS[min(case, key=lambda record: record.median()).backend].by_hand:
+        return []
     ranked = sorted(case, key=lambda record: (record.backend == "torch-compile", record.median()))
     return [first for first, *_ in grouped(ranked, lambda record: BACKENDS[record.backend].by_hand)]
 

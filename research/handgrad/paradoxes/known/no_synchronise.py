@@ -35,9 +35,9 @@ PARADOX = Paradox(
     Text("Timing without a synchronise shows too little", "Замер без синхронизации занижает время"),
     Text(
         "In {on}, a step takes {slow} ms, and a clock around one call shows {fast} ms.",
-        "В {on} шаг занимает {slow} мс, а часы вокруг одного вызова показывают {fast} мс.",
+        "В {on} шаг занимает {slow} мс, а замер одного вызова без ожидания даёт {fast} мс.",
     ),
-    (Text("step", "шаг"), Text("a clock around one call", "часы вокруг одного вызова")),
+    (Text("step", "шаг"), Text("a clock around one call", "замер одного вызова")),
     [_QUEUED],
     detect,
 )

@@ -1,10 +1,8 @@
 """A smaller width that is not round is slower than a larger one that is."""
 
-import contextlib
 import math
 from dataclasses import replace
 
-from handgrad.errors import HandgradError
 from handgrad.paradoxes.probes import timed
 from handgrad.paradoxes.surprise import (
     Cause,
@@ -18,42 +16,37 @@ from handgrad.paradoxes.surprise import (
     slower_pairs,
     strongest,
 )
-from handgrad.precision import PRECISIONS
-from handgrad.program.cost import step_cost
-from handgrad.program.recorder import record
 from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import SweepRecord
 from handgrad.words import Text
 
-_ROUND = 256  # then the narrowest layer, of n/32, is a multiple of 8
+_ROUND = 64
 _ALIGNMENT = Cause(
     "alignment",
     Text("a width that is not round", "некруглая ширина"),
     Text(
-        "time the round width below, n = {round}, and scale that up by the arithmetic",
-        "замерить ближайшую меньшую круглую ширину, n = {round}, и увеличить время в отношении объёмов арифметики",
+        "interpolate between the round widths n = {below} and n = {above}",
+        "интерполировать между круглыми значениями n = {below} и n = {above}",
     ),
 )
 
 
-def _is_less_round(slow: SweepRecord, fast: SweepRecord) -> bool:
-    return slow.n < fast.n and math.gcd(slow.n, _ROUND) < math.gcd(fast.n, _ROUND)
-
-
-def _flops(cell: Cell) -> int:
-    precision = PRECISIONS[cell.precision]
-    return step_cost(record(cell.net, cell.batch, precision), precision).flops
+def _is_odd_and_smaller(slow: SweepRecord, fast: SweepRecord) -> bool:
+    return _ROUND < slow.n < fast.n and slow.n % _ROUND != 0 and fast.n % _ROUND == 0
 
 
 def detect(records: Records, _: Measure) -> Surprise | None:
-    """The control is at a third width, or it would only repeat the observation."""
-    if not (pair := strongest(slower_pairs(alike(records, "n"), _is_less_round))):
+    """The control uses neither of the two widths, or it would only repeat the observation."""
+    if not (pair := strongest(slower_pairs(alike(records, "n"), _is_odd_and_smaller))):
         return None
     odd, larger = map(Cell.of, pair)
-    unit = math.lcm(min(_ROUND, 2 ** (odd.n.bit_length() - 1)), odd.m or 1)
-    below, tests = replace(odd, n=(odd.n - 1) // unit * unit), []
-    with contextlib.suppress(HandgradError):  # the network may not allow a smaller width
-        tests.append(Control(_ALIGNMENT, _flops(odd) / _flops(below) * timed(below), timed(larger), {"round": below.n}))
+    unit = math.lcm(2 * _ROUND if odd.n > 2 * _ROUND else _ROUND, odd.m or 1)  # then a layer of n/16 is aligned too
+    below, tests = odd.n // unit * unit, []
+    if below:
+        above = below + unit * (2 if below + unit == larger.n else 1)
+        low, high = (timed(replace(odd, n=n)) for n in (below, above))
+        in_between = low - (odd.n - below) / (above - below) * (low - high)
+        tests.append(Control(_ALIGNMENT, in_between, timed(larger), {"below": below, "above": above}))
     return between(pair, tests, odd=odd.n, larger=larger.n)
 
 
