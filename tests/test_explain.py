@@ -35,14 +35,14 @@ RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "
 
 
 def rig_of(runner):
-    cell = Cell("7", 64, None, 8, **vars(runner), threads=1)
+    cell = Cell("2", 64, None, 8, **vars(runner), threads=1)
     return probes.Rig(cell, make_workload(cell.net, cell.batch, cell.precision, "torch"))
 
 
 @pytest.mark.parametrize("runner", list(map(as_param, RUNNERS)))
 def test_every_method_gives_samples(runner):
     rig = rig_of(runner)
-    for method, *options in ANY_BACKEND + BY_BACKEND.get(runner.backend, []):
+    for method, *options in [*ANY_BACKEND, (controls.at_rate_zero, "step"), *BY_BACKEND.get(runner.backend, [])]:
         samples = method(rig, *options)(2)
         assert len(samples) == 2 and min(samples) > 0, method.__name__
 

@@ -51,7 +51,7 @@ def finding_on(name, machine, timed_cells, noise=0.02, seed=0, later=None):
 
     def record(c):
         phases = {f"{p}_ms": measure([timed(c, p)], machine)[0] for p in ("forward", "backward", "step")}
-        sizes = {"step_flops": GFLOP * (2 if c.backend in ("torch", "jax-autodiff") else 1), "step_bytes": 2**23}
+        sizes = {"step_flops": GFLOP * (2 if (c.backend, c.network) == ("torch", "7") else 1), "step_bytes": 2**23}
         first = machine("first_on_new_inputs", c, False)
         hardware = BASE.hardware | {"capability": "9.0"}
         return dataclasses.replace(BASE, **vars(c), **phases, **sizes, first_call_ms=first, hardware=hardware)
@@ -146,6 +146,20 @@ PLANTED = [
     (
         "numpy-wins", cells(backend=["torch", "numpy"]), "arithmetic",
         rival_machine("torch"), rival_machine("torch", fixed=1),
+    ),
+    (
+        "numpy-wins", cells(backend=["torch", "numpy"], network="2"), "dropout",
+        lambda how, c, *_: work(c) * (4 if (how, c.backend) == ("as_recorded", "torch") else 1),
+        lambda how, c, *_: work(c) * (4 if c.backend == "torch" else 1),
+    ),
+    (
+        "numpy-wins", cells(backend=["torch", "numpy"], network="4"), "slower-product",
+        rival_machine("torch", rate=0.05, other=-0.05), rival_machine("torch", other=1),
+    ),
+    (
+        "backward-ratio", cells(network="2"), "dropout",
+        lambda how, c, *phase: work(c) * ((5 if how == "as_recorded" else 1) if phase == ("forward",) else 2),
+        lambda how, c, *phase: work(c) * (5 if phase == ("forward",) else 2),
     ),
     (
         "more-threads", cells(threads=[1, 2]), "fixed-cost",
@@ -246,3 +260,9 @@ def test_no_heading_contradicts_the_records():
     grid = cells(device=["cpu", "gpu"], precision=["fp32", "fp64"])
     twice_as_fast = lambda how, c, _: (8 if c.precision == "fp64" else 1) / (2 if c.device == "gpu" else 1)  # noqa: E731
     assert finding_on("gpu-loses", twice_as_fast, grid).verdict == "absent"
+
+
+def test_a_control_that_takes_away_far_too_much_explains_nothing():
+    machine = rival_machine("torch", rate=0.5, other=-0.9)
+    finding = finding_on("numpy-wins", machine, cells(backend=["torch", "numpy"], network="4"))
+    assert finding.trials[-1]["share"] > 5 and finding.verdict == "unexplained"

@@ -3,11 +3,12 @@
 import functools
 from dataclasses import replace
 
-from handgrad.networks import VARIANTS
-from handgrad.paradoxes.probes import Reading, Rig, Sampler, reading, timed
+from handgrad.networks import VARIANTS, network
+from handgrad.paradoxes.probes import Reading, Rig, Sampler, as_recorded, reading, timed
 from handgrad.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
 from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import SweepRecord
+from handgrad.timing.measure import make_workload
 from handgrad.timing.summary import arithmetic_ratio
 from handgrad.words import Text
 
@@ -41,6 +42,20 @@ ARITHMETIC = Cause(
         "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
     ),
 )
+SLOWER_PRODUCT = Cause(
+    "slower-product",
+    Text("a slower matrix product in {library}", "более медленное умножение матриц в {library}"),
+    Text(
+        "take away from each side the derivation's arithmetic, at its library's rate in a large product",
+        "вычесть с каждой стороны арифметику ручного вывода по скорости её библиотеки на большом произведении",
+    ),
+)
+DROPOUT = Cause(
+    "dropout",
+    Text("drawing and applying the dropout masks", "генерация и применение масок dropout"),
+    Text("set the dropout rate to 0", "задать нулевую вероятность dropout"),
+)
+AGAINST_AUTODIFF = (DROPOUT, ARITHMETIC, CALL_COST, SLOWER_PRODUCT)
 
 
 def has_tf32(record: SweepRecord) -> bool:
@@ -110,11 +125,25 @@ def merged(cell: Cell, batches: int) -> Reading:
     return 1 / batches * timed(replace(cell, batch=batches * cell.batch))
 
 
-def without_extra_arithmetic(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
-    """No control, if the two do much the same arithmetic."""
-    extra, cell = (autodiff.step_flops or 0) - (by_hand.step_flops or 0), Cell.of(autodiff)
-    if extra <= 0 or not arithmetic_ratio(by_hand, autodiff):
-        return []
-    return [
-        Control(ARITHMETIC, timed(cell) - product_time(cell, extra), timed(Cell.of(by_hand)), {"extra": extra / 1e9})
-    ]
+def at_rate_zero(rig: Rig, phase: str) -> Sampler:
+    """The cell's variant with a dropout rate of 0, which has a reference of its own."""
+    cell = rig.cell
+    net = network(int(cell.network), cell.n, dropout=0)
+    return as_recorded(Rig(cell, make_workload(net, cell.batch, cell.precision, cell.reference), net), phase)
+
+
+def without_dropout(cell: Cell, phase: str = "step") -> Reading:
+    return reading(at_rate_zero, cell, phase)
+
+
+def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
+    """Those of AGAINST_AUTODIFF that can apply to these two."""
+    slow, fast, flops = Cell.of(autodiff), Cell.of(by_hand), by_hand.step_flops or 0
+    tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
+    if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):
+        tests.append(Control(ARITHMETIC, timed(slow) - product_time(slow, extra), timed(fast), {"extra": extra / 1e9}))
+    tests.append(without_call_cost(slow, fast))
+    if fast.backend in ("numpy", "jax") and (name := library(slow).backend) != fast.backend:
+        sides = (timed(cell) - product_time(cell, flops) for cell in (slow, fast))
+        tests.append(Control(SLOWER_PRODUCT, next(sides), next(sides), {"library": name}))
+    return tests

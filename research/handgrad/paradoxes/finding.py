@@ -11,7 +11,8 @@ from handgrad.errors import HandgradError
 from handgrad.paradoxes.surprise import Measure, Paradox, Records, Surprise, where
 from handgrad.timing.noise import are_apart, clearly_exceeds
 
-_MOST, _PART = 0.5, 0.2  # of the gap
+_MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
+_TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ def _trial(name: str, slow: Sequence[float], fast: Sequence[float]) -> dict[str,
     return {"name": name, "slow_ms": list(slow), "fast_ms": list(fast)}
 
 
-def _gaps(trial: dict[str, Any]) -> list[float]:
-    return np.subtract(trial["slow_ms"], trial["fast_ms"]).tolist()
+def _gaps(trial: dict[str, Any]) -> np.ndarray:
+    return np.subtract(trial["slow_ms"], trial["fast_ms"])
 
 
 def investigate(paradox: Paradox, records: Records, measure: Measure) -> Finding:
@@ -66,9 +67,10 @@ def _tested(finding: Finding, surprise: Surprise, measure: Measure) -> Finding:
     if not clearly_exceeds(again["slow_ms"], again["fast_ms"]):
         return replace(finding, verdict="not repeated", trials=[*finding.trials, again])
     for trial in trials:
-        trial |= {"share": 1 - gap(trial) / gap(again), "is_past_noise": are_apart(_gaps(again), _gaps(trial))}
+        removed = (_gaps(again) - _gaps(trial)).tolist()  # sample by sample, so what a round does to both cancels
+        trial |= {"share": 1 - gap(trial) / gap(again), "is_past_noise": are_apart(removed, [_LEAST * gap(again)])}
     finding = replace(finding, verdict="unexplained", trials=[*finding.trials, again, *trials])
-    telling = [trial for trial in trials if trial["is_past_noise"] and trial["share"] >= _PART]
+    telling = [trial for trial in trials if trial["is_past_noise"] and _PART <= trial["share"] <= _TOO_MUCH]
     if not telling:
         return finding
     best = max(telling, key=lambda trial: min(trial["share"], _MOST))  # the first of those that explain most of it

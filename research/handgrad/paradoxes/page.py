@@ -22,10 +22,12 @@ _SUMMARY = Text("Summary", "Итоги")
 _METHOD = Text(
     "A surprise is a gap between two times that exceeds their noise. Each was timed again on this machine ({machine}), "
     "in turns with its controls. A control changes one cause, and its share is the part of the gap that it removes. "
-    "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round.",
+    "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round, "
+    "and one above 200% has left it larger, so it explains nothing.",
     "Парадокс — это разница двух времён, превышающая шум. Каждый измерен заново на этой машине ({machine}) вперемежку "
     "с контрольными опытами. Опыт меняет одну причину, а её доля — это устранённая им часть разницы. Причины могут "
-    "пересекаться, поэтому доли не обязаны давать в сумме 100%. Доля выше 100% означает, что разница сменила знак.",
+    "пересекаться, поэтому доли не обязаны давать в сумме 100%. Доля выше 100% означает, что разница сменила знак, "
+    "а выше 200% — что она ещё и выросла, и такой опыт ничего не объясняет.",
 )
 _NONE = Text("No surprise exceeds the noise.", "Парадоксов, превышающих шум, нет.")
 _ABSENT = Text(
@@ -42,8 +44,8 @@ _CONCLUSIONS = {
         "Объяснено частично. Главная из найденных причин — {cause}: её опыт устраняет лишь {share} разницы.",
     ),
     "unexplained": Text(
-        "Unexplained: no control removes a fifth of the gap, beyond the noise.",
-        "Не объяснено: ни один опыт не устраняет пятой части разницы сверх шума.",
+        "Unexplained: no control accounts for a fifth of the gap, beyond the noise.",
+        "Не объяснено: ни один опыт не объясняет пятой части разницы сверх шума.",
     ),
     "not repeated": Text(
         "Not repeated: timed again, the gap does not clearly exceed the noise.",

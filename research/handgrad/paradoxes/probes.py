@@ -14,6 +14,7 @@ import numpy as np
 from handgrad.backends import BACKENDS, open_backend
 from handgrad.backends.base import Backend, Inputs, Phases
 from handgrad.checking.agreement import bound_for
+from handgrad.networks.base import Network
 from handgrad.sweeping.grid import Cell
 from handgrad.timing.clock import take_samples
 from handgrad.timing.measure import Workload, check_phases, time_phases
@@ -52,12 +53,12 @@ def reading(method: Method, cell: Cell, *options: Any, in_new_process: bool = Fa
 class Rig:
     """A cell's back end and inputs."""
 
-    def __init__(self, cell: Cell, workload: Workload) -> None:
-        self.cell, self.workload, self.case = cell, workload, workload.timed
+    def __init__(self, cell: Cell, workload: Workload, net: Network | None = None) -> None:
+        self.cell, self.workload, self.case, self._net = cell, workload, workload.timed, net or cell.net
 
     @functools.cached_property
     def unchecked(self) -> Backend:
-        return open_backend(self.cell.backend, self.cell.net, self.cell.precision, self.cell.device)
+        return open_backend(self.cell.backend, self._net, self.cell.precision, self.cell.device)
 
     @functools.cached_property
     def backend(self) -> Backend:

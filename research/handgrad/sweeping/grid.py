@@ -42,6 +42,11 @@ class Cell:
     def runner(self) -> Runner:
         return Runner(self.backend, self.device, self.precision)
 
+    @property
+    def reference(self) -> str:
+        """A derivation is checked against autograd, and autodiff against the derivation. Neither has to compile."""
+        return "torch" if BACKENDS[self.backend].by_hand else "numpy"
+
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         return f"{self.net}, batch {self.batch}, {self.backend}, {self.device.upper()} {self.precision}, {threads}"

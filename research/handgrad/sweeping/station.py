@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from handgrad.backends import BACKENDS
 from handgrad.checking.agreement import require_room_for_reference
 from handgrad.checking.schedule import Runner
 from handgrad.errors import DoesNotFitError, HandgradError
@@ -131,13 +130,11 @@ class Station:
         return fields | {"ceilings": ceilings}
 
     def workload(self, cell: Cell) -> Workload:
-        """A derivation is checked against autograd, and autodiff against the derivation. Neither has to compile."""
-        against = "torch" if BACKENDS[cell.backend].by_hand else "numpy"
-        key = cell.network, cell.n, cell.m, cell.batch, cell.precision, against
+        key = cell.network, cell.n, cell.m, cell.batch, cell.precision, cell.reference
         if key in self._workloads:
             return self._workloads[key]
         try:
-            arguments = cell.net, cell.batch, cell.precision, against
+            arguments = cell.net, cell.batch, cell.precision, cell.reference
             workload = self._checker.call(make_workload, *arguments, timeout=self._timeout)
         except HandgradError as error:
             raise type(error)(f"the reference could not be computed: {error}") from None

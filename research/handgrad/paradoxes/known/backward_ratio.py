@@ -48,6 +48,9 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     tests = [Control(controls.CALL_COST, whole[0] - empty[0], whole[1] - empty[1])]
     if _is_short(record) and record.backend == "torch":
         tests.insert(0, Control(_NO_DX, whole[0], reading(backward_to_x, cell)))
+    if cell.net.dropout_sites:
+        plain = [2 * controls.without_dropout(cell, "forward"), controls.without_dropout(cell, "backward")][::order]
+        tests.append(Control(controls.DROPOUT, plain[0], plain[1]))
     longer, shorter = ["2 × forward", "backward"][::order]
     facts = {
         "forward": record.median("forward"),
@@ -67,6 +70,6 @@ PARADOX = Paradox(
         "В {on} прямой проход (forward) занимает {forward} мс, а обратный (backward) — {backward} мс.",
     ),
     (Text("{longer}", "{longer}"), Text("{shorter}", "{shorter}")),
-    [_NO_DX, controls.CALL_COST],
+    [_NO_DX, controls.CALL_COST, controls.DROPOUT],
     detect,
 )

@@ -43,7 +43,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     if not (pair := strongest(pairs, lambda slow, fast: slow.median() - fast.median())):
         return None
     autodiff, by_hand = map(Cell.of, pair)
-    tests = [*controls.without_extra_arithmetic(*pair), controls.without_call_cost(autodiff, by_hand)]
+    tests = controls.against_autodiff(*pair)
     if by_hand.backend in ("cpp", "triton", "wmma", "cublas"):
         tests.append(Control(_KERNELS, timed(autodiff), timed(replace(by_hand, backend="jax"))))
     return between(pair, tests)
@@ -54,6 +54,6 @@ PARADOX = Paradox(
     Text("A hand-derived gradient beats autodiff", "Выведенный вручную градиент быстрее автоматического"),
     TWO_STEPS,
     (Text("autodiff", "автодифференцирование"), Text("by hand", "вручную")),
-    [controls.ARITHMETIC, controls.CALL_COST, _KERNELS],
+    [*controls.AGAINST_AUTODIFF, _KERNELS],
     detect,
 )
