@@ -199,8 +199,8 @@ def test_only_the_kernels_in_use_are_there():
 
     assert has("8", "group_outer") == has("2", "dropout_keep") == has("11", "roll_columns") == [True] * 3
     assert has("7", "group_outer") == has("7", "dropout_keep") == has("7", "roll_columns") == [False] * 3
-    assert has("8", "micro_kernel") == has("8", "mma_sync") == [False] * 3
-    assert has("7", "mma_sync") == [False, False, True]
+    assert has("8", "micro_kernel") == has("8", "wmma::mma_sync") == [False] * 3
+    assert has("7", "wmma::mma_sync") == [False, False, True]
     for name in NAMES:
         assert not any(re.search(r'#include "|import handgrad', text) for text in files_of(name).values())
 

@@ -196,7 +196,8 @@ def assert_took_turns(records):
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_the_same_command_resumes(how, tmp_path):
     with start(tmp_path) as first:
         await_records(first, tmp_path / "sweep", 2)
