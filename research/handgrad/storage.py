@@ -38,12 +38,13 @@ def _lines(content: bytes, path: Path, errors: str = "strict") -> list[str]:
 
 def whole_lines(content: bytes, path: Path) -> list[str]:
     """Without a last record that its writer did not finish, which may end within a letter."""
-    last = _lines(content, path, "replace")[-1].rstrip("\0")
+    lines = _lines(content, path, "replace")
+    last = lines[-1].rstrip("\0")
     try:
         json.loads(last)
     except (ValueError, RecursionError):
         if _RECORD_START.startswith(last) or last.startswith(_RECORD_START):
-            return _lines(content, path, "replace")[:-1]
+            return lines[:-1]
     return _lines(content, path)
 
 

@@ -34,6 +34,10 @@ def number(value: float, language: str) -> str:
     return digits(figure(value) if value >= 0 else f"−{figure(-value)}", language)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def digits(english: str, language: str) -> str:
     """Russian has a decimal comma, and a space between thousands."""
     return english.translate({ord(","): "\u00a0", ord("."): ","}) if language == "ru" else english

@@ -33,6 +33,7 @@ def sweep(
     from handgrad.sweeping import summary
     from handgrad.sweeping.config import read_grid
     from handgrad.sweeping.run import open_site, run_sweep
+    from handgrad.words import count
 
     grid = read_grid(file, overrides or [])
     with open_site(grid, ray, timeout, note) as site:
@@ -42,7 +43,7 @@ def sweep(
         if dry_run:
             print(*cells, "", sep="\n")
             print_parts(listed("Left out:", left_out))
-            return print(f"{summary.count(len(cells), 'cell')}.")
+            return print(f"{count(len(cells), 'cell')}.")
         records = run_sweep(cells, site, out, retry, mix, note, lambda total: progress("Sweeping", total, True))
     passed = summary.has_passed(records, grid.names_backends)
     if as_json:

@@ -33,8 +33,13 @@ class Finding:
     handgrad_version: str = ""
 
 
+def medians(trial: dict[str, Any]) -> list[float]:
+    return [statistics.median(trial[side]) for side in ("slow_ms", "fast_ms")]
+
+
 def gap(trial: dict[str, Any]) -> float:
-    return statistics.median(trial["slow_ms"]) - statistics.median(trial["fast_ms"])
+    slow, fast = medians(trial)
+    return slow - fast
 
 
 def _trial(name: str, slow: Sequence[float], fast: Sequence[float]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from handgrad.paradoxes.lab import Lab
 from handgrad.paradoxes.surprise import Records
 from handgrad.sweeping.record import differences, is_from
 from handgrad.sweeping.station import Station
-from handgrad.sweeping.summary import count
+from handgrad.words import count
 
 Note = Callable[[str], object]
 

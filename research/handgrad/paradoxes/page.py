@@ -1,15 +1,13 @@
 """Findings in words, tables and plots. Every sentence is chosen by a verdict, and filled in from the samples."""
 
-import statistics
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.document import Bullets, Figure, Paragraph, Part, Section, Table
-from handgrad.paradoxes.finding import Finding, gap
+from handgrad.paradoxes.finding import Finding, gap, medians
 from handgrad.paradoxes.known import PARADOXES
 from handgrad.paradoxes.surprise import Cause
 from handgrad.reporting import render
@@ -100,14 +98,10 @@ def overview(findings: Sequence[Finding], language: str) -> list[Part]:
     return [Bullets(lines) if lines else Paragraph(_NONE(language))]
 
 
-def _medians(trial: dict[str, Any]) -> list[float]:
-    return [statistics.median(trial[side]) for side in ("slow_ms", "fast_ms")]
-
-
 def _observation(finding: Finding, language: str) -> str:
-    cell, (slow, fast) = finding.cell or {}, _medians(finding.trials[0])
+    cell, (slow, fast) = finding.cell or {}, medians(finding.trials[0])
     network = _NETWORKS[not cell["network"].isdigit()](language, cell) + (f", m = {cell['m']}" if cell["m"] else "")
-    facts = finding.facts | {"slow": slow, "fast": fast, "ratio": slow / fast}
+    facts = finding.facts | {"slow": slow, "fast": fast}
     sentences = [f"{network}, {_BATCH(language, cell)}.", PARADOXES[finding.paradox].observation(language, facts)]
     return " ".join(sentences + [_UNLIKE(language)] * bool(facts.get("precisions_differ")))
 
@@ -126,7 +120,7 @@ def _section(finding: Finding, language: str) -> Section:
             share = _percent(trial["share"]) + (
                 f" ({_NOISE(language)})" * (trial["share"] > 0 and not trial["is_past_noise"])
             )
-        rows.append([names[-1], *(number(ms, language) for ms in (*_medians(trial), gap(trial))), share])
+        rows.append([names[-1], *(number(ms, language) for ms in (*medians(trial), gap(trial))), share])
     parts: list[Part] = [Paragraph(_observation(finding, language)), *[Bullets(controls)] * bool(controls)]
     parts.append(Table(["", *sides, *(column(language) for column in _COLUMNS)], rows, 1, _MEDIANS(language)))
     parts += [Paragraph(_conclusion(finding, language)), _plot(finding, names, sides, language)]
@@ -139,8 +133,8 @@ def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language
     panel = canvas.subplots()
     for side, (key, grey) in enumerate((("slow_ms", "#777777"), ("fast_ms", "#d4d4d4"))):
         places = [row + 0.38 * (side - 0.5) for row in range(len(names))]
-        medians = [statistics.median(trial[key]) for trial in finding.trials]
-        panel.barh(places, medians, 0.36, color=grey, label=textwrap.fill(sides[side], 50))
+        lengths = [medians(trial)[side] for trial in finding.trials]
+        panel.barh(places, lengths, 0.36, color=grey, label=textwrap.fill(sides[side], 50))
         for place, trial in zip(places, finding.trials, strict=True):
             panel.plot(trial[key], [place] * len(trial[key]), ".", color="black", markersize=3)
     panel.spines[["top", "right"]].set_visible(False)
@@ -160,10 +154,5 @@ def sections(findings: Sequence[Finding], language: str, heading: Text = _TITLE)
 
 
 def files(findings: Sequence[Finding], language: str) -> dict[str, bytes]:
-    title, body = _TITLE(language), sections(findings, language, _SUMMARY)
-    texts = {
-        "findings.jsonl": as_lines(findings),
-        "explain.html": render.html(title, body, language),
-        "explain.md": render.markdown(title, body),
-    }
-    return {name: text.encode() for name, text in texts.items()} | render.figure_files(body)
+    pages = render.files("explain", _TITLE(language), sections(findings, language, _SUMMARY), language)
+    return {"findings.jsonl": as_lines(findings).encode(), **pages}

@@ -49,7 +49,7 @@ class Surprise:
 
 @dataclass(frozen=True)
 class Paradox:
-    """Its texts may use the surprise's facts, `slow` and `fast` in ms, their `ratio`, and `on` for the back end."""
+    """Its texts may use the surprise's facts, `slow` and `fast` in ms, and `on` for the back end."""
 
     name: str
     title: Text

@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from handgrad.backends import BACKENDS
 from handgrad.reporting.plots import COLOURS
 from handgrad.sweeping.record import SweepRecord, grouped, machine_name
+from handgrad.words import count
 
 Records = Sequence[SweepRecord]
 Legend = dict[str, Line2D]
@@ -27,7 +28,7 @@ _WORDS: dict[str, Callable[[Any], str]] = {
     "m": "m = {}".format,
     "batch": "batch {}".format,
     "device": str.upper,
-    "threads": lambda count: f"{count} thread{'s' * (count > 1)}",
+    "threads": lambda threads: count(threads, "thread"),
 }
 
 
@@ -46,6 +47,11 @@ def by(records: Iterable[SweepRecord], keys: Iterable[str]) -> list[list[SweepRe
 
 def varying(records: Records, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if len({value_of(record, key) for record in records} - {None}) > 1]
+
+
+def values_along(records: Records, key: str) -> list[Any]:
+    values = list(dict.fromkeys(getattr(record, key) for record in records))
+    return values if key == "network" else sorted(values, key=lambda value: value or 0)
 
 
 def label(record: SweepRecord, keys: Iterable[str]) -> str:
@@ -90,9 +96,9 @@ def pages(
     changing = varying(everything, keys)
     shared = [key for key in (*SIZES, *WAYS) if len({value_of(record, key) for record in everything} - {None}) == 1]
     heading = label(max(everything, key=lambda record: record.m is not None), shared)
-    count = math.ceil(len(groups) / math.ceil(len(groups) / _MOST_PANELS))
-    for first in range(0, len(groups), count):
-        page = groups[first : first + count]
+    on_a_page = math.ceil(len(groups) / math.ceil(len(groups) / _MOST_PANELS))
+    for first in range(0, len(groups), on_a_page):
+        page = groups[first : first + on_a_page]
         columns = min(2 if len(page) == 4 else 3, len(page), max(1, int(14 / size[0])))
         rows = math.ceil(len(page) / columns)
         grown = 1.4 if len(page) == 1 and size[0] < 5 else 1

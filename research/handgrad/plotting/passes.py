@@ -16,8 +16,7 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
     """Along whichever of the sizes has the most values."""
     across = max(("network", "batch", "n", "m"), key=lambda key: len({getattr(record, key) for record in records}))
     keys = WAYS if across == "network" else ("network", *WAYS)
-    values = list(dict.fromkeys(getattr(record, across) for record in records))
-    values = values if across == "network" else sorted(values, key=lambda value: value or 0)
+    values = panels.values_along(records, across)
     backends = [name for name in BACKENDS if any(record.backend == name for record in records)]
     rule = Line2D([], [], color="#444444", linestyle="--", linewidth=1)
 

@@ -1,7 +1,6 @@
 """A map of which back end has the fastest step where."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
@@ -32,7 +31,7 @@ def winners(records: Records) -> Iterator[Canvas]:
     named.sort()
 
     def draw(panel: Axes, group: Records) -> None:
-        columns, rows = _values(group, across), _values(group, down)
+        columns, rows = panels.values_along(group, across), panels.values_along(group, down)
         is_legible = len(columns) <= _MOST_ACROSS and len(rows) <= _MOST_DOWN
         for contest in panels.by(group, [across, down]):
             best, second = sorted(contest, key=SweepRecord.median)[:2]
@@ -49,16 +48,11 @@ def winners(records: Records) -> Iterator[Canvas]:
             every = 1 + (len(values) - 1) // most
             axis.set_ticks(range(0, len(values), every), [str(value or "–") for value in values[::every]])
 
-    wide, tall = (max(len(_values(group, key)) for group in groups) for key in (across, down))
+    wide, tall = (max(len(panels.values_along(group, key)) for group in groups) for key in (across, down))
     size = 0.9 + 0.85 * min(wide, _MOST_ACROSS), 0.9 + (0.5 if named else 0.38) * min(tall, _MOST_DOWN)
     title = "The fastest step, and its lead over the next (≈: within the noise)"
     title += ". The precisions differ" * ("precision" in named)
     return panels.pages(title, groups, keys, draw, panels.backend_legend(rivals), size)
-
-
-def _values(records: Records, key: str) -> list[Any]:
-    values = list(dict.fromkeys(getattr(record, key) for record in records))
-    return values if key == "network" else sorted(values, key=lambda value: value or 0)
 
 
 def _ink_on(colour: str) -> str:

@@ -50,13 +50,8 @@ def write_report(
     """Returns the subfolder that an earlier report has moved to, if there was one."""
     title = _TITLE(language, {"net": title_in(language, str(net)), "batch": timings[0].batch})
     body = sections(Findings(net, checks, timings, paradoxes, language))
-    texts = {
-        "results.jsonl": as_lines(timings),
-        "checks.jsonl": as_lines(checks),
-        "report.html": render.html(title, body, language),
-        "report.md": render.markdown(title, body),
-    }
+    records = {"results.jsonl": as_lines(timings), "checks.jsonl": as_lines(checks)}
     if paradoxes:
-        texts["findings.jsonl"] = as_lines(paradoxes)
-    files = {name: text.encode() for name, text in texts.items()} | render.figure_files(body)
-    return write_files(files, folder)
+        records["findings.jsonl"] = as_lines(paradoxes)
+    files = {name: text.encode() for name, text in records.items()}
+    return write_files(files | render.files("report", title, body, language), folder)

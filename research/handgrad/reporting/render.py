@@ -28,14 +28,12 @@ _TEMPLATES.filters |= {
 }
 
 
-def html(title: str, sections: Sequence[Section], language: str = "en") -> str:
-    return _TEMPLATES.get_template("report.html.jinja").render(title=title, sections=sections, language=language)
+def files(stem: str, title: str, sections: Sequence[Section], language: str) -> dict[str, bytes]:
+    """`stem`.html, and `stem`.md with the figures that it refers to."""
+    facts = {"title": title, "sections": sections, "language": language}
+    pages = {f"{stem}.{kind}": _TEMPLATES.get_template(f"report.{kind}.jinja").render(facts) for kind in ("html", "md")}
+    return {name: text.encode() for name, text in pages.items()} | _figure_files(sections)
 
 
-def markdown(title: str, sections: Sequence[Section]) -> str:
-    return _TEMPLATES.get_template("report.md.jinja").render(title=title, sections=sections)
-
-
-def figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
-    """The files that the Markdown refers to."""
+def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
     return {f"{part.name}.png": part.png for section in sections for part in section.parts if isinstance(part, Figure)}

@@ -13,6 +13,7 @@ from handgrad.networks import DEFAULT_M, DEFAULT_N, parse_network
 from handgrad.networks.base import Network
 from handgrad.timing.bench import default_runner, require_timeable
 from handgrad.timing.record import TimingRecord
+from handgrad.words import count
 
 Axes = Mapping[str, Sequence[Any]]
 MOST_CELLS = 100_000
@@ -48,7 +49,7 @@ class Cell:
         return "torch" if BACKENDS[self.backend].by_hand else "numpy"
 
     def __str__(self) -> str:
-        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        threads = count(self.threads, "thread")
         return f"{self.net}, batch {self.batch}, {self.backend}, {self.device.upper()} {self.precision}, {threads}"
 
 
@@ -59,9 +60,9 @@ class Grid:
 
     def __post_init__(self) -> None:
         lengths = {key: len(values) for key, values in {**_DEFAULTS, **self.axes}.items() if len(values) > 1}
-        if (count := math.prod(lengths.values())) > MOST_CELLS:
+        if (total := math.prod(lengths.values())) > MOST_CELLS:
             factors = " × ".join(f"{length} of {key}" for key, length in lengths.items())
-            raise HandgradError(f"the grid has {count:,} cells ({factors}), and the limit is {MOST_CELLS:,}")
+            raise HandgradError(f"the grid has {total:,} cells ({factors}), and the limit is {MOST_CELLS:,}")
 
     @property
     def names_backends(self) -> bool:

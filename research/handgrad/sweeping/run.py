@@ -12,7 +12,8 @@ from handgrad.sweeping.grid import Cell, Grid
 from handgrad.sweeping.journal import open_journal
 from handgrad.sweeping.record import Machine, SweepRecord
 from handgrad.sweeping.station import Station
-from handgrad.sweeping.summary import count, outcome
+from handgrad.sweeping.summary import outcome
+from handgrad.words import count
 
 Note = Callable[[str], object]
 Progress = Callable[[int], AbstractContextManager[Note]]  # of the number of cells

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.summary import timed
-from handgrad.words import figure
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+from handgrad.words import count, figure
 
 
 def outcome(record: SweepRecord) -> str:

@@ -119,10 +119,10 @@ def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, cou
             calls = [getattr(phases, name) for phases in turns]
             for call in calls:
                 turns[0].wait(call())  # may compile or capture
-            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(_in_turn(calls), turns[0].wait, count)
+            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(in_turn(calls), turns[0].wait, count)
     return fields
 
 
-def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+def in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
     turns = itertools.cycle(calls)
     return lambda: next(turns)()

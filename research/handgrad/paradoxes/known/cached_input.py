@@ -1,12 +1,12 @@
 """A step ends sooner than its inputs could be read from memory."""
 
-import itertools
 import math
 
 from handgrad.paradoxes import controls
 from handgrad.paradoxes.probes import Rig, Sampler, reading, timed
 from handgrad.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, probed, strongest_record
 from handgrad.sweeping.grid import Cell
+from handgrad.timing.measure import in_turn
 from handgrad.words import Text
 
 _MOST_COPIES = 256
@@ -24,8 +24,7 @@ def on_many_copies(rig: Rig, copies: int) -> Sampler:
     steps = [rig.backend.phases(rig.new_inputs(), None).step for _ in range(copies)]
     for step in steps:
         rig.one_call(step)
-    turns = itertools.cycle(steps)
-    return rig.repeating(lambda: next(turns)())
+    return rig.repeating(in_turn(steps))
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
