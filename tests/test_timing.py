@@ -2,14 +2,16 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 
 from handgrad.backends import open_backend
-from handgrad.checking.agreement import compute_reference
+from handgrad.checking.agreement import Reference, compute_reference
 from handgrad.checking.cases import draw_case
 from handgrad.checking.schedule import Runner
 from handgrad.timing import clock, measure
 from handgrad.timing.bench import bench
+from handgrad.workers import Worker, job_environment
 from support import bound_of, build, default_runners
 
 
@@ -70,3 +72,17 @@ def test_a_crash_or_a_hang_costs_its_own_row():
     assert (crashed.status, hung.status, skipped.status, timed.status) == ("failed", "timeout", "skipped", "ok")
     assert "signal 9" in crashed.reason and "20 s" in hung.reason and "interpreter" in skipped.reason
     assert crashed.step_ms is None and len(timed.step_ms) == 10
+
+
+def processor_seconds_after_a_comparison():
+    values = np.random.default_rng(0).random((1024, 256))
+    time.sleep(0.3)  # BLAS's threads also spin when they start
+    Reference({"loss": values}, {"loss": 1.0}).worst(values + 1, {})
+    before = time.process_time()
+    time.sleep(0.08)
+    return time.process_time() - before
+
+
+def test_the_check_leaves_no_thread_spinning_into_the_timing():
+    with Worker(job_environment(threads=2, device="cpu")) as worker:
+        assert worker.call(processor_seconds_after_a_comparison) < 0.02

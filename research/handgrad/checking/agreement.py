@@ -59,7 +59,9 @@ class Reference:
     def _error(self, name: str, got: Any) -> float:
         if got is None or tuple(got.shape) != self.values[name].shape:
             return math.inf
-        distance = float(np.linalg.norm(arrays.to_numpy(got, "fp64") - self.values[name]))
+        # Not `norm`: it wakes BLAS's threads, which would spin through the first 0.1 s of the timing that follows.
+        off = np.ravel(arrays.to_numpy(got, "fp64") - self.values[name])
+        distance = math.sqrt(np.einsum("i,i", off, off))
         if distance == 0:
             return 0.0
         return distance / self.scales[name] if self.scales[name] > 0 and math.isfinite(distance) else math.inf
