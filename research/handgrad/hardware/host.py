@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from handgrad.errors import DoesNotFitError, HandgradError
+from handgrad.hardware.cgroups import memory_left
 
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAGS = {"sse2": "SSE2", "sse4_2": "SSE4.2", "avx": "AVX", "avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512"}
 _VECTOR_FLAGS |= {"avx512_bf16": "AVX-512 BF16", "amx_tile": "AMX", "asimd": "NEON", "sve": "SVE", "sve2": "SVE2"}
@@ -49,8 +49,8 @@ def vector_instructions() -> list[str] | None:
 
 
 def free_memory() -> int:
-    limits = [text for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
-    return min([psutil.virtual_memory().available, *map(int, limits)])
+    available, in_group = psutil.virtual_memory().available, memory_left()
+    return available if in_group is None else min(available, in_group)
 
 
 def gibibytes(nbytes: float) -> str:
