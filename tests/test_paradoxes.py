@@ -266,3 +266,12 @@ def test_a_control_that_takes_away_far_too_much_explains_nothing():
     machine = rival_machine("torch", rate=0.5, other=-0.9)
     finding = finding_on("numpy-wins", machine, cells(backend=["torch", "numpy"], network="4"))
     assert finding.trials[-1]["share"] > 5 and finding.verdict == "unexplained"
+
+
+def test_tensor_cores_are_called_idle_by_a_networks_products_and_not_by_its_name():
+    def is_seen(name):
+        timed_cells = cells(network=name, m=32 if name in ("6", "8", "11", "14") else None, **ON_CARD)
+        return finding_on("idle-tensor-cores", thin_machine(0.8), timed_cells).verdict != "absent"
+
+    names = [*map(str, range(1, 19)), "1024-4-2", "1024-64-2"]
+    assert list(filter(is_seen, names)) == ["6", "8", "14", "18", "1024-4-2"]

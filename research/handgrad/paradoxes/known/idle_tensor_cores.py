@@ -7,11 +7,15 @@ from handgrad.backends import BACKENDS
 from handgrad.paradoxes import controls
 from handgrad.paradoxes.probes import timed
 from handgrad.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
+from handgrad.precision import PRECISIONS
+from handgrad.program import recorder
+from handgrad.program.cost import step_cost
 from handgrad.sweeping.grid import Cell
+from handgrad.sweeping.record import SweepRecord
 from handgrad.timing.noise import clearly_exceeds
 from handgrad.words import Text
 
-_THIN = ("6", "8", "14", "18")
+_THIN_UNITS = 8
 _MEMORY = Cause(
     "memory",
     Text("reading the inputs from memory", "чтение входных данных из памяти"),
@@ -19,10 +23,15 @@ _MEMORY = Cause(
 )
 
 
+def _is_thin(record: SweepRecord) -> bool:
+    """Its products come to less than those of a layer of so many units, forward and backward."""
+    precision = PRECISIONS["fp32"]
+    cost = step_cost(recorder.record(Cell.of(record).net, record.batch, precision), precision)
+    return cost.product_flops < 4 * record.batch * record.n * _THIN_UNITS
+
+
 def detect(records: Records, measure: Measure) -> Surprise | None:
-    thin = (
-        r for r in records if r.network in _THIN and controls.has_tf32(r) and "tf32" in BACKENDS[r.backend].precisions
-    )
+    thin = (r for r in records if controls.has_tf32(r) and "tf32" in BACKENDS[r.backend].precisions and _is_thin(r))
     if not (record := strongest_record(thin, lambda r: r.batch * r.n / r.median())):
         return None
     plain, cell = (replace(Cell.of(record), precision=name) for name in ("fp32", "tf32"))
