@@ -4,7 +4,6 @@ python scripts/compare_batches.py IDX_FOLDER OUT_FOLDER [cpu|gpu] [SEEDS]
 """
 
 import itertools
-import json
 import math
 import statistics
 import sys
@@ -18,7 +17,8 @@ from matplotlib.figure import Figure
 import handgrad
 from handgrad.checking.schedule import Runner
 from handgrad.folders import require_writable, write_files
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import png_of, tidy
+from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 
 EPOCHS, BATCHES = 10, (32, 128, 512, 2048, 8192, 30000)
@@ -65,8 +65,7 @@ def picture(records: list[Record]) -> bytes:
         panel.set(xlabel="batch", xscale="log")
         panel.set_xticks(BATCHES, [f"{batch:,}" for batch in BATCHES])
         panel.minorticks_off()
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(color="#e4e4e4")
+        tidy(panel)
         panel.legend(frameon=False)
     way = "{backend} in {precision} on the ".format(**records[0]) + records[0]["device"].upper()
     canvas.suptitle(f"Fashion-MNIST, 784-256-10, Adam, {way}: the median and range of the runs", fontsize=11)
@@ -79,8 +78,7 @@ def main(folder: str, out: str, device: str = "cpu", seeds: str = "5") -> None:
     for seed, rule, batch in itertools.product(range(int(seeds)), RATES, BATCHES):  # so a slow spell hits every batch
         records.append(run(Path(folder), RUNNERS[device], batch, rule, seed))
         print(f"seed {seed}, rate {rule}, batch {batch}: {records[-1]['accuracy'][-1]:.2%}", file=sys.stderr)
-    lines = "".join(f"{json.dumps(record)}\n" for record in records)
-    write_files({f"batches-{device}.jsonl": lines.encode(), f"batches-{device}.png": picture(records)}, Path(out))
+    write_files({f"batches-{device}.jsonl": json_lines(records), f"batches-{device}.png": picture(records)}, Path(out))
     for batch in BATCHES:
         runs = [accuracies(records, batch, rule) for rule in RATES]
         scores = ", ".join(f"{statistics.median(run):.1f}% ({min(run):.1f} to {max(run):.1f})" for run in runs)

@@ -9,7 +9,6 @@ as in a container, they go one at a time, and nothing else may use the card mean
 
 import contextlib
 import itertools
-import json
 import os
 import random
 import statistics
@@ -24,6 +23,7 @@ import handgrad
 from handgrad.folders import require_writable, write_files
 from handgrad.hardware.card import free_card_memory, nvml_handle, require_card
 from handgrad.hardware.host import cpu_count
+from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 from handgrad_native.driver import on_card
 
@@ -104,7 +104,7 @@ def main(out: str, seed: str, count: str = "40", backends: str = "triton,jax,tor
             records.append(record | {"seed": int(seed)} | machine)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        write_files({"accuracy.jsonl": "".join(f"{json.dumps(r)}\n" for r in records).encode()}, Path(out))
+        write_files({"accuracy.jsonl": json_lines(records)}, Path(out))
         print(table(records))
 
 

@@ -3,7 +3,6 @@
 python scripts/time_epochs.py IDX_FOLDER OUT_FOLDER [cpu|gpu] [ROUNDS]
 """
 
-import json
 import statistics
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import handgrad
 from handgrad.data import Dataset, Source, read
 from handgrad.folders import require_writable, write_files
 from handgrad.hardware.host import cpu_count
+from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 from handgrad.workers import Worker, job_environment
 
@@ -86,7 +86,7 @@ def main(folder: str, out: str, device: str = "cpu", rounds: str = "3") -> None:
         median = statistics.median(seconds for run in runs for seconds in run["seconds"][1:])
         accuracies = ", ".join(f"{run['accuracy']:.2%}" for run in runs)
         print(f"{' in '.join(contender)}: {1000 * median:,.1f} ms an epoch after the first; accuracy {accuracies}")
-    write_files({f"epochs-{device}.jsonl": "".join(f"{json.dumps(r)}\n" for r in records).encode()}, Path(out))
+    write_files({f"epochs-{device}.jsonl": json_lines(records)}, Path(out))
 
 
 if __name__ == "__main__":

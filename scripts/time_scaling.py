@@ -3,7 +3,6 @@
 python scripts/time_scaling.py FOLDER [VARIANT ...]
 """
 
-import json
 import statistics
 import sys
 import time
@@ -22,6 +21,7 @@ from handgrad.hardware import summary
 from handgrad.hardware.host import cpu_count
 from handgrad.pages.pictures import png_of
 from handgrad.precision import PRECISIONS
+from handgrad.storage import json_lines
 from handgrad.suite.entries import cases
 from handgrad.timing.measure import check_phases, time_phases
 
@@ -79,8 +79,7 @@ def main(folder: str, *variants: str) -> None:
         )
         figures = ", ".join(f"{statistics.median(ms):.3g} on {threads}" for threads, ms in samples.items())
         print(f"{subject.net}, {subject.size}, ms: {figures}", flush=True)
-    lines = "".join(f"{json.dumps(record)}\n" for record in records)
-    write_files({"scaling.jsonl": lines.encode(), "scaling.png": curves(records)}, Path(folder))
+    write_files({"scaling.jsonl": json_lines(records), "scaling.png": curves(records)}, Path(folder))
 
 
 if __name__ == "__main__":

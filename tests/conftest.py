@@ -1,4 +1,6 @@
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -19,6 +21,26 @@ def empty_cache(tmp_path_factory, worker_id):
     os.environ.setdefault("HANDGRAD_CACHE", str((base if worker_id == "master" else base.parent) / "cache"))
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Packed bytes hold the time, and every process must collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not find_card():
         pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(scope="session")
+def described(tmp_path_factory):
+    """The environment for cards of tests/described_driver."""
+    source = Path(__file__).with_name("described_driver") / "driver.cpp"
+
+    def environment(cards, driver="580.95", offer="0"):
+        folder, age = tmp_path_factory.mktemp("driver"), ["-DBEFORE_CUDA_12"] * (driver < "525")
+        subprocess.run(["g++", "-shared", "-fPIC", *age, source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
+        (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
+        settings = {"DESCRIBED_CARDS": cards, "DESCRIBED_DRIVER": driver, "DESCRIBED_OFFER": offer}
+        return settings | {"LD_LIBRARY_PATH": str(folder)}
+
+    return environment

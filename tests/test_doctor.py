@@ -1,8 +1,6 @@
 import json
 import os
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -40,21 +38,6 @@ def shadowed(folder, modules):
         (folder / name).mkdir(parents=True)
         (folder / name / "__init__.py").write_text(source)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
-
-
-@pytest.fixture(scope="module")
-def described(tmp_path_factory):
-    """The environment for cards of tests/described_driver."""
-    source = Path(__file__).with_name("described_driver") / "driver.cpp"
-
-    def environment(cards, driver="580.95", offer="0"):
-        folder, age = tmp_path_factory.mktemp("driver"), ["-DBEFORE_CUDA_12"] * (driver < "525")
-        subprocess.run(["g++", "-shared", "-fPIC", *age, source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
-        (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-        settings = {"DESCRIBED_CARDS": cards, "DESCRIBED_DRIVER": driver, "DESCRIBED_OFFER": offer}
-        return settings | {"LD_LIBRARY_PATH": str(folder)}
-
-    return environment
 
 
 def machine_with(*capabilities, driver="580.95", installed=(CUDA_13,), nvcc="release 13.0", **changes):

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import handgrad
+from handgrad.estimating.torch_plain import run_plain_loop
 from handgrad.networks import VARIANTS
 from handgrad.precision import PRECISIONS
 from handgrad.sizing import torch_scratch
@@ -17,7 +18,6 @@ from handgrad.sizing.amounts import MIB
 from handgrad.sizing.caching_allocator import CachingAllocator
 from handgrad.sizing.footprint import H100, MOMENTS, Job
 from handgrad.sizing.torch_loop import footprint, trace_plain_loop
-from handgrad.sizing.torch_plain import run_plain_loop
 from handgrad_native.blocks import Limits
 
 GIB = 2**30
@@ -249,7 +249,7 @@ def test_the_prediction_imports_neither_torch_nor_jax():
 def test_the_prediction_matches_the_card(job_arguments):
     code = """
 import torch
-from handgrad.sizing.torch_plain import run_plain_loop
+from handgrad.estimating.torch_plain import run_plain_loop
 from handgrad_native.blocks import Limits
 card = torch.cuda.get_device_properties(0)
 peak = footprint(replace(job, limits=Limits(10 * card.major + card.minor, card.multi_processor_count, 0)))

@@ -55,7 +55,7 @@ def test_the_walk_throughs_commands(line, tmp_path):
 
 
 def test_the_reference_lists_every_function():
-    from handgrad.networks.own.tracing import Derivation, Formula
+    from handgrad.networks.own.placeholders import Derivation, Formula
 
     public = {name for kind in (Derivation, Formula, handgrad.Network) for name in dir(kind) if name[0] != "_"}
     assert public <= set(re.findall(r"`(\w+)", GUIDE.partition("## Reference")[2]))

@@ -47,7 +47,7 @@ def test_format_1_opens_whole(name, kind):
 )
 def test_a_line_that_cannot_be_read_is_named(line, cause, tmp_path):
     good = (SAMPLES / "format-1/results.jsonl").read_text().splitlines()[0]
-    (tmp_path / "results.jsonl").write_text(f"{good}\n{line}")
+    (tmp_path / "results.jsonl").write_text(f"{good}\n{line}\n")
     with pytest.raises(handgrad.HandgradError, match=f"line 2, cannot be read: .*{cause}"):
         read_records(tmp_path / "results.jsonl", TimingRecord)
 

@@ -15,6 +15,11 @@ class Limits:
         return self.capability == 90
 
     @property
+    def cublas_workspace(self) -> int:
+        """In bytes, as cuBLAS's manual advises. XLA gives it the same."""
+        return 2**25 if self.capability >= 90 else 2**22
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.capability == 90
 

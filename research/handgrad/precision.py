@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.errors import one_of
+from handgrad.errors import HandgradError, one_of
 
 ITEMSIZES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -54,3 +54,8 @@ PRECISIONS = {
 
 def precision_named(name: object) -> Precision:
     return PRECISIONS[one_of("precision", name, PRECISIONS)]
+
+
+def require_training_precision(name: str | None) -> None:
+    if name == "fp64":
+        raise HandgradError("training holds its weights in fp32, so it does not run in fp64")

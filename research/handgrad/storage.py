@@ -27,6 +27,11 @@ def as_lines(records: Iterable[Any]) -> str:
     return "".join(json.dumps(as_json(record), ensure_ascii=False, allow_nan=False) + "\n" for record in records)
 
 
+def json_lines(records: Iterable[Mapping[str, Any]]) -> bytes:
+    """For the benchmarks' records, which have no class."""
+    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+
 def decoded(content: bytes, errors: str = "strict") -> str:
     return content.decode(json.detect_encoding(content), errors)  # PowerShell's > writes UTF-16
 
@@ -51,11 +56,11 @@ def whole_lines(content: bytes, path: Path) -> list[str]:
 
 
 def read_records(path: Path, kind: type[RecordT]) -> list[RecordT]:
-    return parse_records(_lines(path.read_bytes(), path), kind, path)
+    return parse_records(path.read_bytes(), kind, path)
 
 
-def parse_records(lines: Iterable[str], kind: type[RecordT], path: Path) -> list[RecordT]:
-    numbered = enumerate(lines, start=1)
+def parse_records(content: bytes, kind: type[RecordT], path: Path) -> list[RecordT]:
+    numbered = enumerate(whole_lines(content, path), start=1)
     return [parse_record(line, kind, f"{path}, line {number},") for number, line in numbered if line.strip()]
 
 

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from handgrad.document import Table
 
 LANGUAGES = ("en", "ru")
+Note = Callable[[str], object]  # tells the user a sentence while a job runs
 
 
 @dataclass(frozen=True)

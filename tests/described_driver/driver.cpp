@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr int kNotSupported = 3, kLost = 15;                     // nvmlReturn_t
+constexpr int kNotSupported = 3, kNotFound = 6, kLost = 15;      // nvmlReturn_t
 constexpr int kNoDevice = 100, kNoBinary = 209;                  // CUresult
 constexpr int kShared = 97, kMajor = 75, kMinor = 76, kSms = 16; // CUdevice_attribute
 constexpr unsigned long long kMemory = 8ull << 30;
@@ -42,7 +42,7 @@ int no_binary() { return kNoBinary; }
 
 extern "C" {
 
-// An NVML handle is the card's index plus 1. Every byte of a UUID is 0xa0 plus the index.
+// An NVML handle is the card's index plus 1, and so is its bus. Every byte of a UUID is 0xa0 plus the index.
 int nvmlInitWithFlags(unsigned) { return 0; }
 const char* nvmlErrorString(int) { return "described error"; }
 int nvmlSystemGetDriverVersion(char* text, unsigned room) {
@@ -58,6 +58,10 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t* handle) {
     return *handle = index + 1, card(index).name == "lost" ? kLost : 0;
 }
+int nvmlDeviceGetHandleByPciBusId_v2(const char* address, size_t* handle) {
+    return sscanf(address, "0000:%zx:00.0", handle) == 1 ? 0 : kNotFound;
+}
+int nvmlDeviceGetIndex(size_t handle, unsigned* index) { return *index = handle - 1, support(handle); }
 int nvmlDeviceGetName(size_t handle, char* text, unsigned room) {
     snprintf(text, room, "%s", card(handle - 1).name.c_str());
     return support(handle);
@@ -82,6 +86,10 @@ int cuDeviceGetCount(int* count) { return *count = strlen(getenv("DESCRIBED_OFFE
 int cuDeviceGet(int* device, int ordinal) { return *device = getenv("DESCRIBED_OFFER")[ordinal] - '0', 0; }
 int cuDeviceGetName(char* text, int room, int device) {
     snprintf(text, room, "%s", card(device).name.c_str());
+    return 0;
+}
+int cuDeviceGetPCIBusId(char* text, int room, int device) {
+    snprintf(text, room, "0000:%02X:00.0", device + 1);
     return 0;
 }
 int cuDeviceGetUuid(char* bytes, int device) { return memset(bytes, 0xa0 + device, 16), 0; }

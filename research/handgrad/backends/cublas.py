@@ -50,11 +50,13 @@ class CublasTarget(CudaTarget):
 
 
 class CublasBackend(CudaBackend):
+    name = "cublas"
+
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device, CublasTarget)
         with compiler_needed():
             cublas.library()
-        self._workspace_bytes = 2**25 if self.target.limits.capability >= 90 else 2**22  # as cuBLAS's manual advises
+        self._workspace_bytes = self.target.limits.cublas_workspace
 
     def plan(self, batch: int, split: bool) -> Plan[Grid]:
         """cuBLAS's workspace ends the arena, so that it allocates nothing at a call."""

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import ClassVar
 
-from handgrad.backends.capabilities import least_capability
+from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, compiler_needed
 from handgrad.backends.printers.cuda.launches import print_kernel
 from handgrad.backends.printers.cuda.stage import is_aligned
 from handgrad.backends.printers.expressions import Slots
-from handgrad.errors import BackendUnavailableError
 from handgrad.hardware.card import require_card
 from handgrad.hardware.host import cpu_count
 from handgrad.networks.base import Network
@@ -40,17 +40,12 @@ class CudaTarget(Target[Grid]):
 
 
 class CudaBackend(CompiledBackend[Grid]):
+    name: ClassVar[str]
     target: CudaTarget
 
     def __init__(self, net: Network, precision: Precision, device: str, target: type[CudaTarget]) -> None:
         super().__init__(net, precision, device)
-        card = require_card()
-        if card.capability < (least := least_capability("wmma", precision.name)):
-            remedy = "use fp16" if card.capability >= least_capability("wmma", "fp16") else "use jax in fp32"
-            raise BackendUnavailableError(
-                f"in {precision.name} it needs capability {least / 10}, "
-                f"and the {card.name} has {card.capability_text}; {remedy}"
-            )
+        card = require_capability(self.name, precision.name, require_card())
         with compiler_needed():
             nvcc.version(nvcc.find_nvcc())
         self._capability = card.capability

@@ -11,7 +11,7 @@ import torch._functorch.config
 import torch._inductor.config
 
 from handgrad.backends.base import Inputs, Phases, Result
-from handgrad.backends.capabilities import least_capability
+from handgrad.backends.capabilities import require_capability
 from handgrad.backends.inductor import allow_spaces_in_paths, toolchain_needed
 from handgrad.backends.torch import LossFunction, TorchBackend, autograd_step
 from handgrad.errors import BackendUnavailableError
@@ -29,11 +29,8 @@ class CompiledTorchBackend(TorchBackend):
             cpu.find_compiler()
         except BuildError as error:
             raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
-        least = least_capability("torch-compile", precision.name)
-        if device == "gpu" and (card := require_card()).capability < least:
-            raise BackendUnavailableError(
-                f"torch.compile needs capability {least / 10}, and this card has {card.capability_text}"
-            )
+        if device == "gpu":
+            require_capability("torch-compile", precision.name, require_card())
         allow_spaces_in_paths()
         self.replays_graphs = device == "gpu"
         self._compiled = functools.lru_cache(16)(self._compile)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from handgrad.backends.capabilities import least_capability
+from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Program
 from handgrad.backends.memory import Memory
 from handgrad.backends.printers.triton.launches import Launches, print_plan
@@ -151,14 +151,7 @@ class TritonBackend(CompiledBackend[Tiles]):
             raise BackendUnavailableError("Triton is not installed; run pip install triton (it exists only for Linux)")
         limits = _INTERPRETER_LIMITS
         if device == "gpu":
-            card = require_card()
-            if card.capability < (least := least_capability("triton", precision.name)):
-                other = "wmma in fp16" if card.capability >= least_capability("wmma", "fp16") else "jax in fp32"
-                raise BackendUnavailableError(
-                    f"Triton reaches tensor cores from capability {least / 10}, "
-                    f"and the {card.name} has {card.capability_text}; use {other}"
-                )
-            limits = card.limits
+            limits = require_capability("triton", precision.name, require_card()).limits
         self.target = TritonTarget(limits, precision.name)
 
     def reference(self, memory: Memory, array: Any) -> Any:

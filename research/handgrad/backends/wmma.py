@@ -12,6 +12,8 @@ from handgrad_native.tiling import Grid
 
 
 class WmmaBackend(CudaBackend):
+    name = "wmma"
+
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device, CudaTarget)
 

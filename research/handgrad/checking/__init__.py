@@ -7,4 +7,5 @@ patterns    how a wrong tensor differs from the right one
 diagnosis   which part of a wrong derivation is to blame
 blame       that in words
 run         runs those comparisons in worker processes
+summary     their records as tables
 """

@@ -6,9 +6,8 @@ from pathlib import Path
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
 from handgrad.checking.run import CheckRecord, run_comparisons
 from handgrad.checking.schedule import Comparison, Runner, Subject
-from handgrad.cli.output import note, progress
+from handgrad.cli.output import note, progress, save
 from handgrad.errors import HandgradError
-from handgrad.folders import write_files
 from handgrad.hardware.card import find_card, require_card
 from handgrad.hardware.host import keep_to_cores
 from handgrad.networks.base import Network
@@ -102,5 +101,4 @@ def _save_suite(records: Sequence[SuiteRecord], out: Path) -> None:
     from handgrad.suite.plot import speed_ups
 
     figures = {"speed-ups.png": speed_ups(records)} if matches(records) else {}
-    if earlier := write_files({"suite.jsonl": as_lines(records).encode(), **figures}, out):
-        note(f"The files that were there have moved to {earlier}")
+    save({"suite.jsonl": as_lines(records).encode(), **figures}, out)

@@ -13,7 +13,7 @@ from rich.live import Live
 
 from handgrad.cli.learning import Decimal, Encoding, Header, Separator
 from handgrad.cli.options import TIMEOUT, Device, Json, M, N
-from handgrad.cli.output import listed, note, print_json, print_parts, rich_table
+from handgrad.cli.output import listed, note, print_json, print_parts, rich_table, save
 from handgrad.document import Table
 
 _OF_TRAINING = (
@@ -136,19 +136,13 @@ def compare(
     from handgrad.comparing.machines import read_machines
     from handgrad.comparing.page import PAGE, Comparison
     from handgrad.comparing.prices import prices_of
-    from handgrad.folders import require_writable, write_files
 
     machines = read_machines(folders)
     found = Comparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))
-    require_writable(out)
-    if earlier := write_files(found.files(), out):
-        note(f"The comparison that was there has moved to {earlier}")
+    save(found.files(), out)
     if as_json:
         print_json(found.document() | {"report": str(out / PAGE)})
     else:
         print_parts([*found.rate_tables(), *found.cost_tables(), *listed("Warnings:", found.warnings)])
         print(f"The page is {out / PAGE}")
     raise typer.Exit(0 if found.passed else 1)
-
-
-COMMANDS = (stress, compare)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from handgrad.cli.options import BATCH, Backends, Batch, Json, M, N, Timeout
-from handgrad.cli.output import note, print_json, print_parts, progress
+from handgrad.cli.output import note, print_json, print_parts, progress, save
 from handgrad.errors import HandgradError
 
 
@@ -66,11 +66,9 @@ def memory(
     )
     if plot:
         from handgrad.estimating.plot import memory_picture
-        from handgrad.folders import require_writable, write_files
 
-        require_writable(plot.parent)
-        earlier = write_files({plot.name: memory_picture(found)}, plot.parent)
-        note(f"Wrote {plot}" + (f"; the file that was there has moved to {earlier}" if earlier else ""))
+        save({plot.name: memory_picture(found)}, plot.parent)
+        note(f"Wrote {plot}")
     print_json(asdict(found)) if as_json else print_parts(summary(found))
     if found.fits is False:
         raise typer.Exit(1)
@@ -102,6 +100,3 @@ def doctor(
     print_json(found) if as_json else print_parts(describe(found))
     if findings.is_failure(found, by_name=backends is not None):
         raise typer.Exit(1)
-
-
-COMMANDS = (memory, doctor)

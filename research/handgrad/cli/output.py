@@ -3,9 +3,10 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -22,6 +23,14 @@ def print_json(document: dict[str, Any]) -> None:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def save(files: Mapping[str, bytes], folder: Path) -> None:
+    from handgrad.folders import require_writable, write_files
+
+    require_writable(folder)
+    if earlier := write_files(files, folder):
+        note(f"What these files replace has moved to {earlier}")
 
 
 @contextmanager

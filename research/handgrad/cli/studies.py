@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from handgrad.cli.options import TIMEOUT, Json, Language, Timeout
-from handgrad.cli.output import listed, note, print_json, print_parts, progress
+from handgrad.cli.output import listed, note, print_json, print_parts, progress, save
 
 _MOST_LISTED = 20
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
@@ -64,15 +64,14 @@ def plot(
 
     Example: handgrad plot experiments/batch --out figures
     """
-    from handgrad.folders import require_writable, write_files
+    from handgrad.folders import require_writable
     from handgrad.plotting.job import figures, with_ceilings
     from handgrad.sweeping.results import timed_results
 
     records, out = timed_results(folder), out or _beside(folder, "plots")
     require_writable(out)
     files, not_drawn = figures(with_ceilings(records, note))
-    if earlier := write_files(files, out):
-        note(f"The figures that were there have moved to {earlier}")
+    save(files, out)
     if as_json:
         return print_json({"files": [str(out / name) for name in files], "not_drawn": not_drawn})
     print_parts(listed("Not drawn:", not_drawn))
@@ -98,7 +97,7 @@ def explain(
     from handgrad import storage
     from handgrad.cli import jobs
     from handgrad.errors import one_of
-    from handgrad.folders import require_writable, write_files
+    from handgrad.folders import require_writable
     from handgrad.paradoxes import page
     from handgrad.sweeping.results import runnable_results
     from handgrad.words import LANGUAGES
@@ -107,8 +106,7 @@ def explain(
     records, out = runnable_results(folder, network or []), out or _beside(folder, "explain")
     require_writable(out)
     findings = jobs.run_explain(records, timeout)
-    if earlier := write_files(page.files(findings, language), out):
-        note(f"The explanation that was there has moved to {earlier}")
+    save(page.files(findings, language), out)
     if as_json:
         print_json({"findings": list(map(storage.as_json, findings)), "report": str(out / "explain.html")})
     else:

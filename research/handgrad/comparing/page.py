@@ -13,9 +13,8 @@ from handgrad.comparing.machines import Entry, Machine, Workload, warnings_of, w
 from handgrad.comparing.prices import Prices, break_evens, costs, price_warnings
 from handgrad.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.pages import render
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import png_of, series_colour, tidy
 from handgrad.stressing.page import machine_facts
-from handgrad.stressing.plots import colour, tidy
 from handgrad.stressing.summary import shown, span
 from handgrad.words import figure
 
@@ -86,7 +85,7 @@ class Comparison:
         for index, workload in enumerate(self.workloads):
             panel = canvas.add_subplot(rows, columns, index + 1)
             for place, entry in enumerate(workload.entries):
-                shade = colour(names.index(entry.machine))
+                shade = series_colour(names.index(entry.machine))
                 look: dict[str, Any] = (
                     {"color": shade} if entry.passed else {"fill": False, "hatch": "///", "edgecolor": shade}
                 )
@@ -99,7 +98,7 @@ class Comparison:
             )
             panel.set(xlabel="samples/s", ylim=(most - 0.4, -0.6))
             panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-            tidy(panel)
+            tidy(panel, label_size=8)
         caption = (
             "All of a machine's workers together; longer is faster. A line is the spread, and hatching did not pass."
         )

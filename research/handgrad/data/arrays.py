@@ -15,9 +15,9 @@ from handgrad.data.files import format_of
 from handgrad.data.finding import Item, Member
 from handgrad.data.rows import Layout, blocks, runs
 from handgrad.data.schema import Feature
-from handgrad.data.source import Note, Request
+from handgrad.data.source import Request
 from handgrad.errors import HandgradError
-from handgrad.words import count
+from handgrad.words import Note, count
 
 _SCANNED_BYTES = 2**28  # a larger array is not read just to count its gaps
 

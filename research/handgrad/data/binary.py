@@ -17,8 +17,8 @@ from handgrad.data.cache import Entry, cached
 from handgrad.data.files import is_gzipped, naming_faults, opened
 from handgrad.data.limits import MOST_WIDTH
 from handgrad.data.rows import blocks
-from handgrad.data.source import Note
 from handgrad.errors import HandgradError
+from handgrad.words import Note
 
 Stream = IO[bytes] | io.BufferedIOBase
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

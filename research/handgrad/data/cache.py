@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 
 from handgrad.data.files import naming_faults
 from handgrad.data.limits import MOST_UNPACKED_BYTES
-from handgrad.data.source import Note
 from handgrad.errors import HandgradError
+from handgrad.words import Note
 from handgrad_native.cache import cache_folder
 
 _VERSION = 2  # raise it when the same file and options would be converted differently

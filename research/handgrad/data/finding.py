@@ -11,8 +11,9 @@ from handgrad.data.binary import npz_keys
 from handgrad.data.cells import listed
 from handgrad.data.cifar import NAME_FILES
 from handgrad.data.files import format_of, naming_faults
-from handgrad.data.source import Note, Request
+from handgrad.data.source import Request
 from handgrad.errors import HandgradError
+from handgrad.words import Note
 
 _FEATURE_WORDS = {"x", "data", "features", "images", "inputs"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

@@ -14,10 +14,10 @@ from handgrad.data.files import format_of
 from handgrad.data.finding import Item, Member, Split, find
 from handgrad.data.rows import Rows
 from handgrad.data.schema import Feature, Schema
-from handgrad.data.source import Note, Request, Source, Task
+from handgrad.data.source import Request, Source, Task
 from handgrad.data.targets import as_classes, as_values
 from handgrad.errors import HandgradError
-from handgrad.words import count
+from handgrad.words import Note, count
 
 
 def read(source: Source, task: Task, note: Note, like: Schema | None = None, needs_targets: bool = True) -> Dataset:

@@ -1,6 +1,5 @@
 """What the user asked to be read."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,9 +8,9 @@ import numpy as np
 
 from handgrad.data.schema import Schema
 from handgrad.errors import HandgradError
+from handgrad.words import Note
 
 Task = Literal["labels", "values", "input"]
-Note = Callable[[str], object]
 
 # The comma and the space are judged against the others, so they come last.
 SEPARATORS = "\t;|\u060c\u061b, "

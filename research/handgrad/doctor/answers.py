@@ -10,6 +10,7 @@ from handgrad.doctor.crew import Crew
 from handgrad.doctor.launch import Launch, launch
 from handgrad.doctor.machine import Machine
 from handgrad.doctor.prospects import prospect
+from handgrad.words import Note
 
 _WORKER_BYTES = 2**30  # a framework and its context, on the host and on the card alike
 
@@ -54,9 +55,7 @@ def _at_once(machine: Machine) -> int:
     return max(1, min(machine.host.cores, room // _WORKER_BYTES))
 
 
-def answer_all(
-    backends: Sequence[BackendInfo], machine: Machine, timeout: float, on_answer: Callable[[str], object]
-) -> dict[str, Answer]:
+def answer_all(backends: Sequence[BackendInfo], machine: Machine, timeout: float, on_answer: Note) -> dict[str, Answer]:
     def answer_one(info: BackendInfo) -> Answer:
         found = answer(info, machine, partial(launch, crew, info))
         on_answer(info.name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS, BackendInfo
-from handgrad.backends.capabilities import least_capability
+from handgrad.backends.capabilities import best_for_old_card, least_capability
 from handgrad.hardware.architecture import TENSOR_TYPES, dotted
 from handgrad.hardware.builds import CUDA_12, why_unserved
 
@@ -27,10 +27,9 @@ def prospect(info: BackendInfo, capability: int) -> Prospect:
     least = max(least_capability(info.name, info.precisions[0]), CUDA_12.least_for_torch * uses_torch(info))
     if capability < least:
         subject = "the PyTorch that installs beside JAX" if uses_torch(info) else "it"
-        other = "wmma in fp16" if capability >= least_capability("wmma", "fp16") else "jax in fp32"
         reason = f"{subject} needs capability {dotted(least)}, and the card has {dotted(capability)}"
         own_build = ", or install the CUDA 12.6 build of torch from PyTorch's own site" * (info.name == "torch")
-        return Prospect(False, [], reason, f"on the card, use {other}{own_build}")
+        return Prospect(False, [], reason, f"on the card, use {best_for_old_card(capability)}{own_build}")
     return Prospect(True, [name for name in info.precisions if capability >= TENSOR_TYPES.get(name, 0)])
 
 

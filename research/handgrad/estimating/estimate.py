@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from handgrad.backends import backend_named, check_support
-from handgrad.backends.capabilities import least_capability
-from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
+from handgrad.backends.capabilities import require_capability
+from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.estimating.verdicts import Question, Verdict
 from handgrad.hardware.card import Card, require_card
 from handgrad.hardware.catalogue import card_named
 from handgrad.networks import open_network
 from handgrad.networks.base import Network
-from handgrad.precision import precision_named
+from handgrad.precision import precision_named, require_training_precision
 from handgrad.sizing.amounts import GIB, amount
 from handgrad.sizing.feeding import DataSize
 from handgrad.sizing.footprint import H100, MOMENTS, Job
@@ -126,12 +126,6 @@ def _job(net: Network, batch: int, optimizer: object, precision: str | None, bac
         raise HandgradError(f"{info.name} {fault}; choose from {', '.join(MODELLED)}, torch")
     check_support(info, precision, "gpu")
     chosen = precision_named(precision or info.precisions[0])
-    if chosen.name == "fp64":
-        raise HandgradError("training holds its weights in fp32, so it does not run in fp64")
-    if card and card.capability < (least := least_capability(info.name, chosen.name)):
-        raise BackendUnavailableError(
-            f"{info.name} in {chosen.name} needs capability {least / 10}, and the {card.name} has "
-            f"{card.capability_text}; use jax or torch in fp32"
-        )
-    limits = card.limits if card else H100
+    require_training_precision(chosen.name)
+    limits = require_capability(info.name, chosen.name, card).limits if card else H100
     return Job(net, batch, one_of("optimizer", str(optimizer).lower(), MOMENTS), chosen, info.name, limits)

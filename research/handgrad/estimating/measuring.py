@@ -30,7 +30,7 @@ def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
         if job.backend == "torch":
             import torch
 
-            from handgrad.sizing.torch_plain import run_plain_loop
+            from handgrad.estimating.torch_plain import run_plain_loop
 
             run_plain_loop(job, "cuda", _CALLS)
             tensors, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()

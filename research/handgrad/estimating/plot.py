@@ -5,7 +5,7 @@ from matplotlib.figure import Figure as Canvas
 
 from handgrad.estimating.estimate import CARD_SIZES, USABLE, MemoryEstimate
 from handgrad.estimating.summary import title
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import png_of, tidy
 from handgrad.sizing.amounts import GIB
 
 _LINES = {"total_bytes": ("total", "#D55E00", "o"), "tensor_bytes": ("tensors alone", "#0072B2", "s")}
@@ -27,7 +27,7 @@ def memory_picture(estimate: MemoryEstimate) -> bytes:
     panel.set_xscale("log", base=4)
     panel.set(xlabel="batch", ylabel="predicted memory, unsplit, GiB", ylim=(0, top))
     panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
-    panel.spines[["top", "right"]].set_visible(False)
+    tidy(panel, grid=None)
     canvas.legend(loc="outside lower center", ncols=3, frameon=False)
     canvas.suptitle(title(estimate), fontsize=11, wrap=True)
     return png_of(canvas)

@@ -53,6 +53,24 @@ def software_remedy(problem: str) -> str | None:
     return "run pip install cuda-bindings" if problem.startswith(_NO_BINDINGS) else None
 
 
+def cuda_devices() -> list[Any]:
+    """Those that CUDA offers, in its order, once it has started. Asking about them makes no context."""
+    from handgrad_native.driver import call, cuda
+
+    return [call(cuda.cuDeviceGet, ordinal) for ordinal in range(call(cuda.cuDeviceGetCount))]
+
+
+def _text(function: str, device: Any) -> str:
+    from handgrad_native.driver import call, cuda
+
+    return call(getattr(cuda, function), 128, device).split(b"\0")[0].decode()
+
+
+def bus_address(device: Any) -> str:
+    """CUDA and NVML number cards differently, and both know a card by this."""
+    return _text("cuDeviceGetPCIBusId", device)
+
+
 def describe_device(device: Any) -> Card:
     from handgrad_native.driver import call, cuda
 
@@ -60,7 +78,7 @@ def describe_device(device: Any) -> Card:
         return call(cuda.cuDeviceGetAttribute, getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
 
     return Card(
-        name=call(cuda.cuDeviceGetName, 128, device).split(b"\0")[0].decode(),
+        name=_text("cuDeviceGetName", device),
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -71,11 +89,7 @@ def describe_device(device: Any) -> Card:
 @functools.cache
 def _look() -> Card | str:
     """The card, or why there is none."""
-    if problem := start_cuda():
-        return problem
-    from handgrad_native.driver import call, cuda
-
-    return describe_device(call(cuda.cuDeviceGet, 0))
+    return start_cuda() or describe_device(cuda_devices()[0])
 
 
 def find_card() -> Card | None:
@@ -101,12 +115,9 @@ def free_card_memory() -> int:
 
 
 def nvml_handle() -> Any:
-    """NVML numbers cards in its own way, whatever CUDA_VISIBLE_DEVICES says. Asking for this makes no context."""
+    """Of the card that runs use, whatever NVML's number for it is."""
     import pynvml
-
-    from handgrad_native.driver import call, cuda
 
     require_card()
     pynvml.nvmlInit()
-    address = call(cuda.cuDeviceGetPCIBusId, 32, call(cuda.cuDeviceGet, 0))
-    return pynvml.nvmlDeviceGetHandleByPciBusId(address.split(b"\0")[0])
+    return pynvml.nvmlDeviceGetHandleByPciBusId(bus_address(cuda_devices()[0]).encode())

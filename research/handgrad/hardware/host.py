@@ -53,6 +53,12 @@ def free_memory() -> int:
     return available if in_group is None else min(available, in_group)
 
 
+def own_memory() -> int:
+    """This process's, without mapped files: those are the page cache's."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def gibibytes(nbytes: float) -> str:
     return f"{nbytes / 2**30:,.1f} GiB"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from handgrad.hardware.card import describe_device, start_cuda
+from handgrad.hardware.card import cuda_devices, describe_device, start_cuda
 from handgrad.hardware.catalogue import capability_of
 
 
@@ -82,12 +82,11 @@ def ask_cuda() -> Listing:
         return Listing(problem=problem)
     from handgrad_native.driver import call, cuda
 
-    def read_card(ordinal: int) -> ListedCard:
-        device = call(cuda.cuDeviceGet, ordinal)
+    def read_card(ordinal: int, device: Any) -> ListedCard:
         card, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
         return ListedCard(None, card.name, f"GPU-{identity}", card.capability, card.memory_bytes, cuda_index=ordinal)
 
-    return Listing([read_card(ordinal) for ordinal in range(call(cuda.cuDeviceGetCount))])
+    return Listing([read_card(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
 
 
 def join_listings(nvml: Listing, cuda: Listing) -> list[ListedCard]:

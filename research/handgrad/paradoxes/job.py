@@ -1,6 +1,5 @@
 """Looks for every known paradox in a folder's records, on the machine that they are from."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,9 +10,7 @@ from handgrad.paradoxes.lab import Lab
 from handgrad.paradoxes.surprise import Records
 from handgrad.sweeping.record import differences, is_from
 from handgrad.sweeping.station import Station
-from handgrad.words import count
-
-Note = Callable[[str], object]
+from handgrad.words import Note, count
 
 
 def investigate_here(records: Records, timeout: float, note: Note, advance: Note) -> list[Finding]:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.networks.own.source import is_file_name
 from handgrad.pages import render
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import png_of, tidy
 from handgrad.paradoxes.finding import Finding, gap, medians
 from handgrad.paradoxes.known import PARADOXES
 from handgrad.paradoxes.surprise import Cause
@@ -139,7 +139,7 @@ def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language
         panel.barh(places, lengths, 0.36, color=grey, label=textwrap.fill(sides[side], 50))
         for place, trial in zip(places, finding.trials, strict=True):
             panel.plot(trial[key], [place] * len(trial[key]), ".", color="black", markersize=3)
-    panel.spines[["top", "right"]].set_visible(False)
+    tidy(panel, grid=None)
     panel.set(yticks=range(len(names)), yticklabels=names, xlabel=_AXIS(language))
     panel.invert_yaxis()
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda ms, _: digits(f"{round(ms, 9):g}", language)))

@@ -19,6 +19,7 @@ from handgrad.plotting.roofline import roofline
 from handgrad.plotting.winners import winners
 from handgrad.sweeping.record import SweepRecord, is_from
 from handgrad.sweeping.station import Station
+from handgrad.words import Note
 
 _KINDS: dict[str, Callable[[Records], Iterator[Canvas]]] = {
     "time-against-n": functools.partial(time_against, "n"),
@@ -31,7 +32,7 @@ _KINDS: dict[str, Callable[[Records], Iterator[Canvas]]] = {
 _MOST_PAGES = 10
 
 
-def with_ceilings(records: Records, note: Callable[[str], object]) -> list[SweepRecord]:
+def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
     """A report's records have none. They are measured now, if this is the machine that the records are from."""
     if all(record.ceilings for record in records):
         return list(records)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
 from handgrad.backends import BACKENDS
-from handgrad.pages.pictures import COLOURS
+from handgrad.pages.pictures import COLOURS, tidy
 from handgrad.sweeping.record import SweepRecord, grouped, machine_name
 from handgrad.words import count
 
@@ -106,9 +106,7 @@ def pages(
         canvas = Canvas((max(grown * size[0] * columns + 1.7, 8), height), layout="constrained")
         for index, group in enumerate(page):
             panel = canvas.add_subplot(rows, columns, index + 1)
-            panel.spines[["top", "right"]].set_visible(False)
-            panel.grid(color="#e8e8e8")
-            panel.set_axisbelow(True)
+            tidy(panel)
             panel.set_title(_wrapped(label(group[0], changing), size[0]), fontsize="medium", parse_math=False)
             draw(panel, group)
         lines = (_wrapped(line, canvas.get_figwidth()) for line in (title, heading))

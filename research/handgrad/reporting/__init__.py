@@ -2,5 +2,6 @@
 
 job        what is run, and where it is written
 sections   what the report says
+texts      its sentences, in both languages
 plots      its figures
 """

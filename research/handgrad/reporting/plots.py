@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.document import Figure
-from handgrad.pages.pictures import COLOURS, png_of
+from handgrad.pages.pictures import COLOURS, png_of, tidy
 from handgrad.timing.record import PHASES, TimingRecord
 from handgrad.timing.summary import PHASE_NAMES
 from handgrad.words import Text, digits, number
@@ -26,10 +26,8 @@ def _rows(records: Sequence[TimingRecord], panels: int) -> tuple[Canvas, list[Ax
     axes[0].set_yticks(places, [f"{record.backend}, {record.setting}" for record in records])
     axes[0].set_ylim(places[-1] + 0.7, -0.7)
     for panel in axes:
-        panel.spines[["top", "right"]].set_visible(False)
+        tidy(panel, "x")
         panel.tick_params(axis="y", length=0)
-        panel.grid(axis="x", color="#e4e4e4")
-        panel.set_axisbelow(True)
         for index in range(1, len(records)):
             if records[index].setting != records[index - 1].setting:
                 panel.axhline(places[index] - 0.8, color="#888888", linewidth=0.6)

@@ -19,7 +19,6 @@ from handgrad.sizing import rates
 from handgrad.sizing.footprint import MOMENTS, Footprint, Job
 from handgrad.sizing.plan import COPIES, GRADIENTS, OPTIMIZER, WEIGHTS, MemoryPlan, operand_kind
 
-_CUBLAS_WORKSPACE = 2**25
 _PARTS_BYTES = 2**18  # for each multiprocessor
 _TERMS_PER_PART = 32  # at least, in a sum that XLA takes in two stages
 _TASKS_UNDER_WAY = 3  # one whose blocks arrive, one that computes, and one whose blocks leave
@@ -174,7 +173,7 @@ def product_workspace(job: Job, left: Factor, right: Factor) -> int:
     if job.backend == "jax":  # in 16 bits, XLA pads every side to a multiple of 8 for cuBLAS
         matrices = ((size, rows, depth), (size, depth, columns), (4, rows, columns))
         padded = sum(each * (height + 8) * (width + 8) for each, height, width in matrices if height % 8 or width % 8)
-        return _CUBLAS_WORKSPACE + padded * (size == 2)
+        return job.limits.cublas_workspace + padded * (size == 2)
     copies = sum(
         size * (height + 64) * (width + 64)
         for ((height, width), _), uses in ((left, columns), (right, rows))

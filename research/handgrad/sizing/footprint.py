@@ -13,6 +13,11 @@ CONTEXT_BYTES = round(0.72 * 2**30)
 MOMENTS = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}  # fp32 values that the optimizer keeps for each parameter
 
 
+def update_traffic(optimizer: str) -> int:
+    """Bytes for each parameter: its gradient is read twice, and it and its moments are read and written."""
+    return 16 + 8 * MOMENTS[optimizer]
+
+
 @dataclass(frozen=True)
 class Job:
     net: Network

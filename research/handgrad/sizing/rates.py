@@ -1,6 +1,6 @@
 """Round figures for an H100, by which plans are ranked. They predict no time that is shown to anyone."""
 
-from handgrad.sizing.footprint import MOMENTS, Job
+from handgrad.sizing.footprint import Job, update_traffic
 
 _FLOPS = {"fp32": 4e13, "tf32": 3e14, "fp16": 6e14, "bf16": 6e14}
 _MEMORY = 2.5e12  # bytes a second
@@ -13,4 +13,4 @@ def card_seconds(job: Job, flops: float, touched_bytes: float) -> float:
 
 
 def update_seconds(job: Job) -> float:
-    return card_seconds(job, 0, (16 + 8 * MOMENTS[job.optimizer]) * job.net.parameter_count)
+    return card_seconds(job, 0, update_traffic(job.optimizer) * job.net.parameter_count)

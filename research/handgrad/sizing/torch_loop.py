@@ -1,4 +1,4 @@
-"""The memory of the plain PyTorch loop on a CUDA card, without PyTorch: `torch_plain`, line for line, on shapes."""
+"""The plain PyTorch loop's memory on a card, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
 
 from handgrad.networks.base import Network
 from handgrad.precision import ITEMSIZES

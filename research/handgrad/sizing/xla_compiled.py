@@ -10,7 +10,6 @@ from handgrad.program.plan import Plan, Target
 from handgrad.program.planner import plan
 from handgrad.program.recorder import record
 from handgrad.sizing.footprint import Footprint, Job
-from handgrad.sizing.xla_graph import cublas_workspace
 
 
 def parameter_bytes(job: Job, itemsize: int = 4) -> int:
@@ -58,5 +57,5 @@ def eager_call(job: Job) -> Footprint:
         most_copied = max(most_copied, copied + nbytes * (len(shape) > 1))
     wide_x = aligned(4 * job.batch * job.net.n) if job.precision.operand != "fp32" else 0
     whole_labels = aligned(4 * job.batch) if job.net.target == "labels" else 0
-    extra = Footprint(gradients=most_copied, batch=wide_x + whole_labels, workspace=cublas_workspace(job.limits))
+    extra = Footprint(gradients=most_copied, batch=wide_x + whole_labels, workspace=job.limits.cublas_workspace)
     return script_call(job) + extra

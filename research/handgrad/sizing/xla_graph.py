@@ -56,10 +56,6 @@ def post_order(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> list
     return order
 
 
-def cublas_workspace(limits: Limits) -> int:
-    return 2**25 if limits.capability >= 90 else 2**22
-
-
 def loop(elements: int, itemsize: int, *args: Op, is_costly: bool = False) -> Op:
     roles = {arg.role for arg in args if arg.elements > 1}
     role = roles.pop() if len(roles) == 1 else "activations"
@@ -88,7 +84,7 @@ class Products:
     """Products that need one operand in the same type and padding share that copy."""
 
     def __init__(self, operand_size: int, limits: Limits) -> None:
-        self._operand_size, self._workspace = operand_size, cublas_workspace(limits)
+        self._operand_size, self._workspace = operand_size, limits.cublas_workspace
         self._copies: dict[tuple[Op, int, int], Op] = {}
         self._made: dict[Hashable, Op] = {}  # from one operand of a product, and its form, to the other
 

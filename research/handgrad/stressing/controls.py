@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import itertools
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from handgrad.backends.jax_common import matmul
 from handgrad.precision import DTYPES
 from handgrad.stressing.driving import delivered, first_calls, loop_of, run_for, whole_batches
 from handgrad.stressing.reference import narrowed
-from handgrad.timing.clock import take_samples
+from handgrad.timing.clock import median_seconds
 from handgrad.training import feed
 from handgrad.training.course import schedule_of
 from handgrad.training.display import Display
@@ -36,11 +35,6 @@ _EMPTY_WIDTH, _EMPTY_ROWS = 16, {"gpu": 16, "cpu": 1}  # a card's least tile; a 
 _LANES = 2  # the feed loads two chunks at once
 
 
-def _seconds(call: Callable[[], Any], wait: Callable[[Any], object] = jax.block_until_ready) -> float:
-    wait(call())
-    return statistics.median(take_samples(call, wait)[0]) / 1000
-
-
 def product_rate(start: Start) -> float:
     """FLOP a second. By JAX, since the card is XLA's, and may be too old for the torch of `suite.ceilings`."""
     precision, device = start.engine.precision, start.team.device
@@ -48,7 +42,7 @@ def product_rate(start: Start) -> float:
     tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])
     square = start.team.put(np.tile(tile, (tiles, tiles)))
     multiply = jax.jit(lambda a: matmul(a, a, precision, device), compiler_options=SAME_BITS)
-    return 2 * len(square) ** 3 / _seconds(lambda: multiply(square))
+    return 2 * len(square) ** 3 / median_seconds(lambda: multiply(square), jax.block_until_ready)
 
 
 def memory_rate(start: Start) -> float:
@@ -59,7 +53,7 @@ def memory_rate(start: Start) -> float:
         held[0] = add(held[0])
         return held[0]
 
-    return 2 * _PAST_CACHES / _seconds(one_pass)
+    return 2 * _PAST_CACHES / median_seconds(one_pass, jax.block_until_ready)
 
 
 def bus_rate(start: Start) -> float:
@@ -67,7 +61,8 @@ def bus_rate(start: Start) -> float:
     from handgrad_native.pinned import PinnedRows
 
     host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), start.team.zeros((1, _SENT), np.uint8)
-    return _SENT / _seconds(functools.partial(host.send, twin.unsafe_buffer_pointer(), 0, 1), lambda _: host.wait())
+    send = functools.partial(host.send, twin.unsafe_buffer_pointer(), 0, 1)
+    return _SENT / median_seconds(send, lambda _: host.wait())
 
 
 def loader_rate(start: Start, schedule: Schedule, first_step: int) -> float:

@@ -1,14 +1,13 @@
 """The places where workers run: the chosen cards, or shares of the CPU."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from handgrad.backends import backend_named, check_support, device_named
 from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
-from handgrad.hardware.card import find_card, require_card
+from handgrad.hardware.card import bus_address, cuda_devices, describe_device, find_card, require_card
 from handgrad.hardware.host import allowed_cores, cpu_name
 from handgrad.hardware.sensors import Sensors, card_count
 from handgrad.stressing.records import Device
@@ -29,23 +28,17 @@ class Place:
 @dataclass(frozen=True)
 class OfferedCard:
     model: str
-    address: str  # on the PCI bus, by which CUDA and NVML both know it
+    address: str  # on the PCI bus
     selector: str  # the value of CUDA_VISIBLE_DEVICES that leaves it alone
 
 
 def offered_cards() -> list[OfferedCard]:
-    """In CUDA's order, which need not be nvidia-smi's. Asking makes no context."""
-    if not find_card():
-        return []
-    from handgrad_native.driver import call, cuda
-
-    def text(function: Callable[..., Any], ordinal: int) -> str:
-        return call(function, 128, call(cuda.cuDeviceGet, ordinal)).split(b"\0")[0].decode()
-
-    ordinals = range(call(cuda.cuDeviceGetCount))
-    selectors = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else [*map(str, ordinals)]
+    """In CUDA's order, which need not be nvidia-smi's."""
+    devices = cuda_devices() if find_card() else []
+    selectors = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else map(str, itertools.count())
     return [
-        OfferedCard(text(cuda.cuDeviceGetName, k), text(cuda.cuDeviceGetPCIBusId, k), selectors[k]) for k in ordinals
+        OfferedCard(describe_device(device).name, bus_address(device), selector)
+        for device, selector in zip(devices, selectors, strict=False)
     ]
 
 
@@ -89,9 +82,8 @@ def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
     if not (cards := offered_cards()):
         require_card()
     places = {}
-    for rank, card in enumerate(
-        sorted(cards, key=lambda card: card.address)
-    ):  # as NVML sorts them, should it be silent
+    cards.sort(key=lambda card: card.address)  # as NVML does, should it be silent
+    for rank, card in enumerate(cards):
         sensors = Sensors(card.address)
         number = rank if (known := sensors.number()) is None else known
         environment = job_environment(len(cores)) | {_VISIBLE: card.selector}

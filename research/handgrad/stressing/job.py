@@ -5,7 +5,6 @@ from datetime import datetime
 from pathlib import Path
 
 from handgrad import __version__
-from handgrad.data.source import Note
 from handgrad.folders import alone_in, set_aside
 from handgrad.hardware import summary
 from handgrad.hardware.host import free_memory
@@ -16,6 +15,7 @@ from handgrad.stressing.log import LOG, Journal, Log, journal_in
 from handgrad.stressing.records import End, Header
 from handgrad.stressing.request import Request
 from handgrad.stressing.station import Assignment
+from handgrad.words import Note
 
 _SCALING_SHARE = 0.25  # of a workload's time, with several workers
 _EVERY_COUNT_UP_TO = 8

@@ -14,7 +14,7 @@ from handgrad.hardware.host import require_memory
 from handgrad.precision import ITEMSIZES
 from handgrad.program.cost import step_cost
 from handgrad.program.recorder import record
-from handgrad.sizing.footprint import MOMENTS
+from handgrad.sizing.footprint import update_traffic
 from handgrad.stressing import controls
 from handgrad.stressing.ballast import PIECE_BYTES, Ballast
 from handgrad.stressing.driving import delivered, run_for
@@ -90,9 +90,9 @@ class Load:
         settings, net, batch = self.start.description, self.start.problem.net, self.schedule.batch
         precision = self.start.engine.precision
         cost, operand = step_cost(record(net, batch, precision), precision), ITEMSIZES[precision.operand]
-        row_bytes = sum(width * dtype.itemsize for width, dtype in feed.row_forms(self.start.problem.data))
-        # Each gradient is read twice, each weight and moment is read and written, and in 16 bits each weight is cast.
-        update_bytes = net.parameter_count * (16 + 8 * MOMENTS[settings.optimizer] + 6 * (operand == 2))
+        row_bytes = feed.row_bytes(self.start.problem.data)
+        cast_bytes = 6 * (operand == 2)  # in 16 bits, each weight is also read and written as a copy
+        update_bytes = net.parameter_count * (update_traffic(settings.optimizer) + cast_bytes)
         return Setup(
             *self._trial,
             network=str(net),

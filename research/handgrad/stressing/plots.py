@@ -10,13 +10,12 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
 from handgrad.document import Figure
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import SERIES_COLOURS, png_of, series_colour, tidy
 from handgrad.stressing.log import Log, Trial
 from handgrad.stressing.records import Sample
 from handgrad.stressing.scaling import stages_of
 
 OVER_TIME, SCALING = "stress-over-time", "stress-scaling"
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito's
 _MOST_MARKERS = 30
 
 
@@ -43,19 +42,8 @@ _ROWS: dict[str, Callable[[Sample], float | None]] = {
 }
 
 
-def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
-
-
-def tidy(panel: Axes) -> None:
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.grid(color="#e8e8e8")
-    panel.set_axisbelow(True)
-    panel.tick_params(labelsize=8)
-
-
 def _look(index: int) -> dict[str, Any]:
-    return {"color": colour(index), "linestyle": "-" if index < len(_COLOURS) else "--"}
+    return {"color": series_colour(index), "linestyle": "-" if index < len(SERIES_COLOURS) else "--"}
 
 
 def _all_samples(trial: Trial) -> list[Sample]:
@@ -77,9 +65,9 @@ def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
             limited = [
                 value if sample.reading.throttles else math.nan for sample, value in zip(samples, values, strict=True)
             ]
-            panel.plot(times, limited, "x", markersize=5, color=colour(index))
+            panel.plot(times, limited, "x", markersize=5, color=series_colour(index))
         if trial.failures and times:
-            panel.axvline(times[-1], color=colour(index), linestyle=":")
+            panel.axvline(times[-1], color=series_colour(index), linestyle=":")
     if fewer := [s.time - s.seconds for trial in trials for s in _all_samples(trial) if s.workers < max(trial.stages)]:
         end = max(sample.time for trial in trials for sample in _all_samples(trial))
         panel.axvspan(min(fewer) - began, end - began, color="#f0f0f0", zorder=0)
@@ -87,7 +75,7 @@ def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
     panel.yaxis.set_major_formatter(
         ticker.EngFormatter(sep="") if row == "samples/s" else ticker.StrMethodFormatter("{x:,g}")
     )
-    tidy(panel)
+    tidy(panel, label_size=8)
 
 
 def over_time(log: Log) -> list[Figure]:
@@ -137,11 +125,15 @@ def scaling(log: Log) -> list[Figure]:
     for index, (name, stages) in enumerate(curves.items()):
         speed_ups = [stage.samples_per_second / stages[0].samples_per_second for stage in stages]
         panel.plot(
-            [stage.workers for stage in stages], speed_ups, marker="os^Dv"[index % 5], color=colour(index), label=name
+            [stage.workers for stage in stages],
+            speed_ups,
+            marker="os^Dv"[index % 5],
+            color=series_colour(index),
+            label=name,
         )
     panel.set(xlabel="workers", ylabel="speed-up over one", ylim=(0, None))
     panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     for text in panel.legend(frameon=False).get_texts():
         text.set_parse_math(False)
-    tidy(panel)
+    tidy(panel, label_size=8)
     return [Figure(SCALING, png_of(canvas), "The rate of all the workers together, against that of the first alone.")]

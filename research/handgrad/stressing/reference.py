@@ -40,9 +40,7 @@ class ReferenceCheck:
         require_room_for_reference(net, min(batch, rows))
         self.net, self.bound, self._device = net, precision.bound, start.team.local[0]
         self._case = draw_case(net, min(batch, rows), precision)
-        if (
-            net.target == "labels"
-        ):  # the case repeats its rows, and unlike labels on like rows would cancel the gradient
+        if net.target == "labels":  # the case repeats its rows, and unlike labels on them would cancel the gradient
             self._case = replace(self._case, y=np.unique(self._case.x[:, 0], return_inverse=True)[1] % net.outputs)
         self._reference = compute_reference(net, self._case)
         self._step = step_on(open_backend(start.description.backend, net, precision.name, start.team.device))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from handgrad.backends import BACKENDS, backend_named, check_support
-from handgrad.data.source import Note
 from handgrad.errors import HandgradError, one_of
 from handgrad.networks import opened
+from handgrad.precision import require_training_precision
 from handgrad.stressing.presets import PRESETS
 from handgrad.training.problem import as_input, pose
 from handgrad.training.settings import FILES, flag, settled
+from handgrad.words import Note
 
 OWN = "own"  # the workload of the user's network
 _MOST_SECONDS, _MOST_FILL = 1e7, 0.95
@@ -66,8 +67,7 @@ def _require_own_back_end(backend: str | None, precision: str | None) -> None:
         ours = ", ".join(name for name, info in BACKENDS.items() if info.by_hand)
         raise HandgradError(f"{backend} is not known to repeat its bits, which the checks need; choose from {ours}")
     check_support(backend_named(backend or "jax"), precision, None)
-    if precision == "fp64":
-        raise HandgradError("the load is training, which does not run in fp64")
+    require_training_precision(precision)
 
 
 def _require_trainable(options: Mapping[str, Any], note: Note) -> None:

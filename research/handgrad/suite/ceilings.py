@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from handgrad.networks.base import Network
 from handgrad.precision import ITEMSIZES, PRECISIONS
 from handgrad.program.cost import step_cost
 from handgrad.program.recorder import record
-from handgrad.timing.clock import take_samples, time_calls
+from handgrad.timing.clock import median_seconds, time_calls
 
 _SIDES = {"cpu": (256, 512, 1024, 2048), "gpu": (2048, 4096, 8192)}
 _LONG_ENOUGH_SECONDS = 0.03
@@ -41,10 +40,6 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
 
     from handgrad.backends.torch import TorchBackend
 
-    def seconds(call: Callable[[], Any], wait: Callable[[Any], object]) -> float:
-        wait(call())
-        return statistics.median(take_samples(call, wait)[0]) / 1000
-
     def product_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
         """On smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
         for side in _SIDES[device]:
@@ -53,7 +48,7 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
             wait(multiply())
             if time_calls(multiply, wait, 1) > _LONG_ENOUGH_SECONDS:
                 break
-        return 2 * side**3 / seconds(multiply, wait)
+        return 2 * side**3 / median_seconds(multiply, wait)
 
     net, operand, random = mlp([1, 1]), PRECISIONS[precision].operand, np.random.default_rng(0)
     backend = open_backend("torch", net, precision, device)
@@ -62,7 +57,7 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
     source = piece.repeat(3 * 2**27 // piece.nbytes)
     target = torch.empty_like(source)
     with backend.settings():
-        copying = seconds(lambda: target.copy_(source), backend.wait)
+        copying = median_seconds(lambda: target.copy_(source), backend.wait)
         rates = [product_rate(backend, backend.wait)]
     if device == "cpu":
         import jax

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
-from handgrad.pages.pictures import COLOURS, png_of
+from handgrad.pages.pictures import COLOURS, png_of, tidy
 from handgrad.suite.run import SuiteRecord
 from handgrad.suite.summary import matches
 
@@ -25,7 +25,7 @@ def speed_ups(records: Sequence[SuiteRecord]) -> bytes:
         panels[shape].bar_label(bars, fmt="%.2f", fontsize=8, padding=1, bbox={"color": "white", "pad": 0})
     for shape, panel in panels.items():
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.spines[["top", "right"]].set_visible(False)
+        tidy(panel, grid=None)
         panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))
         panel.margins(y=0.15)
         panel.set(ylabel=shape, xticks=range(len(networks)), xticklabels=networks)

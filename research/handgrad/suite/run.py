@@ -21,13 +21,11 @@ from handgrad.timing.bench import failure_fields, shared_fields
 from handgrad.timing.clock import SAMPLES
 from handgrad.timing.measure import require_backend, save_workload
 from handgrad.timing.record import TimingRecord
+from handgrad.words import Note
 from handgrad.workers import Worker, job_environment
 
-_COMPILE_COST = {
-    "torch": 0,
-    "jax-autodiff": 2,
-    "torch-compile": 4,
-}  # against 1 for the rest; it decides their shares of the workers
+# Against 1 for the rest. It decides their shares of the workers.
+_COMPILE_COST = {"torch": 0, "jax-autodiff": 2, "torch-compile": 4}
 # On a shared host, a CPU can run at half speed for some seconds. Taking turns spreads that over all the contenders.
 _ROUNDS = {"cpu": 5, "gpu": 1}
 _CARD_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
@@ -76,7 +74,7 @@ def run_suite(
     subjects: Sequence[Subject],
     contenders: Sequence[Contender],
     timeout: float,
-    advance: Callable[[str], object] = lambda _: None,
+    advance: Note = lambda _: None,
 ) -> Iterator[SuiteRecord]:
     """One record for each contender in each case. `advance` is called twice for each, and `timeout` is for a call."""
     for subject in subjects:

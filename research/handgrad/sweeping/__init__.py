@@ -5,4 +5,6 @@ grid.py     turns its axes into cells
 station.py  checks and times one cell at a time, on one card and its cores
 cluster.py  hands cells to the stations of a Ray cluster
 journal.py  keeps the records in a folder, and knows which cells are left
+run.py      puts those together
+results.py  reads the records back, for pandas, `plot` and `explain`
 """

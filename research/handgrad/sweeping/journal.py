@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handgrad.errors import HandgradError
 from handgrad.folders import alone_in, replace_file
-from handgrad.storage import as_lines, parse_records, whole_lines
+from handgrad.storage import as_lines, parse_records
 from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import Machine, SweepRecord, attached, differences
 
@@ -18,7 +18,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS
         self._stored = self.path.read_bytes() if self.path.exists() else b""
-        self.records = parse_records(whole_lines(self._stored, self.path), SweepRecord, self.path)
+        self.records = parse_records(self._stored, SweepRecord, self.path)
         if any(record.host is None for record in self.records):
             raise HandgradError(f"{self.path} is not from a sweep; give the sweep a folder of its own with --out")
 

@@ -11,7 +11,7 @@ from handgrad.backends import backend_named, check_support
 from handgrad.errors import HandgradError, whole_number
 from handgrad.networks import opened_all, parse_network
 from handgrad.spreadsheet import as_text
-from handgrad.storage import as_json, parse_records, whole_lines
+from handgrad.storage import as_json, read_records
 from handgrad.sweeping.record import SweepRecord, attached
 from handgrad.timing.record import PHASES
 
@@ -25,12 +25,12 @@ def read_results(folder: Path) -> list[SweepRecord]:
     """Of a sweep, which may be running or may have been killed, or of a report."""
     path = folder if folder.is_file() else folder / "results.jsonl"
     try:
-        content = path.read_bytes()
+        records = read_records(path, SweepRecord)
     except OSError as error:
         raise HandgradError(
             f"cannot read {path}: {error.strerror}; name the --out folder of a sweep or a report"
         ) from None
-    if not (records := parse_records(whole_lines(content, path), SweepRecord, path)):
+    if not records:
         raise HandgradError(f"{path} holds no record")
     return records
 

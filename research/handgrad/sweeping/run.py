@@ -13,9 +13,8 @@ from handgrad.sweeping.record import Machine, SweepRecord
 from handgrad.sweeping.results import as_csv
 from handgrad.sweeping.station import Station
 from handgrad.sweeping.summary import outcome
-from handgrad.words import count
+from handgrad.words import Note, count
 
-Note = Callable[[str], object]
 Progress = Callable[[int], AbstractContextManager[Note]]  # of the number of cells
 
 

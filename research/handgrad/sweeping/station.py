@@ -21,6 +21,7 @@ from handgrad.sweeping.grid import Cell
 from handgrad.sweeping.record import Machine, SweepRecord
 from handgrad.timing.bench import failure_fields, machine_fields
 from handgrad.timing.measure import Workload, make_workload, measure_on, require_backend
+from handgrad.words import Note
 from handgrad.workers import Worker, job_environment
 from handgrad_native.cache import cache_folder
 
@@ -39,7 +40,7 @@ class Station:
         share: int = 0,
         node: str | None = None,
         measure: Measure = measure_on,
-        note: Callable[[str], object] = lambda _: None,
+        note: Note = lambda _: None,
     ) -> None:
         allowed = allowed_cores()
         self._cores = (allowed[share * cores :][:cores] or allowed[:cores]) if cores else allowed

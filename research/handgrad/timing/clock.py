@@ -1,6 +1,7 @@
 """One clock for every back end: the host's, around calls that are waited for."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,3 +27,9 @@ def take_samples(
     while (seconds := time_calls(call, wait, calls)) < _SAMPLE_SECONDS:
         calls = math.ceil(calls * min(10, 1.2 * _SAMPLE_SECONDS / max(seconds, 1e-9)))
     return [1000 * time_calls(call, wait, calls) / calls for _ in range(count)], calls
+
+
+def median_seconds(call: Callable[[], Any], wait: Callable[[Any], object]) -> float:
+    """Of a call, once a first one has compiled it."""
+    wait(call())
+    return statistics.median(take_samples(call, wait)[0]) / 1000

@@ -49,8 +49,8 @@ def run_of(problem: Problem, settings: Settings) -> Run:
         settings.backend if settings.backend in MODELLED else "jax-autodiff",
         card.limits if card else H100,
     )
-    row_bytes = sum(width * dtype.itemsize for width, dtype in feed.row_forms(data))
-    return Run(job, DataSize(row_bytes, feed.stored_bytes(data), problem.split.training), settings.devices or 1)
+    size = DataSize(feed.row_bytes(data), feed.stored_bytes(data), problem.split.training)
+    return Run(job, size, settings.devices or 1)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
-from handgrad.pages.pictures import png_of
+from handgrad.pages.pictures import png_of, tidy
 from handgrad.training.history import History
 
 _TRAINING, _SCORED = "#56B4E9", "#D55E00"
@@ -37,7 +37,6 @@ def curve_picture(history: History, title: str, scored_on: str) -> bytes:
     for panel in (left, right):
         panel.set(xlabel="epoch", xlim=(0, 1.02 * len(epochs)))
         panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(color="#e4e4e4")
+        tidy(panel)
     canvas.suptitle(title, fontsize=11)
     return png_of(canvas)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from handgrad.hardware.host import own_memory
 from handgrad.training.history import Epoch, History
 from handgrad.training.team import Team
 
@@ -69,9 +69,7 @@ def _scores(epoch: Epoch) -> str:
 
 
 def _pace(epoch: Epoch, team: Team) -> str:
-    """The RAM is the process's own: mapped files are the page cache's."""
-    host = psutil.Process().memory_info()
-    memory = f"RAM {(host.rss - getattr(host, 'shared', 0)) / 2**30:.2f}"
+    memory = f"RAM {own_memory() / 2**30:.2f}"
     if team.device == "gpu":
         memory += f", card {(team.local[0].memory_stats() or {}).get('peak_bytes_in_use', 0) / 2**30:.2f}"
     return f"{epoch.rows / epoch.seconds:,.0f} samples/s, {epoch.waited / epoch.seconds:.0%} data wait, {memory} GiB"

@@ -41,6 +41,10 @@ def row_forms(data: Dataset) -> list[tuple[int, np.dtype[Any]]]:
     return [(same[0].width, np.result_type(*(rows.dtype for rows in same))) for same in zip(*parts, strict=True)]
 
 
+def row_bytes(data: Dataset) -> int:
+    return sum(width * dtype.itemsize for width, dtype in row_forms(data))
+
+
 def stored_bytes(data: Dataset) -> int:
     own = sum(len(rows) * rows.width * rows.dtype.itemsize for rows in matrices(data))
     return own + (stored_bytes(data.test) if data.test else 0)
@@ -143,7 +147,7 @@ def streamed(
     parts = [matrices(part) for part in (data, data.test) if part]
     kind = _PinnedBuffer if team.device == "gpu" and team.size == 1 else _Buffer
     forms = [((most_rows, width), dtype) for width, dtype in row_forms(data)]
-    require_memory(count * sum(most_rows * shape[1] * dtype.itemsize for shape, dtype in forms), "streaming the data")
+    require_memory(count * most_rows * row_bytes(data), "streaming the data")
     slots = [[kind(team, *form) for form in forms] for _ in range(count)]
 
     @functools.cache

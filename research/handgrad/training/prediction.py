@@ -17,7 +17,6 @@ from handgrad.backends.base import out_of_memory_as_error
 from handgrad.backends.jax_autodiff import JaxPlain
 from handgrad.data import Schema, Source, read
 from handgrad.data.arrays import missing_words
-from handgrad.data.source import Note
 from handgrad.errors import HandgradError, one_of
 from handgrad.networks.base import Network
 from handgrad.networks.own.network import Predictor
@@ -29,6 +28,7 @@ from handgrad.training.problem import as_input, network_of, require_fit
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import DIALECT, checked_options, flag
 from handgrad.training.survey import read_block
+from handgrad.words import Note
 
 if TYPE_CHECKING:
     import pandas

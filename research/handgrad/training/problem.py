@@ -12,7 +12,6 @@ from handgrad import arrays
 from handgrad.data import Dataset, Schema, Source, Task, read
 from handgrad.data.cells import listed
 from handgrad.data.reading import synthetic
-from handgrad.data.source import Note
 from handgrad.errors import HandgradError
 from handgrad.networks import VARIANTS, mlp, opened, parse_network, sizes_named
 from handgrad.networks.base import Network
@@ -21,7 +20,7 @@ from handgrad.networks.own.source import Source as NetworkSource
 from handgrad.networks.variant import Variant
 from handgrad.training.order import Split
 from handgrad.training.settings import DIALECT, FILES, Settings, flag
-from handgrad.words import count
+from handgrad.words import Note, count
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
 _SAMPLES = 10_240

@@ -10,6 +10,7 @@ from typing import Any
 
 from handgrad.backends import backend_named, check_support, device_named
 from handgrad.errors import HandgradError, one_of, whole_number
+from handgrad.precision import require_training_precision
 from handgrad.sizing.amounts import amount
 
 DEFAULT_RATES = {"adam": 1e-3, "adamw": 1e-3, "momentum": 1e-2, "sgd": 1e-2}
@@ -122,7 +123,6 @@ def settled(options: Mapping[str, Any]) -> Settings:
     """With the choices that need no data."""
     settings = Settings(**checked_options(options))
     check_support(backend_named(settings.backend), settings.precision, settings.device)
-    if settings.precision == "fp64":
-        raise HandgradError("training holds its weights in fp32, so it does not run in fp64")
+    require_training_precision(settings.precision)
     decay = (0.01 if settings.optimizer == "adamw" else 0.0) if settings.weight_decay is None else settings.weight_decay
     return dataclasses.replace(settings, lr=settings.lr or DEFAULT_RATES[settings.optimizer], weight_decay=decay)

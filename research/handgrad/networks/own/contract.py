@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 
 from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.networks.base import Shapes
-from handgrad.networks.own import definition, tracing
+from handgrad.networks.own import definition
+from handgrad.networks.own.placeholders import Derivation, Formula, Matrix, leaf
 from handgrad.networks.own.routine import needed
-from handgrad.networks.own.tracing import BATCH, NUMBER, Call, Matrix, Trace, shown
+from handgrad.networks.own.tracing import BATCH, NUMBER, Call, Trace, shown, take_names
 from handgrad.networks.perceptron import MOST_CLASSES
 
 Definition = type[definition.Network]
@@ -90,16 +91,16 @@ class Tracer:
     def run(self) -> Traced:
         self._shapes = self._checked_shapes(self._called("shapes", Trace(self._files), self._n))
         formula, p, x = self._inputs(plain=True)
-        out = self._result(formula, "predict", self._called("predict", formula, tracing.Formula(formula), p, x))
+        out = self._result(formula, "predict", self._called("predict", formula, Formula(formula), p, x))
         self._check_outputs(out)
         plain, p, x = self._inputs(plain=True)
         y = self._targets(plain, out)
-        loss = self._result(plain, "loss", self._called("loss", plain, tracing.Formula(plain), p, x, y))
+        loss = self._result(plain, "loss", self._called("loss", plain, Formula(plain), p, x, y))
         self._check_loss(plain, loss)
         trace, p, x = self._inputs(plain=False)
-        ops = tracing.Derivation(trace)
+        ops = Derivation(trace)
         row_losses, saved = self._forward(trace, self._called("forward", trace, ops, p, x, self._targets(trace, out)))
-        grads = self._called("backward", trace, ops, p, x, saved, trace.input("dloss", "dloss", NUMBER))
+        grads = self._called("backward", trace, ops, p, x, saved, leaf(trace, "dloss", "dloss", NUMBER))
         calls = needed(formula.calls, [out])
         return Traced(self._shapes, calls, out, plain.calls, loss, trace.calls, row_losses, self._grads(trace, grads))
 
@@ -111,7 +112,7 @@ class Tracer:
         result = method(*arguments)
         self._line = method.__code__.co_firstlineno if method.__code__.co_filename in self._files else None
         for frame in trace.frames:
-            tracing.take_names(frame)
+            take_names(frame)
             self._line = frame.f_lineno if frame.f_code is method.__code__ else self._line
         trace.frames.clear()
         return result
@@ -138,12 +139,12 @@ class Tracer:
         for name, shape in self._shapes.items():
             call = trace.call("parameter", (), (1, *shape)[-2:], name)
             p[name] = Matrix(trace, trace.call("row", (call,), call.shape) if plain and len(shape) == 1 else call)
-        return trace, p, trace.input("input", "x", (BATCH, self._n))
+        return trace, p, leaf(trace, "input", "x", (BATCH, self._n))
 
     def _targets(self, trace: Trace, out: Call) -> Matrix | None:
         if self._net.target == "labels":
-            return trace.input("labels", "y", (BATCH, 1))
-        return trace.input("input", "y", out.shape) if self._net.target == "values" else None
+            return leaf(trace, "labels", "y", (BATCH, 1))
+        return leaf(trace, "input", "y", out.shape) if self._net.target == "values" else None
 
     def _result(self, trace: Trace, what: str, thing: Any) -> Call:
         if not isinstance(thing, Matrix):
