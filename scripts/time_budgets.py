@@ -2,28 +2,29 @@
 
 python scripts/time_budgets.py DATA_FOLDER OUT_FOLDER [BUDGETS] [BACKEND] [ROWS] [LAYER_SIZES] [BATCH]
 
-The file is that of time_streaming.py. A bare number among the budgets is a micro-batch, with no budget.
-Each budget has a process of its own, and is set against the run with none: by
-the median epoch after the first, and by how far its weights end from that run's, as a share of how far those moved.
+The file is that of time_streaming.py. A bare number among the budgets is a micro-batch, with no budget. Each budget
+has a process of its own, and is set against the run with none: by the median epoch after the first, and by how far its
+weights end from that run's, as a share of how far those moved. What has been timed is saved after Ctrl-C too.
 """
 
-import json
 import statistics
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from time_streaming import LEFT_OUT, make_data
+from large_file import Files, make_data, train_unsaved
+from matplotlib.figure import Figure as Canvas
 
 import handgrad
 from handgrad.folders import require_writable, write_files
 from handgrad.hardware.card import find_card, nvml_handle
 from handgrad.hardware.host import cpu_count
+from handgrad.pages.pictures import COLOURS, png_of, tidy
 from handgrad.sizing.plan import MemoryPlan
+from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 from handgrad.workers import Worker, job_environment
 
@@ -52,16 +53,41 @@ def watching_the_card() -> Callable[[], int | None]:
     return stop
 
 
-def trained(files: tuple[Path, Path], sizes: list[int], options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    net, peak = handgrad.mlp(sizes), watching_the_card()
-    with tempfile.TemporaryDirectory() as out:
-        result = handgrad.train(net, *files, out=out, held_out=LEFT_OUT / len(np.load(files[1])), **options)
-    moved = [(result.params[name] - first).ravel()[::SAMPLED] for name, first in net.init().items()]
+def trained(files: Files, sizes: list[int], options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    peak = watching_the_card()
+    result = train_unsaved(files, sizes, **options)
     record = options | {"plan": result.plan, "peak_card_bytes": peak()}
     record["peak_tensor_bytes"] = (sys.modules["jax"].devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     record["step_seconds"] = [result.batch / epoch["samples_per_second"] for epoch in result.history]
     record["training_loss"] = [epoch["training_loss"] for epoch in result.history]
-    return record, np.concatenate(moved)
+    return record, sampled(result.params)
+
+
+def sampled(params: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([values.ravel()[::SAMPLED] for values in params.values()])
+
+
+def picture(records: list[dict[str, Any]]) -> bytes:
+    """The first record is the run with no budget."""
+    canvas = Canvas(figsize=(8, 4), layout="constrained")
+    panel, free = canvas.subplots(), step_seconds(records[0])
+    budgets = sorted((r for r in records if "micro_batch" not in r), key=lambda r: r["peak_card_bytes"])
+    places = [(r["peak_card_bytes"] / 2**30, 1000 * step_seconds(r)) for r in budgets]
+    panel.plot(*zip(*places, strict=True), color=COLOURS[records[0]["backend"]], marker="o")
+    for record, place in zip(budgets, places, strict=True):
+        words = f"{record['vram'] or 'no budget'}\n{step_seconds(record) / free:.2f}×"
+        panel.annotate(words, place, (6, 6), textcoords="offset points", fontsize=9)
+    panel.set_xscale("log", base=2)
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.margins(0.15, 0.25)
+    panel.set(xlabel="peak memory as the driver counts it, GiB", ylabel="a step, ms", ylim=(0, None))
+    panel.set_title("{network} at batch {batch:,}, {backend} in {precision}: {hardware[gpu]}".format(**records[0]))
+    tidy(panel)
+    return png_of(canvas)
+
+
+def step_seconds(record: dict[str, Any]) -> float:
+    return statistics.median(record["step_seconds"][1:])
 
 
 def main(
@@ -80,16 +106,17 @@ def main(
     sizes, records = [int(size) for size in layers.split("-")], list[dict[str, Any]]()
     files = make_data(Path(folder), int(rows), sizes)
     options: dict[str, Any] = {"backend": backend, "precision": "bf16" if find_card() else "fp32", "batch": int(batch)}
-    options |= {"epochs": EPOCHS, "lr": 1e-4, "save_every": 1e9}
+    options |= {"epochs": EPOCHS, "lr": 1e-4}
+    first = sampled(handgrad.mlp(sizes).init())
     try:
         for budget in ("", *budgets.split(",")):
             limit = {"micro_batch": int(budget)} if budget.isdigit() else {"vram": budget or None}
             with Worker(job_environment(cpu_count())) as worker:
-                record, moved = worker.call(here.trained, files, sizes, options | limit)
-            seconds = statistics.median(record["step_seconds"][1:])
+                record, last = worker.call(here.trained, files, sizes, options | limit)
+            seconds = step_seconds(record)
             if not budget:
-                free_seconds, free_moved = seconds, moved
-            record["distance"] = float(np.linalg.norm(moved - free_moved) / np.linalg.norm(free_moved))
+                free_seconds, free_last = seconds, last
+            record["distance"] = float(np.linalg.norm(last - free_last) / np.linalg.norm(free_last - first))
             records.append({"format_version": 1, "network": layers, "rows": int(rows)} | record | machine_fields())
             peak = f", {record['peak_card_bytes'] / 2**30:.2f} GiB" if record["peak_card_bytes"] else ""
             print(
@@ -98,7 +125,8 @@ def main(
                 flush=True,
             )
     finally:
-        write_files({"budgets.jsonl": "".join(f"{json.dumps(r)}\n" for r in records).encode()}, Path(out))
+        figures = {"budgets.png": picture(records)} if records and records[0]["peak_card_bytes"] else {}
+        write_files({"budgets.jsonl": json_lines(records), **figures}, Path(out))
 
 
 if __name__ == "__main__":

@@ -3,16 +3,14 @@
 python scripts/time_streaming.py DATA_FOLDER OUT_FOLDER [ROWS] [LAYER_SIZES] [BATCH]
 
 The file is made in DATA_FOLDER if it is not there: 20 GB by default. Each contender has a process of its own, and its
-figure is its median epoch after the first.
+figure is its median epoch after the first. What has been timed is saved after Ctrl-C too.
 """
 
 import ctypes
 import itertools
-import json
 import mmap
 import statistics
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -21,38 +19,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
+from large_file import LEFT_OUT, Files, make_data, train_unsaved
 
-import handgrad
 from handgrad.checking.schedule import Runner
 from handgrad.folders import require_writable, write_files
 from handgrad.hardware.card import find_card
-from handgrad.hardware.host import cpu_count
+from handgrad.hardware.host import cpu_count, own_memory
+from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 from handgrad.workers import Worker, job_environment
 
-EPOCHS, LEFT_OUT = 4, 1000  # rows that handgrad scores on, and PyTorch skips
-
-
-def make_data(folder: Path, rows: int, sizes: list[int]) -> tuple[Path, Path]:
-    """Sorted by class, with the class showing in one column."""
-    x_path, y_path = (folder / f"{name}-{rows}-{sizes[0]}-{sizes[-1]}.npy" for name in "xy")
-    if not y_path.exists():
-        x, y = (
-            np.lib.format.open_memmap(x_path, "w+", np.float32, (rows, sizes[0])),
-            np.arange(rows) * sizes[-1] // rows,
-        )
-
-        def fill(start: int) -> None:
-            block = np.random.default_rng(start).random(x[start : start + 1000].shape, np.float32)
-            block[np.arange(len(block)), y[start : start + 1000] % sizes[0]] += 2
-            x[start : start + 1000] = block
-
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            list(pool.map(fill, range(0, rows, 1000)))
-        x.flush()
-        np.save(y_path, y)
-    return x_path, y_path
+EPOCHS = 4
+LONGEST_STRETCH = 4.0  # seconds after which PyTorch's epoch is cut short
 
 
 def cached_share(path: Path) -> float:
@@ -65,14 +43,12 @@ def cached_share(path: Path) -> float:
 
 
 def with_peak_ram(job: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    """Anonymous memory only, so without mapped files."""
     peak, done = 0, threading.Event()
 
     def watch() -> None:
         nonlocal peak
         while not done.wait(0.05):
-            memory = psutil.Process().memory_info()
-            peak = max(peak, memory.rss - memory.shared)
+            peak = max(peak, own_memory())
 
     threading.Thread(target=watch, daemon=True).start()
     outcome = job(*arguments)
@@ -80,12 +56,8 @@ def with_peak_ram(job: Callable[..., dict[str, Any]], *arguments: Any) -> dict[s
     return outcome | {"peak_ram_bytes": peak}
 
 
-def ours(files: tuple[Path, Path], sizes: list[int], batch: int, runner: Runner, stream: bool) -> dict[str, Any]:
-    held_out = LEFT_OUT / len(np.load(files[1]))
-    options: dict[str, Any] = {**vars(runner), "stream": stream}
-    options |= {"epochs": EPOCHS, "batch": batch, "lr": 1e-4, "held_out": held_out, "save_every": 1e9}
-    with tempfile.TemporaryDirectory() as out:
-        result = handgrad.train(handgrad.mlp(sizes), *files, out=out, quiet=True, **options)
+def ours(files: Files, sizes: list[int], batch: int, runner: Runner, stream: bool) -> dict[str, Any]:
+    result = train_unsaved(files, sizes, **vars(runner), stream=stream, epochs=EPOCHS, batch=batch, lr=1e-4, quiet=True)
     columns = {name: [epoch[name] for epoch in result.history] for name in ("samples_per_second", "wait_share")}
     return columns | {"accuracy": result.accuracy}
 
@@ -93,7 +65,7 @@ def ours(files: tuple[Path, Path], sizes: list[int], batch: int, runner: Runner,
 class Batches:
     """A whole batch is one item, gathered in a worker straight into the shared memory that it is sent back in."""
 
-    def __init__(self, files: tuple[Path, Path]) -> None:
+    def __init__(self, files: Files) -> None:
         self.x, self.y = np.load(files[0], mmap_mode="r"), np.load(files[1])
 
     def __getitem__(self, rows: list[int]) -> Any:
@@ -104,8 +76,11 @@ class Batches:
         return x, torch.from_numpy(self.y[rows])
 
 
-def pytorch(files: tuple[Path, Path], sizes: list[int], batch: int, workers: int) -> dict[str, Any]:
-    """bf16 autocast and fused Adam. The loader runs on across epochs, and copies on a stream of their own."""
+def pytorch(files: Files, sizes: list[int], batch: int, workers: int) -> dict[str, Any]:
+    """bf16 autocast and fused Adam. The loader runs on across epochs, and copies have a stream of their own.
+
+    A stretch that is cut short still takes more batches than the workers can have made ahead.
+    """
     import torch
     from torch import nn
 
@@ -127,8 +102,8 @@ def pytorch(files: tuple[Path, Path], sizes: list[int], batch: int, workers: int
     model, rates = nn.Sequential(*layers[:-1]), []
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     for _ in range(EPOCHS):
-        began = time.perf_counter()
-        for pair in itertools.islice(batches, len(orders) // EPOCHS):
+        began, done = time.perf_counter(), 0
+        for steps, pair in enumerate(itertools.islice(batches, len(orders) // EPOCHS)):
             with torch.cuda.stream(copies):
                 inputs, labels = (tensor.cuda(non_blocking=True) for tensor in pair)
             torch.cuda.current_stream().wait_stream(copies)
@@ -139,8 +114,11 @@ def pytorch(files: tuple[Path, Path], sizes: list[int], batch: int, workers: int
                 loss = nn.functional.cross_entropy(model(inputs), labels)
             loss.backward()
             optimizer.step()
+            done += len(inputs)
+            if steps >= 2 * workers and time.perf_counter() - began > LONGEST_STRETCH:
+                break
         torch.cuda.synchronize()
-        rates.append(rows / (time.perf_counter() - began))
+        rates.append(done / (time.perf_counter() - began))
     return {"samples_per_second": rates}
 
 
@@ -174,8 +152,7 @@ def main(folder: str, out: str, rows: str = "500000", layers: str = "10000-30000
                 flush=True,
             )
     finally:
-        lines = "".join(f"{json.dumps(record)}\n" for record in records)
-        write_files({f"streaming-{runner.device}.jsonl": lines.encode()}, Path(out))
+        write_files({f"streaming-{runner.device}.jsonl": json_lines(records)}, Path(out))
 
 
 if __name__ == "__main__":
