@@ -40,17 +40,17 @@ def product(side, ms_per_gflop):
     return 2 * side**3 / GFLOP * ms_per_gflop
 
 
-def finding_on(name, machine, timed_cells, noise=0.02, seed=0, later=None):
+def finding_on(name, machine, timed_cells, noise=0.02, seed=0, later=None, spell=1):
     random = np.random.default_rng(seed)
 
-    def measure(readings, machine=later or machine):
+    def measure(readings, machine=later or machine, spell=spell):
         probes = {probe: None for reading in readings for _, probe in reading.terms}
         times = {p: machine(p.method.__name__, p.cell, *p.options) for p in probes}
-        taken = {p: ms * random.lognormal(0, noise, 1 if p.in_new_process else 10) for p, ms in times.items()}
+        taken = {p: ms * spell * random.lognormal(0, noise, 1 if p.in_new_process else 10) for p, ms in times.items()}
         return [reading.samples(taken) for reading in readings]
 
     def record(c):
-        phases = {f"{p}_ms": measure([timed(c, p)], machine)[0] for p in ("forward", "backward", "step")}
+        phases = {f"{p}_ms": measure([timed(c, p)], machine, 1)[0] for p in ("forward", "backward", "step")}
         sizes = {"step_flops": GFLOP * (2 if (c.backend, c.network) == ("torch", "7") else 1), "step_bytes": 2**23}
         first = machine("first_on_new_inputs", c, False)
         hardware = BASE.hardware | {"capability": "9.0"}
@@ -252,6 +252,16 @@ def test_a_share_is_claimed_only_as_far_as_the_numbers_go():
     assert "Explained by" not in text and "Not repeated" in text and "measurement failed: no answer" in text
     grown = finding_on("more-threads", machine(1), grid, later=lambda how, c, _: work(c) + 10 * (c.threads > 1))
     assert "a share of the gap as timed again" in page.overview([grown], "en")[0].items[0]
+
+
+def test_a_slow_spell_that_falls_on_both_sides_neither_hides_a_gap_nor_makes_one():
+    def machine(how, c, _):
+        return work(c) + 0.6 * (c.threads > 1)
+
+    grid, spell = cells(threads=[1, 2]), np.repeat([3, 1, 1, 2, 1], 2)
+    found = finding_on("more-threads", machine, grid, spell=spell)
+    assert found.verdict == "explained" and max(found.trials[1]["fast_ms"]) > min(found.trials[1]["slow_ms"])
+    assert finding_on("more-threads", machine, grid, later=featureless, spell=spell).verdict == "not repeated"
 
 
 def test_no_heading_contradicts_the_records():

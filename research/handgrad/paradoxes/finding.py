@@ -9,7 +9,7 @@ import numpy as np
 
 from handgrad.errors import HandgradError
 from handgrad.paradoxes.surprise import Measure, Paradox, Records, Surprise, where
-from handgrad.timing.noise import are_apart, clearly_exceeds
+from handgrad.timing.noise import are_apart, exceeds_in_turns
 
 _MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
 _TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
@@ -69,7 +69,7 @@ def _tested(finding: Finding, surprise: Surprise, measure: Measure) -> Finding:
     samples = measure([surprise.slow, surprise.fast, *controlled])
     names = ["again", *(control.cause.name for control in surprise.controls)]
     again, *trials = map(_trial, names, samples[::2], samples[1::2])
-    if not clearly_exceeds(again["slow_ms"], again["fast_ms"]):
+    if not exceeds_in_turns(again["slow_ms"], again["fast_ms"]):
         return replace(finding, verdict="not repeated", trials=[*finding.trials, again])
     for trial in trials:
         removed = (_gaps(again) - _gaps(trial)).tolist()  # sample by sample, so what a round does to both cancels
