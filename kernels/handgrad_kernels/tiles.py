@@ -7,6 +7,8 @@ from handgrad_native.blocks import Limits, ceil_div, cover, share
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _ENDING_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
 _TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
+# Rows that straddle cache lines slow an H100's product by about 5% for each such operand.
+USES_WORTH_A_COPY = 8192
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 
 # The interpreter's time goes by the number of blocks, so it plans for a card of few multiprocessors.
 _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_448)
-# Rows that straddle cache lines slow an H100's product by about 5% for each such operand.
-USES_WORTH_A_COPY = 8192
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class TritonTarget(Target[Tiles]):
     def repacks(self, operand: Tensor, terms: int) -> bool:
         if not self._in_16_bits or min(operand.shape) == 1 or terms < 2**24:
             return False
-        is_used_often = terms >= USES_WORTH_A_COPY * math.prod(operand.shape)
+        is_used_often = terms >= tiles.USES_WORTH_A_COPY * math.prod(operand.shape)
         return not operand.window or (is_used_often and straddles_lines(operand))
 
     def holds_rows(self, shape: Shape, depth: int) -> bool:

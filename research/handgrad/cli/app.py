@@ -1,5 +1,7 @@
 """Gathers the commands. Exit status: 0 success; 1 a check or run failed, or does not fit; 2 bad input."""
 
+import atexit
+import gc
 import inspect
 import sys
 from typing import Annotated, Any
@@ -46,6 +48,7 @@ for info in app.registered_commands:  # the list of commands cuts no summary sho
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # collecting on the way out would add a tenth of a second to every command
     tolerate_any_encoding()
     try:
         sys.exit(app(prog_name="handgrad", standalone_mode=False))

@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from handgrad.backends.triton import USES_WORTH_A_COPY
 from handgrad.networks.base import Network
 from handgrad.precision import ITEMSIZES
 from handgrad.program.lone_product import Factor, factor_windows
@@ -18,6 +17,7 @@ from handgrad.program.windows import DEPTH, Axis, Window, operand_axes, operands
 from handgrad.sizing import rates
 from handgrad.sizing.footprint import MOMENTS, Footprint, Job
 from handgrad.sizing.plan import COPIES, GRADIENTS, OPTIMIZER, WEIGHTS, MemoryPlan, operand_kind
+from handgrad_kernels.tiles import USES_WORTH_A_COPY
 
 _PARTS_BYTES = 2**18  # for each multiprocessor
 _TERMS_PER_PART = 32  # at least, in a sum that XLA takes in two stages
