@@ -1,15 +1,26 @@
-"""Sweeps 500 small cells into a new folder, and prints what a cell costs besides its thirty samples."""
+"""Times what handgrad itself costs: the commands that should answer at once, and a sweep's cell besides its samples.
 
+python scripts/time_overheads.py OUT_FOLDER
+"""
+
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+from handgrad.folders import require_writable, write_files
+from handgrad.storage import json_lines
 from handgrad.sweeping.results import timed_results
+from handgrad.timing.bench import machine_fields
 from handgrad.timing.record import PHASES
 
-# One back end, so that no two cells share a reference.
+ROUNDS = 10
+QUICK_COMMANDS = ("--help", "memory mnist", "memory 10000-30000-10", "memory 784-4096-4096-4096-4096-10")
+# 500 cells on one back end, so that no two share a reference.
 GRID = """
 network: [1, 2, 4, 7, 9, 11, 13, 16, 17, 18]
 n: [32, 48, 64, 96, 128]
@@ -18,15 +29,31 @@ backend: numpy
 """
 
 
-def main(*overrides: str) -> None:
+def seconds_of(*arguments: str | Path) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "handgrad", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def sweep_overhead() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "sweep.yaml")).write_text(GRID)
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "handgrad", "sweep", config, *overrides, "--out", folder], check=True)
-        seconds, records = time.perf_counter() - start, timed_results(Path(folder))
+        seconds, records = seconds_of("sweep", config, "--out", folder), timed_results(Path(folder))
     sampling = sum(sum(r.samples(phase)) * r.calls_per_sample[phase] for r in records for phase in PHASES) / 1000
-    cells = len(records)
-    print(f"{cells} cells in {seconds:.0f} s: {(seconds - sampling) / cells:.3f} s a cell besides its samples")
+    return {"job": "a sweep's cell", "cells": len(records), "seconds": [(seconds - sampling) / len(records)]}
+
+
+def main(out: str) -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    require_writable(Path(out))
+    records: list[dict[str, Any]] = [
+        {"job": command, "seconds": [seconds_of(*command.split()) for _ in range(ROUNDS)]} for command in QUICK_COMMANDS
+    ]
+    records.append(sweep_overhead())
+    for record in records:
+        print(f"{record['job']}: {statistics.median(record['seconds']):.3f} s")
+    lines = json_lines([{"format_version": 1} | record | machine_fields() for record in records])
+    write_files({"overheads.jsonl": lines}, Path(out))
 
 
 if __name__ == "__main__":
