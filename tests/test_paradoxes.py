@@ -278,6 +278,14 @@ def test_a_control_that_takes_away_far_too_much_explains_nothing():
     assert finding.trials[-1]["share"] > 5 and finding.verdict == "unexplained"
 
 
+def test_a_time_below_zero_is_accounted_for_only_where_there_is_one():
+    grid = cells(backend=["torch", "numpy"], network="4")
+    too_much = finding_on("numpy-wins", rival_machine("torch", rate=0.5, other=-0.9), grid)
+    as_timed = dataclasses.replace(too_much, trials=too_much.trials[:2])
+    texts = [page.files([finding], "en")["explain.md"].decode() for finding in (too_much, as_timed)]
+    assert ["A time below zero is a difference" in text for text in texts] == [True, False]
+
+
 def test_tensor_cores_are_called_idle_by_a_networks_products_and_not_by_its_name():
     def is_seen(name):
         timed_cells = cells(network=name, m=32 if name in ("6", "8", "11", "14") else None, **ON_CARD)

@@ -68,6 +68,12 @@ _TRIALS = {"seen": Text("as first seen", "исходное наблюдение"
 _CONTROL = Text("control {k}", "опыт {k}")
 _TESTS = Text("Control {k}, for {cause}: {control}.", "Опыт {k} ({cause}): {control}.")
 _NOISE = Text("within noise", "в пределах шума")
+_BELOW_ZERO = Text(
+    "A time below zero is a difference: what the control takes away was timed apart, and came out longer than the "
+    "whole. So that control's share is rough.",
+    "Отрицательное время — это разность: вычитаемое в опыте измерено отдельно и оказалось больше целого. "
+    "Поэтому доля такого опыта приблизительна.",
+)
 _COLUMNS = Text("gap", "разница"), Text("share", "доля")
 _MEDIANS = Text("Medians, in ms", "Медианы, мс")
 _AXIS = Text("time (ms)", "время (мс)")
@@ -125,6 +131,8 @@ def _section(finding: Finding, language: str) -> Section:
         rows.append([names[-1], *(number(ms, language) for ms in (*medians(trial), gap(trial))), share])
     parts: list[Part] = [Paragraph(_observation(finding, language)), *[Bullets(controls)] * bool(controls)]
     parts.append(Table(["", *sides, *(column(language) for column in _COLUMNS)], rows, 1, _MEDIANS(language)))
+    if any(ms < 0 for trial in finding.trials for ms in medians(trial)):
+        parts.append(Paragraph(_BELOW_ZERO(language)))
     parts += [Paragraph(_conclusion(finding, language)), _plot(finding, names, sides, language)]
     return Section(paradox.title(language), parts)
 
