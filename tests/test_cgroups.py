@@ -1,4 +1,4 @@
-"""Limits on memory that the machine's own figures do not show, on described file systems."""
+"""Limits on memory and CPU time that the machine's own figures do not show, on described file systems."""
 
 import pytest
 
@@ -56,6 +56,32 @@ def test_a_limit_counts_even_if_the_use_is_hidden(tmp_path):
     member_of(tmp_path, 2, "")
     (group(tmp_path, 2, "", limit=4, anonymous=3) / "memory.stat").unlink()
     assert cgroups.memory_left(tmp_path) == 4 * GIB
+
+
+def quota(root, version, path, time, period=100_000):
+    folder = root / "sys/fs/cgroup" / ("cpu" if version == 1 else "") / path
+    folder.mkdir(parents=True, exist_ok=True)
+    if version == 1:
+        (folder / "cpu.cfs_quota_us").write_text(f"{time or -1}\n")
+        (folder / "cpu.cfs_period_us").write_text(f"{period}\n")
+    else:
+        (folder / "cpu.max").write_text(f"{time or 'max'} {period}\n")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_cpu_quota_is_the_least_of_any_group_above(tmp_path, version):
+    member_of(tmp_path, version, "other")
+    quota(tmp_path, version, "elsewhere", 1000)
+    found = [cgroups.cpu_quota(tmp_path)]
+    for path, time, period in [("other", None, 100_000), ("other", 800_000, 100_000), ("", 125_000, 50_000)]:
+        quota(tmp_path, version, path, time, period)
+        found.append(cgroups.cpu_quota(tmp_path))
+    assert found == [None, None, 8, 2.5]
+
+
+def test_a_quota_that_keeps_every_core_busy_is_no_limit(monkeypatch):
+    monkeypatch.setattr(host, "cpu_quota", lambda: 4.0)
+    assert [host.quota_below(cores) for cores in (2, 4, 64)] == [None, None, 4]
 
 
 def test_a_job_that_would_be_killed_is_refused(tmp_path, monkeypatch):

@@ -130,7 +130,7 @@ def test_unlike_runs_are_warned_of_and_unlike_networks_kept_apart(tmp_path):
         "compute": [load(1e5, {"watts": None}, precision="fp32")],
         "memory": [load(1e5, precision="fp32", network="mlp 4-2")],
     }
-    write_run(tmp_path / "b/run", others, versions={"jax": "0.10.2"}, seconds=400, cores=1, fill=0.9)
+    write_run(tmp_path / "b/run", others, versions={"jax": "0.10.2"}, seconds=400, cores=1, fill=0.9, cpu_quota=0.5)
     a, b = (str(tmp_path / name / "run") for name in "ab")
     found = compared(Path(a), Path(b) / LOG, buy=[f"{a}=1", f"{b}/{LOG}=1"], electricity=1)
     assert [warning.replace(f"{b}/{LOG}", "B").replace(a, "A") for warning in found.warnings] == [
@@ -138,6 +138,7 @@ def test_unlike_runs_are_warned_of_and_unlike_networks_kept_apart(tmp_path):
         "The time of a workload differs: 13.3333 s on A; 200 s on B.",
         "The filled share of memory differs: 0% on A; 90% on B.",
         "B was kept to 1 of its 16 cores.",
+        "B ran under a CPU quota of 0.5 cores.",
         "In compute, memory: the precision differs: bf16 on A; fp32 on B.",
         "In memory: the network differs: mlp 8-2 on A; mlp 4-2 on B.",
         "In launch: B has no result.",

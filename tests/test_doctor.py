@@ -42,7 +42,7 @@ def shadowed(folder, modules):
 
 def machine_with(*capabilities, driver="580.95", installed=(CUDA_13,), nvcc="release 13.0", **changes):
     cards = [ListedCard(i, f"Card {i}", f"GPU-{i}{i}", number, cuda_index=i) for i, number in enumerate(capabilities)]
-    box = Host("Linux", "CPU", 2, None, 2**33, 2**33)
+    box = Host("Linux", "CPU", 2, None, None, 2**33, 2**33)
     nvml = Listing(cards, driver=driver)
     return replace(Machine(box, cards, nvml, Listing(), None, None, {"nvcc": nvcc}, {}, list(installed)), **changes)
 

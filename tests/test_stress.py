@@ -206,6 +206,21 @@ def test_a_wrong_call_is_named_and_writes_nothing(arguments, status, cause, tmp_
     assert cause in done.stderr and len(done.stderr.splitlines()) <= 2 and not list(tmp_path.iterdir())
 
 
+ON_IDLE_CORES_UNDER_A_QUOTA = """
+import os, runpy, psutil
+from handgrad.hardware import host
+host.cpu_quota, psutil.cpu_percent = lambda: 0.001, lambda percpu: [0.0] * os.cpu_count()
+runpy.run_module("handgrad", run_name="__main__")
+"""
+
+
+def test_workers_that_use_up_a_cpu_quota_have_no_core_to_spare(tmp_path):
+    done = python("-c", ON_IDLE_CORES_UNDER_A_QUOTA, "stress", *TINY, "--workers", 1, "--seconds", 1, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    log = read_log(tmp_path)
+    assert log.header.cpu_quota == 0.001 and log.trials[0].median("cores_busy") == 1
+
+
 @pytest.mark.exhaustive
 def test_with_no_card_every_preset_loads_the_cpu(tmp_path):
     done = cli("stress", "--seconds", 2, "--cores", 1, cwd=tmp_path, env=NO_CARD)

@@ -103,6 +103,14 @@ def test_energy_scaling_and_the_cards_that_a_host_can_feed(tmp_path):
     assert set(page.files(log)) == set(page.FILES)
 
 
+def test_a_container_feeds_only_the_cards_that_its_cpu_quota_allows(tmp_path):
+    cards = [starved(1e6, {"loader_rate": 1.5e6, "fed_rate": 3e6}, cpu_seconds=1)] * 4
+    log = write_run(tmp_path, {"a": cards}, cpu_quota=4.5)
+    assert summary.document(log)["host_can_feed"]["a"]["cards"] == pytest.approx(1.5)
+    text = page.files(log)["stress.md"].decode()
+    assert "takes 3.00 of the 4.5 cores that the CPU quota allows" in text and "16, under a CPU quota of 4.5" in text
+
+
 def test_a_card_that_failed_has_no_verdict_and_no_scaling(tmp_path):
     log = write_run(tmp_path, {"a": [load(7e5)] * 2}, fewer={1: 7e5})
     log.add(Failure("a", "card 1", "wrong numbers"))

@@ -39,6 +39,16 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def worth_of_cores(quota: float) -> str:
+    cores = round(quota, 3)
+    return f"{cores:g} core{'s' * (cores != 1)}"
+
+
+def under_quota(quota: float | None) -> str:
+    """The clause after a number of cores."""
+    return f", under a CPU quota of {worth_of_cores(quota)}" if quota else ""
+
+
 def digits(english: str, language: str) -> str:
     """Russian has a decimal comma, and a space between thousands."""
     return english.translate({ord(","): "\u00a0", ord("."): ","}) if language == "ru" else english

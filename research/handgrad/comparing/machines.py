@@ -8,6 +8,7 @@ from pathlib import Path
 from handgrad.errors import HandgradError
 from handgrad.stressing.log import LOG, Log, Trial, read_log
 from handgrad.stressing.verdict import verdict_of
+from handgrad.words import worth_of_cores
 
 _SETTINGS = {"network": "network", "batch": "batch", "backend": "back end", "precision": "precision"}
 _SETTINGS |= {"optimizer": "optimizer", "data": "data", "streams": "streaming"}
@@ -129,4 +130,6 @@ def warnings_of(machines: Sequence[Machine]) -> list[str]:
     for name, header in headers.items():
         if type(cores := header.hardware.get("cores")) is int and header.cores < cores:
             found.append(f"{name} was kept to {header.cores} of its {cores} cores.")
+        if header.cpu_quota:
+            found.append(f"{name} ran under a CPU quota of {worth_of_cores(header.cpu_quota)}.")
     return found + _workload_warnings(machines)

@@ -25,6 +25,7 @@ class Host:
     system: str
     cpu: str
     cores: int
+    cpu_quota: float | None  # in cores' worth of time, where that is less
     vector_instructions: list[str] | None
     memory_bytes: int
     free_bytes: int
@@ -78,6 +79,7 @@ def survey(timeout: float) -> Machine:
             system=f"{platform.system()} {platform.machine()}",
             cpu=host.cpu_name(),
             cores=host.cpu_count(),
+            cpu_quota=host.quota_below(host.cpu_count()),
             vector_instructions=host.vector_instructions(),
             memory_bytes=psutil.virtual_memory().total,
             free_bytes=host.free_memory(),

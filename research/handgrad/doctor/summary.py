@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from handgrad.doctor.findings import Findings
 from handgrad.document import Bullets, Paragraph, Part, Table
 from handgrad.hardware.host import gibibytes
-from handgrad.words import count, figure
+from handgrad.words import count, figure, under_quota
 
 _UNKNOWN = "unknown"
 
@@ -16,7 +16,7 @@ def machine_summary(found: Findings) -> list[Part]:
     settings = {"CUDA_VISIBLE_DEVICES": found["visible_devices"], "CUDA_DEVICE_ORDER": found["device_order"]}
     facts = [
         ("System", host["system"]),
-        ("CPU", f"{host['cpu']}, {count(host['cores'], 'core')}"),
+        ("CPU", f"{host['cpu']}, {count(host['cores'], 'core')}{under_quota(host['cpu_quota'])}"),
         ("Vector instructions", _joined(host["vector_instructions"])),
         ("Memory", f"{gibibytes(host['memory_bytes'])}, of which {gibibytes(host['free_bytes'])} is free"),
         ("NVIDIA driver", driver_text if driver["version"] else f"{_UNKNOWN} (NVML: {driver['nvml_problem']})"),

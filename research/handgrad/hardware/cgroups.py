@@ -1,6 +1,6 @@
-"""The memory that Linux's control groups leave to this process, as under Docker, Kubernetes, Slurm or systemd.
+"""The memory and CPU time that Linux's control groups leave to this process, as under Docker, Slurm or systemd.
 
-The machine's own figures do not show their limits, and a process that passes one is killed.
+The machine's own figures show neither limit. A process that passes the first is killed, and one at the second paused.
 """
 
 import contextlib
@@ -10,55 +10,63 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class _Version(NamedTuple):
-    mount: str
+class _MemoryFiles(NamedTuple):
     limit: str
     usage: str
     page_cache: tuple[str, str]  # keys of memory.stat
 
 
-_BY_CONTROLLER = {  # version 2 names none
-    "": _Version("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": _Version(
-        "sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+_MEMORY_FILES = {  # by the version of control groups
+    1: _MemoryFiles("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+    2: _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file")),
 }
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # together, the time and its period
 _UNLIMITED = 2**62  # version 1 writes about 2⁶³
 
 
 def memory_left(root: Path = Path("/")) -> int | None:
     """Under the tightest of its group and those above it. None where there is no limit to read."""
-    return min((max(0, limit - _held(folder, version)) for limit, folder, version in _limits(root)), default=None)
+    return min((max(0, limit - _held(folder, files)) for limit, folder, files in _limits(root)), default=None)
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """In cores' worth of time, under the tightest of its group and those above it. None where there is none to read."""
+    quotas = []
+    for folder, version in _groups(root, "cpu"):
+        with contextlib.suppress(OSError, ValueError):  # no such group here, or a quota of "max"
+            time, period = map(int, " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split())
+            if time > 0 and period > 0:  # version 1 writes −1 for none
+                quotas.append(time / period)
+    return min(quotas, default=None)
 
 
 @functools.cache
-def _limits(root: Path) -> list[tuple[int, Path, _Version]]:
+def _limits(root: Path) -> list[tuple[int, Path, _MemoryFiles]]:
     """Read once, since a large step asks for the free memory at every call."""
     found = []
-    for folder, version in _groups(root):
+    for folder, version in _groups(root, "memory"):
+        files = _MEMORY_FILES[version]
         with contextlib.suppress(OSError, ValueError):  # no such group here, or a limit of "max"
-            if (limit := int((folder / version.limit).read_text())) < _UNLIMITED:
-                found.append((limit, folder, version))
+            if (limit := int((folder / files.limit).read_text())) < _UNLIMITED:
+                found.append((limit, folder, files))
     return found
 
 
-def _groups(root: Path) -> Iterator[tuple[Path, _Version]]:
+def _groups(root: Path, controller: str) -> Iterator[tuple[Path, int]]:
     """A container may be told the host's path to its group, and have that group at the top of the mount."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
             controllers, _, path = line.partition(":")[2].partition(":")
-            for version in filter(None, map(_BY_CONTROLLER.get, controllers.split(","))):
+            if not controllers or controller in controllers.split(","):  # version 2 names none, and has one mount
+                mount, version = (controller, 1) if controllers else ("", 2)
                 own = Path(path.lstrip("/"))
-                yield from ((root / version.mount / group, version) for group in (own, *own.parents))
+                yield from ((root / "sys/fs/cgroup" / mount / group, version) for group in (own, *own.parents))
 
 
-def _held(folder: Path, version: _Version) -> int:
+def _held(folder: Path, files: _MemoryFiles) -> int:
     """Without the page cache, which gives way. A sandbox may show a limit and nothing else."""
     try:
         counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        return int((folder / version.usage).read_text()) - sum(int(counts[key]) for key in version.page_cache)
+        return int((folder / files.usage).read_text()) - sum(int(counts[key]) for key in files.page_cache)
     except (OSError, ValueError, KeyError):
         return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from handgrad.errors import DoesNotFitError, HandgradError
-from handgrad.hardware.cgroups import memory_left
+from handgrad.hardware.cgroups import cpu_quota, memory_left
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAGS = {"sse2": "SSE2", "sse4_2": "SSE4.2", "avx": "AVX", "avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512"}
@@ -22,6 +22,12 @@ def allowed_cores() -> list[int]:
 
 def cpu_count() -> int:
     return len(allowed_cores())
+
+
+def quota_below(cores: int) -> float | None:
+    """A container's CPU quota, in cores' worth of time, if it cannot keep that many busy."""
+    quota = cpu_quota()
+    return quota if quota is not None and quota < cores else None
 
 
 def keep_to_cores(count: int) -> None:

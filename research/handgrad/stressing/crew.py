@@ -42,6 +42,7 @@ class _Member:
     worker: Worker
     patience: float = 0.0
     reading: Reading | None = None
+    cores_used: float = 0.0  # in its last stretch
     controls: dict[str, float | None] = field(default_factory=dict)
 
 
@@ -89,8 +90,9 @@ class Crew:
         def log(member: _Member, stretch: Stretch) -> None:
             if member.reading is None:
                 self._read_sensors(members)
+            member.cores_used = stretch.cpu_seconds / stretch.seconds
             place = {"workload": self._workload, "device": member.place.device.name, "workers": len(members)}
-            readings = {"time": self._journal.now, "cores_busy": self._cores_busy, "reading": member.reading}
+            readings = {"time": self._journal.now, "cores_busy": self._busy_share(members), "reading": member.reading}
             self._journal.add(Sample(**place | vars(stretch) | readings))  # type: ignore[arg-type]
 
         psutil.cpu_percent(percpu=True)  # the next answer counts from here
@@ -130,6 +132,12 @@ class Crew:
         self._cores_busy = statistics.fmean(percents) / 100 if percents else None
         for member in members:
             member.reading = member.place.sensors.read()
+
+    def _busy_share(self, members: Sequence[_Member]) -> float | None:
+        """Under a CPU quota, the cores look idle while the workers are kept off them."""
+        if (quota := self._journal.log.header.cpu_quota) is None:
+            return self._cores_busy
+        return max(self._cores_busy or 0, min(1, sum(member.cores_used for member in members) / quota))
 
     def _run(
         self,

@@ -7,7 +7,7 @@ from pathlib import Path
 from handgrad import __version__
 from handgrad.folders import alone_in, set_aside
 from handgrad.hardware import summary
-from handgrad.hardware.host import free_memory
+from handgrad.hardware.host import free_memory, quota_below
 from handgrad.stressing import page
 from handgrad.stressing.crew import Crew, Show
 from handgrad.stressing.devices import Place
@@ -28,16 +28,18 @@ def fewer_workers(workers: int) -> list[int]:
 
 def stress(request: Request, places: Sequence[Place], folder: Path, show: Show, note: Note) -> Log:
     """However it ends, the folder gets the log and the page so far. Ctrl-C is not raised again: the log tells of it."""
+    cores = len({core for place in places for core in place.cores})
     header = Header(
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         seconds=request.seconds,
         workloads=request.workloads,
         devices=[place.device for place in places],
-        cores=len({core for place in places for core in place.cores}),
+        cores=cores,
         fill=request.fill,
         hardware=summary.hardware(),
         versions=summary.versions(),
         handgrad_version=__version__,
+        cpu_quota=quota_below(cores),
     )
     with alone_in(folder, "stress"):
         if earlier := set_aside([LOG, *page.FILES], folder):

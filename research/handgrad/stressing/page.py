@@ -8,6 +8,7 @@ from handgrad.pages import render
 from handgrad.stressing import plots, summary
 from handgrad.stressing.log import Log
 from handgrad.stressing.records import Header
+from handgrad.words import under_quota
 
 PAGE = "stress.html"
 FILES = (PAGE, "stress.md", f"{plots.OVER_TIME}.png", f"{plots.SCALING}.png")
@@ -19,7 +20,7 @@ def machine_facts(header: Header) -> dict[str, str]:
     facts = {
         "cards": ", ".join(f"{models.count(model)} × {model}" for model in dict.fromkeys(models)) or "none",
         "CPU": header.hardware.get("cpu"),
-        "cores used": header.cores,
+        "cores used": f"{header.cores}{under_quota(header.cpu_quota)}",
         "workers": len(header.devices),
         "memory": gibibytes(memory) if type(memory) is int and 0 < memory < 2**64 else None,
         "system": header.hardware.get("system"),

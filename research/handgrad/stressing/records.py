@@ -37,7 +37,7 @@ class Device(Record):
 class Header(Record):
     """The first line."""
 
-    divisors = ("seconds", "cores")
+    divisors = ("seconds", "cores", "cpu_quota")
 
     started: str
     seconds: float  # of load, for all the workloads together
@@ -48,6 +48,7 @@ class Header(Record):
     hardware: dict[str, Any]
     versions: dict[str, str | None]
     handgrad_version: str
+    cpu_quota: float | None = None  # a container's, in cores' worth of time, where that is less than `cores`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,7 +95,7 @@ class Sample(OfTrial):
     waited: float  # seconds in which the device had no data
     cpu_seconds: float  # of all the worker's threads
     disk_bytes: int | None
-    cores_busy: float | None  # the share of the workers' cores that any process used
+    cores_busy: float | None  # the share of their cores that any process used, or of the CPU quota that the workers did
     reading: Reading
 
     @property

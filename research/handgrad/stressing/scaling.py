@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handgrad.stressing.log import Trial, rate_of
-from handgrad.words import count, figure
+from handgrad.words import count, figure, worth_of_cores
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,15 @@ def _appetite(trial: Trial) -> float:
     return max(trial.rate, min([rate for rate in (fed, link) if rate], default=0))
 
 
-def capacity_of(trials: Sequence[Trial], cores: int) -> Capacity | None:
+def capacity_of(trials: Sequence[Trial], cores: int, quota: float | None = None) -> Capacity | None:
     """The lower of what the cores and what the loader allow. It knows nothing of slots, lanes or the power supply."""
     cards = [trial for trial in trials if trial.device.is_card and trial.controls and trial.rate]
     if not cards:
         return None
     limits = []
     if each := statistics.fmean((t.per_second("cpu_seconds") or 0) * _appetite(t) / t.rate for t in cards):
-        limits.append(Capacity(cores / each, f"a card at full speed takes {figure(each)} of {count(cores, 'core')}"))
+        supply = f"the {worth_of_cores(quota)} that the CPU quota allows" if quota else count(cores, "core")
+        limits.append(Capacity((quota or cores) / each, f"a card at full speed takes {figure(each)} of {supply}"))
     if gathered := sum(trial.controls.loader_rate or 0 for trial in cards if trial.controls):
         appetite = statistics.fmean(map(_appetite, cards))
         reason = f"the host gathers {figure(gathered)} samples/s, and a card can take {figure(appetite)}"

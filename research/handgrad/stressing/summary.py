@@ -126,7 +126,7 @@ def scaling(log: Log) -> list[Part]:
             rows.append(
                 [name, str(stage.workers), figure(stage.samples_per_second), speed_up, shown(stage.kept, ".0%")]
             )
-        if capacity := capacity_of(trials, log.header.cores):
+        if capacity := capacity_of(trials, log.header.cores, log.header.cpu_quota):
             estimates.append(f"{name}: about {capacity.cards:,.{int(capacity.cards < 10)}f}, since {capacity.reason}.")
     table = Table(["workload", "workers", "samples/s", "speed-up", "the first keeps"], rows, 1)
     fed: list[Part] = [
@@ -158,12 +158,13 @@ def _trial_document(log: Log, trial: Trial) -> dict[str, Any]:
 
 
 def document(log: Log) -> dict[str, Any]:
-    capacities = {name: capacity_of(trials, log.header.cores) for name, trials in log.workloads.items()}
+    header = log.header
+    capacities = {name: capacity_of(trials, header.cores, header.cpu_quota) for name, trials in log.workloads.items()}
     return {
         "passed": not log.failures(),
         "failures": log.failures(),
         "results": [_trial_document(log, trial) for trial in log.trials],
         "scaling": {name: list(map(asdict, stages_of(trials))) for name, trials in log.workloads.items()},
         "host_can_feed": {name: capacity and asdict(capacity) for name, capacity in capacities.items()},
-        "run": asdict(log.header),
+        "run": asdict(header),
     }
