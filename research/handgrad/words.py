@@ -1,6 +1,5 @@
 """Sentences and numbers in each language that a page can be written in."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +27,10 @@ class Text:
 
 def figure(value: float) -> str:
     """Three significant digits, and no exponent."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
+    if not value > 0:
+        return "0"
+    exponent = int(f"{value:.2e}".partition("e")[2])  # after rounding, which may carry into the next place
+    return f"{value:,.{max(0, 2 - exponent)}f}"
 
 
 def number(value: float, language: str) -> str:
