@@ -1,11 +1,14 @@
 """The weights and the optimizer's state in blocks of columns, and whole again for a checkpoint."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from handgrad.hardware.host import cpu_count
 from handgrad.networks.base import Network
 from handgrad.precision import Precision
 from handgrad.program.passes import parameter_blocks
@@ -15,14 +18,16 @@ from handgrad.training.blocks.halves import needed_kinds, parted, rejoined
 from handgrad.training.update import State
 
 BLOCK = "block"  # optax sees each block as the only parameter, under this name, and gives it a count of its own
+_MOST_THREADS = 8  # each holds a block's temporaries
+
+Place = tuple[str, int, range]  # a block's parameter, its number within that, and its columns
 
 
 def _is_by_parameter(node: Any) -> bool:
     return isinstance(node, dict)
 
 
-def every_block(net: Network, columns: int) -> list[tuple[str, int, range]]:
-    """Its parameter, its number within that, and its columns."""
+def every_block(net: Network, columns: int) -> list[Place]:
     return [
         (name, index, block)
         for name, shape in net.matrix_shapes.items()
@@ -30,9 +35,16 @@ def every_block(net: Network, columns: int) -> list[tuple[str, int, range]]:
     ]
 
 
+def _for_each(places: list[Place], job: Callable[[str, int, range], None]) -> None:
+    """Side by side, as long as the blocks under way are no more than half of all."""
+    with ThreadPoolExecutor(max(1, min(cpu_count(), _MOST_THREADS, max(index for _, index, _ in places) // 2))) as pool:
+        list(pool.map(job, *zip(*places, strict=True)))
+
+
 def in_blocks(whole: State, net: Network, precision: Precision, columns: int, conveyor: Conveyor) -> Blocks:
     """From arrays on the host."""
     state: Blocks = {}
+    one_copy = threading.Lock()
 
     def add(name: str, index: int, block: range) -> None:
         def cut(by_name: dict[str, np.ndarray]) -> np.ndarray:
@@ -43,27 +55,30 @@ def in_blocks(whole: State, net: Network, precision: Precision, columns: int, co
 
         moments = jax.tree.map(own, whole.optimizer, is_leaf=_is_by_parameter)
         for kind, values in {**parted(cut(whole.params), precision), OPTIMIZER: moments}.items():
-            state[Key(kind, name, index)] = jax.block_until_ready(conveyor.put(Key(kind, name, index), values))
+            with one_copy:
+                state[Key(kind, name, index)] = jax.block_until_ready(conveyor.put(Key(kind, name, index), values))
 
-    for place in every_block(net, columns):
-        add(*place)
+    _for_each(every_block(net, columns), add)
     return state
 
 
 def made_whole(state: Blocks, net: Network, precision: Precision, columns: int) -> State:
     """On the host, in the form that a run without blocks has."""
-    places = every_block(net, columns)
+    places, kinds = every_block(net, columns), needed_kinds(precision)
 
-    def assembled(blocks: Iterable[Any]) -> dict[str, np.ndarray]:
+    def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:
         whole = {name: np.empty(shape, np.float32) for name, shape in net.matrix_shapes.items()}
-        for (name, _, block), values in zip(places, blocks, strict=True):
-            whole[name][:, block.start : block.stop] = values
+
+        def fill(name: str, index: int, block: range) -> None:
+            whole[name][:, block.start : block.stop] = block_at(name, index)
+
+        _for_each(places, fill)
         return {name: whole[name].reshape(shape) for name, shape in net.shapes.items()}
 
     def joined(*nodes: Any) -> Any:
-        return assembled(node[BLOCK] for node in nodes) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
+        by_place = {place[:2]: node for place, node in zip(places, nodes, strict=True)}
+        return assembled(lambda *place: by_place[place][BLOCK]) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
 
-    kinds = needed_kinds(precision)
-    params = assembled(rejoined(*(np.asarray(state[Key(kind, *place[:2])]) for kind in kinds)) for place in places)
+    params = assembled(lambda *place: rejoined(*(np.asarray(state[Key(kind, *place)]) for kind in kinds)))
     moments = (state[Key(OPTIMIZER, name, index)] for name, index, _ in places)
     return State(params, jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))
