@@ -63,23 +63,31 @@ def ours(files: Files, sizes: list[int], batch: int, runner: Runner, stream: boo
 
 
 class Batches:
-    """A whole batch is one item, gathered in a worker straight into the shared memory that it is sent back in."""
+    """A whole batch is one item. A worker gathers it straight into the shared memory that it is sent back in.
+
+    With no workers, all of PyTorch's threads gather it straight into pinned memory.
+    """
 
     def __init__(self, files: Files) -> None:
-        self.x, self.y = np.load(files[0], mmap_mode="r"), np.load(files[1])
+        self.x, self.y = np.load(files[0], mmap_mode="c"), np.load(files[1])
 
     def __getitem__(self, rows: list[int]) -> Any:
         import torch
 
-        x = torch.empty(0).set_(torch.UntypedStorage._new_shared(len(rows) * self.x[0].nbytes)).view(len(rows), -1)
-        np.take(self.x, rows, axis=0, out=x.numpy(), mode="clip")
+        if torch.utils.data.get_worker_info():
+            x = torch.empty(0).set_(torch.UntypedStorage._new_shared(len(rows) * self.x[0].nbytes)).view(len(rows), -1)
+            np.take(self.x, rows, axis=0, out=x.numpy(), mode="clip")
+        else:
+            x = torch.empty((len(rows), self.x.shape[1]), pin_memory=True)
+            torch.index_select(torch.from_numpy(self.x), 0, torch.tensor(rows), out=x)
         return x, torch.from_numpy(self.y[rows])
 
 
-def pytorch(files: Files, sizes: list[int], batch: int, workers: int) -> dict[str, Any]:
+def pytorch(files: Files, sizes: list[int], batch: int, workers: int | None) -> dict[str, Any]:
     """bf16 autocast and fused Adam. The loader runs on across epochs, and copies have a stream of their own.
 
-    A stretch that is cut short still takes more batches than the workers can have made ahead.
+    With `workers` None, the data is resident. A stretch that is cut short still takes more batches than the workers
+    can have made ahead.
     """
     import torch
     from torch import nn
@@ -87,7 +95,7 @@ def pytorch(files: Files, sizes: list[int], batch: int, workers: int) -> dict[st
     data = Batches(files)
     rows, copies = len(data.y) - LEFT_OUT, torch.cuda.Stream()
     orders = [picks for _ in range(EPOCHS) for picks in torch.randperm(rows).split(batch)]
-    if workers:
+    if workers is not None:
         lists, dataset = [picks.tolist() for picks in orders], data
         batches: Any = iter(
             torch.utils.data.DataLoader(dataset, None, sampler=lists, num_workers=workers, pin_memory=True)  # type: ignore[arg-type]
@@ -115,7 +123,7 @@ def pytorch(files: Files, sizes: list[int], batch: int, workers: int) -> dict[st
             loss.backward()
             optimizer.step()
             done += len(inputs)
-            if steps >= 2 * workers and time.perf_counter() - began > LONGEST_STRETCH:
+            if steps >= 2 * (workers or 0) and time.perf_counter() - began > LONGEST_STRETCH:
                 break
         torch.cuda.synchronize()
         rates.append(done / (time.perf_counter() - began))
@@ -129,7 +137,7 @@ def main(folder: str, out: str, rows: str = "500000", layers: str = "10000-30000
         require_writable(Path(path))
     sizes, records = [int(size) for size in layers.split("-")], []
     whole, tenth = (make_data(Path(folder), count, sizes) for count in (int(rows), int(rows) // 10))
-    counts = sorted({max(1, cpu_count() // 4), max(1, cpu_count() // 2), max(1, cpu_count() - 2)})
+    counts = sorted({0, max(1, cpu_count() // 4), max(1, cpu_count() // 2), max(1, cpu_count() - 2)})
     runner = Runner("triton", "gpu", "bf16") if find_card() else Runner("cpp", "cpu", "fp32")
     contenders: dict[str, tuple[Any, ...]] = {
         f"{runner.backend}, streamed": (here.ours, whole, runner, True),
@@ -137,7 +145,7 @@ def main(folder: str, out: str, rows: str = "500000", layers: str = "10000-30000
         f"{runner.backend}, streamed, a tenth of the rows": (here.ours, tenth, runner, True),
     }
     if runner.device == "gpu":
-        contenders["PyTorch, resident"] = (here.pytorch, whole, 0)
+        contenders["PyTorch, resident"] = (here.pytorch, whole, None)
         contenders |= {f"PyTorch, DataLoader with {count} workers": (here.pytorch, whole, count) for count in counts}
     try:
         for name, (job, files, *options) in contenders.items():

@@ -18,7 +18,7 @@ from handgrad.checking.schedule import Runner
 from handgrad.precision import DTYPES, PRECISIONS
 from handgrad.program.lone_product import Factor, record_product
 from handgrad.program.planner import plan as plan_kernels
-from handgrad.sizing.plan import KINDS, UNCUT, MemoryPlan
+from handgrad.sizing.plan import BLOCKS_A_CALL, KINDS, UNCUT, MemoryPlan
 from handgrad.training import budget, loop, start
 from handgrad.training.blocks import halves
 from handgrad.training.blocks.conveyor import Conveyor, Key, Task
@@ -113,6 +113,13 @@ def test_every_plan_takes_the_same_steps(name, train, unsplit):
 
 
 @pytest.mark.exhaustive
+def test_a_pass_of_more_blocks_than_share_a_call_matches(train):
+    """The second call has one whole block and a ragged one, and its dropout masks start at its own columns."""
+    net, plan = build("2", n=4 * (2 * BLOCKS_A_CALL + 3)), MemoryPlan(micro_batch=8, block_columns=2)
+    assert_same_run(net, train(net, plan, samples=40), train(net, samples=40), 1e-4)
+
+
+@pytest.mark.exhaustive
 def test_a_softmax_over_blocks_of_classes_matches(train):
     net = handgrad.mlp([6, 5, 21])
     options = {"optimizer": "adamw", "samples": 80}
@@ -176,8 +183,8 @@ def test_tasks_that_only_read_wait_for_their_blocks(monkeypatch):
         [],
         [Key("weights", "w", k) for k in range(5)],
     )
-    state = {key: conveyor.put(key, np.float32(key.block)) for key in keys}
-    monkeypatch.setattr(jax, "block_until_ready", lambda arrays: waited.extend(map(int, arrays)))
+    state = {key: conveyor.put(key, np.float32([key.block])) for key in keys}
+    monkeypatch.setattr(jax, "block_until_ready", lambda arrays: waited.extend(int(a[0]) for a in arrays))
     conveyor.run(state, [Task((key,), lambda _: {}) for key in keys])
     assert waited == [0, 1, 2, 3, 4]
 
@@ -189,7 +196,8 @@ def test_state_that_lives_on_the_host_is_there_between_tasks(train, monkeypatch)
     def watched(self, state, tasks):
         run(self, state, tasks)
         for key, block in state.items():
-            homes.setdefault((key.kind, key.name), set()).update(a.sharding.memory_kind for a in jax.tree.leaves(block))
+            kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(block) if leaf.ndim}
+            homes.setdefault((key.kind, key.name), set()).update(kinds)
 
     monkeypatch.setattr(Conveyor, "run", watched)
     train(handgrad.mlp([6, 9, 3]), PLANS["moments away"], optimizer="adam", samples=40)

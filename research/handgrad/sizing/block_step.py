@@ -1,6 +1,6 @@
 """The memory and the time of a step that runs pass by pass.
 
-The memory is a bound: it takes all the temporaries of a task to be alive at once.
+The memory is a bound: it takes all the temporaries of a block to be alive at once.
 """
 
 import functools
@@ -22,18 +22,19 @@ from handgrad_kernels.tiles import USES_WORTH_A_COPY
 _PARTS_BYTES = 2**18  # for each multiprocessor
 _TERMS_PER_PART = 32  # at least, in a sum that XLA takes in two stages
 _TASKS_UNDER_WAY = 3  # one whose blocks arrive, one that computes, and one whose blocks leave
+_LAUNCHES_SHARE = 1 / 3  # of the time of a call: what is left for each block where several share one
 
 
 @dataclass(frozen=True)
 class _Demand:
-    """Of one pass. The counts of elements are of one task's matrices, which may have to come from the host."""
+    """Of one pass. The counts of elements are of one block's matrices, which may have to come from the host."""
 
     stored_bytes: int
     temporary_bytes: int
     operand_elements: int
     gradient_elements: int
-    tasks: float  # the last block counts by its width
-    seconds: float  # on the card, for all its tasks
+    blocks: float  # the last counts by its width
+    seconds: float  # on the card, for all its blocks
 
     def travelling_bytes(self, job: Job, away: dict[str, int]) -> int:
         return self.operand_elements * away[operand_kind(job.precision)] + self.gradient_elements * away[GRADIENTS]
@@ -95,7 +96,12 @@ def piece_seconds(job: Job, plan: MemoryPlan) -> float:
     """Copies overlap the card's work, and those of one direction overlap those of the other."""
     assert plan.block_columns
     away, demands = _bytes_away(job, plan), _demands(job, plan.block_columns, plan.recomputes)
-    return sum(max(d.seconds, d.tasks * d.travelling_bytes(job, away) / rates.BUS) for d in demands)
+    seconds = 0.0
+    for demand in demands:
+        travelling = demand.travelling_bytes(job, away)
+        calls = demand.blocks if travelling else max(1, demand.blocks * _LAUNCHES_SHARE)
+        seconds += max(demand.seconds, calls * rates.CALL_SECONDS, demand.blocks * travelling / rates.BUS)
+    return seconds
 
 
 def update_seconds(job: Job, plan: MemoryPlan) -> float:
@@ -161,9 +167,9 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
     touched = (
         2 * temporary + sum(size * math.prod(shape(*w)) for w in (*own.reads, *own.targets)) + 8 * gradient_elements
     )
-    tasks = (own.width or 1) / width
-    seconds = tasks * max(rates.CALL_SECONDS, rates.card_seconds(job, flops, touched))
-    return _Demand(stored_bytes, temporary + workspace, operand_elements, gradient_elements, tasks, seconds)
+    blocks = (own.width or 1) / width
+    seconds = blocks * rates.card_seconds(job, flops, touched)
+    return _Demand(stored_bytes, temporary + workspace, operand_elements, gradient_elements, blocks, seconds)
 
 
 def product_workspace(job: Job, left: Factor, right: Factor) -> int:

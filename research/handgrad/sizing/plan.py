@@ -15,6 +15,7 @@ KINDS = {
     GRADIENTS: "the sums of gradients",
 }
 UNCUT = 2**31  # columns of a block that no layer is wider than
+BLOCKS_A_CALL = 16  # at most, in a pass whose blocks all live on the card. Otherwise each has a call of its own
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from handgrad.sizing.footprint import Job, update_traffic
 
 _FLOPS = {"fp32": 4e13, "tf32": 3e14, "fp16": 6e14, "bf16": 6e14}
 _MEMORY = 2.5e12  # bytes a second
-BUS = 4e10  # bytes a second, each way
-CALL_SECONDS = 1e-4  # for Python to start a program
+BUS = 3e10  # bytes a second, each way while both are in use
+CALL_SECONDS = 3e-4  # for Python to start a program
 
 
 def card_seconds(job: Job, flops: float, touched_bytes: float) -> float:

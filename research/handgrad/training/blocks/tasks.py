@@ -1,4 +1,4 @@
-"""A pass as one XLA program, which is called once for each block. It compiles for a whole block and for the last."""
+"""A pass as one XLA program, which is called for a few blocks at a time. It compiles for each list of their widths."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,19 +17,33 @@ from handgrad.program.recorder import Value
 from handgrad.program.windows import DEPTH, OUTPUTS, Axis, Window, operand_axes, operands
 from handgrad.training.team import SAME_BITS
 
+# The arrays lie elsewhere at every call, so a CUDA graph would have to be updated each time, and that takes longer.
+_OPTIONS = SAME_BITS | {"xla_gpu_enable_command_buffer": ""}
+
 
 def pass_program(
-    engine: Backend, multiply: Multiply, program: Passes, own: Pass
+    engine: Backend, multiply: Multiply, program: Passes, own: Pass, weight: float
 ) -> Callable[..., tuple[list[Any], Any]]:
-    """Of (width, checks, start, reads, targets, loss, dropout keys). It returns new targets and a new loss.
+    """Of (widths, checks, start, reads, targets, loss, dropout keys). It returns new targets and a new loss.
 
-    A read is a list of the blocks that are needed side by side. A target is None until something has been written to
-    it. Totals and the loss are sums over rows. With `checks`, a total that is not finite makes the loss NaN. Without,
-    nothing else reads a product that is added to a total, so cuBLAS can add it in place.
+    Each block has a list of reads, and a read is a list of the arrays that are needed side by side. A target is a list
+    too: of an array for each block, or of one that they share, which is None until something has been written to it.
+    Totals and the loss gain `weight` times the mean over the rows. With `checks`, a total that is not finite makes the
+    loss NaN. Without, and with a weight of 1, nothing else reads or scales a product, so cuBLAS adds it in place.
     """
     operand = DTYPES[engine.precision.operand]
 
-    def run(width: int, checks: bool, start: Any, reads: list[Any], targets: list[Any], loss: Any, keys: Any) -> Any:
+    def run(widths: tuple[int, ...], checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
+        for k, (width, read) in enumerate(zip(widths, reads, strict=True)):
+            before = [arrays[k % len(arrays)] for arrays in targets]
+            after, loss = on_block(width, checks, start + k * program.columns, read, before, loss, keys)
+            if k + 1 < len(widths):  # or XLA might hold the temporaries of several blocks at once
+                after, loss, keys, reads[k + 1][:] = jax.lax.optimization_barrier((after, loss, keys, reads[k + 1]))
+            for arrays, array in zip(targets, after, strict=True):
+                arrays[k % len(arrays)] = array
+        return targets, loss
+
+    def on_block(width: int, checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
         ops, found = JaxOps(engine, keys), dict[Window, Any]()
 
         def window(whole: Any, axis: Axis) -> Any:
@@ -54,10 +68,10 @@ def pass_program(
         for (value, axis), before in zip(own.targets, targets, strict=True):
             part = found[value, axis].astype(operand if value in program.narrow else jnp.float32)
             if value.op == "total" and value.detail == "loss":
-                loss, part = loss + program.rows * part.reshape(()), None
+                loss, part = loss + weight * part.reshape(()), None
             elif value.op == "total":
                 within = None if program.is_block(value, axis) else axis
-                part = program.rows * part + window(before, within)
+                part = weight * part + window(before, within)
                 loss = jnp.where(jnp.isfinite(part.sum()), loss, jnp.nan) if checks else loss
                 part = part if within is None else placed(before, part, within)
             elif axis == DEPTH:
@@ -67,7 +81,7 @@ def pass_program(
             written.append(part)
         return written, loss
 
-    return jax.jit(run, static_argnums=(0, 1), donate_argnums=4, compiler_options=SAME_BITS)
+    return jax.jit(run, static_argnums=(0, 1), donate_argnums=4, compiler_options=_OPTIONS)
 
 
 def _computed(ops: JaxOps, value: Value, args: list[Any]) -> Any:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from handgrad.precision import DTYPES
 from handgrad.program.passes import Pass, Passes, is_matrix, scoring_passes, step_passes
 from handgrad.program.recorder import Value
 from handgrad.program.windows import DEPTH, Axis
-from handgrad.sizing.plan import GRADIENTS, OPTIMIZER, MemoryPlan, operand_kind
+from handgrad.sizing.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, MemoryPlan, operand_kind
 from handgrad.training.blocks.conveyor import Blocks, Conveyor, Key, Task
 from handgrad.training.blocks.halves import needed_kinds, parted, rejoined
 from handgrad.training.blocks.state import BLOCK, every_block, in_blocks, made_whole
@@ -44,6 +45,8 @@ class BlockTrainer:
         self._filled, self._multiply = team.full, multiplier(engine)
         self._loss = self._zero = team.zeros(())  # of the step so far
         self._integers = functools.cache(lambda number: team.put(np.int32(number)))
+        self._floats = functools.cache(lambda number: team.put(np.float32(number)))
+        self._piece_rows = plan.micro_batch or settings.batch or 1  # of a whole micro-batch, which weighs 1
         self._compiled: dict[tuple[int, bool], _Compiled] = {}
         self._batch = jax.jit(self._prepared, compiler_options=SAME_BITS)
         self._update = jax.jit(self._updated, donate_argnums=0, compiler_options=SAME_BITS)
@@ -60,9 +63,10 @@ class BlockTrainer:
             self._conveyor.run(state, self._tasks(self._program(order.count, True), inputs, keys, order.ends_step))
         if not order.ends_step:
             return state, [self._loss]
-        self._conveyor.run(state, self._update_tasks(state, self._integers(order.batch)))
+        pieces = self._floats(order.batch / self._piece_rows)
+        self._conveyor.run(state, self._update_tasks(state, pieces))
         loss, self._loss = self._loss, self._zero
-        return state, [loss / order.batch]
+        return state, [loss / pieces]
 
     def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: Order) -> Any:
         """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the card."""
@@ -85,10 +89,10 @@ class BlockTrainer:
         keys = dropout_keys(self._net, self._seed, step, first_row)
         return {"x": x.astype(self._operand), **targets}, keys
 
-    def _updated(self, held: dict[str, Any], total: Any, loss: Any, batch: Any) -> tuple[dict[str, Any], Any]:
+    def _updated(self, held: dict[str, Any], total: Any, loss: Any, pieces: Any) -> tuple[dict[str, Any], Any]:
         precision = self._engine.precision
         state = State({BLOCK: rejoined(*(held[kind] for kind in needed_kinds(precision)))}, held[OPTIMIZER])
-        state, loss = apply_if_finite(self._optimizer, state, loss, {BLOCK: total / batch})
+        state, loss = apply_if_finite(self._optimizer, state, loss, {BLOCK: total / pieces})
         return {**parted(state.params[BLOCK], precision), OPTIMIZER: state.optimizer}, loss
 
     def _summed(self, losses: Any, misses: Any, y: Any, scaling: Scaling, count: Any) -> Any:
@@ -108,7 +112,8 @@ class BlockTrainer:
                 program = step_passes(self._net, rows, self._engine.precision, self._columns, self._plan.recomputes)
             else:
                 program = scoring_passes(self._net, rows, self._columns)
-            calls = [pass_program(self._engine, self._multiply, program, own) for own in program.passes]
+            weight = rows / self._piece_rows
+            calls = [pass_program(self._engine, self._multiply, program, own, weight) for own in program.passes]
             self._compiled[rows, trains] = program, calls
         return self._compiled[rows, trains]
 
@@ -125,28 +130,42 @@ class BlockTrainer:
         def name(value: Value) -> Any:
             return value.detail if value.op in ("input", "result") else value
 
-        def run(own: Pass, call: Callable[..., Any], index: int, block: range, held: Blocks) -> Blocks:
-            reads = [[held[key] for key in state_keys(*read, index)] or [values[name(read[0])]] for read in own.reads]
-            homes = [
-                (held, found[0]) if (found := state_keys(*t, index)) else (values, name(t[0])) for t in own.targets
+        def run(own: Pass, call: Callable[..., Any], blocks: dict[int, range], held: Blocks) -> Blocks:
+            def homes_of(value: Value, axis: Axis) -> list[tuple[dict[Any, Any], Any, range]]:
+                """Where each of a target's arrays is kept, under which key, and for which block."""
+                indices = blocks if program.is_block(value, axis) else [min(blocks)]
+                found = [(state_keys(value, axis, index), blocks[index]) for index in indices]
+                return [(held, kept[0], block) if kept else (values, name(value), block) for kept, block in found]
+
+            reads = [
+                [[held[key] for key in state_keys(*read, index)] or [values[name(read[0])]] for read in own.reads]
+                for index in blocks
             ]
+            homes = [homes_of(*target) for target in own.targets]
             before = [
-                home.pop(key) if key in home else self._blank(program, *target, len(block))
-                for (home, key), target in zip(homes, own.targets, strict=True)
+                [home.pop(key) if key in home else self._blank(program, *target, len(b)) for home, key, b in places]
+                for places, target in zip(homes, own.targets, strict=True)
             ]
-            checks, start = ends_step and any(home is held for home, _ in homes), self._integers(block.start)
-            after, self._loss = call(len(block), checks, start, reads, before, self._loss, keys)
-            for (home, key), array in zip(homes, after, strict=True):
+            of_state = [key for home, key, _ in itertools.chain(*homes) if home is held]
+            widths, start = tuple(map(len, blocks.values())), self._integers(blocks[min(blocks)].start)
+            after, self._loss = call(widths, ends_step and bool(of_state), start, reads, before, self._loss, keys)
+            for (home, key, _), array in zip(itertools.chain(*homes), itertools.chain(*after), strict=True):
                 home[key] = array
-            if block.stop == (own.width or 1):
+            if blocks[max(blocks)].stop == (own.width or 1):
                 for value in own.frees:
                     del values[value]
-            return {key: held[key] for home, key in homes if home is held}
+            return {key: held[key] for key in of_state}
+
+        def needed(own: Pass, indices: Iterable[int]) -> tuple[Key, ...]:
+            windows = (*own.reads, *own.targets)
+            return tuple({key: None for index in indices for window in windows for key in state_keys(*window, index)})
 
         for own, call in zip(program.passes, calls, strict=True):
-            for index, block in enumerate(program.blocks(own.width)):
-                needed = (key for window in (*own.reads, *own.targets) for key in state_keys(*window, index))
-                yield Task(tuple(dict.fromkeys(needed)), functools.partial(run, own, call, index, block))
+            every = list(enumerate(program.blocks(own.width)))
+            at_once = 1 if any(map(self._conveyor.lives_on_host, needed(own, [0]))) else BLOCKS_A_CALL
+            for first in range(0, len(every), at_once):
+                blocks = dict(every[first : first + at_once])
+                yield Task(needed(own, blocks), functools.partial(run, own, call, blocks))
 
     def _blank(self, program: Passes, value: Value, axis: Axis, width: int) -> Any:
         """What a target starts from."""
@@ -156,12 +175,12 @@ class BlockTrainer:
         start = -math.inf if (value.op, axis) == ("row_max", DEPTH) else 0
         return self._filled(shape, start, self._operand if value in program.narrow else DTYPES["fp32"])
 
-    def _update_tasks(self, state: Blocks, batch: Any) -> Iterator[Task]:
+    def _update_tasks(self, state: Blocks, pieces: Any) -> Iterator[Task]:
         def run(keys: tuple[Key, ...], held: Blocks) -> Blocks:
             *others, gradient = keys
             del state[gradient]
             by_kind = {key.kind: held[key] for key in others}
-            written, self._loss = self._update(by_kind, held[gradient], self._loss, batch)
+            written, self._loss = self._update(by_kind, held[gradient], self._loss, pieces)
             return {gradient._replace(kind=kind): block for kind, block in written.items()}
 
         for name, index, _ in every_block(self._net, self._columns):
