@@ -26,21 +26,28 @@ def pass_program(
 ) -> Callable[..., tuple[list[Any], Any]]:
     """Of (widths, checks, start, reads, targets, loss, dropout keys). It returns new targets and a new loss.
 
-    Each block has a list of reads, and a read is a list of the arrays that are needed side by side. A target is a list
-    too: of an array for each block, or of one that they share, which is None until something has been written to it.
+    Each read and each target is a list, with an entry for each block or one that they share. A read's entry lists the
+    arrays that are needed side by side. A target's is None until something has been written to it.
     Totals and the loss gain `weight` times the mean over the rows. With `checks`, a total that is not finite makes the
     loss NaN. Without, and with a weight of 1, nothing else reads or scales a product, so cuBLAS adds it in place.
     """
     operand = DTYPES[engine.precision.operand]
 
     def run(widths: tuple[int, ...], checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
-        for k, (width, read) in enumerate(zip(widths, reads, strict=True)):
-            before = [arrays[k % len(arrays)] for arrays in targets]
-            after, loss = on_block(width, checks, start + k * program.columns, read, before, loss, keys)
+        def of_block(lists: list[list[Any]], k: int) -> list[Any]:
+            return [entries[k % len(entries)] for entries in lists]
+
+        def replace(lists: list[list[Any]], k: int, values: list[Any]) -> None:
+            for entries, value in zip(lists, values, strict=True):
+                entries[k % len(entries)] = value
+
+        for k, width in enumerate(widths):
+            first = start + k * program.columns
+            after, loss = on_block(width, checks, first, of_block(reads, k), of_block(targets, k), loss, keys)
             if k + 1 < len(widths):  # or XLA might hold the temporaries of several blocks at once
-                after, loss, keys, reads[k + 1][:] = jax.lax.optimization_barrier((after, loss, keys, reads[k + 1]))
-            for arrays, array in zip(targets, after, strict=True):
-                arrays[k % len(arrays)] = array
+                after, loss, keys, later = jax.lax.optimization_barrier((after, loss, keys, of_block(reads, k + 1)))
+                replace(reads, k + 1, later)
+            replace(targets, k, after)
         return targets, loss
 
     def on_block(width: int, checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:

@@ -131,15 +131,17 @@ class BlockTrainer:
             return value.detail if value.op in ("input", "result") else value
 
         def run(own: Pass, call: Callable[..., Any], blocks: dict[int, range], held: Blocks) -> Blocks:
+            def apart(value: Value, axis: Axis) -> Iterable[int]:
+                return blocks if program.is_block(value, axis) else [min(blocks)]
+
             def homes_of(value: Value, axis: Axis) -> list[tuple[dict[Any, Any], Any, range]]:
                 """Where each of a target's arrays is kept, under which key, and for which block."""
-                indices = blocks if program.is_block(value, axis) else [min(blocks)]
-                found = [(state_keys(value, axis, index), blocks[index]) for index in indices]
+                found = [(state_keys(value, axis, index), blocks[index]) for index in apart(value, axis)]
                 return [(held, kept[0], block) if kept else (values, name(value), block) for kept, block in found]
 
             reads = [
-                [[held[key] for key in state_keys(*read, index)] or [values[name(read[0])]] for read in own.reads]
-                for index in blocks
+                [[held[key] for key in state_keys(*read, index)] or [values[name(read[0])]] for index in apart(*read)]
+                for read in own.reads
             ]
             homes = [homes_of(*target) for target in own.targets]
             before = [
