@@ -4,7 +4,8 @@ python scripts/measure_memory.py OUT_FOLDER SEED [COUNT] [BACKENDS]
 
 Use a seed that no model has been adjusted to. Our back ends run with their predicted total as --vram, so one that runs
 out there is a "fits" that failed. Runs share the card if the driver tells each process's memory. If it does not,
-as in a container, they go one at a time, and nothing else may use the card meanwhile.
+as in a container, they go one at a time, and nothing else may use the card meanwhile. Ctrl-C saves the runs
+that have ended, and names those under way.
 """
 
 import contextlib
@@ -15,9 +16,11 @@ import statistics
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import handgrad
 from handgrad.folders import require_writable, write_files
@@ -96,16 +99,20 @@ def main(out: str, seed: str, count: str = "40", backends: str = "triton,jax,tor
     require_card()
     require_writable(Path(out))
     chance, machine, records = random.Random(int(seed)), machine_fields(), []
-    cases = itertools.product([drawn(chance) for _ in range(int(count))], backends.split(","))
+    cases = list(itertools.product([drawn(chance) for _ in range(int(count))], backends.split(",")))
     pool, room = ThreadPoolExecutor(cpu_count() if driver_tells_processes() else 1), Room(free_card_memory())
+    runs = {pool.submit(compared, case[0], case[1], room): case for case in cases}
     try:
-        for record in pool.map(lambda case: compared(case[0], case[1], room), cases):
-            print(record, flush=True)
-            records.append(record | {"seed": int(seed)} | machine)
+        for run in as_completed(runs):
+            print(run.result(), flush=True)
+            records.append(run.result() | {"seed": int(seed)} | machine)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         write_files({"accuracy.jsonl": json_lines(records)}, Path(out))
-        print(table(records))
+        print(table(records), *(f"Not finished: {case}" for run, case in runs.items() if run.running()), sep="\n")
+        for worker in psutil.Process().children():  # they ignore Ctrl-C, and the pool's threads wait for them
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
 
 
 if __name__ == "__main__":

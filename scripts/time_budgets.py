@@ -32,7 +32,10 @@ EPOCHS, SAMPLED = 3, 97  # every 97th weight is compared
 
 
 def watching_the_card() -> Callable[[], int | None]:
-    """Gives the peak rise in what the driver counts. Nothing else may use the card meanwhile."""
+    """Gives the peak rise in what the driver counts. Nothing else may use the card meanwhile.
+
+    A pool and a context only grow, so a few readings are enough, and more might hold up the run's calls to the driver.
+    """
     if not find_card():
         return lambda: None
     import pynvml
@@ -40,13 +43,17 @@ def watching_the_card() -> Callable[[], int | None]:
     handle, done = nvml_handle(), threading.Event()
     peak = before = pynvml.nvmlDeviceGetMemoryInfo(handle).used
 
-    def watch() -> None:
+    def read() -> None:
         nonlocal peak
-        while not done.wait(0.02):
-            peak = max(peak, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        peak = max(peak, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+
+    def watch() -> None:
+        while not done.wait(1):
+            read()
 
     def stop() -> int:
         done.set()
+        read()
         return peak - before
 
     threading.Thread(target=watch, daemon=True).start()
@@ -59,7 +66,7 @@ def trained(files: Files, sizes: list[int], options: dict[str, Any]) -> tuple[di
     record = options | {"plan": result.plan, "peak_card_bytes": peak()}
     record["peak_tensor_bytes"] = (sys.modules["jax"].devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     record["step_seconds"] = [result.batch / epoch["samples_per_second"] for epoch in result.history]
-    record["training_loss"] = [epoch["training_loss"] for epoch in result.history]
+    record |= {name: [epoch[name] for epoch in result.history] for name in ("training_loss", "wait_share")}
     return record, sampled(result.params)
 
 

@@ -138,6 +138,12 @@ def test_blocks_match_in_every_precision(runner, train):
     assert_same_run(net, train(net, PLANS["all"], **options), train(net, **options), bound_of(runner))
 
 
+@pytest.mark.parametrize("runner", runners("jax", "triton", "wmma", device="gpu", precision="bf16"))
+def test_blocks_that_share_a_call_match_on_a_card(runner, train):
+    net, options = build("2", n=40), {"samples": 40, "optimizer": "momentum", **vars(runner)}
+    assert_same_run(net, train(net, PLANS["moments away"], **options), train(net, **options), bound_of(runner))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["numpy", "cpp", "jax-autodiff", "torch"])
 def test_every_back_end_trains_in_micro_batches(backend, train):

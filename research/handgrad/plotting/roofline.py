@@ -33,5 +33,6 @@ def _draw(panel: Axes, group: Records) -> None:
     words = f"copy: {figure(bandwidth)} GB/s; large product: {figure(peak)} GFLOP/s"
     panel.text(0.02, 0.99, words, transform=panel.transAxes, va="top", fontsize="small")
     panels.logarithmic(panel.xaxis, corners)
-    panels.logarithmic(panel.yaxis, [*rates, bandwidth * corners[0], 2 * max(peak, *rates)])
+    least, most = min(*rates, bandwidth * corners[0]), max(peak, *rates)
+    panels.logarithmic(panel.yaxis, [least, most * max(2, (most / least) ** 0.08)])  # with room for the words
     panel.set(xlabel="arithmetic ÷ least traffic (FLOP/byte)", ylabel="rate of a step (GFLOP/s)")

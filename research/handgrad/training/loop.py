@@ -69,8 +69,8 @@ class Loop:
         while self._is_busy() and not delivery.done():
             wait([delivery], _POLL_SECONDS)
         if not delivery.done():
-            self._settle()
             start = time.perf_counter()
+            self._settle()  # the devices are idle meanwhile, and while rows are being copied this can take long
             delivery.result()
             self.history.current.waited += (time.perf_counter() - start) * order.trains
         return delivery.result()
@@ -95,7 +95,9 @@ class Loop:
             return
         (order, outcome), self._running = self._running, None
         # Every device must have finished with its rows, and np.asarray waits for the first alone.
-        values, history = np.asarray(jax.block_until_ready(outcome)), self.history
+        jax.block_until_ready(outcome)
+        has_news, history = order.steps or not order.trains, self.history  # within a step, there is no loss to fetch
+        values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
         since, self._since = self._since, time.perf_counter()
         if order.trains:
             history.current.seconds += self._since - since
@@ -106,7 +108,7 @@ class Loop:
             loss, measure = (self._scores / self.schedule.scored_rows).tolist()
             history.end_epoch(loss, measure, self.classifies)
             self._scores[:] = 0
-        if order.steps or not order.trains:
+        if has_news:
             self.show(history)
 
     def _save(self) -> float:
