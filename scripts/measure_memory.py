@@ -4,8 +4,8 @@ python scripts/measure_memory.py OUT_FOLDER SEED [COUNT] [BACKENDS]
 
 Use a seed that no model has been adjusted to. Our back ends run with their predicted total as --vram, so one that runs
 out there is a "fits" that failed. Runs share the card if the driver tells each process's memory. If it does not,
-as in a container, they go one at a time, and nothing else may use the card meanwhile. Ctrl-C saves the runs
-that have ended, and names those under way.
+as in a container, they go one at a time, and nothing else may use the card meanwhile. A run that hangs is a failure,
+whose record has its stacks. Ctrl-C saves the runs that have ended, and names those under way.
 """
 
 import contextlib
@@ -22,15 +22,21 @@ from typing import Any
 
 import psutil
 
-import handgrad
+from handgrad.errors import HandgradError
+from handgrad.estimating.measuring import measure_on_card
+from handgrad.estimating.verdicts import Question
 from handgrad.folders import require_writable, write_files
 from handgrad.hardware.card import free_card_memory, nvml_handle, require_card
 from handgrad.hardware.host import cpu_count
+from handgrad.networks import parse_network
+from handgrad.precision import PRECISIONS
+from handgrad.sizing.feeding import DataSize
+from handgrad.sizing.footprint import Job
 from handgrad.storage import json_lines
 from handgrad.timing.bench import machine_fields
 from handgrad_native.driver import on_card
 
-SUMS = ("tensor_bytes", "reserved_bytes", "total_bytes")
+PATIENCE = 120  # seconds, for one run
 
 
 def drawn(chance: random.Random) -> dict[str, Any]:
@@ -73,14 +79,16 @@ class Room:
 
 
 def compared(configuration: dict[str, Any], backend: str, room: Room) -> dict[str, Any]:
-    predicted = handgrad.memory(**configuration, backend=backend)
-    record = {"format_version": 1, **configuration, "backend": backend}
-    record["predicted"] = {name: getattr(predicted, name) for name in SUMS}
+    net, precision = parse_network(configuration["net"]), PRECISIONS[configuration["precision"]]
+    job = Job(net, configuration["batch"], configuration["optimizer"], precision, backend, require_card().limits)
+    question = Question(job, DataSize.of(net))
+    predicted = question.footprint()
+    record = {"format_version": 1, **configuration, "backend": backend, "predicted": predicted.sums()}
     try:
         with room.taken(2 * predicted.total_bytes):
-            return record | {"measured": handgrad.memory(**configuration, backend=backend, measure=True).measured}
-    except handgrad.HandgradError as error:
-        return record | {"measured": None, "reason": str(error)}
+            return record | {"measured": measure_on_card(question, None, PATIENCE)}
+    except HandgradError as error:
+        return record | {"measured": None, "reason": str(error), "details": getattr(error, "__notes__", [])}
 
 
 def table(records: list[dict[str, Any]]) -> str:
@@ -88,7 +96,7 @@ def table(records: list[dict[str, Any]]) -> str:
     for backend in dict.fromkeys(record["backend"] for record in records):
         own = [record for record in records if record["backend"] == backend]
         done, cells = [record for record in own if record["measured"]], []
-        for name in (SUMS[0], SUMS[2]):
+        for name in ("tensor_bytes", "total_bytes"):
             errors = [abs(record["predicted"][name] / record["measured"][name] - 1) for record in done]
             cells += [f"{statistics.median(errors):.1%}", f"{max(errors):.1%}"] if errors else ["", ""]
         lines.append(f"| {' | '.join([f'`{backend}`', str(len(own)), str(len(own) - len(done)), *cells])} |")

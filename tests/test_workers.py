@@ -1,11 +1,13 @@
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from handgrad.workers import Worker, WorkerError
+from handgrad.workers import Worker, WorkerError, WorkerTimeoutError
 
 
 def test_printing_does_not_disturb_a_reply():
@@ -21,6 +23,30 @@ def test_a_worker_is_reused_until_it_fails():
             worker.call(int, "seven")
         assert worker.call(os.getpid) != first
         assert not psutil.pid_exists(first)
+
+
+def hang_in_a_library():
+    os.write(2, b"earlier noise")
+    library = ctypes.PyDLL(None)  # its calls keep Python's lock
+    while True:
+        library.sleep(1000)
+
+
+def test_a_hang_says_where_it_was():
+    with Worker() as worker:
+        worker.call(callable, hang_in_a_library)  # so that this file is imported
+        with pytest.raises(WorkerTimeoutError, match=r"no answer in 1 s") as caught:
+            worker.call(hang_in_a_library, timeout=1)
+    (stacks,) = caught.value.__notes__
+    assert "in hang_in_a_library" in stacks and "in follow_parent" in stacks and "noise" not in stacks
+
+
+def test_a_stopped_process_times_out_with_no_stacks():
+    with Worker() as worker:
+        os.kill(worker.call(os.getpid), signal.SIGSTOP)
+        with pytest.raises(WorkerTimeoutError) as caught:
+            worker.call(os.getpid, timeout=0.1)
+    assert not hasattr(caught.value, "__notes__")
 
 
 def test_no_child_outlives_a_killed_parent():

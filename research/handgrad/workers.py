@@ -4,6 +4,7 @@ The child is a fresh interpreter, since forking after JAX has started hangs. It 
 """
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import queue
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Self, TypeVar
@@ -23,13 +25,16 @@ from handgrad_native.cache import cache_folder
 
 T = TypeVar("T")
 
+_SHOW_STACKS: int | None = getattr(signal, "SIGUSR1", None)  # Windows has none
+_LOOKS, _LOOK_SECONDS = 20, 0.05  # at the log, for those stacks
+
 
 class WorkerError(HandgradError):
     """The call raised something other than a HandgradError, or its process died."""
 
 
 class WorkerTimeoutError(WorkerError):
-    """The call did not return in time."""
+    """The call did not return in time. A note says where each thread was, if the process could tell."""
 
 
 class Worker:
@@ -62,7 +67,10 @@ class Worker:
         try:
             reply = self._replies.get(timeout=timeout)
         except queue.Empty:
-            raise WorkerTimeoutError(f"no answer in {timeout:g} s") from None
+            late = WorkerTimeoutError(f"no answer in {timeout:g} s")
+            if stacks := self._stacks(process):
+                late.add_note(stacks)
+            raise late from None
         if reply is None:
             raise WorkerError(self._cause_of_death(process.wait()))
         succeeded, result = pickle.loads(reply)
@@ -86,6 +94,20 @@ class Worker:
             os.sched_setaffinity(process.pid, self._cores)
         threading.Thread(target=_read_all, args=(process.stdout, self._replies), daemon=True).start()
         return process
+
+    def _stacks(self, process: subprocess.Popen[bytes]) -> str:
+        """The child shares the log's position, so reading must not move it."""
+        if _SHOW_STACKS is None:
+            return ""
+        log, written = self._log.fileno(), b""
+        start = os.fstat(log).st_size
+        process.send_signal(_SHOW_STACKS)
+        for _ in range(_LOOKS):
+            time.sleep(_LOOK_SECONDS)
+            earlier, written = written, os.pread(log, os.fstat(log).st_size - start, start)
+            if written and written == earlier:
+                break
+        return written.decode(errors="replace")
 
     def _cause_of_death(self, status: int) -> str:
         self._log.seek(0)
@@ -131,6 +153,8 @@ def _read_all(stream: IO[bytes], messages: queue.Queue[bytes | None]) -> None:
 def serve() -> None:
     """The child's loop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    if _SHOW_STACKS is not None:
+        faulthandler.register(_SHOW_STACKS)  # it needs no Python to run, so it also answers from inside a library
     # The pipes move to private descriptors, so that no library can read a request or print into a reply.
     requests_in, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

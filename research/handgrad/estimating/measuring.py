@@ -12,10 +12,10 @@ from handgrad.workers import Worker
 _CALLS = 3  # the optimizer's state, and the allocator's cache, have settled by then
 
 
-def measure_on_card(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
+def measure_on_card(question: Question, plan: MemoryPlan | None, timeout: float | None = None) -> dict[str, int]:
     """The three sums of a Footprint."""
     with Worker() as worker:
-        return worker.call(_measured, question, plan)
+        return worker.call(_measured, question, plan, timeout=timeout)
 
 
 def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:

@@ -135,7 +135,7 @@ class Controls(OfTrial):
 @dataclass(frozen=True)
 class Failure(OfTrial):
     reason: str
-    details: str | None = None  # the worker's traceback, for an error that was not foreseen
+    details: str | None = None  # the worker's traceback, for a hang or an error that was not foreseen
 
 
 @dataclass(frozen=True)
