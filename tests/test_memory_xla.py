@@ -34,7 +34,7 @@ from handgrad.training.update import State, advancer, optimizer_of
 from support import NAMES, build
 
 MIB = 2**20
-# From `scripts/compile_for_card.py draw 2026 480` under JAX 0.11.2. Draw it again when a program or a plan changes.
+# From `scripts/compile_for_card.py draw 2027 480` under JAX 0.11.2. Draw it again when a program or a plan changes.
 SAMPLE = [json.loads(line) for line in (Path(__file__).parent / "samples/xla_h100.jsonl").read_text().splitlines()]
 
 
@@ -67,6 +67,36 @@ def test_what_xla_fuses_is_predicted_closely_and_never_far_short(backend):
     errors = [abs(prediction / case["bytes"] - 1) for case, prediction in pairs if "-" in case["network"]["text"]]
     assert statistics.median(errors) < 0.001
     assert statistics.quantiles(errors, n=10)[-1] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "precision", "backend", "compiled"),
+    [
+        ("2173-1", 3455, "fp32", "jax", 30_109_440),  # the terms of the weight's gradient are fused into their sum
+        ("1035-1", 2280, "bf16", "jax", 4_762_112),
+        ("64-2619-1", 3827, "fp32", "jax-autodiff", 81_884_416),
+        ("1346-1", 592, "fp32", "jax-autodiff", 6_404_096),  # columns in pairs make too few blocks, so they are stored
+        ("1748-1", 295, "bf16", "jax-autodiff", 2_095_104),
+    ],
+)
+def test_a_layer_with_one_output_stores_its_terms_where_xla_does(sizes, batch, precision, backend, compiled):
+    job = Job(parse_network(sizes), batch, "sgd", PRECISIONS[precision], backend)
+    assert predicted(job, "step") == pytest.approx(compiled, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "precision", "backend", "compiled"),
+    [
+        ("521-199-23565-9841-9", 3019, "fp32", "jax-autodiff", 2_608_132_608),
+        ("544-3845-6963-56-1020-1", 969, "bf16", "jax", 338_754_816),
+        ("64-4336-10", 3380, "bf16", "jax", 148_694_272),
+    ],
+)
+def test_the_pool_holds_the_jobs_that_the_model_misses_most(sizes, batch, precision, backend, compiled):
+    job = Job(parse_network(sizes), batch, "sgd", PRECISIONS[precision], backend)
+    whole = Run(job, DataSize.of(job.net)).footprint(MemoryPlan())
+    tensors = whole.tensor_bytes - predicted(job, "step") + compiled
+    assert whole.reserved_bytes > 1.02 * tensors + 32 * MIB  # gaps need room too
 
 
 def test_scoring_is_bounded():

@@ -18,7 +18,7 @@ IN_BLOCKS = ("jax", "triton", "wmma")  # they follow the derivation, inside XLA
 _LEAST_RESERVE = 32 * MIB
 _GAPS_AMONG_TENSORS, _GAPS_AMONG_TEMPORARIES = 0.02, 0.25
 _SWALLOWED = 128 * MIB  # a request is given the rest of its gap too, if that is less than both this and the request
-_FUSION_DOUBT = 0.05  # where XLA chooses the kernels, its buffers have come out this much above the model's
+_FUSION_DOUBT = 0.07  # where XLA chooses the kernels, a large job has come out nearly this much above the model
 
 
 @dataclass(frozen=True)

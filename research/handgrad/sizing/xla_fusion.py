@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from handgrad.sizing.xla_graph import Op, post_order
-from handgrad_native.blocks import Limits
+from handgrad_native.blocks import Limits, ceil_div
 
-_BLOCK_COLUMNS = 32  # of a column sum
-# XLA leaves cheap arithmetic in a column sum of fewer rows, and one multiplication in a sum of more columns.
-_FEW_ROWS, _MANY_COLUMNS = 128, 1024
+_BLOCK_COLUMNS = 32  # of a column sum, and twice that if the columns pair up
+# XLA leaves cheap arithmetic in a column sum of fewer rows, and the scaling of one matrix in a sum of more blocks.
+_FEW_ROWS, _MANY_BLOCKS = 128, 32
 
 
 @dataclass(eq=False, slots=True)
@@ -60,8 +60,9 @@ def _leaves_card_idle(total: Op, limits: Limits) -> bool:
     (terms,), columns = total.args, total.elements
     if columns >= _BLOCK_COLUMNS * limits.multiprocessors:
         return False
-    only_scales_weights = any(arg.kind == "held" and arg.elements == terms.elements for arg in terms.args)
-    is_light = terms.elements < _FEW_ROWS * columns or (only_scales_weights and columns > _MANY_COLUMNS)
+    reads_one_matrix = sum(arg.elements == terms.elements for arg in terms.args) == 1
+    blocks = ceil_div(columns, _BLOCK_COLUMNS * (1 if columns % 2 else 2))
+    is_light = terms.elements < _FEW_ROWS * columns or (reads_one_matrix and blocks > _MANY_BLOCKS)
     return terms.is_costly or not (is_light or total.role == "workspace")
 
 
@@ -70,7 +71,11 @@ def _extent(op: Op) -> int:
 
 
 def _merge_siblings(first: Kernel, second: Kernel, makers: dict[Op, Kernel]) -> None:
-    """Two kernels that read one buffer become one, if their loops match and neither waits for the other."""
+    """Two kernels that read one buffer become one, if their loops match and neither waits for the other.
+
+    XLA pads the rows of some long column sums, which then match nothing and may need less. That is left out, since an
+    epoch's last batch may have rows that need no padding.
+    """
     kinds = {op.kind for op in first.results + second.results}
     if first is second or kinds & {"call", "update"} or kinds >= {"row_sum", "column_sum"}:
         return
