@@ -99,6 +99,17 @@ def test_the_pool_holds_the_jobs_that_the_model_misses_most(sizes, batch, precis
     assert whole.reserved_bytes > 1.02 * tensors + 32 * MIB  # gaps need room too
 
 
+def test_the_peaks_that_an_h100_showed_are_predicted():
+    lines = (Path(__file__).parents[1] / "experiments/memory/budgets.jsonl").read_text().splitlines()
+    assert lines
+    for record in map(json.loads, lines):
+        net, precision = parse_network(record["network"]), PRECISIONS[record["precision"]]
+        run = Run(Job(net, record["batch"], "adam", precision, record["backend"]), DataSize.of(net, record["rows"]))
+        plan = MemoryPlan(**record["plan"] | {"on_host": tuple(record["plan"]["on_host"])})
+        excess = run.footprint(plan).tensor_bytes / record["peak_tensor_bytes"] - 1
+        assert excess >= 0 if plan.block_columns else abs(excess) < 0.01
+
+
 def test_scoring_is_bounded():
     pairs = list(compared(("triton", "wmma", "jax", "jax-autodiff"), scores=True))
     assert [case for case, prediction in pairs if prediction < case["bytes"] - MIB] == []
