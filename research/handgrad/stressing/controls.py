@@ -14,11 +14,11 @@ import numpy as np
 
 from handgrad.backends.jax_common import matmul
 from handgrad.precision import DTYPES
-from handgrad.stressing.driving import delivered, first_calls, loop_of, run_for, whole_batches
+from handgrad.stressing.driving import first_calls, loop_of, run_for, whole_batches
 from handgrad.stressing.reference import narrowed
 from handgrad.timing.clock import median_seconds
 from handgrad.training import feed
-from handgrad.training.course import schedule_of
+from handgrad.training.course import deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.feed import Delivery
 from handgrad.training.loop import Loop
@@ -94,7 +94,7 @@ def _rate(loop: Loop, deliveries: Iterator[Delivery]) -> float:
 def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> float:
     """Samples a second, from one call's rows over and over. It uses the state up."""
     held = []
-    for order, delivery in delivered(start, schedule, first_calls(whole_batches(schedule), 1)):
+    for order, delivery in deliveries_of(start, schedule, first_calls(whole_batches(schedule), 1)):
         delivery.result()
         held.append((order, delivery))
     return _rate(loop_of(start, schedule, trainer, state), itertools.cycle(held))
@@ -108,5 +108,5 @@ def empty_step_seconds(start: Start, schedule: Schedule) -> float:
     options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}
     empty = prepare(options, None, 1, Display(quiet=True))
     trainer, course = trainer_of(empty), replace(schedule_of(empty), steps_at_once=steps)
-    with contextlib.closing(delivered(empty, course, whole_batches(course))) as deliveries:
+    with contextlib.closing(deliveries_of(empty, course, whole_batches(course))) as deliveries:
         return batch / _rate(loop_of(empty, course, trainer, trainer.first_state()), deliveries)

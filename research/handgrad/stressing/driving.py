@@ -3,13 +3,12 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from handgrad.training import feed
 from handgrad.training.feed import Delivery
 from handgrad.training.history import History
 from handgrad.training.loop import Loop
@@ -64,13 +63,6 @@ def first_calls(orders: Iterable[Order], calls: int) -> Iterator[Order]:
         yield order
         if not (calls := calls - order.ends_step):
             return
-
-
-def delivered(start: Start, schedule: Schedule, orders: Iterable[Order]) -> Generator[Delivery, None, None]:
-    data, plan = replace(start.problem.data, test=None), start.fit.plan
-    if plan.streams:
-        return feed.streamed(data, start.team, orders, schedule.rows_per_call, plan.slots)
-    return feed.resident(data, start.team, orders)
 
 
 def run_for(loop: Loop, deliveries: Iterator[Delivery], seconds: float, least_calls: int = 1) -> tuple[int, float]:

@@ -17,7 +17,7 @@ from handgrad.program.recorder import record
 from handgrad.sizing.footprint import update_traffic
 from handgrad.stressing import controls
 from handgrad.stressing.ballast import PIECE_BYTES, Ballast
-from handgrad.stressing.driving import delivered, run_for
+from handgrad.stressing.driving import run_for
 from handgrad.stressing.presets import back_end_for, preset_for, preset_options
 from handgrad.stressing.records import Checks, Setup
 from handgrad.stressing.reference import ReferenceCheck
@@ -25,7 +25,7 @@ from handgrad.stressing.request import OWN
 from handgrad.stressing.rounds import Rounds
 from handgrad.stressing.station import Assignment, Stretch
 from handgrad.training import feed
-from handgrad.training.course import schedule_of
+from handgrad.training.course import deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.start import prepare
 from handgrad.training.trainer import trainer_of
@@ -72,7 +72,7 @@ class Load:
         self._reference = ReferenceCheck(self.start, self.schedule.batch)
         self._cold_error = self._reference.error()
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
-        self._deliveries = delivered(self.start, self.schedule, self.rounds.orders())
+        self._deliveries = deliveries_of(self.start, self.schedule, self.rounds.orders())
         self._train(0, self.rounds.calls + 1)
         self.ballast = Ballast(self.start.team, self._room())
         return self._setup()

@@ -1,6 +1,7 @@
 """How a run will go through its data, and the words that say so."""
 
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 
 from handgrad.hardware.host import gibibytes
 from handgrad.sizing.amounts import in_gib
@@ -24,10 +25,12 @@ def schedule_of(start: Start) -> Schedule:
 def deliveries_of(
     start: Start, schedule: Schedule, orders: Iterable[Order] | None = None
 ) -> Generator[feed.Delivery, None, None]:
-    """Without `orders`, of all that the run has left to do."""
+    """Of all that the run has left to do, or of `orders`, which may not ask for the test set."""
     data, team, history = start.problem.data, start.team, start.history
     if orders is None:
         orders = schedule.orders(range(len(history.epochs), start.description.epochs), history.current.steps)
+    else:
+        data = replace(data, test=None)
     if start.fit.plan.streams:
         return feed.streamed(data, team, orders, schedule.rows_per_call + team.size - 1, start.fit.plan.slots)
     return feed.resident(data, team, orders)
