@@ -51,11 +51,13 @@ def test_the_readme_names_every_page():
 
 def test_the_headline_ratios_are_those_of_the_records():
     rows = [line.split("|")[1:-1] for line in re.findall(r"(?m)^\| `.*", text_of("README.md"))]
-    for row, folder in zip(rows, ("suite-h100", "suite-h100-wmma", "suite-cpu", "suite-cpu-16"), strict=True):
+    for row, folder in zip(rows, ("suite-h100", "suite-h100", "suite-cpu", "suite-cpu-16"), strict=True):
         found = matches(read_records(ROOT / "experiments" / folder / "suite.jsonl", SuiteRecord))
         quoted = dict(zip(("small", "tall", "wide"), map(str.strip, row[2:]), strict=True))
-        assert {(row[0].strip(" `"), shape): ratio for shape, ratio in quoted.items() if ratio} == {
-            key: f"{statistics.geometric_mean(match.speed_up for match in own):.2f}" for key, own in found.items()
+        assert {shape: ratio for shape, ratio in quoted.items() if ratio} == {
+            shape: f"{statistics.geometric_mean(match.speed_up for match in own):.2f}"
+            for (backend, shape), own in found.items()
+            if backend == row[0].strip(" `")
         }
 
 
