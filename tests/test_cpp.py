@@ -70,6 +70,12 @@ def test_products_of_any_sizes_and_strides(sizes, views, margin, threads):
     assert_exact(*sizes, views, margin, threads)
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("sizes", [(1200, 800, 530), (30, 800, 6300)], ids=["rows for each thread", "many blocks"])
+def test_blocks_that_outnumber_the_threads(sizes, threads):
+    assert_exact(*sizes, ("columns", "rows", "rows"), margin=1, threads=threads)
+
+
 def step_error(net, batch, threads):
     case = draw_case(net, batch, PRECISIONS["fp32"])
     step = handgrad.value_and_grad(net, "cpp", threads=threads)

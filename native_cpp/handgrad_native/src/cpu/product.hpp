@@ -10,8 +10,10 @@
 #include "cpu/micro_kernel.hpp"
 #include "cpu/team.hpp"
 
-constexpr Index kBlockColumns = 256, kSlabFloats = kL2Floats * 3 / 8;
+constexpr Index kBlockColumns = 256, kEnoughRows = 384, kSlabFloats = kL2Floats * 3 / 8;
 constexpr Index kCached = kL2Floats / 2; // an operand of this size is in L2, or soon will be
+// Each step of a transposed a takes a line of L1. Narrow tiles come back to those too often to fetch them from L2.
+constexpr Index kDeepestTransposed = 12 * kTileColumns;
 
 // Whether the micro-kernel can read b at full speed where it lies.
 inline bool is_ready(const Matrix& b) {
@@ -86,7 +88,8 @@ inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& pane
 // One thread's block of `out`.
 inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const Matrix& out, bool add) {
     const bool in_place = is_ready(b) || (a.rows <= 8 && b.column_step == 1); // a few rows cannot repay a copy
-    const Index deepest = kSlabFloats / std::max<Index>(b.columns, 64);
+    const Index fitting = kSlabFloats / std::max<Index>(b.columns, 64);
+    const Index deepest = a.is_transposed() ? smaller(fitting, kDeepestTransposed) : fitting;
     const Stretches slabs(b.rows, ceil_div(b.rows, deepest), kLine);
     for (Index k = 0; k < b.rows; k += slabs.length) {
         const Scratch::Scope scope(alone.scratch);
@@ -116,13 +119,14 @@ inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
     }
 
     // The blocks should come to a multiple of the threads. Each packs its columns of b anew, which only some hundreds
-    // of rows repay, so blocks become narrower before they become shorter than that.
+    // of rows repay, so blocks become narrower before they become shorter than that. If there are rows enough, each
+    // thread gets its own: two that write side by side keep prefetching each other's cache lines.
     Index across = ceil_div(out.columns, kBlockColumns);
-    while (across < tasks && out.columns >= 2 * across * kTileColumns && out.rows * across < 384 * tasks)
+    while (across < tasks && out.columns >= 2 * across * kTileColumns && out.rows * across < kEnoughRows * tasks)
         across *= 2;
     const Stretches columns(out.columns, across, kTileColumns);
-    const Index down = columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count);
-    const Stretches rows(out.rows, down, 24);
+    const Index least_down = columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count);
+    const Stretches rows(out.rows, out.rows >= kEnoughRows * tasks ? tasks : least_down, 24);
     const Index blocks = rows.count * columns.count;
 
     // With too few blocks for the threads, the depth is cut too. The first stretch has `out`, and each other a part.
@@ -130,7 +134,11 @@ inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
     const Scratch::Scope scope(team.scratch);
     const Matrix parts = depth.count > 1 ? team.scratch.matrix((depth.count - 1) * out.rows, out.columns) : Matrix();
     const auto part = [&](Index k) { return k == 0 ? out : parts.cut_rows((k - 1) * out.rows, out.rows); };
-    team.share(blocks * depth.count, [&](Team& alone, Index task) {
+    const Index apart = ceil_div(blocks * depth.count, tasks); // between blocks that run at the same time
+    team.share(tasks * apart, [&](Team& alone, Index turn) {
+        const Index task = turn % tasks * apart + turn / tasks;
+        if (task >= blocks * depth.count)
+            return;
         const Index k = task / blocks, first = k * depth.length;
         const Index top = task % blocks / columns.count * rows.length, left = task % columns.count * columns.length;
         multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, depth.length),
