@@ -264,6 +264,15 @@ def test_a_slow_spell_that_falls_on_both_sides_neither_hides_a_gap_nor_makes_one
     assert finding_on("more-threads", machine, grid, later=featureless, spell=spell).verdict == "not repeated"
 
 
+@pytest.mark.parametrize(("extra", "verdict"), [(0.2, "explained"), (0.05, "not repeated")])
+def test_a_gap_that_shrinks_when_timed_again_stands_while_it_is_past_the_noise(extra, verdict):
+    def machine(extra):
+        return lambda how, c, _: work(c) + extra * (c.threads > 1)
+
+    found = finding_on("more-threads", machine(0.35), cells(threads=[1, 2]), noise=0.005, later=machine(extra))
+    assert found.verdict == verdict
+
+
 def test_no_heading_contradicts_the_records():
     times = {"torch": 9, "cpp": 3, "torch-compile": 1}
     assert finding_on("hand-wins", lambda how, c, _: times[c.backend], cells(backend=list(times))).verdict == "absent"

@@ -19,15 +19,19 @@ def are_apart(greater: Sequence[float], less: Sequence[float]) -> bool:
     return _edges(greater)[0] > _edges(less)[1]
 
 
-def _is_large(greater: Sequence[float], less: Sequence[float]) -> bool:
-    return statistics.median(greater) >= 1.25 * statistics.median(less)
+def _is_past_noise(greater: Sequence[float], less: Sequence[float]) -> bool:
+    return _edges(greater)[0] > _MARGIN * _edges(less)[1]
 
 
 def clearly_exceeds(greater: Sequence[float], less: Sequence[float]) -> bool:
-    return _is_large(greater, less) and _edges(greater)[0] > _MARGIN * _edges(less)[1]
+    """Past the noise, and by enough to be a surprise."""
+    return statistics.median(greater) >= 1.25 * statistics.median(less) and _is_past_noise(greater, less)
 
 
 def exceeds_in_turns(greater: Sequence[float], less: Sequence[float]) -> bool:
-    """For samples whose k-th are from one round. A slow spell that falls on both sides then hides nothing."""
+    """For samples whose k-th are from one round. A slow spell that falls on both sides then hides nothing.
+
+    The gap need only be past the noise: one that was picked as the largest of many tends to shrink when timed again.
+    """
     leads = np.subtract(greater, np.multiply(_MARGIN, less)).tolist()
-    return clearly_exceeds(greater, less) or (_is_large(greater, less) and are_apart(leads, [0]))
+    return _is_past_noise(greater, less) or are_apart(leads, [0])
