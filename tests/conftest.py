@@ -25,8 +25,8 @@ def empty_cache(tmp_path_factory, worker_id):
 
 
 def pytest_make_parametrize_id(val, argname):
-    """Packed bytes hold the time, and every process must collect the same names."""
-    return argname if isinstance(val, bytes) else None
+    """Packed bytes hold the time, and every process must collect the same names. A long text makes no name either."""
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 200) else None
 
 
 def pytest_runtest_setup(item):

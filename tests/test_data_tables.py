@@ -167,7 +167,6 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         ("1," * 100_000 + "1\n", "the limit is 100,000"),
         (gzip.compress(b"a,y\n" + b"1" * 2**25, 1), "line 2, is longer than the limit"),
     ],
-    ids=lambda value: ascii(value[:20]),
 )
 def test_a_fault_is_named_with_its_place(write, content, words):
     assert words in (message := refusal(path := write(content))) and str(path) in message
