@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
-from handgrad.backends.printers.cuda.launches import grouped
-from handgrad.backends.printers.expressions import Slots
+from handgrad.backends.step import step_on
 from handgrad.backends.wmma import WmmaBackend
-from handgrad.checking.agreement import compute_reference
-from handgrad.checking.cases import draw_case
-from handgrad.checking.schedule import Subject, subjects_named
-from handgrad.step import step_on
+from handgrad.bench.check.agreement import compute_reference
+from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.schedule import Subject, subjects_named
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
 
 
 def build(subject: Subject, precision: str) -> Backend:

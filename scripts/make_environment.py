@@ -18,9 +18,9 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path += [str(PROJECT / "research"), str(PROJECT / "native_cpp")]
 
-from handgrad.hardware.architecture import dotted  # noqa: E402
-from handgrad.hardware.builds import CUDA_13, NVCC_12, Builds, choose_builds, installed_builds, why_unserved  # noqa: E402
-from handgrad.hardware.catalogue import capability_of  # noqa: E402
+from handgrad.system.hardware.architecture import dotted  # noqa: E402
+from handgrad.system.hardware.builds import CUDA_13, NVCC_12, Builds, choose_builds, installed_builds, why_unserved  # noqa: E402
+from handgrad.system.hardware.catalogue import capability_of  # noqa: E402
 from handgrad_native.toolkit import locate_nvcc  # noqa: E402
 
 TESTED_TORCH = "torch==2.13.0"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from handgrad.hardware.card import find_card
+from handgrad.system.hardware.gpu import find_card
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share the card
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")  # catches [B, 1] − [B]

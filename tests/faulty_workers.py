@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-from handgrad.stressing import crew, station
+from handgrad.bench.stress import crew, station
 
 FAULTS = "PLANTED_FAULTS"
 _begin = station.begin
@@ -25,7 +25,7 @@ def flipped(array):
 
 def _in_one_call(change):
     """`change` gets the state before the seventh call, which is past the warm-up."""
-    from handgrad.stressing import load
+    from handgrad.bench.stress import load
 
     def trainer_of(start, real=load.trainer_of):
         trainer, calls = real(start), itertools.count(1)
@@ -41,7 +41,7 @@ def _in_one_call(change):
 
 
 def _before_work(act):
-    from handgrad.stressing.load import Load
+    from handgrad.bench.stress.load import Load
 
     def work(self, *args, real=Load.work):
         act(self)
@@ -56,7 +56,7 @@ def _plant(fault):
     import numpy as np
 
     from handgrad.backends.jax import JaxBackend
-    from handgrad.stressing import load
+    from handgrad.bench.stress import load
 
     def flip_ballast(self):
         if self.ballast.checked_bytes == self.ballast.nbytes:

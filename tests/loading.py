@@ -1,4 +1,4 @@
-"""Reads a source whole, for the tests of handgrad.data."""
+"""Reads a source whole, for the tests of handgrad.training.data."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from handgrad import HandgradError
-from handgrad.data import Source, read
+from handgrad.training.data import Source, read
 
 
 def whole(rows):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parent.parent
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 _SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 PROJECT = _SETTINGS["project"]
 PACKAGE_ROOTS = _SETTINGS["tool"]["setuptools"]["packages"]["find"]["where"]

@@ -7,13 +7,13 @@ import pytest
 
 import handgrad
 from handgrad.backends import BACKENDS
-from handgrad.checking.agreement import bound_for, compute_reference
-from handgrad.checking.cases import draw_case
-from handgrad.checking.schedule import Runner, runners_of
+from handgrad.bench.check.agreement import bound_for, compute_reference
+from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.schedule import Runner, runners_of
 from handgrad.errors import BackendUnavailableError
-from handgrad.hardware.card import find_card
-from handgrad.networks import VARIANTS
-from handgrad.precision import PRECISIONS
+from handgrad.model.networks import VARIANTS
+from handgrad.model.precision import PRECISIONS
+from handgrad.system.hardware.gpu import find_card
 
 NAMES = [*map(str, VARIANTS), "mlp", "mlp-squared"]
 COMPILED = ("cpp", "triton", "wmma", "cublas")

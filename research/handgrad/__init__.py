@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
 if TYPE_CHECKING:
-    from handgrad.estimating.estimate import memory
-    from handgrad.loss import loss_fn
-    from handgrad.networks import mlp, network
-    from handgrad.networks.own.definition import Network
-    from handgrad.step import value_and_grad
-    from handgrad.sweeping.results import load_results
+    from handgrad.backends.loss import loss_fn
+    from handgrad.backends.step import value_and_grad
+    from handgrad.bench.estimate.job import memory
+    from handgrad.bench.sweep.results import load_results
+    from handgrad.model.networks import mlp, network
+    from handgrad.model.networks.own.definition import Network
     from handgrad.training.job import train
     from handgrad.training.prediction import predict
 
@@ -37,15 +37,15 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without NumPy.
 _HOMES = {
-    "Network": "networks.own.definition",
-    "load_results": "sweeping.results",
-    "loss_fn": "loss",
-    "memory": "estimating.estimate",
-    "mlp": "networks",
-    "network": "networks",
+    "Network": "model.networks.own.definition",
+    "load_results": "bench.sweep.results",
+    "loss_fn": "backends.loss",
+    "memory": "bench.estimate.job",
+    "mlp": "model.networks",
+    "network": "model.networks",
     "predict": "training.prediction",
     "train": "training.job",
-    "value_and_grad": "step",
+    "value_and_grad": "backends.step",
 }
 
 

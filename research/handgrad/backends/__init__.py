@@ -7,9 +7,9 @@ from importlib import import_module
 
 from handgrad.backends.base import Backend
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
-from handgrad.hardware.card import find_card, require_card
-from handgrad.networks.base import Network
-from handgrad.precision import PRECISIONS, precision_named
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import PRECISIONS, precision_named
+from handgrad.system.hardware.gpu import find_card, require_card
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,13 @@ BACKENDS = {
         ),
         BackendInfo("wmma", "wmma:WmmaBackend", True, _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
         BackendInfo("cublas", "cublas:CublasBackend", True, _GPU, _UP_TO_32_BITS, "CUDA, with cuBLAS's products"),
-        BackendInfo("jax-autodiff", "jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"),
-        BackendInfo("torch", "torch:TorchBackend", False, _BOTH, _ALL, "PyTorch autograd, eager"),
-        BackendInfo("torch-compile", "torch_compile:CompiledTorchBackend", False, _BOTH, _ALL, "torch.compile"),
+        BackendInfo(
+            "jax-autodiff", "baselines.jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"
+        ),
+        BackendInfo("torch", "baselines.torch:TorchBackend", False, _BOTH, _ALL, "PyTorch autograd, eager"),
+        BackendInfo(
+            "torch-compile", "baselines.torch_compile:CompiledTorchBackend", False, _BOTH, _ALL, "torch.compile"
+        ),
     )
 }
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import dropout
-from handgrad.derivation import run_backward, run_forward
-from handgrad.networks.base import Network
-from handgrad.ops import Matrices, Matrix, Ops
-from handgrad.precision import DTYPES, Precision
+from handgrad.model import dropout
+from handgrad.model.derivation import run_backward, run_forward
+from handgrad.model.networks.base import Network
+from handgrad.model.ops import Matrices, Matrix, Ops
+from handgrad.model.precision import DTYPES, Precision
 
 
 class ArrayOps(Ops):

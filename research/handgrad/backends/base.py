@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import dropout
 from handgrad.errors import DoesNotFitError
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
+from handgrad.model import dropout
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
 
 Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes of the parameters
 

@@ -1,8 +1,8 @@
 """The oldest card on which each back end's own code runs. What the libraries' builds need is in hardware/builds.py."""
 
 from handgrad.errors import BackendUnavailableError
-from handgrad.hardware.architecture import TENSOR_TYPES, dotted
-from handgrad.hardware.card import Card
+from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
+from handgrad.system.hardware.gpu import Card
 
 _LEAST = {
     "triton": 80,  # below that, Triton emits no tensor-core instructions

@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from handgrad import dropout
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.memory import HOST, Memory, card_memory
+from handgrad.compiler.gpu.plan import Plan, Target, TilingT
+from handgrad.compiler.gpu.planner import plan
 from handgrad.errors import BackendUnavailableError
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Plan, Target, TilingT
-from handgrad.program.planner import plan
-from handgrad.program.recorder import record
+from handgrad.model import dropout
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import record
 from handgrad_native.cache import BuildError
 from handgrad_native.script import Script
 

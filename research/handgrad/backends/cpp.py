@@ -5,19 +5,19 @@ import math
 from typing import Any
 
 from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
-from handgrad.backends.printers.cpp.cpu_model import cpu_headers, print_cpu_model
-from handgrad.backends.printers.cpp.shapes import print_shapes
-from handgrad.backends.printers.expressions import Slots
-from handgrad.hardware.host import cpu_count, require_memory
-from handgrad.networks.base import Network
-from handgrad.precision import PRECISIONS, Precision
-from handgrad.program.arena import place_in_order
-from handgrad.program.general import General, record_for_all_sizes
-from handgrad.program.listing import Listing, list_phases
-from handgrad.program.plan import Plan
-from handgrad.program.recorder import record
-from handgrad.program.sizes import evaluate
-from handgrad.program.store import boundary_tensors
+from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, print_cpu_model
+from handgrad.compiler.codegen.cpp.shapes import print_shapes
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.cpu.general import General, record_for_all_sizes
+from handgrad.compiler.cpu.listing import Listing, list_phases
+from handgrad.compiler.gpu.arena import place_in_order
+from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.gpu.store import boundary_tensors
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import PRECISIONS, Precision
+from handgrad.model.recorder import record
+from handgrad.model.sizes import evaluate
+from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad_native import cpu
 from handgrad_native.words import Word
 

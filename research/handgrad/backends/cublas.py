@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from handgrad.backends.compiled import Program, compiler_needed
 from handgrad.backends.cuda import CudaBackend, CudaTarget
-from handgrad.backends.printers.cuda.launches import grouped
-from handgrad.backends.printers.expressions import Slots
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Factors, Plan, Stage, StageKind, Tensor
-from handgrad.program.recorder import Shape
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Factors, Plan, Stage, StageKind, Tensor
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import Shape
 from handgrad_native import cublas
 from handgrad_native.driver import Launch
 from handgrad_native.tiling import Grid

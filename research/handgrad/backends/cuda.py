@@ -7,15 +7,15 @@ from typing import ClassVar
 
 from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, compiler_needed
-from handgrad.backends.printers.cuda.launches import print_kernel
-from handgrad.backends.printers.cuda.stage import is_aligned
-from handgrad.backends.printers.expressions import Slots
-from handgrad.hardware.card import require_card
-from handgrad.hardware.host import cpu_count
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Factors, Stage, StageKind, Target, Tensor
-from handgrad.program.recorder import Shape
+from handgrad.compiler.codegen.cuda.launches import print_kernel
+from handgrad.compiler.codegen.cuda.stage import is_aligned
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Factors, Stage, StageKind, Target, Tensor
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import Shape
+from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.host import cpu_count
 from handgrad_native import nvcc, tiling
 from handgrad_native.blocks import Limits
 from handgrad_native.driver import Launch

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from handgrad import arrays, dropout
+from handgrad.backends import arrays
 from handgrad.backends.base import Result
 from handgrad.backends.compiled import CompiledBackend, cached_by_batch, compiler_needed
+from handgrad.model import dropout
 from handgrad_native.driver import Graph
 from handgrad_native.pinned import PinnedRows
 

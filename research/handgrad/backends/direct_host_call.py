@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import dropout
 from handgrad.backends.base import Result
 from handgrad.backends.compiled import CompiledBackend, cached_by_batch
 from handgrad.backends.memory import HOST
+from handgrad.model import dropout
 
 _FLOAT32 = np.dtype(np.float32)
 

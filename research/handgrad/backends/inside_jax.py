@@ -12,8 +12,8 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax import JaxBackend, JaxOps
 from handgrad.backends.jax_common import JittedBackend
 from handgrad.backends.xla_call import as_jax_function
-from handgrad.ops import Matrix
-from handgrad.precision import DTYPES
+from handgrad.model.ops import Matrix
+from handgrad.model.precision import DTYPES
 
 Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, dropout keys), in any types
 

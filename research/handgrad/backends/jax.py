@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from handgrad.backends.array_ops import ArrayOps
 from handgrad.backends.base import Backend, Result
 from handgrad.backends.jax_common import JittedBackend, matmul
-from handgrad.ops import Matrix
-from handgrad.precision import DTYPES
+from handgrad.model.ops import Matrix
+from handgrad.model.precision import DTYPES
 
 
 class JaxOps(ArrayOps):

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from handgrad import arrays
+from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.errors import BackendUnavailableError
-from handgrad.hardware.builds import ASK_DOCTOR
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.system.hardware.builds import ASK_DOCTOR
 
 
 def gpu_device() -> Any:

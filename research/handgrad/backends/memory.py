@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import arrays
+from handgrad.backends import arrays
 from handgrad.errors import BackendUnavailableError
-from handgrad.hardware.builds import ASK_DOCTOR
-from handgrad.hardware.host import require_memory
+from handgrad.system.hardware.builds import ASK_DOCTOR
+from handgrad.system.hardware.host import require_memory
 
 
 class Memory(ABC):

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from handgrad import arrays, dropout
+from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Result
+from handgrad.model import dropout
 
 
 def step_in_pieces(engine: Backend, params: Mapping[str, Any], x: Any, y: Any, seed: int, rows: int) -> Result:

@@ -10,8 +10,8 @@ from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax_common import matmul
 from handgrad.backends.xla_call import as_jax_function
-from handgrad.program.lone_product import Factor, record_product
-from handgrad.program.planner import plan
+from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.offload.lone_matmul import Factor, record_product
 
 Operand = tuple[Any, bool]  # a matrix in the type of operands, and whether to transpose it
 Multiply = Callable[[Operand, Operand], Any]

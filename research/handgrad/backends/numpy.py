@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import arrays
+from handgrad.backends import arrays
 from handgrad.backends.array_ops import ArrayOps
 from handgrad.backends.base import Backend, Inputs, Phases, Result
-from handgrad.ops import Matrices
+from handgrad.model.ops import Matrices
 
 _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + ∞) is right
 

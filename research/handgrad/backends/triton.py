@@ -12,15 +12,15 @@ import numpy as np
 from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Program
 from handgrad.backends.memory import Memory
-from handgrad.backends.printers.triton.launches import Launches, print_plan
+from handgrad.compiler.codegen.triton.launches import Launches, print_plan
+from handgrad.compiler.gpu.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor
+from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
-from handgrad.hardware.card import require_card
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor
-from handgrad.program.recorder import Shape
-from handgrad.program.store import straddles_lines
-from handgrad.workers import Worker
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import Shape
+from handgrad.system.hardware.gpu import require_card
+from handgrad.system.workers import Worker
 from handgrad_kernels import interpreter, tiles
 from handgrad_kernels.source import Kernel
 from handgrad_kernels.tiles import Tiles

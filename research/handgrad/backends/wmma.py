@@ -2,11 +2,11 @@
 
 from handgrad.backends.compiled import Program
 from handgrad.backends.cuda import CudaBackend, CudaTarget
-from handgrad.backends.printers.cuda.launches import grouped
-from handgrad.backends.printers.expressions import Slots
-from handgrad.networks.base import Network
-from handgrad.precision import Precision
-from handgrad.program.plan import Plan
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Plan
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
 from handgrad_native.driver import Graph
 from handgrad_native.tiling import Grid
 

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
-from handgrad.checking.run import CheckRecord, run_comparisons
-from handgrad.checking.schedule import Comparison, Runner, Subject
+from handgrad.bench.check.run import CheckRecord, run_comparisons
+from handgrad.bench.check.schedule import Comparison, Runner, Subject
+from handgrad.bench.suite import run as suite
+from handgrad.bench.suite.entries import Contender, contenders
+from handgrad.bench.suite.run import SuiteRecord
+from handgrad.bench.sweep.record import SweepRecord
+from handgrad.bench.timing.bench import bench, require_timeable
+from handgrad.bench.timing.record import TimingRecord
 from handgrad.cli.output import note, progress, save
 from handgrad.errors import HandgradError
-from handgrad.hardware.card import find_card, require_card
-from handgrad.hardware.host import keep_to_cores
-from handgrad.networks.base import Network
-from handgrad.paradoxes.finding import Finding
-from handgrad.precision import precision_named
-from handgrad.storage import as_lines
-from handgrad.suite import run as suite
-from handgrad.suite.entries import Contender, contenders
-from handgrad.suite.run import SuiteRecord
-from handgrad.suite.summary import matches
-from handgrad.sweeping.record import SweepRecord
-from handgrad.timing.bench import bench, require_timeable
-from handgrad.timing.record import TimingRecord
-from handgrad.words import figure
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import precision_named
+from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.suite_summary import matches
+from handgrad.system.hardware.gpu import find_card, require_card
+from handgrad.system.hardware.host import keep_to_cores
+from handgrad.system.storage import as_lines
+from handgrad.system.words import figure
 
 
 def chosen_backends(
@@ -62,8 +62,8 @@ def run_bench(net: Network, batch: int, runners: Sequence[Runner], timeout: floa
 
 
 def run_explain(records: Sequence[TimingRecord], timeout: float) -> list[Finding]:
-    from handgrad.paradoxes.job import investigate_here
-    from handgrad.paradoxes.known import PARADOXES
+    from handgrad.report.paradoxes.job import investigate_here
+    from handgrad.report.paradoxes.known import PARADOXES
 
     with progress("Investigating", len(PARADOXES)) as advance:
         return investigate_here([SweepRecord(**vars(record)) for record in records], timeout, note, advance)
@@ -98,7 +98,7 @@ def run_suite(
 
 
 def _save_suite(records: Sequence[SuiteRecord], out: Path) -> None:
-    from handgrad.suite.plot import speed_ups
+    from handgrad.report.suite_plot import speed_ups
 
     figures = {"speed-ups.png": speed_ups(records)} if matches(records) else {}
     save({"suite.jsonl": as_lines(records).encode(), **figures}, out)

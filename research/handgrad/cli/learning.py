@@ -110,7 +110,7 @@ def predict(
     Example: handgrad predict penguins new-penguins.csv --out species.csv
     """
     from handgrad.errors import HandgradError
-    from handgrad.folders import replacing, require_writable
+    from handgrad.system.folders import replacing, require_writable
     from handgrad.training.folder import RunFolder
     from handgrad.training.prediction import as_csv, predictions
 

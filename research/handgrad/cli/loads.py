@@ -14,7 +14,7 @@ from rich.live import Live
 from handgrad.cli.learning import Decimal, Encoding, Header, Separator
 from handgrad.cli.options import TIMEOUT, Device, Json, M, N
 from handgrad.cli.output import listed, note, print_json, print_parts, rich_table, save
-from handgrad.document import Table
+from handgrad.report.document import Table
 
 _OF_TRAINING = (
     *("backend", "precision", "data", "labels", "target", "ignore", "categorical", "header", "separator", "decimal"),
@@ -98,16 +98,17 @@ def stress(
     Example: handgrad stress --seconds 600 --fill 90% --out my-rig
     """
     options = {"network": net} | {name: value for name, value in locals().items() if name in _OF_TRAINING}
-    from handgrad.stressing import job, page, summary
-    from handgrad.stressing.devices import choose_places
-    from handgrad.stressing.request import request_of
+    from handgrad.bench.stress import job
+    from handgrad.bench.stress.devices import choose_places
+    from handgrad.bench.stress.request import request_of
+    from handgrad.report.stress import page, summary
 
     request = request_of(seconds, presets, fill, timeout, options, note)
     places = choose_places(device, cards, workers, cores, backend)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
     with _live() as show:
         log = job.stress(
-            request, places, out, lambda activity, trials: show(activity, summary.live_table(trials)), note
+            request, places, out, page, lambda activity, trials: show(activity, summary.live_table(trials)), note
         )
     if as_json:
         print_json(summary.document(log) | {"report": str(out / page.PAGE)})
@@ -133,9 +134,9 @@ def compare(
 
     Example: handgrad compare my-rig cloud --buy my-rig=1800 --rent cloud=2.5 --electricity 0.2
     """
-    from handgrad.comparing.machines import read_machines
-    from handgrad.comparing.page import PAGE, Comparison
-    from handgrad.comparing.prices import prices_of
+    from handgrad.report.compare.machines import read_machines
+    from handgrad.report.compare.page import PAGE, Comparison
+    from handgrad.report.compare.prices import prices_of
 
     machines = read_machines(folders)
     found = Comparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))

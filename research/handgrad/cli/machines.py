@@ -44,9 +44,9 @@ def memory(
 
     Example: handgrad memory 10000-30000-10 --samples 500000 --card "GTX 1650"
     """
-    from handgrad.estimating import estimate
-    from handgrad.estimating.summary import summary
-    from handgrad.networks import open_network
+    from handgrad.bench.estimate import job as estimate
+    from handgrad.model.networks import open_network
+    from handgrad.report.memory_summary import summary
 
     is_example = net.strip().lower() in estimate.EXAMPLES
     if is_example and (n, m, loss) != (None, None, None):
@@ -65,7 +65,7 @@ def memory(
         measure=measure,
     )
     if plot:
-        from handgrad.estimating.plot import memory_picture
+        from handgrad.report.memory_plot import memory_picture
 
         save({plot.name: memory_picture(found)}, plot.parent)
         note(f"Wrote {plot}")
@@ -86,8 +86,9 @@ def doctor(
 
     Example: handgrad doctor --card "gtx 1080ti"
     """
+    from handgrad.bench.doctor import answers, findings, machine
     from handgrad.cli.jobs import chosen_backends
-    from handgrad.doctor import answers, findings, machine, summary
+    from handgrad.report import doctor_summary as summary
 
     chosen, _ = chosen_backends(backends, device=None, precision=None)
     if card is not None:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from handgrad.document import Bullets, Code, Paragraph, Part, Table
+from handgrad.report.document import Bullets, Code, Paragraph, Part, Table
 
 
 def print_json(document: dict[str, Any]) -> None:
@@ -26,7 +26,7 @@ def note(text: str) -> None:
 
 
 def save(files: Mapping[str, bytes], folder: Path) -> None:
-    from handgrad.folders import require_writable, write_files
+    from handgrad.system.folders import require_writable, write_files
 
     require_writable(folder)
     if earlier := write_files(files, folder):

@@ -23,8 +23,8 @@ from handgrad.cli.options import (
     Timeout,
 )
 from handgrad.cli.output import listed, note, print_json, print_parts, save
-from handgrad.document import Paragraph, Table
 from handgrad.errors import one_of, whole_number
+from handgrad.report.document import Paragraph, Table
 
 
 def list_networks(as_json: Json = False) -> None:
@@ -32,7 +32,7 @@ def list_networks(as_json: Json = False) -> None:
 
     Example: handgrad list
     """
-    from handgrad.networks.description import catalogue
+    from handgrad.report.description import catalogue
 
     rows = catalogue()
     if as_json:
@@ -45,8 +45,8 @@ def show(net: Net, n: N = None, m: M = None, as_json: Json = False) -> None:
 
     Example: handgrad show 13 --n 512
     """
-    from handgrad.networks import open_network
-    from handgrad.networks.description import describe, description_parts
+    from handgrad.model.networks import open_network
+    from handgrad.report.description import describe, description_parts
 
     about = describe(open_network(net, n, m))
     if as_json:
@@ -74,9 +74,10 @@ def check(
 
     Example: handgrad check 7 13 --backends cpp,triton
     """
-    from handgrad import storage
-    from handgrad.checking import schedule, summary
+    from handgrad.bench.check import schedule
     from handgrad.cli import jobs
+    from handgrad.report import check_summary as summary
+    from handgrad.system import storage
 
     chosen, device = jobs.chosen_backends(backends, device, precision)
     given = (
@@ -116,12 +117,12 @@ def bench(
 
     Example: handgrad bench 7 --n 4096 --batch 1024 --backends torch,cpp --device cpu
     """
-    from handgrad import storage
+    from handgrad.bench.timing.bench import default_runner
     from handgrad.cli import jobs
-    from handgrad.hardware.card import find_card
-    from handgrad.networks import open_network
-    from handgrad.timing import summary
-    from handgrad.timing.bench import default_runner
+    from handgrad.model.networks import open_network
+    from handgrad.report import timing_summary as summary
+    from handgrad.system import storage
+    from handgrad.system.hardware.gpu import find_card
 
     jobs.use_threads(threads)
     network = open_network(net, n, m)
@@ -157,15 +158,15 @@ def report(
 
     Example: handgrad report 7 --n 8192 --batch 8192 --out variant-7
     """
-    from handgrad import storage
-    from handgrad.checking import summary as check_summary
-    from handgrad.checking.agreement import require_room_for_reference
+    from handgrad.bench.check.agreement import require_room_for_reference
     from handgrad.cli import jobs
-    from handgrad.folders import require_writable
-    from handgrad.networks import open_network
-    from handgrad.reporting import job
-    from handgrad.timing import summary
-    from handgrad.words import LANGUAGES
+    from handgrad.model.networks import open_network
+    from handgrad.report import check_summary
+    from handgrad.report import timing_summary as summary
+    from handgrad.report.assignment import job
+    from handgrad.report.language import LANGUAGES
+    from handgrad.system import storage
+    from handgrad.system.folders import require_writable
 
     network, language = open_network(net, n, m), one_of("language", lang, LANGUAGES)
     runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
@@ -204,8 +205,8 @@ def export(
 
     Example: handgrad export 7 --out variant-7
     """
-    from handgrad.export.programs import programs
-    from handgrad.networks import open_network
+    from handgrad.compiler.export.programs import programs
+    from handgrad.model.networks import open_network
 
     files = programs(open_network(net, n, m), whole_number("batch", batch))
     save({name: text.encode() for name, text in files.items()}, out)
@@ -229,10 +230,11 @@ def suite(
 
     Example: handgrad suite 7 13 --shapes tall,4096x4096
     """
-    from handgrad import storage
+    from handgrad.bench.suite import entries
     from handgrad.cli import jobs
-    from handgrad.folders import require_writable
-    from handgrad.suite import entries, summary
+    from handgrad.report import suite_summary as summary
+    from handgrad.system import storage
+    from handgrad.system.folders import require_writable
 
     jobs.use_threads(threads)
     contenders = jobs.suite_contenders(backends, device, precision)

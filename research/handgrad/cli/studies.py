@@ -29,11 +29,11 @@ def sweep(
 
     Example: handgrad sweep experiments/batch/sweep.yaml backend=numpy,cpp --out batch
     """
-    from handgrad import storage
-    from handgrad.sweeping import summary
-    from handgrad.sweeping.config import read_grid
-    from handgrad.sweeping.run import open_site, run_sweep
-    from handgrad.words import count
+    from handgrad.bench.sweep.config import read_grid
+    from handgrad.bench.sweep.run import open_site, run_sweep
+    from handgrad.report import sweep_summary as summary
+    from handgrad.system import storage
+    from handgrad.system.words import count
 
     grid = read_grid(file, overrides or [])
     with open_site(grid, ray, timeout, note) as site:
@@ -64,9 +64,9 @@ def plot(
 
     Example: handgrad plot experiments/batch --out figures
     """
-    from handgrad.folders import require_writable
-    from handgrad.plotting.job import figures, with_ceilings
-    from handgrad.sweeping.results import timed_results
+    from handgrad.bench.sweep.results import timed_results
+    from handgrad.report.plots.job import figures, with_ceilings
+    from handgrad.system.folders import require_writable
 
     records, out = timed_results(folder), out or _beside(folder, "plots")
     require_writable(out)
@@ -94,13 +94,13 @@ def explain(
 
     Example: handgrad explain report --lang ru
     """
-    from handgrad import storage
+    from handgrad.bench.sweep.results import runnable_results
     from handgrad.cli import jobs
     from handgrad.errors import one_of
-    from handgrad.folders import require_writable
-    from handgrad.paradoxes import page
-    from handgrad.sweeping.results import runnable_results
-    from handgrad.words import LANGUAGES
+    from handgrad.report.language import LANGUAGES
+    from handgrad.report.paradoxes import page
+    from handgrad.system import storage
+    from handgrad.system.folders import require_writable
 
     language = one_of("language", lang, LANGUAGES)
     records, out = runnable_results(folder, network or []), out or _beside(folder, "explain")

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from handgrad.backends import BACKENDS
-from handgrad.hardware.card import find_card, free_card_memory
-from handgrad.hardware.host import free_memory
-from handgrad.precision import PRECISIONS
-from handgrad.sizing.amounts import GIB, MIB, in_gib
-from handgrad.sizing.choosing import Wishes, cheapest, choose
-from handgrad.sizing.context import context_bytes
-from handgrad.sizing.feeding import DataSize
-from handgrad.sizing.footprint import H100, Job
-from handgrad.sizing.plan import MemoryPlan
-from handgrad.sizing.run import LEAST_POOL, MODELLED, Run
+from handgrad.model.precision import PRECISIONS
+from handgrad.system.hardware.gpu import find_card, free_card_memory
+from handgrad.system.hardware.host import free_memory
 from handgrad.training import feed
 from handgrad.training.display import Display
+from handgrad.training.mesh import Team
 from handgrad.training.problem import Problem
 from handgrad.training.settings import Settings
-from handgrad.training.team import Team
+from handgrad.vram.amounts import GIB, MIB, in_gib
+from handgrad.vram.choosing import Wishes, cheapest, choose
+from handgrad.vram.context import context_bytes
+from handgrad.vram.feeding import DataSize
+from handgrad.vram.footprint import H100, Job
+from handgrad.vram.plan import MemoryPlan
+from handgrad.vram.run import LEAST_POOL, MODELLED, Run
 
 _LATE_CONTEXT = 368 * MIB  # what libraries add to a context that is already there, at most
 _GROWTH = 3  # a pool that grows by doubling may reach this many times its tensors

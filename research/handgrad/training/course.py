@@ -3,14 +3,14 @@
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 
-from handgrad.hardware.host import gibibytes
-from handgrad.sizing.amounts import in_gib
-from handgrad.sizing.feeding import steps_at_once
+from handgrad.system.hardware.host import gibibytes
+from handgrad.system.words import count
 from handgrad.training import feed
 from handgrad.training.display import Display
 from handgrad.training.order import Order, Schedule
 from handgrad.training.start import Start
-from handgrad.words import count
+from handgrad.vram.amounts import in_gib
+from handgrad.vram.feeding import steps_at_once
 
 
 def schedule_of(start: Start) -> Schedule:

@@ -3,7 +3,7 @@
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
-from handgrad.pages.pictures import png_of, tidy
+from handgrad.system.figures import png_of, tidy
 from handgrad.training.history import History
 
 _TRAINING, _SCORED = "#56B4E9", "#D55E00"

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from handgrad.hardware.host import own_memory
+from handgrad.system.hardware.host import own_memory
 from handgrad.training.history import Epoch, History
-from handgrad.training.team import Team
+from handgrad.training.mesh import Team
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 30
 _LOG_EPOCHS = 20

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from handgrad.data import Dataset, Rows
-from handgrad.hardware.host import cpu_count, require_memory
-from handgrad.sizing.feeding import SLOTS, UPLOAD_BYTES
+from handgrad.system.hardware.host import cpu_count, require_memory
+from handgrad.training.data import Dataset, Rows
+from handgrad.training.mesh import AXIS, Team
 from handgrad.training.order import Order
-from handgrad.training.team import AXIS, Team
+from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
 
 _LOADING = 2  # the chunk that is asked for, and the next
 _PIECE_BYTES, _MOST_PIECES = 2**22, 20  # of what one thread gathers at a time; each takes turns at Python's lock

@@ -19,15 +19,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from handgrad import __version__
-from handgrad.data import Schema
 from handgrad.errors import HandgradError
-from handgrad.folders import replace_file, replacing, set_aside
-from handgrad.networks.base import Network, Shapes
-from handgrad.sizing.plan import MemoryPlan
-from handgrad.storage import as_json, parse_record
+from handgrad.model.networks.base import Network, Shapes
+from handgrad.system.folders import replace_file, replacing, set_aside
+from handgrad.system.storage import as_json, parse_record
+from handgrad.training.data import Schema
 from handgrad.training.history import History
 from handgrad.training.scaling import Scaling, scaling_shapes
 from handgrad.training.settings import OPTIONS, Settings
+from handgrad.vram.plan import MemoryPlan
 
 DESCRIPTION, WEIGHTS, SCALING = "run.json", "weights.safetensors", "preprocessing.safetensors"
 TABLE, PICTURE = "curve.csv", "curve.png"

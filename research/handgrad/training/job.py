@@ -11,17 +11,17 @@ import numpy as np
 
 from handgrad.backends.base import out_of_memory_as_error
 from handgrad.errors import HandgradError
-from handgrad.folders import alone_in, replace_file
-from handgrad.networks.base import Network
+from handgrad.model.networks.base import Network
+from handgrad.system.folders import alone_in, replace_file
 from handgrad.training.course import announce, deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.folder import PICTURE, RunFolder
 from handgrad.training.history import History
 from handgrad.training.loop import Loop
+from handgrad.training.mesh import agree, join_processes
 from handgrad.training.problem import options_of
 from handgrad.training.settings import FIXED, ROUNDING
 from handgrad.training.start import Start, prepare
-from handgrad.training.team import agree, join_processes
 from handgrad.training.trainer import trainer_of
 from handgrad.training.update import State
 

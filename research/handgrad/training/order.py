@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from handgrad.dropout import mix
-from handgrad.sizing.feeding import even_piece, steps_per_call
+from handgrad.model.dropout import mix
+from handgrad.vram.feeding import even_piece, steps_per_call
 
 _ROUNDS = 8
 

@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec
 from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import runs_inside_jax
 from handgrad.training.feed import Chunk
+from handgrad.training.mesh import SAME_BITS, Team
 from handgrad.training.order import Order
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import Settings
-from handgrad.training.team import SAME_BITS, Team
 from handgrad.training.update import (
     Advance,
     State,

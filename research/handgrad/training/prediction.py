@@ -14,21 +14,21 @@ import numpy as np
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import out_of_memory_as_error
-from handgrad.backends.jax_autodiff import JaxPlain
-from handgrad.data import Schema, Source, read
-from handgrad.data.arrays import missing_words
+from handgrad.backends.baselines.jax_autodiff import JaxPlain
 from handgrad.errors import HandgradError, one_of
-from handgrad.networks.base import Network
-from handgrad.networks.own.network import Predictor
-from handgrad.precision import PRECISIONS
-from handgrad.spreadsheet import as_text
+from handgrad.model.networks.base import Network
+from handgrad.model.networks.own.network import Predictor
+from handgrad.model.precision import PRECISIONS
+from handgrad.system.spreadsheet import as_text
+from handgrad.system.words import Note
+from handgrad.training.data import Schema, Source, read
+from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, Description, RunFolder
 from handgrad.training.problem import as_input, network_of, require_fit
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import DIALECT, checked_options, flag
 from handgrad.training.survey import read_block
-from handgrad.words import Note
 
 if TYPE_CHECKING:
     import pandas

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from handgrad import arrays
-from handgrad.data import Dataset, Schema, Source, Task, read
-from handgrad.data.cells import listed
-from handgrad.data.reading import synthetic
+from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.networks import VARIANTS, mlp, opened, parse_network, sizes_named
-from handgrad.networks.base import Network
-from handgrad.networks.own.network import Predictor
-from handgrad.networks.own.source import Source as NetworkSource
-from handgrad.networks.variant import Variant
+from handgrad.model.networks import VARIANTS, mlp, opened, parse_network, sizes_named
+from handgrad.model.networks.base import Network
+from handgrad.model.networks.own.network import Predictor
+from handgrad.model.networks.own.source import Source as NetworkSource
+from handgrad.model.networks.variant import Variant
+from handgrad.system.words import Note, count
+from handgrad.training.data import Dataset, Schema, Source, Task, read
+from handgrad.training.data.cells import listed
+from handgrad.training.data.reading import synthetic
 from handgrad.training.order import Split
 from handgrad.training.settings import DIALECT, FILES, Settings, flag
-from handgrad.words import Note, count
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
 _SAMPLES = 10_240

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from handgrad.data import Schema
 from handgrad.errors import HandgradError
-from handgrad.networks.base import Network
-from handgrad.precision import DTYPES, Precision
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import DTYPES, Precision
+from handgrad.training.data import Schema
 from handgrad.training.survey import Survey
 
 _TANH_REACH = 0.9  # where the targets' extremes go, so that the slope there is not yet 0

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from handgrad.backends.base import Backend
-from handgrad.backends.jax_autodiff import JaxPlain
-from handgrad.precision import PRECISIONS
+from handgrad.backends.baselines.jax_autodiff import JaxPlain
+from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
+from handgrad.training.mesh import AXIS, Team
 from handgrad.training.order import Order
 from handgrad.training.scaling import Scaling
-from handgrad.training.team import AXIS, Team
 from handgrad.training.update import batch_of, specs_of
 
 Score = Callable[[dict[str, Any], Scaling, Chunk, Order], Any]

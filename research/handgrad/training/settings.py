@@ -10,8 +10,8 @@ from typing import Any
 
 from handgrad.backends import backend_named, check_support, device_named
 from handgrad.errors import HandgradError, one_of, whole_number
-from handgrad.precision import require_training_precision
-from handgrad.sizing.amounts import amount
+from handgrad.model.precision import require_training_precision
+from handgrad.vram.amounts import amount
 
 DEFAULT_RATES = {"adam": 1e-3, "adamw": 1e-3, "momentum": 1e-2, "sgd": 1e-2}
 FILES = ("data", "labels", "test", "test_labels")

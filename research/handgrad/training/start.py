@@ -9,20 +9,20 @@ import numpy as np
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
-from handgrad.data import Dataset
-from handgrad.data.arrays import missing_words
 from handgrad.errors import HandgradError
-from handgrad.networks.own.network import Predictor
-from handgrad.sizing.plan import MemoryPlan
+from handgrad.model.networks.own.network import Predictor
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
+from handgrad.training.data import Dataset
+from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, Description, RunFolder
 from handgrad.training.history import History
+from handgrad.training.mesh import Team, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
 from handgrad.training.scaling import Scaling, fit_scaling, require_in_range
 from handgrad.training.settings import FILES, FITTING, FIXED, ROUNDING, flag, settled
 from handgrad.training.survey import Survey, survey
-from handgrad.training.team import Team, ask_for_cpu_devices
+from handgrad.vram.plan import MemoryPlan
 
 
 @dataclass(frozen=True)

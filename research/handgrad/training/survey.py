@@ -8,9 +8,9 @@ from threading import Event
 
 import numpy as np
 
-from handgrad.data import Rows
 from handgrad.errors import HandgradError
-from handgrad.hardware.host import cpu_count
+from handgrad.system.hardware.host import cpu_count
+from handgrad.training.data import Rows
 
 _BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for Python's lock and take three times as long
 _STRIPES = 64  # fixed, so that the sums do not depend on the number of cores

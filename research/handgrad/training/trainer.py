@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from handgrad.training.blocks.trainer import BlockTrainer
+from handgrad.training.offload.trainer import BlockTrainer
 from handgrad.training.pieces import accumulator
 from handgrad.training.scoring import scorer
 from handgrad.training.start import Start

@@ -13,17 +13,17 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec
 
-from handgrad import dropout
 from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import runs_inside_jax, training_pass
-from handgrad.networks.base import Network
-from handgrad.precision import DTYPES
-from handgrad.step import step_on
+from handgrad.backends.step import step_on
+from handgrad.model import dropout
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
+from handgrad.training.mesh import AXIS, SAME_BITS, Team
 from handgrad.training.order import Order
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import Settings
-from handgrad.training.team import AXIS, SAME_BITS, Team
 
 _MOMENTUM = 0.9
 

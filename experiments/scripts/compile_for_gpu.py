@@ -1,0 +1,199 @@
+"""Compiles the programs of `train` for an H100, which need not be present, and sets their memory beside `sizing`'s.
+
+python experiments/scripts/compile_for_card.py draw SEED COUNT [BACKEND ...] > FILE
+python experiments/scripts/compile_for_card.py table FILE
+
+`draw` needs JAX's CUDA plugin. It prints a JSON line for each random configuration, with the bytes of the state, the
+results and the temporaries in XLA's buffer assignment. `table` prints the errors of the predictions for such lines.
+"""
+
+import functools
+import json
+import math
+import random
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.topologies import get_topology_desc
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from handgrad.backends.base import Backend
+from handgrad.backends.baselines.jax_autodiff import JaxAutodiffBackend
+from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.jax import JaxBackend
+from handgrad.compiler.gpu.arena import aligned
+from handgrad.compiler.gpu.plan import Plan
+from handgrad.model.networks import VARIANTS, parse_network
+from handgrad.model.precision import PRECISIONS
+from handgrad.training.feed import Chunk
+from handgrad.training.mesh import AXIS, SAME_BITS
+from handgrad.training.pieces import finish_program, piece_program
+from handgrad.training.scaling import Scaling, scaling_shapes
+from handgrad.training.scoring import scorer
+from handgrad.training.update import State, optimizer_of, steps_program
+from handgrad.vram.footprint import H100, MOMENTS, Job
+from handgrad.vram.xla_compiled import target_of
+from handgrad.vram.xla_step import piece_footprint, scoring_footprint, step_footprint
+from handgrad_native.script import Script
+
+Case = dict[str, Any]
+
+H100_TARGET = f"""
+platform_name: "CUDA"
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  core_count: {H100.multiprocessors}  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 84942979072  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {H100.shared_bytes}  shared_memory_per_core: 233472
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.12.0"  cub_version: "3.1.2"
+}}
+dnn_version_info {{ major: 9 minor: 12 }}
+"""
+LOOPED_STEPS = 8
+
+
+def drawn(dice: random.Random, backend: str) -> Case:
+    def size(least: int, most: int) -> int:
+        """Log-uniform, and half of the time a power of two."""
+        exponent = dice.uniform(math.log2(least), math.log2(most))
+        return 2 ** round(exponent) if dice.random() < 0.5 else round(2**exponent)
+
+    if dice.random() < 0.25:
+        m = dice.choice([8, 32, 100])
+        network = {"text": str(dice.choice(list(VARIANTS))), "n": size(256, 16_384) // (2 * m) * 2 * m, "m": m}
+    else:
+        sizes = [size(32, 16_384) for _ in range(dice.randint(1, 5))]
+        sizes.append(dice.choice([1, 10, size(2, 4096), size(2, 4096)]))
+        network = {"text": "-".join(map(str, sizes))} | ({"loss": "squared"} if dice.random() < 0.2 else {})
+    precisions = ["fp16", "bf16"] if backend == "wmma" else ["tf32", "fp16", *["fp32", "bf16"] * 3]
+    return {
+        "network": network,
+        "batch": size(1, 65_536),
+        "optimizer": dice.choice([*MOMENTS, "sgd", "adam"]),
+        "precision": dice.choice(precisions),
+        "backend": backend,
+        "program": dice.choice(["score", *["step", "steps", "piece"] * 2]),
+    }
+
+
+def job_of(case: Case) -> Job:
+    net = parse_network(**case["network"])
+    return Job(net, case["batch"], case["optimizer"], PRECISIONS[case["precision"]], case["backend"])
+
+
+class Unbuilt(CompiledBackend[Any]):
+    """XLA sees only the sizes of a plan, so its kernels are left out."""
+
+    def programs(self, plan: Plan[Any]) -> dict[str, Any]:
+        return {"step": SimpleNamespace(script=lambda: Script([], [], on_card=True, owner=None))}
+
+
+def engine_of(job: Job) -> Backend:
+    if job.backend in ("triton", "wmma"):
+        unbuilt = Unbuilt(job.net, job.precision, "gpu")
+        unbuilt.target = target_of(job)
+        return unbuilt
+    engine = (JaxBackend if job.backend == "jax" else JaxAutodiffBackend)(job.net, job.precision, "cpu")
+    engine.device = "gpu"
+    return engine
+
+
+@functools.cache
+def absent_card() -> NamedSharding:
+    topology = get_topology_desc("h100", "cuda", target_config=H100_TARGET, topology="1x1x1")
+    return NamedSharding(Mesh(np.array(topology.devices), (AXIS,)), PartitionSpec())
+
+
+def on_card(shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=absent_card())
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(aligned(leaf.size * leaf.dtype.itemsize) for leaf in jax.tree.leaves(tree))
+
+
+def bytes_beyond_arguments(function: Callable[..., Any], *arguments: Any, donated: tuple[int, ...] = ()) -> int:
+    jitted = jax.jit(function, donate_argnums=donated, compiler_options=SAME_BITS)
+    analysis = jitted.lower(*arguments).compile().memory_analysis()
+    assert analysis is not None
+    new_results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return aligned(analysis.temp_size_in_bytes) + aligned(new_results)
+
+
+def compiled_bytes(job: Job, program: str) -> int:
+    net, engine, steps = job.net, engine_of(job), LOOPED_STEPS if program == "steps" else 1
+    settings: Any = SimpleNamespace(optimizer=job.optimizer, lr=0.01, weight_decay=0.01 * (job.optimizer == "adamw"))
+    optimizer, params = optimizer_of(settings), {name: on_card(shape) for name, shape in net.shapes.items()}
+    state = State(params, jax.tree.map(lambda a: on_card(a.shape, a.dtype), jax.eval_shape(optimizer.init, params)))
+    scaling = Scaling(**{name: on_card(shape) for name, shape in scaling_shapes(net).items()})
+    rows, count, held = steps * job.batch, on_card((), np.uint32), bytes_of((state, scaling))
+    y = {"values": on_card((rows, net.outputs)), "labels": on_card((rows, 1), np.int32), "input": None}[net.target]
+    chunk = Chunk(on_card((rows, net.n)), y, on_card((steps, job.batch), np.int32))
+    if program == "score":
+        team: Any = SimpleNamespace(size=1, spread=lambda sums, _: functools.partial(bytes_beyond_arguments, sums))
+        order: Any = SimpleNamespace(count=on_card((), np.int32))
+        return held + scorer(engine, team)(params, scaling, chunk, order)
+    if program == "piece":
+        sums, add = (on_card(), params), piece_program(engine, 0, weight=1 / 3)
+        piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
+        finish = bytes_beyond_arguments(finish_program(optimizer), state, sums, donated=(0, 1))
+        return held + bytes_of(sums) + max(piece, finish)
+    take_steps = steps_program(engine, optimizer, 0)
+    return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, count, donated=(0,))
+
+
+def draw(seed: int, count: int, backends: list[str]) -> None:
+    jax.config.update("jax_platforms", "cpu")
+    dice = random.Random(seed)
+    for index in range(count):
+        case = drawn(dice, backends[index % len(backends)])
+        try:
+            print(json.dumps(case | {"bytes": compiled_bytes(job_of(case), case["program"])}), flush=True)
+        except jax.errors.JaxRuntimeError as error:  # a long sort asks the card for the size of its scratch
+            print(f"left out {case}: {error}", file=sys.stderr)
+        jax.clear_caches()
+
+
+def predicted_bytes(job: Job, program: str) -> int:
+    if program in ("step", "steps"):
+        return step_footprint(job).tensor_bytes
+    return (piece_footprint if program == "piece" else scoring_footprint)(job, job.batch).tensor_bytes
+
+
+def table(path: Path) -> None:
+    groups = defaultdict(list)
+    for case in map(json.loads, path.read_text().splitlines()):
+        subject = "scoring" if case["program"] == "score" else case["backend"]
+        networks = "layer sizes" if "-" in case["network"]["text"] else "variants"
+        groups[networks, subject].append((predicted_bytes(job_of(case), case["program"]), case["bytes"]))
+    print("| networks | program | cases | median error | beyond 3% | lowest | highest | most MiB short |")
+    print("|---" * 8 + "|")
+    for (networks, subject), pairs in sorted(groups.items()):
+        errors = [predicted / compiled - 1 for predicted, compiled in pairs]
+        short = max(0, *(compiled - predicted for predicted, compiled in pairs)) / 2**20
+        print(
+            f"| {networks} | {subject} | {len(pairs)} | {statistics.median(map(abs, errors)):.2%} "
+            f"| {sum(abs(error) > 0.03 for error in errors)} | {min(errors):+.1%} | {max(errors):+.1%} | {short:.1f} |"
+        )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["draw", seed, count, *backends]:
+            draw(int(seed), int(count), backends or ["triton", "wmma", *["jax", "jax-autodiff"] * 2])
+        case ["table", file]:
+            table(Path(file))
+        case _:
+            raise SystemExit(__doc__)

@@ -1,0 +1,60 @@
+"""Checks what users pass to a step or a loss, and names what is wrong."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from handgrad.backends import arrays
+from handgrad.errors import HandgradError
+from handgrad.model.networks.base import Network
+
+_LIBRARIES = {"numpy": "NumPy", "jax": "JAX", "torch": "torch"}
+
+
+def check_network(net: object) -> None:
+    if not isinstance(net, Network):
+        raise HandgradError(f"net must come from handgrad.network or handgrad.mlp, not be {net!r}")
+
+
+def check_arguments(
+    net: Network, params: Mapping[str, Any], x: Any, y: Any, kinds: Collection[str] = _LIBRARIES, traced: bool = False
+) -> None:
+    """`traced` says whether JAX's tracers will do. The range of traced labels cannot be checked."""
+    shapes = net.shapes
+    if not isinstance(params, Mapping):
+        raise HandgradError(f"params must be a dict of arrays, as net.init gives, not {type(params).__name__}")
+    if params.keys() != shapes.keys():
+        raise HandgradError(f"params has the keys {', '.join(map(str, params))}, and {net} needs {', '.join(shapes)}")
+    if net.target == "input" and y is not None:
+        raise HandgradError(f"{net} has x itself as its target, so y must be None")
+    given = {**params, "x": x} | ({} if net.target == "input" else {"y": y})
+    for name, array in given.items():
+        if arrays.kind_of(array) not in kinds:
+            *others, last = (_LIBRARIES[kind] for kind in kinds)
+            raise HandgradError(f"{name} must be a {', '.join(others)} or {last} array, not {type(array).__name__}")
+        if not traced and arrays.is_traced(array):
+            raise HandgradError(f"{name} is being traced by JAX; under jax.jit and jax.grad, use handgrad.loss_fn")
+    if len(x.shape) != 2 or x.shape[0] == 0:
+        raise HandgradError(f"x has shape {list(x.shape)}, and {net} needs [batch, {net.n}] with at least one row")
+    batch = x.shape[0]
+    floats = {**shapes, "x": (batch, net.n)} | ({"y": (batch, net.outputs)} if net.target == "values" else {})
+    for name, shape in floats.items():
+        if tuple(given[name].shape) != shape:
+            raise HandgradError(f"{name} has shape {list(given[name].shape)}, and {net} needs {list(shape)}")
+        if not arrays.holds_floats(given[name]):
+            raise HandgradError(f"{name} must hold floating-point numbers, not {given[name].dtype}")
+    if net.target == "labels":
+        _check_labels(net, y, batch)
+
+
+def _check_labels(net: Network, y: Any, batch: int) -> None:
+    if tuple(y.shape) != (batch,) or "int" not in str(y.dtype):
+        raise HandgradError(
+            f"y is {y.dtype} of shape {list(y.shape)}, and {net} needs integer labels of shape [{batch}]; "
+            "for regression, use handgrad.mlp(sizes, loss='squared')"
+        )
+    if not arrays.is_traced(y):
+        labels = arrays.to_numpy(y)
+        if (least := int(labels.min())) < 0 or (most := int(labels.max())) >= net.outputs:
+            raise HandgradError(
+                f"y holds the label {least if least < 0 else most}, and {net} has 0 to {net.outputs - 1}"
+            )

@@ -1,0 +1,90 @@
+"""`torch-compile`: the plain loss under `torch.compile`, and on a GPU replayed from a CUDA graph."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+
+from handgrad.backends.base import Inputs, Phases, Result
+from handgrad.backends.baselines.inductor import allow_spaces_in_paths, toolchain_needed
+from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
+from handgrad.backends.capabilities import require_capability
+from handgrad.errors import BackendUnavailableError
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.system.hardware.gpu import require_card
+from handgrad_native import cpu
+from handgrad_native.cache import BuildError
+
+
+class CompiledTorchBackend(TorchBackend):
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        super().__init__(net, precision, device)
+        try:
+            cpu.find_compiler()
+        except BuildError as error:
+            raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
+        if device == "gpu":
+            require_capability("torch-compile", precision.name, require_card())
+        allow_spaces_in_paths()
+        self.replays_graphs = device == "gpu"
+        self._compiled = functools.lru_cache(16)(self._compile)
+        self._captured: dict[int, tuple[list[Any], Callable[[], Any]]] = {}
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        with super().settings(), toolchain_needed():
+            yield
+
+    def _compile(self, batch: int, split: bool) -> LossFunction:
+        """PyTorch keeps compiled code on a function's code object, and gives up after eight. So each gets its own."""
+        loss: Any = self.loss_function(batch)
+        own = types.FunctionType(loss.__code__.replace(), loss.__globals__, closure=loss.__closure__)
+        return torch.compile(own, fullgraph=True, dynamic=False)
+
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        batch = inputs.x.shape[0]
+        with self.settings():
+            arguments = self.arguments(inputs, seed)
+            if self.device == "cpu":
+                return self.read(*autograd_step(self._compiled(batch, False), arguments), batch)
+            if batch not in self._captured:
+                params, *rest = arguments
+                fixed = ({k: v.detach().clone().requires_grad_() for k, v in params.items()}, *map(_copy, rest))
+                replay = self._capture(functools.partial(autograd_step, self._compiled(batch, False), fixed))
+                self._captured = dict(list(self._captured.items())[-3:]) | {batch: (_tensors(fixed), replay)}
+            places, replay = self._captured[batch]
+            for place, tensor in zip(places, _tensors(arguments), strict=True):
+                place.copy_(tensor)
+            loss, grads = replay()
+            return self.read(loss.detach().clone(), [grad.clone() for grad in grads], batch)
+
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        batch = inputs.x.shape[0]
+        return self.autograd_phases(self._compiled(batch, False), self._compiled(batch, True), inputs, seed)
+
+    @contextmanager
+    def preparing_passes(self) -> Iterator[None]:
+        """A backward pass that is repeated must not write over what forward saved, as the step's may.
+
+        PyTorch's caches do not tell the two kinds apart, so they are off.
+        """
+        with (
+            torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False),
+            torch._inductor.config.patch(fx_graph_cache=False),
+        ):
+            yield
+
+
+def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.clone()
+
+
+def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    params, *rest = arguments
+    return [tensor.detach() for tensor in (*params.values(), *rest) if tensor is not None]

@@ -1,0 +1,69 @@
+"""`value_and_grad`: a back end behind one calling convention, with its arguments checked."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from handgrad.backends import arrays, open_backend
+from handgrad.backends.arguments import check_arguments, check_network
+from handgrad.backends.base import Backend, does_not_fit, is_out_of_memory
+from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.direct_host_call import DirectHostCall
+from handgrad.backends.micro_batches import step_in_pieces
+from handgrad.errors import checked_seed, whole_number
+from handgrad.model.networks.base import Network
+
+
+def value_and_grad(
+    net: Network,
+    backend: str = "jax",
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    micro_batch: int | None = None,
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """Returns `step(params, x, y, seed=0)`, which gives the loss and a dict of gradients.
+
+    `step` takes NumPy, JAX or torch arrays of any float type and layout, and never changes them. Its results are
+    new arrays of the kind that `x` is, on the device of `x`, in float32 (float64 in fp64). `seed` picks the dropout
+    masks. `precision` defaults to fp32 (fp16 for `wmma`), and `device` to "gpu" if the back end can use one.
+    `threads` is for `cpp`, which otherwise uses every core that the process may run on. With `micro_batch`, the device
+    works on that many rows at a time, and the results are still those of the whole batch.
+    """
+    check_network(net)
+    rows = None if micro_batch is None else whole_number("micro_batch", micro_batch)
+    return step_on(open_backend(backend, net, precision, device, threads), rows)
+
+
+def step_on(
+    engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """A seed from `dropout.from_row` is past the range of users' seeds, so it needs another `read_seed`."""
+    net, sums, direct_kind = engine.net, engine.precision.sums, "" if micro_batch else engine.direct_kind
+
+    @functools.cache
+    def direct() -> Callable[..., Any]:
+        assert isinstance(engine, CompiledBackend)
+        if engine.device == "cpu":
+            return DirectHostCall(engine)
+        from handgrad.backends.direct_call import DirectCall
+
+        return DirectCall(engine)
+
+    def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> tuple[Any, dict[str, Any]]:
+        seed = read_seed(seed)
+        try:
+            if direct_kind and arrays.kind_of(x) == direct_kind and (result := direct()(params, x, y, seed)):
+                return result
+            check_arguments(net, params, x, y)
+            if micro_batch and micro_batch < x.shape[0]:
+                loss, grads = step_in_pieces(engine, params, x, y, seed, micro_batch)
+            else:
+                loss, grads = engine.step(engine.place(params, x, y), seed)
+            return arrays.like(loss, x, sums), {name: arrays.like(grads[name], x, sums) for name in params}
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise does_not_fit(net, x.shape[0], error) from error
+            raise
+
+    return step

@@ -1,0 +1,97 @@
+"""The doctor's two reports, as the plain data that `--json` prints. None is unknown, or not installed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from handgrad import __version__
+from handgrad.backends import BackendInfo
+from handgrad.bench.doctor.answers import Answer
+from handgrad.bench.doctor.machine import Machine
+from handgrad.bench.doctor.prospects import Prospect, prospect, prospects
+from handgrad.system.hardware.architecture import dotted, generation, tensor_types
+from handgrad.system.hardware.builds import CUDA_12, NVCC_12, Builds, choose_builds, why_unserved
+from handgrad.system.hardware.catalogue import card_named, datasheet_of
+from handgrad.system.hardware.inventory import ListedCard
+from handgrad.system.hardware.visibility import fault_in
+
+Findings = dict[str, Any]
+
+
+def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
+    setting = machine.visible_devices
+    return {
+        "version": __version__,
+        "host": asdict(machine.host),
+        "driver": {
+            "version": machine.nvml.driver,
+            "cuda_version": machine.nvml.cuda_version,
+            "nvml_problem": machine.nvml.problem,
+            "cuda_problem": machine.cuda.problem,
+        },
+        "visible_devices": setting,
+        "visible_devices_fault": fault_in(setting, machine.nvml.cards)
+        if setting is not None and machine.nvml.cards
+        else None,
+        "device_order": machine.device_order,
+        "cards": [_listed(card, machine) for card in machine.cards],
+        "compilers": machine.compilers,
+        "libraries": machine.libraries,
+        "builds": _builds(machine.needed),
+        "backends": {name: asdict(answer) for name, answer in answers.items()},
+    }
+
+
+def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
+    card = card_named(name)
+    builds = choose_builds([card.capability])
+    return {
+        "version": __version__,
+        "card": {
+            "name": card.name,
+            **_design(card.name, card.capability),
+            "memory_bytes": card.memory_bytes,
+            "multiprocessors": card.multiprocessors,
+            **asdict(datasheet_of(card)),
+            "figures": "datasheet",
+        },
+        "builds": _builds(builds),
+        "builds_for_older_driver": _builds(CUDA_12) if builds not in (None, CUDA_12) else None,
+        "backends": {info.name: _expected(info, card.capability) for info in backends},
+    }
+
+
+def is_failure(found: Findings, by_name: bool) -> bool:
+    """Wrong numbers always are. A back end that cannot run is one only if it was asked for by name."""
+    answers = found["backends"].values()
+    return any(answer.get("wrong_numbers") or (by_name and not answer["available"]) for answer in answers)
+
+
+def _expected(info: BackendInfo, capability: int) -> Findings:
+    """A back end that can use a card is judged on that card alone."""
+    if "gpu" not in info.devices:
+        return asdict(Prospect(True, list(info.precisions))) | {"device": "cpu"}
+    expected = prospect(info, capability)
+    return asdict(expected) | {"device": "gpu" if expected.available else None}
+
+
+def _design(name: str | None, capability: int | None) -> Findings:
+    if capability is None:
+        return dict.fromkeys(("capability", "generation", "tensor_cores"))
+    types = tensor_types(name or "", capability)
+    return {"capability": dotted(capability), "generation": generation(capability), "tensor_cores": types}
+
+
+def _listed(card: ListedCard, machine: Machine) -> Findings:
+    could_run = card.capability and {
+        name: p.precisions for name, p in prospects(card.capability).items() if p.available
+    }
+    problem = card.problem or "; ".join(why_unserved(card.capability, machine.nvml.driver) or ()) or None
+    return asdict(card) | _design(card.name, card.capability) | {"could_run": could_run, "problem": problem}
+
+
+def _builds(builds: Builds | None) -> Findings | None:
+    if builds is None:
+        return None
+    nvcc = None if builds.pip_has_nvcc else NVCC_12
+    return {"cuda": builds.cuda, "least_driver": builds.least_driver, "command": builds.command, "nvcc": nvcc}

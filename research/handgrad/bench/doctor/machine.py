@@ -1,0 +1,95 @@
+"""What this machine has: the CPU, the memory, the cards, the driver, the compilers and the libraries."""
+
+import os
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+
+from handgrad.bench.doctor.crew import Crew
+from handgrad.errors import HandgradError
+from handgrad.system.hardware import host
+from handgrad.system.hardware.builds import Builds, choose_builds, installed_builds
+from handgrad.system.hardware.inventory import ListedCard, Listing, ask_cuda, ask_nvml, join_listings
+from handgrad.system.hardware.summary import compiler_version, package_version
+
+_COMPILERS = ("c++", "nvcc")
+_LIBRARIES = ("numpy", "jax", "jaxlib", "torch", "triton", "optax", "cuda-bindings", "nvidia-ml-py")
+
+
+@dataclass(frozen=True)
+class Host:
+    system: str
+    cpu: str
+    cores: int
+    cpu_quota: float | None  # in cores' worth of time, where that is less
+    vector_instructions: list[str] | None
+    memory_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: Host
+    cards: list[ListedCard]
+    nvml: Listing
+    cuda: Listing
+    visible_devices: str | None
+    device_order: str | None
+    compilers: dict[str, str | None]  # None for what is not installed
+    libraries: dict[str, str | None]
+    installed: list[Builds]
+
+    @property
+    def card_in_use(self) -> ListedCard | None:
+        return next((card for card in self.cards if card.cuda_index == 0), None)
+
+    @property
+    def needed(self) -> Builds | None:
+        """What the set-up would install here."""
+        return choose_builds([card.capability for card in self.cards if not card.problem], self.nvml.driver)
+
+
+def _listing(crew: Crew, ask: Callable[[], Listing]) -> Listing:
+    try:
+        return crew.call(ask)
+    except HandgradError as error:
+        return Listing(problem=f"the query of the driver failed: {error}")
+
+
+def _version(crew: Crew, compiler: str) -> str | None:
+    try:
+        return crew.call(compiler_version, compiler)
+    except HandgradError as error:
+        return f"broken: {error}"
+
+
+def survey(timeout: float) -> Machine:
+    with Crew(2 + len(_COMPILERS), timeout) as crew:
+        listings = crew.map(partial(_listing, crew), (ask_nvml, ask_cuda))
+        compilers = dict(zip(_COMPILERS, crew.map(partial(_version, crew), _COMPILERS), strict=True))
+        nvml, cuda = listings
+    installed = installed_builds(sys.path)
+    packages = [*_LIBRARIES, *(builds.plugin for builds in installed)]
+    return Machine(
+        host=Host(
+            system=f"{platform.system()} {platform.machine()}",
+            cpu=host.cpu_name(),
+            cores=host.cpu_count(),
+            cpu_quota=host.quota_below(host.cpu_count()),
+            vector_instructions=host.vector_instructions(),
+            memory_bytes=psutil.virtual_memory().total,
+            free_bytes=host.free_memory(),
+        ),
+        cards=join_listings(nvml, cuda),
+        nvml=nvml,
+        cuda=cuda,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        device_order=os.environ.get("CUDA_DEVICE_ORDER"),
+        compilers=compilers,
+        libraries={"python": platform.python_version()} | {name: package_version(name) for name in packages},
+        installed=installed,
+    )

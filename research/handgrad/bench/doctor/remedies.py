@@ -1,0 +1,90 @@
+"""Why a back end did not run, and what to do about it. Each function returns the reason and the remedy."""
+
+import os
+
+from handgrad.backends import BackendInfo
+from handgrad.bench.doctor.launch import Launch
+from handgrad.bench.doctor.machine import Machine
+from handgrad.bench.doctor.prospects import prospect, uses_torch
+from handgrad.system.hardware.builds import ASK_DOCTOR, CUDA_13, NVCC_12, why_unserved
+from handgrad.system.hardware.gpu import software_remedy
+from handgrad.system.hardware.visibility import fault_in
+
+_ON_NVCC = ("wmma", "cublas")
+_NVCC_13 = "install the CUDA 13 toolkit, or run pip install '.[nvcc]' in handgrad's folder; NVCC chooses among several"
+
+
+def no_card_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
+    """The first cause is the one that would remain if the others were put right."""
+    cards, problem = [card for card in machine.cards if not card.problem], machine.cuda.problem or "CUDA offers no card"
+    if remedy := software_remedy(problem):
+        return f"no GPU: {problem}", f"for a GPU, {remedy}"
+    if not cards:
+        return f"no GPU: {problem}", "for a GPU, fit an NVIDIA card and install its driver, or repair the driver"
+    newest = max(card.capability or 0 for card in cards) or None
+    if newest and not (expected := prospect(info, newest)).available:
+        return expected.reason, expected.remedy
+    if unserved := why_unserved(newest, machine.nvml.driver):
+        return unserved
+    if machine.visible_devices is not None and (fault := fault_in(machine.visible_devices, machine.cards)):
+        return (
+            f"{problem}; in CUDA_VISIBLE_DEVICES, {fault}",
+            "unset CUDA_VISIBLE_DEVICES, or put a card's number in it",
+        )
+    return f"NVML sees a card, but {problem}", "reinstall cuda-bindings, or reinstall the NVIDIA driver and restart"
+
+
+def failed_on_card(info: BackendInfo, failed: Launch, machine: Machine) -> tuple[str, str]:
+    card, driver, needed = machine.card_in_use, machine.nvml.driver, machine.needed
+    assert card is not None
+    assert card.capability is not None
+    if failed.outcome == "wrong":
+        return failed.reason, "return the card to its stock clocks, and then run handgrad check"
+    if not (expected := prospect(info, card.capability)).available:
+        return expected.reason, expected.remedy + _other_card(info, machine)
+    if unserved := why_unserved(card.capability, driver):
+        return unserved
+    assert needed is not None
+    reinstall = f"install the CUDA {needed.cuda} builds: {needed.remedy}"
+    if info.name in _ON_NVCC:
+        is_too_new = "release 13." in (machine.compilers["nvcc"] or "") and not CUDA_13.serves(card.capability, driver)
+        if is_too_new or "nvcc" in failed.reason:
+            return failed.reason, _NVCC_13 if needed.pip_has_nvcc else NVCC_12
+    for builds in machine.installed:
+        if not builds.serves(card.capability, driver):
+            return (
+                f"{failed.reason}; the installed builds are for CUDA {builds.cuda}, which needs {builds.needs}",
+                reinstall,
+            )
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    if info.name.startswith("jax") and platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
+        return f"{failed.reason}, since JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS"
+    if "memory" in failed.reason.lower() and failed.outcome == "broken":
+        return failed.reason, "end the programs that hold the card's memory; nvidia-smi lists them"
+    if needed in machine.installed and os.environ.get("LD_LIBRARY_PATH"):
+        reinstall = f"try without LD_LIBRARY_PATH, whose CUDA libraries win over pip's; if that fails, {reinstall}"
+    return _usual(failed, reinstall)
+
+
+def failed_on_cpu(info: BackendInfo, failed: Launch) -> tuple[str, str]:
+    if failed.outcome == "wrong":
+        return failed.reason, "return the CPU and the memory to their stock clocks, and then run handgrad check"
+    if info.name == "cpp":
+        return _usual(failed, "repair the C++ compiler, or set CXX to another")
+    library = "torch" if uses_torch(info) else info.name.partition("-")[0]
+    return _usual(failed, f"reinstall {library}: in handgrad's folder, delete .venv and run make test")
+
+
+def _usual(failed: Launch, repair: str) -> tuple[str, str]:
+    if failed.outcome == "hung":
+        return failed.reason, f"on a slow machine, raise --timeout; otherwise {repair}"
+    # Advice to install one package would ignore which builds the card needs.
+    is_about_builds = failed.advice == ASK_DOCTOR or failed.advice.endswith(" with pip")
+    return failed.reason, failed.advice if failed.advice and not is_about_builds else repair
+
+
+def _other_card(info: BackendInfo, machine: Machine) -> str:
+    for card in machine.cards:
+        if card.uuid and card.capability and prospect(info, card.capability).available:
+            return f"; or use the {card.name}, with CUDA_VISIBLE_DEVICES={card.uuid}"
+    return ""

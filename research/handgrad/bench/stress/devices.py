@@ -1,0 +1,113 @@
+"""The places where workers run: the chosen cards, or shares of the CPU."""
+
+import itertools
+import os
+import re
+from dataclasses import dataclass
+
+from handgrad.backends import backend_named, check_support, device_named
+from handgrad.bench.stress.records import Device
+from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
+from handgrad.system.hardware.gpu import bus_address, cuda_devices, describe_device, find_card, require_card
+from handgrad.system.hardware.host import allowed_cores, cpu_name
+from handgrad.system.hardware.sensors import Sensors, card_count
+from handgrad.system.workers import job_environment
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_MOST_CPU_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class Place:
+    device: Device
+    environment: dict[str, str]
+    cores: list[int]
+    sensors: Sensors
+
+
+@dataclass(frozen=True)
+class OfferedCard:
+    model: str
+    address: str  # on the PCI bus
+    selector: str  # the value of CUDA_VISIBLE_DEVICES that leaves it alone
+
+
+def offered_cards() -> list[OfferedCard]:
+    """In CUDA's order, which need not be nvidia-smi's."""
+    devices = cuda_devices() if find_card() else []
+    selectors = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else map(str, itertools.count())
+    return [
+        OfferedCard(describe_device(device).name, bus_address(device), selector)
+        for device, selector in zip(devices, selectors, strict=False)
+    ]
+
+
+def choose_places(
+    device: str | None, cards: str | None, workers: int | None, cores: int | None, backend: str | None
+) -> list[Place]:
+    """`cores` is how many all the workers have together."""
+    allowed = allowed_cores()
+    if cores is not None:
+        if not hasattr(os, "sched_setaffinity"):
+            raise HandgradError("--cores sets the CPU affinity, which this system does not have")
+        allowed = allowed[: whole_number("--cores", cores, most=len(allowed))]
+    info = backend_named(backend or "jax")
+    wishes = {device and device_named(device), None if cards is None else "gpu", None if workers is None else "cpu"}
+    if {"cpu", "gpu"} <= wishes:
+        raise HandgradError("--cards chooses cards and --workers shares out the CPU, so they and --device must agree")
+    only = info.devices[-1] if len(info.devices) == 1 or info.interpreted_on_cpu else None
+    wish = "cpu" if "cpu" in wishes else "gpu" if "gpu" in wishes else only
+    check_support(info, None, wish)
+    if wish == "cpu" and info.interpreted_on_cpu:
+        raise HandgradError(f"on the CPU, {info.name} is only interpreted, which is no load; use jax or cpp")
+    if wish == "cpu" or (wish is None and not offered_cards() and not _expected_cards()):
+        return _cpu_places(
+            whole_number("--workers", 1 if workers is None else workers, most=_MOST_CPU_WORKERS), allowed
+        )
+    return _card_places(None if cards is None else _numbers(cards), allowed)
+
+
+def _expected_cards() -> int:
+    """All that nvidia-smi lists, unless the user has hidden some."""
+    return 0 if _VISIBLE in os.environ else card_count() or 0
+
+
+def _numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[0-9]{1,4}\s*(,\s*[0-9]{1,4}\s*)*", text):
+        raise HandgradError(f"--cards takes nvidia-smi's numbers with commas between them, such as 0,2, not {text!r}")
+    return sorted(set(map(int, text.split(","))))
+
+
+def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
+    if not (cards := offered_cards()):
+        require_card()
+    places = {}
+    cards.sort(key=lambda card: card.address)  # as NVML does, should it be silent
+    for rank, card in enumerate(cards):
+        sensors = Sensors(card.address)
+        number = rank if (known := sensors.number()) is None else known
+        environment = job_environment(len(cores)) | {_VISIBLE: card.selector}
+        places[number] = Place(
+            Device(f"card {number}", card.model, True, sensors.settings()), environment, cores, sensors
+        )
+    offered = ", ".join(map(str, sorted(places)))
+    if chosen is None and (lost := [number for number in range(_expected_cards()) if number not in places]):
+        raise BackendUnavailableError(
+            f"the driver lists card {lost[0]}, and CUDA does not offer it; to load the rest, add "
+            f"--cards {offered.replace(' ', '')}"
+        )
+    if absent := [number for number in chosen or [] if number not in places]:
+        hidden = f", under {_VISIBLE}={os.environ[_VISIBLE]}" if _VISIBLE in os.environ else ""
+        raise HandgradError(f"there is no card {absent[0]} to load; CUDA offers {offered}{hidden}")
+    return [places[number] for number in chosen or sorted(places)]
+
+
+def _cpu_places(workers: int, cores: list[int]) -> list[Place]:
+    """Each has cores of its own, if there are enough."""
+    places = []
+    for number in range(workers):
+        first, last = (len(cores) * k // workers for k in (number, number + 1))
+        own = cores[first:last] if workers <= len(cores) else [cores[number % len(cores)]]
+        device = Device(f"CPU worker {number}", cpu_name(), False)
+        places.append(Place(device, job_environment(len(own), "cpu") | {_VISIBLE: ""}, own, Sensors(None)))
+    return places

@@ -1,0 +1,200 @@
+"""A run's log: written a line at a time, so that it outlives the run, and read back trial by trial."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from handgrad.bench.stress.records import (
+    KINDS,
+    Checks,
+    Controls,
+    Device,
+    End,
+    Failure,
+    Header,
+    OfTrial,
+    Record,
+    Sample,
+    Setup,
+)
+from handgrad.errors import HandgradError
+from handgrad.system.storage import as_json, parse_record, whole_lines
+
+LOG = "stress.jsonl"
+_SYNC_SECONDS = 5  # an overloaded machine may lose power, and the last readings say why
+
+
+def rate_of(samples: Sequence[Sample]) -> float:
+    return sum(sample.samples for sample in samples) / sum(sample.seconds for sample in samples) if samples else 0.0
+
+
+@dataclass
+class Trial:
+    """One workload on one device. Its figures are from the stage in which all the workers ran."""
+
+    workload: str
+    device: Device
+    setup: Setup | None = None
+    stages: dict[int, list[Sample]] = field(default_factory=dict)  # by the number of workers
+    checks: Checks | None = None
+    controls: Controls | None = None
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self.stages[max(self.stages)] if self.stages else []
+
+    @property
+    def rate(self) -> float:
+        """Samples a second."""
+        return rate_of(self.samples)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The rates of the slowest and the fastest stretch, once a tenth are left out at each end."""
+        rates = sorted(sample.rate for sample in self.samples) or [0.0]
+        return rates[len(rates) // 10], rates[-1 - len(rates) // 10]
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.rate * self.setup.step_flops / self.setup.batch if self.setup else 0.0
+
+    @property
+    def joules_per_sample(self) -> float | None:
+        watts = self.median("watts")
+        return watts / self.rate if watts and self.rate else None
+
+    def per_second(self, amount: str) -> float | None:
+        """Of a field that a sample counts."""
+        known = [sample for sample in self.samples if getattr(sample, amount) is not None]
+        return sum(getattr(sample, amount) for sample in known) / sum(s.seconds for s in known) if known else None
+
+    def readings(self, name: str) -> list[float]:
+        """Those that are known, of a field of a sample or of its reading."""
+        return [value for sample in self.samples if (value := (vars(sample) | vars(sample.reading))[name]) is not None]
+
+    def median(self, name: str) -> float | None:
+        return statistics.median(values) if (values := self.readings(name)) else None
+
+    @property
+    def throttles(self) -> dict[str, float] | None:
+        """For each reason that was seen, the share of the readings that gave it."""
+        known = [sample.reading.throttles for sample in self.samples if sample.reading.throttles is not None]
+        seen = dict.fromkeys(name for names in known for name in names)
+        return {name: sum(name in names for names in known) / len(known) for name in seen} if known else None
+
+
+class Log:
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.end: End | None = None
+        self.workloads = {name: [Trial(name, device) for device in header.devices] for name in header.workloads}
+        self._trials = {(t.workload, t.device.name): t for trials in self.workloads.values() for t in trials}
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, End):
+            self.end = record
+            return
+        if not isinstance(record, OfTrial):
+            raise ValueError("it starts a second run")
+        if (trial := self._trials.get((record.workload, record.device))) is None:
+            raise ValueError(f"the run has no workload {record.workload!r} on {record.device!r}")
+        if isinstance(record, Setup):
+            trial.setup = record
+        elif isinstance(record, Failure):
+            trial.failures.append(record.reason)
+        elif trial.setup is None:
+            raise ValueError("the setup of its workload is missing")
+        elif isinstance(record, Sample):
+            trial.stages.setdefault(record.workers, []).append(record)
+        elif isinstance(record, Checks):
+            trial.checks = record
+        elif isinstance(record, Controls):
+            trial.controls = record
+
+    @property
+    def trials(self) -> list[Trial]:
+        return list(self._trials.values())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.end is not None and not self.end.interrupted
+
+    def faults(self, trial: Trial) -> list[str]:
+        """A trial passes by showing work and checks, and not by the absence of complaints."""
+        if trial.failures or not self.is_whole:
+            return trial.failures
+        return ["it did no work"] if not trial.rate else [] if trial.checks else ["its results were not checked"]
+
+    def failures(self) -> list[str]:
+        found = [
+            f"{t.device.name} ({t.device.model}), {t.workload}: {why}" for t in self.trials for why in self.faults(t)
+        ]
+        if not self.is_whole:
+            found.append("The run was interrupted." if self.end else "The run was killed, or is still going.")
+        return found
+
+
+class Journal:
+    """Adds to a log and to its file."""
+
+    def __init__(self, file: IO[str], header: Header) -> None:
+        self.log, self._file = Log(header), file
+        self._began = self._synced = time.monotonic()
+        self._write(header)
+
+    @property
+    def now(self) -> float:
+        return time.monotonic() - self._began
+
+    def add(self, record: Record) -> None:
+        self.log.add(record)
+        self._write(record)
+
+    def _write(self, record: Record) -> None:
+        fields = as_json(record)
+        line = {"format_version": fields["format_version"], "kind": type(record).__name__.lower()} | fields
+        self._file.write(json.dumps(line, allow_nan=False) + "\n")
+        self._file.flush()
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+
+@contextmanager
+def journal_in(folder: Path, header: Header) -> Iterator[Journal]:
+    with (folder / LOG).open("x", encoding="utf-8") as file:
+        yield Journal(file, header)
+
+
+def read_log(folder: Path) -> Log:
+    """Of a run that may have been killed, or may still be going."""
+    path = folder if folder.is_file() else folder / LOG
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise HandgradError(f"cannot read {path}: {error.strerror}; name the --out folder of handgrad stress") from None
+    log = None
+    for number, line in enumerate(whole_lines(content, path), start=1):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number},"
+        record = parse_record(line, KINDS, place)
+        try:
+            if log:
+                log.add(record)
+            elif isinstance(record, Header):
+                log = Log(record)
+            else:
+                raise ValueError("a log starts with its header")
+        except ValueError as error:
+            raise HandgradError(f"{place} cannot be read: {error}") from None
+    if not log:
+        raise HandgradError(f"{path} holds no record")
+    return log

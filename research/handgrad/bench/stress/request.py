@@ -1,0 +1,77 @@
+"""What the user asks of a run, checked before anything starts."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from handgrad.backends import BACKENDS, backend_named, check_support
+from handgrad.bench.stress.presets import PRESETS
+from handgrad.errors import HandgradError, one_of
+from handgrad.model.networks import opened
+from handgrad.model.precision import require_training_precision
+from handgrad.system.words import Note
+from handgrad.training.problem import as_input, pose
+from handgrad.training.settings import FILES, flag, settled
+
+OWN = "own"  # the workload of the user's network
+_MOST_SECONDS, _MOST_FILL = 1e7, 0.95
+
+
+@dataclass(frozen=True)
+class Request:
+    seconds: float
+    workloads: list[str]
+    options: dict[str, Any] = field(default_factory=dict)  # of `train`; for presets, the back end and precision alone
+    fill: float | None = None
+    timeout: float = 600
+
+
+def request_of(
+    seconds: float, presets: str | None, fill: str | None, timeout: float, options: Mapping[str, Any], note: Note
+) -> Request:
+    """`options` are those of `train`, with None for what is not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if not (math.isfinite(seconds) and 0.01 <= seconds <= _MOST_SECONDS):
+        raise HandgradError(f"--seconds must be from 0.01 to {_MOST_SECONDS:,.0f}, not {seconds:g}")
+    names = [] if presets is None else _presets(presets)
+    share = None if fill is None else _share(fill)
+    _require_own_back_end(given.get("backend"), given.get("precision"))
+    if "network" in given:
+        given["network"] = opened(given["network"])
+        _require_trainable(given, note)
+        names.append(OWN)
+    elif stray := [name for name in given if name not in ("backend", "precision")]:
+        raise HandgradError(f"{flag(stray[0])} goes with a network of your own, as in: handgrad stress 784-256-10")
+    return Request(seconds, names or list(PRESETS), given, share, timeout)
+
+
+def _presets(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",") if name.strip()]
+    if not names:
+        raise HandgradError(f"--presets names no preset; choose from {', '.join(PRESETS)}")
+    return list(dict.fromkeys(one_of("preset", name, PRESETS) for name in names))
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"([0-9]{0,9}\.?[0-9]{1,9})\s*(%?)", text.strip())
+    share = float(found[1]) / (100 if found[2] else 1) if found else 0
+    if not 0 < share <= _MOST_FILL:
+        raise HandgradError(f"--fill must be a share up to {_MOST_FILL:.0%}, such as 80% or 0.8, not {text!r}")
+    return share
+
+
+def _require_own_back_end(backend: str | None, precision: str | None) -> None:
+    if backend is not None and not backend_named(backend).by_hand:
+        ours = ", ".join(name for name, info in BACKENDS.items() if info.by_hand)
+        raise HandgradError(f"{backend} is not known to repeat its bits, which the checks need; choose from {ours}")
+    check_support(backend_named(backend or "jax"), precision, None)
+    require_training_precision(precision)
+
+
+def _require_trainable(options: Mapping[str, Any], note: Note) -> None:
+    """Reading the data here also converts it once, for all the workers."""
+    inputs, has_data = {name: as_input(name, options[name]) for name in FILES if name in options}, "data" in options
+    settings = settled({"held_out": 0, "samples": None if has_data else 1, **options})
+    pose(settings, inputs, note if has_data else lambda _: None)

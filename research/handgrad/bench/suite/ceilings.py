@@ -1,0 +1,69 @@
+"""The most that the device does for the frameworks, measured in the run that it is used in."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from handgrad.backends import open_backend
+from handgrad.backends.base import Backend
+from handgrad.bench.timing.clock import median_seconds, time_calls
+from handgrad.compiler.cost import step_cost
+from handgrad.model.networks import mlp
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import ITEMSIZES, PRECISIONS
+from handgrad.model.recorder import record
+
+_SIDES = {"cpu": (256, 512, 1024, 2048), "gpu": (2048, 4096, 8192)}
+_LONG_ENOUGH_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float  # of a copy, counting what it reads and what it writes
+    flops_per_second: float  # of a large square product
+
+    def floor_ms(self, net: Network, batch: int, precision: str) -> float:
+        """The longer of the derivation's products and one read of x."""
+        chosen = PRECISIONS[precision]
+        flops = step_cost(record(net, batch, chosen), chosen).product_flops
+        x_bytes = batch * net.n * ITEMSIZES[chosen.operand]
+        return 1000 * max(flops / self.flops_per_second, x_bytes / self.bytes_per_second)
+
+
+def measure_ceilings(device: str, precision: str) -> Ceilings:
+    """By PyTorch, and for products on a CPU also by JAX and NumPy, which are often faster there."""
+    import torch
+
+    from handgrad.backends.baselines.torch import TorchBackend
+
+    def product_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
+        """On smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
+        for side in _SIDES[device]:
+            square = backend.convert(random.standard_normal((side, side), np.float32), operand, None)
+            multiply = functools.partial(operator.matmul, square, square)
+            wait(multiply())
+            if time_calls(multiply, wait, 1) > _LONG_ENOUGH_SECONDS:
+                break
+        return 2 * side**3 / median_seconds(multiply, wait)
+
+    net, operand, random = mlp([1, 1]), PRECISIONS[precision].operand, np.random.default_rng(0)
+    backend = open_backend("torch", net, precision, device)
+    assert isinstance(backend, TorchBackend)
+    piece = backend.convert(random.standard_normal(2**20, np.float32), operand, None)
+    source = piece.repeat(3 * 2**27 // piece.nbytes)
+    target = torch.empty_like(source)
+    with backend.settings():
+        copying = median_seconds(lambda: target.copy_(source), backend.wait)
+        rates = [product_rate(backend, backend.wait)]
+    if device == "cpu":
+        import jax
+
+        with jax.enable_x64(operand == "fp64"):
+            rates.append(product_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
+        if operand in ("fp32", "fp64"):
+            rates.append(product_rate(open_backend("numpy", net, operand), lambda _: None))
+    return Ceilings(2 * source.nbytes / copying, max(rates))

@@ -1,0 +1,113 @@
+"""A folder's timing records, for pandas and for a spreadsheet."""
+
+import csv
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from handgrad.backends import backend_named, check_support
+from handgrad.bench.sweep.record import SweepRecord, attached
+from handgrad.bench.timing.record import PHASES
+from handgrad.errors import HandgradError, whole_number
+from handgrad.model.networks import opened_all, parse_network
+from handgrad.system.spreadsheet import as_text
+from handgrad.system.storage import as_json, read_records
+
+if TYPE_CHECKING:
+    import pandas
+
+_CEILINGS = ("bytes_per_second", "flops_per_second")
+
+
+def read_results(folder: Path) -> list[SweepRecord]:
+    """Of a sweep, which may be running or may have been killed, or of a report."""
+    path = folder if folder.is_file() else folder / "results.jsonl"
+    try:
+        records = read_records(path, SweepRecord)
+    except OSError as error:
+        raise HandgradError(
+            f"cannot read {path}: {error.strerror}; name the --out folder of a sweep or a report"
+        ) from None
+    if not records:
+        raise HandgradError(f"{path} holds no record")
+    return records
+
+
+def timed_results(folder: Path) -> list[SweepRecord]:
+    """Those that have timings, each checked for what a figure or a control will take from it."""
+    records = [record for record in read_results(folder) if record.status == "ok"]
+    if not records:
+        raise HandgradError(f"no record in {folder} has timings")
+    for record in records:
+        try:
+            check_support(backend_named(record.backend), record.precision, record.device)
+            if record.network_digest is None:
+                parse_network(record.network, record.n, record.m)
+            whole_number("n", record.n)
+            whole_number("batch", record.batch), whole_number("threads", record.threads)
+            if any(min(record.samples(phase) or [0]) <= 0 for phase in PHASES):
+                raise HandgradError("it lacks a positive time for forward, backward or the step")
+            if record.ceilings and min(record.ceilings.get(rate, 0) for rate in _CEILINGS) <= 0:
+                raise HandgradError(f"its ceilings must be a positive {' and '.join(_CEILINGS)}")
+        except HandgradError as error:
+            raise HandgradError(f"a record in {folder} cannot be used: {error}") from None
+    return records
+
+
+def runnable_results(folder: Path, files: Sequence[str]) -> list[SweepRecord]:
+    """Those that have timings, ready to be timed again. Of users' files, only those that are named here are run."""
+    records, sources = timed_results(folder), opened_all(files)
+    timed = {record.network for record in records if record.network_digest is not None}
+    if stray := [name for name in sources if name not in timed]:
+        raise HandgradError(f"{folder} has no timings of a file called {stray[0]}")
+    if unnamed := sorted(timed - set(sources)):
+        raise HandgradError(
+            f"{folder} has timings of the network in {unnamed[0]!r}, and records never run code by themselves; "
+            "add --network with that file's path"
+        )
+    return attached(records, sources, "time it again, or name the file as it was")
+
+
+def _row(record: SweepRecord) -> dict[str, Any]:
+    """What was run and its medians come first. A field that is a mapping becomes columns such as `hardware.gpu`."""
+    fields = as_json(record)
+    first = ("network", "n", "m", "batch", "backend", "device", "precision", "threads", "status")
+    row = {name: fields.pop(name) for name in first}
+    row |= {f"{phase}_median_ms": record.median(phase) if record.samples(phase) else None for phase in PHASES}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            row |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name != "ceilings":
+            row[name] = value
+    return row
+
+
+def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """One row for each timing record in the `--out` folder of a sweep or a report, failures included.
+
+    The columns are the records' fields, and `forward_median_ms`, `backward_median_ms` and `step_median_ms`. Samples
+    stay lists, `network` stays text, and nested fields are named like `hardware.gpu`.
+    """
+    import pandas
+
+    if not isinstance(folder, str | os.PathLike):
+        raise HandgradError(f"folder must be a path, not {folder!r}")
+    frame = pandas.DataFrame(map(_row, read_results(Path(folder))))
+    return frame.astype({"m": "Int64", **{f"{phase}_median_ms": float for phase in PHASES}})
+
+
+def as_csv(records: Sequence[SweepRecord]) -> bytes:
+    """Each sample has a column of its own. The byte-order mark is how Excel knows UTF-8."""
+    rows = []
+    for record in records:
+        row = _row(record) | {"cores": " ".join(map(str, record.cores or []))}
+        for phase in PHASES:
+            row |= {f"{phase}_ms.{k}": sample for k, sample in enumerate(row.pop(f"{phase}_ms") or [], start=1)}
+        rows.append({name: as_text(value) if isinstance(value, str) else value for name, value in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: None for row in sorted(rows, key=len, reverse=True) for name in row}))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode("utf-8-sig")

@@ -1,0 +1,43 @@
+"""The arithmetic of a step by autodiff, which follows the formula as written. It counts as `program.cost` does."""
+
+import math
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+
+from handgrad.backends.baselines.jax_autodiff import JaxPlain
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import PRECISIONS
+
+_ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow"),
+    *("max", "select_n", "abs", "exp", "log", "tanh", "logistic"),
+}
+
+
+def _count(jaxpr: Any) -> int:
+    flops = 0
+    for equation in jaxpr.eqns:
+        name, result = equation.primitive.name, equation.outvars[0].aval
+        flops += sum(map(_count, jax.extend.core.jaxprs_in_params(equation.params)))
+        if name == "dot_general":
+            summed_axes = equation.params["dimension_numbers"][0][0]
+            flops += 2 * result.size * math.prod(equation.invars[0].aval.shape[axis] for axis in summed_axes)
+        elif name in ("reduce_sum", "reduce_max"):
+            flops += equation.invars[0].aval.size
+        elif name in _ELEMENTWISE and result.dtype == np.float32:
+            flops += result.size
+    return flops
+
+
+def autodiff_flops(net: Network, batch: int) -> int:
+    def floats(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    plain = JaxPlain(PRECISIONS["fp32"], "cpu", np.zeros((net.dropout_sites, 2), np.uint32))
+    y = jax.ShapeDtypeStruct((batch,), np.int32) if net.target == "labels" else floats(batch, net.outputs)
+    step = jax.value_and_grad(lambda params, x, y: net.loss(plain, params, x, y))
+    params = {name: floats(*shape) for name, shape in net.shapes.items()}
+    return _count(jax.make_jaxpr(step)(params, floats(batch, net.n), y).jaxpr)

@@ -1,0 +1,106 @@
+"""Prints a network as the class `CpuModel`, over the kernels of src/cpu."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from handgrad.compiler.codegen.cpp.loop_body import LoopBody
+from handgrad.compiler.codegen.cpp.method import Method, class_lines, product_headers
+from handgrad.compiler.codegen.cpp.shapes import indented, size_text
+from handgrad.compiler.codegen.equations import Names
+from handgrad.compiler.codegen.infix import number
+from handgrad.compiler.cpu.general import General
+from handgrad.compiler.cpu.listing import Listing, Loop, Section, View, is_narrow
+from handgrad.model.recorder import MOVES, Shape, Value
+from handgrad.model.sizes import Symbol
+
+
+def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:
+    products = product_headers(listings, "cpu/product.hpp", "cpu/groups.hpp")
+    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *products, "shape.hpp"]
+
+
+def print_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
+    names = Names(general)
+    methods = [line for phase in listings for line in _CpuMethod(general, listings[phase], names, phase).lines()]
+    saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
+    public = ["explicit CpuModel(Pool& pool) : team(pool) {}", "", *methods]
+    private = ["Team team;", "Batch batch_;", "Scratch saved_;", *saved]
+    return "\n".join(class_lines("CpuModel", public, private))
+
+
+def _sum_text(terms: Sequence[Any]) -> str:
+    """Like terms are counted, and numbers added up."""
+    symbols = Counter(term for term in terms if isinstance(term, Symbol))
+    parts = [size_text(s) if k == 1 else f"{k} * {number(s, cpp=True).within()}" for s, k in symbols.items()]
+    constant = sum(term for term in terms if not isinstance(term, Symbol))
+    return " + ".join([*parts, str(constant)] if constant or not parts else parts)
+
+
+class _CpuMethod(Method):
+    gradients_type = "Matrix"
+
+    def __init__(self, general: General, listing: Listing, names: Names, phase: str) -> None:
+        super().__init__(general, listing, names, phase)
+        self._for_the_blocks: list[str] = []
+
+    def _in_block(self, shape: Shape) -> bool:
+        return self.general.batch in shape
+
+    def _dimensions(self, shape: Shape) -> str:
+        return ", ".join("rows" if size is self.general.batch else size_text(size) for size in shape)
+
+    def new_matrix(self, view: View) -> str:
+        layout = "matrix" if view.adjacent[1] else "columns"
+        if view.home == "saved":
+            return f"saved_.{layout}({', '.join(map(size_text, view.shape))})"
+        return "Matrix(&loss_value, 1, 1)" if view.name else f"team.scratch.{layout}({self._dimensions(view.shape)})"
+
+    def declare(self, view: View, name: str, text: str) -> None:
+        """What outlives a block of rows is declared before the blocks."""
+        if self._in_block(view.shape):
+            lines, text = self.code[Section.ROWS], f"block.rows_of({text})" if view.is_given else text
+        elif view.is_given:
+            lines = self.opening
+        else:
+            lines = self._for_the_blocks if self.section == Section.ROWS else self.code[self.section]
+        lines.append(f"const Matrix {name} = {text};")
+
+    def _output(self, view: View) -> str:
+        is_batch_sum = self.section == Section.ROWS and not self._in_block(view.shape)
+        return f"block.sum({self.text(view)})" if is_batch_sum else self.text(view)
+
+    def product(self, value: Value) -> str:
+        left, right = (self.text(self.listing.views[arg]) for arg in value.args)
+        if value.op == "product" and self.section == Section.ROWS and not self._in_block(value.args[1].shape):
+            right = f"block.weights({right})"
+        return f"{value.op}(team, {left}, {right}, {self._output(self.listing.views[value])});"
+
+    def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]:
+        down = is_narrow(loop.shape) and not any(value.op in MOVES | {"dropout_keep"} for value in computed)
+        body = LoopBody(loop, 0 if down else 1, self.names, self.variable, self.listing.views)
+        lines = body.lines(read, computed, "first_row" if self.section == Section.ROWS else "0")
+        sums = "".join(f", {write.how}({self._output(write.view)})" for write in loop.sums)
+        start = f"rowwise<{'kDown' if down else 'kAcross'}>(team, {self._dimensions(loop.shape)}, [=](Place at) {{"
+        return [start, *indented(lines), f"}}{sums});"]
+
+    def body(self) -> list[str]:
+        shared, row = self.listing.floats(self.general.batch)
+        first_row = ", first_row = block.top" * any("first_row" in line for line in self.code[Section.ROWS])
+        block = ["Team& team = *block.team;", f"const Index rows = block.rows{first_row};", *self.code[Section.ROWS]]
+        gives_loss = self.phase != "backward"
+        return [
+            "const Scratch::Scope scope(team.scratch);",
+            *["saved_.clear();"] * (self.phase == "forward"),
+            *["float loss_value;"] * gives_loss,
+            *self.opening,
+            *self.code[Section.WEIGHTS],
+            "",
+            *self._for_the_blocks,
+            f"const Index shared_floats = {_sum_text(shared)}, row_floats = {_sum_text(row)};",
+            "batch_.for_each_block(team, inputs.x, shared_floats, row_floats, [&](Block& block) {",
+            *indented(block),
+            "});",
+            *self.code[Section.TOTALS],
+            *["return loss_value;"] * gives_loss,
+        ]

@@ -1,0 +1,79 @@
+"""Prints stages as kernels. The row-wise stages of a level share a launch, since each costs microseconds."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from handgrad.compiler.codegen.cuda.stage import StagePrinter
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Stage
+from handgrad_native.blocks import Limits
+from handgrad_native.tiling import Grid
+from handgrad_native.words import TensorMap, Word
+
+_MOST_WORDS = 512  # of a launch's arguments
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    words: list[Word | TensorMap]
+
+
+def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
+    """The stages of each launch, in order. Products that share no ending get blocks of their own."""
+    groups: list[list[Stage[Grid]]] = []
+    for _, level in itertools.groupby(stages, key=lambda stage: stage.level):
+        rowwise: list[list[Stage[Grid]]] = []
+        for stage in level:
+            if stage.products:
+                groups.append(stage.one_product_each())
+            elif rowwise and sum(map(_most_words, (*rowwise[-1], stage))) <= _MOST_WORDS:
+                rowwise[-1].append(stage)
+            else:
+                rowwise.append([stage])
+        groups += rowwise
+    return groups
+
+
+def _most_words(stage: Stage[Grid]) -> int:
+    """Its first block and its grid, its tensors, and up to two more for a value such as a number or a shift."""
+    return 7 + 5 * len(list(stage.tensors())) + 2 * sum(value.detail is not None for value in stage.body)
+
+
+def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) -> Kernel:
+    """Each stage runs on its own range of blocks."""
+    name, grid = f"{stages[0].kind}_kernel", stages[0].tiling
+    headers: list[str] = []
+    maps: list[TensorMap] = []
+    words: list[Word] = []
+    structs, fields, calls, blocks = [], [], [], 0
+    for index, stage in enumerate(stages):
+        printer = StagePrinter(stage, slots, limits)
+        structs.append(printer.source(f"Stage{index}"))
+        fields.append(f"    Index first{index};\n    Stage{index} stage{index};")
+        arguments = [f"blockIdx.x - p.first{index}", *(f"map{len(maps) + k}" for k in range(len(printer.maps)))]
+        calls.append(f"if (blockIdx.x >= p.first{index})\n        p.stage{index}.run({', '.join(arguments)});")
+        headers, maps, words = headers + printer.headers, maps + printer.maps, [*words, blocks, *printer.words]
+        blocks += printer.grid.blocks
+    parameters = [*(f"Map map{k}" for k in range(len(maps))), "Stages p"]
+    least_blocks = "" if grid.tiling else ", 2"  # on a multiprocessor, so that one computes while another waits
+    clusters = "__cluster_dims__(2) " * bool(maps)
+    lines = [
+        *(f'#include "cuda/{header}.cuh"' for header in dict.fromkeys(headers)),
+        "",
+        *structs,
+        "struct Stages {",
+        *fields,
+        "};\n",
+        f'extern "C" __global__ void {clusters}__launch_bounds__({grid.threads}{least_blocks})',
+        f"{name}({', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)}) {{",
+        "    follow_last_launch();",
+        "    " + "\n    else ".join(reversed(calls)),
+        "}\n",
+    ]
+    return Kernel(name, "\n".join(lines), blocks, grid.threads, grid.shared_bytes, [*maps, *words])

@@ -1,0 +1,232 @@
+"""One stage as a struct: its fields are the kernel's arguments, and `run` is what a block does."""
+
+from handgrad.compiler.codegen.expressions import Slots, arithmetic, value_names
+from handgrad.compiler.gpu.plan import Formula, Stage, Tensor, Write
+from handgrad.model.recorder import MOVES, ROW_REDUCTIONS, Value
+from handgrad_native.blocks import Limits
+from handgrad_native.tiling import VECTOR, Grid, Tiling, group_outer_walk
+from handgrad_native.words import TensorMap, Word, float_word
+
+_FUNCTIONS = {name: f"op::{name}({{}})" for name in ("exp", "log", "abs", "sigmoid", "tanh")} | {
+    "if_positive": "op::if_positive({}, {}, {})"
+}
+_HEADERS = {"product": ["product"], "group_dot": ["groups", "held_groups"], "group_outer": ["groups"], "rowwise": []}
+_PARTS = {None: "Parts::kOne", "sum": "Parts::kSum", "max": "Parts::kMax"}
+_ALONG_ROWS = {"row_sum": "Parts::kSum", "row_max": "Parts::kMax"}
+
+
+def _is_in_vectors(tensor: Tensor, length: int) -> bool:
+    """Whether each row, in pieces of `length` columns, is whole vectors that are aligned to 16 bytes."""
+    starts = (tensor.offset, tensor.broadcast_steps[0], tensor.part_step, length)
+    return tensor.steps[1] == 1 and all(start % VECTOR == 0 for start in starts)
+
+
+def _columns(tensor: Tensor, width: int) -> str:
+    """For patches of this width."""
+    if tensor.shape[1] == 1:
+        return "Columns::kOne"
+    if width > 1 and _is_in_vectors(tensor, tensor.shape[1]):
+        return "Columns::kAdjacent"
+    if width > 1 and not tensor.runs_down and (window := tensor.window) and _is_in_vectors(window, tensor.shape[1]):
+        return f"Columns::{'kMirrored' if tensor.steps[1] < 0 else ('kEven', 'kOdd')[tensor.offset % 2]}"
+    return "Columns::kStrided"
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether a product's operand lies in dense lines that start at multiples of 16 bytes."""
+    return tensor.window == (tensor.T if tensor.runs_down else tensor) and min(tensor.shape) > 1
+
+
+def _lines(tensor: Tensor) -> str:
+    if not is_aligned(tensor):
+        return "Lines::kStrided"
+    return "Lines::kAligned" if tensor.shape[0 if tensor.runs_down else 1] % VECTOR else "Lines::kWholeChunks"
+
+
+def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
+    """The tiling's patch, made smaller where the stage's work calls for that."""
+    height, width = stage.tiling.patch
+    # A thread's eight fp32 values would take two stores, which each fill half of every sector that they touch.
+    stores_floats = any(write.how == "store" and write.tensor.buffer.dtype == "fp32" for write in stage.writes)
+    if stores_floats and ROW_REDUCTIONS.isdisjoint([*(v.op for v in stage.body), *(w.how for w in stage.writes)]):
+        width = min(width, VECTOR // 2)
+    # Each of these takes registers for every column, and with too many only one block fits a multiprocessor.
+    vectors = sum(value.shape[1] > 1 for value in (*stage.loads, *(write.value for write in stage.writes)))
+    return min(height, 2) if width == VECTOR and vectors > 6 else height, width
+
+
+class StagePrinter:
+    def __init__(self, stage: Stage[Grid], slots: Slots, limits: Limits) -> None:
+        self._stage, self._slots, self._names = stage, slots, value_names(stage)
+        self.grid = stage.tiling
+        if stage.kind == "group_outer":
+            self.grid = group_outer_walk(stage.depth, stage.shape[0] * stage.shape[1], limits)
+        self._height, self._width = _patch_for(stage)
+        self._fields = ["Grid grid;"]
+        self.headers = ["patches", *_HEADERS[stage.kind]]
+        self.maps: list[TensorMap] = []  # the kernel's parameters that `run` takes after the block's number
+        self.words: list[Word] = [*self.grid.whole, *self.grid.block]
+
+    def source(self, name: str) -> str:
+        lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._products(), *self._rowwise()]
+        maps = ", const Map& a_map, const Map& b_map" * bool(self.maps)
+        return "\n".join(
+            [
+                f"struct {name} {{",
+                *(f"    {field}" for field in self._fields),
+                f"\n    DEVICE void run(unsigned number{maps}) const {{",
+                *(f"        {line}" for line in ["const Block block = grid.block(number);", *lines]),
+                "    }\n};",
+                f"static_assert(sizeof({name}) == 8 * {len(self.words)});\n",
+            ]
+        )
+
+    # Arguments
+
+    def _field(self, kind: str, stem: str, words: list[Word]) -> str:
+        name = f"{stem}_{len(self._fields)}"
+        self._fields.append(f"{kind} {name};")
+        self.words += words
+        return name
+
+    def _tensor(self, tensor: Tensor) -> str:
+        kind = "Tensor<float>" if tensor.buffer.dtype == "fp32" else "Tensor<Operand>"
+        words: list[Word] = [self._slots.start(tensor), *tensor.broadcast_steps, tensor.parts, tensor.part_step]
+        return self._field(kind, "tensor", words)
+
+    # Products
+
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        ((a, b),) = self._stage.products.values()
+        assert isinstance(a, Tensor)
+        return a, b
+
+    def _products(self) -> list[str]:
+        """One after another, and then all their results go to shared memory."""
+        if not (tiling := self.grid.tiling):
+            return []
+        stage = self._stage
+        columns = [tensor for tensor in stage.loads.values() if tensor.shape == (stage.shape[0], 1)]
+        made = {self._names[value]: operands for value, operands in stage.products.items() if value in self._names}
+        return [
+            *(f"prefetch({self._tensor(column)}, block, {tiling.threads});" for column in columns),
+            f"using T = Tiling<{', '.join(map(str, vars(tiling).values()))}>;",
+            f"static_assert(T::kSharedBytes == {tiling.shared_bytes} && T::kThreads == {tiling.threads});",
+            f"Sums<T> {', '.join(f'{name}_sums' for name in made)};",
+            *(f"multiply({name}_sums, {self._supply(*operands, tiling)});" for name, operands in made.items()),
+            *(f"const float* {name}_results = in_shared_memory({name}_sums, {k});" for k, name in enumerate(made)),
+        ]
+
+    def _supply(self, a: Tensor | Formula, b: Tensor, tiling: Tiling) -> str:
+        assert isinstance(a, Tensor)
+        layouts = ", ".join(str(not tensor.runs_down).lower() for tensor in (a, b))
+        if self.grid.is_paired and is_aligned(a) and is_aligned(b):
+            self.headers.append("copy_engine")
+            self.maps = [self._map(a, tiling.rows // 2, tiling.depth), self._map(b, tiling.depth, tiling.columns)]
+            return f"CopiedByEngine<T, {layouts}>(a_map, b_map, grid, block)"
+        self.headers.append("feed")
+        operands = f"{self._tensor(a)}, {self._tensor(b)}"
+        return f"CopiedByThreads<T, {layouts}, {_lines(a)}, {_lines(b)}>({operands}, grid, block)"
+
+    def _map(self, tensor: Tensor, rows: int, columns: int) -> TensorMap:
+        """For panels of this shape."""
+        if tensor.runs_down:
+            return self._map(tensor.T, columns, rows)
+        return TensorMap(self._slots.start(tensor), tensor.shape, tensor.steps[0], (rows, columns + VECTOR), 0)
+
+    def _group_vector(self) -> int:
+        return VECTOR if all(_is_in_vectors(tensor, self._stage.depth) for tensor in self._operands()) else 1
+
+    def _held_groups(self) -> list[str]:
+        if not self.grid.held:
+            return []
+        vector, operands = self._group_vector(), ", ".join(map(self._tensor, self._operands()))
+        return [f"HeldGroups<{vector}, {self.grid.held // vector}, decltype(at)> groups({operands}, grid.depth, at);"]
+
+    def _group_dot(self, name: str) -> str:
+        if self.grid.held:
+            return f"groups.dot({name});"
+        x, w = self._operands()
+        return f"group_dot<{self._group_vector()}>({name}, {self._tensor(x)}, {self._tensor(w)}, grid.depth, at);"
+
+    def _group_outer(self) -> list[str]:
+        (x, dz), size, (write,) = self._operands(), self._stage.shape[1], self._stage.writes
+        self._width = VECTOR if _is_in_vectors(x, size) else 1
+        tensors = ", ".join([self._tensor(write.tensor), self._tensor(x), self._tensor(dz)])
+        return [self._walk(), f"group_outer({tensors}, {self._field('Index', 'size', [size])}, at);"]
+
+    # Row-wise work
+
+    def _walk(self) -> str:
+        grid = self.grid
+        return f"Walk<{self._height}, {self._width}> at(block, {grid.threads}, {grid.block[1]}, {grid.team});"
+
+    def _rowwise(self) -> list[str]:
+        stage = self._stage
+        fixed = [v for v in stage.body if v.shape[0] == 1 < stage.shape[0]]  # the same for every row
+        varying = sorted((v for v in stage.body if v not in fixed), key=lambda value: value not in stage.loads)
+        before = [*self._held_groups(), *(line for value in fixed for line in self._definition(value))]
+        inside = [line for value in varying for line in self._definition(value)]
+        after = []
+        for index, write in enumerate(stage.writes):
+            if write.how == "column_sum":
+                columns = "block.columns.size()" if write.value.shape[1] > 1 else "1"
+                before.append(f"float sum{index}[{self._patch(write.value)[1]}] = {{}};")
+                inside.append(f"add_rows(sum{index}, {self._names[write.value]}, at);")
+                after.append(f"store_over_rows({self._tensor(write.tensor)}, sum{index}, {columns}, at);")
+            elif write.how == "outer":
+                inside.append(f"groups.add_outer({self._names[write.value]});")
+                after.append(f"groups.store_outer({self._tensor(write.tensor)});")
+            else:
+                inside.append(self._row_write(write))
+        loop = ["#pragma unroll 1", "for (; at.has_rows(); at.advance()) {", *(f"    {line}" for line in inside), "}"]
+        return [self._walk(), *before, *loop, *after]
+
+    def _patch(self, value: Value) -> tuple[int, int]:
+        return self._height if value.shape[0] > 1 else 1, self._width if value.shape[1] > 1 else 1
+
+    def _definition(self, value: Value) -> list[str]:
+        name, (rows, columns) = self._names[value], self._patch(value)
+        if tensor := self._stage.loads.get(value):
+            filling = self._load(value, tensor)
+        elif value in self._stage.products:
+            is_product = self._stage.kind == "product"
+            filling = f"load_results({name}, {name}_results, T::kPitch, at);" if is_product else self._group_dot(name)
+        elif value.op in ROW_REDUCTIONS:
+            filling = f"along_rows<{_ALONG_ROWS[value.op]}>({name}, {self._names[value.args[0]]}, at);"
+        else:
+            filling = f"EACH({rows}, {columns}) {name}[i][j] = {self._elementwise(value)};"
+        return [f"float {name}[{rows}][{columns}];", filling]
+
+    def _load(self, value: Value, tensor: Tensor) -> str:
+        arguments = [self._names[value], self._tensor(tensor), "at"]
+        if value.op in MOVES:
+            arguments += [self._field("Index", "by", [value.detail]), self._field("Index", "rows", [tensor.shape[0]])]
+        function = {"shift": "load_shifted", "roll": "load_rolled"}.get(value.op, "load")
+        return f"{function}<{_columns(tensor, self._width)}, {_PARTS[tensor.combine]}>({', '.join(arguments)});"
+
+    def _elementwise(self, value: Value) -> str:
+        if value.op == "number":
+            if isinstance(value.detail, int) and abs(value.detail) <= 2:
+                return str(value.detail)
+            return self._field("alignas(8) float", "number", [float_word(value.detail)])
+        if value.op == "column_index":
+            return "at.column + j" if value.shape[1] > 1 else "0"
+        if value.op == "dropout_keep":
+            site, threshold = value.detail
+            star = "*" * self._slots.keys_in_memory
+            key = star + self._field(f"alignas(8) DropoutKey{star}", "key", [self._slots.key(site)])
+            row, column = ("at.row(i)", "0")[value.shape[0] == 1], ("at.column + j", "0")[value.shape[1] == 1]
+            return f"op::dropout_keep({row}, {column}, {key}, {self._field('Index', 'threshold', [threshold])})"
+        places = {
+            arg: f"{self._names[arg]}[{'i' if arg.shape[0] > 1 else 0}][{'j' if arg.shape[1] > 1 else 0}]"
+            for arg in value.args
+        }
+        return arithmetic(value, places, _FUNCTIONS)
+
+    def _row_write(self, write: Write) -> str:
+        arguments = f"{self._tensor(write.tensor)}, {self._names[write.value]}, at"
+        if write.how in ROW_REDUCTIONS:
+            return f"store_along_rows<{_ALONG_ROWS[write.how]}>({arguments});"
+        columns = _columns(write.tensor, self._width)
+        return f"store<{columns if columns.endswith(('kOne', 'kAdjacent')) else 'Columns::kStrided'}>({arguments});"

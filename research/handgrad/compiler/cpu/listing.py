@@ -1,0 +1,273 @@
+"""Turns a general recording into straight-line code: products, and loops of elementwise work between them.
+
+The steps fall into three sections: what needs only the weights, what is done for each block of rows, and what needs
+the sums over the whole batch. A value is stored if a product, a view or a loop of another shape reads it, or if
+forward saved it. Any other is computed by each loop that needs it. Work joins the first loop of its shape that can
+do it, and goes straight to where it is wanted: into its place in a join or in a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from handgrad.compiler.cpu.general import Cut, General
+from handgrad.compiler.patterns import base
+from handgrad.errors import HandgradError
+from handgrad.model.recorder import ARITHMETIC, ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Shape, Value
+
+_FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
+
+
+class Section(IntEnum):
+    WEIGHTS = 0
+    ROWS = 1
+    TOTALS = 2
+
+
+def is_narrow(shape: Shape) -> bool:
+    return isinstance(shape[1], int) and shape[1] < _FEW_COLUMNS and not isinstance(shape[0], int)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Where a matrix lies. With no `source` it is memory of its own; else the source's transpose, or cuts of it."""
+
+    shape: Shape
+    adjacent: tuple[bool, bool]  # whether the next row, and the next column, is the next float in memory
+    value: Value | None = None  # what it holds, where that is known
+    home: str = ""  # for memory of its own: "input", "result", "saved" or "scratch"
+    name: str = ""  # of an input or a result
+    source: View | None = None
+    cuts: tuple[Cut, Cut] | None = None
+
+    @property
+    def memory(self) -> View:
+        return self.source.memory if self.source else self
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is memory that outlives the pass: an input, a result, or what forward saves."""
+        return self.source is None and self.home != "scratch"
+
+    def lies_in(self, other: View) -> bool:
+        return self is other or (self.source is not None and self.source.lies_in(other))
+
+    def transposed(self, value: Value | None = None) -> View:
+        return View(self.shape[::-1], self.adjacent[::-1], value, source=self)
+
+    def cut(self, cuts: tuple[Cut, Cut], value: Value | None = None) -> View:
+        rows, columns = (self.adjacent[axis] and cuts[axis].step == 1 for axis in (0, 1))
+        return View((cuts[0].length, cuts[1].length), (rows, columns), value, source=self, cuts=cuts)
+
+
+def _memory(value: Value, home: str, name: str = "") -> View:
+    if home in ("input", "result"):  # these are dense
+        return View(value.shape, (value.shape[1] == 1, True), value, home, name)
+    down = is_narrow(value.shape) and not value.op.startswith("group")
+    return View(value.shape, (down, not down), value, home)
+
+
+@dataclass(frozen=True)
+class Write:
+    how: str  # "store", or the op of a sum
+    term: Value  # what is stored or summed
+    result: Value
+    view: View
+
+
+@dataclass(eq=False)
+class Loop:
+    shape: Shape
+    writes: list[Write] = field(default_factory=list)
+
+    @property
+    def sums(self) -> list[Write]:
+        """Those along rows, and then those over rows."""
+        return sorted((w for w in self.writes if w.how != "store"), key=lambda write: write.how == "column_sum")
+
+
+@dataclass(frozen=True)
+class Listing:
+    sections: dict[Section, list[Value | Loop]]  # a Value is a product
+    views: dict[Value, View]  # of all that is in memory
+    saved: list[Value]  # what it takes from the forward pass
+
+    def products(self) -> list[Value]:
+        return [step for steps in self.sections.values() for step in steps if isinstance(step, Value)]
+
+    def floats(self, batch: Any) -> tuple[list[Any], list[Any]]:
+        """The terms of two counts: the floats that all blocks of rows share, and those that each row needs."""
+        products = [step for step in self.sections[Section.ROWS] if isinstance(step, Value)]
+        shapes = [value.shape for product in products for value in (product, product.args[1])]
+        stored = [view.shape for view in self.views.values() if view.source is None]
+        shared = [rows * columns for rows, columns in shapes if rows is not batch]
+        return shared, [columns for rows, columns in stored if rows is batch]
+
+    def body(self, loop: Loop) -> tuple[list[Value], list[Value]]:
+        """What the loop reads from memory, and what it computes, each value after its arguments."""
+        made = {write.result for write in loop.writes if write.view is self.views.get(write.result)}
+        order = walk([write.term for write in loop.writes], self.views.keys() - made, stop_at=MOVES)
+        read = [value for value in order if value in self.views and value not in made]
+        return read, [value for value in order if value not in read]
+
+
+def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[str] = ()) -> list[Value]:
+    """All that the roots are made of, each value after its arguments."""
+    order: dict[Value, None] = {}
+    waiting = list(roots)[::-1]
+    while waiting:
+        value = waiting[-1]
+        args = () if value in leaves or value.op in stop_at else value.args
+        if missing := [arg for arg in args if arg not in order]:
+            waiting += missing[::-1]
+        else:
+            order[waiting.pop()] = None
+    return list(order)
+
+
+def calls_needed(recording: Recording, results: Iterable[Value], given: Collection[Value]) -> list[Value]:
+    """What the results are made of, back to the inputs and the `given` values, in the derivation's order."""
+    needed = set(walk(results, given))
+    return [value for value in recording.forward + recording.backward if value in needed]
+
+
+def _is_constant(value: Value) -> bool:
+    return value.op in ("number", "column_index") or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
+
+
+def list_phases(general: General, phases: Iterable[str]) -> dict[str, Listing]:
+    """Any of "step", "forward" and "backward"."""
+    recording = general.recording
+    saved = {base(value) for value in recording.saved} - set(recording.inputs.values())
+    gradients = {f"d{name}": grad for name, grad in recording.grads.items()}
+    backward = _Lister(general, gradients, given=saved).run()
+    listers = {
+        "step": lambda: _Lister(general, {"loss": recording.loss, **gradients}).run(),
+        "forward": lambda: _Lister(general, {"loss": recording.loss}, to_save=backward.saved).run(),
+        "backward": lambda: backward,
+    }
+    return {phase: listers[phase]() for phase in phases}
+
+
+class _Lister:
+    def __init__(
+        self,
+        general: General,
+        results: Mapping[str, Value],
+        given: Collection[Value] = (),
+        to_save: Collection[Value] = (),
+    ) -> None:
+        self.general, self.results, self.to_save = general, results, to_save
+        recording = general.recording
+        calls = calls_needed(recording, [*results.values(), *to_save], given)
+        self.saved = [value for value in calls if value in given]
+        self.views = {value: _memory(value, "input", name) for name, value in recording.inputs.items()}
+        self.views |= {value: _memory(value, "saved") for value in self.saved}
+        self.calls = [value for value in calls if value not in self.views]
+        self.copies: dict[Value, list[View]] = {}  # where else a value is wanted
+        self.written: dict[View, tuple[Section, int]] = {}  # by which step
+        self.sections: dict[Section, list[Value | Loop]] = {section: [] for section in Section}
+        self.section: dict[Value, Section] = {}
+        for value in recording.forward + recording.backward:
+            self.section[value] = self._section(value)
+
+    def run(self) -> Listing:
+        for name, value in self.results.items():
+            self._route(value, _memory(value, "result", name))
+        for value in self.to_save:
+            self._route(value, _memory(value, "saved"))
+        for value in [value for value in reversed(self.calls) if value.op == "join"] + list(self._must_be_stored()):
+            if value not in self.views:
+                self._route(value, _memory(value, "scratch"))
+        optional = [v for v in self.calls if v in self.general.recording.saved and v.op in ELEMENTWISE]
+        optional = [value for value in optional if value not in self.views]
+        self.views |= {value: _memory(value, "scratch") for value in optional}
+        for value in self.calls:
+            if value.op in VIEWS:
+                source = self.views[value.args[0]]
+                self.views[value] = source.cut(value.detail, value) if value.detail else source.transposed(value)
+        for value in [*(value for value in self.copies if value not in self.calls), *self.calls]:
+            self._schedule(value)
+        listing = Listing(self.sections, self.views, self.saved)
+        self._drop_unread(optional, listing)
+        return listing
+
+    # Where values lie
+
+    def _must_be_stored(self) -> Iterator[Value]:
+        for value in self.calls:
+            if value.op in PRODUCTS | SUMS:
+                yield value
+            for arg in value.args:
+                is_repeated = value.op in ELEMENTWISE and arg.shape != value.shape and not _is_constant(arg)
+                if is_repeated or value.op in PRODUCTS | VIEWS | MOVES:
+                    yield base(arg)
+
+    def _route(self, value: Value, view: View) -> None:
+        """Has `value` written to `view`."""
+        if value.op == "transpose":
+            return self._route(value.args[0], view.transposed(value.args[0]))
+        if value in self.views or value.op == "slice" or (value.op in PRODUCTS and view.source):
+            return self.copies.setdefault(value, []).append(view)
+        self.views[value], first = view, 0
+        for piece in value.args if value.op == "join" else ():
+            along, across = Cut(first, piece.shape[value.detail]), Cut(0, piece.shape[1 - value.detail])
+            self._route(piece, view.cut((across, along) if value.detail else (along, across), piece))
+            first += along.length
+        return None
+
+    # When they are computed
+
+    def _section(self, value: Value) -> Section:
+        """The first section in which `value` is known."""
+        batch, sections = self.general.batch, [self.section[arg] for arg in value.args]
+        if Section.ROWS not in sections and batch not in value.shape:
+            return max(sections, default=Section.WEIGHTS)
+        rows_moved = value.op in MOVES or (value.op == "slice" and value.detail[0] != Cut(0, batch))
+        if Section.TOTALS in sections or rows_moved or (value.shape[1] is batch and value.op != "transpose"):
+            raise HandgradError(f"the derivation's {value.op!r} mixes rows of the batch, which may only be summed")
+        return Section.ROWS if batch in value.shape else Section.TOTALS
+
+    def _schedule(self, value: Value) -> None:
+        section, view = self.section[value], self.views.get(value)
+        if any(self.section[arg] == Section.ROWS for arg in value.args):
+            section = Section.ROWS  # a sum over the batch is taken there
+        if view and value in self.calls:
+            if value.op in PRODUCTS:
+                self.written[view] = (section, len(self.sections[section]))
+                self.sections[section].append(value)
+            elif value.op in SUMS:
+                self._join_a_loop(section, Write(value.op, value.args[0], value, view))
+            elif value.op in ELEMENTWISE | MOVES:
+                self._join_a_loop(section, Write("store", value, value, view))
+        for other in self.copies.get(value, []):
+            self._join_a_loop(self.section[value], Write("store", value, value, other))
+
+    def _ready(self, value: Value) -> tuple[Section, int]:
+        """The last step that writes any of it."""
+        memory = self.views[base(value)]
+        return max((step for view, step in self.written.items() if view.lies_in(memory)), default=(Section.WEIGHTS, -1))
+
+    def _join_a_loop(self, section: Section, write: Write) -> None:
+        steps, earliest = self.sections[section], 0
+        leaves = self.views.keys() - ({write.result} if write.view is self.views.get(write.result) else set())
+        for value in walk([write.term], leaves, stop_at=MOVES):
+            if value in leaves or value.op in MOVES:
+                when, step = self._ready(value if value in leaves else value.args[0])
+                in_registers = value in leaves and value.op in ELEMENTWISE | MOVES and value.shape == write.term.shape
+                earliest = max(earliest, step + (not in_registers) if when == section else 0)
+        fitting = (step for step in steps[earliest:] if isinstance(step, Loop) and step.shape == write.term.shape)
+        if (loop := next(fitting, None)) is None:
+            steps.append(loop := Loop(write.term.shape))
+        loop.writes.append(write)
+        self.written[write.view] = (section, steps.index(loop))
+
+    def _drop_unread(self, optional: list[Value], listing: Listing) -> None:
+        loops = [step for steps in self.sections.values() for step in steps if isinstance(step, Loop)]
+        unread = set(optional).difference(*(listing.body(loop)[0] for loop in loops))
+        dropped = [self.views.pop(value) for value in unread]
+        for loop in loops:
+            loop.writes[:] = [write for write in loop.writes if write.view not in dropped]

@@ -1,0 +1,1 @@
+"""Plans a program as kernels for a GPU, and places its buffers in memory."""

@@ -1,0 +1,64 @@
+"""Places buffers in one allocation, so that two share bytes only if they are never needed at the same time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from handgrad.compiler.gpu.plan import Buffer, Stage
+
+ALIGNMENT = 256  # bytes; what CUDA's allocator gives, and a whole number of cache lines
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def place_in_order(buffers: Iterable[Buffer]) -> int:
+    """Sets the offsets of buffers that all live at once, and returns the bytes used."""
+    end = 0
+    for buffer in buffers:
+        buffer.offset, end = end, end + aligned(buffer.nbytes)
+    return end
+
+
+def lifetimes(stages: list[Stage[Any]], backward_level: int) -> dict[Buffer, tuple[int, int]]:
+    """The first and last level at which each result and each buffer of the arena is needed, for stages in order.
+
+    Where the passes run apart, the results and what forward leaves for backward always are, so that either pass can
+    run any number of times.
+    """
+    spans: dict[Buffer, tuple[int, int]] = {}
+    end = stages[-1].level
+    for stage in stages:
+        for buffer in (tensor.buffer for tensor in stage.tensors()):
+            first = spans[buffer][0] if buffer in spans else stage.level
+            if buffer.home == "results":
+                spans[buffer] = (0 if backward_level else first, end)
+            elif buffer.home == "arena":
+                spans[buffer] = (first, end if first < backward_level <= stage.level else stage.level)
+    return spans
+
+
+def place_by_lifetime(spans: dict[Buffer, tuple[int, int]], results_bytes: int) -> int:
+    """Sets each buffer's place, given the first and last level that need it, and returns the bytes of the arena.
+
+    The largest goes first, each into the lowest gap that is free for all of its life. That is among the results if it
+    can be, since a gradient's memory is idle until the gradient is written.
+    """
+    placed = [buffer for buffer in spans if buffer.home == "results"]
+    for buffer in sorted((buffer for buffer in spans if buffer.home == "arena"), key=lambda buffer: -buffer.nbytes):
+        first, last = spans[buffer]
+        rivals = [other for other in placed if spans[other][0] <= last and first <= spans[other][1]]
+        if _lowest_gap(buffer.nbytes, rivals, "results") + buffer.nbytes <= results_bytes:
+            buffer.home = "results"
+        buffer.offset = _lowest_gap(buffer.nbytes, rivals, buffer.home)
+        placed.append(buffer)
+    return max((aligned(buffer.offset + buffer.nbytes) for buffer in placed if buffer.home == "arena"), default=0)
+
+
+def _lowest_gap(nbytes: int, rivals: list[Buffer], home: str) -> int:
+    offset = 0
+    for rival in sorted((rival for rival in rivals if rival.home == home), key=lambda rival: rival.offset):
+        if offset + nbytes <= rival.offset:
+            break
+        offset = max(offset, aligned(rival.offset + rival.nbytes))
+    return offset

@@ -1,0 +1,215 @@
+"""What the planner hands to a compiled back end: stages, and the tensors that they read and write."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal, Protocol, TypeVar
+
+from handgrad.model.precision import ITEMSIZES
+from handgrad.model.recorder import Shape, Value
+
+StageKind = Literal["rowwise", "product", "thin_product", "group_dot", "group_outer"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A stretch of memory. `home` is the allocation that holds it: "arena", "results", or an input's name."""
+
+    name: str
+    home: str
+    dtype: str
+    elements: int
+    offset: int = 0  # bytes from the start of its home
+    width: int = 0  # of the matrix in it, if each row is followed by padding that may be read and written
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEMSIZES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided matrix in a buffer. All steps and offsets count elements.
+
+    A sum that many blocks share is left as one part from each block, and whoever reads it adds the parts up in
+    order. So no kernel needs atomics or zeroed memory, and the same inputs always give the same bits.
+    """
+
+    buffer: Buffer
+    shape: Shape
+    steps: tuple[int, int]
+    offset: int = 0
+    parts: int = 1
+    part_step: int = 0
+    combine: Literal["sum", "max"] | None = None  # how the parts make the value; None if it is stored whole
+
+    @property
+    def T(self) -> Tensor:
+        return replace(self, shape=self.shape[::-1], steps=self.steps[::-1])
+
+    def cut(self, rows: range, columns: range) -> Tensor:
+        return replace(
+            self,
+            shape=(len(rows), len(columns)),
+            steps=(self.steps[0] * rows.step, self.steps[1] * columns.step),
+            offset=self.offset + self.steps[0] * rows.start + self.steps[1] * columns.start,
+        )
+
+    @property
+    def broadcast_steps(self) -> tuple[int, int]:
+        """The steps under which a single row or column stands for all."""
+        return (self.steps[0] if self.shape[0] > 1 else 0, self.steps[1] if self.shape[1] > 1 else 0)
+
+    @property
+    def runs_down(self) -> bool:
+        """Whether neighbours in memory are in one column, as in a transposed matrix."""
+        return abs(self.steps[0]) < abs(self.steps[1])
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether it is the mirror image of its window, or every other column of it."""
+        return self.window is not None and 1 not in self.steps
+
+    @property
+    def window(self) -> Tensor | None:
+        """The rows that hold this tensor's rows (or its columns, if it runs down), if 16-byte loads can read those.
+
+        The tensor is the window itself, its mirror image, or every other column of it.
+        """
+        if self.runs_down:
+            return self.T.window
+        (rows, columns), (pitch, step) = self.shape, self.steps
+        vector = 16 // ITEMSIZES[self.buffer.dtype]
+        start = {1: self.offset, 2: self.offset // 2 * 2, -1: self.offset - columns + 1}.get(step)
+        if start is None or start % vector or pitch % vector or pitch < abs(step) * columns:
+            return None
+        if step == -1 and columns % vector:
+            return None
+        return replace(self, shape=(rows, abs(step) * columns), steps=(pitch, 1), offset=start)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Elementwise work that a product's kernel does on each tile as it arrives, so that `value` is never stored."""
+
+    value: Value
+    loads: dict[Value, Tensor]
+
+
+@dataclass(frozen=True)
+class Write:
+    """A stage's result: `value` itself, or its part of a sum over `value`."""
+
+    how: str  # "store", "row_sum", "row_max", "column_sum", "side_sum", or "outer" for xᵀ value
+    value: Value
+    tensor: Tensor
+
+
+class Tiling(Protocol):
+    """How a back end divides a stage among blocks."""
+
+    @property
+    def row_blocks(self) -> int: ...
+
+    @property
+    def column_blocks(self) -> int: ...
+
+    @property
+    def depth_blocks(self) -> int: ...
+
+    @property
+    def depth(self) -> int:
+        """How many terms of a product's sum a block holds at once."""
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The products that a stage makes side by side."""
+
+    count: int = 1
+    rights: int = 1  # how many different right operands they have
+    left_is_computed: bool = False  # whether a left operand could be made on the chip, from tiles of x
+
+
+TilingT = TypeVar("TilingT", bound=Tiling)
+
+
+class Target(ABC, Generic[TilingT]):
+    """What the planner needs to know of a back end. The defaults are those of one that computes nothing on tiles."""
+
+    @abstractmethod
+    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> TilingT:
+        """The tiling of products of this shape and depth, or of row-wise work that adds up `depth` parts."""
+
+    @abstractmethod
+    def takes_ending(self, stage: Stage[TilingT]) -> bool:
+        """Whether its kernel can go on computing with the products that it has just made."""
+
+    def keeps_row_sums(self, stage: Stage[TilingT]) -> bool:
+        """Whether its kernel is to go on computing with a sum along a row that it has just made."""
+        return stage.tiling.column_blocks == 1
+
+    @property
+    def takes_side_sums(self) -> bool:
+        return False
+
+    def computes_on_tiles(self, tiling: TilingT) -> bool:
+        """Whether each of a product's blocks is to compute all that it needs of a formula, in its loop."""
+        return False
+
+    @abstractmethod
+    def repacks(self, operand: Tensor, terms: int) -> bool:
+        """Whether a product of this many terms in all had better copy `operand` than read it as it lies."""
+
+    def holds_rows(self, shape: Shape, depth: int) -> bool:
+        """Whether there is a `thin_product` tiling: one that holds whole rows of x, and all of the weight gradient."""
+        return False
+
+
+@dataclass(eq=False)
+class Stage(Generic[TilingT]):
+    """One kernel: it makes `products` (if any), evaluates `body` over a [rows, columns] grid, and does `writes`.
+
+    A stage reads only what stages of lower levels wrote, so the stages of one level may run at once.
+    """
+
+    kind: StageKind
+    level: int
+    shape: Shape
+    depth: int  # the length of the products' sums, or the most parts that row-wise work adds up
+    tiling: TilingT
+    products: dict[Value, tuple[Tensor | Formula, Tensor]] = field(default_factory=dict)
+    side_sums: dict[Value, Formula] = field(default_factory=dict)  # sums along the depth, taken in the same loop
+    body: list[Value] = field(default_factory=list)  # each value after its arguments
+    loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
+    writes: list[Write] = field(default_factory=list)
+
+    def reads(self) -> Iterator[Tensor]:
+        for source in (*itertools.chain(*self.products.values()), *self.side_sums.values()):
+            yield from source.loads.values() if isinstance(source, Formula) else [source]
+        yield from self.loads.values()
+
+    def one_product_each(self) -> list[Stage[TilingT]]:
+        """Itself, or if it has several products and only stores them, a stage for each."""
+        if len(self.products) == 1 or any(w.how != "store" or w.value not in self.products for w in self.writes):
+            return [self]
+        return [
+            replace(self, products={w.value: self.products[w.value]}, body=[w.value], writes=[w]) for w in self.writes
+        ]
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.reads()
+        yield from (write.tensor for write in self.writes)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[TilingT]):
+    phases: dict[str, list[Stage[TilingT]]]  # "step" alone, or "forward" and "backward"
+    inputs: dict[str, Buffer]
+    results: dict[str, Buffer]  # "loss", then each parameter's gradient: fp32, in one allocation
+    arena_bytes: int
+    results_bytes: int
+    keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values

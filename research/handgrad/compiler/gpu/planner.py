@@ -1,0 +1,317 @@
+"""Cuts a recording into stages. It follows fixed rules, and neither searches nor rewrites.
+
+1. A product starts a stage of its own, after the stages so far, or beside the last product if it can.
+2. Elementwise work on what a stage holds in registers stays in that stage: it is the product's *ending*.
+3. A sum along a row stays in registers too if the row fits one tile. Any other sum is written in parts, which a
+   later stage adds up as it reads them.
+4. Elementwise work that depends only on memory belongs to no stage: whichever stage needs it computes it. That may
+   be a product, on the tiles of x as they arrive, for its left operand or for a *side sum* along its depth.
+5. What a later stage needs from an earlier one's registers is stored: the value that forward saved, if it follows
+   from one, or else the value itself.
+6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
+
+The target says which of these its kernels can do.
+"""
+
+import math
+from typing import Generic
+
+from handgrad.compiler import patterns
+from handgrad.compiler.gpu import arena
+from handgrad.compiler.gpu.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
+from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, pieces, viewed
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Value
+
+# A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
+# has too few columns for its rounding errors to average out.
+_WIDE = 64
+_SHORT = 8  # rows under this length would be mostly padding, so a thin product's weights and gradient run down instead
+_FEW_PARTS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
+_MANY_PARTS = 16  # more than these are added up once, and not again by each stage that needs their sum
+
+
+def plan(recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
+    """The plan of a whole step, or if `split`, of a forward and a backward pass that run apart."""
+    return _Planner(recording, precision, target, split).run()
+
+
+class _Planner(Generic[TilingT]):
+    def __init__(self, recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> None:
+        self.recording, self.target, self.operand, self.split = recording, target, precision.operand, split
+        self.stages: list[Stage[TilingT]] = []
+        self.floor = 0  # the lowest level open to new work
+        self.store = Store()
+        self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
+        self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
+        self.parts: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
+        self.inputs, self.results = boundary_tensors(recording, self.operand)
+        self.outputs = {"loss": recording.loss, **recording.grads}
+        for name, value in recording.inputs.items():
+            self.store.add(value, self.inputs[name], 0)
+
+    def run(self) -> Plan[TilingT]:
+        self._place_all(self.recording.forward)
+        if self.split:
+            self._store_results(["loss"])
+        backward_level = self.floor = self._next_level() if self.split else 0
+        self._place_all(self.recording.backward)
+        self._store_results(list(self.recording.grads if self.split else self.outputs))
+        # Last to first, since a stage may ask an earlier one to store a value.
+        for stage in sorted(self.stages, key=lambda stage: -stage.level):
+            for write in stage.writes:
+                self._include(stage, write.value)
+        stages = sorted((stage for stage in self.stages if stage.writes), key=lambda stage: stage.level)
+        forward = [stage for stage in stages if stage.level < backward_level]
+        results = {name: tensor.buffer for name, tensor in self.results.items()}
+        results_bytes = arena.place_in_order(results.values())
+        return Plan(
+            phases={"forward": forward, "backward": stages[len(forward) :]} if self.split else {"step": stages},
+            inputs={name: tensor.buffer for name, tensor in self.inputs.items()},
+            results=results,
+            arena_bytes=arena.place_by_lifetime(arena.lifetimes(stages, backward_level), results_bytes),
+            results_bytes=results_bytes,
+        )
+
+    # Giving each op call its place
+
+    def _place_all(self, calls: list[Value]) -> None:
+        """Views and joins need no place: they take one when something reads them."""
+        for value in calls:
+            if value.op in ELEMENTWISE:
+                self._place_elementwise(value)
+            elif value.op in SUMS:
+                if not self._place_side_sum(value, calls):
+                    self._place_sum(value)
+            elif value.op in PRODUCTS and not (self._has_place(value) or self._place_beside_x(value)):
+                self._place_products(value)
+
+    def _has_place(self, product: Value) -> bool:
+        return any(product in stage.products for stage in self.stages)
+
+    def _place_elementwise(self, value: Value) -> None:
+        levels = [self.floor]
+        for arg in value.args:
+            most = _MANY_PARTS if math.prod(value.shape) <= 2**20 else _MANY_PARTS // 2
+            if arg.shape != value.shape and self._parts(arg) > most:
+                levels.append(self._in_memory(arg, "fp32").level)  # add up once, not again for every element
+                continue
+            levels.append(self._level(arg))
+            self.parts[value] = max(self._parts(arg), self.parts.get(value, 1))
+        level = max(levels)
+        homes = list({self.homes[arg] for arg in value.args if arg in self.homes and self.homes[arg].level == level})
+        if len(homes) == 1 and value.shape in (homes[0].shape, (homes[0].shape[0], 1)):
+            self.homes[value] = homes[0]
+        elif homes:
+            level += 1
+        self.levels[value] = level
+
+    def _place_sum(self, value: Value) -> None:
+        stage = self._stage_for(value.args[0], in_ending=value.op != "column_sum")
+        if value.op == "column_sum":
+            self._write_parts(stage, value.op, value.args[0], value, stage.tiling.row_blocks)
+        elif self.target.keeps_row_sums(stage):
+            self.homes[value], self.levels[value] = stage, stage.level
+        else:
+            self._write_parts(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
+
+    def _place_side_sum(self, value: Value, calls: list[Value]) -> bool:
+        host, summed = patterns.host_product(value, calls), value.args[0]
+        if host is None or self._has_place(host) or not self.target.takes_side_sums:
+            return False
+        self._operand(patterns.untransposed(host.args[0]), host)
+        leaves = {
+            leaf: self._in_memory(leaf, None if leaf.shape == summed.shape else "fp32")
+            for leaf in patterns.formula_leaves(summed)
+        }
+        stage = self._place_products(host, "product", earliest=max(copy.level for copy in leaves.values()))
+        stage.side_sums[value] = Formula(summed, {leaf: copy.tensor for leaf, copy in leaves.items()})
+        if value.op == "row_sum" and self._takes_ending(stage) and self.target.computes_on_tiles(stage.tiling):
+            self.homes[value], self.levels[value] = stage, stage.level
+        else:
+            self._write_parts(stage, "side_sum", value, value, stage.tiling.depth_blocks)
+        return True
+
+    def _place_beside_x(self, value: Value) -> bool:
+        """Rule 6."""
+        left, dz = value.args[:2]
+        stage = self.homes.get(dz)
+        if stage is None or stage.level < self.floor or dz.shape != stage.shape or len(value.args) > 2:
+            return False
+        x = next(iter(stage.products)).args[0] if stage.products else None
+        if value.op == "group_outer":
+            beside = stage.kind == "group_dot" and left is x and stage.tiling.depth >= stage.depth
+        else:
+            beside = stage.kind == "thin_product" and left.op == "transpose" and left.args[0] is x
+        if beside:
+            self._write_parts(stage, "outer", dz, value, stage.tiling.row_blocks)
+        return beside
+
+    def _kind_of(self, product: Value) -> StageKind:
+        if product.op != "product":
+            return "group_dot" if product.op == "group_dot" else "group_outer"
+        x = self.store.readable(product.args[0], 0)
+        thin = not self.split and x and x.window == x and self.target.holds_rows(product.shape, x.shape[1])
+        return "thin_product" if thin and patterns.has_row_gradient(product, self.recording.backward) else "product"
+
+    def _place_products(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
+        kind, values, (left, right) = kind or self._kind_of(first), patterns.siblings(first), first.args[:2]
+        depth = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
+        factors = Factors(len(values), len(set(first.args[1::2])), self._is_computed(left))
+        stage = Stage(kind, 0, first.shape, depth, self.target.tile(kind, first.shape, depth, factors))
+        ready = [earliest, self.floor]
+        for value, left, right in zip(values, first.args[0::2], first.args[1::2], strict=True):
+            a = self._formula(left, stage) or self._operand(left, first)
+            if kind == "thin_product" and not self.store.copies(right):
+                self._stored(right, self.operand, down=right.shape[1] < _SHORT)
+            b = self._in_memory(right, "fp32") if kind == "group_outer" else self._operand(right, first)
+            ready += [copy.level for copy in (a, b) if isinstance(copy, Copy)]
+            stage.products[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
+        # Row-wise work comes first, so that the ending finds its results. A sum of the rows' losses need not.
+        before = [other.level + (not other.products) for other in self.stages if other.products or other.shape[1] > 1]
+        stage.level = max(ready + before)
+        self.stages.append(stage)
+        for value in values:
+            result = next((self.results[name] for name, output in self.outputs.items() if output is value), None)
+            if self._takes_ending(stage):
+                self.homes[value], self.levels[value] = stage, stage.level
+            elif result and stage.tiling.depth_blocks == 1:
+                self._write(stage, "store", value, value, result)
+            else:
+                self._write_parts(stage, "store", value, value, stage.tiling.depth_blocks)
+        return stage
+
+    def _is_computed(self, left: Value) -> bool:
+        if copies := self.store.copies(left):
+            return copies[0].tensor.is_rearranged
+        return bool(patterns.formula_leaves(patterns.untransposed(left)))
+
+    def _formula(self, left: Value, stage: Stage[TilingT]) -> Formula | None:
+        """The left operand as a function of inputs, if the product is to compute it."""
+        value = patterns.untransposed(left)
+        if stage.kind != "product" or value.op not in ELEMENTWISE or self.store.copies(value):
+            return None
+        leaves = patterns.formula_leaves(value)
+        loads = {leaf: t for leaf in leaves if (t := self.store.readable(leaf, 0)) and t.window}
+        if leaves and len(loads) == len(leaves) and self.target.computes_on_tiles(stage.tiling):
+            return Formula(left, loads)
+        return None
+
+    def _operand(self, value: Value, product: Value) -> Copy:
+        copy = self._in_memory(value, self.operand)
+        terms = math.prod(product.shape) * product.args[0].shape[1]
+        if product.op != "product" or not self.target.repacks(copy.tensor, terms):
+            return copy
+        stored = self._stored(patterns.untransposed(value), self.operand)
+        return Copy(stored.tensor.T, stored.level) if value.op == "transpose" else stored
+
+    def _store_results(self, names: list[str]) -> None:
+        """Results that only need adding up all wait for the last level, which makes them one launch."""
+        wanted = [piece for name in names for piece in pieces(self.outputs[name], self.results[name])]
+        wanted = [(v, tensor) for v, tensor in wanted if all(c.tensor != tensor for c in self.store.copies(v))]
+        last = max((self._level(value) for value, _ in wanted if value not in self.homes), default=0)
+        for value, tensor in wanted:
+            self._stage_for(value, last).writes.append(Write("store", value, tensor))
+
+    # Stages
+
+    def _next_level(self) -> int:
+        return max([self.floor, *(stage.level + 1 for stage in self.stages)])
+
+    def _takes_ending(self, stage: Stage[TilingT]) -> bool:
+        is_whole = stage.kind not in ("rowwise", "group_outer") and stage.tiling.depth_blocks == 1
+        return is_whole and self.target.takes_ending(stage)
+
+    def _stage_for(self, value: Value, earliest: int = 0, in_ending: bool = False) -> Stage[TilingT]:
+        """The stage that is to store `value` or sum it. With `in_ending`, a product that it owes nothing to will do."""
+        if value in self.homes and self.homes[value].level >= self.floor:
+            return self.homes[value]
+        level, parts = max(self._level(value), self.floor, earliest), self._parts(value)
+        for stage in self.stages:
+            if stage.products:
+                fits = in_ending and self._takes_ending(stage) and parts == 1
+            elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up
+                fits = max(parts, stage.depth) <= _MANY_PARTS
+            else:  # tiles for a few parts would be slow to add up many
+                fits = parts <= _MANY_PARTS or stage.depth > _MANY_PARTS
+            if (stage.level, stage.shape) == (level, value.shape) and fits:
+                return stage
+        self.stages.append(
+            Stage("rowwise", level, value.shape, parts, self.target.tile("rowwise", value.shape, parts, Factors()))
+        )
+        return self.stages[-1]
+
+    def _level(self, value: Value) -> int:
+        added_up = self.parts.get(value, 1) > _MANY_PARTS // 2 and any(
+            c.tensor.buffer.dtype == "fp32" for c in self.store.copies(value)
+        )
+        if value in self.levels and not added_up:
+            return self.levels[value]
+        if value.op in MOVES:
+            return self._in_memory(value.args[0], "fp32" if self._parts(value.args[0]) > _FEW_PARTS else None).level
+        return self._in_memory(value).level
+
+    def _parts(self, value: Value) -> int:
+        if copies := self.store.copies(value):
+            return copies[0].tensor.parts
+        return self._parts(value.args[0]) if value.op in VIEWS else self.parts.get(value, 1)
+
+    # Memory
+
+    def _in_memory(self, value: Value, whole_as: str | None = None) -> Copy:
+        """A copy of `value`, stored now if there is none. With `whole_as`, it has that type and is not in parts."""
+        for copy in self.store.copies(value):
+            if whole_as is None or (copy.tensor.buffer.dtype == whole_as and copy.tensor.parts == 1):
+                return copy
+        if value.op in VIEWS:
+            source = self._in_memory(value.args[0], whole_as)
+            return Copy(viewed(value, source.tensor), source.level)
+        return self._stored(value, whole_as or "fp32")
+
+    def _stored(self, value: Value, dtype: str, down: bool = False) -> Copy:
+        tensor, level = self.store.scratch(value.shape, dtype, down=down), 0
+        for piece, place in pieces(value, tensor):
+            stage = self._stage_for(piece)
+            stage.writes.append(Write("store", piece, place))
+            level = max(level, stage.level + 1)
+        return self.store.add(value, tensor, level)
+
+    def _write(self, stage: Stage[TilingT], how: str, source: Value, result: Value, tensor: Tensor) -> None:
+        stage.writes.append(Write(how, source, tensor))
+        self.store.add(result, tensor, stage.level + 1)
+
+    def _write_parts(self, stage: Stage[TilingT], how: str, source: Value, result: Value, parts: int) -> None:
+        down = stage.kind == "thin_product" and how == "outer" and result.shape[1] < _SHORT
+        tensor = self.store.scratch(result.shape, "fp32", parts, "max" if how == "row_max" else "sum", down)
+        self._write(stage, how, source, result, tensor)
+
+    # Filling in what each stage loads and computes
+
+    def _include(self, stage: Stage[TilingT], value: Value) -> None:
+        if value in stage.body:
+            return
+        home = self.homes.get(value)
+        if home and home is not stage and not self._readable(value, stage) and not self._follows(value, stage):
+            dtype = self.operand if value in self.recording.saved and value.shape[1] >= _WIDE else "fp32"
+            self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
+        if tensor := self._readable(value.args[0] if value.op in MOVES else value, stage):
+            stage.loads[value] = tensor
+        elif value not in stage.products and value not in stage.side_sums:
+            for arg in value.args:
+                self._include(stage, arg)
+        stage.body.append(value)
+
+    def _follows(self, value: Value, stage: Stage[TilingT]) -> bool:
+        """Whether `stage` can compute an unsaved `value` from memory and from saved values."""
+        if value in self.recording.saved or value.op not in ELEMENTWISE:
+            return False
+        return all(
+            arg not in self.homes
+            or arg in self.recording.saved
+            or self._readable(arg, stage)
+            or self._follows(arg, stage)
+            for arg in value.args
+        )
+
+    def _readable(self, value: Value, stage: Stage[TilingT]) -> Tensor | None:
+        return self.store.readable(value, stage.level)

@@ -1,0 +1,97 @@
+"""The planner's ledger of memory: which values have been stored, where, and from which level on."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from handgrad.compiler.gpu.plan import Buffer, Tensor
+from handgrad.model.recorder import VIEWS, Recording, Shape, Value
+
+_VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
+
+
+@dataclass(frozen=True)
+class Copy:
+    tensor: Tensor
+    level: int  # the first level that can read it
+
+
+class Store:
+    def __init__(self) -> None:
+        self._copies: dict[Value, list[Copy]] = {}
+        self._scratch_count = 0
+
+    def add(self, value: Value, tensor: Tensor, level: int) -> Copy:
+        self._copies.setdefault(value, []).append(Copy(tensor, level))
+        return self._copies[value][-1]
+
+    def copies(self, value: Value) -> list[Copy]:
+        """The best first: whole before parts, fp32 before 16 bits, aligned before not. A view has its source's too."""
+        copies = list(self._copies.get(value, []))
+        if value.op in VIEWS:
+            copies += [Copy(viewed(value, copy.tensor), copy.level) for copy in self.copies(value.args[0])]
+        return sorted(copies, key=lambda copy: _faults(copy.tensor))
+
+    def readable(self, value: Value, level: int) -> Tensor | None:
+        return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
+
+    def scratch(
+        self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None, down: bool = False
+    ) -> Tensor:
+        """With `down`, it lies column by column."""
+        if down:
+            return self.scratch(shape[::-1], dtype, parts, combine).T
+        rows, columns = shape
+        alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
+        pitch = -(-columns // alignment) * alignment
+        self._scratch_count += 1
+        buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, parts * rows * pitch, width=columns)
+        return Tensor(buffer, shape, (pitch, 1), parts=parts, part_step=rows * pitch, combine=combine)
+
+
+def straddles_lines(tensor: Tensor) -> bool:
+    """Whether its rows start within cache lines, where those of a copy would not."""
+    window = tensor.window
+    return window is not None and window.shape[1] > 8 * _LINE and window.steps[0] % _LINE != 0
+
+
+def _faults(tensor: Tensor) -> tuple[bool, ...]:
+    return bool(tensor.combine), tensor.buffer.dtype != "fp32", not tensor.window, straddles_lines(tensor)
+
+
+def boundary_tensors(recording: Recording, operand: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Where the inputs lie, and where the loss and the gradients go."""
+    # A buffer's name is printed into kernels, and a user's parameter may be called anything.
+    names = enumerate(recording.inputs | recording.grads)
+    labels = {name: name if re.fullmatch(r"[xy]|[wb][0-9]*", name) else f"p{k}" for k, name in names}
+    inputs = {
+        name: _dense(labels[name], name, "fp32" if name == "y" else operand, value.shape)
+        for name, value in recording.inputs.items()
+    }
+    results = {
+        name: _dense(f"d{labels[name]}", "results", "fp32", grad.shape) for name, grad in recording.grads.items()
+    }
+    return inputs, {"loss": _dense("loss", "results", "fp32", (1, 1)), **results}
+
+
+def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
+    return Tensor(Buffer(name, home, dtype, shape[0] * shape[1]), shape, (shape[1], 1))
+
+
+def viewed(view: Value, source: Tensor) -> Tensor:
+    return source.T if view.op == "transpose" else source.cut(*view.detail)
+
+
+def pieces(value: Value, tensor: Tensor) -> list[tuple[Value, Tensor]]:
+    """What to store where, so that `tensor` holds `value`. Joins and transposes move the destination instead."""
+    if value.op == "transpose":
+        return pieces(value.args[0], tensor.T)
+    if value.op != "join":
+        return [(value, tensor)]
+    found, start = [], 0
+    for piece in value.args:
+        ranges = [range(size) for size in piece.shape]
+        ranges[value.detail] = range(start, start + piece.shape[value.detail])
+        found += pieces(piece, tensor.cut(*ranges))
+        start += piece.shape[value.detail]
+    return found

@@ -1,0 +1,1 @@
+"""Cuts a program into passes over blocks of columns, for a GPU that cannot hold a wide layer."""

@@ -1,0 +1,204 @@
+"""Cuts a recording into passes that need one block of a wide layer's columns at a time.
+
+A matrix of weights is held in blocks of columns, and any other value whole. A value's *grain* is the axis along which
+it follows such blocks, or those of a wide product. A pass computes its targets window by window along their grain.
+These values are stored, and each is the target of one pass. All others are computed inside the pass that needs them.
+
+1. What forward saved, and what is asked for.
+2. The left operand of a product, since every block needs all of it.
+3. A sum or a product that runs over a grain. It is added up window by window.
+4. A value whose grain the next op cannot follow.
+5. A sum or a product that would otherwise be computed twice.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from handgrad.compiler.offload.windows import DEPTH, OUTPUTS, Axis, Window, blocks_of, length, operand_axes, operands
+from handgrad.compiler.patterns import base
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.model.recorder import PRODUCTS, SUMS, Recorder, Recording, Shape, Value, placeholders, record
+
+
+@dataclass
+class Pass:
+    width: int | None  # of the grain; with None, the pass is one task on whole values
+    targets: list[Window] = field(default_factory=list)
+    body: dict[Window, None] = field(default_factory=dict)  # what it computes, each after its operands
+    reads: dict[Window, None] = field(default_factory=dict)  # inputs, and the targets of earlier passes
+    frees: list[Value] = field(default_factory=list)  # stored values that no later pass reads
+
+
+@dataclass(frozen=True)
+class Passes:
+    passes: list[Pass]
+    rows: int
+    columns: int  # of a block
+    cut_names: frozenset[str]  # the parameters of more than one block
+    narrow: frozenset[Value]  # stored in the type of operands, where all else is fp32
+
+    def blocks(self, width: int | None) -> list[range]:
+        return blocks_of(width or 1, self.columns)
+
+    def is_cut(self, value: Value) -> bool:
+        """Whether it is a parameter of several blocks, or the gradient of one."""
+        return value.op in ("input", "total") and value.detail in self.cut_names
+
+    def is_block(self, value: Value, axis: Axis) -> bool:
+        """Whether this window is an array of its own."""
+        return axis == 1 and self.is_cut(value)
+
+    def needed_blocks(self, value: Value, axis: Axis, task: int) -> range:
+        """Which of a parameter's blocks, or its gradient's, a task of a pass needs for this window."""
+        if self.is_block(value, axis):
+            return range(task, task + 1)
+        return range(-(-value.shape[1] // self.columns) if self.is_cut(value) else 1)
+
+
+def is_matrix(shape: Shape) -> bool:
+    """A vector of weights is small, so it stays whole, and on the card."""
+    return min(shape) > 1
+
+
+def block_width(shape: Shape, columns: int) -> int:
+    return min(columns, shape[1]) if is_matrix(shape) else shape[1]
+
+
+def parameter_blocks(shape: Shape, columns: int) -> list[range]:
+    return blocks_of(shape[1], block_width(shape, columns))
+
+
+def step_passes(net: Network, rows: int, precision: Precision, columns: int, recomputes: bool) -> Passes:
+    """Its totals are "loss" and each parameter's gradient."""
+    recording = record(net, rows, precision)
+    seen = _Recomputation(recording, _dropped(recording) if recomputes else set())
+    for value in recording.backward:
+        seen.in_backward(value)
+    totals = [_output("total", name, seen.in_backward(grad)) for name, grad in recording.grads.items()]
+    values = _needed([*recording.forward, *seen.copies.values()], [_output("total", "loss", recording.loss), *totals])
+    saved = {*recording.saved, *(seen.copies.get(value, value) for value in recording.saved)}
+    return _Cutter(net, values, saved, rows, columns).run()
+
+
+def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
+    """Forward with no dropout. Its results are each row's "losses", and the network's "misses"."""
+    ops = Recorder()
+    inputs = placeholders(net, rows, ops)
+    losses, misses = net.without_dropout().losses_and_misses(ops, inputs, inputs["x"], inputs.get("y"))
+    results = [_output("result", "losses", losses), _output("result", "misses", misses)]
+    return _Cutter(net, _needed(list(ops.calls.values()), results), set(), rows, columns).run()
+
+
+def _output(op: str, name: str, value: Value) -> Value:
+    return Value(op, (value,), value.shape, name, value.recorder)
+
+
+def _needed(values: list[Value], outputs: list[Value]) -> list[Value]:
+    """Those that the outputs depend on, in order, with each output right after its operand."""
+    needed = set(outputs)
+    named: dict[Value, list[Value]] = {}
+    for output in outputs:
+        named.setdefault(output.args[0], []).append(output)
+    ordered = [each for value in values for each in (value, *named.get(value, ()))]
+    for value in reversed(ordered):
+        if value in needed:
+            needed.update(operands(value))
+    return [value for value in ordered if value in needed]
+
+
+def _dropped(recording: Recording) -> set[Value]:
+    """Of L saved matrices, every √L-th is kept, and so is the last stretch, which backward needs at once."""
+    wide = [value for value in recording.forward if value in recording.saved and value.shape[1] > 1]
+    stretch = math.isqrt(max(len(wide) - 1, 0)) + 1
+    last_start = (len(wide) - 1) // stretch * stretch
+    return {value for place, value in enumerate(wide[:last_start], start=1) if place % stretch}
+
+
+class _Recomputation:
+    """Backward's values again, on copies of what forward has dropped. Each copy is made when it is first needed."""
+
+    def __init__(self, recording: Recording, dropped: set[Value]) -> None:
+        kept = set(recording.saved) - dropped if dropped else recording.forward
+        self._shared = {*recording.inputs.values(), *kept}
+        self.copies: dict[Value, Value] = {}
+
+    def in_backward(self, value: Value) -> Value:
+        if value not in self._shared and value not in self.copies:
+            self.copies[value] = replace(value, args=tuple(map(self.in_backward, value.args)))
+        return self.copies.get(value, value)
+
+
+class _Cutter:
+    def __init__(self, net: Network, values: list[Value], saved: set[Value], rows: int, columns: int) -> None:
+        self.values, self.rows, self.columns = values, rows, columns
+        self.cut_names = {name for name, shape in net.matrix_shapes.items() if is_matrix(shape) and shape[1] > columns}
+        self.lefts = {base(operands(value)[0]) for value in values if value.op == "product"}
+        self.stored = {v for v in values if v in saved or v in self.lefts or v.op in OUTPUTS or v.op == "input"}
+        self.grains: dict[Value, Axis] = {}
+
+    def run(self) -> Passes:
+        while True:
+            for value in self.values:
+                self.grains[value] = self._grain(value)
+            passes = self._grouped()
+            if not (repeated := self._repeated(passes)):
+                break
+            self.stored.add(repeated)
+        last_readers = {value: each for each in passes for value, _ in (*each.targets, *each.reads)}
+        for value, reader in last_readers.items():
+            if value.op != "input" and value.op not in OUTPUTS:
+                reader.frees.append(value)
+        narrow = {value for value in self.lefts if value.op != "input" and self.grains[value] != DEPTH}
+        return Passes(passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow))
+
+    def _grain(self, value: Value) -> Axis:
+        """Applies rules 3 and 4."""
+        is_cut = value.op in ("input", "total") and value.detail in self.cut_names
+        args = operands(value)
+        grains = [self.grains[arg] if arg.op == "input" or arg not in self.stored else None for arg in args]
+        if any(grain is not None for grain in grains):
+            for axis in (1,) if is_cut else (1, 0, DEPTH):
+                axes = operand_axes(value, axis)
+                if axes and all(grain in (None, needed) for grain, needed in zip(grains, axes, strict=True)):
+                    if axis == DEPTH:
+                        self.stored.add(value)
+                    return axis
+            self.stored.update(arg for arg, grain in zip(args, grains, strict=True) if grain is not None)
+        return 1 if is_cut or (value.op == "product" and value.shape[1] > self.columns) else None
+
+    def _grouped(self) -> list[Pass]:
+        """A target joins the pass before it, if it has that width and needs none of its targets."""
+        passes: list[Pass] = []
+        for value in self.values:
+            if value in self.stored and value.op != "input":
+                axis = self.grains[value]
+                own = Pass(None if axis is None else length(value, axis), [(value, axis)])
+                self._include(own, value, axis)
+                last = passes[-1] if passes else None
+                if last and last.width == own.width and not {v for v, _ in last.targets} & {v for v, _ in own.reads}:
+                    last.targets += own.targets
+                    last.body |= own.body
+                    last.reads |= own.reads
+                else:
+                    passes.append(own)
+        return passes
+
+    def _include(self, into: Pass, value: Value, axis: Axis) -> None:
+        axes = operand_axes(value, axis)
+        for window in [(value, None)] if axes is None else zip(operands(value), axes, strict=True):
+            if window[0] in self.stored and window[0] is not value:
+                into.reads[window] = None
+            elif window not in into.body:
+                self._include(into, *window)
+        into.body[value, axis] = None
+
+    def _repeated(self, passes: list[Pass]) -> Value | None:
+        """The last such value: once it is stored, what it depends on may no longer be repeated."""
+        times: Counter[Value] = Counter()
+        for each in passes:
+            for value, axis in each.body:
+                if value.op in PRODUCTS | SUMS and value not in self.stored and operand_axes(value, axis):
+                    times[value] += 2 if each.width and axis is None else 1
+        return next((value for value in reversed(self.values) if times[value] > 1), None)

@@ -1,0 +1,48 @@
+"""Which part of its operands a window of a value needs. A window is a range along one axis, and all of the other."""
+
+from handgrad.model.recorder import ELEMENTWISE, ROW_REDUCTIONS, Value
+
+Axis = int | None  # None is the whole value
+Window = tuple[Value, Axis]
+DEPTH = 2  # the axis that a product or a sum runs over: the value is then the sum, or the maximum, of its windows
+OUTPUTS = frozenset({"result", "total"})  # ops that only name their operand; a total is summed over micro-batches
+
+
+def operands(value: Value) -> tuple[Value, ...]:
+    """A product's arguments also hold the other pairs of its call."""
+    return value.args[2 * value.detail : 2 * value.detail + 2] if value.op == "product" else value.args
+
+
+def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
+    """The axis of the same window in each operand, or None if the value must be computed whole, and then cut."""
+    args, op = operands(value), value.op
+    if axis is None:
+        return (None,) * len(args)
+    if op == "product":
+        return ((0, None), (None, 1), (1, 0))[axis]
+    if op in ROW_REDUCTIONS:
+        return {0: (0,), DEPTH: (1,)}.get(axis)
+    if op == "column_sum":
+        return {1: (1,), DEPTH: (0,)}.get(axis)
+    if axis == DEPTH or not args:
+        return None
+    if op == "transpose":
+        return (1 - axis,)
+    keeps_axis = (
+        (op == "slice" and value.detail[axis] == range(args[0].shape[axis]))
+        or (op == "join" and value.detail != axis)
+        or (op == "shift" and axis == 1)
+    )
+    if keeps_axis or op in ELEMENTWISE or op in OUTPUTS:
+        return tuple(axis if arg.shape[axis] == value.shape[axis] else None for arg in args)
+    return None
+
+
+def length(value: Value, axis: int) -> int:
+    if axis != DEPTH:
+        return value.shape[axis]
+    return operands(value)[0].shape[0 if value.op == "column_sum" else 1]
+
+
+def blocks_of(width: int, columns: int) -> list[range]:
+    return [range(start, min(start + columns, width)) for start in range(0, width, columns)]

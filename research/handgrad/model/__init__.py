@@ -1,0 +1,1 @@
+"""The maths: the ops, the tracer and its IR, and the networks."""

@@ -1,0 +1,1 @@
+"""Turns records into tables, plots and pages. All translated text is here."""

@@ -1,0 +1,112 @@
+"""Check records as tables, for the terminal and the report alike."""
+
+from collections.abc import Sequence
+
+from handgrad.bench.check.run import CheckRecord
+from handgrad.bench.check.schedule import SIZES, STEPS
+from handgrad.report.diagnosis import sentences
+from handgrad.report.document import Bullets, Paragraph, Part, Table
+from handgrad.report.language import Text, title_in, with_local_digits
+
+_RUSSIAN = dict(
+    zip(
+        (*STEPS, *SIZES, "one tile"),
+        (
+            *("NumPy против автодифференцирования", "Процессор против NumPy", "GPU против процессора"),
+            *("малый", "неудобный", "пакет 1", "большой", "один блок"),
+        ),
+        strict=True,
+    )
+)
+_HEADER = Text("network|back end|precision|against|bound", "сеть|реализация|точность|эталон|допуск")
+_FAILURE = Text(
+    "{backend} on the {device} in {precision}, {title} at batch {batch}{probe}: {reason}",
+    "{backend} на {device} в {precision}, {title}, пакет {batch}{probe}: {reason}",
+)
+_WRONG = Text("What is wrong in {title}:", "Что неверно в сети {title}:")
+_PROBE = Text(" with errors only in the {probe} tile", ", ошибки только в одном блоке ({probe})")
+_FAILED = Text("{failed} of {count} comparisons FAILED.", "НЕ ПРОЙДЕНО сравнений: {failed} из {count}.")
+_AGREED = Text("All {count} comparisons agree.", "Все сравнения ({count}) пройдены.")
+
+
+def name_in(language: str, name: str) -> str:
+    """Of a step or a size."""
+    return _RUSSIAN.get(name, name) if language == "ru" else name
+
+
+def _column(record: CheckRecord) -> str:
+    return "one tile" if record.probe else record.size
+
+
+def _cell(records: list[CheckRecord], language: str) -> str:
+    if not records:
+        return "–"
+    errors = [record.error for record in records if record.error is not None]
+    worst = f"{max(errors):.1e}" if len(errors) == len(records) else ""
+    return (
+        worst
+        if all(record.status == "ok" for record in records)
+        else f"{worst} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
+    )
+
+
+def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[Table]:
+    """One table for each step: a row a back end, and a column a size."""
+    ran = [record for record in records if record.status != "skipped"]
+    tables = []
+    for step in dict.fromkeys(record.step for record in ran):
+        rows: dict[tuple[str, ...], list[CheckRecord]] = {}
+        for record in (record for record in ran if record.step == step):
+            rows.setdefault((record.network, record.backend, record.precision, record.against), []).append(record)
+        columns = list(dict.fromkeys(_column(record) for record in ran if record.step == step))
+        body = [
+            [
+                *key,
+                *(_cell([r for r in row if _column(r) == column], language) for column in columns),
+                f"{row[0].bound:.0e}",
+            ]
+            for key, row in rows.items()
+        ]
+        *keys, bound = _HEADER.split(language)
+        header = [*keys, *(name_in(language, column) for column in columns), bound]
+        tables.append(with_local_digits(Table(header, body, 4, name_in(language, step)), language))
+    return tables
+
+
+def failures(records: Sequence[CheckRecord], language: str = "en") -> list[str]:
+    def failure(record: CheckRecord) -> str:
+        probe = _PROBE(language, {"probe": record.probe}) if record.probe else ""
+        words = {"device": record.device.upper(), "title": title_in(language, record.title), "probe": probe}
+        return _FAILURE(language, vars(record) | words)
+
+    diagnosed = {record.network for record in records if record.diagnosis}
+    return [failure(r) for r in records if r.status == "failed" and not (r.network in diagnosed and r.tensor)]
+
+
+def diagnoses(records: Sequence[CheckRecord], language: str = "en") -> list[Part]:
+    """They take the place of the failures that they explain."""
+    parts: list[Part] = []
+    for record in (record for record in records if record.diagnosis):
+        heading = _WRONG(language, {"title": title_in(language, record.title)})
+        parts += [Paragraph(heading), Bullets(sentences(record.diagnosis, language))]
+    return parts
+
+
+def has_failed(records: Sequence[CheckRecord]) -> bool:
+    return any(record.status == "failed" for record in records)
+
+
+def not_run(records: Sequence[CheckRecord]) -> list[str]:
+    return list(dict.fromkeys(f"{record.reason}." for record in records if record.status == "skipped"))
+
+
+def never_ran(records: Sequence[CheckRecord], backends: Sequence[str]) -> list[str]:
+    """But for those that a wrong derivation kept from running."""
+    wrong = {record.network for record in records if record.diagnosis}
+    ran = {record.backend for record in records if record.status != "skipped" or record.network in wrong}
+    return [name for name in backends if name not in ran]
+
+
+def verdict(records: Sequence[CheckRecord], language: str = "en") -> str:
+    ok, failed = (sum(record.status == status for record in records) for status in ("ok", "failed"))
+    return (_FAILED if failed else _AGREED)(language, {"failed": failed, "count": ok + failed})

@@ -1,0 +1,139 @@
+"""A comparison as tables, as a page, and as the document of --json."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.figure import Figure as Canvas
+
+from handgrad.report.compare.machines import Entry, Machine, Workload, warnings_of, workloads_of
+from handgrad.report.compare.prices import Prices, break_evens, costs, price_warnings
+from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
+from handgrad.report.pages import render
+from handgrad.report.pages.colours import series_colour
+from handgrad.report.stress.page import machine_facts
+from handgrad.report.stress.summary import shown, span
+from handgrad.system.figures import png_of, tidy
+from handgrad.system.words import figure
+
+PAGE = "compare.html"
+
+
+def _against_best(entry: Entry, workload: Workload) -> str:
+    passed = [other for other in workload.entries if other.passed]
+    if not entry.passed or len(passed) < 2:
+        return ""
+    best = max(passed, key=lambda other: other.samples_per_second)
+    share = figure(entry.samples_per_second / best.samples_per_second)
+    return "best" if entry is best else f"{share}, within the spread" if entry.spread[1] >= best.spread[0] else share
+
+
+def _rate_table(workload: Workload) -> Table:
+    rows = [
+        [
+            *(entry.machine, ", ".join(entry.bottlenecks) if entry.passed else "DID NOT PASS"),
+            *(figure(entry.samples_per_second), span(*entry.spread), _against_best(entry, workload)),
+            figure(entry.flops_per_second / 1e12),
+            shown(entry.watts, scale=1000 / entry.samples_per_second),
+        ]
+        for entry in workload.entries
+    ]
+    header = ["machine", "held back by", "samples/s", "spread", "÷ best", "TFLOP/s", "mJ/sample"]
+    return Table(header, rows, 2, f"{workload.name}: {workload.network}")
+
+
+class Comparison:
+    def __init__(self, machines: Sequence[Machine], prices: Prices) -> None:
+        self.machines, self.prices, self.workloads = machines, prices, workloads_of(machines)
+        self.warnings = warnings_of(machines) + price_warnings(self.workloads, prices)
+        self.costs, self.break_evens = costs(self.workloads, prices), break_evens(self.workloads, prices)
+        self.passed = not any(machine.log.failures() for machine in machines)
+
+    def rate_tables(self) -> list[Part]:
+        return [*map(_rate_table, self.workloads)]
+
+    def cost_tables(self) -> list[Part]:
+        parts: list[Part] = []
+        if self.costs:
+            rows = [[c.workload, c.network, c.machine, c.way, figure(c.per_million_samples)] for c in self.costs]
+            parts.append(Table(["workload", "network", "machine", "", "cost"], rows, 4, "A million samples"))
+        if self.break_evens:
+            rows = [
+                [b.workload, b.bought, b.rented, "never" if b.hours is None else figure(b.hours)]
+                for b in self.break_evens
+            ]
+            parts.append(Table(["workload", "to buy", "and not rent", "hours of work"], rows, 3, "Buying pays after"))
+        if self.costs and self.prices.buy:
+            power = (
+                f"its cards' electricity costs {self.prices.electricity:g} a kWh"
+                if self.prices.electricity
+                else "electricity is left out"
+            )
+            parts.append(
+                Paragraph(
+                    f"A bought machine's price is spread over {self.prices.hours:,.0f} hours of work, and {power}."
+                )
+            )
+        return parts
+
+    def _figure(self) -> Figure:
+        columns = min(2, len(self.workloads))
+        rows, most = math.ceil(len(self.workloads) / columns), max(len(w.entries) for w in self.workloads)
+        canvas, names = Canvas((10, rows * (1 + 0.42 * most)), layout="constrained"), [m.name for m in self.machines]
+        for index, workload in enumerate(self.workloads):
+            panel = canvas.add_subplot(rows, columns, index + 1)
+            for place, entry in enumerate(workload.entries):
+                shade = series_colour(names.index(entry.machine))
+                look: dict[str, Any] = (
+                    {"color": shade} if entry.passed else {"fill": False, "hatch": "///", "edgecolor": shade}
+                )
+                panel.barh(place, entry.samples_per_second, 0.6, **look)
+                panel.plot(entry.spread, [place] * 2, color="black", marker="|", linewidth=1)
+            labels = [textwrap.fill(entry.machine[-48:], 24) for entry in workload.entries]
+            panel.set_yticks(range(len(labels)), labels, parse_math=False)
+            panel.set_title(
+                textwrap.fill(f"{workload.name}: {workload.network}"[:100], 50), fontsize=10, parse_math=False
+            )
+            panel.set(xlabel="samples/s", ylim=(most - 0.4, -0.6))
+            panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+            tidy(panel, label_size=8)
+        caption = (
+            "All of a machine's workers together; longer is faster. A line is the spread, and hatching did not pass."
+        )
+        return Figure("compare-rates", png_of(canvas), caption)
+
+    def _machine_table(self) -> Table:
+        facts = [machine_facts(machine.log.header) for machine in self.machines]
+        for own, machine in zip(facts, self.machines, strict=True):
+            for title, prices in (("price", self.prices.buy), ("rent an hour", self.prices.rent)):
+                own |= {title: f"{prices[machine.name]:,.12g}"} if machine.name in prices else {}
+        rows = [
+            [name, *(own.get(name, "") for own in facts)] for name in dict.fromkeys(n for own in facts for n in own)
+        ]
+        return Table(["", *(machine.name for machine in self.machines)], rows, len(rows[0]))
+
+    def files(self) -> dict[str, bytes]:
+        sections: dict[str, list[Part]] = {
+            "Warnings": [Bullets(self.warnings)] if self.warnings else [],
+            "Throughput": [self._figure(), *self.rate_tables()] if self.workloads else [],
+            "Costs": self.cost_tables(),
+            "Machines": [self._machine_table()],
+        }
+        filled = [Section(title, parts) for title, parts in sections.items() if parts]
+        return render.files("compare", "Machines side by side", filled, "en")
+
+    def document(self) -> dict[str, Any]:
+        lists: dict[str, Sequence[Any]] = {
+            "workloads": self.workloads,
+            "costs": self.costs,
+            "break_even": self.break_evens,
+        }
+        return {
+            "passed": self.passed,
+            "warnings": self.warnings,
+            **{name: list(map(asdict, records)) for name, records in lists.items()},
+            "machines": {machine.name: asdict(machine.log.header) for machine in self.machines},
+        }

@@ -1,0 +1,50 @@
+"""Sentences and numbers in each language that a page can be written in."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from handgrad.report.document import Table
+from handgrad.system.words import figure
+
+LANGUAGES = ("en", "ru")
+
+
+@dataclass(frozen=True)
+class Text:
+    en: str
+    ru: str
+
+    def __call__(self, language: str, facts: Mapping[str, Any] | None = None) -> str:
+        """With `facts` in its fields. A float gets three significant digits."""
+        filling = {name: number(v, language) if isinstance(v, float) else v for name, v in (facts or {}).items()}
+        return getattr(self, language).format(**filling)
+
+    def split(self, language: str) -> list[str]:
+        return self(language).split("|")
+
+
+def number(value: float, language: str) -> str:
+    return digits(figure(value) if value >= 0 else f"−{figure(-value)}", language)
+
+
+def digits(english: str, language: str) -> str:
+    """Russian has a decimal comma, and a space between thousands."""
+    return english.translate({ord(","): "\u00a0", ord("."): ","}) if language == "ru" else english
+
+
+def with_local_digits(table: Table, language: str) -> Table:
+    words = table.text_columns
+    return replace(
+        table, rows=[[*row[:words], *(digits(cell, language) for cell in row[words:])] for row in table.rows]
+    )
+
+
+def title_in(language: str, title: str) -> str:
+    """A network's, such as `variant 7 (n = 64)`."""
+    if language == "en" or ".py (n = " in title:
+        return title
+    return re.sub("^mlp", "перцептрон", title.replace("variant", "вариант")).replace(
+        "squared loss", "квадратичная ошибка"
+    )

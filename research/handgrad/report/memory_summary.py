@@ -1,0 +1,79 @@
+"""An estimate in words, tables and bars."""
+
+from handgrad.bench.estimate.job import USABLE, MemoryEstimate
+from handgrad.report.document import Code, Paragraph, Part, Table
+from handgrad.vram.amounts import GIB, in_gib
+
+_PARTS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "activations": "activations",
+    "batch": "the batch",
+    "workspace": "workspace",
+    "tensor_bytes": "= tensors",
+    "reserve": "the allocator's reserve",
+    "reserved_bytes": "= reserved",
+    "context": "the context",
+    "total_bytes": "= total",
+}
+_BAR = 40  # characters
+
+
+def title(estimate: MemoryEstimate) -> str:
+    way = "a plain PyTorch loop" if estimate.backend == "torch" else estimate.backend
+    return f"{estimate.network}: {way} in {estimate.precision}, {estimate.optimizer}"
+
+
+def summary(estimate: MemoryEstimate) -> list[Part]:
+    under = " under its plan" * bool(estimate.plan)
+    data = "The data set" + (f", {in_gib(estimate.data_bytes)}," if estimate.data_bytes else "")
+    parts: list[Part] = [
+        Paragraph(
+            f"{title(estimate)}, batch {estimate.batch:,}, {estimate.parameters:,} parameters. "
+            f"It needs {in_gib(estimate.total_bytes)}{under}. {data} need not be on the card, so its size adds nothing."
+        ),
+        _breakdown(estimate),
+        Code(_bars(estimate)),
+        Code(_verdicts(estimate)),
+    ]
+    if estimate.backend in ("torch", "jax-autodiff", "cublas") and not all(card["fits"] for card in estimate.cards):
+        parts.append(Paragraph("With --backend jax, triton or wmma, handgrad train can fit smaller cards."))
+    if estimate.budget_bytes:
+        place = f"{in_gib(estimate.budget_bytes)}" + (f" of the {estimate.card}" if estimate.card else "")
+        largest = f"the largest batch is {estimate.largest_batch:,}" if estimate.largest_batch else "no batch fits"
+        parts.append(Paragraph(f"In {place} it {estimate.verdict}. Unsplit, {largest}."))
+    return parts
+
+
+def _breakdown(estimate: MemoryEstimate) -> Table:
+    predicted, measured = vars(estimate) | estimate.breakdown, estimate.measured or {}
+    rows = [[words, f"{predicted[key] / GIB:,.3f}"] for key, words in _PARTS.items()]
+    if not measured:
+        return Table(["alive at the peak", "GiB"], rows, 1)
+    for row, key in zip(rows, _PARTS, strict=True):
+        row += (
+            [f"{measured[key] / GIB:,.3f}", f"{predicted[key] / measured[key] - 1:+.1%}"]
+            if key in measured
+            else [""] * 2
+        )
+    return Table(["alive at the peak", "predicted, GiB", "measured", "error"], rows, 1)
+
+
+def _bars(estimate: MemoryEstimate) -> str:
+    most = max(point["total_bytes"] for point in estimate.curve)
+    labels = [(f"{point['batch']:,}", f"{point['total_bytes'] / GIB:,.2f}") for point in estimate.curve]
+    left, right = (max(5, *map(len, column)) for column in zip(*labels, strict=True))
+    lines = [f"{'batch':>{left}}  {'GiB':>{right}}  in all, unsplit"]
+    for (batch, size), point in zip(labels, estimate.curve, strict=True):
+        lines.append(f"{batch:>{left}}  {size:>{right}}  {'#' * max(1, round(_BAR * point['total_bytes'] / most))}")
+    return "\n".join(lines)
+
+
+def _verdicts(estimate: MemoryEstimate) -> str:
+    """Not a table, since a plan is a long line that the terminal may wrap."""
+    lines = [f" card  largest batch  verdict, for {USABLE:.0%} of the card"]
+    for card in estimate.cards:
+        largest = f"{card['largest_batch']:,}" if card["largest_batch"] else "none"
+        lines.append(f"{card['size_gb']:>2} GB  {largest:>13}  {card['verdict']}")
+    return "\n".join(lines)

@@ -1,0 +1,152 @@
+"""Readings and controls that several paradoxes use."""
+
+import functools
+from dataclasses import replace
+
+from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.sweep.record import SweepRecord
+from handgrad.bench.timing.measure import make_workload
+from handgrad.model.networks import VARIANTS, network
+from handgrad.model.networks.own.source import Source
+from handgrad.report.language import Text
+from handgrad.report.paradoxes.probes import Reading, Rig, Sampler, as_recorded, reading, timed
+from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
+from handgrad.report.timing_summary import arithmetic_ratio
+
+PAST_ANY_CACHE = 2**29  # bytes
+_SIDES = {"cpu": 1024, "gpu": 4096}
+_MOST_ELEMENTS = 2**26  # of x in a control
+
+CALL_COST = Cause(
+    "call-cost",
+    Text("the cost of dispatching and launching the operations", "затраты на вызов и запуск операций"),
+    Text(
+        "take away the time of this network at its smallest size, on one row",
+        "вычесть время этой же сети наименьшего размера на одной строке",
+    ),
+)
+FIXED_COST = Cause(
+    "fixed-cost",
+    Text(
+        "a cost for each call, which does not grow with the rows", "затраты на каждый вызов, не растущие с числом строк"
+    ),
+    Text(
+        "do {merged} batches in one call, and divide by {merged}",
+        "объединить пакеты по {merged} в один вызов и разделить время на {merged}",
+    ),
+)
+ARITHMETIC = Cause(
+    "arithmetic",
+    Text("arithmetic that the hand derivation saves", "арифметика, которую экономит ручной вывод"),
+    Text(
+        "take away autodiff's extra {extra} GFLOP, at its library's rate in a large product",
+        "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
+    ),
+)
+SLOWER_PRODUCT = Cause(
+    "slower-product",
+    Text("a slower matrix product in {library}", "более медленное умножение матриц в {library}"),
+    Text(
+        "take away from each side the derivation's arithmetic, at its library's rate in a large product",
+        "вычесть с каждой стороны арифметику ручного вывода по скорости её библиотеки на большом произведении",
+    ),
+)
+DROPOUT = Cause(
+    "dropout",
+    Text("drawing and applying the dropout masks", "генерация и применение масок dropout"),
+    Text("set the dropout rate to 0", "задать нулевую вероятность dropout"),
+)
+AGAINST_AUTODIFF = (DROPOUT, ARITHMETIC, CALL_COST, SLOWER_PRODUCT)
+
+
+def has_tf32(record: SweepRecord) -> bool:
+    return record.device == "gpu" and float(record.hardware.get("capability") or 0) >= 8
+
+
+def smallest(cell: Cell) -> Cell:
+    """The same derivation with next to no work in it. A planner may make fewer or more launches of that."""
+    if isinstance(cell.network, Source):
+        return replace(cell, n=cell.network.near(2, cell.net).n, batch=1)
+    if cell.network.isdigit():
+        return replace(cell, n=2 * VARIANTS[int(cell.network)].least_n(), m=cell.m and 1, batch=1)
+    sizes = [min(int(size), 2) for size in cell.network.split("-")]
+    return replace(cell, network="-".join(map(str, sizes)), n=sizes[0], batch=1)
+
+
+def library(cell: Cell, backend: str | None = None) -> Cell:
+    """For a probe that needs only the library, and so is the same for every network."""
+    name = backend or cell.backend.partition("-")[0]
+    return replace(cell, network="2-2", n=2, m=None, batch=1, backend=name)
+
+
+def square_product(rig: Rig, side: int, as_asked: bool) -> Sampler:
+    """Without `as_asked`, JAX is left to choose the accuracy."""
+    a = rig.random(side, side)
+    if rig.cell.backend != "jax":
+        return rig.repeating(lambda: a @ a)
+    import jax
+
+    from handgrad.backends.jax_common import matmul
+
+    exact = functools.partial(matmul, precision=rig.unchecked.precision, device=rig.cell.device)
+    multiply = jax.jit(exact if as_asked else jax.numpy.matmul)
+    sample = rig.repeating(lambda: multiply(a, a))
+
+    def in_own_precision(count: int) -> list[float]:
+        with jax.enable_x64(rig.cell.precision == "fp64"):
+            return sample(count)
+
+    return in_own_precision
+
+
+def product_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:
+    """Of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large product."""
+    side = _SIDES[cell.device]
+    return flops / (2 * side**3) * reading(square_product, library(cell, backend), side, as_asked)
+
+
+def large_sum(rig: Rig) -> Sampler:
+    piece = rig.random(2**20)
+    return rig.repeating(piece.repeat(PAST_ANY_CACHE // piece.nbytes).sum)
+
+
+def memory_time(cell: Cell, nbytes: int) -> Reading:
+    """Of reading that much from the device's main memory."""
+    return nbytes / PAST_ANY_CACHE * reading(large_sum, replace(library(cell, "torch"), precision="fp32"))
+
+
+def without_call_cost(slow: Cell, fast: Cell) -> Control:
+    return Control(CALL_COST, timed(slow) - timed(smallest(slow)), timed(fast) - timed(smallest(fast)))
+
+
+def batches_to_merge(record: SweepRecord) -> int:
+    """As many as stay affordable, up to 64."""
+    return int(max(1, min(64, LONGEST_STEP_MS / record.median(), _MOST_ELEMENTS / (record.batch * record.n))))
+
+
+def merged(cell: Cell, batches: int) -> Reading:
+    return 1 / batches * timed(replace(cell, batch=batches * cell.batch))
+
+
+def at_rate_zero(rig: Rig, phase: str) -> Sampler:
+    """The cell's variant with a dropout rate of 0, which has a reference of its own."""
+    cell = rig.cell
+    net = network(int(cell.network), cell.n, dropout=0)
+    return as_recorded(Rig(cell, make_workload(net, cell.batch, cell.precision, cell.reference), net), phase)
+
+
+def without_dropout(cell: Cell, phase: str = "step") -> Reading:
+    return reading(at_rate_zero, cell, phase)
+
+
+def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
+    """Those of AGAINST_AUTODIFF that can apply to these two."""
+    slow, fast, flops = Cell.of(autodiff), Cell.of(by_hand), by_hand.step_flops or 0
+    tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
+    if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):
+        tests.append(Control(ARITHMETIC, timed(slow) - product_time(slow, extra), timed(fast), {"extra": extra / 1e9}))
+    tests.append(without_call_cost(slow, fast))
+    if fast.backend in ("numpy", "jax") and (name := library(slow).backend) != fast.backend:
+        sides = (timed(cell) - product_time(cell, flops) for cell in (slow, fast))
+        tests.append(Control(SLOWER_PRODUCT, next(sides), next(sides), {"library": name}))
+    return tests

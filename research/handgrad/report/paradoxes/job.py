@@ -1,0 +1,32 @@
+"""Looks for every known paradox in a folder's records, on the machine that they are from."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from handgrad.bench.sweep.record import differences, is_from
+from handgrad.bench.sweep.station import Station
+from handgrad.errors import HandgradError
+from handgrad.report.paradoxes.finding import Finding, investigate
+from handgrad.report.paradoxes.known import PARADOXES
+from handgrad.report.paradoxes.lab import Lab
+from handgrad.report.paradoxes.surprise import Records
+from handgrad.system.words import Note, count
+
+
+def investigate_here(records: Records, timeout: float, note: Note, advance: Note) -> list[Finding]:
+    """One finding for each paradox."""
+    with closing(Station(timeout, note=note)) as station, closing(Lab(station, timeout)) as lab:
+        machine, _ = station.describe()
+        ours = [record for record in records if is_from(record, machine)]
+        if not ours:
+            raise HandgradError(
+                f"the records are from another machine ({'; '.join(differences(vars(records[0]), machine))}), "
+                "and a cause can only be tested where it was seen; run explain there, or time the same here"
+            )
+        if others := len(records) - len(ours):
+            note(f"Leaving out {count(others, 'record')} from other machines.")
+        findings = []
+        for paradox in PARADOXES.values():
+            findings.append(replace(investigate(paradox, ours, lab.measure), **machine))
+            advance(f"{paradox.name}: {findings[-1].verdict}")
+        return findings

@@ -1,0 +1,57 @@
+"""Bringing the batch to the card takes longer than the step."""
+
+from dataclasses import replace
+from typing import Any
+
+from handgrad.bench.sweep.grid import Cell
+from handgrad.report.language import Text
+from handgrad.report.paradoxes.probes import Rig, Sampler, reading
+from handgrad.report.paradoxes.surprise import (
+    Cause,
+    Control,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    probed,
+    strongest_record,
+)
+
+_COPY = Cause(
+    "copy",
+    Text("copying x from the host's memory", "копирование x из оперативной памяти"),
+    Text("take away the time of that copy alone", "вычесть время одного только копирования"),
+)
+
+
+def feeding(rig: Rig, copies: bool, steps: bool) -> Sampler:
+    backend, inputs = rig.backend, rig.new_inputs()
+
+    def call() -> Any:
+        x = backend.convert(rig.case.x, backend.precision.operand, rig.case.x) if copies else inputs.x
+        return backend.step(replace(inputs, x=x), 0) if steps else x
+
+    return rig.repeating(call)
+
+
+def detect(records: Records, measure: Measure) -> Surprise | None:
+    on_card = (record for record in records if record.device == "gpu")
+    if not (record := strongest_record(on_card, lambda r: r.batch * r.n / r.median())):
+        return None
+    cell = Cell.of(record)
+    fed, resident = (reading(feeding, cell, copies, True) for copies in (True, False))
+    control = Control(_COPY, fed - reading(feeding, cell, True, False), resident)
+    return probed(cell, fed, resident, [control], measure, times=2)
+
+
+PARADOX = Paradox(
+    "copy-to-card",
+    Text("Feeding the card outweighs the step", "Доставка данных на GPU дольше самого шага"),
+    Text(
+        "In {on}, a step takes {fast} ms when x is on the card, and {slow} ms when it starts in the host's memory.",
+        "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в оперативной памяти.",
+    ),
+    (Text("x from the host", "x из оперативной памяти"), Text("x on the card", "x на GPU")),
+    [_COPY],
+    detect,
+)

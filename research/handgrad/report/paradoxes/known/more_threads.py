@@ -1,0 +1,38 @@
+"""More threads take longer."""
+
+from handgrad.bench.sweep.grid import Cell
+from handgrad.report.language import Text
+from handgrad.report.paradoxes import controls
+from handgrad.report.paradoxes.surprise import (
+    Control,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    alike,
+    between,
+    slower_pairs,
+    strongest,
+)
+
+
+def detect(records: Records, _: Measure) -> Surprise | None:
+    if not (pair := strongest(slower_pairs(alike(records, "threads"), lambda slow, fast: slow.threads > fast.threads))):
+        return None
+    batches = controls.batches_to_merge(pair[0])
+    many, few = (controls.merged(Cell.of(record), batches) for record in pair)
+    tests = [Control(controls.FIXED_COST, many, few, {"merged": batches})] if batches > 1 else []
+    return between(pair, tests, many=pair[0].threads, few=pair[1].threads)
+
+
+PARADOX = Paradox(
+    "more-threads",
+    Text("More threads are slower", "Больше потоков — медленнее"),
+    Text(
+        "In {on}, a step takes {slow} ms on {many} threads, and {fast} ms on {few}.",
+        "В {on} шаг занимает {slow} мс при числе потоков {many} и {fast} мс при {few}.",
+    ),
+    (Text("threads: {many}", "потоков: {many}"), Text("threads: {few}", "потоков: {few}")),
+    [controls.FIXED_COST],
+    detect,
+)

@@ -1,0 +1,52 @@
+"""A clock around the call alone shows far too little."""
+
+from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.sweep.record import SweepRecord
+from handgrad.report.language import Text
+from handgrad.report.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.report.paradoxes.surprise import (
+    Cause,
+    Control,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    probed,
+    strongest_record,
+)
+
+_QUEUED = Cause(
+    "queued",
+    Text(
+        "work that is still queued when the call returns", "работа, которая ещё стоит в очереди, когда вызов вернулся"
+    ),
+    Text("wait for the result before the clock stops", "дождаться результата до остановки часов"),
+)
+
+
+def single_calls(rig: Rig, waits: bool) -> Sampler:
+    step = rig.backend.phases(rig.new_inputs(), None).step
+    rig.one_call(step)
+    return lambda count: [rig.one_call(step, waits) for _ in range(count)]
+
+
+def detect(records: Records, measure: Measure) -> Surprise | None:
+    queueing = (record for record in records if record.backend.startswith("jax") or record.device == "gpu")
+    if not (record := strongest_record(queueing, SweepRecord.median)):
+        return None
+    cell = Cell.of(record)
+    control = Control(_QUEUED, timed(cell), reading(single_calls, cell, True))
+    return probed(cell, timed(cell), reading(single_calls, cell, False), [control], measure, times=2)
+
+
+PARADOX = Paradox(
+    "no-synchronise",
+    Text("Timing without a synchronise shows too little", "Замер без синхронизации занижает время"),
+    Text(
+        "In {on}, a step takes {slow} ms, and a clock around one call shows {fast} ms.",
+        "В {on} шаг занимает {slow} мс, а замер одного вызова без ожидания даёт {fast} мс.",
+    ),
+    (Text("step", "шаг"), Text("a clock around one call", "замер одного вызова")),
+    [_QUEUED],
+    detect,
+)

@@ -1,0 +1,33 @@
+"""Plain NumPy is faster than PyTorch on the CPU."""
+
+from handgrad.report.language import Text
+from handgrad.report.paradoxes import controls
+from handgrad.report.paradoxes.surprise import (
+    TWO_STEPS,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    alike,
+    between,
+    slower_pairs,
+    strongest,
+)
+
+
+def detect(records: Records, _: Measure) -> Surprise | None:
+    pairs = slower_pairs(
+        alike(records, "backend"), lambda slow, fast: (slow.backend, fast.backend) == ("torch", "numpy")
+    )
+    pair = strongest(pairs)
+    return between(pair, controls.against_autodiff(*pair)) if pair else None
+
+
+PARADOX = Paradox(
+    "numpy-wins",
+    Text("NumPy beats PyTorch", "NumPy быстрее PyTorch"),
+    TWO_STEPS,
+    (Text("PyTorch", "PyTorch"), Text("NumPy", "NumPy")),
+    controls.AGAINST_AUTODIFF,
+    detect,
+)

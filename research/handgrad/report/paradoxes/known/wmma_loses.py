@@ -1,0 +1,56 @@
+"""Hand-written WMMA is slower than the same program with cuBLAS's products."""
+
+from dataclasses import replace
+
+from handgrad.bench.sweep.grid import Cell
+from handgrad.report.language import Text
+from handgrad.report.paradoxes import controls
+from handgrad.report.paradoxes.probes import timed
+from handgrad.report.paradoxes.surprise import (
+    TWO_STEPS,
+    Cause,
+    Control,
+    Measure,
+    Paradox,
+    Records,
+    Surprise,
+    alike,
+    between,
+    slower_pairs,
+    strongest,
+)
+
+_PRODUCTS = Cause(
+    "products",
+    Text("the matrix products themselves", "сами умножения матриц"),
+    Text(
+        "take away from each side its step on one bare layer, {layer}, which has the same arithmetic",
+        "вычесть с каждой стороны её шаг на одном слое {layer} с тем же объёмом арифметики",
+    ),
+)
+
+
+def detect(records: Records, _: Measure) -> Surprise | None:
+    pairs = slower_pairs(
+        alike(records, "backend"), lambda slow, fast: (slow.backend, fast.backend) == ("wmma", "cublas")
+    )
+    if not (pair := strongest(pairs)):
+        return None
+    ours, theirs = map(Cell.of, pair)
+    tests = [controls.without_call_cost(ours, theirs)]
+    # A layer's step is two products. Its width is kept round, or alignment would be a second change.
+    if units := 16 * round((pair[0].step_flops or 0) / (4 * ours.batch * ours.n) / 16):
+        layer = f"{ours.n}-{units}"
+        slow, fast = (timed(cell) - timed(replace(cell, network=layer, m=None)) for cell in (ours, theirs))
+        tests.append(Control(_PRODUCTS, slow, fast, {"layer": layer}))
+    return between(pair, tests)
+
+
+PARADOX = Paradox(
+    "wmma-loses",
+    Text("Hand-written WMMA loses to cuBLAS", "Написанный вручную WMMA проигрывает cuBLAS"),
+    TWO_STEPS,
+    (Text("WMMA", "WMMA"), Text("cuBLAS", "cuBLAS")),
+    [controls.CALL_COST, _PRODUCTS],
+    detect,
+)

@@ -1,0 +1,108 @@
+"""Measurements as values. A probe names a method and a cell, and a reading is a weighted sum of probes.
+
+A method runs in a worker. It prepares what it needs, and returns a function that takes a number of samples, in ms.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from handgrad.backends import BACKENDS, open_backend
+from handgrad.backends.base import Backend, Inputs, Phases
+from handgrad.bench.check.agreement import bound_for
+from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.timing.clock import take_samples
+from handgrad.bench.timing.measure import Workload, check_phases, time_phases
+from handgrad.model.networks.base import Network
+
+Sampler = Callable[[int], list[float]]
+Method = Callable[..., Sampler]  # of a Rig, and the probe's options
+
+
+@dataclass(frozen=True)
+class Probe:
+    method: Method
+    cell: Cell
+    options: tuple[Any, ...] = ()
+    in_new_process: bool = False  # with nothing compiled on the disk; it gives one sample
+
+
+@dataclass(frozen=True)
+class Reading:
+    terms: tuple[tuple[float, Probe], ...]
+
+    def __rmul__(self, factor: float) -> "Reading":
+        return Reading(tuple((factor * weight, probe) for weight, probe in self.terms))
+
+    def __sub__(self, other: "Reading") -> "Reading":
+        return Reading(self.terms + (-1 * other).terms)
+
+    def samples(self, taken: Mapping[Probe, Sequence[float]]) -> list[float]:
+        """The k-th samples of all probes are from the same round, so they are summed with each other."""
+        return sum((weight * np.array(taken[probe]) for weight, probe in self.terms), np.zeros(1)).tolist()
+
+
+def reading(method: Method, cell: Cell, *options: Any, in_new_process: bool = False) -> Reading:
+    return Reading(((1.0, Probe(method, cell, options, in_new_process)),))
+
+
+class Rig:
+    """A cell's back end and inputs."""
+
+    def __init__(self, cell: Cell, workload: Workload, net: Network | None = None) -> None:
+        self.cell, self.workload, self.case, self._net = cell, workload, workload.timed, net or cell.net
+
+    @functools.cached_property
+    def unchecked(self) -> Backend:
+        return open_backend(self.cell.backend, self._net, self.cell.precision, self.cell.device)
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        bound = bound_for(BACKENDS[self.cell.backend], self.unchecked.precision)
+        check_phases(self.unchecked, self.workload.checked, self.workload.reference, bound)
+        return self.unchecked
+
+    def new_inputs(self) -> Inputs:
+        """Copied first, since on a CPU a back end may use an array where it lies."""
+        params = {name: values.copy() for name, values in self.case.params.items()}
+        return self.unchecked.place(params, self.case.x.copy(), self.case.y)
+
+    @functools.cached_property
+    def phases(self) -> Phases:
+        return self.unchecked.phases(self.new_inputs(), None)
+
+    def random(self, *shape: int) -> Any:
+        """On the device, in the cell's precision."""
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        return self.unchecked.convert(values, self.unchecked.precision.operand, None)
+
+    def repeating(self, call: Callable[[], Any]) -> Sampler:
+        """By the clock of the records."""
+
+        def sample(count: int) -> list[float]:
+            with self.phases.settings():
+                self.phases.wait(call())
+                return take_samples(call, self.phases.wait, count)[0]
+
+        return sample
+
+    def one_call(self, call: Callable[[], Any], waits: bool = True) -> float:
+        with self.phases.settings():
+            start = time.perf_counter()
+            result = call()
+            returned = time.perf_counter()
+            self.phases.wait(result)
+            return 1000 * ((time.perf_counter() if waits else returned) - start)
+
+
+def as_recorded(rig: Rig, phase: str) -> Sampler:
+    backend, names = rig.backend, ("forward", phase) if phase == "backward" else (phase,)
+    return lambda count: time_phases(backend, rig.case, names, count)[f"{phase}_ms"]
+
+
+def timed(cell: Cell, phase: str = "step") -> Reading:
+    return reading(as_recorded, cell, phase)

@@ -1,0 +1,79 @@
+"""Every figure that a folder's records allow, as PNG and SVG."""
+
+import dataclasses
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import matplotlib
+from matplotlib.figure import Figure as Canvas
+
+from handgrad.bench.sweep.record import SweepRecord, is_from
+from handgrad.bench.sweep.station import Station
+from handgrad.report.plots.accuracy import error_against_speed
+from handgrad.report.plots.curves import time_against
+from handgrad.report.plots.panels import NothingToDrawError, Records
+from handgrad.report.plots.passes import backward_over_forward
+from handgrad.report.plots.roofline import roofline
+from handgrad.report.plots.winners import winners
+from handgrad.system.figures import png_of
+from handgrad.system.words import Note
+
+_KINDS: dict[str, Callable[[Records], Iterator[Canvas]]] = {
+    "time-against-n": functools.partial(time_against, "n"),
+    "time-against-batch": functools.partial(time_against, "batch"),
+    "roofline": roofline,
+    "winners": winners,
+    "backward-over-forward": backward_over_forward,
+    "error-against-speed": error_against_speed,
+}
+_MOST_PAGES = 10
+
+
+def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
+    """A report's records have none. They are measured now, if this is the machine that the records are from."""
+    if all(record.ceilings for record in records):
+        return list(records)
+    with closing(Station(note=note)) as station:
+        machine, _ = station.describe()
+
+        @functools.cache
+        def measured(device: str, precision: str, threads: int) -> dict[str, float] | None:
+            note(f"Measuring the ceilings of the {device.upper()} in {precision}")
+            with station.alone(device):
+                return station.ceilings(device, precision, threads)
+
+        return [
+            dataclasses.replace(record, ceilings=measured(record.device, record.precision, record.threads))
+            if not record.ceilings and is_from(record, machine)
+            else record
+            for record in records
+        ]
+
+
+def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
+    """The files, and why any kind is missing. `records` are all ok."""
+    files: dict[str, bytes] = {}
+    not_drawn = []
+    for kind, draw in _KINDS.items():
+        try:
+            pages = draw(records)
+        except NothingToDrawError as error:
+            not_drawn.append(f"{kind}: {error}.")
+            continue
+        for number, canvas in enumerate(itertools.islice(pages, _MOST_PAGES), start=1):
+            name = kind if number == 1 else f"{kind}-{number}"
+            files |= {f"{name}.png": png_of(canvas), f"{name}.svg": _svg_of(canvas)}
+        if next(pages, None):
+            not_drawn.append(f"{kind}: the pages past the first {_MOST_PAGES}; handgrad.load_results has every record.")
+    return files, not_drawn
+
+
+def _svg_of(canvas: Canvas) -> bytes:
+    """With its text as text, and the same bytes for the same records."""
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "handgrad"}):
+        canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()

@@ -1,0 +1,1 @@
+"""A load test's log as tables, plots and a page."""

@@ -1,0 +1,91 @@
+"""Each of our steps against the best peer's and against the floor."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from handgrad.backends import BACKENDS
+from handgrad.bench.suite.entries import contenders
+from handgrad.bench.suite.run import SuiteRecord
+from handgrad.report.document import Paragraph, Part, Table
+from handgrad.system.words import figure
+
+
+@dataclass(frozen=True)
+class Match:
+    ours: SuiteRecord
+    peers: Sequence[SuiteRecord]
+
+    @property
+    def best(self) -> SuiteRecord:
+        return min(self.peers, key=SuiteRecord.median)
+
+    @property
+    def speed_up(self) -> float:
+        return self.best.median() / self.ours.median()
+
+
+def label(record: SuiteRecord) -> str:
+    return record.backend + (" in a graph" if record.graph_replay and not BACKENDS[record.backend].by_hand else "")
+
+
+def matches(records: Sequence[SuiteRecord]) -> dict[tuple[str, str], list[Match]]:
+    """By our back end and the shape. A case counts only if every peer was timed, since any might have been best."""
+    found: dict[tuple[str, str], list[Match]] = {}
+    for ours in (record for record in records if BACKENDS[record.backend].by_hand):
+        case = [record for record in records if (record.network, record.shape) == (ours.network, ours.shape)]
+        peers = [record for record in case if not BACKENDS[record.backend].by_hand]
+        whole = len(peers) == len(contenders([], ours.device, ours.precision))
+        if whole and all(record.status == "ok" for record in (ours, *peers)):
+            found.setdefault((ours.backend, ours.shape), []).append(Match(ours, peers))
+    return found
+
+
+def _mebibytes(record: SuiteRecord | None) -> str:
+    return "–" if record is None or record.workspace_bytes is None else f"{record.workspace_bytes / 2**20:,.1f}"
+
+
+def _row(match: Match) -> list[str]:
+    ours, best = match.ours, match.best
+    compiled = next((r for r in match.peers if r.backend == "torch-compile" and not r.graph_replay), None)
+    return [
+        ours.network,
+        label(best),
+        figure(1000 * best.median()),
+        figure(1000 * ours.median()),
+        figure(1000 * statistics.median(ours.call_ms)) if ours.call_ms else "–",
+        f"{match.speed_up:.2f}",
+        f"{ours.median() / (ours.floor_ms or 1):.2f}",
+        f"{ours.max_error:.1e}",
+        _mebibytes(ours),
+        _mebibytes(compiled),
+    ]
+
+
+def tables(records: Sequence[SuiteRecord]) -> list[Part]:
+    header = ["network", "best peer", "its µs", "our µs", "called µs", "speed-up", "÷ floor", "error"]
+    header += ["our MiB", "compile's MiB"]
+    parts: list[Part] = []
+    means = []
+    for (backend, shape), group in matches(records).items():
+        caption = f"{backend}, {group[0].ours.setting}, {shape}"
+        parts.append(Table(header, [_row(match) for match in group], 2, caption))
+        speed_ups = [match.speed_up for match in group]
+        microseconds = 1000 * statistics.geometric_mean(match.ours.median() for match in group)
+        figures = [figure(microseconds), f"{statistics.geometric_mean(speed_ups):.2f}", f"{min(speed_ups):.2f}"]
+        means.append([backend, shape, str(len(group)), *figures])
+    ceilings = records[0].ceilings or {}
+    return [
+        *parts,
+        Table(["back end", "shape", "cases", "our µs", "speed-up", "least"], means, 2, "Geometric means"),
+        Paragraph(
+            f"The floors come from this run's ceilings: {figure(ceilings['bytes_per_second'] / 1e9)} GB/s copying, "
+            f"and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large product."
+        ),
+    ]
+
+
+def missing(records: Sequence[SuiteRecord]) -> list[str]:
+    return [
+        f"{r.backend}, network {r.network}, {r.shape}, {r.status}: {r.reason}." for r in records if r.status != "ok"
+    ]

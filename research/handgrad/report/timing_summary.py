@@ -1,0 +1,112 @@
+"""Timing records as tables, for the terminal and the report alike."""
+
+import statistics
+from collections.abc import Sequence
+
+from handgrad.backends import BACKENDS
+from handgrad.bench.timing.record import PHASES, TimingRecord
+from handgrad.report.document import Table
+from handgrad.report.language import Text, with_local_digits
+from handgrad.system.words import figure
+
+_SAME_ARITHMETIC = 1.1  # counts within this ratio differ only in how the elementwise work is spelled
+PHASE_NAMES = {
+    "forward": Text("forward", "прямой проход"),
+    "backward": Text("backward", "обратный проход"),
+    "step": Text("step", "шаг"),
+}
+_LABEL = Text("back end|on", "реализация|где")
+_STATUSES = {"skipped": "пропущено", "failed": "ошибка", "oom": "не хватило памяти", "timeout": "нет ответа"}
+# By a phrase of the English reason. Any other reason is quoted as it is.
+_RUSSIAN_REASONS = {
+    "no GPU: no NVIDIA driver": "не установлен драйвер NVIDIA. Нужна машина с видеокартой NVIDIA и её драйвером",
+    "a card only under Linux": "handgrad работает с видеокартой только в Linux. В Windows используйте WSL 2",
+    "no C++ compiler was found": "не найден компилятор C++. Установите g++ (apt install g++) или clang++",
+    "nvcc was not found": "не найден nvcc. Установите CUDA Toolkit или, в папке handgrad, pip install '.[nvcc]'",
+}
+
+
+def timed(records: Sequence[TimingRecord]) -> list[TimingRecord]:
+    return [record for record in records if record.status == "ok"]
+
+
+def _label(record: TimingRecord) -> list[str]:
+    return [record.backend, record.setting]
+
+
+def eager_peer(record: TimingRecord, records: Sequence[TimingRecord]) -> TimingRecord | None:
+    """PyTorch eager on the same device at the same precision."""
+    return next((r for r in timed(records) if r.backend == "torch" and r.setting == record.setting), None)
+
+
+def arithmetic_ratio(record: TimingRecord, other: TimingRecord) -> float | None:
+    """`record`'s arithmetic as a share of `other`'s, or None if they do much the same."""
+    ratio = (record.step_flops or 1) / (other.step_flops or 1)
+    return None if 1 / _SAME_ARITHMETIC <= ratio <= _SAME_ARITHMETIC else ratio
+
+
+def _against_eager(record: TimingRecord, records: Sequence[TimingRecord], language: str) -> list[str]:
+    if (peer := eager_peer(record, records)) is None:
+        return ["–", "–"]
+    ratio = arithmetic_ratio(record, peer)
+    return [
+        f"{figure(peer.median() / record.median())}×",
+        f"{ratio:.2f}×" if ratio else Text("same", "та же")(language),
+    ]
+
+
+def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Table:
+    rows = [
+        [
+            *_label(record),
+            *(figure(record.median(phase)) for phase in PHASES),
+            *_against_eager(record, records, language),
+            figure(record.first_call_ms or 0),
+            f"{record.max_error:.1e}",
+            f"{record.error_bound:.0e}",
+        ]
+        for record in timed(records)
+    ]
+    rest = Text("speed-up|arithmetic|first call|error|bound", "ускорение|арифметика|первый вызов|ошибка|допуск")
+    header = [*_LABEL.split(language), *(PHASE_NAMES[phase](language) for phase in PHASES), *rest.split(language)]
+    caption = Text(
+        "Median times in ms. Speed-up and arithmetic are against torch on the same device and precision",
+        "Медианы времени в мс. Ускорение и арифметика — относительно torch на том же устройстве и с той же точностью",
+    )
+    return with_local_digits(Table(header, rows, 2, caption(language)), language)
+
+
+def samples_table(records: Sequence[TimingRecord], phase: str, language: str) -> Table:
+    rows = []
+    for record in timed(records):
+        samples = record.samples(phase)
+        mean, spread = statistics.mean(samples), statistics.stdev(samples)
+        statistic = [figure(mean), figure(record.median(phase)), f"{spread / mean:.1%}"]
+        rows.append([*_label(record), *statistic, *map(figure, samples), str(record.calls_per_sample[phase])])
+    count = max((len(record.samples(phase)) for record in timed(records)), default=0)
+    *statistic, calls = Text("mean|median|spread|calls", "среднее|медиана|разброс|вызовов").split(language)
+    header = [*_LABEL.split(language), *statistic, *(str(i + 1) for i in range(count)), calls]
+    caption = Text("{phase}, in ms", "{phase}, мс")(language, {"phase": PHASE_NAMES[phase](language).capitalize()})
+    return with_local_digits(Table(header, rows, 2, caption), language)
+
+
+def rates_table(records: Sequence[TimingRecord], language: str) -> Table:
+    rows = []
+    for record in timed(records):
+        flops, nbytes, seconds = record.step_flops or 0, record.step_bytes or 0, record.median() / 1000
+        gradient = Text("autodiff|by hand", "автоматически|вручную").split(language)[BACKENDS[record.backend].by_hand]
+        rates = (flops / 1e9, flops / 1e9 / seconds, nbytes / 1e6, nbytes / 1e9 / seconds)
+        rows.append([*_label(record), gradient, *map(figure, rates)])
+    rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|GFLOP|GFLOP/с|МБ|ГБ/с").split(language)
+    caption = Text("One step", "Один шаг")(language)
+    return with_local_digits(Table([*_LABEL.split(language), *rest], rows, 3, caption), language)
+
+
+def missing_rows(records: Sequence[TimingRecord], language: str = "en") -> list[str]:
+    def outcome(record: TimingRecord) -> str:
+        if language == "en":
+            return f"{record.status}: {record.reason}"
+        known = (russian for phrase, russian in _RUSSIAN_REASONS.items() if phrase in record.reason)
+        return f"{_STATUSES[record.status]}: {next(known, record.reason)}"
+
+    return [f"{r.backend} ({r.setting}), {outcome(r)}." for r in records if r.status != "ok"]

@@ -1,0 +1,1 @@
+"""The machine: its hardware, worker processes, files and stored records."""

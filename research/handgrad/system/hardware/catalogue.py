@@ -1,0 +1,110 @@
+"""Common NVIDIA cards by name, for questions about a card that this machine does not have.
+
+The figures in cards.csv are published ones, from TechPowerUp's GPU database and drivers' reports; none is measured.
+The clocks, the bandwidth and the rates are read by datasheet.py.
+Sizes are those on the box, read as GiB. The driver offers less: up to 8% less where ECC takes a share, as on a T4 or
+an A10G. A K80 is one of the board's two GPUs, since a run uses one.
+"""
+
+import csv
+import difflib
+import functools
+import re
+from pathlib import Path
+
+from handgrad.errors import HandgradError
+from handgrad.system.hardware.datasheet import Datasheet, read_datasheet
+from handgrad.system.hardware.gpu import Card
+
+_GIB = 2**30
+# The most that a block may ask for, by capability, from the CUDA programming guide. Before 7.0 it is 48.
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+# A bare G is a size only where the number stands alone, since the A10G is a model.
+_SIZE = re.compile(r"(?<!\d)(\d{1,3})\s*gi?b|\b(\d{1,3})g\b")
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|gpu|generation|(?:hbm\de?|gddr\dx?)\b|\(tm\)|\(r\)"
+    r"|(?:founders|server|(?:max.?q )?workstation) edition"
+)
+_LAPTOP = re.compile(r"laptop|mobile|notebook|(?:with )?max.?q(?: design)?")
+_SOCKET = re.compile(r"sxm|pcie")
+_SERIES = re.compile(r"^(?:gtx|gt|rtx)(?=a?\d)")
+
+
+def card_named(name: object) -> Card:
+    """The card that a person or nvidia-smi calls `name`; with no size in the name, the smallest sold.
+
+    The result's name always ends in the size taken. Spelling is loose, but a near miss is only ever suggested.
+    """
+    if not isinstance(name, str):
+        raise HandgradError(f"a card's name must be text, such as 'RTX 3060', not {name!r}")
+    key, sizes = _parse(name)
+    models = _models()
+    # The socket counts only where it changes the figures, and there the table names it.
+    cards = models.get(key) or models.get(_SOCKET.sub("", key))
+    if not cards:
+        raise HandgradError(f"unknown card {name!r}; {_suggestion(key)}")
+    for card in cards:
+        if sizes <= {card.memory_bytes // _GIB}:
+            return card
+    # "RTX 3060 6GB" is how a laptop's owner would put it.
+    nearest = [*cards, *models.get(f"{key}laptop", [])]
+    raise HandgradError(f"no card {name!r} of that size; the nearest are {', '.join(card.name for card in nearest)}")
+
+
+def capability_of(name: str) -> int | None:
+    """None for a card that the table lacks."""
+    try:
+        return card_named(name).capability
+    except HandgradError:
+        return None
+
+
+def datasheet_of(card: Card) -> Datasheet:
+    """For a result of `card_named`."""
+    return read_datasheet(card, _rows()[card])
+
+
+def _parse(name: str) -> tuple[str, set[int]]:
+    """The model, in a form that all its spellings share, and the sizes in GiB that the name gives."""
+    text = " ".join(name.lower().replace("_", " ").split())
+    sizes = {int(with_unit or with_g) for with_unit, with_g in _SIZE.findall(text)}
+    text = _FILLER.sub(" ", _SIZE.sub(" ", text))
+    text, laptop_words = _LAPTOP.subn(" ", re.sub(r"sxm\d\b", "sxm", text))
+    return re.sub(r"\W", "", text) + ("laptop" if laptop_words else ""), sizes
+
+
+@functools.cache
+def _rows() -> dict[Card, dict[str, str]]:
+    """A row stands for one card of each of its sizes."""
+    rows = {}
+    for row in csv.DictReader(Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()):
+        capability = int(row["capability"])
+        shared_bytes = 1024 * (_SHARED_KIB[capability] if capability >= 70 else 48)
+        for size in map(int, row["sizes"].split("/")):
+            card = Card(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
+            rows[card] = row
+    return rows
+
+
+@functools.cache
+def _models() -> dict[str, list[Card]]:
+    """For each key of `_parse`, the model's cards, smallest first."""
+    models: dict[str, list[Card]] = {}
+    for card, row in _rows().items():
+        keys = [_parse(name)[0] for name in (row["model"], *row["other_names"].split("/")) if name]
+        for key in dict.fromkeys([*keys, *(_SERIES.sub("", key) for key in keys)]):
+            models.setdefault(key, []).append(card)
+    return {key: sorted(cards, key=lambda card: card.memory_bytes) for key, cards in models.items()}
+
+
+def _suggestion(key: str) -> str:
+    models = _models()
+    # The number says more than the letters round it, so models that share it come first, then those that hold the key.
+    numbers = re.findall(r"\d+", key)
+    close = difflib.get_close_matches(key, models, n=len(models), cutoff=0.55)
+    close.sort(key=lambda other: (re.findall(r"\d+", other) != numbers, key not in other))
+    names = list(dict.fromkeys(models[other][0].name.rpartition(" ")[0] for other in close))[:4]
+    if not names:
+        return "only NVIDIA cards are listed, with names such as 'RTX 3060', 'T4' or 'A100 80GB'"
+    return f"the nearest are {', '.join(names)}"

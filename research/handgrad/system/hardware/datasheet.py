@@ -1,0 +1,55 @@
+"""A card's published figures, from its row of cards.csv, and the peak rates that follow from them. None is measured.
+
+    fp32 rate   = multiprocessors × fp32 cores in each × 2 × boost clock      (a multiply-add is two operations)
+    tensor rate = multiprocessors × `tensor_per_clock` × boost clock          (16-bit operands, fp32 sums, dense)
+
+Where the row gives `tensor_tflops`, that is the tensor rate. An empty cell is unknown.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from handgrad.system.hardware.architecture import fp32_cores
+from handgrad.system.hardware.gpu import Card
+
+_SOURCES = {
+    "TechPowerUp": "TechPowerUp's GPU database, December 2025",
+    "TechPowerUp+NVIDIA": "TechPowerUp's GPU database, December 2025; the bandwidth is NVIDIA's, as others quote it",
+    "": "none for the clock and the bandwidth, since several cards are sold under this name",
+}
+_TENSOR_SOURCES = {
+    "quoted": "NVIDIA's figure, as others quote it",
+    "design": "derived from NVIDIA's figure for a card of the same design, by multiprocessors and clock",
+    "recalled": "recalled, and not checked against a source",
+}
+
+
+@dataclass(frozen=True)
+class Datasheet:
+    boost_mhz: float | None
+    bandwidth_gb_s: float | None
+    fp32_tflops: float | None
+    tensor_tflops: float | None
+    source: str
+    tensor_source: str | None
+    variant: str | None  # which of the cards of this name the figures describe
+
+
+def read_datasheet(card: Card, row: Mapping[str, str]) -> Datasheet:
+    def number(column: str) -> float | None:
+        return float(row[column]) if row[column] else None
+
+    def tflops(per_clock: float | None) -> float | None:
+        return round(card.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
+
+    clock = number("boost_mhz")
+    is_laptop = row["model"].endswith("Laptop")
+    return Datasheet(
+        boost_mhz=clock,
+        bandwidth_gb_s=number("bandwidth_gb_s"),
+        fp32_tflops=tflops(2 * fp32_cores(card.capability)),
+        tensor_tflops=number("tensor_tflops") or tflops(number("tensor_per_clock")),
+        source=_SOURCES[row["source"]],
+        tensor_source=_TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,
+        variant="one power limit, and each laptop sets its own" if is_laptop else row["variant"] or None,
+    )

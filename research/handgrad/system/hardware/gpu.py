@@ -1,0 +1,123 @@
+"""The NVIDIA card that runs use: the first that CUDA_VISIBLE_DEVICES leaves visible."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from handgrad.errors import BackendUnavailableError
+from handgrad.system.hardware.architecture import dotted
+from handgrad_native.blocks import Limits
+
+_NO_BINDINGS = "the cuda-bindings package cannot be imported"
+_NOT_LINUX = "handgrad uses a card only under Linux"
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 86 for compute capability 8.6
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one block may ask for
+    memory_bytes: int
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.capability, self.multiprocessors, self.shared_bytes)
+
+    @property
+    def capability_text(self) -> str:
+        return dotted(self.capability)
+
+
+def start_cuda() -> str | None:
+    """Returns why the driver offers no card, or None if it offers one."""
+    try:
+        from handgrad_native.driver import CudaError, call, cuda
+    except ImportError as error:
+        return f"{_NO_BINDINGS} ({error})" if sys.platform == "linux" else _NOT_LINUX
+    try:
+        call(cuda.cuInit, 0)
+        call(cuda.cuDeviceGet, 0)
+    except CudaError as error:
+        return f"the NVIDIA driver offers no card ({error})"
+    except (RuntimeError, OSError):
+        return "no NVIDIA driver is installed"
+    return None
+
+
+def software_remedy(problem: str) -> str | None:
+    """For those answers of `start_cuda` that no card or driver would change."""
+    if problem == _NOT_LINUX:
+        return "use Linux, or WSL 2 on Windows"
+    return "run pip install cuda-bindings" if problem.startswith(_NO_BINDINGS) else None
+
+
+def cuda_devices() -> list[Any]:
+    """Those that CUDA offers, in its order, once it has started. Asking about them makes no context."""
+    from handgrad_native.driver import call, cuda
+
+    return [call(cuda.cuDeviceGet, ordinal) for ordinal in range(call(cuda.cuDeviceGetCount))]
+
+
+def _text(function: str, device: Any) -> str:
+    from handgrad_native.driver import call, cuda
+
+    return call(getattr(cuda, function), 128, device).split(b"\0")[0].decode()
+
+
+def bus_address(device: Any) -> str:
+    """CUDA and NVML number cards differently, and both know a card by this."""
+    return _text("cuDeviceGetPCIBusId", device)
+
+
+def describe_device(device: Any) -> Card:
+    from handgrad_native.driver import call, cuda
+
+    def attribute(name: str) -> int:
+        return call(cuda.cuDeviceGetAttribute, getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+
+    return Card(
+        name=_text("cuDeviceGetName", device),
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        memory_bytes=call(cuda.cuDeviceTotalMem, device),
+    )
+
+
+@functools.cache
+def _look() -> Card | str:
+    """The card, or why there is none."""
+    return start_cuda() or describe_device(cuda_devices()[0])
+
+
+def find_card() -> Card | None:
+    card = _look()
+    return card if isinstance(card, Card) else None
+
+
+def require_card() -> Card:
+    card = _look()
+    if isinstance(card, str):
+        remedy = software_remedy(card)
+        advice = f"For a GPU, {remedy}" if remedy else "Run on a machine with an NVIDIA card and its driver"
+        raise BackendUnavailableError(f"no GPU: {card}. {advice}")
+    return card
+
+
+def free_card_memory() -> int:
+    """In bytes, as the driver counts it."""
+    from handgrad_native.driver import call, cuda, on_card
+
+    with on_card():
+        return int(call(cuda.cuMemGetInfo))
+
+
+def nvml_handle() -> Any:
+    """Of the card that runs use, whatever NVML's number for it is."""
+    import pynvml
+
+    require_card()
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByPciBusId(bus_address(cuda_devices()[0]).encode())

@@ -1,0 +1,108 @@
+"""Every NVIDIA card of this machine, numbered as nvidia-smi numbers them, and which of them CUDA offers.
+
+A broken driver can crash or hang whoever asks it, so `ask_nvml` and `ask_cuda` are meant for a worker process.
+"""
+
+import contextlib
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from handgrad.system.hardware.catalogue import capability_of
+from handgrad.system.hardware.gpu import cuda_devices, describe_device, start_cuda
+
+
+@dataclass(frozen=True)
+class ListedCard:
+    """None is a reading that the card or its driver does not give."""
+
+    index: int | None  # nvidia-smi's
+    name: str | None = None
+    uuid: str | None = None
+    capability: int | None = None
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    is_exclusive: bool | None = None  # its compute mode admits one process at most
+    cuda_index: int | None = None  # None if CUDA does not offer it; runs use 0
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    cards: list[ListedCard] = field(default_factory=list)
+    problem: str | None = None  # why the library could not be asked
+    driver: str | None = None
+    cuda_version: str | None = None  # the newest that the driver supports
+
+
+def ask_nvml() -> Listing:
+    """NVML lists all cards, whatever CUDA_VISIBLE_DEVICES says."""
+    import pynvml
+
+    def reading(function: Callable[..., Any], *args: object) -> Any:
+        with contextlib.suppress(pynvml.NVMLError):
+            return function(*args)
+
+    def read_card(index: int) -> ListedCard:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError as error:  # the count includes cards that are lost or forbidden
+            return ListedCard(index, problem=f"NVML cannot open it ({error})")
+        name = reading(pynvml.nvmlDeviceGetName, handle)
+        version = reading(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        memory = reading(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        mode = reading(pynvml.nvmlDeviceGetComputeMode, handle)
+        return ListedCard(
+            index=index,
+            name=name,
+            uuid=reading(pynvml.nvmlDeviceGetUUID, handle),
+            capability=10 * version[0] + version[1] if version else capability_of(name or ""),
+            memory_bytes=memory and memory.total,
+            free_bytes=memory and memory.free,
+            is_exclusive=None if mode is None else mode != pynvml.NVML_COMPUTEMODE_DEFAULT,
+        )
+
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return Listing(problem=str(error))
+    cuda = reading(pynvml.nvmlSystemGetCudaDriverVersion)  # 1000 × major + 10 × minor
+    return Listing(
+        cards=[read_card(index) for index in range(count)],
+        driver=reading(pynvml.nvmlSystemGetDriverVersion),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+    )
+
+
+def ask_cuda() -> Listing:
+    """In CUDA's order. The driver itself applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so nothing is guessed."""
+    if problem := start_cuda():
+        return Listing(problem=problem)
+    from handgrad_native.driver import call, cuda
+
+    def read_card(ordinal: int, device: Any) -> ListedCard:
+        card, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
+        return ListedCard(None, card.name, f"GPU-{identity}", card.capability, card.memory_bytes, cuda_index=ordinal)
+
+    return Listing([read_card(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
+
+
+def join_listings(nvml: Listing, cuda: Listing) -> list[ListedCard]:
+    """NVML's cards, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
+    offered = {card.uuid: card for card in cuda.cards}
+
+    def joined(card: ListedCard) -> ListedCard:
+        if (twin := offered.pop(card.uuid, None)) is None:
+            return card
+        return replace(
+            card,
+            name=card.name or twin.name,
+            capability=twin.capability,
+            memory_bytes=card.memory_bytes or twin.memory_bytes,
+            cuda_index=twin.cuda_index,
+        )
+
+    numbered = [joined(card) for card in nvml.cards]
+    return [*numbered, *offered.values()]

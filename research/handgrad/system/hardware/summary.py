@@ -1,0 +1,59 @@
+"""The hardware and the versions, as every timing record states them."""
+
+import contextlib
+import platform
+from importlib import metadata
+from typing import Any
+
+import psutil
+
+from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.host import cpu_count, cpu_name
+from handgrad_native import cpu, nvcc
+from handgrad_native.cache import BuildError, run_tool
+
+
+def hardware() -> dict[str, Any]:
+    card = find_card()
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": cpu_name(),
+        "cores": cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpu": card and card.name,
+        "capability": card and card.capability_text,
+        "gpu_memory_bytes": card and card.memory_bytes,
+    }
+
+
+def _driver_version() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return pynvml.nvmlSystemGetDriverVersion()
+    except pynvml.NVMLError:
+        return None
+
+
+def package_version(name: str) -> str | None:
+    """From the installed metadata, so the package is not imported."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(name)
+    return None
+
+
+def compiler_version(name: str) -> str | None:
+    """Of "c++" or "nvcc"."""
+    with contextlib.suppress(BuildError):
+        if name == "nvcc":
+            return nvcc.version(nvcc.find_nvcc())
+        return run_tool([*cpu.find_compiler()[0], "--version"]).partition("\n")[0]
+    return None
+
+
+def versions() -> dict[str, str | None]:
+    """None for what is not installed."""
+    packages = {name: package_version(name) for name in ("numpy", "jax", "torch", "triton")}
+    compilers = {name: compiler_version(name) for name in ("c++", "nvcc")}
+    return {"python": platform.python_version(), **packages, **compilers, "driver": _driver_version()}

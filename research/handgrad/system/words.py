@@ -1,0 +1,33 @@
+"""Numbers and counts as they are written in messages."""
+
+from collections.abc import Callable
+
+Note = Callable[[str], object]  # tells the user a sentence while a job runs
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and no exponent."""
+    if not value > 0:
+        return "0"
+    exponent = int(f"{value:.2e}".partition("e")[2])  # after rounding, which may carry into the next place
+    return f"{value:,.{max(0, 2 - exponent)}f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def worth_of_cores(quota: float) -> str:
+    cores = round(quota, 3)
+    return f"{cores:g} core{'s' * (cores != 1)}"
+
+
+def under_quota(quota: float | None) -> str:
+    """The clause after a number of cores."""
+    return f", under a CPU quota of {worth_of_cores(quota)}" if quota else ""
+
+
+def printable(text: str) -> str:
+    """A user's lines, without what would steer a terminal or hide in source code."""
+    lines = text.expandtabs(4).splitlines()
+    return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)

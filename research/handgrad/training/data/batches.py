@@ -1,0 +1,92 @@
+"""What the readers of tables have in common: batches of rows, and numbers out of columns of text."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from handgrad.errors import HandgradError
+from handgrad.training.data.cache import Entry
+from handgrad.training.data.cells import cleaned, is_numberlike, number_in, shortened
+from handgrad.training.data.choosing import numbered
+
+Place = Callable[[int, int], str]  # words for a row of a batch and a column of its file
+
+
+@dataclass(frozen=True)
+class Batch:
+    numbers: np.ndarray  # float32 [rows, columns asked for as numbers], none infinite
+    texts: list[pa.Array]  # for each column asked for as text, with no nulls
+    place: Place
+
+
+class Table(Protocol):
+    path: Path
+    names: list[str]
+    holds_numbers: list[bool | None]  # None where the rows must tell
+    unlikely: frozenset[int]  # columns never guessed to be the target: an index, or one with no name and no values
+    decimal: str | None
+    rows: int  # about
+
+    def batches(self, numbers: list[int], texts: list[int], entry: Entry) -> Iterator[Batch]: ...
+
+
+def column_names(header: list[str], path: Path) -> list[str]:
+    names = [cleaned(name) or fallback for name, fallback in zip(header, numbered(len(header)), strict=True)]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        first = names.index(name)
+        raise HandgradError(
+            f"{path} calls both column {first + 1} and column {names.index(name, first + 1) + 1} {shortened(name)}; "
+            "rename one, or give --no-header if that line is data"
+        )
+    return names
+
+
+def distinct_texts(column: pa.Array) -> tuple[list[str], np.ndarray]:
+    """And for each row, which of them it has."""
+    encoded = column.dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def numbers_in(column: pa.Array, decimal: str | None, place: Place, index: int) -> np.ndarray:
+    """float32 [rows] from text. `index` is the column's in its file."""
+    with suppress(pa.ArrowInvalid):
+        swapped = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".") if decimal == "," else column
+        if not np.isinf(values := swapped.cast(pa.float32()).to_numpy()).any():
+            return values
+    distinct, indices = distinct_texts(column)
+    numbers = np.empty(len(distinct), np.float32)
+    with np.errstate(over="ignore"):
+        for code, text in enumerate(map(cleaned, distinct)):
+            number = number_in(text, decimal)
+            numbers[code] = np.inf if number is None else number
+    if len(wrong := np.flatnonzero(np.isinf(numbers)[indices])):
+        text = cleaned(distinct[indices[wrong[0]]])
+        raise HandgradError(f"{place(int(wrong[0]), index)}: {shortened(text)} {_fault(text, decimal)}")
+    return numbers[indices]
+
+
+def _fault(text: str, decimal: str | None) -> str:
+    if number_in(text, decimal) is not None or text.lower().lstrip("+-") in ("inf", "infinity"):
+        return "is outside the range of float32"
+    if number_in(text, other := "." if decimal == "," else ",") is not None:
+        return f"has another decimal mark than the rest; correct it, or give --decimal {other}"
+    if is_numberlike(text):
+        return "is not a plain number; write it without signs or units, or give --ignore for this column"
+    return (
+        "is not a number, as the rest of its column is; correct it, or give --ignore or --categorical for this column"
+    )
+
+
+def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:
+    """float32 [rows, columns], with NaN for a null."""
+    if not (columns and rows):
+        return np.empty((rows, len(columns)), np.float32)
+    return pa.RecordBatch.from_arrays(columns, names=[""] * len(columns)).to_tensor(null_to_nan=True).to_numpy()

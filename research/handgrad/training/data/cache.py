@@ -1,0 +1,125 @@
+"""Keeps what had to be converted, so that it is converted once.
+
+data/<source>/<state>-<options>/ appears by a rename, so it is whole or absent. One lock guards each <source>.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from handgrad.errors import HandgradError
+from handgrad.system.words import Note
+from handgrad.training.data.files import naming_faults
+from handgrad.training.data.limits import MOST_UNPACKED_BYTES
+from handgrad_native.cache import cache_folder
+
+_VERSION = 2  # raise it when the same file and options would be converted differently
+_SPARE_BYTES = 2**26
+
+
+def size_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+class Entry:
+    """A folder that is being filled."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self._name, self._written = folder, name, 0
+
+    def require(self, size: int) -> None:
+        if self._written + size > MOST_UNPACKED_BYTES:
+            raise HandgradError(f"{self._name} unpacks to more than 1 TiB, which is the limit")
+        if size + _SPARE_BYTES > (free := shutil.disk_usage(self.folder).free):
+            raise self.failure(f"it needs {size_words(size + _SPARE_BYTES)} more, and {size_words(free)} is free")
+
+    def append(self, file: str, content: bytes | np.ndarray) -> None:
+        flat = content if isinstance(content, bytes) else np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
+        self.require(len(flat))
+        try:
+            with (self.folder / file).open("ab") as out:
+                self._written += out.write(flat)
+        except OSError as error:
+            raise self.failure(error.strerror) from None
+
+    def failure(self, cause: str | None) -> HandgradError:
+        return HandgradError(
+            f"cannot convert {self._name} into {self.folder.parent.parent}: {cause}; "
+            "make room, or set HANDGRAD_CACHE to a folder on another disk"
+        )
+
+
+def cached(
+    paths: Sequence[Path], name: str, options: Any, convert: Callable[[Entry], Any], note: Note
+) -> tuple[Any, dict[str, np.ndarray]]:
+    """What `convert` returned, through JSON, and the bytes of each file that it appended to, mapped."""
+    first = paths[0].resolve()
+    home = cache_folder() / "data" / _digest([str(first), len(paths) > 1])
+    state = _state(paths)
+    entry = Entry(home / "unfinished", name)
+    finished = home / f"{state}-{_digest(options)}"
+    try:
+        home.parent.mkdir(exist_ok=True)
+        with FileLock(home.with_suffix(".lock")):
+            with suppress(OSError, ValueError, KeyError):
+                found = _load(finished)
+                note(f"Reading {name} from its converted copy in {finished}.")
+                return found
+            _remove_orphans(home.parent)
+            for old in home.glob("*/"):
+                if old == finished or not old.name.startswith(state):
+                    shutil.rmtree(old, ignore_errors=True)
+            entry.folder.mkdir(parents=True)
+            (home / "source").write_bytes(os.fsencode(first))
+            note(f"Converting {name} once, into {finished}.")
+            try:
+                facts = convert(entry)
+                if _state(paths) != state:
+                    raise HandgradError(f"{name} changed while it was being read; try again when it is complete")
+                sizes = {file.name: file.stat().st_size for file in entry.folder.iterdir()}
+                (entry.folder / "facts.json").write_text(json.dumps({"sizes": sizes, "facts": facts}))
+                entry.folder.rename(finished)
+            finally:
+                shutil.rmtree(entry.folder, ignore_errors=True)
+            return _load(finished)
+    except OSError as error:
+        raise entry.failure(error.strerror) from None
+
+
+def _load(folder: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    saved = json.loads((folder / "facts.json").read_bytes())
+    return saved["facts"], {
+        file: np.memmap(folder / file, mode="r", shape=size) if size else np.empty(0, np.uint8)
+        for file, size in saved["sizes"].items()
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:16]
+
+
+def _state(paths: Sequence[Path]) -> str:
+    """A file's first bytes count too, since a clock's tick can be longer than a small file takes to rewrite."""
+    states: list[Any] = [_VERSION]
+    for path in paths:
+        with naming_faults(path), path.open("rb") as file:
+            stat, head = os.fstat(file.fileno()), hashlib.sha256(file.read(2**16)).hexdigest()
+        states.append([path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, head])
+    return _digest(states)
+
+
+def _remove_orphans(root: Path) -> None:
+    """The copies of files that have been deleted or moved."""
+    for record in list(root.glob("*/source")):
+        with suppress(OSError, Timeout):
+            if not os.path.exists(record.read_bytes()):
+                with FileLock(record.parent.with_suffix(".lock"), timeout=0):
+                    shutil.rmtree(record.parent)

@@ -1,0 +1,84 @@
+"""The weights and the optimizer's state in blocks of columns, and whole again for a checkpoint."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from handgrad.compiler.offload.passes import parameter_blocks
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad.system.hardware.host import cpu_count
+from handgrad.training.offload.halves import needed_kinds, parted, rejoined
+from handgrad.training.offload.prefetcher import Blocks, Conveyor, Key
+from handgrad.training.update import State
+from handgrad.vram.plan import OPTIMIZER
+
+BLOCK = "block"  # optax sees each block as the only parameter, under this name, and gives it a count of its own
+_MOST_THREADS = 8  # each holds a block's temporaries
+
+Place = tuple[str, int, range]  # a block's parameter, its number within that, and its columns
+
+
+def _is_by_parameter(node: Any) -> bool:
+    return isinstance(node, dict)
+
+
+def every_block(net: Network, columns: int) -> list[Place]:
+    return [
+        (name, index, block)
+        for name, shape in net.matrix_shapes.items()
+        for index, block in enumerate(parameter_blocks(shape, columns))
+    ]
+
+
+def _for_each(places: list[Place], job: Callable[[str, int, range], None]) -> None:
+    """Side by side, as long as the blocks under way are no more than half of all."""
+    with ThreadPoolExecutor(max(1, min(cpu_count(), _MOST_THREADS, max(index for _, index, _ in places) // 2))) as pool:
+        list(pool.map(job, *zip(*places, strict=True)))
+
+
+def in_blocks(whole: State, net: Network, precision: Precision, columns: int, conveyor: Conveyor) -> Blocks:
+    """From arrays on the host."""
+    state: Blocks = {}
+    one_copy = threading.Lock()
+
+    def add(name: str, index: int, block: range) -> None:
+        def cut(by_name: dict[str, np.ndarray]) -> np.ndarray:
+            return by_name[name].reshape(net.matrix_shapes[name])[:, block.start : block.stop].copy()
+
+        def own(node: Any) -> Any:
+            return {BLOCK: cut(node)} if _is_by_parameter(node) else np.array(node)
+
+        moments = jax.tree.map(own, whole.optimizer, is_leaf=_is_by_parameter)
+        for kind, values in {**parted(cut(whole.params), precision), OPTIMIZER: moments}.items():
+            with one_copy:
+                state[Key(kind, name, index)] = jax.block_until_ready(conveyor.put(Key(kind, name, index), values))
+
+    _for_each(every_block(net, columns), add)
+    return state
+
+
+def made_whole(state: Blocks, net: Network, precision: Precision, columns: int) -> State:
+    """On the host, in the form that a run without blocks has."""
+    places, kinds = every_block(net, columns), needed_kinds(precision)
+
+    def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:
+        whole = {name: np.empty(shape, np.float32) for name, shape in net.matrix_shapes.items()}
+
+        def fill(name: str, index: int, block: range) -> None:
+            whole[name][:, block.start : block.stop] = block_at(name, index)
+
+        _for_each(places, fill)
+        return {name: whole[name].reshape(shape) for name, shape in net.shapes.items()}
+
+    def joined(*nodes: Any) -> Any:
+        by_place = {place[:2]: node for place, node in zip(places, nodes, strict=True)}
+        return assembled(lambda *place: by_place[place][BLOCK]) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
+
+    params = assembled(lambda *place: rejoined(*(np.asarray(state[Key(kind, *place)]) for kind in kinds)))
+    moments = (state[Key(OPTIMIZER, name, index)] for name, index, _ in places)
+    return State(params, jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))

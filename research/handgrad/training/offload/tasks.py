@@ -1,0 +1,134 @@
+"""A pass as one XLA program, which is called for a few blocks at a time. It compiles for each list of their widths."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from handgrad.backends.base import Backend
+from handgrad.backends.jax import JaxOps
+from handgrad.backends.multiplier import Multiply
+from handgrad.compiler.offload.lone_matmul import factor_windows
+from handgrad.compiler.offload.passes import Pass, Passes
+from handgrad.compiler.offload.windows import DEPTH, OUTPUTS, Axis, Window, operand_axes, operands
+from handgrad.model.ops import OPERATORS
+from handgrad.model.precision import DTYPES
+from handgrad.model.recorder import Value
+from handgrad.training.mesh import SAME_BITS
+
+# The arrays lie elsewhere at every call, so a CUDA graph would have to be updated each time, and that takes longer.
+_OPTIONS = SAME_BITS | {"xla_gpu_enable_command_buffer": ""}
+
+
+def pass_program(
+    engine: Backend, multiply: Multiply, program: Passes, own: Pass, weight: float
+) -> Callable[..., tuple[list[Any], Any]]:
+    """Of (widths, checks, start, reads, targets, loss, dropout keys). It returns new targets and a new loss.
+
+    Each read and each target is a list, with an entry for each block or one that they share. A read's entry lists the
+    arrays that are needed side by side. A target's is None until something has been written to it.
+    Totals and the loss gain `weight` times the mean over the rows. With `checks`, a total that is not finite makes the
+    loss NaN. Without, and with a weight of 1, nothing else reads or scales a product, so cuBLAS adds it in place.
+    """
+    operand = DTYPES[engine.precision.operand]
+    rounded_first = _summed_factors(own) if operand != DTYPES["fp32"] else set()
+
+    def run(widths: tuple[int, ...], checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
+        def of_block(lists: list[list[Any]], k: int) -> list[Any]:
+            return [entries[k % len(entries)] for entries in lists]
+
+        def replace(lists: list[list[Any]], k: int, values: list[Any]) -> None:
+            for entries, value in zip(lists, values, strict=True):
+                entries[k % len(entries)] = value
+
+        for k, width in enumerate(widths):
+            first = start + k * program.columns
+            after, loss = on_block(width, checks, first, of_block(reads, k), of_block(targets, k), loss, keys)
+            if k + 1 < len(widths):  # or XLA might hold the temporaries of several blocks at once
+                after, loss, keys, later = jax.lax.optimization_barrier((after, loss, keys, of_block(reads, k + 1)))
+                replace(reads, k + 1, later)
+            replace(targets, k, after)
+        return targets, loss
+
+    def on_block(width: int, checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
+        ops, found = JaxOps(engine, keys), dict[Window, Any]()
+
+        def window(whole: Any, axis: Axis) -> Any:
+            return whole if axis is None else jax.lax.dynamic_slice_in_dim(whole, start, width, axis)
+
+        def placed(whole: Any, part: Any, axis: int) -> Any:
+            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+
+        for (value, axis), blocks in zip(own.reads, reads, strict=True):
+            read = jnp.concatenate(blocks, 1)
+            found[value, axis] = window(read, None if program.is_block(value, axis) else axis).astype(jnp.float32)
+        for value, axis in own.body:
+            if (axes := operand_axes(value, axis)) is None:
+                found[value, axis] = window(found[value, None], axis)
+            elif value.op == "product":
+                factors = factor_windows(value, axis)
+                found[value, axis] = multiply(*((found[w].astype(operand), flips) for w, flips in factors))
+            else:
+                found[value, axis] = _computed(ops, value, [found[w] for w in zip(operands(value), axes, strict=True)])
+            if (value, axis) in rounded_first:
+                rounded = jax.lax.optimization_barrier(found[value, axis].astype(operand))
+                found[value, axis] = rounded.astype(jnp.float32)
+
+        written = []
+        for (value, axis), before in zip(own.targets, targets, strict=True):
+            part = found[value, axis].astype(operand if value in program.narrow else jnp.float32)
+            if value.op == "total" and value.detail == "loss":
+                loss, part = loss + weight * part.reshape(()), None
+            elif value.op == "total":
+                within = None if program.is_block(value, axis) else axis
+                part = weight * part + window(before, within)
+                loss = jnp.where(jnp.isfinite(part.sum()), loss, jnp.nan) if checks else loss
+                part = part if within is None else placed(before, part, within)
+            elif axis == DEPTH:
+                part = jnp.maximum(before, part) if value.op == "row_max" else before + part
+            elif axis is not None:
+                part = placed(before, part, axis)
+            written.append(part)
+        return written, loss
+
+    return jax.jit(run, static_argnums=(0, 1), donate_argnums=4, compiler_options=_OPTIONS)
+
+
+def _summed_factors(own: Pass) -> set[Window]:
+    """What is both multiplied and summed down its rows. Unless the sum takes it rounded, XLA writes it in fp32 too."""
+    factors, summed = set[Window](), set[Window]()
+    for value, axis in own.body:
+        if (axes := operand_axes(value, axis)) and value.op == "product":
+            factors.update(window for window, _ in factor_windows(value, axis))
+        elif axes and value.op == "column_sum":
+            summed.update(zip(operands(value), axes, strict=True))
+    return factors & summed
+
+
+def _computed(ops: JaxOps, value: Value, args: list[Any]) -> Any:
+    op, detail = value.op, value.detail
+    match op:
+        case "number":
+            return detail
+        case "slice":
+            return args[0][tuple(map(_as_slice, detail, value.args[0].shape))]
+        case "join":
+            return ops.join(*args, axis=detail)
+        case "shift":
+            return ops.shift_rows(args[0], detail, value.shape[0])
+        case "roll":
+            return ops.roll_columns(args[0], detail, value.shape[1])
+        case "column_index":
+            return ops.column_index(value.shape[1])
+        case "dropout_keep":
+            site, threshold = detail
+            return ops.dropout_keep(value.shape, site, threshold / 2**32) if threshold else jnp.ones(value.shape)
+    return args[0] if op in OUTPUTS else (OPERATORS.get(op) or getattr(ops, op))(*args)
+
+
+def _as_slice(kept: range, size: int) -> slice:
+    """An axis that is kept whole may be a window here."""
+    if kept == range(size):
+        return slice(None)
+    return slice(kept.start, None if kept.stop < 0 else kept.stop, kept.step) if kept else slice(0)

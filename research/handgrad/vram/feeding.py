@@ -1,0 +1,53 @@
+"""How many rows a call to the card takes, and the memory that they arrive in."""
+
+import functools
+from dataclasses import dataclass
+
+from handgrad.compiler.cost import step_cost
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import PRECISIONS
+from handgrad.model.recorder import record
+
+SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
+UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the card
+_CALL_BYTES = 2**27  # what the steps of one call touch together, unless one alone is more
+_MOST_STEPS = 256  # of one call
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """The card holds rows as the data set stores them. None stands for a data set of any size."""
+
+    row_bytes: int
+    stored_bytes: int | None = None
+    training_rows: int | None = None
+
+    @staticmethod
+    def of(net: Network, samples: int | None = None, itemsize: int = 4) -> "DataSize":
+        row_bytes = itemsize * net.n + 4 * net.target_columns
+        return DataSize(row_bytes, samples and samples * row_bytes, samples)
+
+    def bytes_on_card(self, streams: bool, slots: int, rows_per_call: int) -> int:
+        """With the row numbers of each call that is under way."""
+        if streams or self.stored_bytes is None:
+            return slots * rows_per_call * (self.row_bytes + 4)
+        return self.stored_bytes + min(self.stored_bytes, UPLOAD_BYTES) + SLOTS * rows_per_call * 4
+
+
+def even_piece(total: int, most: int) -> int:
+    """The least size that cuts `total` into no more pieces than `most` would."""
+    return -(-total // -(-total // most))
+
+
+@functools.lru_cache(1024)
+def _step_bytes(net: Network, batch: int) -> int:
+    return step_cost(record(net, batch, PRECISIONS["fp32"]), PRECISIONS["fp32"]).value_bytes
+
+
+def steps_at_once(net: Network, batch: int) -> int:
+    return max(1, _CALL_BYTES // _step_bytes(net, batch))
+
+
+def steps_per_call(whole_batches: int | None, at_once: int) -> int:
+    most = min(at_once, _MOST_STEPS)
+    return even_piece(whole_batches, most) if whole_batches else most

@@ -1,0 +1,59 @@
+"""What is asked about, and the form of every answer."""
+
+from dataclasses import dataclass
+
+from handgrad.model.networks.base import Network
+from handgrad.model.precision import Precision
+from handgrad_native.blocks import Limits
+
+H100 = Limits(capability=90, multiprocessors=132, shared_bytes=232_448)
+MOMENTS = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}  # fp32 values that the optimizer keeps for each parameter
+
+
+def update_traffic(optimizer: str) -> int:
+    """Bytes for each parameter: its gradient is read twice, and it and its moments are read and written."""
+    return 16 + 8 * MOMENTS[optimizer]
+
+
+@dataclass(frozen=True)
+class Job:
+    net: Network
+    batch: int
+    optimizer: str
+    precision: Precision
+    backend: str
+    limits: Limits = H100
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on the card. The first six are the tensors that are alive at the peak, so one may be 0 there."""
+
+    weights: int = 0  # with their 16-bit copies
+    gradients: int = 0
+    optimizer: int = 0  # its state, and the temporaries of its update
+    activations: int = 0  # and their gradients
+    batch: int = 0  # x and y, in every copy
+    workspace: int = 0  # cuBLAS's, partial sums, and gaps within an allocation
+    reserve: int = 0  # what the allocator holds beyond the peak of the tensors
+    context: int = 0
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            *(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.batch + self.workspace
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.tensor_bytes + self.reserve
+
+    @property
+    def total_bytes(self) -> int:
+        return self.reserved_bytes + self.context
+
+    def sums(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("tensor_bytes", "reserved_bytes", "total_bytes")}

@@ -1,0 +1,104 @@
+"""The memory and the time of a run of `train` under a plan."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from handgrad.compiler.cost import step_cost
+from handgrad.model.recorder import record
+from handgrad.vram import block_step, rates, xla_step
+from handgrad.vram.amounts import MIB
+from handgrad.vram.context import context_bytes
+from handgrad.vram.feeding import DataSize, steps_at_once, steps_per_call
+from handgrad.vram.footprint import MOMENTS, Footprint, Job
+from handgrad.vram.plan import MemoryPlan
+
+MODELLED = ("jax", "triton", "wmma", "cublas", "jax-autodiff")
+IN_BLOCKS = ("jax", "triton", "wmma")  # they follow the derivation, inside XLA
+
+# XLA's pool is one region, and gaps open in it as arrays come and go: few in one program, and more among many tasks.
+LEAST_POOL, _LEAST_RESERVE = 64 * MIB, 32 * MIB
+_GAPS_AMONG_TENSORS, _GAPS_AMONG_TEMPORARIES = 0.02, 0.25
+_SWALLOWED = 128 * MIB  # a request is given the rest of its gap too, if that is less than both this and the request
+_FUSION_DOUBT = 0.07  # where XLA chooses the kernels, a large job has come out nearly this much above the model
+_LEAST_SCORED = 256  # rows of a call; with fewer, scoring could take longer than the epoch before it
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    data: DataSize
+    devices: int = 1
+
+    @property
+    def may_use_blocks(self) -> bool:
+        return self.job.backend in IN_BLOCKS and self.devices == 1
+
+    def _on_one_device(self, plan: MemoryPlan) -> Job:
+        return replace(self.job, batch=-(-(plan.micro_batch or self.job.batch) // self.devices))
+
+    def steps_per_call(self, plan: MemoryPlan) -> int:
+        if plan.splits:
+            return 1
+        whole_batches = self.data.training_rows and self.data.training_rows // self.job.batch
+        return steps_per_call(whole_batches, steps_at_once(self.job.net, self.job.batch))
+
+    def _rows_per_call(self, plan: MemoryPlan) -> int:
+        return self._on_one_device(plan).batch * self.steps_per_call(plan)
+
+    def _arrivals(self, plan: MemoryPlan) -> Footprint:
+        return Footprint(batch=self.data.bytes_on_card(plan.streams, plan.slots, self._rows_per_call(plan)))
+
+    def footprint(self, plan: MemoryPlan) -> Footprint:
+        """Per card. The tensors are a step's, and the reserve covers scoring; the total is the least --vram."""
+        job = self._on_one_device(plan)
+        if plan.block_columns:
+            step = block_step.footprint(job, plan)
+        elif plan.micro_batch:
+            step = xla_step.piece_footprint(job, job.batch, self.devices > 1)
+        else:
+            step = xla_step.step_footprint(job)
+        peak = step + self._arrivals(plan)
+        pool = _pool(peak, job.backend in xla_step.FUSED_BY_XLA and not plan.block_columns, bool(plan.block_columns))
+        if not plan.block_columns:
+            pool = max(pool, self._scoring_pool(plan, min(_LEAST_SCORED, self._rows_per_call(plan))))
+        return replace(peak, reserve=pool - peak.tensor_bytes, context=context_bytes(self.job))
+
+    def _scoring_pool(self, plan: MemoryPlan, rows: int) -> int:
+        sums = Footprint(gradients=4 * self.job.net.parameter_count if plan.micro_batch else 0)
+        return _pool(xla_step.scoring_footprint(self._on_one_device(plan), rows) + sums + self._arrivals(plan))
+
+    def most_scored(self, plan: MemoryPlan, budget: int) -> int | None:
+        """The rows of a call that scores, if the plain formula would not fit on as many as a call that trains."""
+        if plan.block_columns:
+            return None
+        rows = most = self._rows_per_call(plan)
+        while rows > _LEAST_SCORED and self._scoring_pool(plan, rows) + context_bytes(self.job) > budget:
+            rows = max(_LEAST_SCORED, rows // 2)
+        return None if rows == most else rows * self.devices
+
+    def host_bytes(self, plan: MemoryPlan) -> int:
+        """The stream's buffers, one checkpoint, and twice the state that lives there: its pool grows by doubling."""
+        buffers = plan.slots * self._rows_per_call(plan) * self.devices * self.data.row_bytes if plan.streams else 0
+        checkpoint = 4 * (1 + MOMENTS[self.job.optimizer]) * self.job.net.parameter_count
+        return buffers + checkpoint + 2 * block_step.host_bytes(self.job, plan)
+
+    def step_seconds(self, plan: MemoryPlan) -> float:
+        job = self._on_one_device(plan)
+        pieces = -(-self.job.batch // (plan.micro_batch or self.job.batch))
+        if plan.block_columns:
+            return pieces * block_step.piece_seconds(job, plan) + block_step.update_seconds(job, plan)
+        return pieces * _piece_seconds(job, plan.splits) + rates.update_seconds(job)
+
+
+def _pool(peak: Footprint, is_in_doubt: bool = False, in_blocks: bool = False) -> int:
+    gaps = (_GAPS_AMONG_TENSORS + _FUSION_DOUBT * is_in_doubt) * peak.reserved_bytes
+    among_tasks = _GAPS_AMONG_TEMPORARIES * (peak.activations + peak.workspace) * in_blocks
+    reserve = _LEAST_RESERVE + round(max(gaps, among_tasks, min(_SWALLOWED, peak.reserved_bytes)))
+    return max(LEAST_POOL, peak.reserved_bytes + reserve)
+
+
+@functools.lru_cache(1024)
+def _piece_seconds(job: Job, accumulates: bool) -> float:
+    cost = step_cost(record(job.net, job.batch, job.precision), job.precision)
+    touched = cost.value_bytes + 12 * job.net.parameter_count * accumulates
+    return max(rates.CALL_SECONDS, rates.card_seconds(job, cost.product_flops, touched))

@@ -1,0 +1,49 @@
+"""What the back ends that run a recorded program need for a gradient, besides the state."""
+
+import functools
+import math
+from typing import Any
+
+from handgrad.compiler.gpu.arena import aligned
+from handgrad.compiler.gpu.plan import Plan, Target
+from handgrad.compiler.gpu.planner import plan
+from handgrad.model.precision import ITEMSIZES
+from handgrad.model.recorder import record
+from handgrad.vram.footprint import Footprint, Job
+
+
+def parameter_bytes(job: Job, itemsize: int = 4) -> int:
+    return sum(aligned(itemsize * math.prod(shape)) for shape in job.net.shapes.values())
+
+
+def target_elements(job: Job) -> int:
+    return job.batch * job.net.target_columns
+
+
+def target_of(job: Job) -> Target[Any]:
+    """Imported on demand, since the CUDA back ends load the driver's bindings."""
+    if job.backend == "triton":
+        from handgrad.backends.triton import TritonTarget
+
+        return TritonTarget(job.limits, job.precision.name)
+    from handgrad.backends.cublas import CublasTarget
+    from handgrad.backends.cuda import CudaTarget
+
+    return (CublasTarget if job.backend == "cublas" else CudaTarget)(job.limits)
+
+
+@functools.lru_cache(256)
+def _plan(job: Job) -> Plan[Any]:
+    return plan(record(job.net, job.batch, job.precision), job.precision, target_of(job), split=False)
+
+
+def script_call(job: Job) -> Footprint:
+    """All the operands and results of the one call, beside which the update needs next to nothing."""
+    planned, itemsize = _plan(job), ITEMSIZES[job.precision.operand]
+    return Footprint(
+        weights=parameter_bytes(job, itemsize) if itemsize < 4 else 0,
+        gradients=planned.results_bytes,
+        activations=planned.arena_bytes,
+        batch=aligned(itemsize * job.batch * job.net.n) + aligned(4 * target_elements(job)),
+        workspace=job.limits.cublas_workspace * (job.backend == "cublas"),
+    )

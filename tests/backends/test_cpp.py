@@ -1,0 +1,230 @@
+"""The C++ back end's own parts: its matrix product, its two ways through a batch, and its threads."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import handgrad
+from handgrad.backends.cpp import source_of
+from handgrad.bench.check.agreement import compute_reference
+from handgrad.bench.check.cases import draw_case
+from handgrad.model.networks.v15_penalty import Penalty
+from handgrad.model.precision import PRECISIONS
+from handgrad_native.multiply import multiply
+from support import NAMES, build, cli, python
+
+GUARD = -12345.0
+VIEWS = {
+    "rows": lambda room, rows, columns: room((rows, columns)),
+    "columns": lambda room, rows, columns: room((columns, rows)).T,
+    "every other column": lambda room, rows, columns: room((rows, 2 * columns))[:, 1::2],
+    "every other row of a transpose": lambda room, rows, columns: room((columns, 2 * rows)).T[::2],
+    "reversed": lambda room, rows, columns: room((rows, columns))[::-1, ::-1],
+}
+needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+
+
+def assert_exact(rows, depth, columns, views, margin, threads):
+    """Small integers, cut from buffers of NaN, into a buffer of guards, twice."""
+    buffers = []
+
+    def room(filler):
+        def cut(shape):
+            buffers.append(np.full((shape[0] + 2, shape[1] + 2 * margin), filler, np.float32))
+            return buffers[-1][1:-1, margin : margin + shape[1]]
+
+        return cut
+
+    a, b = VIEWS[views[0]](room(np.nan), rows, depth), VIEWS[views[1]](room(np.nan), depth, columns)
+    out, random = VIEWS[views[2]](room(GUARD), rows, columns), np.random.default_rng(0)
+    a[:], b[:] = random.integers(-30, 31, a.shape), random.integers(-30, 31, b.shape)
+    for _ in range(2):
+        multiply(a, b, out, threads)
+    np.testing.assert_array_equal(out, a.astype(float) @ b)
+    out[:] = GUARD
+    assert (buffers[-1] == GUARD).all()
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 1, 9), (7, 16, 1), (48, 16, 80), (33, 17, 65), (200, 129, 136)])
+@pytest.mark.parametrize("views", [("rows", "rows"), ("columns", "rows"), ("rows", "columns")], ids=str)
+def test_tails_and_sizes_under_a_tile(sizes, views):
+    assert_exact(*sizes, (*views, "rows"), margin=3, threads=1)
+
+
+sides = st.one_of(st.integers(1, 9), st.integers(1, 140), st.sampled_from([16, 64, 500, 504, 700]))
+any_view = st.sampled_from(list(VIEWS))
+
+
+@settings(max_examples=400)
+@given(
+    st.tuples(sides, sides | st.sampled_from([1700, 5001]), sides),
+    st.tuples(any_view, any_view, st.sampled_from(["rows", "columns"])),
+    st.sampled_from([0, 1, 16]),
+    st.sampled_from([1, 2, 7, 32]),
+)
+def test_products_of_any_sizes_and_strides(sizes, views, margin, threads):
+    assert_exact(*sizes, views, margin, threads)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("sizes", [(1200, 800, 530), (30, 800, 6300)], ids=["rows for each thread", "many blocks"])
+def test_blocks_that_outnumber_the_threads(sizes, threads):
+    assert_exact(*sizes, ("columns", "rows", "rows"), margin=1, threads=threads)
+
+
+def step_error(net, batch, threads):
+    case = draw_case(net, batch, PRECISIONS["fp32"])
+    step = handgrad.value_and_grad(net, "cpp", threads=threads)
+    first, second = (step(case.params, case.x, case.y, case.seed) for _ in range(2))
+    np.testing.assert_equal(first, second)
+    return compute_reference(net, case).worst(*first)[1]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("threads", [1, 16])
+def test_any_number_of_threads_on_weights_that_fit_the_cache_and_that_do_not(name, threads):
+    assert step_error(build(name, 192, 6), 1001, threads) < 1e-5
+    assert step_error(build(name, 110_000 if name in ("6", "8", "14", "18") else 2000, 125), 50, threads) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["1", "2", "14", "mlp"])
+def test_the_short_way_in_gives_what_the_general_way_does(name):
+    net = build(name)
+    step, params, (x, y) = handgrad.value_and_grad(net, "cpp"), net.init(), net.sample(37)
+    expected = step(params, x.astype(np.float64), y, 5)
+    frozen, unaligned = x.copy(), np.frombuffer(b" " + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    frozen.flags.writeable = False
+    for same in (x, frozen, unaligned, x.astype(">f4"), np.asfortranarray(x)):
+        np.testing.assert_equal(step(params, same, y, 5), expected)
+    for wrong in [x] if y is None else [None, y[1:], y.astype(bool), *([y + 7, y - 7, 1.0 * y] * (name == "mlp"))]:
+        with pytest.raises(handgrad.HandgradError):
+            step(params, x, wrong)
+
+
+def test_a_batch_in_small_blocks_needs_no_memory_for_its_activations(monkeypatch):
+    monkeypatch.setattr("handgrad.system.hardware.host.free_memory", lambda: 2**26)
+    fitting, large = handgrad.mlp([4, 2000, 2]), handgrad.mlp([64, 2000, 2])
+    assert np.isfinite(handgrad.value_and_grad(fitting, "cpp")(fitting.init(), *fitting.sample(20_000))[0])
+    with pytest.raises(handgrad.DoesNotFitError, match="the step needs"):
+        handgrad.value_and_grad(large, "cpp")(large.init(), *large.sample(20_000))
+
+
+def test_a_network_is_one_source_at_every_size():
+    assert source_of(handgrad.network(13, 16)) == source_of(handgrad.network(13, 4097))
+    assert source_of(handgrad.mlp([3, 1, 2])) == source_of(handgrad.mlp([784, 256, 10]))
+
+
+def test_a_deep_perceptron_is_printed():
+    assert source_of(handgrad.mlp([4] * 100)).count("product(team") == 2 * (3 * 99 - 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda ops, x: x - ops.column_sum(x), "mixes rows"),
+        (lambda ops, x: x[::-1], "mixes rows"),
+        (lambda ops, x: x * float(x.shape[1]), "only in shapes"),
+        (lambda ops, x: x if x.shape[1] % 2 else -x, "branches on a size"),
+    ],
+)
+def test_a_derivation_that_cannot_be_printed_is_refused(change, cause):
+    class Changed(Penalty):
+        def forward(self, ops, p, x, y):
+            return super().forward(ops, p, change(ops, x), y)
+
+    with pytest.raises(handgrad.HandgradError, match=cause):
+        source_of(Changed(64, 1, 0))
+
+
+@pytest.mark.parametrize(("backend", "threads", "cause"), [("cpp", 0, "at least 1"), ("numpy", 2, "only cpp")])
+def test_bad_threads(backend, threads, cause):
+    with pytest.raises(handgrad.HandgradError, match=cause):
+        handgrad.value_and_grad(build("7"), backend, threads=threads)
+
+
+PRELUDE = """
+import gc, os, resource, signal, threading, time, psutil, handgrad
+net = handgrad.network(7, n=256)
+arguments, process = (net.init(), *net.sample(4096)), psutil.Process()
+def started_by(action):
+    before = {thread.id for thread in process.threads()}
+    action()
+    return {thread.id for thread in process.threads()} - before
+"""
+
+
+def run(program):
+    done = python("-c", PRELUDE + program)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_affinity
+def test_threads_follow_the_option_and_the_affinity_and_sleep_when_idle_and_end_with_their_step():
+    run("""
+step = handgrad.value_and_grad(net, "cpp", threads=4)
+helpers = started_by(lambda: step(*arguments))
+assert len(helpers) == 3
+deadline = time.monotonic() + 60
+while any(psutil.Process(helper).status() != "sleeping" for helper in helpers):
+    assert time.monotonic() < deadline
+switches = [psutil.Process(helper).num_ctx_switches() for helper in helpers]
+time.sleep(0.2)
+assert switches == [psutil.Process(helper).num_ctx_switches() for helper in helpers]
+
+one_core = {min(os.sched_getaffinity(0))}
+os.sched_setaffinity(0, one_core)
+assert not started_by(lambda: handgrad.value_and_grad(net, "cpp")(*arguments))
+narrow = handgrad.value_and_grad(net, "cpp", threads=4)
+assert [os.sched_getaffinity(helper) for helper in started_by(lambda: narrow(*arguments))] == [one_core] * 3
+
+gc.disable()
+del step
+while helpers & {thread.id for thread in process.threads()}:
+    assert time.monotonic() < deadline
+""")
+
+
+@needs_affinity
+def test_a_forked_child_has_threads_and_locks_of_its_own():
+    run("""
+step = handgrad.value_and_grad(net, "cpp", threads=3)
+loss = step(*arguments)[0]
+def keep_stepping():
+    while True:
+        step(*arguments)
+threading.Thread(target=keep_stepping, daemon=True).start()
+time.sleep(0.05)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    process = psutil.Process()
+    os._exit(0 if len(started_by(lambda: step(*arguments))) == 2 and step(*arguments)[0] == loss else 1)
+os._exit(os.waitpid(child, 0)[1] != 0)
+""")
+
+
+@needs_affinity
+def test_running_out_of_memory_is_an_error_and_the_step_works_afterwards():
+    run("""
+net = handgrad.network(7, n=1024)
+step, params, small, large = handgrad.value_and_grad(net, "cpp"), net.init(), net.sample(8), net.sample(40_000)
+loss = step(params, *small)[0]
+resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + 2**25, -1))
+try:
+    step(params, *large)
+except handgrad.DoesNotFitError as error:
+    assert "intermediate values" in str(error) and step(params, *small)[0] == loss
+else:
+    raise AssertionError
+""")
+
+
+@needs_affinity
+def test_bench_takes_a_number_of_threads():
+    done = cli("bench", 7, "--n", 64, "--backends", "cpp", "--threads", 1, "--json")
+    assert [record["threads"] for record in json.loads(done.stdout)["results"]] == [1]
+    done = cli("suite", "--threads", 100_000)
+    assert done.returncode == 2 and "cores" in done.stderr

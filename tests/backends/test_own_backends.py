@@ -1,0 +1,129 @@
+"""Users' networks on every back end, and as exported programs. Each is checked against its plain loss."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import compiler.test_export as export
+import handgrad
+from backends.test_cuda_on_cpu import assert_agrees_on_stand_in
+from compiler.test_targets import CARDS, cuda_launches, planned, triton_binaries
+from handgrad.backends.triton import TritonTarget
+from handgrad.bench.check.cases import PROBES
+from handgrad.bench.check.schedule import Runner
+from handgrad.compiler.export.programs import programs
+from handgrad.model.networks.own.spelling import identifier, parameter_identifiers
+from handgrad_native.blocks import Limits
+from own_support import FILES, edited, own
+from support import as_param, assert_agrees, runners
+
+
+def sampled(*names):
+    """Every network, of which `make test` takes only these."""
+    marks = pytest.mark.exhaustive
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in names else marks) for n in FILES])
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("runner", [as_param(Runner("numpy", "cpu", "fp64")), as_param(Runner("torch", "cpu", "bf16"))])
+def test_every_network_agrees_with_autograd(name, runner):
+    assert_agrees(own(name), 37, runner, "torch")
+
+
+@sampled("odd_names")
+@pytest.mark.parametrize("way", ["jax bf16", "jax-autodiff fp32", "cpp fp32", "triton fp16"])
+def test_on_the_cpu(name, way):
+    assert_agrees(own(name), 37, Runner(way.split()[0], "cpu", way.split()[1]))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_torch_compile_traces_the_whole_loss(name, monkeypatch):
+    """Tracing is what can fail, and generating code is what takes long."""
+    import torch
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    assert_agrees(own(name), 37, Runner("torch-compile", "cpu", "fp32"))
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("runner", runners("triton", "wmma", "cublas", "torch-compile", device="gpu", precision="bf16"))
+def test_on_a_card(name, runner):
+    assert_agrees(own(name, 135), 37, runner)
+    assert_agrees(own(name, 1056), 4100, runner)
+
+
+@pytest.mark.parametrize("name", ["softplus_classes", "leaky_layers", "tied_autoencoder"])
+@pytest.mark.parametrize("probe", PROBES)
+def test_kinks_and_probes_need_nothing_from_the_user(name, probe):
+    assert_agrees(own(name), 300, Runner("numpy", "cpu", "fp32"), probe=probe)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["softplus_classes", "odd_names"])
+def test_the_cuda_kernels_on_the_stand_in(name):
+    assert_agrees_on_stand_in(own(name), 37, Limits(80, 40, 232_448))
+
+
+@pytest.mark.exhaustive
+def test_the_kernels_compile_for_an_h100():
+    net = own("odd_names", 1024)
+    for _, binary in triton_binaries(net, 4096, "bf16", CARDS[90]):
+        assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= CARDS[90].shared_bytes
+    cuda_launches(own("gated", 1024), 4096, "bf16", 90, "product".__eq__)
+
+
+def test_under_jax_transformations():
+    net = own("softplus_classes")
+    params, (x, y) = net.init(), net.sample(batch=9)
+    got = jax.jit(jax.value_and_grad(handgrad.loss_fn(net, device="cpu")))(params, x, y)
+    expected = handgrad.value_and_grad(net, "numpy", micro_batch=4)(params, x, y)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, expected)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_exported_python_agrees_with_its_own_autograd(name):
+    program = {"__name__": "nn"}
+    exec(programs(own(name), 24)["nn.py"], program)
+    assert program["agrees_with_autograd"](program["Sizes"](batch=7))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["odd_names", "softplus_classes"])
+def test_the_exported_cpp_passes_its_trials(name, tmp_path):
+    built = export.compiled(tmp_path, export.GXX, "nn.cpp", programs(own(name), 24)["nn.cpp"])
+    export.assert_passes(export.run(built, "--batch 37"))
+
+
+def test_a_docstring_stays_text_in_the_exports(tmp_path):
+    attack = r"\"\"\"; raise SystemExit \r#error here \x1b[2J \N{RIGHT-TO-LEFT OVERRIDE} \\"
+    net = handgrad.network(edited(tmp_path / 'a"$b$.py', ("A gated layer:", attack + r"\n")), n=8)
+    files, program = programs(net, 4), {"__name__": "nn"}
+    exec(files["nn.py"], program)
+    assert '"""; raise SystemExit' in program["__doc__"] and net.name == "a~~b~.py"
+    header = files["nn.cpp"].partition("\n\n")[0]
+    assert "#error here" in header
+    assert all(line.startswith("//") and line.isprintable() and line[-1] != "\\" for line in header.split("\n"))
+
+
+def test_names_become_identifiers():
+    assert list(map(identifier, ["σ", "вес₂", "fc.0.weight", "NULL", "union", "_", "2nd"])) == [
+        *("sigma", "ves2", "fc_0_weight", "null", "union_1", "v", "v2nd"),
+    ]
+    words = list(parameter_identifiers(["W", "w", "dw", "o", "ouble"]).values())
+    assert len({*words, *(f"d{word}" for word in words), "do", "double"}) == 12
+
+
+def test_a_long_chain_of_shared_values_is_planned_and_printed(tmp_path):
+    """Walking it as a tree would take 2⁴⁰ steps."""
+    plain = 'h = f.tanh(x @ p["wa"] + p["ba"]) * f.sigmoid(x @ p["wg"] + p["bg"])'
+    chain = "functools.reduce(lambda *pair: pair[0] + 0.1 * {0}.tanh(pair[0]), range(40), {1})"
+    changes = [
+        ("import handgrad", "import functools\nimport handgrad"),
+        (plain, "h = " + chain.format("f", plain[4:])),
+        ("return error**2,", f"return ops.row_sum({chain.format('ops', 'a')}),"),
+    ]
+    net = handgrad.network(edited(tmp_path / "net.py", *changes), n=8)
+    assert planned(net, 64, "bf16", TritonTarget(CARDS[90], "bf16")).phases["step"]
+    assert len(programs(net, 4)["nn.py"]) < 20_000

@@ -1,0 +1,77 @@
+"""The benchmark command. Its figures are not asserted, only that they are of the right things."""
+
+import dataclasses
+import json
+import os
+
+import pytest
+
+from handgrad.bench.suite import entries
+from handgrad.bench.suite.run import SuiteRecord, _with_round
+from handgrad.report import suite_summary as summary
+from handgrad.system.storage import read_records
+from support import cli
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_ours_and_every_peer_are_checked_and_timed(device, tmp_path):
+    done = cli("suite", 7, "--shapes", "24x64", "--device", device, "--out", tmp_path, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    records = read_records(tmp_path / "suite.jsonl", SuiteRecord)
+    assert len(json.loads(done.stdout)["results"]) == len(records)
+    assert (
+        list(map(summary.label, records))
+        == {
+            "cpu": ["cpp", "torch", "torch-compile", "jax-autodiff"],
+            "gpu": ["triton", "torch", "torch in a graph", "torch-compile", "torch-compile in a graph", "jax-autodiff"],
+        }[device]
+    )
+    for record in records:
+        assert (record.batch, record.n, len(record.step_ms)) == (24, 64, 10)
+        assert 0 < record.max_error <= record.error_bound and record.floor_ms > 0
+    assert (tmp_path / "speed-ups.png").read_bytes().startswith(b"\x89PNG")
+
+
+def timed(backend, milliseconds):
+    job = ("7", 64, None, 24, backend, "cpu", "fp32", 1, {}, {}, "0")
+    return SuiteRecord(*job, status="ok", step_ms=[milliseconds] * 10, shape="small")
+
+
+def test_the_ratio_is_to_the_fastest_peer_and_needs_them_all():
+    records = [timed("cpp", 2), timed("jax", 1), timed("torch", 9), timed("torch-compile", 5), timed("jax-autodiff", 6)]
+    assert [match.speed_up for (match,) in summary.matches(records).values()] == [2.5, 5]
+    assert summary.matches(records[:-1]) == {}
+    records[-1] = dataclasses.replace(records[-1], status="failed")
+    assert summary.matches(records) == {}
+
+
+def test_rounds_add_up_and_a_late_failure_drops_them():
+    first, second = ({"status": "ok", "step_ms": [k, k], "calls_per_sample": {"step": k}} for k in (3, 4))
+    both = _with_round(_with_round({"status": "ok"}, first), second)
+    assert both == first | {"step_ms": [3, 3, 4, 4]}
+    failed = _with_round(both, {"status": "timeout", "reason": "no answer"})
+    assert (failed["status"], failed["step_ms"]) == ("timeout", None)
+
+
+def test_variants_that_do_not_allow_a_size_are_named():
+    subjects, left_out = entries.cases([], ["8191x8193"], "gpu")
+    assert {str(number) for number in range(1, 19)} - {s.label for s in subjects} == {"6", "8", "10", "14", "17"}
+    assert len(left_out) == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("--shapes tal", 2, "did you mean 'tall'"),
+        ("--shapes 0x5", 2, "batch must be at least 1"),
+        ("8 --shapes 5x100", 2, "does not divide"),
+        ("--backends torch", 2, "is a peer"),
+        ("--device gpu", 1, "no GPU"),
+        ("--backends triton", 1, "interpreter"),
+    ],
+)
+def test_bad_input(arguments, status, cause):
+    done = cli("suite", *arguments.split(), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == status and cause in done.stderr

@@ -1,0 +1,231 @@
+"""Running a sweep: failures, resuming, folders and machines."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import handgrad
+from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.sweep.journal import open_journal
+from handgrad.bench.sweep.results import as_csv, read_results
+from handgrad.bench.sweep.run import Site, run_sweep
+from handgrad.bench.sweep.station import Station
+from handgrad.bench.timing.measure import measure_on
+from handgrad.errors import DoesNotFitError
+from handgrad.report import sweep_summary as summary
+from handgrad.system.hardware.host import allowed_cores
+from handgrad.system.storage import as_lines
+from project import TESTS
+from support import cli
+
+SAMPLES = TESTS / "samples/format-1"
+
+
+def cell(batch, threads=1):
+    return Cell("7", 16, None, batch, "numpy", "cpu", "fp32", threads)
+
+
+def misbehave(net, runner, workload):
+    """The batch chooses how."""
+    batch = len(workload.timed.x)
+    if batch == 2 and not os.environ.setdefault("IS_USED", ""):
+        return {"reason": "in a fresh worker"}
+    os.environ["IS_USED"] = "yes"
+    if batch in (2, 3):
+        raise DoesNotFitError("no room")
+    if batch == 4:
+        raise ValueError("=1+1")
+    if batch == 5:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if batch == 6:
+        time.sleep(1000)
+    if batch == 7:
+        workload.reference.values["loss"] = workload.reference.values["loss"] * 2
+    return measure_on(net, runner, workload) | {"reason": f"{os.getpid()} on {allowed_cores()}"}
+
+
+@pytest.mark.exhaustive
+def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on():
+    with contextlib.closing(Station(120, measure=misbehave)) as station:
+        station.ceilings = lambda *_: None
+        records = list(station.run_all([cell(batch) for batch in (1, 8, 2, 3, 4, 5, 7, 2**31 - 1)]))
+        station.workload(cell(6))
+        station._timeout = 5
+        records.append(station.run(cell(6)))
+    assert [r.status for r in records] == ["ok"] * 3 + ["oom"] + ["failed"] * 3 + ["oom", "timeout"]
+    causes = [f" on {allowed_cores()[:1]}"] * 2 + ["fresh", "no room", "ValueError", "signal 9", "off by", "GiB", "5 s"]
+    assert all(cause in record.reason for cause, record in zip(causes, records, strict=True))
+    assert records[0].reason == records[1].reason, "the worker is reused"
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_no_back_end_is_its_own_reference(backend, monkeypatch):
+    with contextlib.closing(Station()) as station:
+        monkeypatch.setattr(station._checker, "call", lambda job, *args, timeout: job(*args))
+        exact = dataclasses.replace(cell(9), backend=backend, precision="fp64")
+        assert 0 < measure_on(exact.net, exact.runner, station.workload(exact))["max_error"] < 1e-12
+
+
+class Recorded:
+    """A site that answers with a stored record."""
+
+    def __init__(self, failing=(), **machine):
+        self.record = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine)
+        self.failing, self.ran, self.notes = failing, [], []
+
+    def run_all(self, cells):
+        for each in cells:
+            self.ran.append(each.batch)
+            status = "failed" if each.batch in self.failing else "ok"
+            yield dataclasses.replace(self.record, **vars(each), status=status, reason="кот" * (status != "ok"))
+
+    def sweep(self, folder, batches, retry=False, mix=False, others=()):
+        site = Site(False, [(vars(each.record), 1) for each in (self, *others)], self.run_all)
+        quiet = lambda _: contextlib.nullcontext(lambda _: None)  # noqa: E731
+        return run_sweep(list(map(cell, batches)), site, folder, retry, mix, self.notes.append, quiet)
+
+
+def test_a_file_cut_anywhere_resumes_with_nothing_lost_or_doubled(tmp_path):
+    Recorded(failing=[1, 3]).sweep(tmp_path, [1, 2, 3])
+    whole = (tmp_path / "results.jsonl").read_bytes()
+    last = whole.rindex(b"\n", 0, -1) + 1
+    for end in (last, last + 1, last + 30, whole.rindex("кот".encode()) + 1, len(whole) - 2, len(whole) - 1):
+        (tmp_path / "results.jsonl").write_bytes(whole[:end])
+        assert len(read_results(tmp_path)) == (3 if end == len(whole) - 1 else 2)
+        records = (site := Recorded(failing=[3])).sweep(tmp_path, [1, 2, 3])
+        assert site.ran == ([] if end == len(whole) - 1 else [3])
+        assert (tmp_path / "results.jsonl").read_bytes() == whole and len(summary.failures(records)) == 2
+
+
+def test_a_changed_cell_is_run_and_a_failure_only_when_asked(tmp_path):
+    Recorded(failing=[1, 2]).sweep(tmp_path, [1, 2, 3])
+    records = (site := Recorded()).sweep(tmp_path, [2, 3, 4])
+    assert site.ran == [4] and not summary.has_passed(records, False) and "1 cell of another grid" in site.notes[1]
+    records = (site := Recorded()).sweep(tmp_path, [2, 3, 4], retry=True)
+    assert site.ran == [2] and summary.has_passed(records, False)
+    assert [(r.batch, r.status) for r in read_results(tmp_path)] == [(1, "failed"), (3, "ok"), (4, "ok"), (2, "ok")]
+    assert [(r.batch, r.status) for r in read_results(tmp_path / "retried.jsonl")] == [(2, "failed")]
+    assert not list(tmp_path.glob("earlier-*"))
+    (tmp_path / "results.csv").write_text("my notes")
+    Recorded().sweep(tmp_path, [3])
+    assert (tmp_path / "earlier-1/results.csv").read_text() == "my notes"
+
+
+@pytest.mark.parametrize(("field", "key"), [("hardware", "gpu"), ("hardware", "cpu"), ("versions", "torch")])
+def test_machines_mix_only_when_asked(field, key, tmp_path):
+    first = Recorded()
+    first.sweep(tmp_path, [1])
+    second = Recorded(**{field: getattr(first.record, field) | {key: "other"}})
+    with pytest.raises(handgrad.HandgradError, match=f"another machine.*{key}: .* against other"):
+        second.sweep(tmp_path, [1, 2])
+    with pytest.raises(handgrad.HandgradError, match="machines differ"):
+        first.sweep(tmp_path, [1, 2], others=[second])
+    assert second.ran == [] and len(second.sweep(tmp_path, [1, 2], mix=True)) == 2
+
+
+def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
+    with open_journal(tmp_path), pytest.raises(handgrad.HandgradError, match="another sweep is writing"):
+        Recorded().sweep(tmp_path, [1])
+    for content, cause in [((SAMPLES / "results.jsonl").read_bytes(), "not from a sweep"), (b"my notes", "line 1")]:
+        (tmp_path / "results.jsonl").write_bytes(content)
+        with pytest.raises(handgrad.HandgradError, match=cause):
+            Recorded().sweep(tmp_path, [1])
+        assert (tmp_path / "results.jsonl").read_bytes() == content
+
+
+def test_a_skipped_cell_is_tried_again(tmp_path):
+    (tmp_path / "results.jsonl").write_text(
+        as_lines([dataclasses.replace(Recorded().record, **vars(cell(1)), status="skipped")])
+    )
+    Recorded().sweep(tmp_path, [1])
+    assert [record.status for record in read_results(tmp_path)] == ["ok"]
+
+
+def test_a_rate_above_the_peak_is_flagged():
+    record = Recorded().record
+    fast = dataclasses.replace(record, step_ms=[300 * record.step_flops / record.ceilings["flops_per_second"]] * 10)
+    assert summary.has_passed([record], True) and not summary.has_passed([fast], True)
+    assert "not to be trusted" in summary.failures([fast])[0]
+
+
+def test_the_frame(tmp_path):
+    frame = handgrad.load_results(str(SAMPLES / "sweep"))
+    stored = [json.loads(line) for line in (SAMPLES / "sweep/results.jsonl").read_text().splitlines()]
+    assert list(frame.status) == [fields["status"] for fields in stored] and frame.network[0] == "7"
+    assert (frame.step_ms[0], frame["hardware.cpu"][0]) == (stored[0]["step_ms"], stored[0]["hardware"]["cpu"])
+    assert list(frame.step_median_ms.isna()) == list(frame.status != "ok")
+    assert len(handgrad.load_results(SAMPLES)) == 13, "a report's folder"
+    with pytest.raises(handgrad.HandgradError, match="cannot read"):
+        handgrad.load_results(tmp_path)
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    guarded = ["=1+1", "+x", "-2", "@SUM(A1)", " =cmd", "\tx", "12-10-10", "64-10", "2.4.6", "9.0", "007", "1e5"]
+    plain = ["7", "784-256-10", 'кот, "пёс"\nи', "a=b"]
+    records = [dataclasses.replace(Recorded().record, reason=text) for text in guarded + plain]
+    rows = list(csv.DictReader(io.StringIO(as_csv(records).decode("utf-8-sig"), newline="")))
+    assert [row["reason"] for row in rows] == [f"'{text}" for text in guarded] + plain
+    assert [float(rows[0][f"step_ms.{k}"]) for k in range(1, 11)] == records[0].step_ms
+
+
+def start(folder, *arguments):
+    (folder / "sweep.yaml").write_text("network: 7\nn: 16\nbackend: numpy\nthreads: 1\nbatch: [1, 2, 3, 4, 5, 6]")
+    command = [sys.executable, "-m", "handgrad", "sweep", "sweep.yaml", *arguments]
+    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def await_records(process, folder, count):
+    path = folder / "results.jsonl"
+    while not path.exists() or path.read_bytes().count(b"\n") < count:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+
+
+def assert_took_turns(records):
+    spans = sorted((record.started, record.finished) for record in records)
+    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_the_same_command_resumes(how, tmp_path):
+    with start(tmp_path) as first:
+        await_records(first, tmp_path / "sweep", 2)
+        children = psutil.Process(first.pid).children(recursive=True)
+        first.send_signal(how)
+        assert "Traceback" not in first.communicate()[1] and first.returncode in (130, -9)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=10)[1])
+    kept = read_results(tmp_path / "sweep")
+    done = cli("sweep", "sweep.yaml", "--json", cwd=tmp_path)
+    records = read_results(tmp_path / "sweep")
+    assert done.returncode == 0 and " left; " in done.stderr and records[: len(kept)] == kept
+    assert [(record.batch, record.status) for record in records] == [(batch, "ok") for batch in range(1, 7)]
+    assert as_lines(records).splitlines() == [json.dumps(fields) for fields in json.loads(done.stdout)["results"]]
+
+
+@pytest.mark.exhaustive
+def test_two_sweeps_take_turns_on_one_machine(tmp_path):
+    with start(tmp_path, "--out", "a") as one, start(tmp_path, "--out", "b") as other:
+        assert "take turns" in one.communicate()[1] + other.communicate()[1]
+    a, b = read_results(tmp_path / "a"), read_results(tmp_path / "b")
+    assert_took_turns(a + b)
+    assert max(a[0].started, b[0].started) < min(a[-1].started, b[-1].started), "neither waits for all of the other"
+
+
+@pytest.mark.gpu
+def test_a_sweep_on_the_card(tmp_path):
+    with start(tmp_path, "backend=triton,torch", "precision=bf16", "n=64", "batch=8,24") as sweep:
+        assert sweep.wait() == 0, sweep.communicate()
+    records = read_results(tmp_path / "sweep")
+    assert [(r.device, r.status, bool(r.card and r.ceilings)) for r in records] == [("gpu", "ok", True)] * 4

@@ -1,0 +1,186 @@
+"""Compiles for cards that are not here, and reads the machine code."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import triton
+
+import handgrad
+from handgrad.backends.cublas import CublasTarget
+from handgrad.backends.cuda import CudaTarget, build_launches
+from handgrad.backends.triton import TritonTarget, card_launches
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.codegen.triton.launches import print_plan
+from handgrad.compiler.gpu.planner import plan
+from handgrad.model.precision import PRECISIONS
+from handgrad.model.recorder import record
+from handgrad_kernels.compiler import RESERVED_STACK, compile_kernels, stack_bytes
+from handgrad_native import nvcc
+from handgrad_native.blocks import Limits
+from handgrad_native.cache import cache_folder
+from support import NAMES, build
+
+TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+CARDS = {
+    80: Limits(80, 108, 166_912),
+    86: Limits(86, 28, 101_376),
+    90: Limits(90, 132, 232_448),
+    120: Limits(120, 84, 101_376),
+}
+
+
+def machine_code(cubin, folder):
+    """Each kernel's instructions."""
+    (folder / "kernels.cubin").write_bytes(cubin)
+    text = subprocess.check_output([TOOLS / "nvdisasm", "-c", folder / "kernels.cubin"], text=True)
+    _, *pieces = re.split(r"^\.text\.(\w+):$", text, flags=re.MULTILINE)
+    return dict(zip(pieces[0::2], pieces[1::2], strict=True))
+
+
+def planned(net, batch, precision, target):
+    return plan(record(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
+
+
+def triton_binaries(net, batch, precision, limits, only=""):
+    launches = print_plan(
+        planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision], limits
+    )
+    kernels = [kernel for kernel, _ in launches["step"] if kernel.name.startswith(only)]
+    assert kernels
+    return zip(kernels, compile_kernels(kernels, limits.capability, cache_folder()), strict=True)
+
+
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "tf32"])
+def test_triton_products_use_tensor_cores(capability, precision, tmp_path):
+    for kernel, binary in triton_binaries(build("12", 2048), 8192, precision, CARDS[capability], "product"):
+        assert ("HGMMA" if capability == 90 else "HMMA") in machine_code(binary.cubin, tmp_path)[kernel.name]
+        assert binary.shared_bytes <= CARDS[capability].shared_bytes
+
+
+def test_triton_keeps_fp32_off_the_tensor_cores(tmp_path):
+    for kernel, binary in triton_binaries(build("12", 512), 512, "fp32", CARDS[90], "product"):
+        code = machine_code(binary.cubin, tmp_path)[kernel.name]
+        assert "FFMA" in code and not re.search("HG?MMA", code)
+
+
+def test_small_fp32_products_do_not_spill():
+    for _, binary in triton_binaries(handgrad.mlp([765, 54, 50, 67]), 78, "fp32", CARDS[90], "product"):
+        assert stack_bytes(binary.cubin) < RESERVED_STACK / 4
+
+
+def test_a_kernel_whose_stack_is_too_large_gets_more_warps():
+    for _, binary in triton_binaries(handgrad.network(7, n=2200), 15, "fp32", CARDS[90], "rowwise"):
+        assert stack_bytes(binary.cubin) <= RESERVED_STACK
+
+
+@pytest.mark.parametrize("shared_bytes", [65_536, 101_376])
+@pytest.mark.parametrize(("name", "precision"), [("2", "fp16"), ("13", "bf16"), ("4", "tf32")])
+def test_triton_tiles_fit_a_small_shared_memory(name, precision, shared_bytes):
+    for _, binary in triton_binaries(build(name, 4096), 4096, precision, Limits(86, 28, shared_bytes), "product"):
+        assert 0 < binary.shared_bytes <= shared_bytes
+
+
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("name", ["3", "7", "13", "17", "18"])
+def test_work_on_tiles_fits_every_card(name, capability):
+    for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("product", "thin")):
+        assert binary.shared_bytes <= CARDS[capability].shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "n", "capability"),
+    [
+        ("10", 8192, 8192, 90),
+        pytest.param("10", 8192, 4352, 90, marks=pytest.mark.exhaustive),
+        pytest.param("13", 4096, 1024, 90, marks=pytest.mark.exhaustive),
+        ("13", 64, 512, 86),
+    ],
+)
+def test_shared_launches_narrow_edges_and_mirrors_fit_the_card(name, batch, n, capability):
+    limits = CARDS[capability]
+    steps = planned(build(name, n), batch, "bf16", TritonTarget(limits, "bf16"))
+    launches = card_launches(steps, PRECISIONS["bf16"], limits)["step"]
+    assert 0 < max(launch.shared_bytes for launch in launches) <= limits.shared_bytes
+
+
+def test_kernels_that_cannot_fit_are_refused():
+    steps = planned(build("12", 2048), 8192, "bf16", TritonTarget(CARDS[86], "bf16"))
+    with pytest.raises(handgrad.BackendUnavailableError, match="shared memory"):
+        print_plan(steps, PRECISIONS["bf16"], CARDS[86], lambda kernels: [2**20] * len(kernels))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_network_compiles_in_triton(name):
+    limits = list(CARDS.values())[NAMES.index(name) % len(CARDS)]
+    for _, binary in triton_binaries(build(name), 37, "bf16", limits):
+        assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= limits.shared_bytes
+
+
+WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
+    limits = Limits(capability, 40, WMMA_CARDS[capability])
+    steps = planned(net, batch, operand, target(limits))
+    groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
+    launches = build_launches(groups, Slots(steps), operand, limits, capability)
+    assert launches
+    assert all(launch.shared_bytes <= limits.shared_bytes and len(launch.words) <= 512 for launch in launches)
+    return launches
+
+
+@pytest.mark.parametrize("capability", WMMA_CARDS)
+def test_wmma_products_use_tensor_cores(capability, tmp_path):
+    operand = "fp16" if capability in (75, 86, 100) else "bf16"
+    for launch in cuda_launches(build("12", 8192), 8192, operand, capability, "product".__eq__):
+        code = machine_code(launch.cubin, tmp_path)[launch.kernel]
+        assert re.search(r"HMMA\.\d+\.F32" + (r"\.BF16" if operand == "bf16" else " "), code)
+        assert ("LDGSTS" in code, "UTMALDG" in code) == (capability not in (75, 90), capability == 90)  # cp.async, TMA
+        assert "LDSM" in code and not re.search(r"\bMOVM|\bSTL", code)  # no slow load of a fragment, and no spill
+
+
+ONE_PRODUCT = """
+#include "cuda/product.cuh"
+template <bool kARowMajor, bool kBRowMajor> __global__ void one_product(float* out) {
+    Fragment<wmma::matrix_a, kARowMajor> a;
+    Fragment<wmma::matrix_b, kBRowMajor> b;
+    wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums;
+    wmma::fill_fragment(sums, 0.0f);
+    load_fragment(a, reinterpret_cast<Operand*>(shared_bytes), 24);
+    load_fragment(b, reinterpret_cast<Operand*>(shared_bytes) + 1024, 24);
+    wmma::mma_sync(sums, a, b, sums);
+    wmma::store_matrix_sync(out, sums, 16, wmma::mem_row_major);
+}
+template __global__ void one_product<true, true>(float*);
+template __global__ void one_product<false, true>(float*);
+template __global__ void one_product<true, false>(float*);
+"""
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_bf16_fragments_lie_as_fp16_fragments_do(capability, tmp_path):
+    """Then the two builds differ only in the type that the tensor-core instruction names."""
+    fp16, bf16 = (
+        sorted(
+            re.findall(r"\*/\s+(.+);", code.replace(".BF16", ""))
+            for code in machine_code(nvcc.build_cubin(ONE_PRODUCT, operand, capability).read_bytes(), tmp_path).values()
+        )
+        for operand in ("fp16", "bf16")
+    )
+    assert len(fp16) == 3 and "HMMA" in str(fp16) and fp16 == bf16
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in ("2", "8") else pytest.mark.exhaustive) for n in NAMES]
+)
+def test_every_network_compiles_in_cuda(name):
+    capability, operand = (75, "fp16") if NAMES.index(name) % 2 else (120, "bf16")
+    cuda_launches(build(name, 2080), 300, operand, capability, lambda kind: True)
+
+
+def test_the_kernels_beside_cublas_compile_in_fp32():
+    cuda_launches(build("14", 2080), 300, "fp32", 75, "product".__ne__, CublasTarget)

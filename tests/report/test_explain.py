@@ -1,0 +1,104 @@
+"""`explain` and its probes, on the real back ends."""
+
+import dataclasses
+import json
+import time
+
+import pytest
+
+from handgrad.bench.check.schedule import Runner
+from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.sweep.results import read_results
+from handgrad.bench.timing.measure import DisagreementError, make_workload
+from handgrad.report.paradoxes import controls, page, probes
+from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.known import (
+    backward_ratio,
+    cached_input,
+    copy_to_card,
+    first_call,
+    no_synchronise,
+    triple_loop,
+)
+from handgrad.system.storage import as_lines, read_records
+from project import TESTS
+from support import NAMES, as_param, build, cli
+
+SAMPLES = TESTS / "samples/format-1"
+ANY_BACKEND = [
+    (probes.as_recorded, "backward"),
+    (first_call.first_on_new_inputs, True),
+    (no_synchronise.single_calls, False),
+    (copy_to_card.feeding, True, True),
+    (cached_input.on_many_copies, 3),
+]
+BY_BACKEND = {
+    "numpy": [(triple_loop.product_by, way, 5, 33) for way in ("ijk", "ikj")],
+    "torch": [(backward_ratio.backward_to_x,), (controls.square_product, 32, True), (controls.large_sum,)],
+    "jax": [(controls.square_product, 32, as_asked) for as_asked in (False, True)],
+}
+RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax", "cpp")]
+RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "wmma")]
+
+
+def rig_of(runner):
+    cell = Cell("2", 64, None, 8, **vars(runner), threads=1)
+    return probes.Rig(cell, make_workload(cell.net, cell.batch, cell.precision, "torch"))
+
+
+@pytest.mark.parametrize("runner", list(map(as_param, RUNNERS)))
+def test_every_method_gives_samples(runner):
+    rig = rig_of(runner)
+    for method, *options in [*ANY_BACKEND, (controls.at_rate_zero, "step"), *BY_BACKEND.get(runner.backend, [])]:
+        samples = method(rig, *options)(2)
+        assert len(samples) == 2 and min(samples) > 0, method.__name__
+
+
+def test_a_probe_of_a_wrong_back_end_is_refused():
+    rig = rig_of(RUNNERS[0])
+    rig.workload.reference.values["w1"] *= 2
+    for method, *options in ANY_BACKEND:
+        with pytest.raises(DisagreementError):
+            method(rig, *options)
+
+
+def test_one_call_is_timed_with_or_without_its_work(monkeypatch):
+    rig, clock = rig_of(RUNNERS[0]), [0]
+    rig.phases = dataclasses.replace(rig.phases, wait=lambda _: clock.append(clock[-1] + 20))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1] / 1000)
+    times = [rig.one_call(lambda: clock.append(clock[-1] + 1), waits) for waits in (True, False)]
+    assert times == pytest.approx([21, 1])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_smallest_network_is_legal_and_has_the_same_parameters(name):
+    net = build(name)
+    cell = controls.smallest(Cell(net.name, net.n, net.free_sizes.get("m"), 9, "numpy", "cpu", "fp32", 1))
+    assert list(cell.net.shapes) == list(net.shapes) and cell.net.parameter_count < 1000
+
+
+def test_records_of_another_machine_are_refused(tmp_path):
+    record = read_results(SAMPLES / "sweep")[0]
+    (tmp_path / "results.jsonl").write_text(as_lines([dataclasses.replace(record, hardware={"cpu": "Z80"})]))
+    done = cli("explain", tmp_path)
+    assert done.returncode == 2 and "another machine" in done.stderr and "Z80" in done.stderr
+
+
+def test_stored_findings_still_make_a_page():
+    files = page.files(read_records(SAMPLES / "findings.jsonl", Finding), "ru")
+    assert '<html lang="ru">' in files["explain.html"].decode() and files["paradox-first-call.png"].startswith(
+        b"\x89PNG"
+    )
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_is_explained(tmp_path):
+    """Which causes hold depends on the machine. That each is tested, and drawn, does not."""
+    (tmp_path / "a.yaml").write_text("{network: 7, n: 64, batch: 8, backend: [jax, cpp], device: cpu}")
+    assert cli("sweep", "a.yaml", cwd=tmp_path).returncode == 0
+    done = cli("explain", "sweep", "--json", cwd=tmp_path)
+    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] != "absent"]
+    assert done.returncode == 0 and "first-call" in [finding["paradox"] for finding in found]
+    for finding in found:
+        assert [trial["name"] for trial in finding["trials"][:2]] == ["seen", "again"]
+        assert (tmp_path / f"sweep/explain/paradox-{finding['paradox']}.png").exists()

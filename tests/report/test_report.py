@@ -1,0 +1,98 @@
+"""The main job, end to end, and its page in a real browser."""
+
+import dataclasses
+import json
+import os
+import re
+
+import pytest
+
+import handgrad
+from handgrad.bench.check.run import CheckRecord
+from handgrad.bench.timing.record import TimingRecord
+from handgrad.report.assignment import job, sections
+from handgrad.report.description import describe
+from handgrad.report.paradoxes.finding import Finding
+from handgrad.system.storage import read_records
+from pages import HOSTILE, Page, in_browser
+from project import TESTS
+from support import NAMES, build, cli
+
+SAMPLES = TESTS / "samples" / "format-1"
+TIMINGS = read_records(SAMPLES / "results.jsonl", TimingRecord)
+CHECKS = read_records(SAMPLES / "checks.jsonl", CheckRecord)
+NET = handgrad.network(7, n=TIMINGS[0].n)
+ENGLISH = re.compile(r"\b(the|of|in|is|and|for|with|where|else|variant|batch|step|ms|loss|group|half|same)\b")
+
+
+def row(backend, setting):
+    return next(record for record in TIMINGS if (record.backend, record.setting) == (backend, setting))
+
+
+def test_with_no_card_and_no_compiler_it_finishes_with_the_rest(tmp_path):
+    bare = os.environ | {"CUDA_VISIBLE_DEVICES": "", "CXX": "no-such-compiler", "NVCC": "no-such-nvcc"}
+    done = cli("report", "24-8-3", "--batch", 16, "--no-explain", "--out", tmp_path / "мой отчёт", "--json", env=bare)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["passed"] and "Checking" in done.stderr and "Timing" in done.stderr
+    records = read_records(tmp_path / "мой отчёт/results.jsonl", TimingRecord)
+    assert [r.backend for r in records if r.status == "ok"] == ["numpy", "torch", "jax-autodiff", "jax"]
+    page = "".join(Page((tmp_path / "мой отчёт/report.html").read_text()).texts)
+    assert re.search(r"cpp \(CPU fp32\), skipped: .*no-such-compiler.*install g\+\+", page)
+    assert re.search(r"wmma \(GPU bf16\), skipped: .*no GPU.*NVIDIA card", page)
+    for figure in re.findall(r"\]\((\S+\.png)\)", (tmp_path / "мой отчёт/report.md").read_text()):
+        assert (tmp_path / "мой отчёт" / figure).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
+    failed = dataclasses.replace(TIMINGS[0], status="failed", reason=HOSTILE)
+    job.write_report(NET, CHECKS, [*TIMINGS, failed], tmp_path)
+    assert "<script>" not in (tmp_path / "report.md").read_text().replace("\\<", "")
+    page = in_browser(tmp_path / "report.html", tmp_path)
+    assert next(attrs["id"] for tag, attrs in page.tags if tag == "body") == "1300,1300,1300"
+    assert all(attrs.get("src", "data:").startswith("data:") for _, attrs in page.tags)
+    assert any(HOSTILE in text for text in page.texts) and "taken" not in page.texts
+    for title in ("The network", "Gradient check", "Ten timings", "Achieved rates", "Hardware and versions"):
+        assert title in page.texts
+
+
+def test_an_earlier_report_is_kept(tmp_path):
+    job.write_report(NET, CHECKS, TIMINGS[:2], tmp_path)
+    earlier = job.write_report(NET, CHECKS, TIMINGS[:1], tmp_path)
+    assert read_records(earlier / "results.jsonl", TimingRecord) == TIMINGS[:2]
+    assert read_records(tmp_path / "results.jsonl", TimingRecord) == TIMINGS[:1]
+
+
+def test_a_report_in_which_nothing_could_be_timed(tmp_path):
+    job.write_report(NET, [], [dataclasses.replace(TIMINGS[0], status="timeout", reason="no answer")], tmp_path)
+    assert "timeout: no answer" in (tmp_path / "report.md").read_text()
+
+
+def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
+    findings = read_records(SAMPLES / "findings.jsonl", Finding)
+    no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")
+    pages = {}
+    for language in ("en", "ru"):
+        job.write_report(NET, CHECKS, [*TIMINGS, no_card], tmp_path, language, findings)
+        pages[language] = (tmp_path / "report.md").read_text()
+    assert read_records(tmp_path / "findings.jsonl", Finding) == findings and "Объяснение —" in pages["ru"]
+    assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
+    english, russian = (
+        re.findall(r"(?<=\| )\d[\d, ]*\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()
+    )
+    assert len(english) > 400 and [float(n.replace(",", "")) for n in english] == [
+        float(n.replace(" ", "").replace(",", ".")) for n in russian
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_network_is_described_in_russian(name):
+    english, russian = (describe(build(name), language) for language in ("en", "ru"))
+    assert not ENGLISH.search(" ".join([russian.title, russian.formula, russian.reading, russian.derivation]))
+    assert russian.derivation.count("=") == english.derivation.count("=")
+
+
+def test_an_unlike_comparison_says_so():
+    eager = row("torch", "GPU bf16")
+    assert "the precisions differ (bf16 against fp32)" in sections.compare(eager, row("torch", "GPU fp32"))
+    assert "0.50 times the arithmetic" in sections.compare(row("triton", "GPU bf16"), eager)
+    assert ";" not in sections.compare(row("jax-autodiff", "GPU bf16"), eager)
