@@ -29,7 +29,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	find native_cpp tests -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) | xargs $(BIN)/clang-format -n -Werror
 
-# Needs a card and the CUDA toolkit. Without PyTorch's cache every tensor is an allocation whose edges are watched.
+# Needs a GPU and the CUDA toolkit. Without PyTorch's cache every tensor is an allocation whose edges are watched.
 sanitize: $(READY)
 	for tool in memcheck racecheck synccheck initcheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \

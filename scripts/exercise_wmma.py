@@ -32,7 +32,7 @@ def exercise(subject: Subject, backend: Backend) -> None:
 if __name__ == "__main__":
     unaligned = [subject for subject in subjects_named([]) if subject.size == "awkward"]
     aligned = subjects_named([], given=(600, 1184, 4))  # wide blocks, asynchronous copies and split sums
-    largest = subjects_named(["2"], given=(300, 2048, 4))  # the largest tiles, and the copy engine
+    largest = subjects_named(["2"], given=(300, 2048, 4))  # the largest tiles, and TMA
     jobs = [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned + largest]
     with ThreadPoolExecutor() as pool:  # only nvcc runs side by side: racecheck loses track of launches from threads
         backends = list(pool.map(lambda job: build(*job), jobs))

@@ -1,4 +1,4 @@
-"""Makes the virtual environment, with the GPU libraries that serve its cards. It needs only the standard library."""
+"""Makes the virtual environment, with the GPU libraries that serve its GPUs. It needs only the standard library."""
 
 import sys
 
@@ -24,7 +24,7 @@ from handgrad.system.hardware.catalogue import capability_of  # noqa: E402
 from handgrad_native.toolkit import locate_nvcc  # noqa: E402
 
 TESTED_TORCH = "torch==2.13.0"
-_PATIENCE = 60  # seconds: nvidia-smi wakes each card, and hangs on one that has failed
+_PATIENCE = 60  # seconds: nvidia-smi wakes each GPU, and hangs on one that has failed
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
 
 
 def ask_nvidia_smi(field: str) -> dict[int, str]:
-    """By the card's number. A failed card spoils the exit status, so each line is judged by its form."""
+    """By the GPU's number. A failed GPU spoils the exit status, so each line is judged by its form."""
     command = ["nvidia-smi", f"--query-gpu=index,{field}", "--format=csv,noheader"]
     try:
         text = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE).stdout
@@ -46,7 +46,7 @@ def ask_nvidia_smi(field: str) -> dict[int, str]:
 
 
 def capabilities_of(names: dict[int, str]) -> dict[int, int | None]:
-    """Old drivers have no field for it, and then the table of cards answers."""
+    """Old drivers have no field for it, and then the table of GPUs answers."""
     told = ask_nvidia_smi("compute_cap") if names else {}
     known = {index: int(text.replace(".", "")) for index, text in told.items() if re.fullmatch(r"\d+\.\d", text)}
     return {index: known.get(index) or capability_of(name) for index, name in names.items()}
@@ -80,14 +80,14 @@ def plan(lent: Sequence[Builds], has_nvcc: bool) -> Plan:
     kind = f"CUDA {builds.cuda}" if builds else "CPU"
     notes = [f"This Python's {kind} builds are borrowed." if borrowed else f"The libraries are set up for {kind}."]
     if not names:
-        notes.append("nvidia-smi is missing, or lists no card. If there is one, install its driver and delete .venv.")
+        notes.append("nvidia-smi is missing, or lists no GPU. If there is one, install its driver and delete .venv.")
     notes += [
         f"Card {index}, {name}, {card_note(capabilities[index], driver, builds, bool(borrowed))}."
         for index, name in names.items()
     ]
 
     extras = ["test", *([builds.extra] if builds and not borrowed else [])]
-    if sys.platform == "linux" and not has_nvcc:  # the tests compile the CUDA kernels even without a card
+    if sys.platform == "linux" and not has_nvcc:  # the tests compile the CUDA kernels even without a GPU
         if builds and not builds.pip_has_nvcc:  # and JAX would take CUDA 13's assembler, if it found that installed
             notes.append(f"For wmma, cublas and their tests, {NVCC_12}.")
         else:

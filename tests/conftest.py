@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share the card
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share the GPU
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")  # catches [B, 1] − [B]
 # A job that a shell put in the background starts with SIGINT ignored, and so would every command that a test stops.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -30,13 +30,13 @@ def pytest_make_parametrize_id(val, argname):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not find_card():
-        pytest.skip("needs an NVIDIA card")
+    if item.get_closest_marker("gpu") and not find_gpu():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")
 def described(tmp_path_factory):
-    """The environment for cards of tests/described_driver."""
+    """The environment for GPUs of tests/described_driver."""
     source = Path(__file__).with_name("described_driver") / "driver.cpp"
 
     def environment(cards, driver="580.95", offer="0"):

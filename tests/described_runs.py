@@ -12,12 +12,12 @@ CEILINGS = {"flops_per_second": 750e12, "bytes_per_second": 3e12}
 
 
 def load(rate, reading=None, controls=None, sample=None, **setup):
-    """One card's part in a workload, as changes to a resident one that leaves the card's arithmetic the limit."""
+    """One GPU's part in a workload, as changes to a resident one that leaves the GPU's arithmetic the limit."""
     return {"rate": rate, "reading": reading or {}, "controls": controls or {}, "sample": sample or {}, "setup": setup}
 
 
 def write_run(folder, workloads, settings=SETTINGS, fewer=None, **header):
-    """`workloads` has a list of loads for each name. `fewer` has each card's rate in the stages with fewer cards."""
+    """`workloads` has a list of loads for each name. `fewer` has each GPU's rate in the stages with fewer GPUs."""
     devices = [Device(f"card {k}", "H100", True, settings) for k in range(len(next(iter(workloads.values()))))]
     machine = {"cpu": "Xeon", "cores": 16, "memory_bytes": 2**37, "system": "Linux x86_64"}
     usual = Header(

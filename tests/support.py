@@ -13,7 +13,7 @@ from handgrad.bench.check.schedule import Runner, runners_of
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.networks import VARIANTS
 from handgrad.model.precision import PRECISIONS
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 
 NAMES = [*map(str, VARIANTS), "mlp", "mlp-squared"]
 COMPILED = ("cpp", "triton", "wmma", "cublas")
@@ -45,7 +45,7 @@ def step_of(net, runner):
     try:
         return handgrad.value_and_grad(net, runner.backend, runner.precision, runner.device)
     except BackendUnavailableError as error:
-        if runner.device == "gpu" and find_card().capability < 80:
+        if runner.device == "gpu" and find_gpu().capability < 80:
             pytest.skip(str(error))
         raise
 

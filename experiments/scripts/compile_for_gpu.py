@@ -1,7 +1,7 @@
 """Compiles the programs of `train` for an H100, which need not be present, and sets their memory beside `sizing`'s.
 
-python experiments/scripts/compile_for_card.py draw SEED COUNT [BACKEND ...] > FILE
-python experiments/scripts/compile_for_card.py table FILE
+python experiments/scripts/compile_for_gpu.py draw SEED COUNT [BACKEND ...] > FILE
+python experiments/scripts/compile_for_gpu.py table FILE
 
 `draw` needs JAX's CUDA plugin. It prints a JSON line for each random configuration, with the bytes of the state, the
 results and the temporaries in XLA's buffer assignment. `table` prints the errors of the predictions for such lines.
@@ -142,9 +142,9 @@ def compiled_bytes(job: Job, program: str) -> int:
     y = {"values": on_card((rows, net.outputs)), "labels": on_card((rows, 1), np.int32), "input": None}[net.target]
     chunk = Chunk(on_card((rows, net.n)), y, on_card((steps, job.batch), np.int32))
     if program == "score":
-        team: Any = SimpleNamespace(size=1, spread=lambda sums, _: functools.partial(bytes_beyond_arguments, sums))
+        mesh: Any = SimpleNamespace(size=1, spread=lambda sums, _: functools.partial(bytes_beyond_arguments, sums))
         order: Any = SimpleNamespace(count=on_card((), np.int32))
-        return held + scorer(engine, team)(params, scaling, chunk, order)
+        return held + scorer(engine, mesh)(params, scaling, chunk, order)
     if program == "piece":
         sums, add = (on_card(), params), piece_program(engine, 0, weight=1 / 3)
         piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
@@ -161,7 +161,7 @@ def draw(seed: int, count: int, backends: list[str]) -> None:
         case = drawn(dice, backends[index % len(backends)])
         try:
             print(json.dumps(case | {"bytes": compiled_bytes(job_of(case), case["program"])}), flush=True)
-        except jax.errors.JaxRuntimeError as error:  # a long sort asks the card for the size of its scratch
+        except jax.errors.JaxRuntimeError as error:  # a long sort asks the GPU for the size of its scratch
             print(f"left out {case}: {error}", file=sys.stderr)
         jax.clear_caches()
 

@@ -1,12 +1,12 @@
-"""Sets `handgrad memory` against the card, on random configurations.
+"""Sets `handgrad memory` against the GPU, on random configurations.
 
 python experiments/scripts/measure_memory.py OUT_FOLDER SEED [COUNT] [BACKENDS]
 
 Use a seed that no model has been adjusted to. Our back ends run with their predicted total as --vram, so one that runs
 out there is a "fits" that failed. A back end without fp32 takes fp16 in its place.
 
-Runs share the card if the driver tells each process's memory. If it does not, as in a container, they go one at a time,
-and nothing else may use the card meanwhile. A run that hangs is a failure, whose record has its stacks. Ctrl-C saves
+Runs share the GPU if the driver tells each process's memory. If it does not, as in a container, they go one at a time,
+and nothing else may use the GPU meanwhile. A run that hangs is a failure, whose record has its stacks. Ctrl-C saves
 the runs that have ended, and names those under way.
 """
 
@@ -25,13 +25,13 @@ from typing import Any
 import psutil
 
 from handgrad.backends import BACKENDS
-from handgrad.bench.estimate.measuring import measure_on_card
+from handgrad.bench.estimate.measuring import measure_on_gpu
 from handgrad.bench.timing.bench import machine_fields
 from handgrad.errors import HandgradError
 from handgrad.model.networks import parse_network
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.hardware.gpu import free_card_memory, nvml_handle, require_card
+from handgrad.system.hardware.gpu import free_gpu_memory, nvml_handle, require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import json_lines
 from handgrad.vram.feeding import DataSize
@@ -63,7 +63,7 @@ def driver_tells_processes() -> bool:
 
 
 class Room:
-    """The card's memory, shared among threads. A job that needs more than there is gets all of it."""
+    """The GPU's memory, shared among threads. A job that needs more than there is gets all of it."""
 
     def __init__(self, nbytes: int) -> None:
         self._whole, self._free, self._changed = nbytes, nbytes, threading.Condition()
@@ -86,13 +86,13 @@ def compared(configuration: dict[str, Any], backend: str, room: Room) -> dict[st
     if configuration["precision"] not in BACKENDS[backend].precisions:
         configuration = configuration | {"precision": "fp16"}
     net, precision = parse_network(configuration["net"]), PRECISIONS[configuration["precision"]]
-    job = Job(net, configuration["batch"], configuration["optimizer"], precision, backend, require_card().limits)
+    job = Job(net, configuration["batch"], configuration["optimizer"], precision, backend, require_gpu().limits)
     question = Question(job, DataSize.of(net))
     predicted = question.footprint()
     record = {"format_version": 1, **configuration, "backend": backend, "predicted": predicted.sums()}
     try:
         with room.taken(2 * predicted.total_bytes):
-            return record | {"measured": measure_on_card(question, None, PATIENCE)}
+            return record | {"measured": measure_on_gpu(question, None, PATIENCE)}
     except HandgradError as error:
         return record | {"measured": None, "reason": str(error), "details": getattr(error, "__notes__", [])}
 
@@ -110,11 +110,11 @@ def table(records: list[dict[str, Any]]) -> str:
 
 
 def main(out: str, seed: str, count: str = "40", backends: str = ",".join((*MODELLED, "torch"))) -> None:
-    require_card()
+    require_gpu()
     require_writable(Path(out))
     chance, machine, records = random.Random(int(seed)), machine_fields(), []
     cases = list(itertools.product([drawn(chance) for _ in range(int(count))], backends.split(",")))
-    pool, room = ThreadPoolExecutor(cpu_count() if driver_tells_processes() else 1), Room(free_card_memory())
+    pool, room = ThreadPoolExecutor(cpu_count() if driver_tells_processes() else 1), Room(free_gpu_memory())
     runs = {pool.submit(compared, case[0], case[1], room): case for case in cases}
     try:
         for run in as_completed(runs):

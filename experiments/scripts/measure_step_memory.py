@@ -19,7 +19,7 @@ from handgrad.backends.jax_common import JittedBackend
 from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.timing.bench import machine_fields
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count
 
 
@@ -44,7 +44,7 @@ def workspace_bytes(cell: Cell) -> int:
 
 
 def main(file: str, *overrides: str) -> None:
-    for cell in read_grid(Path(file), overrides).cells(bool(find_card()), cpu_count())[0]:
+    for cell in read_grid(Path(file), overrides).cells(bool(find_gpu()), cpu_count())[0]:
         print(
             json.dumps(
                 {"format_version": 1, **vars(cell), "workspace_bytes": workspace_bytes(cell), **machine_fields()}

@@ -23,7 +23,7 @@ from handgrad.bench.timing.bench import machine_fields
 from handgrad.report.pages.colours import COLOURS
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.hardware.gpu import find_card, nvml_handle
+from handgrad.system.hardware.gpu import find_gpu, nvml_handle
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
@@ -33,11 +33,11 @@ EPOCHS, SAMPLED = 3, 97  # every 97th weight is compared
 
 
 def watching_the_card() -> Callable[[], int | None]:
-    """Gives the peak rise in what the driver counts. Nothing else may use the card meanwhile.
+    """Gives the peak rise in what the driver counts. Nothing else may use the GPU meanwhile.
 
     A pool and a context only grow, so a few readings are enough, and more might hold up the run's calls to the driver.
     """
-    if not find_card():
+    if not find_gpu():
         return lambda: None
     import pynvml
 
@@ -113,7 +113,7 @@ def main(
         require_writable(Path(path))
     sizes, records = [int(size) for size in layers.split("-")], list[dict[str, Any]]()
     files = make_data(Path(folder), int(rows), sizes)
-    options: dict[str, Any] = {"backend": backend, "precision": "bf16" if find_card() else "fp32", "batch": int(batch)}
+    options: dict[str, Any] = {"backend": backend, "precision": "bf16" if find_gpu() else "fp32", "batch": int(batch)}
     options |= {"epochs": EPOCHS, "lr": 1e-4}
     first = sampled(handgrad.mlp(sizes).init())
     try:

@@ -64,7 +64,7 @@ def plain(folder: Path, device: str, _: str, precision: str, seed: int) -> Outco
                 loss = nn.functional.cross_entropy(model(x[picks]), y[picks])
             loss.backward()
             optimizer.step()
-        loss.item()  # waits for the card
+        loss.item()  # waits for the GPU
         seconds.append(time.perf_counter() - start)
     return seconds, (model(x_test).argmax(1) == y_test).float().mean().item()
 

@@ -1,4 +1,4 @@
-"""Times one large product of `wmma` beside that of `cublas`, with fp32 results, and prints JSON lines."""
+"""Times one large matmul of `wmma` beside that of `cublas`, with fp32 results, and prints JSON lines."""
 
 import itertools
 import json
@@ -17,21 +17,21 @@ from handgrad.model.recorder import Recorder
 from handgrad.system.hardware import summary
 from handgrad_native.tiling import Grid
 
-ROWS, DEPTH, COLUMNS = SIZES = 8192, 8192, 1024
+ROWS, SIZE_K, COLUMNS = SIZES = 8192, 8192, 1024
 WORKSPACE_BYTES = 2**25
 
 
-def one_product(backend: CudaBackend, transposed: bool) -> Plan[Grid]:
+def one_matmul(backend: CudaBackend, transposed: bool) -> Plan[Grid]:
     """out = a b, where a lies transposed as x does in a weight gradient."""
     operand = backend.precision.operand
-    a = Tensor(Buffer("a", "a", operand, ROWS * DEPTH), (ROWS, DEPTH), (1, ROWS) if transposed else (DEPTH, 1))
-    b = Tensor(Buffer("b", "b", operand, DEPTH * COLUMNS), (DEPTH, COLUMNS), (COLUMNS, 1))
+    a = Tensor(Buffer("a", "a", operand, ROWS * SIZE_K), (ROWS, SIZE_K), (1, ROWS) if transposed else (SIZE_K, 1))
+    b = Tensor(Buffer("b", "b", operand, SIZE_K * COLUMNS), (SIZE_K, COLUMNS), (COLUMNS, 1))
     out = Tensor(Buffer("out", "results", "fp32", ROWS * COLUMNS), (ROWS, COLUMNS), (COLUMNS, 1))
     ops = Recorder()
-    value = ops.product(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
-    tiling = backend.target.tile("product", out.shape, DEPTH, Factors())
-    assert tiling.depth_blocks == 1, "this card would split the sums, and `out` has room for one part"
-    stage = Stage("product", 0, out.shape, DEPTH, tiling, {value: (a, b)}, body=[value])
+    value = ops.matmul(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
+    tiling = backend.target.tile("matmul", out.shape, SIZE_K, Factors())
+    assert tiling.split_k == 1, "this GPU would split the sums, and `out` has room for one part"
+    stage = Stage("matmul", 0, out.shape, SIZE_K, tiling, {value: (a, b)}, body=[value])
     stage.writes.append(Write("store", value, out))
     return Plan({"step": [stage]}, {"a": a.buffer, "b": b.buffer}, {}, WORKSPACE_BYTES, out.buffer.nbytes)
 
@@ -42,7 +42,7 @@ def samples_of(name: str, precision: str, transposed: bool) -> list[float]:
     torch.manual_seed(0)
     a, b = (torch.randn(shape, device="cuda").to(arrays.torch_dtype(precision)) for shape in (SIZES[:2], SIZES[1:]))
     arena, out = torch.empty(WORKSPACE_BYTES // 4, device="cuda"), torch.zeros(ROWS, COLUMNS, device="cuda")
-    program = backend.programs(one_product(backend, transposed))["step"]
+    program = backend.programs(one_matmul(backend, transposed))["step"]
     program.bind([tensor.data_ptr() for tensor in (arena, out, a, b)])
     program.run(0)
     expected = (a.T if transposed else a).double() @ b.double()
@@ -55,7 +55,7 @@ def main() -> None:
     machine = {"hardware": summary.hardware(), "versions": summary.versions()}
     for precision, (title, transposed) in itertools.product(("fp16", "bf16"), (("x w", False), ("xᵀ dz", True))):
         samples = {name: samples_of(name, precision, transposed) for name in ("wmma", "cublas")}
-        case = {"product": title, "sizes": SIZES, "precision": precision}
+        case = {"matmul": title, "sizes": SIZES, "precision": precision}
         print(json.dumps({"format_version": 1, **case, "ms": samples, **machine}), flush=True)
         rates = (f"{name} {2e-9 * math.prod(SIZES) / statistics.median(ms):.0f}" for name, ms in samples.items())
         print(f"{title} in {precision}: {', '.join(rates)} TFLOP/s", file=sys.stderr)

@@ -1,6 +1,6 @@
 """Times a jitted optax step through `handgrad.loss_fn` beside the same step through `jax.grad`, and prints JSON lines.
 
-It uses `triton` in bf16 on a card, and `cpp` in fp32 otherwise. Name variants as arguments to time only those.
+It uses `triton` in bf16 on a GPU, and `cpp` in fp32 otherwise. Name variants as arguments to time only those.
 """
 
 import functools
@@ -38,13 +38,15 @@ def jitted_update(value_and_grad: Callable[..., Any]) -> Callable[..., Any]:
 
 def checked_calls(subject: Subject, ours: str, precision: str, device: str) -> dict[str, Callable[[], Any]]:
     net = subject.net
-    peer = open_backend("jax-autodiff", net, precision, device)
-    assert isinstance(peer, JittedBackend)
-    inputs = peer.place(net.init(), *net.sample(subject.batch))
+    baseline = open_backend("jax-autodiff", net, precision, device)
+    assert isinstance(baseline, JittedBackend)
+    inputs = baseline.place(net.init(), *net.sample(subject.batch))
     arguments = inputs.params, OPTIMIZER.init(inputs.params), inputs.x, inputs.y
     steps: dict[str, Callable[..., Any]] = {
         ours: jax.value_and_grad(handgrad.loss_fn(net, ours, precision, device)),
-        "jax-autodiff": functools.partial(peer.pure_step, keys=peer.dropout_keys(0) if net.dropout_sites else None),
+        "jax-autodiff": functools.partial(
+            baseline.pure_step, keys=baseline.dropout_keys(0) if net.dropout_sites else None
+        ),
     }
     calls: dict[str, Callable[[], Any]] = {
         name: functools.partial(jitted_update(step), *arguments) for name, step in steps.items()

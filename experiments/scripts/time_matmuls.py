@@ -1,4 +1,4 @@
-"""Times our fp32 matrix product beside those of NumPy, PyTorch and JAX, and prints the samples as JSON lines.
+"""Times our fp32 matmul beside those of NumPy, PyTorch and JAX, and prints the samples as JSON lines.
 
 Each library has a process of its own, and they take turns, so that a busy moment on the machine slows them all.
 """
@@ -21,8 +21,8 @@ from handgrad.system.workers import Worker, job_environment
 
 LIBRARIES = ("cpp", "numpy", "torch", "jax")
 ROUNDS, SAMPLES_A_ROUND = 25, 2
-Product = tuple[int, int, int, str]  # rows, depth, columns, and which operand lies transposed
-PRODUCTS: dict[str, Product] = {
+Matmul = tuple[int, int, int, str]  # rows, depth, columns, and which operand lies transposed
+MATMULS: dict[str, Matmul] = {
     "square": (2048, 2048, 2048, ""),
     **{f"x w, {hidden} units": (1024, 4096, hidden, "") for hidden in (256, 512, 1024)},
     **{f"xᵀ dz, {hidden} units": (4096, 1024, hidden, "a") for hidden in (256, 512, 1024)},
@@ -33,10 +33,10 @@ PRODUCTS: dict[str, Product] = {
 
 
 @functools.lru_cache(1)
-def checked_call(library: str, product: Product) -> Callable[[], Any]:
-    rows, depth, columns, transposed = product
+def checked_call(library: str, matmul: Matmul) -> Callable[[], Any]:
+    rows, size_k, columns, transposed = matmul
     random = np.random.default_rng(0)
-    shapes = {"a": (rows, depth), "b": (depth, columns)}
+    shapes = {"a": (rows, size_k), "b": (size_k, columns)}
     stored = [random.standard_normal(s[::-1] if k == transposed else s, np.float32) for k, s in shapes.items()]
     out = np.empty((rows, columns), np.float32)
 
@@ -67,25 +67,25 @@ def checked_call(library: str, product: Product) -> Callable[[], Any]:
     return call
 
 
-def sample(library: str, product: Product) -> list[float]:
-    call = checked_call(library, product)
+def sample(library: str, matmul: Matmul) -> list[float]:
+    call = checked_call(library, matmul)
     time.sleep(0.2)  # the last library's threads may still be spinning
     return take_samples(call, lambda _: None, SAMPLES_A_ROUND)[0]
 
 
 def main() -> None:
-    import time_products  # a worker finds a function by the name of its module, which __main__ is not
+    import time_matmuls  # a worker finds a function by the name of its module, which __main__ is not
 
     machine = {"threads": cpu_count(), "hardware": summary.hardware(), "versions": summary.versions()}
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(job_environment(cpu_count(), "cpu"))) for name in LIBRARIES}
-        for title, product in PRODUCTS.items():
+        for title, matmul in MATMULS.items():
             samples: dict[str, list[float]] = {name: [] for name in LIBRARIES}
             for name in ROUNDS * LIBRARIES:
-                samples[name] += workers[name].call(time_products.sample, name, product)
-            record = {"format_version": 1, "product": title, "sizes": product[:3], "ms": samples, **machine}
+                samples[name] += workers[name].call(time_matmuls.sample, name, matmul)
+            record = {"format_version": 1, "matmul": title, "sizes": matmul[:3], "ms": samples, **machine}
             print(json.dumps(record), flush=True)
-            rates = {name: 2e-6 * np.prod(product[:3]) / statistics.median(ms) for name, ms in samples.items()}
+            rates = {name: 2e-6 * np.prod(matmul[:3]) / statistics.median(ms) for name, ms in samples.items()}
             ratio = rates["cpp"] / max(rates[name] for name in LIBRARIES[1:])
             figures = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
             print(f"{title}: {figures} GFLOP/s; ours is {ratio:.2f} times the fastest other", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Times training from a large npy file: streamed and resident, by `handgrad.train` and, on a card, by PyTorch.
+"""Times training from a large npy file: streamed and resident, by `handgrad.train` and, on a GPU, by PyTorch.
 
 python experiments/scripts/time_streaming.py DATA_FOLDER OUT_FOLDER [ROWS] [LAYER_SIZES] [BATCH]
 
@@ -24,7 +24,7 @@ from large_file import LEFT_OUT, Files, make_data, train_unsaved
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing.bench import machine_fields
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, own_memory
 from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
@@ -138,7 +138,7 @@ def main(folder: str, out: str, rows: str = "500000", layers: str = "10000-30000
     sizes, records = [int(size) for size in layers.split("-")], []
     whole, tenth = (make_data(Path(folder), count, sizes) for count in (int(rows), int(rows) // 10))
     counts = sorted({0, max(1, cpu_count() // 4), max(1, cpu_count() // 2), max(1, cpu_count() - 2)})
-    runner = Runner("triton", "gpu", "bf16") if find_card() else Runner("cpp", "cpu", "fp32")
+    runner = Runner("triton", "gpu", "bf16") if find_gpu() else Runner("cpp", "cpu", "fp32")
     contenders: dict[str, tuple[Any, ...]] = {
         f"{runner.backend}, streamed": (here.ours, whole, runner, True),
         f"{runner.backend}, resident": (here.ours, whole, runner, False),

@@ -1,4 +1,4 @@
-"""Sets the compute preset of `stress` beside a loop of cuBLAS products that runs as long, on the first card.
+"""Sets the compute preset of `stress` beside a loop of cuBLAS matmuls that runs as long, on the first GPU.
 
 python experiments/scripts/time_stress_load.py SECONDS OUT_FOLDER [OPTIONS OF STRESS ...]
 
@@ -17,7 +17,7 @@ from handgrad.bench.stress.verdict import verdict_of
 from handgrad.system.workers import Worker
 
 SIDE, GOAL = 8192, 0.9
-QUEUED = 100  # products between two waits
+QUEUED = 100  # matmuls between two waits
 
 
 def cublas_rate(precision: str, seconds: float) -> float:
@@ -32,13 +32,13 @@ def cublas_rate(precision: str, seconds: float) -> float:
     a, b, out = (torch.randn(SIDE, SIDE, device="cuda", dtype=dtype) for _ in range(3))
     torch.mm(a, b, out=out)
     torch.cuda.synchronize()
-    products, began = 0, time.perf_counter()
+    matmuls, began = 0, time.perf_counter()
     while time.perf_counter() - began < seconds:
         for _ in range(QUEUED):
             torch.mm(a, b, out=out)
         torch.cuda.synchronize()
-        products += QUEUED
-    return 2 * SIDE**3 * products / (time.perf_counter() - began)
+        matmuls += QUEUED
+    return 2 * SIDE**3 * matmuls / (time.perf_counter() - began)
 
 
 def main(seconds: str, folder: str, *options: str) -> int:

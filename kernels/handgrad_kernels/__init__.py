@@ -2,8 +2,8 @@
 
 templates/   the kernels, with gaps for the loads and the row-wise expressions of one stage
 device       the functions that those kernels call
-tiles        tile sizes, by rule, from a stage's shape and the card's limits
+tiles        tile sizes, by rule, from a stage's shape and the GPU's limits
 source       fills the templates, and imports the result
-compiler     compiles for a card, which need not be present
+compiler     compiles for a GPU, which need not be present
 interpreter  runs on the CPU, for checks
 """

@@ -1,4 +1,4 @@
-"""Compiles kernels to machine code. No card has to be present."""
+"""Compiles kernels to machine code. No GPU has to be present."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ from handgrad_native.cache import is_writable, run_tool
 
 # Triton appends pointers to scratch memory to every kernel's parameters. Ours use none, so those stay null.
 HIDDEN_PARAMETERS = 2
-# For a larger stack, the driver takes more memory for every thread that the card can hold, outside any budget.
+# For a larger stack, the driver takes more memory for every thread that the GPU can hold, outside any budget.
 RESERVED_STACK = 1024
 _MOST_WARPS = 16
 
@@ -67,10 +67,10 @@ def stack_bytes(cubin: bytes) -> int:
 def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
     """Now and then Triton's layouts give each thread a copy of much of a tile. More warps then divide it.
 
-    A product's tiles are chosen for its warps, and their rules bound its registers.
+    A matmul's tiles are chosen for its warps, and their rules bound its registers.
     """
     warps, binary = kernel.warps, _compile_for(kernel.warps, kernel, capability, folder)
-    while "product" not in kernel.name and warps < _MOST_WARPS and stack_bytes(binary.cubin) > RESERVED_STACK:
+    while "matmul" not in kernel.name and warps < _MOST_WARPS and stack_bytes(binary.cubin) > RESERVED_STACK:
         warps *= 2
         binary = _compile_for(warps, kernel, capability, folder)
     return binary

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-# The interpreter holds bf16 as integers: it would multiply the bits, and it truncates where a card rounds.
+# The interpreter holds bf16 as integers: it would multiply the bits, and it truncates where a GPU rounds.
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-_BAND = tl.constexpr(16)  # of tiles, down or across: what a card's worth of blocks covers is then about square
+_BAND = tl.constexpr(16)  # of tiles, down or across: what a GPU's worth of blocks covers is then about square
 
 
 @triton.jit
-def follow_last_launch() -> None:
+def pdl_wait() -> None:
     """Waits for the results of the launch before. From capability 9.0, a launch may start as that one's blocks end.
 
     Starting any sooner gains nothing at small sizes, and at large ones crowds blocks onto too few multiprocessors.
@@ -63,7 +63,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid_of_16_bits(x: tl.tensor) -> tl.tensor:
-    """The card's own tanh is good to 11 bits, as `x` is at best, and takes one special instruction in place of two."""
+    """The GPU's own tanh is good to 11 bits, as `x` is at best, and takes one special instruction in place of two."""
     if _INTERPRETED:  # noqa: SIM108 (Triton must not compile the other branch)
         result = sigmoid(x)
     else:
@@ -116,7 +116,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
 
 @triton.jit
 def mirrored(a: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """`tl.flip` takes three shuffles for each value. A product with a mirrored identity is exact, and far cheaper."""
+    """`tl.flip` takes three shuffles for each value. A matmul with a mirrored identity is exact, and far cheaper."""
     size: tl.constexpr = a.shape[axis]
     ones = tl.where(tl.arange(0, size)[:, None] + tl.arange(0, size)[None, :] == size - 1, 1.0, 0.0)
     exchange, zeros = narrow(ones, a.dtype), tl.zeros(a.shape, tl.float32)
@@ -137,9 +137,9 @@ def flip_vectors(a: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finished(sums: tl.tensor) -> tl.tensor:
-    """`sums`, once the product that makes them, and all before it, have finished.
+    """`sums`, once the matmul that makes them, and all before it, have finished.
 
-    On Hopper a product runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
+    On Hopper a matmul runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
     that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.
     """
     if not _INTERPRETED:
@@ -149,7 +149,7 @@ def finished(sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def any_column(a: tl.tensor) -> tl.tensor:
-    """Of a product whose columns are all equal. The reshape sheds a layout that the ending would inherit."""
+    """Of a matmul whose columns are all equal. The reshape sheds a layout that the epilogue would inherit."""
     return tl.sum(tl.sum(a.reshape(a.shape[0], 2, a.shape[1] // 2), 1), 1, keep_dims=True) / a.shape[1]
 
 
@@ -178,7 +178,7 @@ def add_rows(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_row_pairs(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
-    """`sums` has half the rows. In a product's result one thread holds rows r and r + 8, so nothing moves."""
+    """`sums` has half the rows. In a matmul's result one thread holds rows r and r + 8, so nothing moves."""
     return sums + tl.sum(terms.reshape(terms.shape[0] // 16, 2, 8, terms.shape[1]), 1).reshape(sums.shape)
 
 
@@ -205,7 +205,7 @@ def sum_diagonal_blocks(a: tl.tensor, pieces: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sum_parts(
+def sum_partials(
     pointers: tl.tensor, mask: tl.tensor, parts: tl.constexpr, step: tl.constexpr, at_once: tl.constexpr
 ) -> tl.tensor:
     """The sum of `parts` tiles that lie `step` apart, loaded `at_once` at a time and always added in one order."""
@@ -218,10 +218,10 @@ def sum_parts(
 
 
 @triton.jit
-def max_parts(
+def max_partials(
     pointers: tl.tensor, mask: tl.tensor, parts: tl.constexpr, step: tl.constexpr, at_once: tl.constexpr
 ) -> tl.tensor:
-    """Like `sum_parts`. A part past the last is read as the last again, which leaves the maximum as it is."""
+    """Like `sum_partials`. A part past the last is read as the last again, which leaves the maximum as it is."""
     part = tl.arange(0, at_once)[:, None, None]
     pointers, mask = pointers[None, :, :], mask[None, :, :]
     most = tl.load(pointers + tl.minimum(part, parts - 1) * step, mask, 0.0)

@@ -23,7 +23,7 @@ _TEMPLATES = jinja2.Environment(
 
 @dataclass(frozen=True)
 class Window:
-    """A matrix that the card's copy engine (TMA) loads in tiles of shape `box`, with zeros outside it."""
+    """A matrix that TMA loads in tiles of shape `box`, with zeros outside it."""
 
     shape: tuple[int, int]
     pitch: int

@@ -1,4 +1,4 @@
-"""What the tile rules of Triton and of CUDA both start from: a card's limits, and how to cut a size into blocks."""
+"""What the tile rules of Triton and of CUDA both start from: a GPU's limits, and how to cut a size into blocks."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ class Limits:
     shared_bytes: int
 
     @property
-    def has_copy_engine(self) -> bool:
-        """TMA. Later cards have it too, and are left on the older path until that has been measured on them."""
+    def has_tma(self) -> bool:
+        """TMA. Later GPUs have it too, and are left on the older path until that has been measured on them."""
         return self.capability == 90
 
     @property

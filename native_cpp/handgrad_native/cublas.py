@@ -1,4 +1,4 @@
-"""Runs our launches with cuBLAS's matrix products between them."""
+"""Runs our launches with cuBLAS's matmuls between them."""
 
 import ctypes
 import functools
@@ -52,12 +52,12 @@ def _handle() -> ctypes.c_void_p:
 @dataclass(frozen=True)
 class Matrix:
     start: Slot
-    pitch: int  # from one row to the next, or if it `runs_down`, from one column to the next
-    runs_down: bool = False
+    pitch: int  # from one row to the next, or if it `is_column_major`, from one column to the next
+    is_column_major: bool = False
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """out = a b, where `out` is fp32 and lies in rows."""
 
     sizes: tuple[int, int, int]  # rows, columns, depth
@@ -68,12 +68,12 @@ class Product:
 
     def start(self, values: Sequence[int]) -> None:
         """cuBLAS reads by columns, so to it every matrix is transposed, and it is asked for outᵀ = bᵀ aᵀ."""
-        (rows, columns, depth), operand = self.sizes, _OPERANDS[self.precision]
+        (rows, columns, size_k), operand = self.sizes, _OPERANDS[self.precision]
         a, b, out = (
             (values[matrix.start.index] + matrix.start.offset, kind, matrix.pitch)
             for matrix, kind in ((self.a, operand), (self.b, operand), (self.out, _FLOAT))
         )
-        shape = (self.b.runs_down, self.a.runs_down, columns, rows, depth)
+        shape = (self.b.is_column_major, self.a.is_column_major, columns, rows, size_k)
         how = (_IN_TF32 if self.precision == "tf32" else _IN_FP32, _ANY_ALGORITHM)
         _call("cublasGemmEx", _handle(), *shape, ctypes.byref(_ONE), *b, *a, ctypes.byref(_ZERO), *out, *how)
 
@@ -82,10 +82,10 @@ class Interleaved:
     """cuBLAS hides its kernels' arguments, so they cannot be patched. A graph serves only to repeat the same call."""
 
     def __init__(
-        self, steps: Sequence[Launch | Product], workspace: Slot, workspace_bytes: int, value_count: int
+        self, steps: Sequence[Launch | Matmul], workspace: Slot, workspace_bytes: int, value_count: int
     ) -> None:
         with on_card():
-            self._steps = [step if isinstance(step, Product) else Node(step) for step in steps]
+            self._steps = [step if isinstance(step, Matmul) else Node(step) for step in steps]
         self._workspace, self._workspace_bytes = workspace, workspace_bytes
         self._value_count = value_count  # of a script's call
         self._replay: Replay | None = None
@@ -111,7 +111,7 @@ class Interleaved:
             workspace = self._values[self._workspace.index] + self._workspace.offset
             _call("cublasSetWorkspace_v2", _handle(), workspace, self._workspace_bytes)
             for step in self._steps:
-                step.start(self._values) if isinstance(step, Product) else step.start(stream)
+                step.start(self._values) if isinstance(step, Matmul) else step.start(stream)
 
     def script(self) -> Script:
         """It calls back into Python, since cuBLAS takes more arguments than a script's calls can."""

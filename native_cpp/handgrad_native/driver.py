@@ -1,4 +1,4 @@
-"""Loads machine code onto the card and replays it as a CUDA graph, through the driver's API. It never allocates."""
+"""Loads machine code onto the GPU and replays it as a CUDA graph, through the driver's API. It never allocates."""
 
 import ctypes
 import functools
@@ -32,7 +32,7 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
 
 @functools.cache
 def _primary_context() -> Any:
-    """The first card's primary context, which PyTorch and JAX use too."""
+    """The first GPU's primary context, which PyTorch and JAX use too."""
     call(cuda.cuInit, 0)
     return call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, 0))
 
@@ -89,7 +89,7 @@ def _function(launch: Launch) -> Any:
 
 
 class _Map:
-    """A tensor map at an address that stays fixed. The copy engine only moves bits, so the type is any of 16."""
+    """A tensor map at an address that stays fixed. TMA only moves bits, so the type is any of 16."""
 
     def __init__(self, word: TensorMap) -> None:
         self.word, self._start = word, 0

@@ -1,4 +1,4 @@
-"""Our matrix product on NumPy arrays, and a textbook's, for tests, benchmarks and controls."""
+"""Our matmul on NumPy arrays, and a textbook's, for tests, benchmarks and controls."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Builds the CUDA kernels for one card and one operand type."""
+"""Builds the CUDA kernels for one GPU and one operand type."""
 
 import functools
 from pathlib import Path
@@ -22,7 +22,7 @@ def version(nvcc: str) -> str:
 
 
 def build_cubin(source: str, operand: str, capability: int, features: int | None = None) -> Path:
-    """Machine code for `capability`. It uses only what cards of capability `features` have, if that is given."""
+    """Machine code for `capability`. It uses only what GPUs of capability `features` have, if that is given."""
     nvcc = find_nvcc()
     target = f"-gencode=arch=compute_{features or capability},code=sm_{capability}"
     command = [nvcc, "-cubin", "-std=c++17", "-O3", "-lineinfo", target, f"-DOPERAND={_OPERANDS[operand]}"]

@@ -1,4 +1,4 @@
-"""A matrix in page-locked host memory, whose rows the card's copy engine moves while kernels run."""
+"""A matrix in page-locked host memory, whose rows TMA moves while kernels run."""
 
 import ctypes
 import math
@@ -23,18 +23,18 @@ class PinnedRows:
         raw = np.ctypeslib.as_array((ctypes.c_byte * nbytes).from_address(self._address))
         self.array = raw.view(dtype).reshape(shape)
 
-    def send(self, card_address: int, start: int, stop: int) -> None:
-        """Starts copying those rows to the same rows of a matrix on the card."""
+    def send(self, gpu_address: int, start: int, stop: int) -> None:
+        """Starts copying those rows to the same rows of a matrix on the GPU."""
         offset, nbytes = start * self.array.strides[0], (stop - start) * self.array.strides[0]
         with on_card():
-            call(cuda.cuMemcpyHtoDAsync, card_address + offset, self._address + offset, nbytes, self._stream)
+            call(cuda.cuMemcpyHtoDAsync, gpu_address + offset, self._address + offset, nbytes, self._stream)
 
-    def fetch(self, card_address: int, stream: int) -> None:
-        """Starts copying the whole matrix from the card, once the work that is now in `stream` has finished."""
+    def fetch(self, gpu_address: int, stream: int) -> None:
+        """Starts copying the whole matrix from the GPU, once the work that is now in `stream` has finished."""
         with on_card():
             call(cuda.cuEventRecord, self._event, stream)
             call(cuda.cuStreamWaitEvent, self._stream, self._event, 0)
-            call(cuda.cuMemcpyDtoHAsync, self._address, card_address, self.array.nbytes, self._stream)
+            call(cuda.cuMemcpyDtoHAsync, self._address, gpu_address, self.array.nbytes, self._stream)
 
     def wait(self) -> None:
         with on_card():

@@ -1,4 +1,4 @@
-"""How the CUDA kernels divide a stage among blocks, by rule from its shape and the card's limits."""
+"""How the CUDA kernels divide a stage among blocks, by rule from its shape and the GPU's limits."""
 
 from dataclasses import dataclass, replace
 
@@ -11,11 +11,11 @@ WALK_BYTES = 4 * VECTOR * _THREADS  # of shared memory, through which sums over 
 
 @dataclass(frozen=True)
 class Tiling:
-    """`struct Tiling` of cuda/product.cuh."""
+    """`struct Tiling` of cuda/matmul.cuh."""
 
     rows: int
     columns: int
-    depth: int
+    size_k: int
     warp_rows: int
     warp_columns: int
     stages: int
@@ -26,16 +26,16 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        operands = self.stages * (self.rows + self.columns + 2 * VECTOR) * (self.depth + VECTOR) * 2
+        operands = self.stages * (self.rows + self.columns + 2 * VECTOR) * (self.size_k + VECTOR) * 2
         return max(operands, 4 * self.rows * self.columns)
 
-    def holds(self, products: int) -> bool:
+    def holds(self, matmuls: int) -> bool:
         """Whether the results of that many fit in half the registers, and then in shared memory."""
-        in_registers = products * self.warp_rows * self.warp_columns <= 64 * 64
-        return products == 1 or (in_registers and products * 4 * self.rows * (self.columns + 4) <= self.shared_bytes)
+        in_registers = matmuls * self.warp_rows * self.warp_columns <= 64 * 64
+        return matmuls == 1 or (in_registers and matmuls * 4 * self.rows * (self.columns + 4) <= self.shared_bytes)
 
 
-_PAIRED = Tiling(256, 128, 64, 64, 64, 4)  # for cuda/copy_engine.cuh, which needs an even number of blocks across
+_PAIRED = Tiling(256, 128, 64, 64, 64, 4)  # for cuda/tma.cuh, which needs an even number of blocks across
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Grid:
     block: tuple[int, int, int]
     patch: tuple[int, int]
     team: int = 1
-    tiling: Tiling | None = None  # of a product on tensor cores
+    tiling: Tiling | None = None  # of a matmul on tensor cores
     held: int = 0  # columns of each row of x that a thread keeps in registers
 
     @property
@@ -58,20 +58,20 @@ class Grid:
         return ceil_div(self.whole[1], self.block[1])
 
     @property
-    def depth_blocks(self) -> int:
+    def split_k(self) -> int:
         return ceil_div(self.whole[2], self.block[2])
 
     @property
-    def depth(self) -> int:
+    def size_k(self) -> int:
         return self.held * self.team
 
     @property
     def blocks(self) -> int:
-        return self.row_blocks * self.column_blocks * self.depth_blocks
+        return self.row_blocks * self.column_blocks * self.split_k
 
     @property
     def is_paired(self) -> bool:
-        """Whether its product is to use the copy engine, if the operands are aligned."""
+        """Whether its matmul is to use TMA, if the operands are aligned."""
         return self.tiling is _PAIRED
 
     @property
@@ -94,7 +94,7 @@ def _walk(
 
 
 def rowwise_grid(rows: int, columns: int, parts: int, limits: Limits) -> Grid:
-    """With many parts, or too few places to fill the card, a team of threads adds up the parts of each patch."""
+    """With many parts, or too few places to fill the GPU, a team of threads adds up the parts of each patch."""
     width = VECTOR if columns > VECTOR else 1
     idle = _THREADS * limits.multiprocessors * width // (rows * columns)
     team = cover(min(parts // 4, idle), 1, _WARP) if parts > 8 else 1
@@ -122,7 +122,7 @@ def group_outer_grid(groups: int, size: int, rows: int, limits: Limits) -> Grid:
     return Grid((groups, size, rows), (groups, size, walk.block[0]), walk.patch)
 
 
-def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: Limits) -> Tiling:
+def _tiling(rows: int, columns: int, size_k: int, is_small: bool, limits: Limits) -> Tiling:
     """A warp takes 64 × 64 results where it can: with fewer, shared memory cannot feed the tensor cores."""
     if limits.capability < 80:  # copies wait in registers, so tiles are shallow and only two are in shared memory
         if columns <= 32:
@@ -132,25 +132,25 @@ def _tiling(rows: int, columns: int, depth: int, is_small: bool, limits: Limits)
         )
     if columns <= 32:
         return Tiling(64, 32, 64, 16, 32, 4) if is_small else Tiling(128, 32, 64, 32, 32, 4)
-    if is_small or depth <= 128:  # waiting or the ending takes most of the time, and many small blocks hide both
+    if is_small or size_k <= 128:  # waiting or the epilogue takes most of the time, and many small blocks hide both
         return Tiling(64, 64, 64, 32, 32, 3 if is_small else 2)
     if min(rows, columns) <= 64:
         return Tiling(128, 64, 64, 64, 32, 3) if columns <= 64 else Tiling(64, 128, 64, 32, 64, 3)
-    if columns > 256 and rows > 128 and ceil_div(columns, 128) % 2 == 0 and limits.has_copy_engine:
+    if columns > 256 and rows > 128 and ceil_div(columns, 128) % 2 == 0 and limits.has_tma:
         largest = _PAIRED
     else:
         largest = Tiling(128, 256, 64, 64, 64, 3) if columns > 128 else Tiling(256, 128, 64, 64, 64, 3)
-    fits = largest.shared_bytes <= limits.shared_bytes and depth > 256 and rows > largest.rows // 2
+    fits = largest.shared_bytes <= limits.shared_bytes and size_k > 256 and rows > largest.rows // 2
     return largest if fits else Tiling(128, 128, 32, 64, 64, 4)
 
 
-def product_grid(rows: int, columns: int, depth: int, count: int, limits: Limits) -> Grid:
-    """For `count` products in one launch. If their tiles are too few to fill the card, blocks share the depth."""
-    is_small = count * rows * max(columns, 32) * depth < 2**21 * limits.multiprocessors
-    tiling = _tiling(rows, columns, depth, is_small, limits)
+def matmul_grid(rows: int, columns: int, size_k: int, count: int, limits: Limits) -> Grid:
+    """For `count` matmuls in one launch. If their tiles are too few to fill the GPU, blocks share the depth."""
+    is_small = count * rows * max(columns, 32) * size_k < 2**21 * limits.multiprocessors
+    tiling = _tiling(rows, columns, size_k, is_small, limits)
     room = limits.multiprocessors * min(2, limits.shared_bytes // tiling.shared_bytes)
     tiles = count * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
-    block_depth = share(depth, min(room // tiles, depth // 128), tiling.depth)
-    block = (tiling.rows, cover(columns, 1, tiling.columns), block_depth)
-    patch = (4 if depth <= 128 and not is_small else 2, VECTOR if columns > VECTOR else 1)
-    return Grid((rows, columns, depth), block, patch, tiling=tiling)
+    block_k = share(size_k, min(room // tiles, size_k // 128), tiling.size_k)
+    block = (tiling.rows, cover(columns, 1, tiling.columns), block_k)
+    patch = (4 if size_k <= 128 and not is_small else 2, VECTOR if columns > VECTOR else 1)
+    return Grid((rows, columns, size_k), block, patch, tiling=tiling)

@@ -17,7 +17,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel parameter of 128 bytes, which describes a matrix of 16-bit values to the card's copy engine."""
+    """A kernel parameter of 128 bytes, which describes a matrix of 16-bit values to TMA."""
 
     start: Slot
     shape: tuple[int, int]

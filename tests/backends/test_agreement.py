@@ -74,7 +74,7 @@ def test_sizes_that_change_the_plan(name, runner, batch, n, m):
 @every_network
 @pytest.mark.parametrize("runner", runners("triton", precision="bf16"))
 def test_aligned_rows_with_ragged_tiles(name, runner):
-    """Descriptors, operands computed on tiles, side sums and thin products all need aligned rows."""
+    """Descriptors, operands computed on tiles, side sums and thin matmuls all need aligned rows."""
     net = build(name, 400, 5)
     assert_agrees(net, 150, runner)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
@@ -96,8 +96,8 @@ def test_a_kernel_that_is_given_more_warps(runner):
 @every_network
 @pytest.mark.parametrize("runner", runners("triton", device="gpu", precision="bf16"))
 def test_the_triton_path_for_capability_8_6(name, runner, monkeypatch):
-    """Its tiles and its features, compiled for the card that is here."""
-    monkeypatch.setattr(Limits, "has_copy_engine", False)
+    """Its tiles and its features, compiled for the GPU that is here."""
+    monkeypatch.setattr(Limits, "has_tma", False)
     monkeypatch.setattr(Limits, "overlaps_launches", False)
     net = build(name, 1056, 32)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
@@ -118,14 +118,14 @@ def test_blocks_that_walk_past_the_last_row(runner, name, batch, n):
     backend.target = TritonTarget(replace(backend.target.limits, multiprocessors=3), runner.precision)
     if backend.target.limits.capability != 90:
         pytest.skip("blocks walk on Hopper")
-    assert any(stage.products and stage.tiling.turns > 1 for stage in backend.plan(batch, False).phases["step"])
+    assert any(stage.matmuls and stage.tiling.turns > 1 for stage in backend.plan(batch, False).phases["step"])
     assert_backend_agrees(backend, batch)
 
 
 @every_network
 @pytest.mark.parametrize("runner", runners("wmma", precision="fp16"))
 def test_the_wmma_path_for_capability_7_5(name, runner):
-    """Its tiles and its features, compiled for the card that is here."""
+    """Its tiles and its features, compiled for the GPU that is here."""
     net = build(name, 1152, 32)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
     backend.target = CudaTarget(Limits(75, 40, 65_536))

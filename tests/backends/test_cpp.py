@@ -1,4 +1,4 @@
-"""The C++ back end's own parts: its matrix product, its two ways through a batch, and its threads."""
+"""The C++ back end's own parts: its matmul, its two ways through a batch, and its threads."""
 
 import json
 import os
@@ -28,7 +28,7 @@ VIEWS = {
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 
 
-def assert_exact(rows, depth, columns, views, margin, threads):
+def assert_exact(rows, size_k, columns, views, margin, threads):
     """Small integers, cut from buffers of NaN, into a buffer of guards, twice."""
     buffers = []
 
@@ -39,7 +39,7 @@ def assert_exact(rows, depth, columns, views, margin, threads):
 
         return cut
 
-    a, b = VIEWS[views[0]](room(np.nan), rows, depth), VIEWS[views[1]](room(np.nan), depth, columns)
+    a, b = VIEWS[views[0]](room(np.nan), rows, size_k), VIEWS[views[1]](room(np.nan), size_k, columns)
     out, random = VIEWS[views[2]](room(GUARD), rows, columns), np.random.default_rng(0)
     a[:], b[:] = random.integers(-30, 31, a.shape), random.integers(-30, 31, b.shape)
     for _ in range(2):
@@ -66,7 +66,7 @@ any_view = st.sampled_from(list(VIEWS))
     st.sampled_from([0, 1, 16]),
     st.sampled_from([1, 2, 7, 32]),
 )
-def test_products_of_any_sizes_and_strides(sizes, views, margin, threads):
+def test_matmuls_of_any_sizes_and_strides(sizes, views, margin, threads):
     assert_exact(*sizes, views, margin, threads)
 
 
@@ -119,7 +119,7 @@ def test_a_network_is_one_source_at_every_size():
 
 
 def test_a_deep_perceptron_is_printed():
-    assert source_of(handgrad.mlp([4] * 100)).count("product(team") == 2 * (3 * 99 - 1)
+    assert source_of(handgrad.mlp([4] * 100)).count("matmul(team") == 2 * (3 * 99 - 1)
 
 
 @pytest.mark.parametrize(

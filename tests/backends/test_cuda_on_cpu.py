@@ -10,7 +10,7 @@ from handgrad.backends.cuda import CudaTarget
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.timing.measure import check_phases
-from handgrad.compiler.codegen.cuda.launches import grouped, print_kernel
+from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.blocks import Limits
@@ -54,7 +54,7 @@ class StandIn(CompiledBackend):
 
     def programs(self, plan):
         return {
-            phase: OnFibers([print_kernel(group, Slots(plan), self.target.limits) for group in grouped(stages)])
+            phase: OnFibers([generate_kernel(group, Slots(plan), self.target.limits) for group in grouped(stages)])
             for phase, stages in plan.phases.items()
         }
 
@@ -81,7 +81,7 @@ def test_vectors_large_tiles_and_many_parts(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("capability", [75, 86])
-def test_products_alone(layout, capability):
+def test_matmuls_alone(layout, capability):
     backend = StandIn(build("mlp"), Limits(capability, 40, 101_376))
     assert_exact(backend, 33, 17, 65, layout, offset=16, padding=7)
     for sizes in [(1, 1, 1), (5, 1, 9), (7, 16, 1), (48, 16, 80), (200, 504, 136)]:

@@ -29,16 +29,16 @@ def embed(name, matrix, transposed, dtype, offset, padding):
 
 def multiply(backend, a, b, layout, offset, padding):
     """`a @ b` by the back end's kernel, run twice."""
-    (rows, depth), columns, dtype = a.shape, b.shape[1], backend.precision.operand
+    (rows, size_k), columns, dtype = a.shape, b.shape[1], backend.precision.operand
     flat_a, tensor_a = embed("a", a, layout[0], dtype, offset, padding)
     flat_b, tensor_b = embed("b", b, layout[1], dtype, offset, padding)
-    tiling = backend.target.tile("product", (rows, columns), depth, Factors())
-    guarded = np.full((tiling.depth_blocks, rows + 2, columns + 2), GUARD, np.float32)
+    tiling = backend.target.tile("matmul", (rows, columns), size_k, Factors())
+    guarded = np.full((tiling.split_k, rows + 2, columns + 2), GUARD, np.float32)
     buffer = Buffer("out", "results", "fp32", guarded.size)
     out = Tensor(buffer, (rows, columns), (columns + 2, 1), columns + 3, len(guarded), guarded[0].size, "sum")
     ops = Recorder()
-    value = ops.product(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
-    stage = Stage("product", 0, value.shape, depth, tiling, {value: (tensor_a, tensor_b)}, body=[value])
+    value = ops.matmul(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
+    stage = Stage("matmul", 0, value.shape, size_k, tiling, {value: (tensor_a, tensor_b)}, body=[value])
     stage.writes.append(Write("store", value, out))
     plan = Plan({"step": [stage]}, {"a": tensor_a.buffer, "b": tensor_b.buffer}, {"out": buffer}, 0, buffer.nbytes)
 
@@ -56,10 +56,10 @@ def multiply(backend, a, b, layout, offset, padding):
     return result
 
 
-def assert_exact(backend, rows, depth, columns, layout, offset=0, padding=0):
-    """Small integers, whose products and sums every precision holds exactly."""
+def assert_exact(backend, rows, size_k, columns, layout, offset=0, padding=0):
+    """Small integers, whose matmuls and sums every precision holds exactly."""
     random = np.random.default_rng(0)
-    a, b = (random.integers(-99, 100, shape).astype(np.float32) for shape in ((rows, depth), (depth, columns)))
+    a, b = (random.integers(-99, 100, shape).astype(np.float32) for shape in ((rows, size_k), (size_k, columns)))
     np.testing.assert_array_equal(multiply(backend, a, b, layout, offset, padding), a @ b)
 
 
@@ -81,10 +81,10 @@ def test_sizes_under_a_tile(runner, layout):
 
 
 @pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu"))
-@pytest.mark.parametrize("depth", [500, 504, 129])
-def test_rows_that_are_not_aligned(runner, depth):
+@pytest.mark.parametrize("size_k", [500, 504, 129])
+def test_rows_that_are_not_aligned(runner, size_k):
     for layout, offset in [((False, False), 0), ((False, True), 1), ((True, False), 1)]:
-        assert_exact(opened(runner), 200, depth, 136, layout, offset)
+        assert_exact(opened(runner), 200, size_k, 136, layout, offset)
 
 
 @pytest.mark.parametrize("runner", [as_param(Runner("wmma", "gpu", "fp16"))])

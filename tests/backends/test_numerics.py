@@ -12,7 +12,7 @@ from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.model.networks.plain import Plain
 from handgrad.model.precision import PRECISIONS
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, python, runners, step_of
 
 on_gpu = pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="fp16"))
@@ -44,8 +44,8 @@ def test_small_errors_survive_fp16_at_a_large_batch(runner):
 def test_offsets_past_32_bits(runner):
     import torch
 
-    if find_card().memory_bytes < 12 * 2**30:
-        pytest.skip("needs a card of 12 GiB")
+    if find_gpu().memory_bytes < 12 * 2**30:
+        pytest.skip("needs a GPU of 12 GiB")
     net, batch = handgrad.mlp([10_000, 8], "squared"), 215_000
     case = draw_case(net, 1, PRECISIONS["fp16"])
     x, y = torch.zeros(batch, net.n, dtype=torch.float16, device="cuda"), np.tile(case.params["b1"], (batch, 1))
@@ -76,7 +76,7 @@ assert first[0] == second[0] > 0 and all((first[1][name] == second[1][name]).all
 )
 @pytest.mark.parametrize(("batch", "n"), [(32768, 1024), (4096, 4096)])
 def test_a_full_card_gives_the_same_bits_every_time(backend, name, batch, n):
-    """These read tiles twice, or pass them between blocks. A missing wait shows only when the whole card is busy."""
+    """These read tiles twice, or pass them between blocks. A missing wait shows only when the whole GPU is busy."""
     import torch
 
     net, runner = build(name, n, 32 if name == "8" else 5), Runner(backend, "gpu", "bf16")

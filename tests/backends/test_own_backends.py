@@ -71,7 +71,7 @@ def test_the_kernels_compile_for_an_h100():
     net = own("odd_names", 1024)
     for _, binary in triton_binaries(net, 4096, "bf16", CARDS[90]):
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= CARDS[90].shared_bytes
-    cuda_launches(own("gated", 1024), 4096, "bf16", 90, "product".__eq__)
+    cuda_launches(own("gated", 1024), 4096, "bf16", 90, "matmul".__eq__)
 
 
 def test_under_jax_transformations():

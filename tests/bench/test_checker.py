@@ -52,7 +52,7 @@ class SteeperBranches(TiedBranches):
         h, dout = saved["h"], 2 * dloss * saved["error"]
         excess = 0.01 * dout * p["w2"][: self.hidden].T * h * (1 - h)
         grads = super().backward(ops, p, x, saved, dloss)
-        return grads | {"w1": grads["w1"] + ops.product(x.T, excess)}
+        return grads | {"w1": grads["w1"] + ops.matmul(x.T, excess)}
 
 
 @pytest.mark.parametrize(("wrong", "precision"), [(UntiedBranches, BF16), (SteeperBranches, FP32)])

@@ -132,7 +132,7 @@ def test_cards_keep_their_numbers_whatever_cuda_offers(described, monkeypatch):
     assert found["builds"]["cuda"] == 12
     _, table, notes, _ = summary.machine_summary(found)
     assert table.rows[4] == ["4", "unknown", "unknown", "unknown", "unknown", "not offered"]
-    for phrase in ("GPU 2: NVML cannot open it", "'x' does not name one card", "CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+    for phrase in ("GPU 2: NVML cannot open it", "'x' does not name one GPU", "CUDA_DEVICE_ORDER=PCI_BUS_ID"):
         assert phrase in " ".join(notes.items)
 
 
@@ -146,7 +146,7 @@ def test_without_nvml_the_cards_come_from_cuda_and_have_no_number(described, tmp
     ("setting", "fault"),
     [
         *((setting, None) for setting in ("1,0", " 1", "GPU-11", "GPU-0,GPU-1", "MIG-1234")),
-        ("", "hides every card"),
+        ("", "hides every GPU"),
         ("2", "'2'"),
         ("0,-1,1", "'-1'"),
         ("GPU-", "'GPU-'"),
@@ -194,7 +194,7 @@ def test_when_the_first_kernel_dies_each_back_end_has_a_reason_and_the_rest_run(
         ("triton", machine_with(75), "use wmma in fp16"),
         ("triton", machine_with(61, 86), "CUDA_VISIBLE_DEVICES=GPU-11"),
         ("wmma", machine_with(86, cards=[ListedCard(0, capability=86)], visible_devices="1"), "unset CUDA_VISIBLE"),
-        ("wmma", machine_with(), "fit an NVIDIA card"),
+        ("wmma", machine_with(), "fit an NVIDIA GPU"),
     ],
 )
 def test_the_remedy_fits_the_cause(backend, machine, remedy, monkeypatch):
@@ -214,7 +214,7 @@ def test_pytorch_keeps_off_a_card_older_than_its_machine_code(capability, device
 
     from handgrad.backends.baselines.torch import TorchBackend
 
-    monkeypatch.setattr(card_module, "_look", lambda: Card("Described card", capability, 20, 65_536, 2**32))
+    monkeypatch.setattr(card_module, "_look", lambda: Card("Described GPU", capability, 20, 65_536, 2**32))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_70", "sm_90a", "sm_100", "compute_120"])
     assert TorchBackend.can_use_gpu() == device
@@ -234,7 +234,7 @@ def test_vector_instructions(info, named, tmp_path, monkeypatch):
     ("name", "phrases"),
     [
         ("gtx 1080ti", ["Datasheet figures", "6.1 (Pascal)", "484 GB/s", "11.3 TFLOP/s", "TechPowerUp", "[cuda12]"]),
-        ("GTX 650 Ti", ["3.0 (Kepler)", "No build serves this card"]),
+        ("GTX 650 Ti", ["3.0 (Kepler)", "No build serves this GPU"]),
         ("h100", ["989 TFLOP/s", "fp8", "[gpu]", "older driver"]),
         ("gtx 1660", ["With no tensor cores"]),
         ("mx150", ["bandwidth unknown"]),

@@ -22,7 +22,7 @@ from handgrad.bench.stress.request import OWN, Request
 from handgrad.bench.stress.rounds import digest
 from handgrad.bench.stress.station import Assignment, WrongResultError
 from handgrad.report.stress import summary
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 from project import TESTS
 from support import cli, python
 
@@ -153,7 +153,7 @@ def test_a_digest_sees_any_one_bit_and_a_swap():
 
 def test_the_filled_memory_is_read_back_in_both_polarities(monkeypatch):
     monkeypatch.setattr("handgrad.bench.stress.ballast.PIECE_BYTES", 256)
-    ballast = Ballast(Team("jax", "cpu", 1), 30 * 256 + 100)
+    ballast = Ballast(DeviceMesh("jax", "cpu", 1), 30 * 256 + 100)
     before = np.array(ballast.pieces)
     for _ in range(15):
         ballast.check_some()

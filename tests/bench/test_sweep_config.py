@@ -116,7 +116,7 @@ def test_an_exclusion_of_n_spares_a_perceptron_and_all_names_no_back_end(grid_of
 
 
 def test_the_sample_of_format_1():
-    cells, left_out = read_grid(TESTS / "samples/format-1/sweep.yaml").cells(has_card=True, cores=2)
+    cells, left_out = read_grid(TESTS / "samples/format-1/sweep.yaml").cells(has_gpu=True, cores=2)
     sizes = [("7", 64, None), ("7", 100, None), ("8", 64, 8), ("8", 64, 16), ("20-5-3", 20, None)]
     expected = [Cell(*size, batch, "cpp", "cpu", "fp32", 2) for size in sizes for batch in (1, 4)]
     expected += [Cell(*size, 4, "wmma", "gpu", "fp16", 2) for size in sizes[2:]]

@@ -1,4 +1,4 @@
-"""What `stress` concludes from a log, and what it chooses for a card, on machines that are described."""
+"""What `stress` concludes from a log, and what it chooses for a GPU, on machines that are described."""
 
 from dataclasses import replace
 
@@ -99,7 +99,7 @@ def test_energy_scaling_and_the_cards_that_a_host_can_feed(tmp_path):
     stages = [(stage.workers, stage.samples_per_second, stage.kept) for stage in stages_of(log.trials)]
     assert stages == [(1, 2e6, 1), (2, 3e6, 0.75), (4, 4e6, 0.5)]
     assert capacity_of(log.trials, 16).cards == pytest.approx(4 * 1.5e6 / 3e6)  # by the loader
-    assert capacity_of(log.trials, 3).cards == pytest.approx(1)  # at full speed, a card would take three cores
+    assert capacity_of(log.trials, 3).cards == pytest.approx(1)  # at full speed, a GPU would take three cores
     assert set(page.files(log)) == set(page.FILES)
 
 

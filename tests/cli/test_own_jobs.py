@@ -90,7 +90,7 @@ def test_a_stored_run_still_predicts_and_knows_its_network():
         [["__class__", [], None]],
         [["exp", [0], None]],
         [["input", [], "x"], ["parameter", [], "none"], ["+", [0, 1], None]],
-        [["input", [], "x"], ["product", [0, 0], None]],
+        [["input", [], "x"], ["matmul", [0, 0], None]],
         [["input", [], "x"]],
         [["number", [], "text"]],
         [],

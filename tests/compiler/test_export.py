@@ -97,7 +97,7 @@ def test_cuda_on_the_cpu(name, tmp_path):
 @sampled()
 def test_cuda_builds_with_tensor_cores_and_fails_without_a_card(name, tmp_path):
     program = compiled(tmp_path, [nvcc.find_nvcc(), "-O2"], "nn_tensor.cu", files_of(name)["nn_tensor.cu"])
-    assert (b"product_kernel" in program[0].read_bytes()) == (name not in ("6", "8", "14"))
+    assert (b"matmul_kernel" in program[0].read_bytes()) == (name not in ("6", "8", "14"))
     done = run(program, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 1 and done.stderr.startswith("CUDA error: ")
 

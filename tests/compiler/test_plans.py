@@ -10,9 +10,9 @@ import handgrad
 from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.compiler.codegen.cuda.launches import grouped, print_kernel
+from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.codegen.triton.launches import print_plan
+from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.planner import plan
 from handgrad.model.precision import PRECISIONS
 from handgrad.model.recorder import record
@@ -73,7 +73,7 @@ def test_dz_is_summed_where_it_is_made(name):
 def test_many_parts_are_added_up_once():
     """Adding them up in every tile of a wide stage takes Triton half a minute to compile."""
     for stage in stages_of(build("7", 32768), 8192, TRITON):
-        assert min(stage.shape) == 1 or all(tensor.parts <= 16 for tensor in stage.reads())
+        assert min(stage.shape) == 1 or all(tensor.partials <= 16 for tensor in stage.reads())
 
 
 def test_the_saved_activations_borrow_the_gradients_memory():
@@ -87,13 +87,15 @@ def test_x_is_copied_once_if_its_rows_straddle_lines_and_are_used_often(sizes, r
     assert sum(tensor.buffer.home == "x" for stage in stages for tensor in stage.reads()) == reads
 
 
-def test_two_products_whose_blocks_walk_share_no_launch():
+def test_two_matmuls_whose_blocks_walk_share_no_launch():
     net = handgrad.network(ROOT / "examples/gated.py", 1024)
-    launches = print_plan(plan(record(net, 65536, BF16), BF16, TRITON, False), BF16, H100)["step"]
+    launches = generate_plan(plan(record(net, 65536, BF16), BF16, TRITON, False), BF16, H100)["step"]
     walks = [kernel.source.count("for turn in") for kernel, _ in launches]
     assert max(walks) == 1 and sum(walks) >= 2
 
 
 def test_a_deep_perceptron_keeps_each_launch_within_4_kib_of_arguments():
     planned = plan(record(handgrad.mlp([64] * 30 + [10]), 8192, BF16), BF16, CudaTarget(H100), False)
-    assert 300 < max(len(print_kernel(g, Slots(planned), H100).words) for g in grouped(planned.phases["step"])) <= 512
+    assert (
+        300 < max(len(generate_kernel(g, Slots(planned), H100).words) for g in grouped(planned.phases["step"])) <= 512
+    )

@@ -1,4 +1,4 @@
-"""Compiles for cards that are not here, and reads the machine code."""
+"""Compiles for GPUs that are not here, and reads the machine code."""
 
 import re
 import subprocess
@@ -10,10 +10,10 @@ import triton
 import handgrad
 from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget, build_launches
-from handgrad.backends.triton import TritonTarget, card_launches
+from handgrad.backends.triton import TritonTarget, gpu_launches
 from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.codegen.triton.launches import print_plan
+from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.planner import plan
 from handgrad.model.precision import PRECISIONS
 from handgrad.model.recorder import record
@@ -45,7 +45,7 @@ def planned(net, batch, precision, target):
 
 
 def triton_binaries(net, batch, precision, limits, only=""):
-    launches = print_plan(
+    launches = generate_plan(
         planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision], limits
     )
     kernels = [kernel for kernel, _ in launches["step"] if kernel.name.startswith(only)]
@@ -55,20 +55,20 @@ def triton_binaries(net, batch, precision, limits, only=""):
 
 @pytest.mark.parametrize("capability", CARDS)
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "tf32"])
-def test_triton_products_use_tensor_cores(capability, precision, tmp_path):
-    for kernel, binary in triton_binaries(build("12", 2048), 8192, precision, CARDS[capability], "product"):
+def test_triton_matmuls_use_tensor_cores(capability, precision, tmp_path):
+    for kernel, binary in triton_binaries(build("12", 2048), 8192, precision, CARDS[capability], "matmul"):
         assert ("HGMMA" if capability == 90 else "HMMA") in machine_code(binary.cubin, tmp_path)[kernel.name]
         assert binary.shared_bytes <= CARDS[capability].shared_bytes
 
 
 def test_triton_keeps_fp32_off_the_tensor_cores(tmp_path):
-    for kernel, binary in triton_binaries(build("12", 512), 512, "fp32", CARDS[90], "product"):
+    for kernel, binary in triton_binaries(build("12", 512), 512, "fp32", CARDS[90], "matmul"):
         code = machine_code(binary.cubin, tmp_path)[kernel.name]
         assert "FFMA" in code and not re.search("HG?MMA", code)
 
 
-def test_small_fp32_products_do_not_spill():
-    for _, binary in triton_binaries(handgrad.mlp([765, 54, 50, 67]), 78, "fp32", CARDS[90], "product"):
+def test_small_fp32_matmuls_do_not_spill():
+    for _, binary in triton_binaries(handgrad.mlp([765, 54, 50, 67]), 78, "fp32", CARDS[90], "matmul"):
         assert stack_bytes(binary.cubin) < RESERVED_STACK / 4
 
 
@@ -80,14 +80,14 @@ def test_a_kernel_whose_stack_is_too_large_gets_more_warps():
 @pytest.mark.parametrize("shared_bytes", [65_536, 101_376])
 @pytest.mark.parametrize(("name", "precision"), [("2", "fp16"), ("13", "bf16"), ("4", "tf32")])
 def test_triton_tiles_fit_a_small_shared_memory(name, precision, shared_bytes):
-    for _, binary in triton_binaries(build(name, 4096), 4096, precision, Limits(86, 28, shared_bytes), "product"):
+    for _, binary in triton_binaries(build(name, 4096), 4096, precision, Limits(86, 28, shared_bytes), "matmul"):
         assert 0 < binary.shared_bytes <= shared_bytes
 
 
 @pytest.mark.parametrize("capability", CARDS)
 @pytest.mark.parametrize("name", ["3", "7", "13", "17", "18"])
 def test_work_on_tiles_fits_every_card(name, capability):
-    for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("product", "thin")):
+    for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("matmul", "thin")):
         assert binary.shared_bytes <= CARDS[capability].shared_bytes
 
 
@@ -103,14 +103,14 @@ def test_work_on_tiles_fits_every_card(name, capability):
 def test_shared_launches_narrow_edges_and_mirrors_fit_the_card(name, batch, n, capability):
     limits = CARDS[capability]
     steps = planned(build(name, n), batch, "bf16", TritonTarget(limits, "bf16"))
-    launches = card_launches(steps, PRECISIONS["bf16"], limits)["step"]
+    launches = gpu_launches(steps, PRECISIONS["bf16"], limits)["step"]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limits.shared_bytes
 
 
 def test_kernels_that_cannot_fit_are_refused():
     steps = planned(build("12", 2048), 8192, "bf16", TritonTarget(CARDS[86], "bf16"))
     with pytest.raises(handgrad.BackendUnavailableError, match="shared memory"):
-        print_plan(steps, PRECISIONS["bf16"], CARDS[86], lambda kernels: [2**20] * len(kernels))
+        generate_plan(steps, PRECISIONS["bf16"], CARDS[86], lambda kernels: [2**20] * len(kernels))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -134,18 +134,18 @@ def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
 
 
 @pytest.mark.parametrize("capability", WMMA_CARDS)
-def test_wmma_products_use_tensor_cores(capability, tmp_path):
+def test_wmma_matmuls_use_tensor_cores(capability, tmp_path):
     operand = "fp16" if capability in (75, 86, 100) else "bf16"
-    for launch in cuda_launches(build("12", 8192), 8192, operand, capability, "product".__eq__):
+    for launch in cuda_launches(build("12", 8192), 8192, operand, capability, "matmul".__eq__):
         code = machine_code(launch.cubin, tmp_path)[launch.kernel]
         assert re.search(r"HMMA\.\d+\.F32" + (r"\.BF16" if operand == "bf16" else " "), code)
         assert ("LDGSTS" in code, "UTMALDG" in code) == (capability not in (75, 90), capability == 90)  # cp.async, TMA
         assert "LDSM" in code and not re.search(r"\bMOVM|\bSTL", code)  # no slow load of a fragment, and no spill
 
 
-ONE_PRODUCT = """
-#include "cuda/product.cuh"
-template <bool kARowMajor, bool kBRowMajor> __global__ void one_product(float* out) {
+ONE_MATMUL = """
+#include "cuda/matmul.cuh"
+template <bool kARowMajor, bool kBRowMajor> __global__ void one_matmul(float* out) {
     Fragment<wmma::matrix_a, kARowMajor> a;
     Fragment<wmma::matrix_b, kBRowMajor> b;
     wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums;
@@ -155,9 +155,9 @@ template <bool kARowMajor, bool kBRowMajor> __global__ void one_product(float* o
     wmma::mma_sync(sums, a, b, sums);
     wmma::store_matrix_sync(out, sums, 16, wmma::mem_row_major);
 }
-template __global__ void one_product<true, true>(float*);
-template __global__ void one_product<false, true>(float*);
-template __global__ void one_product<true, false>(float*);
+template __global__ void one_matmul<true, true>(float*);
+template __global__ void one_matmul<false, true>(float*);
+template __global__ void one_matmul<true, false>(float*);
 """
 
 
@@ -167,7 +167,7 @@ def test_bf16_fragments_lie_as_fp16_fragments_do(capability, tmp_path):
     fp16, bf16 = (
         sorted(
             re.findall(r"\*/\s+(.+);", code.replace(".BF16", ""))
-            for code in machine_code(nvcc.build_cubin(ONE_PRODUCT, operand, capability).read_bytes(), tmp_path).values()
+            for code in machine_code(nvcc.build_cubin(ONE_MATMUL, operand, capability).read_bytes(), tmp_path).values()
         )
         for operand in ("fp16", "bf16")
     )
@@ -183,4 +183,4 @@ def test_every_network_compiles_in_cuda(name):
 
 
 def test_the_kernels_beside_cublas_compile_in_fp32():
-    cuda_launches(build("14", 2080), 300, "fp32", 75, "product".__ne__, CublasTarget)
+    cuda_launches(build("14", 2080), 300, "fp32", 75, "matmul".__ne__, CublasTarget)

@@ -1,5 +1,5 @@
 // As much of CUDA as our kernels use, on one CPU thread. It checks indices, launches and the host's code.
-// It says nothing about races, alignment or speed on a card.
+// It says nothing about races, alignment or speed on a GPU.
 #pragma once
 
 #include <algorithm>

@@ -1,10 +1,10 @@
-// A stand-in for libnvidia-ml and libcuda, which the real nvidia-ml-py and cuda-bindings load. It describes cards and
-// runs nothing on them: every other call of the driver fails, as a kernel does on a card that it was not built for.
+// A stand-in for libnvidia-ml and libcuda, which the real nvidia-ml-py and cuda-bindings load. It describes GPUs and
+// runs nothing on them: every other call of the driver fails, as a kernel does on a GPU that it was not built for.
 //
-//   DESCRIBED_CARDS    "name:capability;…", in NVML's order. A card named "lost" cannot be opened, and one named
+//   DESCRIBED_CARDS    "name:capability;…", in NVML's order. A GPU named "lost" cannot be opened, and one named
 //                      "mute" supports no reading.
 //   DESCRIBED_DRIVER   the driver's version
-//   DESCRIBED_OFFER    the cards that CUDA offers, in its order, as one digit each
+//   DESCRIBED_OFFER    the GPUs that CUDA offers, in its order, as one digit each
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -42,7 +42,7 @@ int no_binary() { return kNoBinary; }
 
 extern "C" {
 
-// An NVML handle is the card's index plus 1, and so is its bus. Every byte of a UUID is 0xa0 plus the index.
+// An NVML handle is the GPU's index plus 1, and so is its bus. Every byte of a UUID is 0xa0 plus the index.
 int nvmlInitWithFlags(unsigned) { return 0; }
 const char* nvmlErrorString(int) { return "described error"; }
 int nvmlSystemGetDriverVersion(char* text, unsigned room) {
@@ -80,7 +80,7 @@ int nvmlDeviceGetMemoryInfo(size_t handle, unsigned long long* total_free_used) 
 }
 int nvmlDeviceGetComputeMode(size_t handle, int* mode) { return *mode = 0, support(handle); }
 
-// A CUdevice is the card's index.
+// A CUdevice is the GPU's index.
 int cuInit(unsigned) { return *getenv("DESCRIBED_OFFER") ? 0 : kNoDevice; }
 int cuDeviceGetCount(int* count) { return *count = strlen(getenv("DESCRIBED_OFFER")), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = getenv("DESCRIBED_OFFER")[ordinal] - '0', 0; }

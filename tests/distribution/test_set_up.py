@@ -1,4 +1,4 @@
-"""The set-up's choice of builds, for cards that a stand-in nvidia-smi describes."""
+"""The set-up's choice of builds, for GPUs that a stand-in nvidia-smi describes."""
 
 import importlib.util
 import subprocess
@@ -81,7 +81,7 @@ def test_a_missing_or_broken_nvidia_smi_means_the_cpu(script, describe, tmp_path
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}")
     plan = script.plan(lent=[], has_nvcc=True)
     assert extras(plan) == ["test"]
-    assert "lists no card" in plan.notes[1]
+    assert "lists no GPU" in plan.notes[1]
 
 
 @pytest.mark.parametrize(

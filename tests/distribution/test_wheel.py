@@ -38,7 +38,7 @@ recording = recorder.record(handgrad.network(7, n=256), 256, bf16)
 plan = planner.plan(recording, bf16, cuda.CudaTarget(limits), split=False)
 print(cuda.build_launches(grouped(plan.phases["step"]), Slots(plan), "bf16", limits, 86)[0].cubin[1:4].decode())
 plan = planner.plan(recording, bf16, triton.TritonTarget(limits, "bf16"), split=False)
-print(triton.card_launches(plan, bf16, limits)["step"][0].cubin[1:4].decode())
+print(triton.gpu_launches(plan, bf16, limits)["step"][0].cubin[1:4].decode())
 """
 
 
@@ -122,9 +122,7 @@ def test_the_wheel_holds_the_packages_and_the_licence_and_nothing_else(wheel, pa
         held = set(archive.namelist())
     about = {name for name in held if ".dist-info/" in name}
     assert held - about == packaged
-    assert {f"{name.partition('/')[0]}/py.typed" for name in packaged} | {
-        "handgrad_native/src/cuda/product.cuh"
-    } <= held
+    assert {f"{name.partition('/')[0]}/py.typed" for name in packaged} | {"handgrad_native/src/cuda/matmul.cuh"} <= held
     assert any(name.endswith("/LICENSE") for name in about)
 
 

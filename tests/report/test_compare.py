@@ -30,7 +30,7 @@ def compared(*folders, buy=(), rent=(), electricity=0.0, hours=10_000):
 
 @pytest.fixture
 def two(tmp_path):
-    """Two cards of 250 W and 100,000 samples/s each, and one of 800,000."""
+    """Two GPUs of 250 W and 100,000 samples/s each, and one of 800,000."""
     write_run(tmp_path / "rig", {"compute": [load(1e5, {"watts": 250})] * 2})
     write_run(tmp_path / "cloud", {"compute": [load(8e5)]})
     return tmp_path / "rig", tmp_path / "cloud"

@@ -33,9 +33,9 @@ ANY_BACKEND = [
     (cached_input.on_many_copies, 3),
 ]
 BY_BACKEND = {
-    "numpy": [(triple_loop.product_by, way, 5, 33) for way in ("ijk", "ikj")],
-    "torch": [(backward_ratio.backward_to_x,), (controls.square_product, 32, True), (controls.large_sum,)],
-    "jax": [(controls.square_product, 32, as_asked) for as_asked in (False, True)],
+    "numpy": [(triple_loop.matmul_by, way, 5, 33) for way in ("ijk", "ikj")],
+    "torch": [(backward_ratio.backward_to_x,), (controls.square_matmul, 32, True), (controls.large_sum,)],
+    "jax": [(controls.square_matmul, 32, as_asked) for as_asked in (False, True)],
 }
 RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax", "cpp")]
 RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "wmma")]

@@ -36,7 +36,7 @@ def work(c):
     return c.batch * c.n / (CELL.batch * CELL.n)
 
 
-def product(side, ms_per_gflop):
+def matmul(side, ms_per_gflop):
     return 2 * side**3 / GFLOP * ms_per_gflop
 
 
@@ -61,7 +61,7 @@ def finding_on(name, machine, timed_cells, noise=0.02, seed=0, later=None, spell
 
 def thin_machine(read_ms):
     def machine(how, c, *options):
-        if how == "square_product":
+        if how == "square_matmul":
             return 1 if c.precision == "tf32" else 8
         return read_ms * 2**29 / (4 * CELL.batch * CELL.n) if how == "large_sum" else work(c)
 
@@ -73,8 +73,8 @@ def rival_machine(slow, fixed=0, rate=0.01, other=0, fast_rate=0.01):
 
     def machine(how, c, *options):
         is_slow = c.backend == slow
-        if how == "square_product":
-            return product(options[0], rate if is_slow else fast_rate)
+        if how == "square_matmul":
+            return matmul(options[0], rate if is_slow else fast_rate)
         return fixed + work(c) * (2 * rate + other) if is_slow else work(c) * fast_rate
 
     return machine
@@ -177,7 +177,7 @@ PLANTED = [
         lambda how, c, way, *_: 1 if way == "numpy" else 40,
     ),
     (
-        "wmma-loses", cells(backend=["wmma", "cublas"], **ON_CARD), "products",
+        "wmma-loses", cells(backend=["wmma", "cublas"], **ON_CARD), "matmuls",
         lambda how, c, _: work(c) * (2 if c.backend == "wmma" else 1),
         lambda how, c, _: work(c) * (2 if (c.backend, c.network) == ("wmma", "7") else 1),
     ),
@@ -295,7 +295,7 @@ def test_a_time_below_zero_is_accounted_for_only_where_there_is_one():
     assert ["A time below zero is a difference" in text for text in texts] == [True, False]
 
 
-def test_tensor_cores_are_called_idle_by_a_networks_products_and_not_by_its_name():
+def test_tensor_cores_are_called_idle_by_a_networks_matmuls_and_not_by_its_name():
     def is_seen(name):
         timed_cells = cells(network=name, m=32 if name in ("6", "8", "11", "14") else None, **ON_CARD)
         return finding_on("idle-tensor-cores", thin_machine(0.8), timed_cells).verdict != "absent"

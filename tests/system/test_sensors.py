@@ -30,7 +30,7 @@ ANSWERS = {  # in the units of nvml.h
 
 @pytest.fixture
 def errors(monkeypatch):
-    """Three cards. Put an error's code under a call's name to make it fail. A call that sets anything is a KeyError."""
+    """Three GPUs. Put an error's code under a call's name to make it fail. A call that sets anything is a KeyError."""
     failing = {}
 
     def function_named(full_name):
@@ -87,7 +87,7 @@ def test_an_address_that_nvml_does_not_know(errors):
 
 
 def offer(monkeypatch, numbers, visible=None):
-    """CUDA's order is that of `numbers`, as when the fastest card comes first."""
+    """CUDA's order is that of `numbers`, as when the fastest GPU comes first."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -106,23 +106,23 @@ def test_cards_have_the_numbers_of_nvidia_smi_in_any_order_of_cuda(errors, monke
     assert placed("2, 0") == [placed()[0], placed()[2]]
     offer(monkeypatch, [2], visible="2")
     assert placed() == [("card 2", "model 2", "selector of 2")]
-    with pytest.raises(HandgradError, match="no card 0 to load; CUDA offers 2, under CUDA_VISIBLE_DEVICES=2"):
+    with pytest.raises(HandgradError, match="no GPU 0 to load; CUDA offers 2, under CUDA_VISIBLE_DEVICES=2"):
         placed("0")
 
 
 def test_a_card_that_cuda_has_lost_is_not_passed_over(errors, monkeypatch):
     offer(monkeypatch, [0, 2])
-    with pytest.raises(BackendUnavailableError, match=r"lists card 1, .* --cards 0,2"):
+    with pytest.raises(BackendUnavailableError, match=r"lists GPU 1, .* --cards 0,2"):
         placed()
     assert len(placed("0,2")) == 2
 
 
 def test_the_cpu_does_not_stand_in_for_cards_that_cannot_be_used(errors, monkeypatch):
-    def require_card():
+    def require_gpu():
         raise BackendUnavailableError("no GPU")
 
     offer(monkeypatch, [])
-    monkeypatch.setattr(devices, "require_card", require_card)
+    monkeypatch.setattr(devices, "require_gpu", require_gpu)
     with pytest.raises(BackendUnavailableError):
         placed()
     offer(monkeypatch, [], visible="")

@@ -14,13 +14,13 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, record_product
+from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
 from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.training import budget, loop, start
 from handgrad.training.folder import RunFolder
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 from handgrad.training.offload import halves
-from handgrad.training.offload.prefetcher import Conveyor, Key, Task
+from handgrad.training.offload.prefetcher import Key, Prefetcher, Task
 from handgrad.vram.plan import BLOCKS_A_CALL, KINDS, UNCUT, MemoryPlan
 from project import TESTS
 from support import NAMES, bound_of, build, cli, default_runners, runners
@@ -153,11 +153,11 @@ def test_every_back_end_trains_in_micro_batches(backend, train):
 
 
 @pytest.mark.parametrize("flips", list(itertools.product([False, True], repeat=2)))
-def test_tritons_product_alone_is_right(flips):
+def test_tritons_matmul_alone_is_right(flips):
     engine, random = open_backend("triton", DEEP, "fp16", "cpu"), np.random.default_rng(0)
     a, b = (random.standard_normal(shape).astype(DTYPES["fp16"]) for shape in ((37, 21), (21, 10)))
     stored = [np.ascontiguousarray(matrix.T if flip else matrix) for matrix, flip in zip((a, b), flips, strict=True)]
-    recording = record_product(*(Factor(matrix.shape, flip) for matrix, flip in zip(stored, flips, strict=True)))
+    recording = record_matmul(*(Factor(matrix.shape, flip) for matrix, flip in zip(stored, flips, strict=True)))
     planned = plan_kernels(recording, engine.precision, engine.target, split=False)
     arena, results = (
         np.full(nbytes // 4 + 1, np.nan, np.float32) for nbytes in (planned.arena_bytes, planned.results_bytes)
@@ -165,7 +165,7 @@ def test_tritons_product_alone_is_right(flips):
     program = engine.programs(planned)["step"]
     program.bind([arena, results, *stored])
     program.run(0)
-    got = results[planned.results["product"].offset // 4 :][:370].reshape(37, 10)
+    got = results[planned.results["matmul"].offset // 4 :][:370].reshape(37, 10)
     np.testing.assert_allclose(got, a.astype(np.float32) @ b.astype(np.float32), atol=1e-4)
 
 
@@ -182,21 +182,21 @@ def test_a_bf16_copy_and_the_lower_halves_hold_every_bit(compiled):
 
 
 def test_tasks_that_only_read_wait_for_their_blocks(monkeypatch):
-    """Or all the blocks of a pass would be on their way to the card at once."""
-    conveyor, waited, keys = (
-        Conveyor(Team("jax", "cpu", 1), lambda _: True),
+    """Or all the blocks of a pass would be on their way to the GPU at once."""
+    prefetcher, waited, keys = (
+        Prefetcher(DeviceMesh("jax", "cpu", 1), lambda _: True),
         [],
         [Key("weights", "w", k) for k in range(5)],
     )
-    state = {key: conveyor.put(key, np.float32([key.block])) for key in keys}
+    state = {key: prefetcher.put(key, np.float32([key.block])) for key in keys}
     monkeypatch.setattr(jax, "block_until_ready", lambda arrays: waited.extend(int(a[0]) for a in arrays))
-    conveyor.run(state, [Task((key,), lambda _: {}) for key in keys])
+    prefetcher.run(state, [Task((key,), lambda _: {}) for key in keys])
     assert waited == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.exhaustive
 def test_state_that_lives_on_the_host_is_there_between_tasks(train, monkeypatch):
-    homes, run = {}, Conveyor.run
+    homes, run = {}, Prefetcher.run
 
     def watched(self, state, tasks):
         run(self, state, tasks)
@@ -204,7 +204,7 @@ def test_state_that_lives_on_the_host_is_there_between_tasks(train, monkeypatch)
             kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(block) if leaf.ndim}
             homes.setdefault((key.kind, key.name), set()).update(kinds)
 
-    monkeypatch.setattr(Conveyor, "run", watched)
+    monkeypatch.setattr(Prefetcher, "run", watched)
     train(handgrad.mlp([6, 9, 3]), PLANS["moments away"], optimizer="adam", samples=40)
     assert {key for key, kinds in homes.items() if kinds != {"device"}} == {("optimizer", "w1"), ("optimizer", "w2")}
     assert homes["optimizer", "w1"] == {"pinned_host"}

@@ -14,7 +14,7 @@ from handgrad.training import feed, survey
 from handgrad.training.data import Rows, Source, read
 from handgrad.training.history import History
 from handgrad.training.loop import Loop
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 from handgrad.training.order import Permutation, Schedule, Split
 
 
@@ -63,10 +63,10 @@ def test_rows_sorted_by_class_arrive_once_an_epoch_paired_and_mixed(streams, dev
     monkeypatch.setattr(feed, "UPLOAD_BYTES", 50_000)
     numbers = np.arange(10_007, dtype=np.float32)[:, None]
     np.save(tmp_path / "x.npy", numbers.repeat(5, axis=1))
-    data, team = read(Source(tmp_path / "x.npy", numbers), "values", print), Team("jax", device, 1)
+    data, mesh = read(Source(tmp_path / "x.npy", numbers), "values", print), DeviceMesh("jax", device, 1)
     schedule = Schedule(Split(10_007, 0, 0), 0, 100, 0, 3)
     orders = (order for order in schedule.orders(range(2)) if order.trains)
-    deliveries = feed.streamed(data, team, orders, 300) if streams else feed.resident(data, team, orders)
+    deliveries = feed.streamed(data, mesh, orders, 300) if streams else feed.resident(data, mesh, orders)
     batches, running = [], None
 
     def use(order, chunk):

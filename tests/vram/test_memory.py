@@ -13,7 +13,7 @@ from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.estimate.measuring import take_steps
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, record_product
+from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.catalogue import card_named
@@ -109,9 +109,9 @@ def test_the_command_answers_in_json_and_draws(tmp_path):
     ("arguments", "status", "words"),
     [
         (("10000-30000-10", "--vram", "512MiB"), 1, "the least that would do is"),
-        (("7", "--backend", "cpp"), 2, "does not run on a card"),
+        (("7", "--backend", "cpp"), 2, "does not run on a GPU"),
         (("7", "--batch", "0"), 2, "batch must be at least 1"),
-        (("7", "--card", "RTX 3061"), 2, "unknown card"),
+        (("7", "--card", "RTX 3061"), 2, "unknown GPU"),
         (("mnist", "--n", "5"), 2, "ready example"),
     ],
 )
@@ -190,12 +190,12 @@ def test_a_state_of_ten_times_the_budget_has_a_plan():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_blocks_repeat_no_product(name):
-    def products(columns):
+def test_blocks_repeat_no_matmul(name):
+    def matmuls(columns):
         program = step_passes(build(name, 270), 50, PRECISIONS["bf16"], columns, recomputes=False)
-        return [(v.shape, v.args[0].shape) for own in program.passes for v, _ in own.body if v.op == "product"]
+        return [(v.shape, v.args[0].shape) for own in program.passes for v, _ in own.body if v.op == "matmul"]
 
-    assert sorted(products(8)) == sorted(products(UNCUT))
+    assert sorted(matmuls(8)) == sorted(matmuls(UNCUT))
 
 
 SIDES = st.integers(1, 300) | st.integers(1, 40_000)
@@ -203,22 +203,22 @@ SIDES = st.integers(1, 300) | st.integers(1, 40_000)
 
 @given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.sampled_from(["fp32", "bf16"]))
 @example(8192, 10_000, 30_000, False, False, "bf16")
-def test_a_products_workspace_is_bounded(rows, depth, columns, flips_left, flips_right, precision):
+def test_a_matmuls_workspace_is_bounded(rows, depth, columns, flips_left, flips_right, precision):
     left = Factor((depth, rows) if flips_left else (rows, depth), flips_left)
     right = Factor((columns, depth) if flips_right else (depth, columns), flips_right)
     for limits in (H100, card_named("RTX 3050").limits):
         job = Job(WIDE, 1, "sgd", PRECISIONS[precision], "triton", limits)
         for target in (TritonTarget(limits, precision), *[CudaTarget(limits)] * (precision == "bf16")):
-            arena = plan_kernels(record_product(left, right), job.precision, target, split=False).arena_bytes
-            assert arena <= block_step.product_workspace(job, left, right)
+            arena = plan_kernels(record_matmul(left, right), job.precision, target, split=False).arena_bytes
+            assert arena <= block_step.matmul_workspace(job, left, right)
 
 
 def test_the_pool_is_the_budget_less_the_context(monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
     card = card_named("RTX 3090")
-    monkeypatch.setattr(budget, "find_card", lambda: card)
-    monkeypatch.setattr(budget, "free_card_memory", lambda: 20 * GIB)
+    monkeypatch.setattr(budget, "find_gpu", lambda: card)
+    monkeypatch.setattr(budget, "free_gpu_memory", lambda: 20 * GIB)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     settings = settled({"network": "64-4000000-10", "samples": 10, "vram": "4GB"})
     problem, before = pose(settings, {}, Display(quiet=True).note), dict(os.environ)
@@ -231,8 +231,8 @@ def test_the_pool_is_the_budget_less_the_context(monkeypatch):
 
 
 def test_data_that_will_be_streamed_does_not_take_the_card(monkeypatch):
-    monkeypatch.setattr(budget, "find_card", lambda: card_named("RTX 3060 12GB"))
-    monkeypatch.setattr(budget, "free_card_memory", lambda: 11 * GIB)
+    monkeypatch.setattr(budget, "find_gpu", lambda: card_named("RTX 3060 12GB"))
+    monkeypatch.setattr(budget, "free_gpu_memory", lambda: 11 * GIB)
     monkeypatch.setattr(budget.feed, "stored_bytes", lambda _: 100 * GIB)
     problem = pose(settled({"network": "784-256-10", "samples": 300}), {}, Display(quiet=True).note)
     with budget.pool_sized(problem, problem.settings, 1):

@@ -120,7 +120,7 @@ def test_cuda_autocast_leaves_log_softmax_in_16_bits_and_squares_in_32():
             results.append((op.overloadpacket.__name__, getattr(result, "dtype", None)))
             return result
 
-    torch.set_autocast_enabled("cuda", True)  # torch.autocast refuses without a card
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast refuses without a GPU
     try:
         with FakeTensorMode():
             logits = torch.empty(3, 5, dtype=torch.float16, device="cuda")

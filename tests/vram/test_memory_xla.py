@@ -29,7 +29,7 @@ from support import NAMES, build
 
 MIB = 2**20
 RECORDS = ROOT / "experiments/memory"
-# From `experiments/scripts/compile_for_card.py draw 2028 480` under JAX 0.11.2.
+# From `experiments/scripts/compile_for_gpu.py draw 2028 480` under JAX 0.11.2.
 # Draw it again when a program or a plan changes.
 SAMPLE = [json.loads(line) for line in (TESTS / "samples/xla_h100.jsonl").read_text().splitlines()]
 

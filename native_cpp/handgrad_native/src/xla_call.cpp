@@ -48,7 +48,7 @@ static ffi::Error on_card(void* stream, Word name, ffi::RemainingArgs operands, 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host,
                               ffi::Ffi::Bind().Attr<Word>("script").RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    card_handler, on_card,
+    gpu_handler, on_card,
     ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Attr<Word>("script").RemainingArgs().RemainingRets());
 
 extern "C" void add_script(Word name, const Script* script) {

@@ -9,7 +9,7 @@ from handgrad.backends.base import Backend
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import PRECISIONS, precision_named
-from handgrad.system.hardware.gpu import find_card, require_card
+from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ BACKENDS = {
             interpreted_on_cpu=True,
         ),
         BackendInfo("wmma", "wmma:WmmaBackend", True, _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
-        BackendInfo("cublas", "cublas:CublasBackend", True, _GPU, _UP_TO_32_BITS, "CUDA, with cuBLAS's products"),
+        BackendInfo("cublas", "cublas:CublasBackend", True, _GPU, _UP_TO_32_BITS, "CUDA, with cuBLAS's matmuls"),
         BackendInfo(
             "jax-autodiff", "baselines.jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"
         ),
@@ -70,8 +70,8 @@ def check_support(info: BackendInfo, precision: str | None, device: str | None) 
         raise HandgradError(f"{info.name} does not run on the {device.upper()}, only on the {info.devices[0].upper()}")
 
 
-def spare_the_card() -> None:
-    if "jax" not in sys.modules:  # then we are the ones to start it, and its default is to take most of the card
+def disable_preallocation() -> None:
+    if "jax" not in sys.modules:  # then we are the ones to start it, and its default is to take most of the GPU
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
@@ -86,13 +86,13 @@ def open_backend(
     check_support(info, precision, device)
     if device is None and (len(info.devices) == 1 or info.interpreted_on_cpu):
         device = info.devices[-1]
-    spare_the_card()
+    disable_preallocation()
     try:
         if device == "gpu":
-            require_card()
+            require_gpu()
         module, _, class_name = info.home.partition(":")
         backend: type[Backend] = getattr(import_module(f"handgrad.backends.{module}"), class_name)
-        device = device or ("gpu" if find_card() and backend.can_use_gpu() else "cpu")
+        device = device or ("gpu" if find_gpu() and backend.can_use_gpu() else "cpu")
         return backend(net, precision_named(precision or info.precisions[0]), device, **options)
     except ImportError as error:
         package = (error.name or "it").partition(".")[0]

@@ -40,7 +40,7 @@ class ArrayOps(Ops):
 
     # The ops
 
-    def products(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
         return tuple(a @ b for a, b in pairs)
 
     def group_dot(self, x: Matrix, w: Matrix) -> Matrix:

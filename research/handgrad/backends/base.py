@@ -52,7 +52,7 @@ class Backend(ABC):
 
     @staticmethod
     def can_use_gpu() -> bool:
-        """Whether the library behind it can, given that there is a card."""
+        """Whether the library behind it can, given that there is a GPU."""
         return True
 
     @abstractmethod
@@ -89,7 +89,7 @@ class Backend(ABC):
 
 
 class AutodiffBackend(Backend):
-    """A peer: it differentiates the network's plain loss."""
+    """A baseline: it differentiates the network's plain loss."""
 
     @property
     def label_type(self) -> str:

@@ -1,4 +1,4 @@
-"""The oldest card on which each back end's own code runs. What the libraries' builds need is in hardware/builds.py."""
+"""The oldest GPU on which each back end's own code runs. What the libraries' builds need is in hardware/builds.py."""
 
 from handgrad.errors import BackendUnavailableError
 from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
@@ -7,7 +7,7 @@ from handgrad.system.hardware.gpu import Card
 _LEAST = {
     "triton": 80,  # below that, Triton emits no tensor-core instructions
     "wmma": 70,
-    "cublas": 70,  # the kernels between its products take __grid_constant__ arguments
+    "cublas": 70,  # the kernels between its matmuls take __grid_constant__ arguments
     "torch-compile": 70,  # PyTorch's own limit
 }
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from handgrad.backends.base import Backend, Inputs, Phases, Result
-from handgrad.backends.memory import HOST, Memory, card_memory
+from handgrad.backends.memory import HOST, Memory, gpu_memory
 from handgrad.compiler.gpu.plan import Plan, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
 from handgrad.errors import BackendUnavailableError
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class Program(Protocol):
     def bind(self, values: Sequence[Any]) -> None:
-        """Takes the call's values, in the order of `printers.expressions.Slots`."""
+        """Takes the call's values, in the order of `generators.expressions.Slots`."""
 
     def run(self, stream: int) -> None: ...
 
@@ -106,7 +106,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
             return planned, self.programs(planned)[phase].script()
 
     def memory(self, x: Any) -> Memory:
-        return card_memory(x) if self.device == "gpu" else HOST
+        return gpu_memory(x) if self.device == "gpu" else HOST
 
     def convert(self, array: Any, dtype: str, x: Any) -> Any:
         return self.memory(x).convert(array, dtype)

@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
-from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, print_cpu_model
-from handgrad.compiler.codegen.cpp.shapes import print_shapes
+from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
+from handgrad.compiler.codegen.cpp.shapes import generate_shapes
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.cpu.general import General, record_for_all_sizes
 from handgrad.compiler.cpu.listing import Listing, list_phases
@@ -34,7 +34,7 @@ def source_of(net: Network) -> str:
     general, listings = _listed(net)
     includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
     entry = f'constexpr int kFreeSizes = {len(general.sizes)};\n#include "cpu/entry.hpp"\n'
-    return "\n".join([includes, print_shapes(general), print_cpu_model(general, listings), entry])
+    return "\n".join([includes, generate_shapes(general), generate_cpu_model(general, listings), entry])
 
 
 class CppBackend(CompiledBackend[Any]):

@@ -1,4 +1,4 @@
-"""`cublas`: the CUDA program of `wmma`, with cuBLAS doing the matrix products. So no ending joins a product."""
+"""`cublas`: the CUDA program of `wmma`, with cuBLAS doing the matmuls. So no epilogue joins a matmul."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from handgrad_native.words import Slot
 
 def _pitch(tensor: Tensor) -> int | None:
     """From one row to the next, if its rows are dense and follow each other."""
-    (rows, columns), (row_step, column_step) = tensor.shape, tensor.steps
+    (rows, columns), (row_step, column_step) = tensor.shape, tensor.strides
     pitch = row_step if rows > 1 else columns
     return pitch if (columns == 1 or column_step == 1) and pitch >= columns else None
 
@@ -26,24 +26,24 @@ def _pitch(tensor: Tensor) -> int | None:
 def _matrix(tensor: Tensor, slots: Slots) -> cublas.Matrix:
     pitch = (of_rows := _pitch(tensor)) or _pitch(tensor.T)
     assert pitch is not None
-    return cublas.Matrix(slots.start(tensor), pitch, runs_down=not of_rows)
+    return cublas.Matrix(slots.start(tensor), pitch, is_column_major=not of_rows)
 
 
-def _product(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Product:
-    ((a, b),), (write,) = stage.products.values(), stage.writes
+def _matmul(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Matmul:
+    ((a, b),), (write,) = stage.matmuls.values(), stage.writes
     assert isinstance(a, Tensor)
     left, right, out = (_matrix(tensor, slots) for tensor in (a, b, write.tensor))
-    return cublas.Product((*stage.shape, stage.depth), left, right, out, precision)
+    return cublas.Matmul((*stage.shape, stage.size_k), left, right, out, precision)
 
 
 @dataclass(frozen=True)
 class CublasTarget(CudaTarget):
-    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Grid:
-        whole = (*shape, depth)
-        return Grid(whole, whole, (1, 1)) if kind == "product" else super().tile(kind, shape, depth, factors)
+    def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Grid:
+        whole = (*shape, size_k)
+        return Grid(whole, whole, (1, 1)) if kind == "matmul" else super().tile(kind, shape, size_k, factors)
 
-    def takes_ending(self, stage: Stage[Grid]) -> bool:
-        return stage.kind != "product"
+    def takes_epilogue(self, stage: Stage[Grid]) -> bool:
+        return stage.kind != "matmul"
 
     def repacks(self, operand: Tensor, terms: int) -> bool:
         return not (_pitch(operand) or _pitch(operand.T)) or super().repacks(operand, terms)
@@ -68,11 +68,11 @@ class CublasBackend(CudaBackend):
         programs: dict[str, Program] = {}
         for phase, stages in plan.phases.items():
             groups = grouped(stages)
-            launches = iter(self.launches([group for group in groups if group[0].kind != "product"], slots))
-            steps: list[Launch | cublas.Product] = []
+            launches = iter(self.launches([group for group in groups if group[0].kind != "matmul"], slots))
+            steps: list[Launch | cublas.Matmul] = []
             for group in groups:
-                if group[0].kind == "product":
-                    steps += [_product(stage, slots, self.precision.name) for stage in group]
+                if group[0].kind == "matmul":
+                    steps += [_matmul(stage, slots, self.precision.name) for stage in group]
                 else:
                     steps.append(next(launches))
             programs[phase] = cublas.Interleaved(steps, workspace, self._workspace_bytes, slots.key(0).index + 1)

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, compiler_needed
-from handgrad.compiler.codegen.cuda.launches import print_kernel
+from handgrad.compiler.codegen.cuda.launches import generate_kernel
 from handgrad.compiler.codegen.cuda.stage import is_aligned
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Factors, Stage, StageKind, Target, Tensor
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
 from handgrad.model.recorder import Shape
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad_native import nvcc, tiling
 from handgrad_native.blocks import Limits
@@ -26,14 +26,14 @@ from handgrad_native.tiling import Grid
 class CudaTarget(Target[Grid]):
     limits: Limits
 
-    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Grid:
-        if kind == "product":
-            return tiling.product_grid(*shape, depth, factors.count, self.limits)
+    def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Grid:
+        if kind == "matmul":
+            return tiling.matmul_grid(*shape, size_k, factors.count, self.limits)
         choose = {"rowwise": tiling.rowwise_grid, "group_dot": tiling.group_dot_grid}.get(kind, tiling.group_outer_grid)
-        return choose(*shape, depth, self.limits)
+        return choose(*shape, size_k, self.limits)
 
-    def takes_ending(self, stage: Stage[Grid]) -> bool:
-        return not stage.tiling.tiling or stage.tiling.tiling.holds(len(stage.products))
+    def takes_epilogue(self, stage: Stage[Grid]) -> bool:
+        return not stage.tiling.tiling or stage.tiling.tiling.holds(len(stage.matmuls))
 
     def repacks(self, operand: Tensor, terms: int) -> bool:
         return not is_aligned(operand) and min(operand.shape) > 1 and terms >= 2**24
@@ -45,7 +45,7 @@ class CudaBackend(CompiledBackend[Grid]):
 
     def __init__(self, net: Network, precision: Precision, device: str, target: type[CudaTarget]) -> None:
         super().__init__(net, precision, device)
-        card = require_capability(self.name, precision.name, require_card())
+        card = require_capability(self.name, precision.name, require_gpu())
         with compiler_needed():
             nvcc.version(nvcc.find_nvcc())
         self._capability = card.capability
@@ -58,10 +58,10 @@ class CudaBackend(CompiledBackend[Grid]):
 def build_launches(
     groups: Sequence[Sequence[Stage[Grid]]], slots: Slots, operand: str, limits: Limits, capability: int
 ) -> list[Launch]:
-    """One for each group, as machine code for `capability`. No card has to be present."""
+    """One for each group, as machine code for `capability`. No GPU has to be present."""
 
     def build(stages: Sequence[Stage[Grid]]) -> Launch:
-        kernel = print_kernel(stages, slots, limits)
+        kernel = generate_kernel(stages, slots, limits)
         cubin = nvcc.build_cubin(kernel.source, operand, capability, limits.capability).read_bytes()
         sizes = (kernel.blocks, kernel.threads, kernel.shared_bytes)
         return Launch(cubin, kernel.name, *sizes, kernel.words, overlaps=limits.overlaps_launches)

@@ -87,7 +87,7 @@ class DirectCall:
         return _view(results, *loss), {name: _view(results, sizes, steps, first) for name, sizes, steps, first in grads}
 
     def _start_and_check(self, start: Callable[..., None], values: tuple[int, ...], labels: torch.Tensor) -> bool:
-        """Whether the labels are in range. They are read beside the step, which any label is safe in, so the card does
+        """Whether the labels are in range. They are read beside the step, which any label is safe in, so the GPU does
         not stand idle while the host waits for them."""
         on_host = self._host_labels((1, labels.shape[0]), _UNSIGNED[labels.dtype])
         on_host.fetch(labels.data_ptr(), values[-1])

@@ -30,7 +30,7 @@ def passes(engine: Backend) -> tuple[Pass, Pass]:
 
 
 def training_pass(engine: Backend) -> Pass:
-    """The second of `passes`. On a card it settles what XLA would choose by estimates of time, so that `sizing` can
+    """The second of `passes`. On a GPU it settles what XLA would choose by estimates of time, so that `sizing` can
     tell its memory."""
     if not isinstance(engine, JittedBackend) or engine.device != "gpu":
         return passes(engine)[1]

@@ -19,13 +19,13 @@ class JaxOps(ArrayOps):
         super().__init__(backend.net, backend.precision, keys)
         self.device = backend.device
 
-    def products(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
         operand = DTYPES[self.precision.operand]
         return tuple(
             matmul(a.astype(operand), b.astype(operand), self.precision, self.device, self.dtype) for a, b in pairs
         )
 
-    # XLA fuses these sums with their products. As einsums they would be batched matrix products of width 1.
+    # XLA fuses these sums with their matmuls. As einsums they would be batched matmuls of width 1.
 
     def group_dot(self, x: Matrix, w: Matrix) -> Matrix:
         return (x.reshape(x.shape[0], -1, w.shape[1]) * w[None]).sum(2)

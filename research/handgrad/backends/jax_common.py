@@ -1,4 +1,4 @@
-"""What `jax` and `jax-autodiff` share: the device, the precision of products, and the three jitted functions."""
+"""What `jax` and `jax-autodiff` share: the device, the precision of matmuls, and the three jitted functions."""
 
 import functools
 from abc import abstractmethod

@@ -1,6 +1,6 @@
 """Where a compiled back end's memory comes from. Kernels never allocate: they get pointers and a stream.
 
-On the card, the allocator is that of the library whose arrays came in.
+On the GPU, the allocator is that of the library whose arrays came in.
 """
 
 import functools
@@ -59,14 +59,14 @@ class HostMemory(Memory):
     wait = hand_over
 
 
-class _CardMemory(Memory):
+class _GpuMemory(Memory):
     def wait(self) -> None:
         from handgrad_native.driver import synchronize
 
         synchronize()
 
 
-class TorchMemory(_CardMemory):
+class TorchMemory(_GpuMemory):
     def __init__(self) -> None:
         import torch
 
@@ -88,7 +88,7 @@ class TorchMemory(_CardMemory):
         """The kernels run on PyTorch's own stream, which orders all that follows."""
 
 
-class JaxMemory(_CardMemory):
+class JaxMemory(_GpuMemory):
     """XLA does not show its stream outside a jitted function, so the two sides wait for each other."""
 
     def __init__(self) -> None:
@@ -115,15 +115,15 @@ HOST = HostMemory()
 _torch_memory, _jax_memory = functools.cache(TorchMemory), functools.cache(JaxMemory)
 
 
-def card_memory(x: Any) -> Memory:
-    """That of `x` if it is on the card. Otherwise PyTorch's, which takes only what it needs, or else JAX's."""
+def gpu_memory(x: Any) -> Memory:
+    """That of `x` if it is on the GPU. Otherwise PyTorch's, which takes only what it needs, or else JAX's."""
     if arrays.on_gpu(x):
         return _torch_memory() if arrays.kind_of(x) == "torch" else _jax_memory()
-    return _default_card_memory()
+    return _default_gpu_memory()
 
 
 @functools.cache
-def _default_card_memory() -> Memory:
+def _default_gpu_memory() -> Memory:
     if importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
         return _torch_memory()
     try:

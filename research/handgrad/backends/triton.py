@@ -1,4 +1,4 @@
-"""`triton`: our `tl.dot` kernels, with fused endings, replayed from a CUDA graph. On the CPU they are interpreted."""
+"""`triton`: our `tl.dot` kernels, with fused epilogues, replayed from a CUDA graph. On the CPU they are interpreted."""
 
 import functools
 import importlib.util
@@ -12,14 +12,14 @@ import numpy as np
 from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Program
 from handgrad.backends.memory import Memory
-from handgrad.compiler.codegen.triton.launches import Launches, print_plan
-from handgrad.compiler.gpu.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor
+from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
+from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
 from handgrad.model.recorder import Shape
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
 from handgrad_kernels import interpreter, tiles
 from handgrad_kernels.source import Kernel
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from handgrad_kernels.compiler import Binary
     from handgrad_native.driver import Launch
 
-# The interpreter's time goes by the number of blocks, so it plans for a card of few multiprocessors.
+# The interpreter's time goes by the number of blocks, so it plans for a GPU of few multiprocessors.
 _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_448)
 
 
@@ -41,16 +41,16 @@ class TritonTarget(Target[Tiles]):
     limits: Limits
     precision: str
 
-    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> Tiles:
-        if kind == "product":
-            return tiles.product_tiles(*shape, depth, self.precision, self.limits, **vars(factors))
+    def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Tiles:
+        if kind == "matmul":
+            return tiles.matmul_tiles(*shape, size_k, self.precision, self.limits, **vars(factors))
         choose = {
             "rowwise": tiles.rowwise_tiles,
-            "thin_product": tiles.thin_product_tiles,
+            "thin_matmul": tiles.thin_matmul_tiles,
             "group_dot": tiles.group_dot_tiles,
             "group_outer": tiles.group_outer_tiles,
         }[kind]
-        chosen = choose(*shape, depth, self.limits)
+        chosen = choose(*shape, size_k, self.limits)
         assert chosen is not None
         return chosen
 
@@ -62,16 +62,16 @@ class TritonTarget(Target[Tiles]):
     def takes_side_sums(self) -> bool:
         return self._in_16_bits
 
-    def computes_on_tiles(self, tiling: Tiles) -> bool:
+    def takes_prologue(self, tiling: Tiles) -> bool:
         return self._in_16_bits and tiling.computes_once
 
-    def takes_ending(self, stage: Stage[Tiles]) -> bool:
+    def takes_epilogue(self, stage: Stage[Tiles]) -> bool:
         return not stage.tiling.apart
 
     def keeps_row_sums(self, stage: Stage[Tiles]) -> bool:
-        """A kernel that computes its operand, and whose sums fill half the registers, would spill in a long ending."""
-        tiling, computes = stage.tiling, any(isinstance(left, Formula) for left, _ in stage.products.values())
-        sums_of_a_thread = len(stage.products) * tiling.rows * tiling.columns // (32 * tiling.warps)
+        """A kernel with a prologue, whose accumulators fill half the registers, would spill in a long epilogue."""
+        tiling, computes = stage.tiling, any(isinstance(left, Prologue) for left, _ in stage.matmuls.values())
+        sums_of_a_thread = len(stage.matmuls) * tiling.rows * tiling.columns // (32 * tiling.warps)
         return tiling.column_blocks == 1 and not (computes and sums_of_a_thread >= 128)
 
     def repacks(self, operand: Tensor, terms: int) -> bool:
@@ -80,18 +80,20 @@ class TritonTarget(Target[Tiles]):
         is_used_often = terms >= tiles.USES_WORTH_A_COPY * math.prod(operand.shape)
         return not operand.window or (is_used_often and straddles_lines(operand))
 
-    def holds_rows(self, shape: Shape, depth: int) -> bool:
-        return self._in_16_bits and tiles.thin_product_tiles(*shape, depth, self.limits) is not None
+    def holds_rows(self, shape: Shape, size_k: int) -> bool:
+        return self._in_16_bits and tiles.thin_matmul_tiles(*shape, size_k, self.limits) is not None
 
 
-def card_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "dict[str, list[Launch]]":
-    """Compiles the kernels of each phase, and lays out their arguments. No card has to be present."""
+def gpu_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "dict[str, list[Launch]]":
+    """Compiles the kernels of each phase, and lays out their arguments. No GPU has to be present."""
     from handgrad_kernels.compiler import compile_kernels
 
     def binaries(kernels: Sequence[Kernel]) -> "list[Binary]":
         return compile_kernels(kernels, limits.capability, cache_folder())
 
-    phases = print_plan(plan, precision, limits, lambda kernels: [binary.shared_bytes for binary in binaries(kernels)])
+    phases = generate_plan(
+        plan, precision, limits, lambda kernels: [binary.shared_bytes for binary in binaries(kernels)]
+    )
     return {
         phase: _laid_out(launches, binaries([kernel for kernel, _ in launches]), limits)
         for phase, launches in phases.items()
@@ -149,7 +151,7 @@ class TritonBackend(CompiledBackend[Tiles]):
             raise BackendUnavailableError("Triton is not installed; run pip install triton (it exists only for Linux)")
         limits = _INTERPRETER_LIMITS
         if device == "gpu":
-            limits = require_capability("triton", precision.name, require_card()).limits
+            limits = require_capability("triton", precision.name, require_gpu()).limits
         self.target = TritonTarget(limits, precision.name)
 
     def reference(self, memory: Memory, array: Any) -> Any:
@@ -158,7 +160,7 @@ class TritonBackend(CompiledBackend[Tiles]):
     def programs(self, plan: Plan[Tiles]) -> dict[str, Program]:
         subject = plan, self.precision, self.target.limits
         if self.device == "cpu":
-            return {phase: _Interpreted(launches) for phase, launches in print_plan(*subject).items()}
+            return {phase: _Interpreted(launches) for phase, launches in generate_plan(*subject).items()}
         from handgrad_native.driver import Graph
 
-        return {phase: Graph(launches) for phase, launches in card_launches(*subject).items()}
+        return {phase: Graph(launches) for phase, launches in gpu_launches(*subject).items()}

@@ -1,4 +1,4 @@
-"""`wmma`: CUDA, with the matrix products on tensor cores through the WMMA interface."""
+"""`wmma`: CUDA, with the matmuls on tensor cores through the WMMA interface."""
 
 from handgrad.backends.compiled import Program
 from handgrad.backends.cuda import CudaBackend, CudaTarget

@@ -24,7 +24,7 @@ def _library() -> ctypes.CDLL:
         source = f'// For jaxlib {jaxlib.__version__}\n#include "xla_call.cpp"\n'
         library = cpu.load(source, "-O1", "-isystem", jax.ffi.include_dir())
     library.add_script.argtypes = [ctypes.c_uint64, ctypes.c_void_p]
-    for handler, platform in ((library.host_handler, "cpu"), (library.card_handler, "CUDA")):
+    for handler, platform in ((library.host_handler, "cpu"), (library.gpu_handler, "CUDA")):
         jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
     return library
 

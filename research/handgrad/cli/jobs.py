@@ -18,7 +18,7 @@ from handgrad.model.networks.base import Network
 from handgrad.model.precision import precision_named
 from handgrad.report.paradoxes.finding import Finding
 from handgrad.report.suite_summary import matches
-from handgrad.system.hardware.gpu import find_card, require_card
+from handgrad.system.hardware.gpu import find_gpu, require_gpu
 from handgrad.system.hardware.host import keep_to_cores
 from handgrad.system.storage import as_lines
 from handgrad.system.words import figure
@@ -70,15 +70,15 @@ def run_explain(records: Sequence[TimingRecord], timeout: float) -> list[Finding
 
 
 def suite_contenders(names: str | None, device: str | None, precision: str | None) -> list[Contender]:
-    device = device_named(device or ("gpu" if find_card() else "cpu"))
+    device = device_named(device or ("gpu" if find_gpu() else "cpu"))
     precision = precision or ("bf16" if device == "gpu" else "fp32")
     ours, _ = chosen_backends(names or ("triton" if device == "gpu" else "cpp"), device, precision)
     for info in ours:
         if not info.by_hand:
-            raise HandgradError(f"{info.name} is a peer, and those are always timed; name hand-derived back ends")
+            raise HandgradError(f"{info.name} is a baseline, and those are always timed; name hand-derived back ends")
         require_timeable(Runner(info.name, device, precision))
     if device == "gpu":
-        require_card()
+        require_gpu()
     return contenders([info.name for info in ours], device, precision)
 
 

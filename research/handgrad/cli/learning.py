@@ -65,7 +65,7 @@ def train(
         _option("Stream the data, or keep it on the device.  [default: by its size]", "--stream/--no-stream"),
     ] = None,
     vram: Annotated[
-        str | None, _option("Stay within this much of the card.  [default: all that is free]", metavar="SIZE")
+        str | None, _option("Stay within this much of the GPU.  [default: all that is free]", metavar="SIZE")
     ] = None,
     micro_batch: Annotated[int | None, _option("Rows on the device at a time.  [default: by the plan]")] = None,
     save_every: Annotated[

@@ -93,7 +93,7 @@ def stress(
     ] = TIMEOUT,
     as_json: Json = False,
 ) -> None:
-    """Load every card with real training, check its results, and say what holds it back. With no card, load the CPU.
+    """Load every GPU with real training, check its results, and say what holds it back. With no GPU, load the CPU.
 
     Example: handgrad stress --seconds 600 --fill 90% --out my-rig
     """

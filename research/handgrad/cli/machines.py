@@ -1,4 +1,4 @@
-"""The commands that answer questions about a card."""
+"""The commands that answer questions about a GPU."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -28,19 +28,19 @@ def memory(
     ] = "jax",
     samples: Annotated[int | None, typer.Option(help="Rows in the data set.")] = None,
     vram: Annotated[str | None, typer.Option(metavar="SIZE", help="A budget, such as 4GB.")] = None,
-    card: Annotated[str | None, typer.Option(metavar="NAME", help="A card as the budget, such as 'RTX 3060'.")] = None,
+    card: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU as the budget, such as 'RTX 3060'.")] = None,
     n: N = None,
     m: M = None,
     loss: Annotated[
         str | None, typer.Option(help="cross-entropy or squared.  [default: squared for one output]")
     ] = None,
-    measure: Annotated[bool, typer.Option("--measure", help="Also run the job on this machine's card.")] = False,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run the job on this machine's GPU.")] = False,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw memory against batch into a PNG file.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say how much GPU memory training needs, and which cards it fits. It needs no GPU.
+    """Say how much GPU memory training needs, and which GPUs it fits. It needs no GPU.
 
     Example: handgrad memory 10000-30000-10 --samples 500000 --card "GTX 1650"
     """
@@ -76,7 +76,7 @@ def memory(
 
 def doctor(
     card: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Answer for this card, from its datasheet, and launch nothing.")
+        str | None, typer.Option(metavar="NAME", help="Answer for this GPU, from its datasheet, and launch nothing.")
     ] = None,
     backends: Backends = None,
     timeout: Timeout = 120,

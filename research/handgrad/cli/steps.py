@@ -122,12 +122,12 @@ def bench(
     from handgrad.model.networks import open_network
     from handgrad.report import timing_summary as summary
     from handgrad.system import storage
-    from handgrad.system.hardware.gpu import find_card
+    from handgrad.system.hardware.gpu import find_gpu
 
     jobs.use_threads(threads)
     network = open_network(net, n, m)
     chosen, device = jobs.chosen_backends(backends, device, precision)
-    runners = [default_runner(info, device, precision, bool(find_card())) for info in chosen]
+    runners = [default_runner(info, device, precision, bool(find_gpu())) for info in chosen]
     records = jobs.run_bench(network, whole_number("batch", batch), runners, timeout)
     if as_json:
         print_json({"results": list(map(storage.as_json, records))})

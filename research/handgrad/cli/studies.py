@@ -37,7 +37,7 @@ def sweep(
 
     grid = read_grid(file, overrides or [])
     with open_site(grid, ray, timeout, note) as site:
-        cells, left_out = grid.cells(site.has_card, site.cores)
+        cells, left_out = grid.cells(site.has_gpu, site.cores)
         if dry_run and as_json:
             return print_json({"cells": list(map(vars, cells)), "left_out": left_out})
         if dry_run:

@@ -1,7 +1,7 @@
 """The op contract: everything that a hand derivation may use.
 
 Every value is a matrix. Besides the methods below it has `.shape`, `.T`, slices with any step, and `+ - * /` with
-numbers or matrices, where a single row or column broadcasts. Products round their operands to the run's precision;
+numbers or matrices, where a single row or column broadcasts. Matmuls round their operands to the run's precision;
 all other arithmetic is in fp32 (fp64 in an fp64 run).
 
 Arrays run a derivation directly (`backends.array_ops`). The compiled back ends record it (`program.recorder`).
@@ -26,14 +26,14 @@ OPERATORS: dict[str, Callable[..., Matrix]] = {  # a matrix's own, by their name
 
 
 class Ops(ABC):
-    # Products
+    # Matmuls
 
     @abstractmethod
-    def products(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
         """`a @ b` for each pair. The pairs have the same shapes, so one kernel can hold all the results."""
 
-    def product(self, a: Matrix, b: Matrix) -> Matrix:
-        return self.products((a, b))[0]
+    def matmul(self, a: Matrix, b: Matrix) -> Matrix:
+        return self.matmuls((a, b))[0]
 
     @abstractmethod
     def group_dot(self, x: Matrix, w: Matrix) -> Matrix:

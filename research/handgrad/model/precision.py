@@ -27,7 +27,7 @@ DTYPES = _Types(fp64=np.dtype(np.float64), fp32=np.dtype(np.float32), fp16=np.dt
 @dataclass(frozen=True)
 class Precision:
     name: str
-    operand: str  # the type of x, the parameters and the operands of products: a key of DTYPES
+    operand: str  # the type of x, the parameters and the operands of matmuls: a key of DTYPES
     sums: str  # the type of y, sums, the loss and the gradients
     bound: float
     autodiff_bound: float  # the autodiff back ends round every intermediate value to the operand type

@@ -19,7 +19,7 @@ VIEWS = frozenset({"transpose", "slice"})  # the same memory, under other stride
 MOVES = frozenset({"shift", "roll"})  # the same memory, under a map of rows that strides cannot express
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
 SUMS = ROW_REDUCTIONS | {"column_sum"}
-PRODUCTS = frozenset({"product", "group_dot", "group_outer"})
+MATMULS = frozenset({"matmul", "group_dot", "group_outer"})
 ARITHMETIC = frozenset({"+", "-", "*", "/", "negate", "if_positive", "exp", "log", "abs", "sigmoid", "tanh", "relu"})
 ELEMENTWISE = ARITHMETIC | {"number", "column_index", "dropout_keep"}
 
@@ -89,11 +89,11 @@ class Recorder(Ops):
         _require(all(a.shape[0] in (1, rows) and a.shape[1] in (1, columns) for a in args), op, args)
         return self.call(op, args, (rows, columns))
 
-    def products(self, *pairs: tuple[Value, Value]) -> tuple[Value, ...]:
+    def matmuls(self, *pairs: tuple[Value, Value]) -> tuple[Value, ...]:
         operands = tuple(operand for pair in pairs for operand in pair)
         (rows, depth), columns = operands[0].shape, operands[1].shape[1]
-        _require(all((a.shape, b.shape) == ((rows, depth), (depth, columns)) for a, b in pairs), "product", operands)
-        return tuple(self.call("product", operands, (rows, columns), index) for index in range(len(pairs)))
+        _require(all((a.shape, b.shape) == ((rows, depth), (depth, columns)) for a, b in pairs), "matmul", operands)
+        return tuple(self.call("matmul", operands, (rows, columns), index) for index in range(len(pairs)))
 
     def group_dot(self, x: Value, w: Value) -> Value:
         groups, rest = divmod(x.shape[1], w.shape[1])

@@ -62,7 +62,7 @@ def card_summary(found: Findings) -> list[Part]:
         sources.append(f"The figures are for {card['variant']}.")
     if found["backends"].get("wmma", {}).get("available") and not card["tensor_cores"]:
         sources.append("With no tensor cores, it gets none of their speed from wmma or from fp16.")
-    places = {"cpu": "CPU", "gpu": "the card", None: ""}
+    places = {"cpu": "CPU", "gpu": "the GPU", None: ""}
     backends = [
         [name, _yes_or_no(answer), places[answer["device"]], ", ".join(answer["precisions"])]
         for name, answer in found["backends"].items()
@@ -79,7 +79,7 @@ def card_summary(found: Findings) -> list[Part]:
 def _builds(found: Findings) -> str:
     builds, older = found["builds"], found["builds_for_older_driver"]
     if not builds:
-        return "No build serves this card, so the set-up leaves it idle, and every job runs on the CPU."
+        return "No build serves this GPU, so the set-up leaves it idle, and every job runs on the CPU."
     text = "It needs the CUDA {cuda} builds and driver {least_driver} or later: {command}.".format(**builds)
     if older:
         text += " An older driver, from {least_driver}, takes the CUDA {cuda} builds: {command}.".format(**older)
@@ -90,7 +90,7 @@ def _builds(found: Findings) -> str:
 
 def _cards(found: Findings) -> list[Part]:
     if not found["cards"]:
-        return [Paragraph("No NVIDIA card was found.")]
+        return [Paragraph("No NVIDIA GPU was found.")]
     rows, notes = [], []
     for card in found["cards"]:
         offered = {None: "not offered", 0: "0, which runs use"}.get(card["cuda_index"], str(card["cuda_index"]))
@@ -107,7 +107,7 @@ def _cards(found: Findings) -> list[Part]:
     is_mixed = len({card["name"] for card in found["cards"]}) > 1
     if is_mixed and found["device_order"] != "PCI_BUS_ID" and any(ours != cudas for ours, cudas in offered_numbers):
         notes.append(
-            "CUDA counts from the fastest card. With CUDA_DEVICE_ORDER=PCI_BUS_ID it counts as nvidia-smi does."
+            "CUDA counts from the fastest GPU. With CUDA_DEVICE_ORDER=PCI_BUS_ID it counts as nvidia-smi does."
         )
     header = ("card", "name", "memory", "capability", "tensor cores", "CUDA's number")
     table = Table(header, rows, text_columns=6, caption="Cards, numbered as nvidia-smi does")

@@ -22,7 +22,7 @@ def memory_picture(estimate: MemoryEstimate) -> bytes:
         if top / 25 < USABLE * size < top:
             panel.axhline(USABLE * size, color="#bbbbbb", linewidth=0.8, zorder=0)
             place = panel.get_yaxis_transform()
-            panel.text(1.01, USABLE * size, f"{size} GB card", transform=place, va="center", fontsize=8)
+            panel.text(1.01, USABLE * size, f"{size} GB GPU", transform=place, va="center", fontsize=8)
     panel.axvline(estimate.batch, color="#555555", linestyle=":", label=f"batch {estimate.batch:,}")
     panel.set_xscale("log", base=4)
     panel.set(xlabel="batch", ylabel="predicted memory, unsplit, GiB", ylim=(0, top))

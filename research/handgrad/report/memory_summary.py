@@ -31,14 +31,14 @@ def summary(estimate: MemoryEstimate) -> list[Part]:
     parts: list[Part] = [
         Paragraph(
             f"{title(estimate)}, batch {estimate.batch:,}, {estimate.parameters:,} parameters. "
-            f"It needs {in_gib(estimate.total_bytes)}{under}. {data} need not be on the card, so its size adds nothing."
+            f"It needs {in_gib(estimate.total_bytes)}{under}. {data} need not be on the GPU, so its size adds nothing."
         ),
         _breakdown(estimate),
         Code(_bars(estimate)),
         Code(_verdicts(estimate)),
     ]
     if estimate.backend in ("torch", "jax-autodiff", "cublas") and not all(card["fits"] for card in estimate.cards):
-        parts.append(Paragraph("With --backend jax, triton or wmma, handgrad train can fit smaller cards."))
+        parts.append(Paragraph("With --backend jax, triton or wmma, handgrad train can fit smaller GPUs."))
     if estimate.budget_bytes:
         place = f"{in_gib(estimate.budget_bytes)}" + (f" of the {estimate.card}" if estimate.card else "")
         largest = f"the largest batch is {estimate.largest_batch:,}" if estimate.largest_batch else "no batch fits"
@@ -72,7 +72,7 @@ def _bars(estimate: MemoryEstimate) -> str:
 
 def _verdicts(estimate: MemoryEstimate) -> str:
     """Not a table, since a plan is a long line that the terminal may wrap."""
-    lines = [f" card  largest batch  verdict, for {USABLE:.0%} of the card"]
+    lines = [f" GPU  largest batch  verdict, for {USABLE:.0%} of the GPU"]
     for card in estimate.cards:
         largest = f"{card['largest_batch']:,}" if card["largest_batch"] else "none"
         lines.append(f"{card['size_gb']:>2} GB  {largest:>13}  {card['verdict']}")

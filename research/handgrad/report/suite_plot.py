@@ -33,5 +33,5 @@ def speed_ups(records: Sequence[SuiteRecord]) -> bytes:
     first, machine = panels[shapes[0]], records[0].hardware
     canvas.legend(*first.get_legend_handles_labels(), loc="outside lower right", ncols=len(backends), frameon=False)
     canvas.supxlabel("network", fontsize="medium")
-    canvas.suptitle(f"The best peer's step ÷ ours, in {records[0].precision} on the {machine[records[0].device]}")
+    canvas.suptitle(f"The best baseline's step ÷ ours, in {records[0].precision} on the {machine[records[0].device]}")
     return png_of(canvas)

@@ -1,4 +1,4 @@
-"""Each of our steps against the best peer's and against the floor."""
+"""Each of our steps against the best baseline's and against the floor."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from handgrad.system.words import figure
 @dataclass(frozen=True)
 class Match:
     ours: SuiteRecord
-    peers: Sequence[SuiteRecord]
+    baselines: Sequence[SuiteRecord]
 
     @property
     def best(self) -> SuiteRecord:
-        return min(self.peers, key=SuiteRecord.median)
+        return min(self.baselines, key=SuiteRecord.median)
 
     @property
     def speed_up(self) -> float:
@@ -30,14 +30,14 @@ def label(record: SuiteRecord) -> str:
 
 
 def matches(records: Sequence[SuiteRecord]) -> dict[tuple[str, str], list[Match]]:
-    """By our back end and the shape. A case counts only if every peer was timed, since any might have been best."""
+    """By our back end and the shape. A case counts only if every baseline was timed, since any might have been best."""
     found: dict[tuple[str, str], list[Match]] = {}
     for ours in (record for record in records if BACKENDS[record.backend].by_hand):
         case = [record for record in records if (record.network, record.shape) == (ours.network, ours.shape)]
-        peers = [record for record in case if not BACKENDS[record.backend].by_hand]
-        whole = len(peers) == len(contenders([], ours.device, ours.precision))
-        if whole and all(record.status == "ok" for record in (ours, *peers)):
-            found.setdefault((ours.backend, ours.shape), []).append(Match(ours, peers))
+        baselines = [record for record in case if not BACKENDS[record.backend].by_hand]
+        whole = len(baselines) == len(contenders([], ours.device, ours.precision))
+        if whole and all(record.status == "ok" for record in (ours, *baselines)):
+            found.setdefault((ours.backend, ours.shape), []).append(Match(ours, baselines))
     return found
 
 
@@ -47,7 +47,7 @@ def _mebibytes(record: SuiteRecord | None) -> str:
 
 def _row(match: Match) -> list[str]:
     ours, best = match.ours, match.best
-    compiled = next((r for r in match.peers if r.backend == "torch-compile" and not r.graph_replay), None)
+    compiled = next((r for r in match.baselines if r.backend == "torch-compile" and not r.graph_replay), None)
     return [
         ours.network,
         label(best),
@@ -63,7 +63,7 @@ def _row(match: Match) -> list[str]:
 
 
 def tables(records: Sequence[SuiteRecord]) -> list[Part]:
-    header = ["network", "best peer", "its µs", "our µs", "called µs", "speed-up", "÷ floor", "error"]
+    header = ["network", "best baseline", "its µs", "our µs", "called µs", "speed-up", "÷ floor", "error"]
     header += ["our MiB", "compile's MiB"]
     parts: list[Part] = []
     means = []
@@ -80,7 +80,7 @@ def tables(records: Sequence[SuiteRecord]) -> list[Part]:
         Table(["back end", "shape", "cases", "our µs", "speed-up", "least"], means, 2, "Geometric means"),
         Paragraph(
             f"The floors come from this run's ceilings: {figure(ceilings['bytes_per_second'] / 1e9)} GB/s copying, "
-            f"and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large product."
+            f"and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large matmul."
         ),
     ]
 

@@ -10,7 +10,7 @@ from handgrad.system.words import count
 
 
 def failures(records: Sequence[SweepRecord]) -> list[str]:
-    doubt = "that is over twice the rate of this device's large products, so the timing is not to be trusted"
+    doubt = "that is over twice the rate of this device's large matmuls, so the timing is not to be trusted"
     return [f"{outcome(r)}: {doubt if r.is_too_fast else r.reason}." for r in records if r.has_failed]
 
 

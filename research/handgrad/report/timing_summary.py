@@ -20,7 +20,7 @@ _STATUSES = {"skipped": "пропущено", "failed": "ошибка", "oom": "
 # By a phrase of the English reason. Any other reason is quoted as it is.
 _RUSSIAN_REASONS = {
     "no GPU: no NVIDIA driver": "не установлен драйвер NVIDIA. Нужна машина с видеокартой NVIDIA и её драйвером",
-    "a card only under Linux": "handgrad работает с видеокартой только в Linux. В Windows используйте WSL 2",
+    "a GPU only under Linux": "handgrad работает с видеокартой только в Linux. В Windows используйте WSL 2",
     "no C++ compiler was found": "не найден компилятор C++. Установите g++ (apt install g++) или clang++",
     "nvcc was not found": "не найден nvcc. Установите CUDA Toolkit или, в папке handgrad, pip install '.[nvcc]'",
 }
@@ -34,7 +34,7 @@ def _label(record: TimingRecord) -> list[str]:
     return [record.backend, record.setting]
 
 
-def eager_peer(record: TimingRecord, records: Sequence[TimingRecord]) -> TimingRecord | None:
+def eager_baseline(record: TimingRecord, records: Sequence[TimingRecord]) -> TimingRecord | None:
     """PyTorch eager on the same device at the same precision."""
     return next((r for r in timed(records) if r.backend == "torch" and r.setting == record.setting), None)
 
@@ -46,11 +46,11 @@ def arithmetic_ratio(record: TimingRecord, other: TimingRecord) -> float | None:
 
 
 def _against_eager(record: TimingRecord, records: Sequence[TimingRecord], language: str) -> list[str]:
-    if (peer := eager_peer(record, records)) is None:
+    if (baseline := eager_baseline(record, records)) is None:
         return ["–", "–"]
-    ratio = arithmetic_ratio(record, peer)
+    ratio = arithmetic_ratio(record, baseline)
     return [
-        f"{figure(peer.median() / record.median())}×",
+        f"{figure(baseline.median() / record.median())}×",
         f"{ratio:.2f}×" if ratio else Text("same", "та же")(language),
     ]
 

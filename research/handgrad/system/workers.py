@@ -188,7 +188,7 @@ def _answer(request: bytes) -> bytes:
 
 
 def job_environment(threads: int, device: str = "gpu") -> dict[str, str]:
-    """For a worker that opens back ends. Left to itself, JAX takes most of the card at once, and starves the others."""
+    """For a worker that opens back ends. Left to itself, JAX takes most of the GPU at once, and starves the others."""
     counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
     platforms = {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
     return (

@@ -1,4 +1,4 @@
-"""A run's budget on the card: XLA's pool is sized to it, and the plan is chosen for it."""
+"""A run's budget on the GPU: XLA's pool is sized to it, and the plan is chosen for it."""
 
 import contextlib
 import math
@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from handgrad.backends import BACKENDS
 from handgrad.model.precision import PRECISIONS
-from handgrad.system.hardware.gpu import find_card, free_card_memory
+from handgrad.system.hardware.gpu import find_gpu, free_gpu_memory
 from handgrad.system.hardware.host import free_memory
 from handgrad.training import feed
 from handgrad.training.display import Display
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 from handgrad.training.problem import Problem
 from handgrad.training.settings import Settings
 from handgrad.vram.amounts import GIB, MIB, in_gib
@@ -40,7 +40,7 @@ class Fit:
 
 def run_of(problem: Problem, settings: Settings) -> Run:
     """PyTorch's back ends have no model of their own in `train`, so autodiff in JAX stands in."""
-    data, card = problem.data, find_card()
+    data, card = problem.data, find_gpu()
     job = Job(
         problem.net,
         min(settings.batch or 0, problem.split.training),
@@ -56,13 +56,13 @@ def run_of(problem: Problem, settings: Settings) -> Run:
 @contextlib.contextmanager
 def pool_sized(problem: Problem, settings: Settings, processes: int) -> Iterator[None]:
     """For JAX to start in. A pool that the run may fill is taken at once, so that it is one region."""
-    card, has_own_pool = find_card(), any(name in os.environ for name in (*_FRACTIONS, _ALLOCATOR))
+    card, has_own_pool = find_gpu(), any(name in os.environ for name in (*_FRACTIONS, _ALLOCATOR))
     is_planned = settings.backend in MODELLED and settings.device != "cpu"
     if not card or not is_planned or (not settings.vram and (has_own_pool or processes > 1)):
         yield
         return
     run = run_of(problem, settings)
-    room, context = free_card_memory() - _LATE_CONTEXT, context_bytes(run.job)
+    room, context = free_gpu_memory() - _LATE_CONTEXT, context_bytes(run.job)
     room = max(LEAST_POOL, min(room, settings.vram - context) if settings.vram else room)
     plan = cheapest(run, room + context, Wishes(settings.stream, settings.micro_batch))
     wanted = {_FRACTIONS[0]: repr(room / card.memory_bytes)}
@@ -80,27 +80,27 @@ def pool_sized(problem: Problem, settings: Settings, processes: int) -> Iterator
         os.environ.update(before)
 
 
-def unusable_options(settings: Settings, team: Team) -> dict[str, str]:
+def unusable_options(settings: Settings, mesh: DeviceMesh) -> dict[str, str]:
     """With the reason for each."""
     faults = {}
-    if settings.vram and settings.backend not in (MODELLED if team.device == "gpu" else ("jax", "jax-autodiff")):
+    if settings.vram and settings.backend not in (MODELLED if mesh.device == "gpu" else ("jax", "jax-autodiff")):
         faults["vram"] = (
-            f"--vram cannot plan for {settings.backend} on the {team.device.upper()}; use jax, or on a card also "
+            f"--vram cannot plan for {settings.backend} on the {mesh.device.upper()}; use jax, or on a GPU also "
             "triton, wmma, cublas or jax-autodiff. --micro-batch works with every back end"
         )
-    if settings.micro_batch and settings.micro_batch % team.size:
-        faults["micro_batch"] = f"{team.size} devices cannot share a --micro-batch of {settings.micro_batch}"
+    if settings.micro_batch and settings.micro_batch % mesh.size:
+        faults["micro_batch"] = f"{mesh.size} devices cannot share a --micro-batch of {settings.micro_batch}"
     return faults
 
 
-def fitted(problem: Problem, settings: Settings, team: Team, earlier: MemoryPlan | None, display: Display) -> Fit:
+def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: MemoryPlan | None, display: Display) -> Fit:
     """`earlier` is the plan of a run that goes on. It is kept if it fits, so that the bits are an unbroken run's."""
     run = run_of(problem, settings)
-    on_card = team.device == "gpu" and (team.processes == 1 or bool(settings.vram))
+    on_card = mesh.device == "gpu" and (mesh.processes == 1 or bool(settings.vram))
     # A CPU reads the data where it lies, and several processes must all choose alike.
-    streams = True if settings.stream is None and (not on_card or team.processes > 1) else settings.stream
+    streams = True if settings.stream is None and (not on_card or mesh.processes > 1) else settings.stream
     micro_batch = settings.micro_batch if (settings.micro_batch or 0) < run.job.batch else None
-    budget = _card_budget(settings, team, context_bytes(run.job), display) if on_card else settings.vram
+    budget = _card_budget(settings, mesh, context_bytes(run.job), display) if on_card else settings.vram
     if budget is None:
         return Fit(MemoryPlan(bool(streams), micro_batch))
     if settings.backend not in MODELLED:
@@ -114,10 +114,10 @@ def fitted(problem: Problem, settings: Settings, team: Team, earlier: MemoryPlan
     return Fit(plan, run.most_scored(plan, budget), budget, run.footprint(plan).total_bytes)
 
 
-def _card_budget(settings: Settings, team: Team, context: int, display: Display) -> int:
+def _card_budget(settings: Settings, mesh: DeviceMesh, context: int, display: Display) -> int:
     """As the driver would count it, were this run alone in its process."""
-    pool = team.local[0].memory_stats() or {}
-    reachable = pool.get("pool_bytes", 0) + free_card_memory()
+    pool = mesh.local[0].memory_stats() or {}
+    reachable = pool.get("pool_bytes", 0) + free_gpu_memory()
     room = min(pool.get("bytes_limit") or reachable, reachable) - pool.get("bytes_in_use", 0)
     if settings.vram and pool.get("bytes_limit", 0) + context > max(settings.vram, context) + LEAST_POOL:
         display.note(
@@ -129,8 +129,6 @@ def _card_budget(settings: Settings, team: Team, context: int, display: Display)
         return budget
     if settings.vram <= budget + 4 * MIB:  # XLA rounds its pool down a little, which every plan's reserve allows for
         return settings.vram
-    limit = (
-        "the card's free memory" if room >= reachable - _LATE_CONTEXT - 4 * MIB else "the pool that JAX started with"
-    )
+    limit = "the GPU's free memory" if room >= reachable - _LATE_CONTEXT - 4 * MIB else "the pool that JAX started with"
     display.note(f"The budget is {in_gib(budget)}, less than --vram, because of {limit}.")
     return budget

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from handgrad.system.hardware.host import own_memory
 from handgrad.training.history import Epoch, History
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 30
 _LOG_EPOCHS = 20
@@ -36,7 +36,7 @@ class Display:
             yield lambda done: bar.advance(task, done)
 
     @contextmanager
-    def training(self, team: Team, epochs: int, steps_per_epoch: int) -> Iterator[Callable[[History], None]]:
+    def training(self, mesh: DeviceMesh, epochs: int, steps_per_epoch: int) -> Iterator[Callable[[History], None]]:
         shown_at, every = time.monotonic(), -(-epochs // _LOG_EPOCHS)
         pause = _BAR_SECONDS if self._console.is_terminal else _LOG_SECONDS
 
@@ -47,9 +47,9 @@ class Display:
                 return
             if not epoch.steps and (ended % every == 0 or ended == epochs):
                 last = history.epochs[-1]
-                self.note(f"Epoch {ended:,}/{epochs:,}: {_scores(last)}; {_pace(last, team)}")
+                self.note(f"Epoch {ended:,}/{epochs:,}: {_scores(last)}; {_pace(last, mesh)}")
             elif epoch.steps and time.monotonic() - shown_at >= pause:
-                text = f"epoch {ended + 1:,}: {_pace(epoch, team)}"
+                text = f"epoch {ended + 1:,}: {_pace(epoch, mesh)}"
                 bar.update(task, completed=ended * steps_per_epoch + epoch.steps, description=text)
                 if bar.disable:
                     self.note(f"Step {epoch.steps:,}/{steps_per_epoch:,} of {text}")
@@ -68,8 +68,8 @@ def _scores(epoch: Epoch) -> str:
     return f"training loss {epoch.training_loss:.4g}{skipped}; loss {epoch.loss:.4g}, {measure}"
 
 
-def _pace(epoch: Epoch, team: Team) -> str:
+def _pace(epoch: Epoch, mesh: DeviceMesh) -> str:
     memory = f"RAM {own_memory() / 2**30:.2f}"
-    if team.device == "gpu":
-        memory += f", card {(team.local[0].memory_stats() or {}).get('peak_bytes_in_use', 0) / 2**30:.2f}"
+    if mesh.device == "gpu":
+        memory += f", GPU {(mesh.local[0].memory_stats() or {}).get('peak_bytes_in_use', 0) / 2**30:.2f}"
     return f"{epoch.rows / epoch.seconds:,.0f} samples/s, {epoch.waited / epoch.seconds:.0%} data wait, {memory} GiB"

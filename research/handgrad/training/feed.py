@@ -11,8 +11,8 @@ import numpy as np
 
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad.training.data import Dataset, Rows
-from handgrad.training.mesh import AXIS, Team
-from handgrad.training.order import Order
+from handgrad.training.mesh import AXIS, DeviceMesh
+from handgrad.training.order import BatchIndices
 from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
 
 _LOADING = 2  # the chunk that is asked for, and the next
@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     picks: Any
 
 
-Delivery = tuple[Order, Future[Chunk]]
+Delivery = tuple[BatchIndices, Future[Chunk]]
 
 
 def matrices(data: Dataset) -> list[Rows]:
@@ -54,9 +54,9 @@ def _chunk(arrays: list[Any], picks: Any) -> Chunk:
     return Chunk(arrays[0], arrays[1] if arrays[1:] else None, picks)
 
 
-def _placed(team: Team, picks: np.ndarray) -> Any:
-    axes = (None, AXIS) if team.shares(picks.shape[1]) > 1 else ()
-    return team.put(picks.astype(np.int32), *axes)
+def _placed(mesh: DeviceMesh, picks: np.ndarray) -> Any:
+    axes = (None, AXIS) if mesh.shares(picks.shape[1]) > 1 else ()
+    return mesh.put(picks.astype(np.int32), *axes)
 
 
 def gather(rows: Rows, indices: np.ndarray, out: np.ndarray, pool: ThreadPoolExecutor, then: Any = None) -> None:
@@ -79,15 +79,15 @@ def gatherers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(max(2, cpu_count() - 2), 16), "handgrad-gather")
 
 
-def resident(data: Dataset, team: Team, orders: Iterable[Order]) -> Generator[Delivery, None, None]:
+def resident(data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices]) -> Generator[Delivery, None, None]:
     """Each device has the whole data set, and is sent only row numbers."""
-    if team.device == "cpu":
-        require_memory(stored_bytes(data) * len(team.local), "a copy of the data, which --stream does without,")
+    if mesh.device == "cpu":
+        require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream does without,")
     with gatherers() as pool:
-        held = [[_upload(rows, team, pool) for rows in matrices(part)] for part in (data, data.test) if part]
+        held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.test) if part]
     for order in orders:
         ready: Future[Chunk] = Future()
-        ready.set_result(_chunk(held[order.of_test], _placed(team, order.rows)))
+        ready.set_result(_chunk(held[order.of_test], _placed(mesh, order.rows)))
         yield order, ready
 
 
@@ -96,41 +96,41 @@ def _with_piece(whole: Any, piece: Any, start: Any) -> Any:
     return jax.lax.dynamic_update_slice_in_dim(whole, piece, start, 0)
 
 
-def _upload(rows: Rows, team: Team, pool: ThreadPoolExecutor) -> Any:
+def _upload(rows: Rows, mesh: DeviceMesh, pool: ThreadPoolExecutor) -> Any:
     """In pieces, so that the host never holds it all. They are of one size, so the last may overlap."""
     size = min(len(rows), max(1, UPLOAD_BYTES // (rows.width * rows.dtype.itemsize)))
-    whole, piece = team.zeros((len(rows), rows.width), rows.dtype), np.empty((size, rows.width), rows.dtype)
+    whole, piece = mesh.zeros((len(rows), rows.width), rows.dtype), np.empty((size, rows.width), rows.dtype)
     for start in (*range(0, len(rows) - size, size), len(rows) - size):
         gather(rows, np.arange(start, start + size), piece, pool)
-        whole = _with_piece(whole, team.put(piece), start).block_until_ready()
+        whole = _with_piece(whole, mesh.put(piece), start).block_until_ready()
     return whole
 
 
 class _Buffer:
     """Host memory that JAX copies from, or on a CPU reads in place."""
 
-    def __init__(self, team: Team, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
+    def __init__(self, mesh: DeviceMesh, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         nbytes = shape[0] * shape[1] * dtype.itemsize
         raw = np.empty(nbytes + _XLA_ALIGNMENT, np.uint8)
-        self._team, self._host = team, raw[-raw.ctypes.data % _XLA_ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
+        self._mesh, self._host = mesh, raw[-raw.ctypes.data % _XLA_ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
 
     def load(self, rows: Rows, indices: np.ndarray, is_shared: bool, pool: ThreadPoolExecutor) -> Any:
         filled = self._host[: len(indices)]
         gather(rows, indices, filled, pool)
-        sharding = self._team.sharding(AXIS) if is_shared else self._team.sharding()
+        sharding = self._mesh.sharding(AXIS) if is_shared else self._mesh.sharding()
         return jax.make_array_from_process_local_data(sharding, filled).block_until_ready()
 
 
 class _PinnedBuffer:
-    """Pinned host memory and its twin on the card. Each piece is sent as soon as it is gathered.
+    """Pinned host memory and its twin on the GPU. Each piece is sent as soon as it is gathered.
 
     The twin is XLA's, and is written behind its back: JAX's own copies reach a third of the bus's rate.
     """
 
-    def __init__(self, team: Team, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
+    def __init__(self, mesh: DeviceMesh, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         from handgrad_native.pinned import PinnedRows
 
-        self._host, self._twin = PinnedRows(shape, dtype), team.zeros(shape, dtype)
+        self._host, self._twin = PinnedRows(shape, dtype), mesh.zeros(shape, dtype)
 
     def load(self, rows: Rows, indices: np.ndarray, is_shared: bool, pool: ThreadPoolExecutor) -> Any:
         send = functools.partial(self._host.send, self._twin.unsafe_buffer_pointer())
@@ -142,21 +142,21 @@ class _PinnedBuffer:
 
 
 def streamed(
-    data: Dataset, team: Team, orders: Iterable[Order], most_rows: int, count: int = SLOTS
+    data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices], most_rows: int, count: int = SLOTS
 ) -> Generator[Delivery, None, None]:
     """Of `count` slots. Asking for chunk k starts filling the slot of chunk k + 1 − count, which must be done with."""
     parts = [matrices(part) for part in (data, data.test) if part]
-    kind = _PinnedBuffer if team.device == "gpu" and team.size == 1 else _Buffer
+    kind = _PinnedBuffer if mesh.device == "gpu" and mesh.size == 1 else _Buffer
     forms = [((most_rows, width), dtype) for width, dtype in row_forms(data)]
     require_memory(count * most_rows * row_bytes(data), "streaming the data")
-    slots = [[kind(team, *form) for form in forms] for _ in range(count)]
+    slots = [[kind(mesh, *form) for form in forms] for _ in range(count)]
 
     @functools.cache
     def in_order(steps: int, share: int, shares: int) -> Any:
-        return _placed(team, np.tile(np.arange(steps * share).reshape(steps, share), (1, shares)))
+        return _placed(mesh, np.tile(np.arange(steps * share).reshape(steps, share), (1, shares)))
 
-    def load(order: Order, slot: list[Any]) -> Chunk:
-        shares, total = team.own_shares(order.rows), team.shares(order.rows.shape[1])
+    def load(order: BatchIndices, slot: list[Any]) -> Chunk:
+        shares, total = mesh.own_shares(order.rows), mesh.shares(order.rows.shape[1])
         pairs = zip(slot, parts[order.of_test], strict=True)
         arrays = [buffer.load(rows, shares.ravel(), total > 1, pool) for buffer, rows in pairs]
         return _chunk(arrays, in_order(*shares[0].shape, total))

@@ -108,7 +108,7 @@ def _require_free(folder: RunFolder, may_be_taken: bool) -> None:
 
 
 def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> TrainingResult:
-    problem, settings, team, history = start.problem, start.description, start.team, start.history
+    problem, settings, mesh, history = start.problem, start.description, start.mesh, start.history
     schedule = schedule_of(start)
     announce(start, schedule, display)
     describe = functools.cache(lambda: folder.describe(settings, start.scaling))
@@ -125,11 +125,11 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     if writes:
         folder.tidy()
     trainer, deliveries = trainer_of(start), deliveries_of(start, schedule)
-    with display.training(team, settings.epochs, schedule.steps_per_epoch) as show, contextlib.closing(deliveries):
+    with display.training(mesh, settings.epochs, schedule.steps_per_epoch) as show, contextlib.closing(deliveries):
         loop = Loop(
             schedule,
             trainer,
-            team.put(start.scaling),
+            mesh.put(start.scaling),
             trainer.first_state(),
             history,
             may_skip=settings.precision == "fp16",

@@ -14,7 +14,7 @@ import numpy as np
 
 from handgrad.training.feed import Chunk, Delivery
 from handgrad.training.history import History
-from handgrad.training.order import Order, Schedule
+from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.scaling import Scaling
 from handgrad.training.trainer import Trainer
 from handgrad.training.update import State
@@ -38,7 +38,7 @@ class Loop:
     show: Callable[[History], object]
     save_every: float | None
 
-    _running: tuple[Order, Any] | None = None
+    _running: tuple[BatchIndices, Any] | None = None
     _scores: np.ndarray = field(default_factory=lambda: np.zeros(2))
     _since: float = 0.0  # when the time that no epoch has been given yet began
 
@@ -64,7 +64,7 @@ class Loop:
             self.save(last, self.history)
         return last
 
-    def _receive(self, order: Order, delivery: Future[Chunk]) -> Chunk:
+    def _receive(self, order: BatchIndices, delivery: Future[Chunk]) -> Chunk:
         """Rows that arrive while the last call runs are queued behind it. Only the devices' idle time is waiting."""
         while self._is_busy() and not delivery.done():
             wait([delivery], _POLL_SECONDS)
@@ -79,7 +79,7 @@ class Loop:
         outcomes = jax.tree.leaves(self._running[1]) if self._running else []
         return any(hasattr(outcome, "is_ready") and not outcome.is_ready() for outcome in outcomes)
 
-    def _start(self, order: Order, chunk: Chunk) -> None:
+    def _start(self, order: BatchIndices, chunk: Chunk) -> None:
         if self._running and self._running[0].trains != order.trains:
             self._settle()  # so that no time of scoring counts as training
         if order.trains:

@@ -55,7 +55,7 @@ def join_processes(coordinator: str | None, processes: int | None, rank: int | N
 
 
 def ask_for_cpu_devices(devices: int) -> None:
-    """Once JAX has started it is too late, and `Team` says so."""
+    """Once JAX has started it is too late, and `DeviceMesh` says so."""
     if jax.config.values["jax_num_cpu_devices"] < devices and 1 < devices <= _MOST_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
@@ -72,7 +72,7 @@ def agree(processes: int, plan: str | None) -> None:
         raise HandgradError(f"the process of rank {others[0]} {fault}")
 
 
-class Team:
+class DeviceMesh:
     def __init__(self, backend: str, device: str, size: int, processes: int = 1) -> None:
         each, remainder = divmod(size, processes)
         if remainder:
@@ -83,7 +83,7 @@ class Team:
             )
         if each > 1 and backend in ("triton", "wmma", "cublas"):
             raise HandgradError(
-                f"{backend} drives one card a process; start one for each card, with CUDA_VISIBLE_DEVICES, "
+                f"{backend} drives one GPU a process; start one for each GPU, with CUDA_VISIBLE_DEVICES, "
                 "--coordinator, --processes and --rank"
             )
         if device == "gpu":

@@ -57,7 +57,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchIndices:
     """The work of one call to the devices. Calls of one kind have one shape, so that each kind compiles once."""
 
     rows: np.ndarray  # [steps, batch], or for scoring [1, rows]; what follows the first `count` is padding
@@ -110,13 +110,13 @@ class Schedule:
     def rows_per_call(self) -> int:
         return self.micro_batch or self.steps_per_call * self.batch
 
-    def orders(self, epochs: range, steps_done: int = 0) -> Iterator[Order]:
+    def orders(self, epochs: range, steps_done: int = 0) -> Iterator[BatchIndices]:
         """`steps_done` is within the first of `epochs`, which count from 0."""
         for epoch in epochs:
             yield from self._training(epoch, steps_done if epoch == epochs.start else 0)
             yield from self._scoring()
 
-    def _training(self, epoch: int, steps_done: int) -> Iterator[Order]:
+    def _training(self, epoch: int, steps_done: int) -> Iterator[BatchIndices]:
         shuffle = Permutation(self.split.training, self.seed, 1 + epoch)
         start, whole = steps_done * self.batch, self.split.training // self.batch * self.batch
         while start < self.split.training:
@@ -126,18 +126,20 @@ class Schedule:
             if self.micro_batch:
                 for first in range(start, stop, self.micro_batch):
                     piece = self.split.training_rows(shuffle(np.arange(first, min(first + self.micro_batch, stop))))
-                    yield Order(piece[None], len(piece), True, step, batch=stop - start, first_row=first - start)
+                    yield BatchIndices(piece[None], len(piece), True, step, batch=stop - start, first_row=first - start)
             else:
                 rows = self.split.training_rows(shuffle(np.arange(start, stop)))
                 shape = (1, len(rows)) if is_last else (self.steps_per_call, self.batch)
-                yield Order(np.resize(rows, shape), len(rows), True, step, batch=shape[1])
+                yield BatchIndices(np.resize(rows, shape), len(rows), True, step, batch=shape[1])
             start = stop
 
-    def _scoring(self) -> Iterator[Order]:
+    def _scoring(self) -> Iterator[BatchIndices]:
         most = self.most_scored or self.rows_per_call
         size = -(-even_piece(self.scored_rows, most) // self.shares) * self.shares
         for start in range(0, self.scored_rows, size):
             places = np.arange(start, min(start + size, self.scored_rows))
             rows = self.split.held_out_rows(places) if self.scored_on == "held-out" else places
             is_last = start + size >= self.scored_rows
-            yield Order(np.resize(rows, (1, size)), len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last)
+            yield BatchIndices(
+                np.resize(rows, (1, size)), len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last
+            )

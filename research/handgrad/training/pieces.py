@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import runs_inside_jax
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import SAME_BITS, Team
-from handgrad.training.order import Order
+from handgrad.training.mesh import SAME_BITS, DeviceMesh
+from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import Settings
 from handgrad.training.update import (
@@ -28,7 +28,7 @@ from handgrad.training.update import (
 )
 
 Sums = tuple[Any, dict[str, Any]]  # of the loss and of the gradients, in fp32
-_Add = Callable[[Sums, dict[str, Any], Scaling, Chunk, Order], Sums]  # uses the sums up
+_Add = Callable[[Sums, dict[str, Any], Scaling, Chunk, BatchIndices], Sums]  # uses the sums up
 
 
 def _added(sums: Sums, result: Sums, weight: Any) -> Sums:
@@ -36,7 +36,7 @@ def _added(sums: Sums, result: Sums, weight: Any) -> Sums:
 
 
 def piece_program(engine: Backend, seed: int, weight: float, is_shared: bool = False) -> Callable[..., Sums]:
-    """The weight is a constant, so that cuBLAS can add a product to its sum in place."""
+    """The weight is a constant, so that cuBLAS can add a matmul to its sum in place."""
     gradient = gradient_inside_jax(engine, seed, is_shared)
 
     def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, step: Any, first_row: Any) -> Sums:
@@ -55,42 +55,42 @@ def finish_program(optimizer: Any) -> Callable[[State, Sums], tuple[State, Sums,
     return finish
 
 
-def _inside_jax(engine: Backend, seed: int, team: Team) -> _Add:
+def _inside_jax(engine: Backend, seed: int, mesh: DeviceMesh) -> _Add:
     @functools.cache
     def compiled(specs: Chunk, weight: float, is_shared: bool) -> Callable[..., Sums]:
         whole, program = PartitionSpec(), piece_program(engine, seed, weight, is_shared)
-        return team.spread(program, (*[whole] * 3, specs, *[whole] * 2), donated=(0,))
+        return mesh.spread(program, (*[whole] * 3, specs, *[whole] * 2), donated=(0,))
 
-    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: Order) -> Sums:
-        call = compiled(specs_of(chunk), order.count / order.batch, team.shares(order.count) > 1)
+    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Sums:
+        call = compiled(specs_of(chunk), order.count / order.batch, mesh.shares(order.count) > 1)
         return call(sums, params, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
 
     return add
 
 
-def _outside_jax(engine: Backend, seed: int, team: Team) -> _Add:
+def _outside_jax(engine: Backend, seed: int, mesh: DeviceMesh) -> _Add:
     gradient = gradient_outside_jax(engine, seed)
     added = jax.jit(_added, donate_argnums=0, compiler_options=SAME_BITS)
 
-    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: Order) -> Sums:
+    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Sums:
         result = gradient(params, scaling, chunk, 0, order.first_step, order.first_row)
-        return added(sums, team.put(result), np.float32(order.count / order.batch))
+        return added(sums, mesh.put(result), np.float32(order.count / order.batch))
 
     return add
 
 
-def accumulator(engine: Backend, settings: Settings, team: Team) -> Advance:
+def accumulator(engine: Backend, settings: Settings, mesh: DeviceMesh) -> Advance:
     inside = runs_inside_jax(settings.backend, engine.device)
-    add = (_inside_jax if inside else _outside_jax)(engine, settings.seed, team)
+    add = (_inside_jax if inside else _outside_jax)(engine, settings.seed, mesh)
     program = finish_program(optimizer_of(settings))
     finish = jax.jit(
         lambda params, moments, sums: program(State(params, moments), sums),
         donate_argnums=(0, 1, 2) if inside else (1, 2),  # a back end outside JAX may still hold the weights
         compiler_options=SAME_BITS,
     )
-    sums = team.zeros(()), {name: team.zeros(shape) for name, shape in engine.net.shapes.items()}
+    sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in engine.net.shapes.items()}
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: Order) -> tuple[State, Any]:
+    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
         nonlocal sums
         sums = add(sums, state.params, scaling, chunk, order)
         if not order.ends_step:

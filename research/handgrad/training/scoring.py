@@ -12,15 +12,15 @@ from handgrad.backends.base import Backend
 from handgrad.backends.baselines.jax_autodiff import JaxPlain
 from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import AXIS, Team
-from handgrad.training.order import Order
+from handgrad.training.mesh import AXIS, DeviceMesh
+from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
 from handgrad.training.update import batch_of, specs_of
 
-Score = Callable[[dict[str, Any], Scaling, Chunk, Order], Any]
+Score = Callable[[dict[str, Any], Scaling, Chunk, BatchIndices], Any]
 
 
-def scorer(engine: Backend, team: Team) -> Score:
+def scorer(engine: Backend, mesh: DeviceMesh) -> Score:
     """Gives two sums over an order's rows: of the loss, and of right answers or squared errors in users' units."""
     net = engine.net
     on_tensor_cores = engine.device == "gpu" and engine.precision.name != "fp32"  # or scoring would outlast training
@@ -37,12 +37,12 @@ def scorer(engine: Backend, team: Team) -> Score:
 
     def sums(params: Any, scaling: Scaling, chunk: Chunk, count: Any) -> Any:
         rows = jax.vmap(functools.partial(of_row, params, scaling))(*batch_of(net, scaling, chunk, 0))
-        first = len(rows) * jax.lax.axis_index(AXIS) if team.size > 1 else 0
+        first = len(rows) * jax.lax.axis_index(AXIS) if mesh.size > 1 else 0
         total = jnp.where((first + jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
-        return jax.lax.psum(total, AXIS) if team.size > 1 else total
+        return jax.lax.psum(total, AXIS) if mesh.size > 1 else total
 
     @functools.cache
     def compiled(specs: Chunk) -> Callable[..., Any]:
-        return team.spread(sums, (PartitionSpec(), PartitionSpec(), specs, PartitionSpec()))
+        return mesh.spread(sums, (PartitionSpec(), PartitionSpec(), specs, PartitionSpec()))
 
     return lambda params, scaling, chunk, order: compiled(specs_of(chunk))(params, scaling, chunk, order.count)

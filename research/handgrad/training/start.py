@@ -17,7 +17,7 @@ from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, Description, RunFolder
 from handgrad.training.history import History
-from handgrad.training.mesh import Team, ask_for_cpu_devices
+from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
 from handgrad.training.scaling import Scaling, fit_scaling, require_in_range
 from handgrad.training.settings import FILES, FITTING, FIXED, ROUNDING, flag, settled
@@ -30,7 +30,7 @@ class Start:
     problem: Problem
     description: Description
     engine: Backend
-    team: Team
+    mesh: DeviceMesh
     scaling: Scaling
     history: History
     checkpoint: RunFolder | None
@@ -59,13 +59,13 @@ def prepare(
     problem = pose(settings, inputs, display.note)
     with pool_sized(problem, problem.settings, processes):
         engine = open_backend(settings.backend, problem.net, settings.precision, settings.device)
-        team = Team(settings.backend, engine.device, settings.devices or 1, processes)
+        mesh = DeviceMesh(settings.backend, engine.device, settings.devices or 1, processes)
     settings = replace(problem.settings, precision=engine.precision.name, device=engine.device)
-    if (batch := settings.batch or 0) % team.size:
+    if (batch := settings.batch or 0) % mesh.size:
         raise HandgradError(
-            f"{team.size} devices cannot share a batch of {batch}; use {-(-batch // team.size) * team.size}"
+            f"{mesh.size} devices cannot share a batch of {batch}; use {-(-batch // mesh.size) * mesh.size}"
         )
-    for name, fault in unusable_options(settings, team).items():
+    for name, fault in unusable_options(settings, mesh).items():
         if given.get(name) is not None:
             raise HandgradError(fault)
         display.note(f"The saved run's {flag(name)} does not go with these options, so it is dropped.")
@@ -80,7 +80,7 @@ def prepare(
     if saved:
         _require_same_run(saved, description, display)
     is_alike = saved and all(getattr(saved, name) == getattr(settings, name) for name in (*ROUNDING, *FITTING))
-    fit = fitted(problem, settings, team, saved.plan if saved and is_alike else plan, display)
+    fit = fitted(problem, settings, mesh, saved.plan if saved and is_alike else plan, display)
     description = replace(description, plan=fit.plan)
     if saved and replace(saved.plan, streams=fit.plan.streams) != fit.plan:
         display.note(f"The saved run's plan was: {saved.plan}. So it goes on with other rounding errors.")
@@ -90,7 +90,7 @@ def prepare(
             raise HandgradError(f"the saved run is already past --epochs {settings.epochs}")
     else:
         history, scaling = History(), _fitted_scaling(problem, engine, display)
-    return Start(problem, description, engine, team, scaling, history, checkpoint, fit)
+    return Start(problem, description, engine, mesh, scaling, history, checkpoint, fit)
 
 
 def _require_same_run(saved: Description, wanted: Description, display: Display) -> None:

@@ -25,12 +25,12 @@ class Trainer:
 
 
 def trainer_of(start: Start) -> Trainer:
-    engine, settings, team, plan = start.engine, start.description, start.team, start.description.plan
+    engine, settings, mesh, plan = start.engine, start.description, start.mesh, start.description.plan
     if plan.block_columns:
-        blocks = BlockTrainer(engine, settings, plan, team)
+        blocks = BlockTrainer(engine, settings, plan, mesh)
         return Trainer(lambda: blocks.placed(_on_host(start)), blocks.advance, blocks.score, blocks.whole)
-    advance = (accumulator if plan.micro_batch else advancer)(engine, settings, team)
-    score = scorer(engine, team)
+    advance = (accumulator if plan.micro_batch else advancer)(engine, settings, mesh)
+    score = scorer(engine, mesh)
     return Trainer(lambda: _on_devices(start), advance, lambda state, *rest: score(state.params, *rest), lambda s: s)
 
 
@@ -45,6 +45,6 @@ def _on_host(start: Start) -> State:
 
 def _on_devices(start: Start) -> State:
     if start.checkpoint:
-        return start.team.put(_on_host(start))
-    params = start.team.put(start.problem.net.init(start.description.seed))
-    return State(params, jax.jit(optimizer_of(start.description).init, out_shardings=start.team.sharding())(params))
+        return start.mesh.put(_on_host(start))
+    params = start.mesh.put(start.problem.net.init(start.description.seed))
+    return State(params, jax.jit(optimizer_of(start.description).init, out_shardings=start.mesh.sharding())(params))

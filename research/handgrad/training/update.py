@@ -20,8 +20,8 @@ from handgrad.model import dropout
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import AXIS, SAME_BITS, Team
-from handgrad.training.order import Order
+from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
+from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import Settings
 
@@ -33,7 +33,9 @@ class State(NamedTuple):
     optimizer: Any
 
 
-Advance = Callable[[State, Scaling, Chunk, Order], tuple[State, Any]]  # uses the state up, and gives each step's loss
+Advance = Callable[
+    [State, Scaling, Chunk, BatchIndices], tuple[State, Any]
+]  # uses the state up, and gives each step's loss
 
 
 def optimizer_of(settings: Settings) -> Any:
@@ -54,7 +56,7 @@ def batch_of(net: Network, scaling: Scaling, chunk: Chunk, step: Any) -> tuple[A
 
 
 def apply_if_finite(optimizer: Any, state: State, loss: Any, grads: dict[str, Any]) -> tuple[State, Any]:
-    """optax's function of this name branches, which makes the host wait for the card at every step."""
+    """optax's function of this name branches, which makes the host wait for the GPU at every step."""
     grads = {name: grad.astype(jnp.float32) for name, grad in grads.items()}
     is_finite = jnp.isfinite(loss + sum(grad.sum() for grad in grads.values()))  # one ∞ or NaN spoils the sum
     updates, moments = optimizer.update(grads, state.optimizer, state.params)
@@ -62,10 +64,10 @@ def apply_if_finite(optimizer: Any, state: State, loss: Any, grads: dict[str, An
     return jax.tree.map(functools.partial(jnp.where, is_finite), stepped, state), jnp.where(is_finite, loss, jnp.nan)
 
 
-def advancer(engine: Backend, settings: Settings, team: Team) -> Advance:
+def advancer(engine: Backend, settings: Settings, mesh: DeviceMesh) -> Advance:
     """Step k's dropout seed is 2³² × the run's seed + k."""
     build = _inside_jax if runs_inside_jax(settings.backend, engine.device) else _outside_jax
-    return build(engine, optimizer_of(settings), settings.seed, team)
+    return build(engine, optimizer_of(settings), settings.seed, mesh)
 
 
 def gradient_inside_jax(engine: Backend, seed: int, is_shared: bool) -> Callable[..., Any]:
@@ -99,14 +101,14 @@ def steps_program(engine: Backend, optimizer: Any, seed: int, is_shared: bool = 
     return take_steps
 
 
-def _inside_jax(engine: Backend, optimizer: Any, seed: int, team: Team) -> Advance:
+def _inside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -> Advance:
     @functools.cache
     def compiled(specs: Chunk, is_shared: bool) -> Callable[..., Any]:
         whole, program = PartitionSpec(), steps_program(engine, optimizer, seed, is_shared)
-        return team.spread(program, (whole, whole, specs, whole, whole), donated=(0,))
+        return mesh.spread(program, (whole, whole, specs, whole, whole), donated=(0,))
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: Order) -> tuple[State, Any]:
-        call = compiled(specs_of(chunk), team.shares(order.rows.shape[1]) > 1)
+    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
+        call = compiled(specs_of(chunk), mesh.shares(order.rows.shape[1]) > 1)
         return call(state, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.steps))
 
     return advance
@@ -131,7 +133,7 @@ def gradient_outside_jax(engine: Backend, seed: int) -> Callable[..., Any]:
     return of_batch
 
 
-def _outside_jax(engine: Backend, optimizer: Any, seed: int, team: Team) -> Advance:
+def _outside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -> Advance:
     """Python calls the back end between two XLA programs. It may still hold the weights, so they are not donated."""
     gradient = gradient_outside_jax(engine, seed)
 
@@ -139,11 +141,11 @@ def _outside_jax(engine: Backend, optimizer: Any, seed: int, team: Team) -> Adva
     def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
         return apply_if_finite(optimizer, State(params, moments), loss, grads)
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: Order) -> tuple[State, Any]:
+    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
         losses = []
         for k in range(order.steps):
             result = gradient(state.params, scaling, chunk, k, order.first_step + k)
-            state, loss = apply(*state, *team.put(result))
+            state, loss = apply(*state, *mesh.put(result))
             losses.append(loss)
             del result  # or these gradients would stay beside the next step's
         return state, losses

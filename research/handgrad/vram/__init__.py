@@ -1,1 +1,1 @@
-"""Models of the memory that training needs on a card, and the plan that makes it fit."""
+"""Models of the memory that training needs on a GPU, and the plan that makes it fit."""

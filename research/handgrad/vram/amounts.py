@@ -12,7 +12,7 @@ _MOST = 2**60
 
 
 def amount(name: str, value: object) -> int:
-    """Bytes, from their number or from text such as 4GB, 3.5 GiB or 512MiB. GB is GiB, as on a card's box."""
+    """Bytes, from their number or from text such as 4GB, 3.5 GiB or 512MiB. GB is GiB, as on a GPU's box."""
     nbytes = 0
     if isinstance(value, numbers.Integral):
         nbytes = int(value)

@@ -14,14 +14,14 @@ from handgrad.compiler.offload.passes import Pass, Passes, block_width, is_matri
 from handgrad.compiler.offload.windows import DEPTH, Axis, Window, operand_axes, operands
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import ARITHMETIC, MOVES, PRODUCTS, SUMS, Shape, Value
+from handgrad.model.recorder import ARITHMETIC, MATMULS, MOVES, SUMS, Shape, Value
 from handgrad.vram import rates
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.plan import COPIES, GRADIENTS, OPTIMIZER, WEIGHTS, MemoryPlan, operand_kind
 from handgrad_kernels.tiles import USES_WORTH_A_COPY
 
-_PARTS_BYTES = 2**18  # for each multiprocessor
-_TERMS_PER_PART = 32  # at least, in a sum that XLA takes in two stages
+_PARTIALS_BYTES = 2**18  # for each multiprocessor
+_TERMS_PER_SPLIT = 32  # at least, in a sum that XLA takes in two stages
 _TASKS_UNDER_WAY = 3  # one whose blocks arrive, one that computes, and one whose blocks leave
 _LAUNCHES_SHARE = 1 / 3  # of the time of a call: what is left for each block where several share one
 
@@ -35,7 +35,7 @@ class _Demand:
     operand_elements: int
     gradient_elements: int
     blocks: float  # the last counts by its width
-    seconds: float  # on the card, for all its blocks
+    seconds: float  # on the GPU, for all its blocks
 
     def own_bytes(self) -> int:
         return self.stored_bytes + self.temporary_bytes
@@ -72,7 +72,7 @@ def host_bytes(job: Job, plan: MemoryPlan) -> int:
 
 
 def state_footprint(job: Job, on_host: list[str]) -> Footprint:
-    """What stays on the card."""
+    """What stays on the GPU."""
     matrices, total = _elements(job.net)
     held = {kind: size * (total - matrices * (kind in on_host)) for kind, size in _bytes_per_parameter(job).items()}
     return Footprint(weights=held[WEIGHTS] + held[COPIES], gradients=held[GRADIENTS], optimizer=held[OPTIMIZER])
@@ -102,7 +102,7 @@ def footprint(job: Job, plan: MemoryPlan) -> Footprint:
 
 
 def piece_seconds(job: Job, plan: MemoryPlan) -> float:
-    """Copies overlap the card's work, and those of one direction overlap those of the other."""
+    """Copies overlap the GPU's work, and those of one direction overlap those of the other."""
     assert plan.block_columns
     away, demands = _bytes_away(job, plan), _demands(job, plan.block_columns, plan.recomputes)
     seconds = 0.0
@@ -150,7 +150,7 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
         return sum(math.prod(shape(*block)) for block in blocks)
 
     def is_an_array(value: Value, axis: Axis) -> bool:
-        """One that a product can read as it is."""
+        """One that a matmul can read as it is."""
         lies_whole = program.is_block(value, axis) or (axis is None and not program.is_cut(value))
         return (value, axis) in own.reads and lies_whole and (value.op == "input" or value in program.narrow)
 
@@ -159,17 +159,17 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
     flops = workspace = 0
     for value, axis in own.body:
         elements = math.prod(shape(value, axis))
-        if value.op == "product":
+        if value.op == "matmul":
             windows = factor_windows(value, axis)
             temporary += 4 * elements + sum(size * math.prod(shape(*w)) for w, _ in windows if not is_an_array(*w))
             flops += 2 * elements * (width if axis == DEPTH else operands(value)[0].shape[1])
-            workspace = max(workspace, product_workspace(job, *(Factor(shape(*w), flips) for w, flips in windows)))
-        elif value.op in SUMS | PRODUCTS and (axes := operand_axes(value, axis)):
+            workspace = max(workspace, matmul_workspace(job, *(Factor(shape(*w), flips) for w, flips in windows)))
+        elif value.op in SUMS | MATMULS and (axes := operand_axes(value, axis)):
             terms = math.prod(shape(value.args[0], axes[0]))
             # Before a sum down the rows, XLA may write the terms out.
             is_written = value.op == "group_outer" or (value.op == "column_sum" and value.args[0].op in ARITHMETIC)
             is_counted = value.args[0].op in ARITHMETIC and users[value.args[0], axes[0]] > 1
-            temporary += 4 * (elements + terms // _TERMS_PER_PART + terms * (is_written and not is_counted))
+            temporary += 4 * (elements + terms // _TERMS_PER_SPLIT + terms * (is_written and not is_counted))
         elif value.op in ("join", *MOVES) or (value.op in ARITHMETIC and users[value, axis] > 1):
             temporary += 4 * elements
     operand_elements, gradient_elements = of_matrices(list(own.reads)), of_matrices(own.targets)
@@ -177,11 +177,11 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
         2 * temporary + sum(size * math.prod(shape(*w)) for w in (*own.reads, *own.targets)) + 8 * gradient_elements
     )
     blocks = (own.width or 1) / width
-    seconds = blocks * rates.card_seconds(job, flops, touched)
+    seconds = blocks * rates.gpu_seconds(job, flops, touched)
     return _Demand(stored_bytes, temporary + workspace, operand_elements, gradient_elements, blocks, seconds)
 
 
-def product_workspace(job: Job, left: Factor, right: Factor) -> int:
+def matmul_workspace(job: Job, left: Factor, right: Factor) -> int:
     """A bound. Our kernels copy an operand whose rows are not aligned, and split a small result's depth into parts."""
     (rows, depth), (_, columns) = (factor.shape[:: -1 if factor.is_transposed else 1] for factor in (left, right))
     size = ITEMSIZES[job.precision.operand]
@@ -194,5 +194,5 @@ def product_workspace(job: Job, left: Factor, right: Factor) -> int:
         for ((height, width), _), uses in ((left, columns), (right, rows))
         if width % (64 if job.backend == "triton" and size == 2 and uses >= USES_WORTH_A_COPY else 8)
     )
-    parts = min(4 * (rows + 64) * (columns + 64) * -(-depth // 16), job.limits.multiprocessors * _PARTS_BYTES)
+    parts = min(4 * (rows + 64) * (columns + 64) * -(-depth // 16), job.limits.multiprocessors * _PARTIALS_BYTES)
     return copies + parts

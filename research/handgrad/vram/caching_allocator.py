@@ -1,4 +1,4 @@
-"""PyTorch's CUDA caching allocator with its default settings, on one stream of a card that never runs out.
+"""PyTorch's CUDA caching allocator with its default settings, on one stream of a GPU that never runs out.
 
 It takes segments from the driver and keeps them. A request gets the smallest free block of its pool that holds it, the
 rest of that block is split off, and a freed block merges with its free neighbours in the same segment.

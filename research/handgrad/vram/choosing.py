@@ -33,7 +33,7 @@ def choose(run: Run, budget: int, wishes: Wishes, host_budget: int | None = None
         return plan
     if host_budget is not None and (plan := cheapest(run, budget, wishes)):
         raise DoesNotFitError(
-            f"to fit {in_gib(budget)} of the card, {run.job.net} needs {in_gib(run.host_bytes(plan))} of host memory, "
+            f"to fit {in_gib(budget)} of the GPU, {run.job.net} needs {in_gib(run.host_bytes(plan))} of host memory, "
             f"and this machine has {in_gib(host_budget)} free. The plan was: {plan}"
         )
     raise DoesNotFitError(f"{run.job.net} cannot be trained in {in_gib(budget)}: {why_not(run, wishes)}")
@@ -45,7 +45,7 @@ def why_not(run: Run, wishes: Wishes) -> str:
     limits = ["with --no-stream"] if wishes.streams is False else []
     limits += [f"with --micro-batch {wishes.micro_batch}"] if wishes.micro_batch else []
     if not run.may_use_blocks:
-        limits.append(f"since only {', '.join(IN_BLOCKS[:-1])} and {IN_BLOCKS[-1]}, on one card, can split the weights")
+        limits.append(f"since only {', '.join(IN_BLOCKS[:-1])} and {IN_BLOCKS[-1]}, on one GPU, can split the weights")
     return ", ".join([reason, *limits])
 
 

@@ -1,6 +1,6 @@
 """What the driver counts for a process beyond its allocator's memory.
 
-The sizes were read on an H100 under CUDA 13. An older card needs less, which is not counted on.
+The sizes were read on an H100 under CUDA 13. An older GPU needs less, which is not counted on.
 """
 
 import functools
@@ -17,7 +17,7 @@ _OF_JAX = 556 * MIB
 _CUBLAS = 68 * MIB  # for each library that starts it
 _SPARE = 16 * MIB  # for more kernels than a perceptron has, and for what the driver books to no process
 _STACKS = 2 * MIB  # on each multiprocessor: 1 KiB for each thread that it can hold
-_PAGE_TABLES = 8 / 4096  # on the card, for each byte of pinned host memory
+_PAGE_TABLES = 8 / 4096  # on the GPU, for each byte of pinned host memory
 
 
 @functools.lru_cache(1024)
@@ -33,7 +33,7 @@ def context_bytes(job: Job) -> int:
 
 def _xla_starts_cublas(job: Job) -> bool:
     """Scoring goes through XLA with every back end, on as many rows as a call trains on."""
-    if not isinstance(job.net, Perceptron):  # only a perceptron's products are followed closely enough to say no
+    if not isinstance(job.net, Perceptron):  # only a perceptron's matmuls are followed closely enough to say no
         return True
     scores_rows = job.batch > 1 or steps_at_once(job.net, 1) > 1
     return (scores_rows and any(map(is_matrix, job.net.matrix_shapes.values()))) or xla_step.calls_cublas(job)

@@ -1,4 +1,4 @@
-"""How many rows a call to the card takes, and the memory that they arrive in."""
+"""How many rows a call to the GPU takes, and the memory that they arrive in."""
 
 import functools
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from handgrad.model.precision import PRECISIONS
 from handgrad.model.recorder import record
 
 SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
-UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the card
+UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the GPU
 _CALL_BYTES = 2**27  # what the steps of one call touch together, unless one alone is more
 _MOST_STEPS = 256  # of one call
 
 
 @dataclass(frozen=True)
 class DataSize:
-    """The card holds rows as the data set stores them. None stands for a data set of any size."""
+    """The GPU holds rows as the data set stores them. None stands for a data set of any size."""
 
     row_bytes: int
     stored_bytes: int | None = None

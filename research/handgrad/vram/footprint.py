@@ -27,7 +27,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on the card. The first six are the tensors that are alive at the peak, so one may be 0 there."""
+    """Bytes on the GPU. The first six are the tensors that are alive at the peak, so one may be 0 there."""
 
     weights: int = 0  # with their 16-bit copies
     gradients: int = 0

@@ -1,4 +1,4 @@
-"""The means by which a run fits a card, and what each keeps where."""
+"""The means by which a run fits a GPU, and what each keeps where."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ KINDS = {
     GRADIENTS: "the sums of gradients",
 }
 UNCUT = 2**31  # columns of a block that no layer is wider than
-BLOCKS_A_CALL = 16  # at most, in a pass whose blocks all live on the card. Otherwise each has a call of its own
+BLOCKS_A_CALL = 16  # at most, in a pass whose blocks all live on the GPU. Otherwise each has a call of its own
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class MemoryPlan:
         return means
 
     def __str__(self) -> str:
-        return "; ".join(self.means()) or "everything on the card"
+        return "; ".join(self.means()) or "everything on the GPU"
 
 
 def operand_kind(precision: Precision) -> str:
-    """The kind of state that products read."""
+    """The kind of state that matmuls read."""
     return WEIGHTS if precision.operand == "fp32" else COPIES

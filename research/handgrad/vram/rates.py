@@ -8,9 +8,9 @@ BUS = 3e10  # bytes a second, each way while both are in use
 CALL_SECONDS = 3e-4  # for Python to start a program
 
 
-def card_seconds(job: Job, flops: float, touched_bytes: float) -> float:
+def gpu_seconds(job: Job, flops: float, touched_bytes: float) -> float:
     return flops / _FLOPS[job.precision.name] + touched_bytes / _MEMORY
 
 
 def update_seconds(job: Job) -> float:
-    return card_seconds(job, 0, update_traffic(job.optimizer) * job.net.parameter_count)
+    return gpu_seconds(job, 0, update_traffic(job.optimizer) * job.net.parameter_count)

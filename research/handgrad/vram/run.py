@@ -49,7 +49,7 @@ class Run:
         return Footprint(batch=self.data.bytes_on_card(plan.streams, plan.slots, self._rows_per_call(plan)))
 
     def footprint(self, plan: MemoryPlan) -> Footprint:
-        """Per card. The tensors are a step's, and the reserve covers scoring; the total is the least --vram."""
+        """Per GPU. The tensors are a step's, and the reserve covers scoring; the total is the least --vram."""
         job = self._on_one_device(plan)
         if plan.block_columns:
             step = block_step.footprint(job, plan)
@@ -101,4 +101,4 @@ def _pool(peak: Footprint, is_in_doubt: bool = False, in_blocks: bool = False) -
 def _piece_seconds(job: Job, accumulates: bool) -> float:
     cost = step_cost(record(job.net, job.batch, job.precision), job.precision)
     touched = cost.value_bytes + 12 * job.net.parameter_count * accumulates
-    return max(rates.CALL_SECONDS, rates.card_seconds(job, cost.product_flops, touched))
+    return max(rates.CALL_SECONDS, rates.gpu_seconds(job, cost.matmul_flops, touched))

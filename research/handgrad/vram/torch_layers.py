@@ -1,4 +1,4 @@
-"""What each function of a plain formula allocates and saves in PyTorch on a CUDA card, forward and backward.
+"""What each function of a plain formula allocates and saves in PyTorch on a CUDA GPU, forward and backward.
 
 An argument is never rebound, since the real function holds it until it returns. Scalars are left out, but for the loss.
 """
@@ -16,7 +16,7 @@ from handgrad.vram.torch_trace import Storage
 
 class ShapePlain(Plain):
     def __init__(self, tape: Tape, operand: int, sums: int) -> None:
-        """The item sizes of a product's operands and of the loss. They differ under autocast."""
+        """The item sizes of a matmul's operands and of the loss. They differ under autocast."""
         super().__init__()
         self.tape, self.operand, self.sums = tape, operand, sums
         self._cast_parameters: dict[Tensor, Tensor] = {}
@@ -31,7 +31,7 @@ class ShapePlain(Plain):
     def linear(self, a: Tensor, w: Tensor, b: Tensor) -> Tensor:
         return self._addmm(self._cast(b), self._cast(w), self._cast(a))
 
-    def product(self, a: Tensor, w: Tensor) -> Tensor:
+    def matmul(self, a: Tensor, w: Tensor) -> Tensor:
         return self._addmm(None, self._cast(w), self._cast(a))
 
     def _addmm(self, b: Tensor | None, w: Tensor, a: Tensor) -> Tensor:
@@ -39,11 +39,11 @@ class ShapePlain(Plain):
         for_da, for_dw = w if a.node else None, a if w.node else None
 
         def derivative(dz: Tensor) -> list[Tensor | None]:
-            da = self._product(a_shape, for_da, "backward thread") if for_da else None
-            dw = self._product(w_shape, for_dw, "backward thread") if for_dw else None
+            da = self._matmul(a_shape, for_da, "backward thread") if for_da else None
+            dw = self._matmul(w_shape, for_dw, "backward thread") if for_dw else None
             return [dz, da, dw] if has_bias else [da, dw]
 
-        z = self._product((a_shape[0], w_shape[1]), a, "main thread")
+        z = self._matmul((a_shape[0], w_shape[1]), a, "main thread")
         if has_bias and min(w_shape) > 1:  # then cuBLASLt adds the bias
             self._keep_workspace("cuBLASLt", CUBLAS_LT_WORKSPACE)
         return self.tape.record(z, [b, a, w] if b else [a, w], derivative)
@@ -136,7 +136,7 @@ class ShapePlain(Plain):
             self._cast_parameters[a] = a.to(self.operand)
         return self._cast_parameters[a]
 
-    def _product(self, shape: tuple[int, ...], factor: Tensor, thread: str) -> Tensor:
+    def _matmul(self, shape: tuple[int, ...], factor: Tensor, thread: str) -> Tensor:
         result, packed = self.tape.empty(shape, self.operand), factor.packed("workspace")
         self._keep_workspace(thread, cublas_workspace(self.tape.limits))
         del packed

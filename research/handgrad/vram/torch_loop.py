@@ -1,4 +1,4 @@
-"""The plain PyTorch loop's memory on a card, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
+"""The plain PyTorch loop's memory on a GPU, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
 
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import ITEMSIZES

@@ -15,7 +15,7 @@ from handgrad_native.blocks import Limits
 
 Shape = tuple[int, ...]
 Rule = Callable[["Tensor"], Sequence["Tensor | None"]]  # from the result's gradient to those of the inputs
-# A view shares its storage. A scattered one has no axis of stride 1 either, so a product or a reshape copies it.
+# A view shares its storage. A scattered one has no axis of stride 1 either, so a matmul or a reshape copies it.
 Layout = Literal["owner", "view", "scattered"]
 FP32, INT64 = 4, 8
 

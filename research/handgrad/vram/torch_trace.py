@@ -1,4 +1,4 @@
-"""A record of allocations and frees, and what it costs on a card.
+"""A record of allocations and frees, and what it costs on a GPU.
 
 PyTorch frees a tensor's memory when the last reference to it goes, and so does CPython with a `Storage`. So code that
 holds its references as PyTorch does records PyTorch's frees, with no bookkeeping of lifetimes.

@@ -9,7 +9,7 @@ import numpy as np
 
 from handgrad.model.networks.base import Network
 from handgrad.model.networks.plain import Plain
-from handgrad.vram.xla_graph import Op, Products, column_sum, loop, post_order, row_sum, stored
+from handgrad.vram.xla_graph import Matmuls, Op, column_sum, loop, post_order, row_sum, stored
 
 Pull = Callable[[Op], Op]  # from a result's cotangent to an operand's
 
@@ -99,23 +99,23 @@ def _scatter(values: Op, elements: int, itemsize: int) -> Op:
 
 
 class _Tracer(Plain):
-    def __init__(self, products: Products, trains: bool) -> None:
+    def __init__(self, matmuls: Matmuls, trains: bool) -> None:
         super().__init__()
-        self._products, self._trains = products, trains
+        self._matmuls, self._trains = matmuls, trains
         self._zeros: dict[Hashable, list[Op]] = {}  # for each ReLU's shape and type, its zeros if they are stored
 
     def linear(self, a: _Array, w: _Array, b: _Array) -> _Array:
         """cuBLAS adds the bias."""
-        z = self.product(a, w)
+        z = self.matmul(a, w)
         return _result(z.op, z.shape, (b, lambda d: b.summed(d, z.size)), *z.pulls)
 
-    def product(self, a: _Array, w: _Array) -> _Array:
+    def matmul(self, a: _Array, w: _Array) -> _Array:
         (rows, depth), columns, itemsize = a.shape, w.shape[1], w.op.itemsize
         return _result(
-            self._products(a.op, w.op, (rows, depth, columns), itemsize),
+            self._matmuls(a.op, w.op, (rows, depth, columns), itemsize),
             (rows, columns),
-            (w, lambda d: self._products(a.op, d, (depth, rows, columns), itemsize, "TN")),
-            (a, lambda d: self._products(d, w.op, (rows, columns, depth), itemsize, "NT")),
+            (w, lambda d: self._matmuls(a.op, d, (depth, rows, columns), itemsize, "TN")),
+            (a, lambda d: self._matmuls(d, w.op, (rows, columns, depth), itemsize, "NT")),
         )
 
     def sigmoid(self, z: _Array) -> _Array:
@@ -190,12 +190,12 @@ def _loss(net: Network, rows: int, inputs: dict[str, Op], tracer: _Tracer) -> tu
     return net.loss(tracer, params, _Array(inputs["x"], (rows, net.n)), y), params
 
 
-def plain_loss(net: Network, rows: int, inputs: dict[str, Op], products: Products) -> Op:
-    return stored(_loss(net, rows, inputs, _Tracer(products, trains=False))[0].op)
+def plain_loss(net: Network, rows: int, inputs: dict[str, Op], matmuls: Matmuls) -> Op:
+    return stored(_loss(net, rows, inputs, _Tracer(matmuls, trains=False))[0].op)
 
 
-def autodiff_step(net: Network, rows: int, inputs: dict[str, Op], products: Products) -> tuple[Op, dict[str, Op]]:
-    loss, params = _loss(net, rows, inputs, _Tracer(products, trains=True))
+def autodiff_step(net: Network, rows: int, inputs: dict[str, Op], matmuls: Matmuls) -> tuple[Op, dict[str, Op]]:
+    loss, params = _loss(net, rows, inputs, _Tracer(matmuls, trains=True))
     cotangents = {loss: loop(1, 4)}
     for array in reversed(post_order([loss], lambda array: [operand for operand, _ in array.pulls])):
         for operand, pull in array.pulls:

@@ -18,9 +18,9 @@ Kind = Literal[
     "call",  # cuBLAS, or anything else whose operands and result are all in memory
 ]
 
-_PADDING = 8  # every side of a product of 16-bit matrices is padded to a multiple of this
+_PADDING = 8  # every side of a matmul of 16-bit matrices is padded to a multiple of this
 _LONGEST_COLUMN = 4096  # a longer column is summed in two kernels, through about √rows parts
-# With fewer elements than this in its two operands, a product is not given to cuBLAS.
+# With fewer elements than this in its two operands, a matmul is not given to cuBLAS.
 _LEAST_FOR_MATRICES, _LEAST_FOR_A_VECTOR = 100, 10**7
 _MOST_MERGED = 2**26  # bytes of the operand that is copied
 
@@ -83,13 +83,13 @@ def column_sum(a: Op, rows: int, columns: int, itemsize: int) -> Op:
     return Op("column_sum", (a,), columns, itemsize)
 
 
-class Products:
-    """Products that need one operand in the same type and padding share that copy."""
+class Matmuls:
+    """Matmuls that need one operand in the same type and padding share that copy."""
 
     def __init__(self, operand_size: int, limits: Limits) -> None:
         self._operand_size, self._workspace = operand_size, limits.cublas_workspace
         self._copies: dict[tuple[Op, int, int], Op] = {}
-        self._made: dict[Hashable, Op] = {}  # from one operand of a product, and its form, to the other
+        self._made: dict[Hashable, Op] = {}  # from one operand of a matmul, and its form, to the other
 
     def __call__(self, a: Op, b: Op, sizes: tuple[int, int, int], itemsize: int, layout: str = "NN") -> Op:
         """[rows, depth] × [depth, columns], for `sizes` in that order. `layout` has a T for a transposed operand."""
@@ -107,8 +107,8 @@ class Products:
         return result
 
     def _merged(self, shared: Op, own: Op, twin: Op, sizes: tuple[int, int, int], itemsize: int) -> Op:
-        """XLA makes one of two products that share an operand, from a copy of the others joined. This errs high, since
-        the first product stays."""
+        """XLA makes one of two matmuls that share an operand, from a copy of the others joined. This errs high, since
+        the first matmul stays."""
         rows, depth, columns = sizes
         joined = loop(2 * rows * depth, self._operand_size, own, twin)
         return loop(rows * columns, itemsize, self._of_matrices(joined, shared, (2 * rows, depth, columns), itemsize))

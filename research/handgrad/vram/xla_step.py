@@ -1,4 +1,4 @@
-"""The peak of XLA's allocator while `train` runs on one card, without the buffers that the rows arrive in.
+"""The peak of XLA's allocator while `train` runs on one GPU, without the buffers that the rows arrive in.
 
 A program needs its arguments, which the donated results overwrite, and one allocation for its temporaries.
 
@@ -22,7 +22,7 @@ from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.xla_autodiff import autodiff_step, plain_loss
 from handgrad.vram.xla_compiled import parameter_bytes, script_call, target_elements
 from handgrad.vram.xla_derivation import derived_step
-from handgrad.vram.xla_graph import Op, Products, post_order, row_sum, stored
+from handgrad.vram.xla_graph import Matmuls, Op, post_order, row_sum, stored
 from handgrad.vram.xla_heap import temporaries
 
 FUSED_BY_XLA = ("jax", "jax-autodiff")
@@ -44,7 +44,7 @@ def piece_footprint(job: Job, rows: int, is_shared: bool = False) -> Footprint:
 
 @functools.lru_cache(4096)
 def scoring_footprint(job: Job, rows: int) -> Footprint:
-    loss = plain_loss(job.net, rows, _inputs(replace(job, batch=rows), 4), Products(4, job.limits))
+    loss = plain_loss(job.net, rows, _inputs(replace(job, batch=rows), 4), Matmuls(4, job.limits))
     return _held(job) + temporaries([loss], job.limits, in_worst_order=True)
 
 
@@ -84,11 +84,11 @@ def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
 def _updates(job: Job, accumulates: bool, in_place: bool) -> list[Op]:
     """A step's updates all wait for the test that every gradient is finite. Adding to the sums need not."""
     itemsize = ITEMSIZES[job.precision.operand]
-    inputs, products = _inputs(job, itemsize), Products(itemsize, job.limits)
+    inputs, matmuls = _inputs(job, itemsize), Matmuls(itemsize, job.limits)
     if job.backend == "jax":
-        loss, grads = derived_step(job, inputs, products)
+        loss, grads = derived_step(job, inputs, matmuls)
     else:
-        loss, grads = autodiff_step(job.net, job.batch, inputs, products)
+        loss, grads = autodiff_step(job.net, job.batch, inputs, matmuls)
     for op in post_order(grads.values(), lambda op: op.args if op.kind == "loop" else ()):
         if op.kind == "call" or op in grads.values():
             op.role = "gradients"

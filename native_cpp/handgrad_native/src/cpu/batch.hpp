@@ -23,7 +23,7 @@ class alignas(64) Block {
 
     Matrix rows_of(const Matrix& whole) const { return whole.cut_rows(top, rows); }
 
-    // The right operand of a product. If many blocks will read it, it is packed once for them all.
+    // The right operand of a matmul. If many blocks will read it, it is packed once for them all.
     Matrix weights(const Matrix& w) {
         if (is_whole_batch_ || (w.columns <= 4 && w.T().has_whole_rows()))
             return w;
@@ -38,7 +38,7 @@ class alignas(64) Block {
     Output sum(const Matrix& total) {
         if (is_first_share_)
             return {total, !is_first_};
-        if (is_first_ && total.runs_down())
+        if (is_first_ && total.is_column_major())
             kept_.push_back({memory_.columns(total.rows, total.columns), total});
         else if (is_first_)
             kept_.push_back({memory_.matrix(total.rows, total.columns), total});

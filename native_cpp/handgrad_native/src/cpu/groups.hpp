@@ -1,4 +1,4 @@
-// The products of the networks whose input is m groups of g columns. Their results have whole rows.
+// The matmuls of the networks whose input is m groups of g columns. Their results have whole rows.
 #pragma once
 
 #include "cpu/team.hpp"

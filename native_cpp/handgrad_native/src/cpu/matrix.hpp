@@ -42,7 +42,7 @@ struct Matrix {
     bool is_transposed() const { return rows > 1 && std::abs(row_step) < std::abs(column_step); }
 
     // Whether the floats of a column are neighbours, and those of a row are not.
-    bool runs_down() const { return row_step == 1 && column_step != 1; }
+    bool is_column_major() const { return row_step == 1 && column_step != 1; }
 };
 
 // Where a kernel puts its result, and whether it adds to what is there.
@@ -73,7 +73,7 @@ INLINE void transpose(Lanes (&square)[kLanes]) {
 inline void copy(const Matrix source, const Matrix target, bool pad = false) {
     const Index whole = source.columns / kLanes * kLanes, rest = source.columns - whole;
     Index row = 0;
-    for (; source.runs_down() && row + kLanes <= source.rows; row += kLanes)
+    for (; source.is_column_major() && row + kLanes <= source.rows; row += kLanes)
         for (Index column = 0; column < source.columns; column += kLanes) {
             const Index count = smaller(kLanes, source.columns - column);
             Lanes square[kLanes];
@@ -102,7 +102,7 @@ inline void copy(const Matrix source, const Matrix target, bool pad = false) {
 // total = part, or total += part, for any steps.
 inline void deliver(Matrix part, const Output& total) {
     Matrix target = total.matrix;
-    if (target.runs_down())
+    if (target.is_column_major())
         part = part.T(), target = target.T();
     const bool plain = part.has_whole_rows() && target.has_whole_rows();
     for (Index row = 0; row < part.rows; ++row) {

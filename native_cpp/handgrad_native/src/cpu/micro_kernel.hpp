@@ -1,4 +1,4 @@
-// The innermost layer of a product: one tile of the result stays in registers while the whole depth goes by.
+// The innermost layer of a matmul: one tile of the result stays in registers while the whole depth goes by.
 #pragma once
 
 #include "cpu/lookahead.hpp"
@@ -19,7 +19,7 @@ INLINE Lanes load_once(const float* source, Index count = kLanes) {
 struct Tile {
     const float *a, *b;
     float* out;
-    Index rows, columns, depth;
+    Index rows, columns, size_k;
     Index a_row_step, a_step, b_step, out_step;
     bool add;
 };
@@ -41,7 +41,7 @@ template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Lookahead
 
     const Index a_step = tile.a_step, b_step = tile.b_step;
     const float *a = tile.a, *b = tile.b;
-    for (Index left = tile.depth; left > 0; left -= 64) {
+    for (Index left = tile.size_k; left > 0; left -= 64) {
         const Index steps = smaller(64, left);
         lookahead.advance(steps * kRows * kVectors);
 #pragma GCC unroll 4

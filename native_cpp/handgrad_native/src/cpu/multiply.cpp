@@ -1,5 +1,5 @@
-// The matrix product alone, for its tests and its benchmark.
-#include "cpu/product.hpp"
+// The matmul alone, for its tests and its benchmark.
+#include "cpu/matmul.hpp"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -16,7 +16,7 @@ void multiply(Multiplier* multiplier, const Index (*words)[5]) {
     const auto matrix = [](const Index* word) {
         return Matrix(reinterpret_cast<float*>(word[0]), word[1], word[2], word[3], word[4]);
     };
-    product(multiplier->team, matrix(words[0]), matrix(words[1]), matrix(words[2]));
+    matmul(multiplier->team, matrix(words[0]), matrix(words[1]), matrix(words[2]));
 }
 }
 #pragma GCC visibility pop

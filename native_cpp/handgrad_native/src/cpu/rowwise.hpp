@@ -34,7 +34,7 @@ constexpr bool is_along(Kind kind, Direction direction) { return (kind == Kind::
 // Runs the lines from `first` up to `end`. A sum along a line is held in a register, and a sum over the lines in its
 // row of `parts`. The body comes by value, so that no store can change its matrices.
 template <Direction kDirection, Kind... kKinds, class Body>
-__attribute__((flatten)) void run_lines(Index first, Index end, Index length, const Body body, const Matrix parts,
+__attribute__((flatten)) void run_lines(Index first, Index end, Index length, const Body body, const Matrix partials,
                                         const Sum<kKinds>... sums) {
     constexpr int kSums = sizeof...(kKinds);
     static constexpr std::array<Kind, kSums> kinds{kKinds...};
@@ -45,7 +45,7 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
     UNROLL
     for (int k = 0; k < kSums; ++k)
         for (Index i = 0; !is_along(kinds[k], kDirection) && i < length; i += kLanes)
-            store_lanes(parts.at(k, 0) + i, nothing(k));
+            store_lanes(partials.at(k, 0) + i, nothing(k));
     for (Index line = first; line < end; ++line) {
         Lanes along[kSums + 1];
         UNROLL
@@ -63,7 +63,7 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
                     if (is_along(kinds[k], kDirection))
                         along[k] = combine(k, along[k], term);
                     else
-                        store_lanes(parts.at(k, 0) + i, combine(k, load_lanes(parts.at(k, 0) + i), term));
+                        store_lanes(partials.at(k, 0) + i, combine(k, load_lanes(partials.at(k, 0) + i), term));
                 }
             }
         };
@@ -87,13 +87,13 @@ inline void share_lines(Team& team, Direction direction, Index lines, Index leng
                         const Output* totals, Index sums, const Callback<Index, Index, const Matrix&>& run) {
     const Stretches share(lines, direction == kDown ? 1 : team.tasks_for(double(lines) * length / 2));
     const Scratch::Scope scope(team.scratch);
-    const Matrix parts = sums ? team.scratch.matrix(share.count * sums, length) : Matrix();
+    const Matrix partials = sums ? team.scratch.matrix(share.count * sums, length) : Matrix();
     team.share(share.count, [&](Team&, Index task) {
-        run(task * share.length, smaller(lines, (task + 1) * share.length), parts.cut_rows(task * sums, sums));
+        run(task * share.length, smaller(lines, (task + 1) * share.length), partials.cut_rows(task * sums, sums));
     });
     for (Index k = 0; k < sums; ++k)
         for (Index task = 0; !is_along(kinds[k], direction) && task < share.count; ++task) {
-            const Matrix part = parts.cut_rows(task * sums + k, 1);
+            const Matrix part = partials.cut_rows(task * sums + k, 1);
             deliver(direction == kDown ? part.T() : part, {totals[k].matrix, totals[k].add || task > 0});
         }
 }
@@ -104,7 +104,7 @@ void rowwise(Team& team, Index rows, Index columns, const Body& body, const Sum<
     const std::array<Output, sizeof...(kKinds)> totals{sums.total...};
     const Index lines = kDirection == kDown ? columns : rows, length = kDirection == kDown ? rows : columns;
     share_lines(team, kDirection, lines, length, kinds.data(), totals.data(), kinds.size(),
-                [&](Index first, Index end, const Matrix& parts) {
-                    run_lines<kDirection>(first, end, length, body, parts, sums...);
+                [&](Index first, Index end, const Matrix& partials) {
+                    run_lines<kDirection>(first, end, length, body, partials, sums...);
                 });
 }

@@ -1,4 +1,4 @@
-// A product's supply of tiles, which its own threads copy from global memory to shared memory.
+// A matmul's supply of tiles, which its own threads copy from global memory to shared memory.
 #pragma once
 
 #include "cuda/tiles.cuh"
@@ -30,20 +30,19 @@ template <int> DEVICE void await_copies() {}
 template <class Shape, int kThreads, Lines kLie> class Feed {
   public:
     // `corner` is the block's first value, and `sides` of its rows (or columns) exist.
-    DEVICE Feed(const Operand* corner, Index side_step, Index depth_step, int sides)
+    DEVICE Feed(const Operand* corner, Index side_step, Index k_step, int sides)
         : line_(threadIdx.x / kChunksInLine), start_(threadIdx.x % kChunksInLine * kChunk), sides_(sides),
-          line_step_(kAlongDepth ? side_step : depth_step),
-          step_(kAligned ? 1 : (kAlongDepth ? depth_step : side_step)),
+          line_step_(kAlongK ? side_step : k_step), step_(kAligned ? 1 : (kAlongK ? k_step : side_step)),
           own_(corner + line_ * line_step_ + start_ * step_) {}
 
     // Starts the `share`-th of `shares` of a tile, which begins at the term `first` and has `depth` terms.
     // What lies outside the matrix arrives as zeros.
-    DEVICE void fetch(Operand* tile, Index first, int depth, int share, int shares) {
-        const int in_line = min(kChunk, (kAlongDepth ? depth : sides_) - start_);
-        const int lines = in_line > 0 ? (kAlongDepth ? sides_ : depth) - line_ : 0;
+    DEVICE void fetch(Operand* tile, Index first, int size_k, int share, int shares) {
+        const int in_line = min(kChunk, (kAlongK ? size_k : sides_) - start_);
+        const int lines = in_line > 0 ? (kAlongK ? sides_ : size_k) - line_ : 0;
 #pragma unroll
         for (int pass = share * kPasses / shares; pass < (share + 1) * kPasses / shares; ++pass) {
-            const Operand* source = own_ + first * (kAlongDepth ? step_ : line_step_) + pass * kAtOnce * line_step_;
+            const Operand* source = own_ + first * (kAlongK ? step_ : line_step_) + pass * kAtOnce * line_step_;
             const int count = pass * kAtOnce >= lines ? 0 : kLie == Lines::kWholeChunks ? kChunk : in_line;
             if (!kAsynchronous)
                 held_[pass] = chunk_at(source, count);
@@ -65,7 +64,7 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
     using Chunk = Vector<Operand, kChunk>;
 
     static constexpr int kLines = Shape::kLines, kLength = Shape::kLength, kPitch = Shape::kPitch;
-    static constexpr bool kAlongDepth = Shape::kAlongDepth;
+    static constexpr bool kAlongK = Shape::kAlongK;
     static constexpr bool kAligned = kLie != Lines::kStrided, kAsynchronous = kAligned && kCopiesAsynchronously;
     static constexpr int kChunksInLine = kLength / kChunk, kAtOnce = kThreads / kChunksInLine;
     static constexpr int kPasses = kLines / kAtOnce;
@@ -92,21 +91,21 @@ template <class Shape, int kThreads, Lines kLie> class Feed {
 // The pairs of tiles that `multiply` asks for: one of a, and one of b.
 template <class T, bool kARowMajor, bool kBRowMajor, Lines kALines, Lines kBLines> class CopiedByThreads {
   public:
-    using ATile = Tile<T::kRows, T::kDepth, kARowMajor>;
-    using BTile = Tile<T::kColumns, T::kDepth, !kBRowMajor>;
+    using ATile = Tile<T::kRows, T::kSizeK, kARowMajor>;
+    using BTile = Tile<T::kColumns, T::kSizeK, !kBRowMajor>;
 
     Turns turns;
 
     DEVICE CopiedByThreads(const Tensor<Operand>& a, const Tensor<Operand>& b, const Grid& grid, const Block& block)
-        : turns(grid, block, T::kDepth), a_(a.at(block.rows.first, 0), a.row_step, a.column_step, block.rows.size()),
+        : turns(grid, block, T::kSizeK), a_(a.at(block.rows.first, 0), a.row_step, a.column_step, block.rows.size()),
           b_(b.at(0, block.columns.first), b.column_step, b.row_step, block.columns.size()),
-          last_((grid.depth - 1) / T::kDepth), last_depth_((grid.depth - 1) % T::kDepth + 1) {}
+          last_((grid.size_k - 1) / T::kSizeK), last_k_((grid.size_k - 1) % T::kSizeK + 1) {}
 
     // Starts a share of the next pair of tiles.
     DEVICE void fetch(Operand* pair, int share, int shares) {
-        const int depth = turns.next < 0 || turns.next > last_ ? 0 : turns.next < last_ ? T::kDepth : last_depth_;
-        a_.fetch(pair, Index(turns.next) * T::kDepth, depth, share, shares);
-        b_.fetch(pair + ATile::kValues, Index(turns.next) * T::kDepth, depth, share, shares);
+        const int size_k = turns.next < 0 || turns.next > last_ ? 0 : turns.next < last_ ? T::kSizeK : last_k_;
+        a_.fetch(pair, Index(turns.next) * T::kSizeK, size_k, share, shares);
+        b_.fetch(pair + ATile::kValues, Index(turns.next) * T::kSizeK, size_k, share, shares);
     }
 
     // Follows the pair's last share.
@@ -125,5 +124,5 @@ template <class T, bool kARowMajor, bool kBRowMajor, Lines kALines, Lines kBLine
   private:
     Feed<ATile, T::kThreads, kALines> a_;
     Feed<BTile, T::kThreads, kBLines> b_;
-    const int last_, last_depth_;
+    const int last_, last_k_;
 };

@@ -1,4 +1,4 @@
-// The products of the networks whose input is m groups of g columns. Each value of x meets one weight, so these are
+// The matmuls of the networks whose input is m groups of g columns. Each value of x meets one weight, so these are
 // bound by memory and have no use for tensor cores. They read x in vectors of kVector, which must divide g.
 #pragma once
 
@@ -21,7 +21,7 @@ DEVICE void group_dot(float (&z)[kRows][1], const Tensor<Operand>& x, const Tens
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-        z[i][0] = over_threads<Parts::kSum>(sums[i], 1, at.team);
+        z[i][0] = over_threads<Partials::kSum>(sums[i], 1, at.team);
 }
 
 // dw[k, j] = Σ_r x[r, k g + j] dz[r, k], by a walk over x. Each block of rows writes its own part.

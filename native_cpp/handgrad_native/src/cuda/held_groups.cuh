@@ -1,4 +1,4 @@
-// Both products of a network in groups, from one read of x. It serves where a block's registers hold all of w and dw.
+// Both matmuls of a network in groups, from one read of x. It serves where a block's registers hold all of w and dw.
 #pragma once
 
 #include "cuda/patches.cuh"
@@ -15,7 +15,7 @@ template <int kVector, int kChunks, class At> class HeldGroups {
     DEVICE void dot(float (&z)[At::kHeight][1]) const {
         float sums[At::kHeight] = {};
         each_input([&](int row, int i, int j, float input) { sums[row] += input * float(weights_[i].values[j]); });
-        EACH(At::kHeight, 1) z[i][0] = over_threads<Parts::kSum>(sums[i], 1, at_.team);
+        EACH(At::kHeight, 1) z[i][0] = over_threads<Partials::kSum>(sums[i], 1, at_.team);
     }
 
     // dw[k, j] += Σ_r x[r, k g + j] dz[r, k], for the same rows. They are still in the L1 cache.

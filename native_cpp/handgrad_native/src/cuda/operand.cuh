@@ -1,4 +1,4 @@
-// The type of x, the parameters and the operands of products. The build sets OPERAND.
+// The type of x, the parameters and the operands of matmuls. The build sets OPERAND.
 #pragma once
 
 #include <cuda_bf16.h>

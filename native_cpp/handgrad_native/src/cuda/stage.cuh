@@ -5,13 +5,13 @@
 
 #define DEVICE __device__ __forceinline__
 
-// A strided matrix. A sum is held as `parts` matrices, `part_step` apart, which the reader adds up.
+// A strided matrix. A sum is held as `parts` matrices, `partial_stride` apart, which the reader adds up.
 template <class T> struct Tensor {
     T* data;
-    Index row_step, column_step, parts, part_step;
+    Index row_step, column_step, partials, partial_stride;
 
     DEVICE T* at(Index row, Index column, Index part = 0) const {
-        return data + row * row_step + column * column_step + part * part_step;
+        return data + row * row_step + column * column_step + part * partial_stride;
     }
 };
 
@@ -23,16 +23,16 @@ struct Span {
 };
 
 struct Block {
-    Span rows, columns, depth;
+    Span rows, columns, size_k;
 };
 
 // A stage covers rows × columns results, each a sum of `depth` terms, in blocks that do not depend on each other.
 struct Grid {
-    Index rows, columns, depth;
-    Index block_rows, block_columns, block_depth;
+    Index rows, columns, size_k;
+    Index block_rows, block_columns, block_k;
 
     ANYWHERE Index blocks() const {
-        return ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * ceil_div(depth, block_depth);
+        return ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * ceil_div(size_k, block_k);
     }
 
     // Blocks run down bands of a few columns, so that those which run together find their operands in the cache.
@@ -42,7 +42,7 @@ struct Grid {
         const unsigned left = place / (band * down) * band, within = place % (band * down);
         const unsigned width = min(band, across - left);
         return {span(within / width, block_rows, rows), span(left + within % width, block_columns, columns),
-                span(number / (across * down), block_depth, depth)};
+                span(number / (across * down), block_k, size_k)};
     }
 
     static DEVICE Span span(Index index, Index size, Index total) {
@@ -54,7 +54,7 @@ struct Grid {
 extern "C" __shared__ __align__(128) unsigned char shared_bytes[];
 
 // Waits for the results of the launch before. On capability 9.0, a launch may start as that one's blocks end.
-DEVICE void follow_last_launch() {
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ == 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -1,4 +1,4 @@
-// How a product is cut into tiles, and how those lie in shared memory.
+// How a matmul is cut into tiles, and how those lie in shared memory.
 #pragma once
 
 #include "cuda/operand.cuh"
@@ -6,32 +6,32 @@
 constexpr int kFragment = 16; // WMMA multiplies 16 × 16 matrices
 constexpr int kChunk = 8;     // the operands in 16 bytes
 
-// A block makes kRows × kColumns results, kDepth terms at a step, with room for the tiles of kStages steps.
-template <int kTileRows, int kTileColumns, int kTileDepth, int kWarpRows, int kWarpColumns, int kTilesAtOnce>
+// A block makes kRows × kColumns results, kSizeK terms at a step, with room for the tiles of kStages steps.
+template <int kTileRows, int kTileColumns, int kTileK, int kWarpRows, int kWarpColumns, int kTilesAtOnce>
 struct Tiling {
-    static constexpr int kRows = kTileRows, kColumns = kTileColumns, kDepth = kTileDepth, kStages = kTilesAtOnce;
+    static constexpr int kRows = kTileRows, kColumns = kTileColumns, kSizeK = kTileK, kStages = kTilesAtOnce;
     static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment; // a warp's fragments
     static constexpr int kWarpsAcross = kColumns / kWarpColumns, kThreads = kWarp * kWarpsAcross * kRows / kWarpRows;
 
     // The results take the operands' place. Their rows are padded too, where that takes no more room.
-    static constexpr int kOperandBytes = kStages * (kRows + kColumns + 2 * kChunk) * (kDepth + kChunk) * 2;
+    static constexpr int kOperandBytes = kStages * (kRows + kColumns + 2 * kChunk) * (kSizeK + kChunk) * 2;
     static constexpr int kPitch = 4 * kRows * (kColumns + 4) <= kOperandBytes ? kColumns + 4 : kColumns;
     static constexpr int kResultBytes = 4 * kRows * kPitch;
     static constexpr int kSharedBytes = kOperandBytes > kResultBytes ? kOperandBytes : kResultBytes;
 };
 
-// kSide rows of a (or columns of b) by kDepth, in kPanels that each hold an equal share of those rows. A panel lies as
+// kSide rows of a (or columns of b) by kSizeK, in kPanels that each hold an equal share of those rows. A panel lies as
 // it does in global memory, in lines that run either along the depth or across it.
-template <int kSide, int kDepth, bool kLinesAlongDepth, int kPanels = 1> struct Tile {
-    static constexpr bool kAlongDepth = kLinesAlongDepth;
+template <int kSide, int kSizeK, bool kLinesAlongK, int kPanels = 1> struct Tile {
+    static constexpr bool kAlongK = kLinesAlongK;
     static constexpr int kPanelSide = kSide / kPanels;
-    static constexpr int kLines = kAlongDepth ? kPanelSide : kDepth, kLength = kAlongDepth ? kDepth : kPanelSide;
+    static constexpr int kLines = kAlongK ? kPanelSide : kSizeK, kLength = kAlongK ? kSizeK : kPanelSide;
     static constexpr int kPitch = kLength + kChunk; // the padding spreads a fragment's lines over all the banks
     static constexpr int kPanelValues = kLines * kPitch, kValues = kPanels * kPanelValues;
 
-    static DEVICE int place(unsigned side, int depth) {
+    static DEVICE int place(unsigned side, int size_k) {
         const int panel = kPanels > 1 ? side / kPanelSide : 0, within = side - panel * kPanelSide;
-        return panel * kPanelValues + (kAlongDepth ? within * kPitch + depth : depth * kPitch + within);
+        return panel * kPanelValues + (kAlongK ? within * kPitch + size_k : size_k * kPitch + within);
     }
 };
 
@@ -40,7 +40,7 @@ template <int kSide, int kDepth, bool kLinesAlongDepth, int kPanels = 1> struct 
 struct Turns {
     int steps, blocks, next; // `next` numbers a tile, and is negative after this block's last
 
-    DEVICE Turns(const Grid& grid, const Block& block, int depth)
-        : steps(grid.block_depth / depth), blocks(ceil_div(grid.depth, grid.block_depth)),
-          next((steps - 1) * blocks + block.depth.index) {}
+    DEVICE Turns(const Grid& grid, const Block& block, int size_k)
+        : steps(grid.block_k / size_k), blocks(ceil_div(grid.size_k, grid.block_k)),
+          next((steps - 1) * blocks + block.size_k.index) {}
 };

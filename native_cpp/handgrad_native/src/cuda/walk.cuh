@@ -7,18 +7,20 @@
 #include "cuda/operand.cuh"
 
 // How parts, or the terms of a row, make one value.
-enum class Parts { kOne, kSum, kMax };
+enum class Partials { kOne, kSum, kMax };
 
-template <Parts kParts> constexpr float kNothing = kParts == Parts::kMax ? -INFINITY : 0.0f;
+template <Partials kPartials> constexpr float kNothing = kPartials == Partials::kMax ? -INFINITY : 0.0f;
 
-template <Parts kParts> DEVICE float combined(float a, float b) { return kParts == Parts::kMax ? fmaxf(a, b) : a + b; }
+template <Partials kPartials> DEVICE float combined(float a, float b) {
+    return kPartials == Partials::kMax ? fmaxf(a, b) : a + b;
+}
 
 // Combines `value` over the threads of a warp whose numbers differ in the bits from `first` up to `end`. All get it.
-template <Parts kParts> DEVICE float over_threads(float value, int first, int end) {
+template <Partials kPartials> DEVICE float over_threads(float value, int first, int end) {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2)
         if (first <= distance && distance < end)
-            value = combined<kParts>(value, __shfl_xor_sync(kWholeWarp, value, distance));
+            value = combined<kPartials>(value, __shfl_xor_sync(kWholeWarp, value, distance));
     return value;
 }
 
@@ -51,15 +53,15 @@ template <int kPatchHeight, int kPatchWidth> struct Walk {
 };
 
 // The sum or the maximum of each row, over the block's columns. A row of several warps overwrites shared memory.
-template <Parts kParts, int kRows, int kColumns, class At>
+template <Partials kPartials, int kRows, int kColumns, class At>
 DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kColumns], const At& at) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-        float total = kNothing<kParts>;
+        float total = kNothing<kPartials>;
 #pragma unroll
         for (int j = 0; j < kColumns; ++j)
-            total = at.has_column(j) ? combined<kParts>(total, terms[i][j]) : total;
-        totals[i][0] = over_threads<kParts>(total, at.team, at.team * at.across);
+            total = at.has_column(j) ? combined<kPartials>(total, terms[i][j]) : total;
+        totals[i][0] = over_threads<kPartials>(total, at.team, at.team * at.across);
     }
     if (const int warps = at.team * at.across / kWarp; warps > 1) {
         auto* shares = reinterpret_cast<Vector<float, kRows>*>(shared_bytes);
@@ -68,23 +70,23 @@ DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kC
         for (int i = 0; i < kRows; ++i) {
             if (threadIdx.x % kWarp == 0)
                 shares[threadIdx.x / kWarp].values[i] = totals[i][0];
-            totals[i][0] = kNothing<kParts>;
+            totals[i][0] = kNothing<kPartials>;
         }
         __syncthreads();
         for (int warp = 0; warp < warps; ++warp) {
             const Vector<float, kRows> share = shares[at.own_row * warps + warp];
 #pragma unroll
             for (int i = 0; i < kRows; ++i)
-                totals[i][0] = combined<kParts>(totals[i][0], share.values[i]);
+                totals[i][0] = combined<kPartials>(totals[i][0], share.values[i]);
         }
     }
 }
 
 // Stores those as this block's part.
-template <Parts kParts, int kRows, int kColumns, class At>
+template <Partials kPartials, int kRows, int kColumns, class At>
 DEVICE void store_along_rows(const Tensor<float>& out, const float (&terms)[kRows][kColumns], const At& at) {
     float totals[kRows][1];
-    along_rows<kParts>(totals, terms, at);
+    along_rows<kPartials>(totals, terms, at);
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
         if (at.has_row(i) && at.member == 0 && at.own_column == 0)
@@ -108,7 +110,7 @@ DEVICE void over_rows(const float (&sums)[kColumns], int columns, const At& at, 
     __syncthreads();
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
-        const float sum = over_threads<Parts::kSum>(sums[j], row_threads, kWarp);
+        const float sum = over_threads<Partials::kSum>(sums[j], row_threads, kWarp);
         if (at.member == 0 && threadIdx.x % span < row_threads)
             shares[threadIdx.x / span * width + at.own_column * kColumns + j] = sum;
     }

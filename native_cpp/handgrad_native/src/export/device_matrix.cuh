@@ -1,4 +1,4 @@
-// Matrices in the card's memory, as the host sees them.
+// Matrices in the GPU's memory, as the host sees them.
 #pragma once
 
 #include <algorithm>
@@ -75,15 +75,15 @@ class Workspace {
         return {static_cast<Element*>(take(sizeof(Element) * rows * columns)), rows, columns, columns, 1};
     }
 
-    // Each row starts at a multiple of 16 bytes, as the fast copies of a product need.
+    // Each row starts at a multiple of 16 bytes, as the fast copies of a matmul need.
     template <class Element> Matrix<Element> matrix(Index rows, Index columns) {
         return dense<Element>(rows, columns == 1 ? 1 : ceil_div(columns, 8) * 8).cut_columns(0, columns);
     }
 
     // Room for a sum that `count` blocks each write a part of.
-    Matrix<float> parts(Index count, Index rows, Index columns) {
+    Matrix<float> partials(Index count, Index rows, Index columns) {
         Matrix<float> first = dense<float>(count * rows, columns).cut_rows(0, rows);
-        first.parts = count, first.part_step = rows * columns;
+        first.partials = count, first.partial_stride = rows * columns;
         return first;
     }
 

@@ -11,7 +11,7 @@ class OnGpu {
         std::printf("%s, capability %d.%d\n", card.name, card.major, card.minor);
     }
 
-    // Copies the problem to the card, with x and the parameters in 16 bits.
+    // Copies the problem to the GPU, with x and the parameters in 16 bits.
     void load(const Problem& problem) {
         sizes_ = problem.sizes;
         memory_.rewound();

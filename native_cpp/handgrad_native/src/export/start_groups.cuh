@@ -1,4 +1,4 @@
-// Starts the products of a network whose input is in groups.
+// Starts the matmuls of a network whose input is in groups.
 #pragma once
 
 #include "export/start_rowwise.cuh"
@@ -8,11 +8,11 @@
 constexpr int kGroupTeam = 8; // threads share a group
 
 template <class Element>
-__global__ void __launch_bounds__(kRowwiseThreads) group_dot_kernel(const Product<Operand, Element> p) {
+__global__ void __launch_bounds__(kRowwiseThreads) group_dot_kernel(const Matmul<Operand, Element> p) {
     for (Walk<1, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns, kGroupTeam); at.has_rows();
          at.advance()) {
         float z[1][1];
-        group_dot<1>(z, p.a, p.b, p.grid.depth, at);
+        group_dot<1>(z, p.a, p.b, p.grid.size_k, at);
         if (at.member == 0 && at.has_row(0) && at.has_column(0))
             *p.out.at(at.row(0), at.column) = Element(z[0][0]);
     }
@@ -27,9 +27,9 @@ void start_group_dot(Workspace&, const Matrix<Operand>& x, const Matrix<Operand>
 
 // Its grid is that of x, and its depth the size of a group.
 template <class Element>
-__global__ void __launch_bounds__(kRowwiseThreads) group_outer_kernel(const Product<float, Element> p) {
+__global__ void __launch_bounds__(kRowwiseThreads) group_outer_kernel(const Matmul<float, Element> p) {
     const Walk<8, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns);
-    group_outer(p.out, p.a, p.b, p.grid.depth, at);
+    group_outer(p.out, p.a, p.b, p.grid.size_k, at);
 }
 
 template <class Element>
@@ -37,7 +37,7 @@ void start_group_outer(Workspace& memory, const Matrix<Operand>& x, const Matrix
                        const Matrix<Element>& dw) {
     const Index height = block_size(x.rows, 8 * multiprocessors() / ceil_div(x.columns, kRowwiseThreads), 8);
     const Grid grid{x.rows, x.columns, dw.columns, height, kRowwiseThreads, dw.columns};
-    const Matrix<float> parts = memory.parts(ceil_div(x.rows, height), dw.rows, dw.columns);
-    launch(group_outer_kernel<float>, kRowwiseThreads, kRowwiseBytes, {grid, x, dz, parts});
-    add_up<Parts::kSum>(parts, dw);
+    const Matrix<float> partials = memory.partials(ceil_div(x.rows, height), dw.rows, dw.columns);
+    launch(group_outer_kernel<float>, kRowwiseThreads, kRowwiseBytes, {grid, x, dz, partials});
+    add_up<Partials::kSum>(partials, dw);
 }

@@ -56,7 +56,7 @@ template <class Element> Sum<Kind::kRowMax, Element> row_max(const Matrix<Elemen
 
 template <class Element> Sum<Kind::kColumnSum, Element> column_sum(const Matrix<Element>& total) { return {total}; }
 
-template <Kind kKind> constexpr Parts kPartsOf = kKind == Kind::kRowMax ? Parts::kMax : Parts::kSum;
+template <Kind kKind> constexpr Partials kPartsOf = kKind == Kind::kRowMax ? Partials::kMax : Partials::kSum;
 
 constexpr int kRowwiseThreads = 256, kItems = 4; // a thread takes this many neighbouring columns
 constexpr int kRowwiseBytes = sizeof(float) * kRowwiseThreads * kItems;
@@ -64,7 +64,7 @@ constexpr int kRowwiseBytes = sizeof(float) * kRowwiseThreads * kItems;
 template <class Body, int kSums> struct Stage {
     Grid grid;
     Body body;
-    Matrix<float> parts[kSums + 1];
+    Matrix<float> partials[kSums + 1];
 };
 
 template <class Body, Kind... kKinds>
@@ -92,15 +92,15 @@ __global__ void __launch_bounds__(kRowwiseThreads) rowwise_kernel(const Stage<Bo
             if (kinds[k] == Kind::kColumnSum)
                 add_rows(column_sums[k], terms[k], at);
             else if (kinds[k] == Kind::kRowSum)
-                store_along_rows<Parts::kSum>(stage.parts[k], terms[k], at);
+                store_along_rows<Partials::kSum>(stage.partials[k], terms[k], at);
             else
-                store_along_rows<Parts::kMax>(stage.parts[k], terms[k], at);
+                store_along_rows<Partials::kMax>(stage.partials[k], terms[k], at);
         }
     }
 #pragma unroll
     for (int k = 0; k != kSums; ++k)
         if (kinds[k] == Kind::kColumnSum)
-            store_over_rows(stage.parts[k], column_sums[k], at.block.columns.size(), at);
+            store_over_rows(stage.partials[k], column_sums[k], at.block.columns.size(), at);
 }
 
 // Four blocks for each multiprocessor.
@@ -112,23 +112,23 @@ inline Grid rowwise_grid(Index rows, Index columns) {
     return {rows, columns, 1, block_size(rows, blocks_down, kRowwiseThreads * kItems / width), width, 1};
 }
 
-template <Parts kParts, class Element> struct AddUp {
-    Matrix<float> parts;
+template <Partials kPartials, class Element> struct AddUp {
+    Matrix<float> partials;
     Matrix<Element> total;
 
     DEVICE void operator()(Place at) const {
-        float value = kNothing<kParts>;
+        float value = kNothing<kPartials>;
 #pragma unroll 8
-        for (Index part = 0; part < parts.parts; ++part)
-            value = combined<kParts>(value, *parts.at(at.row, at.column, part));
+        for (Index part = 0; part < partials.partials; ++part)
+            value = combined<kPartials>(value, *partials.at(at.row, at.column, part));
         store(total, at, value);
     }
 };
 
 // The parts are added in order and with no atomics, so the same inputs give the same bits.
-template <Parts kParts, class Element> void add_up(const Matrix<float>& parts, const Matrix<Element>& total) {
+template <Partials kPartials, class Element> void add_up(const Matrix<float>& partials, const Matrix<Element>& total) {
     const Grid grid = rowwise_grid(total.rows, total.columns);
-    launch(rowwise_kernel<AddUp<kParts, Element>>, kRowwiseThreads, 0, {grid, {parts, total}, {}});
+    launch(rowwise_kernel<AddUp<kPartials, Element>>, kRowwiseThreads, 0, {grid, {partials, total}, {}});
 }
 
 template <class Body, Kind... kKinds, class... Elements>
@@ -137,15 +137,15 @@ void rowwise(Workspace& memory, Index rows, Index columns, const Body& body, con
     const Stage<Body, sizeof...(kKinds)> stage{
         grid,
         body,
-        {(kKinds == Kind::kColumnSum ? memory.parts(ceil_div(rows, grid.block_rows), 1, columns)
-                                     : memory.parts(ceil_div(columns, grid.block_columns), rows, 1))...}};
+        {(kKinds == Kind::kColumnSum ? memory.partials(ceil_div(rows, grid.block_rows), 1, columns)
+                                     : memory.partials(ceil_div(columns, grid.block_columns), rows, 1))...}};
     launch(rowwise_kernel<Body, kKinds...>, kRowwiseThreads, kRowwiseBytes, stage);
     [[maybe_unused]] int k = 0;
-    (add_up<kPartsOf<kKinds>>(stage.parts[k++], sums.total), ...);
+    (add_up<kPartsOf<kKinds>>(stage.partials[k++], sums.total), ...);
 }
 
-// The arguments of every kind of product.
-template <class B, class Result> struct Product {
+// The arguments of every kind of matmul.
+template <class B, class Result> struct Matmul {
     Grid grid;
     Tensor<Operand> a;
     Tensor<B> b;

@@ -24,7 +24,7 @@ class JaxPlain(Plain):
     def linear(self, a: Array, w: Array, b: Array) -> Array:
         return matmul(a, w, self.precision, self.device) + b[None, :]
 
-    def product(self, a: Array, w: Array) -> Array:
+    def matmul(self, a: Array, w: Array) -> Array:
         return matmul(a, w, self.precision, self.device)
 
     def sigmoid(self, z: Array) -> Array:

@@ -17,7 +17,7 @@ from handgrad.model.networks.base import Network
 from handgrad.model.networks.plain import Array, Plain
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.builds import ASK_DOCTOR
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 
 LossFunction = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, keys)
 
@@ -34,7 +34,7 @@ class TorchPlain(Plain):
     def linear(self, a: Array, w: Array, b: Array) -> Array:
         return torch.addmm(b, _to_tf32(a), _to_tf32(w)) if self.emulate_tf32 else torch.addmm(b, a, w)
 
-    def product(self, a: Array, w: Array) -> Array:
+    def matmul(self, a: Array, w: Array) -> Array:
         return _to_tf32(a) @ _to_tf32(w) if self.emulate_tf32 else a @ w
 
     def if_positive(self, test: Array, then: Array, otherwise: Array) -> Array:
@@ -120,9 +120,9 @@ class TorchBackend(AutodiffBackend):
 
     @staticmethod
     def can_use_gpu() -> bool:
-        """PyTorch also reports a card that is older than all its machine code, and then the first kernel dies."""
+        """PyTorch also reports a GPU that is older than all its machine code, and then the first kernel dies."""
         built_for = map(int, re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list())))  # sm_70, compute_120
-        return torch.cuda.is_available() and require_card().capability >= min(built_for, default=0)
+        return torch.cuda.is_available() and require_gpu().capability >= min(built_for, default=0)
 
     def convert(self, array: Any, dtype: str, x: Any) -> torch.Tensor:
         with torch.inference_mode(False):

@@ -17,7 +17,7 @@ from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 from handgrad_native import cpu
 from handgrad_native.cache import BuildError
 
@@ -30,7 +30,7 @@ class CompiledTorchBackend(TorchBackend):
         except BuildError as error:
             raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
         if device == "gpu":
-            require_capability("torch-compile", precision.name, require_card())
+            require_capability("torch-compile", precision.name, require_gpu())
         allow_spaces_in_paths()
         self.replays_graphs = device == "gpu"
         self._compiled = functools.lru_cache(16)(self._compile)

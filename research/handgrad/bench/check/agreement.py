@@ -29,7 +29,7 @@ REFERENCES = {"numpy": "NumPy", "jax-autodiff": "jax.grad", "torch": "torch auto
 class _TermSizes(ArrayOps):
     """Every sum becomes the root of the sum of its terms' squares."""
 
-    def products(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
         return tuple(np.sqrt((a * a) @ (b * b)) for a, b in pairs)
 
     def group_outer(self, x: Matrix, dz: Matrix) -> Matrix:

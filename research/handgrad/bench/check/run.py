@@ -27,11 +27,11 @@ from handgrad.bench.check.schedule import STEPS, Comparison, Runner
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import PRECISIONS
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.workers import Worker, job_environment
 
-_WORKER_BYTES = 2 * 2**30  # JAX, PyTorch and their contexts, on the host and on the card alike
+_WORKER_BYTES = 2 * 2**30  # JAX, PyTorch and their contexts, on the host and on the GPU alike
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _worker_count(comparisons: Sequence[Comparison]) -> int:
     for subject in subjects:
         require_room_for_reference(subject.net, subject.batch)
     each = _WORKER_BYTES + 2 * max(reference_bytes(subject.net, subject.batch) for subject in subjects)
-    card = find_card() if any(comparison.runner.device == "gpu" for comparison in comparisons) else None
+    card = find_gpu() if any(comparison.runner.device == "gpu" for comparison in comparisons) else None
     return max(1, min(cpu_count(), 16, free_memory() // each, card.memory_bytes // _WORKER_BYTES if card else 16))
 
 

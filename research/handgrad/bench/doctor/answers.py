@@ -1,4 +1,4 @@
-"""Yes or no for each back end: a launch on the card that runs use, and if that fails, one on the CPU."""
+"""Yes or no for each back end: a launch on the GPU that runs use, and if that fails, one on the CPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import prospect
 from handgrad.system.words import Note
 
-_WORKER_BYTES = 2**30  # a framework and its context, on the host and on the card alike
+_WORKER_BYTES = 2**30  # a framework and its context, on the host and on the GPU alike
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`reason` and `remedy` say why it does not run, or why it runs on the CPU when it could use a card."""
+    """`reason` and `remedy` say why it does not run, or why it runs on the CPU when it could use a GPU."""
 
     available: bool
     device: str | None  # where it gave the right result
@@ -29,7 +29,7 @@ class Answer:
 
 
 def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launch]) -> Answer:
-    card, advice, is_wrong = machine.card_in_use, ("", ""), False
+    card, advice, is_wrong = machine.gpu_in_use, ("", ""), False
     if "gpu" in info.devices and card is None:
         advice = remedies.no_card_offered(info, machine)
     elif "gpu" in info.devices and card is not None:
@@ -47,7 +47,7 @@ def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launc
 
 def _at_once(machine: Machine) -> int:
     """So that no launch fails for want of what another holds."""
-    room, card = machine.host.free_bytes, machine.card_in_use
+    room, card = machine.host.free_bytes, machine.gpu_in_use
     if card and card.is_exclusive:
         return 1
     if card:

@@ -68,7 +68,7 @@ def is_failure(found: Findings, by_name: bool) -> bool:
 
 
 def _expected(info: BackendInfo, capability: int) -> Findings:
-    """A back end that can use a card is judged on that card alone."""
+    """A back end that can use a GPU is judged on that GPU alone."""
     if "gpu" not in info.devices:
         return asdict(Prospect(True, list(info.precisions))) | {"device": "cpu"}
     expected = prospect(info, capability)

@@ -11,7 +11,7 @@ from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model.networks import network
 from handgrad.system.workers import WorkerTimeoutError, job_environment
 
-_VARIANT = 7  # it has matrix products both ways, and an activation
+_VARIANT = 7  # it has matmuls both ways, and an activation
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def launch(crew: Crew, info: BackendInfo, device: str) -> Launch:
     batch, n, m = SIZES["small"]
     subject = Subject(str(_VARIANT), "small", network(_VARIANT, n, m), batch)
     comparison = Comparison(subject, Runner(info.name, device, info.precisions[0]), against="numpy")
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}  # a CUDA build may start the card unasked
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}  # a CUDA build may start the GPU unasked
     environment = job_environment(threads=1, device=device) | hidden
     try:
         record = judge(comparison, *crew.call(measure, comparison, environment=environment))

@@ -1,4 +1,4 @@
-"""What this machine has: the CPU, the memory, the cards, the driver, the compilers and the libraries."""
+"""What this machine has: the CPU, the memory, the GPUs, the driver, the compilers and the libraries."""
 
 import os
 import platform
@@ -44,7 +44,7 @@ class Machine:
     installed: list[Builds]
 
     @property
-    def card_in_use(self) -> ListedCard | None:
+    def gpu_in_use(self) -> ListedCard | None:
         return next((card for card in self.cards if card.cuda_index == 0), None)
 
     @property

@@ -1,4 +1,4 @@
-"""What a card could run, given the right builds. This goes by its capability: nothing is launched."""
+"""What a GPU could run, given the right builds. This goes by its capability: nothing is launched."""
 
 from dataclasses import dataclass
 
@@ -21,18 +21,18 @@ def uses_torch(info: BackendInfo) -> bool:
 
 
 def prospect(info: BackendInfo, capability: int) -> Prospect:
-    """A framework accepts a 16-bit type or tf32 on a card too old for it, and gains nothing. Those are left out."""
+    """A framework accepts a 16-bit type or tf32 on a GPU too old for it, and gains nothing. Those are left out."""
     if unserved := why_unserved(capability, driver=None):
         return Prospect(False, [], *unserved)
     least = max(least_capability(info.name, info.precisions[0]), CUDA_12.least_for_torch * uses_torch(info))
     if capability < least:
         subject = "the PyTorch that installs beside JAX" if uses_torch(info) else "it"
-        reason = f"{subject} needs capability {dotted(least)}, and the card has {dotted(capability)}"
+        reason = f"{subject} needs capability {dotted(least)}, and the GPU has {dotted(capability)}"
         own_build = ", or install the CUDA 12.6 build of torch from PyTorch's own site" * (info.name == "torch")
-        return Prospect(False, [], reason, f"on the card, use {best_for_old_card(capability)}{own_build}")
+        return Prospect(False, [], reason, f"on the GPU, use {best_for_old_card(capability)}{own_build}")
     return Prospect(True, [name for name in info.precisions if capability >= TENSOR_TYPES.get(name, 0)])
 
 
 def prospects(capability: int) -> dict[str, Prospect]:
-    """Of the back ends that can use a card."""
+    """Of the back ends that can use a GPU."""
     return {name: prospect(info, capability) for name, info in BACKENDS.items() if "gpu" in info.devices}

@@ -16,11 +16,11 @@ _NVCC_13 = "install the CUDA 13 toolkit, or run pip install '.[nvcc]' in handgra
 
 def no_card_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
     """The first cause is the one that would remain if the others were put right."""
-    cards, problem = [card for card in machine.cards if not card.problem], machine.cuda.problem or "CUDA offers no card"
+    cards, problem = [card for card in machine.cards if not card.problem], machine.cuda.problem or "CUDA offers no GPU"
     if remedy := software_remedy(problem):
         return f"no GPU: {problem}", f"for a GPU, {remedy}"
     if not cards:
-        return f"no GPU: {problem}", "for a GPU, fit an NVIDIA card and install its driver, or repair the driver"
+        return f"no GPU: {problem}", "for a GPU, fit an NVIDIA GPU and install its driver, or repair the driver"
     newest = max(card.capability or 0 for card in cards) or None
     if newest and not (expected := prospect(info, newest)).available:
         return expected.reason, expected.remedy
@@ -29,17 +29,17 @@ def no_card_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
     if machine.visible_devices is not None and (fault := fault_in(machine.visible_devices, machine.cards)):
         return (
             f"{problem}; in CUDA_VISIBLE_DEVICES, {fault}",
-            "unset CUDA_VISIBLE_DEVICES, or put a card's number in it",
+            "unset CUDA_VISIBLE_DEVICES, or put a GPU's number in it",
         )
-    return f"NVML sees a card, but {problem}", "reinstall cuda-bindings, or reinstall the NVIDIA driver and restart"
+    return f"NVML sees a GPU, but {problem}", "reinstall cuda-bindings, or reinstall the NVIDIA driver and restart"
 
 
 def failed_on_card(info: BackendInfo, failed: Launch, machine: Machine) -> tuple[str, str]:
-    card, driver, needed = machine.card_in_use, machine.nvml.driver, machine.needed
+    card, driver, needed = machine.gpu_in_use, machine.nvml.driver, machine.needed
     assert card is not None
     assert card.capability is not None
     if failed.outcome == "wrong":
-        return failed.reason, "return the card to its stock clocks, and then run handgrad check"
+        return failed.reason, "return the GPU to its stock clocks, and then run handgrad check"
     if not (expected := prospect(info, card.capability)).available:
         return expected.reason, expected.remedy + _other_card(info, machine)
     if unserved := why_unserved(card.capability, driver):
@@ -60,7 +60,7 @@ def failed_on_card(info: BackendInfo, failed: Launch, machine: Machine) -> tuple
     if info.name.startswith("jax") and platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
         return f"{failed.reason}, since JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS"
     if "memory" in failed.reason.lower() and failed.outcome == "broken":
-        return failed.reason, "end the programs that hold the card's memory; nvidia-smi lists them"
+        return failed.reason, "end the programs that hold the GPU's memory; nvidia-smi lists them"
     if needed in machine.installed and os.environ.get("LD_LIBRARY_PATH"):
         reinstall = f"try without LD_LIBRARY_PATH, whose CUDA libraries win over pip's; if that fails, {reinstall}"
     return _usual(failed, reinstall)
@@ -78,7 +78,7 @@ def failed_on_cpu(info: BackendInfo, failed: Launch) -> tuple[str, str]:
 def _usual(failed: Launch, repair: str) -> tuple[str, str]:
     if failed.outcome == "hung":
         return failed.reason, f"on a slow machine, raise --timeout; otherwise {repair}"
-    # Advice to install one package would ignore which builds the card needs.
+    # Advice to install one package would ignore which builds the GPU needs.
     is_about_builds = failed.advice == ASK_DOCTOR or failed.advice.endswith(" with pip")
     return failed.reason, failed.advice if failed.advice and not is_about_builds else repair
 

@@ -1,4 +1,4 @@
-"""`memory`: what a job needs, and what that means for each card."""
+"""`memory`: what a job needs, and what that means for each GPU."""
 
 import os
 from dataclasses import asdict, dataclass, field
@@ -11,7 +11,7 @@ from handgrad.model.networks import open_network
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import precision_named, require_training_precision
 from handgrad.system.hardware.catalogue import card_named
-from handgrad.system.hardware.gpu import Card, require_card
+from handgrad.system.hardware.gpu import Card, require_gpu
 from handgrad.vram.amounts import GIB, amount
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import H100, MOMENTS, Job
@@ -39,7 +39,7 @@ class MemoryEstimate:
     reserved_bytes: int
     total_bytes: int
     breakdown: dict[str, int]
-    data_bytes: int | None  # of `samples` rows, which need not be on the card
+    data_bytes: int | None  # of `samples` rows, which need not be on the GPU
     card: str | None
     budget_bytes: int | None
     fits: bool | None
@@ -63,7 +63,7 @@ def memory(
     card: str | None = None,
     measure: bool = False,
 ) -> MemoryEstimate:
-    """Predicts the GPU memory that training `net` needs. Only `measure` needs a card.
+    """Predicts the GPU memory that training `net` needs. Only `measure` needs a GPU.
 
     `net` is a network, its name on the command line, "mnist" or "cifar10". `backend="torch"` stands for a plain
     PyTorch loop, and any other for `handgrad.train`. `vram`, in bytes or as "4GB", or a `card` by name, is a budget.
@@ -81,15 +81,15 @@ def memory(
             raise HandgradError(f"--vram {vram} is more than the {named.name} has")
         budget = min(budget or named.memory_bytes, round(USABLE * named.memory_bytes))
     batch = min(whole_number("batch", batch), samples or batch)
-    job = _job(network, batch, optimizer, precision, backend, require_card() if measure else named)
+    job = _job(network, batch, optimizer, precision, backend, require_gpu() if measure else named)
     question = Question(job, DataSize.of(network, samples, itemsize=1 if is_example and not measure else 4))
     verdict = question.verdict(budget) if budget else None
     plan = verdict.plan if verdict else None
     footprint, measured = question.footprint(plan), None
     if measure and (verdict is None or verdict.fits):
-        from handgrad.bench.estimate.measuring import measure_on_card
+        from handgrad.bench.estimate.measuring import measure_on_gpu
 
-        measured = measure_on_card(question, plan)
+        measured = measure_on_gpu(question, plan)
     return MemoryEstimate(
         network=str(network),
         parameters=network.parameter_count,
@@ -122,7 +122,7 @@ def _described(verdict: Verdict) -> dict[str, Any]:
 def _job(net: Network, batch: int, optimizer: object, precision: str | None, backend: str, card: Card | None) -> Job:
     info = backend_named(backend)
     if info.name not in (*MODELLED, "torch"):
-        fault = "has no model of its memory" if "gpu" in info.devices else "does not run on a card"
+        fault = "has no model of its memory" if "gpu" in info.devices else "does not run on a GPU"
         raise HandgradError(f"{info.name} {fault}; choose from {', '.join(MODELLED)}, torch")
     check_support(info, precision, "gpu")
     chosen = precision_named(precision or info.precisions[0])

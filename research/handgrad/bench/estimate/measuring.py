@@ -1,4 +1,4 @@
-"""Runs a job on the card, in a process of its own, and reads what it took."""
+"""Runs a job on the GPU, in a process of its own, and reads what it took."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from handgrad.vram.verdicts import Question
 _CALLS = 3  # the optimizer's state, and the allocator's cache, have settled by then
 
 
-def measure_on_card(question: Question, plan: MemoryPlan | None, timeout: float | None = None) -> dict[str, int]:
+def measure_on_gpu(question: Question, plan: MemoryPlan | None, timeout: float | None = None) -> dict[str, int]:
     """The three sums of a Footprint."""
     with Worker() as worker:
         return worker.call(_measured, question, plan, timeout=timeout)
 
 
 def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
-    """In a container the driver knows the process by another number, and the rise in the card's use stands in."""
+    """In a container the driver knows the process by another number, and the rise in the GPU's use stands in."""
     import pynvml
 
     from handgrad.backends.base import out_of_memory_as_error
@@ -53,7 +53,7 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
     from handgrad.training.start import prepare
     from handgrad.training.trainer import trainer_of
 
-    import jax  # isort: skip (after handgrad.training, which keeps it from taking the whole card)
+    import jax  # isort: skip (after handgrad.training, which keeps it from taking the whole GPU)
 
     job, plan = question.job, plan or MemoryPlan()
     options = options_of(job.net) | {
@@ -69,7 +69,7 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
         "vram": question.footprint(plan).total_bytes,
     }
     start = prepare(options, None, 1, Display(quiet=True), plan)
-    trainer, scaling = trainer_of(start), start.team.put(start.scaling)
+    trainer, scaling = trainer_of(start), start.mesh.put(start.scaling)
     state, schedule = trainer.first_state(), schedule_of(start)
     orders = list(schedule.orders(range(_CALLS)))
     orders = [order for order in orders if order.trains] + orders[-1:]
@@ -78,7 +78,7 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
             if order.trains:
                 state, outcome = trainer.advance(state, scaling, delivery.result(), order)
             else:
-                figures = start.team.local[0].memory_stats() or {}
+                figures = start.mesh.local[0].memory_stats() or {}
                 outcome = trainer.score(state, scaling, delivery.result(), order)
             jax.block_until_ready(outcome)
     return figures

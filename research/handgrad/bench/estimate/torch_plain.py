@@ -18,7 +18,7 @@ LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of (x, y)
 
 
 def run_plain_loop(job: Job, device: str, steps: int = STEPS) -> None:
-    """`device` is "cpu", or "gpu" or "cuda" for the first card. tf32 allocates as fp32 does, and runs as fp32."""
+    """`device` is "cpu", or "gpu" or "cuda" for the first GPU. tf32 allocates as fp32 does, and runs as fp32."""
     net, place = job.net, torch.device("cuda" if device == "gpu" else device)
     operand, sums = torch_dtype(job.precision.operand), torch_dtype(job.precision.sums)
     params, loss_of = _layers(net, place, sums) if isinstance(net, Perceptron) else _formula(net, place, sums)

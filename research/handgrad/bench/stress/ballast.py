@@ -8,7 +8,7 @@ import numpy as np
 from handgrad.bench.stress.station import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.system.words import count
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 
 PIECE_BYTES = 2**27
 _TURNS = 20  # calls of `check_some` that go through all of it
@@ -28,9 +28,9 @@ _inverted = jax.jit(jnp.invert, donate_argnums=0)
 
 
 class Ballast:
-    def __init__(self, team: Team, nbytes: int) -> None:
+    def __init__(self, mesh: DeviceMesh, nbytes: int) -> None:
         words = min(nbytes, PIECE_BYTES) // 4
-        write = jax.jit(_pattern, static_argnums=0, out_shardings=team.sharding())
+        write = jax.jit(_pattern, static_argnums=0, out_shardings=mesh.sharding())
         self.pieces = [write(words, np.uint32(number)) for number in range(nbytes // (4 * words) if words > 0 else 0)]
         self.nbytes, self.checked_bytes = 4 * words * len(self.pieces), 0
         self._checks = 0

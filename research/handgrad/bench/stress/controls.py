@@ -31,23 +31,23 @@ from handgrad.training.trainer import Trainer, trainer_of
 _SECONDS = 0.5
 _TILE = 1024
 _PAST_CACHES, _SENT = 3 * 2**27, 2**26  # bytes
-_EMPTY_WIDTH, _EMPTY_ROWS = 16, {"gpu": 16, "cpu": 1}  # a card's least tile; a CPU works on each row
+_EMPTY_WIDTH, _EMPTY_ROWS = 16, {"gpu": 16, "cpu": 1}  # a GPU's least tile; a CPU works on each row
 _LANES = 2  # the feed loads two chunks at once
 
 
-def product_rate(start: Start) -> float:
-    """FLOP a second. By JAX, since the card is XLA's, and may be too old for the torch of `suite.ceilings`."""
-    precision, device = start.engine.precision, start.team.device
+def matmul_rate(start: Start) -> float:
+    """FLOP a second. By JAX, since the GPU is XLA's, and may be too old for the torch of `suite.ceilings`."""
+    precision, device = start.engine.precision, start.mesh.device
     tiles = 1 if device == "cpu" else 4 if precision.name == "fp32" else 8
     tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])
-    square = start.team.put(np.tile(tile, (tiles, tiles)))
+    square = start.mesh.put(np.tile(tile, (tiles, tiles)))
     multiply = jax.jit(lambda a: matmul(a, a, precision, device), compiler_options=SAME_BITS)
     return 2 * len(square) ** 3 / median_seconds(lambda: multiply(square), jax.block_until_ready)
 
 
 def memory_rate(start: Start) -> float:
     """Bytes a second, read and written."""
-    held, add = [start.team.zeros((_PAST_CACHES // 4,))], jax.jit(lambda a: a + 1, donate_argnums=0)
+    held, add = [start.mesh.zeros((_PAST_CACHES // 4,))], jax.jit(lambda a: a + 1, donate_argnums=0)
 
     def one_pass() -> Any:
         held[0] = add(held[0])
@@ -60,7 +60,7 @@ def bus_rate(start: Start) -> float:
     """Bytes a second, by the copies that the feed makes."""
     from handgrad_native.pinned import PinnedRows
 
-    host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), start.team.zeros((1, _SENT), np.uint8)
+    host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), start.mesh.zeros((1, _SENT), np.uint8)
     send = functools.partial(host.send, twin.unsafe_buffer_pointer(), 0, 1)
     return _SENT / median_seconds(send, lambda _: host.wait())
 
@@ -102,7 +102,7 @@ def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> 
 
 def empty_step_seconds(start: Start, schedule: Schedule) -> float:
     """Of the same layers and optimizer, with as many steps to a call, so that only the launches are left."""
-    batch, steps = min(schedule.batch, _EMPTY_ROWS[start.team.device]), schedule.steps_per_call
+    batch, steps = min(schedule.batch, _EMPTY_ROWS[start.mesh.device]), schedule.steps_per_call
     options = {name: getattr(start.description, name) for name in ("backend", "precision", "device", "optimizer", "lr")}
     options |= options_of(narrowed(start.problem.net, _EMPTY_WIDTH))
     options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}

@@ -1,4 +1,4 @@
-"""The places where workers run: the chosen cards, or shares of the CPU."""
+"""The places where workers run: the chosen GPUs, or shares of the CPU."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from handgrad.backends import backend_named, check_support, device_named
 from handgrad.bench.stress.records import Device
 from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
-from handgrad.system.hardware.gpu import bus_address, cuda_devices, describe_device, find_card, require_card
+from handgrad.system.hardware.gpu import bus_address, cuda_devices, describe_device, find_gpu, require_gpu
 from handgrad.system.hardware.host import allowed_cores, cpu_name
 from handgrad.system.hardware.sensors import Sensors, card_count
 from handgrad.system.workers import job_environment
@@ -34,7 +34,7 @@ class OfferedCard:
 
 def offered_cards() -> list[OfferedCard]:
     """In CUDA's order, which need not be nvidia-smi's."""
-    devices = cuda_devices() if find_card() else []
+    devices = cuda_devices() if find_gpu() else []
     selectors = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else map(str, itertools.count())
     return [
         OfferedCard(describe_device(device).name, bus_address(device), selector)
@@ -54,7 +54,7 @@ def choose_places(
     info = backend_named(backend or "jax")
     wishes = {device and device_named(device), None if cards is None else "gpu", None if workers is None else "cpu"}
     if {"cpu", "gpu"} <= wishes:
-        raise HandgradError("--cards chooses cards and --workers shares out the CPU, so they and --device must agree")
+        raise HandgradError("--cards chooses GPUs and --workers shares out the CPU, so they and --device must agree")
     only = info.devices[-1] if len(info.devices) == 1 or info.interpreted_on_cpu else None
     wish = "cpu" if "cpu" in wishes else "gpu" if "gpu" in wishes else only
     check_support(info, None, wish)
@@ -80,7 +80,7 @@ def _numbers(text: str) -> list[int]:
 
 def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
     if not (cards := offered_cards()):
-        require_card()
+        require_gpu()
     places = {}
     cards.sort(key=lambda card: card.address)  # as NVML does, should it be silent
     for rank, card in enumerate(cards):
@@ -93,12 +93,12 @@ def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
     offered = ", ".join(map(str, sorted(places)))
     if chosen is None and (lost := [number for number in range(_expected_cards()) if number not in places]):
         raise BackendUnavailableError(
-            f"the driver lists card {lost[0]}, and CUDA does not offer it; to load the rest, add "
+            f"the driver lists GPU {lost[0]}, and CUDA does not offer it; to load the rest, add "
             f"--cards {offered.replace(' ', '')}"
         )
     if absent := [number for number in chosen or [] if number not in places]:
         hidden = f", under {_VISIBLE}={os.environ[_VISIBLE]}" if _VISIBLE in os.environ else ""
-        raise HandgradError(f"there is no card {absent[0]} to load; CUDA offers {offered}{hidden}")
+        raise HandgradError(f"there is no GPU {absent[0]} to load; CUDA offers {offered}{hidden}")
     return [places[number] for number in chosen or sorted(places)]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from handgrad.training.feed import Delivery
 from handgrad.training.history import History
 from handgrad.training.loop import Loop
-from handgrad.training.order import Order, Schedule
+from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
 
@@ -39,7 +39,7 @@ def loop_of(
     return Loop(
         schedule,
         replace(trainer, whole=lambda state: state),
-        start.team.put(start.scaling),
+        start.mesh.put(start.scaling),
         state,
         _Tally(judge),
         may_skip=True,
@@ -50,14 +50,14 @@ def loop_of(
     )
 
 
-def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[Order]:
+def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[BatchIndices]:
     """Without end. An epoch's last, smaller batch is left out, since it would need a program of its own."""
     for epoch in itertools.count():
         orders = schedule.orders(range(epoch, epoch + 1), 0 if epoch else first_step)
         yield from itertools.takewhile(lambda order: order.trains and order.batch == schedule.batch, orders)
 
 
-def first_calls(orders: Iterable[Order], calls: int) -> Iterator[Order]:
+def first_calls(orders: Iterable[BatchIndices], calls: int) -> Iterator[BatchIndices]:
     """A step's micro-batches count as one."""
     for order in orders:
         yield order

@@ -30,7 +30,7 @@ class Page(Protocol):
 
 
 def fewer_workers(workers: int) -> list[int]:
-    """The stages after the full load. They go downwards, so that a card never starts one cold."""
+    """The stages after the full load. They go downwards, so that a GPU never starts one cold."""
     return [count for count in range(workers - 1, 0, -1) if workers <= _EVERY_COUNT_UP_TO or count.bit_count() == 1]
 
 

@@ -21,7 +21,7 @@ from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
 from handgrad.model.precision import ITEMSIZES
 from handgrad.model.recorder import record
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed
 from handgrad.training.course import deliveries_of, schedule_of
@@ -34,9 +34,9 @@ _GAPS = 0.25  # of the run's peak, left unfilled for the gaps that open in XLA's
 
 
 def options_for(assignment: Assignment) -> dict[str, Any]:
-    """For `train`. On a card, the share to fill is the budget, so that XLA's pool ends there."""
+    """For `train`. On a GPU, the share to fill is the budget, so that XLA's pool ends there."""
     given, fill = assignment.request.options, assignment.request.fill
-    card = require_card() if assignment.device.is_card else None
+    card = require_gpu() if assignment.device.is_card else None
     backend, precision = back_end_for(card, given.get("backend"), given.get("precision"), assignment.has_triton)
     workload = given if assignment.workload == OWN else preset_options(preset_for(assignment.workload, card, precision))
     budget = {"vram": int(fill * card.memory_bytes)} if fill and card else {}
@@ -62,7 +62,7 @@ class Load:
         self.start = prepare(options_for(assignment), None, 1, Display(quiet=True))
         if self.start.fit.plan.block_columns:
             raise DoesNotFitError(
-                f"{self.start.problem.net} fits only in blocks, and the checks need its weights on the card twice; "
+                f"{self.start.problem.net} fits only in blocks, and the checks need its weights on the GPU twice; "
                 f"choose a smaller network{', or a larger --fill' * bool(assignment.request.fill)}"
             )
         self.schedule, self._trainer = schedule_of(self.start), trainer_of(self.start)
@@ -74,16 +74,16 @@ class Load:
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
         self._deliveries = deliveries_of(self.start, self.schedule, self.rounds.orders())
         self._train(0, self.rounds.calls + 1)
-        self.ballast = Ballast(self.start.team, self._room())
+        self.ballast = Ballast(self.start.mesh, self._room())
         return self._setup()
 
     def _room(self) -> int:
-        if self.start.team.device == "cpu":
+        if self.start.mesh.device == "cpu":
             require_memory(self._assignment.host_fill_bytes, "--fill")
             return self._assignment.host_fill_bytes
         if not self._assignment.request.fill:
             return 0
-        pool = self.start.team.local[0].memory_stats()
+        pool = self.start.mesh.local[0].memory_stats()
         return max(0, int(pool["bytes_limit"] - (1 + _GAPS) * pool["peak_bytes_in_use"] - 2 * PIECE_BYTES))
 
     def _setup(self) -> Setup:
@@ -147,7 +147,7 @@ class Load:
         """By its field of `Controls`."""
         start, schedule = self.start, self.schedule
         runs: dict[str, Callable[[], float]] = {
-            "flops_per_second": lambda: controls.product_rate(start),
+            "flops_per_second": lambda: controls.matmul_rate(start),
             "bytes_per_second": lambda: controls.memory_rate(start),
             "empty_step_seconds": lambda: controls.empty_step_seconds(start, schedule),
             "fed_rate": lambda: controls.fed_rate(start, schedule, self._trainer, self.rounds.loop.state),

@@ -11,7 +11,7 @@ from handgrad.system.hardware.architecture import tensor_types
 from handgrad.system.hardware.gpu import Card
 
 _CLASSES = 16
-_WIDE_FROM = 5 * 2**30  # bytes of a card that holds the wide layers five times over
+_WIDE_FROM = 5 * 2**30  # bytes of a GPU that holds the wide layers five times over
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Preset:
     streams: bool = False
 
 
-# At 8192 columns a product's loop dwarfs its ending. At the largest batch, the optimizer, the head and the scaling of x
-# move about 11 GB a step beside 62 TFLOP of products: a twentieth of the time on an H100.
+# At 8192 columns a matmul's loop dwarfs its ending. At the largest batch, the optimizer, the head and the scaling of x
+# move about 11 GB a step beside 62 TFLOP of matmuls: a twentieth of the time on an H100.
 _WIDE = (4096, 8192, 8192, 8192)
 _TINY = Preset((32, 32, 32, 32), 16, 1024)
 _ON_CARD = {

@@ -124,12 +124,12 @@ class Controls(OfTrial):
         *("fed_rate", "loader_rate", "bus_bytes_per_second"),
     )
 
-    flops_per_second: float | None = None  # of a large product, in the workload's precision
+    flops_per_second: float | None = None  # of a large matmul, in the workload's precision
     bytes_per_second: float | None = None  # of a pass over a large array, read and written
     empty_step_seconds: float | None = None  # of the same layers, with next to nothing in them
     fed_rate: float | None = None  # samples a second, from rows that are already on the device
     loader_rate: float | None = None  # samples a second that the loader gathers, and sends nowhere
-    bus_bytes_per_second: float | None = None  # from pinned memory to the card
+    bus_bytes_per_second: float | None = None  # from pinned memory to the GPU
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from handgrad.model.networks.perceptron import Perceptron
 from handgrad.model.networks.variant import Variant
 from handgrad.training.start import Start
 
-# The widths and the rows. On a card that is a tile for each multiprocessor, and still two seconds or so in float64.
+# The widths and the rows. On a GPU that is a tile for each multiprocessor, and still two seconds or so in float64.
 _MOST = {"gpu": (1024, 4096), "cpu": (256, 256)}
-_MOST_LAYERS = 3  # enough for every kind of product; rounding errors grow with the depth, and the bounds do not
+_MOST_LAYERS = 3  # enough for every kind of matmul; rounding errors grow with the depth, and the bounds do not
 
 
 def narrowed(net: Network, width: int) -> Network:
@@ -33,17 +33,17 @@ def narrowed(net: Network, width: int) -> Network:
 
 class ReferenceCheck:
     def __init__(self, start: Start, batch: int) -> None:
-        (width, rows), precision = _MOST[start.team.device], start.engine.precision
+        (width, rows), precision = _MOST[start.mesh.device], start.engine.precision
         net = narrowed(start.problem.net, width)
         if isinstance(net, Perceptron):
             net = Perceptron((*net.sizes[:-1][:_MOST_LAYERS], net.outputs), net.target == "labels")
         require_room_for_reference(net, min(batch, rows))
-        self.net, self.bound, self._device = net, precision.bound, start.team.local[0]
+        self.net, self.bound, self._device = net, precision.bound, start.mesh.local[0]
         self._case = draw_case(net, min(batch, rows), precision)
         if net.target == "labels":  # the case repeats its rows, and unlike labels on them would cancel the gradient
             self._case = replace(self._case, y=np.unique(self._case.x[:, 0], return_inverse=True)[1] % net.outputs)
         self._reference = compute_reference(net, self._case)
-        self._step = step_on(open_backend(start.description.backend, net, precision.name, start.team.device))
+        self._step = step_on(open_backend(start.description.backend, net, precision.name, start.mesh.device))
 
     def error(self) -> float:
         """The worst tensor's, which is within the bound."""

@@ -18,7 +18,7 @@ from handgrad.bench.stress.driving import first_calls, loop_of, whole_batches
 from handgrad.bench.stress.station import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.training.feed import Chunk
-from handgrad.training.order import Order, Schedule
+from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.scaling import Scaling
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
@@ -54,7 +54,7 @@ class Rounds:
         self._steps = self.calls * schedule.steps_per_call
         self._stretches = -(-(schedule.split.training // schedule.batch) // self._steps)
 
-        optimizer, whole = optimizer_of(start.description), start.team.sharding()
+        optimizer, whole = optimizer_of(start.description), start.mesh.sharding()
         self._digests = jax.jit(lambda state: jnp.stack([digest(leaf) for leaf in jax.tree.leaves(state)]))
         self._restarted = jax.jit(  # into the memory of the old state
             lambda _, params: State(jax.tree.map(jnp.copy, params), optimizer.init(params)),
@@ -80,7 +80,7 @@ class Rounds:
         self._firsts: dict[int, tuple[int, np.ndarray]] = {}
         self.steps = self.repeats = self.verified = 0
 
-    def orders(self) -> Iterator[Order]:
+    def orders(self) -> Iterator[BatchIndices]:
         rounds = 0
         while not self._is_closing:
             yield from self._orders_of(rounds % self._stretches)
@@ -92,11 +92,11 @@ class Rounds:
         """`orders` ends after this round, and a second run of each stretch that has had only one."""
         self._is_closing = True
 
-    def _orders_of(self, stretch: int) -> Iterator[Order]:
+    def _orders_of(self, stretch: int) -> Iterator[BatchIndices]:
         self._ordered.append(_Round(stretch))
         return first_calls(whole_batches(self._schedule, stretch * self._steps), self.calls)
 
-    def _advanced(self, state: State, scaling: Scaling, chunk: Chunk, order: Order) -> tuple[State, Any]:
+    def _advanced(self, state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
         state, losses = self._advance(state, scaling, chunk, order)
         self._running.append(current := self._ordered[0])
         current.calls += order.ends_step

@@ -1,4 +1,4 @@
-"""How a workload's rate grows with the number of workers, and how many such cards the host could feed."""
+"""How a workload's rate grows with the number of workers, and how many such GPUs the host could feed."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from handgrad.system.words import count, figure, worth_of_cores
 class Stage:
     workers: int
     samples_per_second: float  # of all together
-    kept: float | None  # the share of its rate alone that the first worker keeps, which holds for unlike cards too
+    kept: float | None  # the share of its rate alone that the first worker keeps, which holds for unlike GPUs too
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def stages_of(trials: Sequence[Trial]) -> list[Stage]:
 
 
 def _appetite(trial: Trial) -> float:
-    """The samples a second that a card would take from a host that always kept up."""
+    """The samples a second that a GPU would take from a host that always kept up."""
     assert trial.setup and trial.controls
     fed, bus = trial.controls.fed_rate, trial.controls.bus_bytes_per_second
     link = bus / trial.setup.row_bytes if bus and trial.setup.row_bytes else None
@@ -53,9 +53,9 @@ def capacity_of(trials: Sequence[Trial], cores: int, quota: float | None = None)
     limits = []
     if each := statistics.fmean((t.per_second("cpu_seconds") or 0) * _appetite(t) / t.rate for t in cards):
         supply = f"the {worth_of_cores(quota)} that the CPU quota allows" if quota else count(cores, "core")
-        limits.append(Capacity((quota or cores) / each, f"a card at full speed takes {figure(each)} of {supply}"))
+        limits.append(Capacity((quota or cores) / each, f"a GPU at full speed takes {figure(each)} of {supply}"))
     if gathered := sum(trial.controls.loader_rate or 0 for trial in cards if trial.controls):
         appetite = statistics.fmean(map(_appetite, cards))
-        reason = f"the host gathers {figure(gathered)} samples/s, and a card can take {figure(appetite)}"
+        reason = f"the host gathers {figure(gathered)} samples/s, and a GPU can take {figure(appetite)}"
         limits.append(Capacity(gathered / appetite, reason))
     return min(limits, key=lambda limit: limit.cards, default=None)

@@ -3,11 +3,11 @@
 The questions go from the outside in, and the first that is answered with yes decides:
 
 1. Does the device go without data? Then the disk, the link or the CPU, whichever is at its limit.
-2. Is the card slowed by heat, or by less power than it was built for?
-3. Is the card idle while the host has no core to spare?
+2. Is the GPU slowed by heat, or by less power than it was built for?
+3. Is the GPU idle while the host has no core to spare?
 4. Otherwise, which of arithmetic, memory traffic and launches would alone take the largest share of a step?
 
-A card at its default power limit, with most of its clock, is doing what it was built to do: an H100 sits there under
+A GPU at its default power limit, with most of its clock, is doing what it was built to do: an H100 sits there under
 any heavy 16-bit load. That goes into the evidence, and the verdict is what the power is spent on.
 """
 
@@ -27,7 +27,7 @@ _SLOWED_CLOCK, _CRAWLING_CLOCK = 0.9, 0.6  # of the most
 _IDLE_BELOW = 0.8  # utilisation
 _EXPLAINS, _TOO_LITTLE = 0.5, 0.1  # of a step
 
-TITLES = {  # on a card, and on the CPU
+TITLES = {  # on a GPU, and on the CPU
     "arithmetic": ("GPU arithmetic", "CPU arithmetic"),
     "memory": ("GPU memory", "main memory"),
     "launches": ("launches", "launches"),
@@ -150,7 +150,7 @@ def _throttle(trial: Trial) -> str | None:
 
 
 def _lacks_cores(trial: Trial) -> bool:
-    """Busy cores alone prove nothing, since a thread may spin while it waits for the card."""
+    """Busy cores alone prove nothing, since a thread may spin while it waits for the GPU."""
     shares, utilisation = step_shares(trial), trial.median("utilisation")
     is_explained = max(shares.get("arithmetic", 0), shares.get("memory", 0)) >= _EXPLAINS
     return utilisation is not None and utilisation < _IDLE_BELOW and _has_no_core_to_spare(trial) and not is_explained
@@ -203,7 +203,7 @@ def _of_step(trial: Trial) -> list[str]:
     shares, step = step_shares(trial), trial.setup.batch / trial.rate
     flops, traffic = trial.flops_per_second / 1e12, trial.setup.step_bytes / step / 1e9
     words = {
-        "arithmetic": f"Its {figure(flops)} TFLOP/s are {{:.0%}} of the rate of a large product.",
+        "arithmetic": f"Its {figure(flops)} TFLOP/s are {{:.0%}} of the rate of a large matmul.",
         "memory": f"Its traffic of at least {figure(traffic)} GB/s is {{:.0%}} of the rate of a large copy.",
         "launches": f"A step takes {figure(step * 1e6)} µs, and one with next to nothing in it takes {{:.0%}} as long.",
     }
@@ -226,7 +226,7 @@ def _of_clock(trial: Trial) -> list[str]:
     if found and (share := _clock_share(trial)):
         found.append(f"The clock was {trial.median('clock_mhz'):,.0f} MHz, {share:.0%} of its most.")
     if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := trial.readings("celsius")):
-        found.append(f"The card reached {max(celsius):.0f} °C.")
+        found.append(f"The GPU reached {max(celsius):.0f} °C.")
     if POWER_CAP in throttles and settings.power_limit_watts and settings.default_power_limit_watts:
         default = (
             f"below its default of {settings.default_power_limit_watts:,.0f} W"

@@ -24,23 +24,23 @@ _LONG_ENOUGH_SECONDS = 0.03
 @dataclass(frozen=True)
 class Ceilings:
     bytes_per_second: float  # of a copy, counting what it reads and what it writes
-    flops_per_second: float  # of a large square product
+    flops_per_second: float  # of a large square matmul
 
     def floor_ms(self, net: Network, batch: int, precision: str) -> float:
-        """The longer of the derivation's products and one read of x."""
+        """The longer of the derivation's matmuls and one read of x."""
         chosen = PRECISIONS[precision]
-        flops = step_cost(record(net, batch, chosen), chosen).product_flops
+        flops = step_cost(record(net, batch, chosen), chosen).matmul_flops
         x_bytes = batch * net.n * ITEMSIZES[chosen.operand]
         return 1000 * max(flops / self.flops_per_second, x_bytes / self.bytes_per_second)
 
 
 def measure_ceilings(device: str, precision: str) -> Ceilings:
-    """By PyTorch, and for products on a CPU also by JAX and NumPy, which are often faster there."""
+    """By PyTorch, and for matmuls on a CPU also by JAX and NumPy, which are often faster there."""
     import torch
 
     from handgrad.backends.baselines.torch import TorchBackend
 
-    def product_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
+    def matmul_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
         """On smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
         for side in _SIDES[device]:
             square = backend.convert(random.standard_normal((side, side), np.float32), operand, None)
@@ -58,12 +58,12 @@ def measure_ceilings(device: str, precision: str) -> Ceilings:
     target = torch.empty_like(source)
     with backend.settings():
         copying = median_seconds(lambda: target.copy_(source), backend.wait)
-        rates = [product_rate(backend, backend.wait)]
+        rates = [matmul_rate(backend, backend.wait)]
     if device == "cpu":
         import jax
 
         with jax.enable_x64(operand == "fp64"):
-            rates.append(product_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
+            rates.append(matmul_rate(open_backend("jax", net, precision, device), jax.block_until_ready))
         if operand in ("fp32", "fp64"):
-            rates.append(product_rate(open_backend("numpy", net, operand), lambda _: None))
+            rates.append(matmul_rate(open_backend("numpy", net, operand), lambda _: None))
     return Ceilings(2 * source.nbytes / copying, max(rates))

@@ -22,7 +22,7 @@ class Contender:
 
 
 def contenders(backends: Sequence[str], device: str, precision: str) -> list[Contender]:
-    """`backends`, and every peer."""
+    """`backends`, and every baseline."""
     graphs = (False, True) if device == "gpu" else (False,)
     ways: list[tuple[str, bool | None]] = [(name, None) for name in backends if BACKENDS[name].by_hand]
     ways += [(name, graph) for name in ("torch", "torch-compile") for graph in graphs] + [("jax-autodiff", None)]

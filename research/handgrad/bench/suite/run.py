@@ -19,7 +19,7 @@ from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.measure import require_backend, save_workload
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
@@ -62,7 +62,7 @@ class _Lanes:
 
 def _lanes(backends: set[str], device: str, stack: contextlib.ExitStack) -> dict[str, _Lanes]:
     """On a CPU each worker has all the threads, since the worker that compiles a case also times it."""
-    card = find_card() if device == "gpu" else None
+    card = find_gpu() if device == "gpu" else None
     room = min(cpu_count(), free_memory() // (4 * 2**30), card.memory_bytes // _CARD_BYTES if card else cpu_count())
     costs = {name: _COMPILE_COST.get(name, 1) for name in backends}
     environment = job_environment(1 if card else cpu_count(), device) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}

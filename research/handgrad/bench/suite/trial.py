@@ -44,7 +44,9 @@ def check(subject: Subject, contender: Contender, workload_path: Path) -> dict[s
     bound = bound_for(info, backend.precision)
     with out_of_memory_as_error(subject.net, subject.batch):
         fields = check_phases(backend, workload.checked, workload.reference, bound, passes=False)
-        if subject.net.dropout_sites and not info.by_hand:  # with its own masks, a peer is another program to compile
+        if (
+            subject.net.dropout_sites and not info.by_hand
+        ):  # with its own masks, a baseline is another program to compile
             _first_step(backend, workload.timed)
     _free_the_card()
     return fields | {"error_bound": bound}
@@ -70,7 +72,7 @@ def time_step(subject: Subject, contender: Contender, workload_path: Path, sampl
 
 
 def _call_samples(backend: Backend, case: Case, samples: int) -> list[float]:
-    """The public `step` in a loop, on arrays that are on the device. On a card, their addresses change every call."""
+    """The public `step` in a loop, on arrays that are on the device. On a GPU, their addresses change every call."""
     step, turns = step_on(backend), itertools.cycle([backend.place(case.params, case.x, case.y) for _ in range(2)])
     first = next(turns)
     labels = arrays.like(case.y, first.x, "labels") if backend.net.target == "labels" else None

@@ -2,7 +2,7 @@
 
 config.py   reads and checks the file
 grid.py     turns its axes into cells
-station.py  checks and times one cell at a time, on one card and its cores
+station.py  checks and times one cell at a time, on one GPU and its cores
 cluster.py  hands cells to the stations of a Ray cluster
 journal.py  keeps the records in a folder, and knows which cells are left
 run.py      puts those together

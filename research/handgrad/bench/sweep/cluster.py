@@ -1,4 +1,4 @@
-"""Spreads cells over a Ray cluster: a station for each card, or for each node if no cell needs a card.
+"""Spreads cells over a Ray cluster: a station for each GPU, or for each node if no cell needs a GPU.
 
 Records come back to this process, so the nodes need handgrad and no shared folder.
 """
@@ -58,11 +58,11 @@ class Cluster:
         self.absent: list[str] = []  # why a post has no station
 
     @property
-    def has_card(self) -> bool:
+    def has_gpu(self) -> bool:
         return any(node["Resources"].get("GPU", 0) >= 1 for node in _nodes())
 
     def open(self, on_cards: bool) -> list[tuple[Machine, int]]:
-        """Starts the stations, and describes each. A node's cores are divided among its cards."""
+        """Starts the stations, and describes each. A node's cores are divided among its GPUs."""
         posts = []
         for node in _nodes():
             count, cores = int(node["Resources"].get("GPU", 0)) if on_cards else 1, int(node["Resources"].get("CPU", 0))
@@ -93,7 +93,7 @@ class Cluster:
                 stations.append(_Manned(post, actor, *ray.get(answer, timeout=1)))
             except RayError as error:
                 busy = isinstance(error, TimeoutError)
-                cause = f"its cores or card were not free within {_START_SECONDS} s" if busy else _last_line(error)
+                cause = f"its cores or GPU were not free within {_START_SECONDS} s" if busy else _last_line(error)
                 self.absent.append(f"A worker on {post.host} could not start: {cause}")
                 ray.kill(actor)
         return stations

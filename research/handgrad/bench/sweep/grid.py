@@ -69,10 +69,10 @@ class Grid:
     def names_backends(self) -> bool:
         return len(self._axis("backend")) < len(BACKENDS)
 
-    def cells(self, has_card: bool, cores: int) -> tuple[list[Cell], list[str]]:
+    def cells(self, has_gpu: bool, cores: int) -> tuple[list[Cell], list[str]]:
         """In the order that needs the fewest workers, and with the reasons why other combinations cannot exist."""
         left_out: list[str] = []
-        ways = dict.fromkeys(self._ways(has_card, cores, left_out))
+        ways = dict.fromkeys(self._ways(has_gpu, cores, left_out))
         sizes = dict.fromkeys(self._sizes(left_out))
         if not (ways and sizes):
             raise HandgradError(f"the grid has no cell: {left_out[-1 if ways else 0]}")
@@ -90,11 +90,11 @@ class Grid:
     def _axis(self, key: str) -> Sequence[Any]:
         return self.axes.get(key) or _DEFAULTS.get(key, [None])
 
-    def _ways(self, has_card: bool, cores: int, left_out: list[str]) -> Iterator[tuple[str, str, str, int]]:
+    def _ways(self, has_gpu: bool, cores: int, left_out: list[str]) -> Iterator[tuple[str, str, str, int]]:
         for name, device, threads, precision in itertools.product(
             *map(self._axis, ("backend", "device", "threads", "precision"))
         ):
-            runner = default_runner(BACKENDS[name], device, precision, has_card)
+            runner = default_runner(BACKENDS[name], device, precision, has_gpu)
             try:
                 require_timeable(runner)
                 if threads and threads > cores:

@@ -23,7 +23,7 @@ class SweepRecord(TimingRecord):
     node: str | None = None  # Ray's name for it
     card: str | None = None  # as CUDA_VISIBLE_DEVICES names it on that host
     cores: list[int] | None = None
-    started: float | None = None  # seconds since 1970; the card and the cores were this cell's until `finished`
+    started: float | None = None  # seconds since 1970; the GPU and the cores were this cell's until `finished`
     finished: float | None = None
     ceilings: dict[str, float] | None = None
 

@@ -11,7 +11,7 @@ from handgrad.bench.sweep.record import Machine, SweepRecord
 from handgrad.bench.sweep.results import as_csv
 from handgrad.bench.sweep.station import Station
 from handgrad.system.folders import write_files
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.words import Note, count
 
 Progress = Callable[[int], AbstractContextManager[Note]]  # of the number of cells
@@ -19,7 +19,7 @@ Progress = Callable[[int], AbstractContextManager[Note]]  # of the number of cel
 
 @dataclass(frozen=True)
 class Site:
-    has_card: bool
+    has_gpu: bool
     stations: Sequence[tuple[Machine, int]]  # with the cores of each
     run_all: Callable[[Sequence[Cell]], Iterator[SweepRecord]]
 
@@ -33,15 +33,15 @@ class Site:
 def open_site(grid: Grid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
         with closing(Station(timeout, note=note)) as station:
-            yield Site(bool(find_card()), [station.describe()], station.run_all)
+            yield Site(bool(find_gpu()), [station.describe()], station.run_all)
         return
     from handgrad.bench.sweep.cluster import Cluster
 
     with closing(Cluster(address, timeout)) as cluster:
-        has_card = cluster.has_card
-        cells, _ = grid.cells(has_card, cores=max(grid.axes.get("threads", [1])))
+        has_gpu = cluster.has_gpu
+        cells, _ = grid.cells(has_gpu, cores=max(grid.axes.get("threads", [1])))
         try:
-            yield Site(has_card, cluster.open(has_card and any(c.device == "gpu" for c in cells)), cluster.run_all)
+            yield Site(has_gpu, cluster.open(has_gpu and any(c.device == "gpu" for c in cells)), cluster.run_all)
         finally:
             for reason in cluster.absent:
                 note(reason)

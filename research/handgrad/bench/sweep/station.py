@@ -19,7 +19,7 @@ from handgrad.bench.timing.bench import failure_fields, machine_fields
 from handgrad.bench.timing.measure import Workload, make_workload, measure_on, require_backend
 from handgrad.errors import DoesNotFitError, HandgradError
 from handgrad.model.networks.base import Network
-from handgrad.system.hardware.gpu import require_card
+from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import allowed_cores, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
@@ -31,7 +31,7 @@ _CEILINGS_TIMEOUT = 120
 
 
 class Station:
-    """The first visible card, and the `share`-th run of `cores` among the cores that this process may use."""
+    """The first visible GPU, and the `share`-th run of `cores` among the cores that this process may use."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Station:
 
     @contextlib.contextmanager
     def alone(self, device: str) -> Iterator[None]:
-        """Other stations on this host wait for these cores and this card.
+        """Other stations on this host wait for these cores and this GPU.
 
         One that waits holds the turnstile, so the one that it waits for cannot pass it to take them again.
         """
@@ -111,7 +111,7 @@ class Station:
 
     def _attempt(self, cell: Cell) -> dict[str, Any]:
         if cell.device == "gpu":
-            require_card()
+            require_gpu()
         net, kind = cell.net, (cell.backend, cell.device, cell.threads)
         require_room_for_reference(net, cell.batch)
         is_reused = kind == self._timer_kind

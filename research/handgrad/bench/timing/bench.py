@@ -22,8 +22,8 @@ from handgrad.system.workers import Worker, WorkerTimeoutError, job_environment
 _STATUSES = {BackendUnavailableError: "skipped", DoesNotFitError: "oom", WorkerTimeoutError: "timeout"}
 
 
-def default_runner(info: BackendInfo, device: str | None, precision: str | None, has_card: bool) -> Runner:
-    on_gpu = "gpu" in info.devices and (has_card or "cpu" not in info.devices or info.interpreted_on_cpu)
+def default_runner(info: BackendInfo, device: str | None, precision: str | None, has_gpu: bool) -> Runner:
+    on_gpu = "gpu" in info.devices and (has_gpu or "cpu" not in info.devices or info.interpreted_on_cpu)
     return Runner(info.name, device or ("gpu" if on_gpu else "cpu"), precision or info.precisions[0])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 SAMPLES = 10
-_SAMPLE_SECONDS = 0.02  # a thousand times what waiting for a card costs
+_SAMPLE_SECONDS = 0.02  # a thousand times what waiting for a GPU costs
 
 
 def time_calls(call: Callable[[], Any], wait: Callable[[Any], object], calls: int) -> float:

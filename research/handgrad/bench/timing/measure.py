@@ -32,7 +32,7 @@ class DisagreementError(HandgradError):
 class Workload:
     checked: Case
     reference: Reference
-    timed: Case  # the same, unless the checked rows are repeats: a card runs faster on regular data
+    timed: Case  # the same, unless the checked rows are repeats: a GPU runs faster on regular data
     autodiff_flops: int
 
     @property
@@ -110,7 +110,7 @@ def check_phases(
 
 
 def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, count: int = SAMPLES) -> dict[str, Any]:
-    """On a card, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
+    """On a GPU, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
     copies = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
     turns = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(copies)]
     fields: dict[str, Any] = {"graph_replay": turns[0].graph_replay, "calls_per_sample": {}}

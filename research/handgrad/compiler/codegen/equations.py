@@ -12,7 +12,7 @@ from handgrad.model.recorder import ELEMENTWISE, Shape, Value
 
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
 # What the printed programs use themselves, and the short keywords of C++ that a derivation might take for a name.
-_TAKEN = """at block first_row gather gradients inputs keys load loss_value memory np p parameters product repeat
+_TAKEN = """at block first_row gather gradients inputs keys load loss_value memory np p parameters matmul repeat
 roll_columns rows saved scatter shift_rows sizes stack store team auto bool case char const do double float int long new
 short this void"""
 _RESERVED = {*keyword.kwlist, *ELEMENTWISE, *_PREFIXES, *_TAKEN.split()}
@@ -97,8 +97,8 @@ def formula(value: Value, names: Names, cpp: bool = False) -> Text:
     match value.op:
         case "+" | "-" | "*" | "/":
             return binary(value.op, *args)
-        case "product":
-            return call("product", *args) if cpp else binary("@", *args)
+        case "matmul":
+            return call("matmul", *args) if cpp else binary("@", *args)
         case "negate":
             return negated(*args)
         case "number":

@@ -1,4 +1,4 @@
-"""What the printers share: names for values, arithmetic as infix text, and the slots of a call."""
+"""What the generators share: names for values, arithmetic as infix text, and the slots of a call."""
 
 from collections.abc import Mapping
 from typing import Any

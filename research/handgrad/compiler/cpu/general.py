@@ -79,8 +79,8 @@ class _GeneralRecorder(Recorder):
         rows, columns = map(_cut, a.shape, slices)
         return self.call("slice", (a,), (rows.length, columns.length), (rows, columns))
 
-    def products(self, *pairs: tuple[Value, Value]) -> tuple[Value, ...]:
-        return tuple(Recorder.products(self, pair)[0] for pair in pairs)
+    def matmuls(self, *pairs: tuple[Value, Value]) -> tuple[Value, ...]:
+        return tuple(Recorder.matmuls(self, pair)[0] for pair in pairs)
 
     def relu(self, a: Value) -> Value:
         return self.elementwise("relu", a)

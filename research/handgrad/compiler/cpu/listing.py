@@ -1,7 +1,7 @@
-"""Turns a general recording into straight-line code: products, and loops of elementwise work between them.
+"""Turns a general recording into straight-line code: matmuls, and loops of elementwise work between them.
 
 The steps fall into three sections: what needs only the weights, what is done for each block of rows, and what needs
-the sums over the whole batch. A value is stored if a product, a view or a loop of another shape reads it, or if
+the sums over the whole batch. A value is stored if a matmul, a view or a loop of another shape reads it, or if
 forward saved it. Any other is computed by each loop that needs it. Work joins the first loop of its shape that can
 do it, and goes straight to where it is wanted: into its place in a join or in a gradient.
 """
@@ -16,7 +16,7 @@ from typing import Any
 from handgrad.compiler.cpu.general import Cut, General
 from handgrad.compiler.patterns import base
 from handgrad.errors import HandgradError
-from handgrad.model.recorder import ARITHMETIC, ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Shape, Value
+from handgrad.model.recorder import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Recording, Shape, Value
 
 _FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
 
@@ -91,17 +91,17 @@ class Loop:
 
 @dataclass(frozen=True)
 class Listing:
-    sections: dict[Section, list[Value | Loop]]  # a Value is a product
+    sections: dict[Section, list[Value | Loop]]  # a Value is a matmul
     views: dict[Value, View]  # of all that is in memory
     saved: list[Value]  # what it takes from the forward pass
 
-    def products(self) -> list[Value]:
+    def matmuls(self) -> list[Value]:
         return [step for steps in self.sections.values() for step in steps if isinstance(step, Value)]
 
     def floats(self, batch: Any) -> tuple[list[Any], list[Any]]:
         """The terms of two counts: the floats that all blocks of rows share, and those that each row needs."""
-        products = [step for step in self.sections[Section.ROWS] if isinstance(step, Value)]
-        shapes = [value.shape for product in products for value in (product, product.args[1])]
+        matmuls = [step for step in self.sections[Section.ROWS] if isinstance(step, Value)]
+        shapes = [value.shape for matmul in matmuls for value in (matmul, matmul.args[1])]
         stored = [view.shape for view in self.views.values() if view.source is None]
         shared = [rows * columns for rows, columns in shapes if rows is not batch]
         return shared, [columns for rows, columns in stored if rows is batch]
@@ -199,18 +199,18 @@ class _Lister:
 
     def _must_be_stored(self) -> Iterator[Value]:
         for value in self.calls:
-            if value.op in PRODUCTS | SUMS:
+            if value.op in MATMULS | SUMS:
                 yield value
             for arg in value.args:
                 is_repeated = value.op in ELEMENTWISE and arg.shape != value.shape and not _is_constant(arg)
-                if is_repeated or value.op in PRODUCTS | VIEWS | MOVES:
+                if is_repeated or value.op in MATMULS | VIEWS | MOVES:
                     yield base(arg)
 
     def _route(self, value: Value, view: View) -> None:
         """Has `value` written to `view`."""
         if value.op == "transpose":
             return self._route(value.args[0], view.transposed(value.args[0]))
-        if value in self.views or value.op == "slice" or (value.op in PRODUCTS and view.source):
+        if value in self.views or value.op == "slice" or (value.op in MATMULS and view.source):
             return self.copies.setdefault(value, []).append(view)
         self.views[value], first = view, 0
         for piece in value.args if value.op == "join" else ():
@@ -236,7 +236,7 @@ class _Lister:
         if any(self.section[arg] == Section.ROWS for arg in value.args):
             section = Section.ROWS  # a sum over the batch is taken there
         if view and value in self.calls:
-            if value.op in PRODUCTS:
+            if value.op in MATMULS:
                 self.written[view] = (section, len(self.sections[section]))
                 self.sections[section].append(value)
             elif value.op in SUMS:

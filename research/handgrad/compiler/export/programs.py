@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from handgrad import __version__
-from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, print_cpu_model
-from handgrad.compiler.codegen.cpp.gpu_model import gpu_headers, print_gpu_model
-from handgrad.compiler.codegen.cpp.shapes import print_shapes, size_copies
+from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
+from handgrad.compiler.codegen.cpp.gpu_model import generate_gpu_model, gpu_headers
+from handgrad.compiler.codegen.cpp.shapes import generate_shapes, size_copies
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General, record_for_all_sizes
@@ -64,7 +64,9 @@ def programs(net: Network, batch: int) -> dict[str, str]:
     listings, kinks = list_phases(general, _PASSES), _kinks(general)
     on_cpu = [
         _includes(cpu_headers(listings)),
-        render("network.hpp", shapes=print_shapes(general), model=print_cpu_model(general, listings), kinks=kinks),
+        render(
+            "network.hpp", shapes=generate_shapes(general), model=generate_cpu_model(general, listings), kinks=kinks
+        ),
         render("reference.hpp", lines=_reference(general, list(kinks.values()))),
     ]
     narrow = record_for_all_sizes(net, PRECISIONS["fp16"])
@@ -73,7 +75,7 @@ def programs(net: Network, batch: int) -> dict[str, str]:
         _includes(["export/trials.hpp"]),
         render("gpu_opening.cuh"),
         _includes(gpu_headers(narrow_listings)),
-        render("gpu_network.cuh", model=print_gpu_model(narrow, narrow_listings)),
+        render("gpu_network.cuh", model=generate_gpu_model(narrow, narrow_listings)),
         _includes(["export/on_gpu.cuh"]),
         "} // namespace gpu",
     ]

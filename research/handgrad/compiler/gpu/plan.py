@@ -11,7 +11,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 from handgrad.model.precision import ITEMSIZES
 from handgrad.model.recorder import Shape, Value
 
-StageKind = Literal["rowwise", "product", "thin_product", "group_dot", "group_outer"]
+StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
 
 
 @dataclass(eq=False)
@@ -40,38 +40,38 @@ class Tensor:
 
     buffer: Buffer
     shape: Shape
-    steps: tuple[int, int]
+    strides: tuple[int, int]
     offset: int = 0
-    parts: int = 1
-    part_step: int = 0
+    partials: int = 1
+    partial_stride: int = 0
     combine: Literal["sum", "max"] | None = None  # how the parts make the value; None if it is stored whole
 
     @property
     def T(self) -> Tensor:
-        return replace(self, shape=self.shape[::-1], steps=self.steps[::-1])
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     def cut(self, rows: range, columns: range) -> Tensor:
         return replace(
             self,
             shape=(len(rows), len(columns)),
-            steps=(self.steps[0] * rows.step, self.steps[1] * columns.step),
-            offset=self.offset + self.steps[0] * rows.start + self.steps[1] * columns.start,
+            strides=(self.strides[0] * rows.step, self.strides[1] * columns.step),
+            offset=self.offset + self.strides[0] * rows.start + self.strides[1] * columns.start,
         )
 
     @property
-    def broadcast_steps(self) -> tuple[int, int]:
+    def broadcast_strides(self) -> tuple[int, int]:
         """The steps under which a single row or column stands for all."""
-        return (self.steps[0] if self.shape[0] > 1 else 0, self.steps[1] if self.shape[1] > 1 else 0)
+        return (self.strides[0] if self.shape[0] > 1 else 0, self.strides[1] if self.shape[1] > 1 else 0)
 
     @property
-    def runs_down(self) -> bool:
+    def is_column_major(self) -> bool:
         """Whether neighbours in memory are in one column, as in a transposed matrix."""
-        return abs(self.steps[0]) < abs(self.steps[1])
+        return abs(self.strides[0]) < abs(self.strides[1])
 
     @property
     def is_rearranged(self) -> bool:
         """Whether it is the mirror image of its window, or every other column of it."""
-        return self.window is not None and 1 not in self.steps
+        return self.window is not None and 1 not in self.strides
 
     @property
     def window(self) -> Tensor | None:
@@ -79,21 +79,21 @@ class Tensor:
 
         The tensor is the window itself, its mirror image, or every other column of it.
         """
-        if self.runs_down:
+        if self.is_column_major:
             return self.T.window
-        (rows, columns), (pitch, step) = self.shape, self.steps
+        (rows, columns), (pitch, step) = self.shape, self.strides
         vector = 16 // ITEMSIZES[self.buffer.dtype]
         start = {1: self.offset, 2: self.offset // 2 * 2, -1: self.offset - columns + 1}.get(step)
         if start is None or start % vector or pitch % vector or pitch < abs(step) * columns:
             return None
         if step == -1 and columns % vector:
             return None
-        return replace(self, shape=(rows, abs(step) * columns), steps=(pitch, 1), offset=start)
+        return replace(self, shape=(rows, abs(step) * columns), strides=(pitch, 1), offset=start)
 
 
 @dataclass(frozen=True)
-class Formula:
-    """Elementwise work that a product's kernel does on each tile as it arrives, so that `value` is never stored."""
+class Prologue:
+    """Elementwise work that a matmul's kernel does on each tile as it arrives, so that `value` is never stored."""
 
     value: Value
     loads: dict[Value, Tensor]
@@ -118,16 +118,16 @@ class Tiling(Protocol):
     def column_blocks(self) -> int: ...
 
     @property
-    def depth_blocks(self) -> int: ...
+    def split_k(self) -> int: ...
 
     @property
-    def depth(self) -> int:
-        """How many terms of a product's sum a block holds at once."""
+    def size_k(self) -> int:
+        """How many terms of a matmul's sum a block holds at once."""
 
 
 @dataclass(frozen=True)
 class Factors:
-    """The products that a stage makes side by side."""
+    """The matmuls that a stage makes side by side."""
 
     count: int = 1
     rights: int = 1  # how many different right operands they have
@@ -141,12 +141,12 @@ class Target(ABC, Generic[TilingT]):
     """What the planner needs to know of a back end. The defaults are those of one that computes nothing on tiles."""
 
     @abstractmethod
-    def tile(self, kind: StageKind, shape: Shape, depth: int, factors: Factors) -> TilingT:
-        """The tiling of products of this shape and depth, or of row-wise work that adds up `depth` parts."""
+    def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> TilingT:
+        """The tiling of matmuls of this shape and depth, or of row-wise work that adds up `depth` parts."""
 
     @abstractmethod
-    def takes_ending(self, stage: Stage[TilingT]) -> bool:
-        """Whether its kernel can go on computing with the products that it has just made."""
+    def takes_epilogue(self, stage: Stage[TilingT]) -> bool:
+        """Whether its kernel can go on computing with the matmuls that it has just made."""
 
     def keeps_row_sums(self, stage: Stage[TilingT]) -> bool:
         """Whether its kernel is to go on computing with a sum along a row that it has just made."""
@@ -156,22 +156,22 @@ class Target(ABC, Generic[TilingT]):
     def takes_side_sums(self) -> bool:
         return False
 
-    def computes_on_tiles(self, tiling: TilingT) -> bool:
-        """Whether each of a product's blocks is to compute all that it needs of a formula, in its loop."""
+    def takes_prologue(self, tiling: TilingT) -> bool:
+        """Whether each of a matmul's blocks is to compute all that it needs of a formula, in its loop."""
         return False
 
     @abstractmethod
     def repacks(self, operand: Tensor, terms: int) -> bool:
-        """Whether a product of this many terms in all had better copy `operand` than read it as it lies."""
+        """Whether a matmul of this many terms in all had better copy `operand` than read it as it lies."""
 
-    def holds_rows(self, shape: Shape, depth: int) -> bool:
-        """Whether there is a `thin_product` tiling: one that holds whole rows of x, and all of the weight gradient."""
+    def holds_rows(self, shape: Shape, size_k: int) -> bool:
+        """Whether there is a `thin_matmul` tiling: one that holds whole rows of x, and all of the weight gradient."""
         return False
 
 
 @dataclass(eq=False)
 class Stage(Generic[TilingT]):
-    """One kernel: it makes `products` (if any), evaluates `body` over a [rows, columns] grid, and does `writes`.
+    """One kernel: it makes `matmuls` (if any), evaluates `body` over a [rows, columns] grid, and does `writes`.
 
     A stage reads only what stages of lower levels wrote, so the stages of one level may run at once.
     """
@@ -179,25 +179,25 @@ class Stage(Generic[TilingT]):
     kind: StageKind
     level: int
     shape: Shape
-    depth: int  # the length of the products' sums, or the most parts that row-wise work adds up
+    size_k: int  # the length of the matmuls' sums, or the most parts that row-wise work adds up
     tiling: TilingT
-    products: dict[Value, tuple[Tensor | Formula, Tensor]] = field(default_factory=dict)
-    side_sums: dict[Value, Formula] = field(default_factory=dict)  # sums along the depth, taken in the same loop
+    matmuls: dict[Value, tuple[Tensor | Prologue, Tensor]] = field(default_factory=dict)
+    side_sums: dict[Value, Prologue] = field(default_factory=dict)  # sums along the depth, taken in the same loop
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
     writes: list[Write] = field(default_factory=list)
 
     def reads(self) -> Iterator[Tensor]:
-        for source in (*itertools.chain(*self.products.values()), *self.side_sums.values()):
-            yield from source.loads.values() if isinstance(source, Formula) else [source]
+        for source in (*itertools.chain(*self.matmuls.values()), *self.side_sums.values()):
+            yield from source.loads.values() if isinstance(source, Prologue) else [source]
         yield from self.loads.values()
 
-    def one_product_each(self) -> list[Stage[TilingT]]:
-        """Itself, or if it has several products and only stores them, a stage for each."""
-        if len(self.products) == 1 or any(w.how != "store" or w.value not in self.products for w in self.writes):
+    def one_matmul_each(self) -> list[Stage[TilingT]]:
+        """Itself, or if it has several matmuls and only stores them, a stage for each."""
+        if len(self.matmuls) == 1 or any(w.how != "store" or w.value not in self.matmuls for w in self.writes):
             return [self]
         return [
-            replace(self, products={w.value: self.products[w.value]}, body=[w.value], writes=[w]) for w in self.writes
+            replace(self, matmuls={w.value: self.matmuls[w.value]}, body=[w.value], writes=[w]) for w in self.writes
         ]
 
     def tensors(self) -> Iterator[Tensor]:

@@ -1,11 +1,11 @@
 """Cuts a recording into stages. It follows fixed rules, and neither searches nor rewrites.
 
-1. A product starts a stage of its own, after the stages so far, or beside the last product if it can.
-2. Elementwise work on what a stage holds in registers stays in that stage: it is the product's *ending*.
+1. A matmul starts a stage of its own, after the stages so far, or beside the last matmul if it can.
+2. Elementwise work on what a stage holds in registers stays in that stage: it is the matmul's *epilogue*.
 3. A sum along a row stays in registers too if the row fits one tile. Any other sum is written in parts, which a
    later stage adds up as it reads them.
 4. Elementwise work that depends only on memory belongs to no stage: whichever stage needs it computes it. That may
-   be a product, on the tiles of x as they arrive, for its left operand or for a *side sum* along its depth.
+   be a matmul, on the tiles of x as they arrive, for its left operand or for a *side sum* along its depth.
 5. What a later stage needs from an earlier one's registers is stored: the value that forward saved, if it follows
    from one, or else the value itself.
 6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
@@ -18,17 +18,17 @@ from typing import Generic
 
 from handgrad.compiler import patterns
 from handgrad.compiler.gpu import arena
-from handgrad.compiler.gpu.plan import Factors, Formula, Plan, Stage, StageKind, Target, Tensor, TilingT, Write
+from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
 from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, pieces, viewed
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import ELEMENTWISE, MOVES, PRODUCTS, SUMS, VIEWS, Recording, Value
+from handgrad.model.recorder import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Recording, Value
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
 _WIDE = 64
-_SHORT = 8  # rows under this length would be mostly padding, so a thin product's weights and gradient run down instead
-_FEW_PARTS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
-_MANY_PARTS = 16  # more than these are added up once, and not again by each stage that needs their sum
+_SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient run down instead
+_FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
+_MANY_PARTIALS = 16  # more than these are added up once, and not again by each stage that needs their sum
 
 
 def plan(recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
@@ -44,7 +44,7 @@ class _Planner(Generic[TilingT]):
         self.store = Store()
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
-        self.parts: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
+        self.partials: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
         self.inputs, self.results = boundary_tensors(recording, self.operand)
         self.outputs = {"loss": recording.loss, **recording.grads}
         for name, value in recording.inputs.items():
@@ -83,21 +83,21 @@ class _Planner(Generic[TilingT]):
             elif value.op in SUMS:
                 if not self._place_side_sum(value, calls):
                     self._place_sum(value)
-            elif value.op in PRODUCTS and not (self._has_place(value) or self._place_beside_x(value)):
-                self._place_products(value)
+            elif value.op in MATMULS and not (self._has_place(value) or self._place_beside_x(value)):
+                self._place_matmuls(value)
 
-    def _has_place(self, product: Value) -> bool:
-        return any(product in stage.products for stage in self.stages)
+    def _has_place(self, matmul: Value) -> bool:
+        return any(matmul in stage.matmuls for stage in self.stages)
 
     def _place_elementwise(self, value: Value) -> None:
         levels = [self.floor]
         for arg in value.args:
-            most = _MANY_PARTS if math.prod(value.shape) <= 2**20 else _MANY_PARTS // 2
-            if arg.shape != value.shape and self._parts(arg) > most:
+            most = _MANY_PARTIALS if math.prod(value.shape) <= 2**20 else _MANY_PARTIALS // 2
+            if arg.shape != value.shape and self._partials(arg) > most:
                 levels.append(self._in_memory(arg, "fp32").level)  # add up once, not again for every element
                 continue
             levels.append(self._level(arg))
-            self.parts[value] = max(self._parts(arg), self.parts.get(value, 1))
+            self.partials[value] = max(self._partials(arg), self.partials.get(value, 1))
         level = max(levels)
         homes = list({self.homes[arg] for arg in value.args if arg in self.homes and self.homes[arg].level == level})
         if len(homes) == 1 and value.shape in (homes[0].shape, (homes[0].shape[0], 1)):
@@ -107,16 +107,16 @@ class _Planner(Generic[TilingT]):
         self.levels[value] = level
 
     def _place_sum(self, value: Value) -> None:
-        stage = self._stage_for(value.args[0], in_ending=value.op != "column_sum")
+        stage = self._stage_for(value.args[0], in_epilogue=value.op != "column_sum")
         if value.op == "column_sum":
-            self._write_parts(stage, value.op, value.args[0], value, stage.tiling.row_blocks)
+            self._write_partials(stage, value.op, value.args[0], value, stage.tiling.row_blocks)
         elif self.target.keeps_row_sums(stage):
             self.homes[value], self.levels[value] = stage, stage.level
         else:
-            self._write_parts(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
+            self._write_partials(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
 
     def _place_side_sum(self, value: Value, calls: list[Value]) -> bool:
-        host, summed = patterns.host_product(value, calls), value.args[0]
+        host, summed = patterns.host_matmul(value, calls), value.args[0]
         if host is None or self._has_place(host) or not self.target.takes_side_sums:
             return False
         self._operand(patterns.untransposed(host.args[0]), host)
@@ -124,12 +124,12 @@ class _Planner(Generic[TilingT]):
             leaf: self._in_memory(leaf, None if leaf.shape == summed.shape else "fp32")
             for leaf in patterns.formula_leaves(summed)
         }
-        stage = self._place_products(host, "product", earliest=max(copy.level for copy in leaves.values()))
-        stage.side_sums[value] = Formula(summed, {leaf: copy.tensor for leaf, copy in leaves.items()})
-        if value.op == "row_sum" and self._takes_ending(stage) and self.target.computes_on_tiles(stage.tiling):
+        stage = self._place_matmuls(host, "matmul", earliest=max(copy.level for copy in leaves.values()))
+        stage.side_sums[value] = Prologue(summed, {leaf: copy.tensor for leaf, copy in leaves.items()})
+        if value.op == "row_sum" and self._takes_epilogue(stage) and self.target.takes_prologue(stage.tiling):
             self.homes[value], self.levels[value] = stage, stage.level
         else:
-            self._write_parts(stage, "side_sum", value, value, stage.tiling.depth_blocks)
+            self._write_partials(stage, "side_sum", value, value, stage.tiling.split_k)
         return True
 
     def _place_beside_x(self, value: Value) -> bool:
@@ -138,47 +138,47 @@ class _Planner(Generic[TilingT]):
         stage = self.homes.get(dz)
         if stage is None or stage.level < self.floor or dz.shape != stage.shape or len(value.args) > 2:
             return False
-        x = next(iter(stage.products)).args[0] if stage.products else None
+        x = next(iter(stage.matmuls)).args[0] if stage.matmuls else None
         if value.op == "group_outer":
-            beside = stage.kind == "group_dot" and left is x and stage.tiling.depth >= stage.depth
+            beside = stage.kind == "group_dot" and left is x and stage.tiling.size_k >= stage.size_k
         else:
-            beside = stage.kind == "thin_product" and left.op == "transpose" and left.args[0] is x
+            beside = stage.kind == "thin_matmul" and left.op == "transpose" and left.args[0] is x
         if beside:
-            self._write_parts(stage, "outer", dz, value, stage.tiling.row_blocks)
+            self._write_partials(stage, "outer", dz, value, stage.tiling.row_blocks)
         return beside
 
-    def _kind_of(self, product: Value) -> StageKind:
-        if product.op != "product":
-            return "group_dot" if product.op == "group_dot" else "group_outer"
-        x = self.store.readable(product.args[0], 0)
-        thin = not self.split and x and x.window == x and self.target.holds_rows(product.shape, x.shape[1])
-        return "thin_product" if thin and patterns.has_row_gradient(product, self.recording.backward) else "product"
+    def _kind_of(self, matmul: Value) -> StageKind:
+        if matmul.op != "matmul":
+            return "group_dot" if matmul.op == "group_dot" else "group_outer"
+        x = self.store.readable(matmul.args[0], 0)
+        thin = not self.split and x and x.window == x and self.target.holds_rows(matmul.shape, x.shape[1])
+        return "thin_matmul" if thin and patterns.has_row_gradient(matmul, self.recording.backward) else "matmul"
 
-    def _place_products(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
+    def _place_matmuls(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
         kind, values, (left, right) = kind or self._kind_of(first), patterns.siblings(first), first.args[:2]
-        depth = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
+        size_k = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
         factors = Factors(len(values), len(set(first.args[1::2])), self._is_computed(left))
-        stage = Stage(kind, 0, first.shape, depth, self.target.tile(kind, first.shape, depth, factors))
+        stage = Stage(kind, 0, first.shape, size_k, self.target.tile(kind, first.shape, size_k, factors))
         ready = [earliest, self.floor]
         for value, left, right in zip(values, first.args[0::2], first.args[1::2], strict=True):
             a = self._formula(left, stage) or self._operand(left, first)
-            if kind == "thin_product" and not self.store.copies(right):
+            if kind == "thin_matmul" and not self.store.copies(right):
                 self._stored(right, self.operand, down=right.shape[1] < _SHORT)
             b = self._in_memory(right, "fp32") if kind == "group_outer" else self._operand(right, first)
             ready += [copy.level for copy in (a, b) if isinstance(copy, Copy)]
-            stage.products[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
-        # Row-wise work comes first, so that the ending finds its results. A sum of the rows' losses need not.
-        before = [other.level + (not other.products) for other in self.stages if other.products or other.shape[1] > 1]
+            stage.matmuls[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
+        # Row-wise work comes first, so that the epilogue finds its results. A sum of the rows' losses need not.
+        before = [other.level + (not other.matmuls) for other in self.stages if other.matmuls or other.shape[1] > 1]
         stage.level = max(ready + before)
         self.stages.append(stage)
         for value in values:
             result = next((self.results[name] for name, output in self.outputs.items() if output is value), None)
-            if self._takes_ending(stage):
+            if self._takes_epilogue(stage):
                 self.homes[value], self.levels[value] = stage, stage.level
-            elif result and stage.tiling.depth_blocks == 1:
+            elif result and stage.tiling.split_k == 1:
                 self._write(stage, "store", value, value, result)
             else:
-                self._write_parts(stage, "store", value, value, stage.tiling.depth_blocks)
+                self._write_partials(stage, "store", value, value, stage.tiling.split_k)
         return stage
 
     def _is_computed(self, left: Value) -> bool:
@@ -186,21 +186,21 @@ class _Planner(Generic[TilingT]):
             return copies[0].tensor.is_rearranged
         return bool(patterns.formula_leaves(patterns.untransposed(left)))
 
-    def _formula(self, left: Value, stage: Stage[TilingT]) -> Formula | None:
-        """The left operand as a function of inputs, if the product is to compute it."""
+    def _formula(self, left: Value, stage: Stage[TilingT]) -> Prologue | None:
+        """The left operand as a function of inputs, if the matmul is to compute it."""
         value = patterns.untransposed(left)
-        if stage.kind != "product" or value.op not in ELEMENTWISE or self.store.copies(value):
+        if stage.kind != "matmul" or value.op not in ELEMENTWISE or self.store.copies(value):
             return None
         leaves = patterns.formula_leaves(value)
         loads = {leaf: t for leaf in leaves if (t := self.store.readable(leaf, 0)) and t.window}
-        if leaves and len(loads) == len(leaves) and self.target.computes_on_tiles(stage.tiling):
-            return Formula(left, loads)
+        if leaves and len(loads) == len(leaves) and self.target.takes_prologue(stage.tiling):
+            return Prologue(left, loads)
         return None
 
-    def _operand(self, value: Value, product: Value) -> Copy:
+    def _operand(self, value: Value, matmul: Value) -> Copy:
         copy = self._in_memory(value, self.operand)
-        terms = math.prod(product.shape) * product.args[0].shape[1]
-        if product.op != "product" or not self.target.repacks(copy.tensor, terms):
+        terms = math.prod(matmul.shape) * matmul.args[0].shape[1]
+        if matmul.op != "matmul" or not self.target.repacks(copy.tensor, terms):
             return copy
         stored = self._stored(patterns.untransposed(value), self.operand)
         return Copy(stored.tensor.T, stored.level) if value.op == "transpose" else stored
@@ -218,50 +218,54 @@ class _Planner(Generic[TilingT]):
     def _next_level(self) -> int:
         return max([self.floor, *(stage.level + 1 for stage in self.stages)])
 
-    def _takes_ending(self, stage: Stage[TilingT]) -> bool:
-        is_whole = stage.kind not in ("rowwise", "group_outer") and stage.tiling.depth_blocks == 1
-        return is_whole and self.target.takes_ending(stage)
+    def _takes_epilogue(self, stage: Stage[TilingT]) -> bool:
+        is_whole = stage.kind not in ("rowwise", "group_outer") and stage.tiling.split_k == 1
+        return is_whole and self.target.takes_epilogue(stage)
 
-    def _stage_for(self, value: Value, earliest: int = 0, in_ending: bool = False) -> Stage[TilingT]:
-        """The stage that is to store `value` or sum it. With `in_ending`, a product that it owes nothing to will do."""
+    def _stage_for(self, value: Value, earliest: int = 0, in_epilogue: bool = False) -> Stage[TilingT]:
+        """The stage that is to store `value` or sum it. With `in_epilogue`, an unrelated matmul's stage will do."""
         if value in self.homes and self.homes[value].level >= self.floor:
             return self.homes[value]
-        level, parts = max(self._level(value), self.floor, earliest), self._parts(value)
+        level, partials = max(self._level(value), self.floor, earliest), self._partials(value)
         for stage in self.stages:
-            if stage.products:
-                fits = in_ending and self._takes_ending(stage) and parts == 1
+            if stage.matmuls:
+                fits = in_epilogue and self._takes_epilogue(stage) and partials == 1
             elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up
-                fits = max(parts, stage.depth) <= _MANY_PARTS
+                fits = max(partials, stage.size_k) <= _MANY_PARTIALS
             else:  # tiles for a few parts would be slow to add up many
-                fits = parts <= _MANY_PARTS or stage.depth > _MANY_PARTS
+                fits = partials <= _MANY_PARTIALS or stage.size_k > _MANY_PARTIALS
             if (stage.level, stage.shape) == (level, value.shape) and fits:
                 return stage
         self.stages.append(
-            Stage("rowwise", level, value.shape, parts, self.target.tile("rowwise", value.shape, parts, Factors()))
+            Stage(
+                "rowwise", level, value.shape, partials, self.target.tile("rowwise", value.shape, partials, Factors())
+            )
         )
         return self.stages[-1]
 
     def _level(self, value: Value) -> int:
-        added_up = self.parts.get(value, 1) > _MANY_PARTS // 2 and any(
+        added_up = self.partials.get(value, 1) > _MANY_PARTIALS // 2 and any(
             c.tensor.buffer.dtype == "fp32" for c in self.store.copies(value)
         )
         if value in self.levels and not added_up:
             return self.levels[value]
         if value.op in MOVES:
-            return self._in_memory(value.args[0], "fp32" if self._parts(value.args[0]) > _FEW_PARTS else None).level
+            return self._in_memory(
+                value.args[0], "fp32" if self._partials(value.args[0]) > _FEW_PARTIALS else None
+            ).level
         return self._in_memory(value).level
 
-    def _parts(self, value: Value) -> int:
+    def _partials(self, value: Value) -> int:
         if copies := self.store.copies(value):
-            return copies[0].tensor.parts
-        return self._parts(value.args[0]) if value.op in VIEWS else self.parts.get(value, 1)
+            return copies[0].tensor.partials
+        return self._partials(value.args[0]) if value.op in VIEWS else self.partials.get(value, 1)
 
     # Memory
 
     def _in_memory(self, value: Value, whole_as: str | None = None) -> Copy:
         """A copy of `value`, stored now if there is none. With `whole_as`, it has that type and is not in parts."""
         for copy in self.store.copies(value):
-            if whole_as is None or (copy.tensor.buffer.dtype == whole_as and copy.tensor.parts == 1):
+            if whole_as is None or (copy.tensor.buffer.dtype == whole_as and copy.tensor.partials == 1):
                 return copy
         if value.op in VIEWS:
             source = self._in_memory(value.args[0], whole_as)
@@ -280,9 +284,9 @@ class _Planner(Generic[TilingT]):
         stage.writes.append(Write(how, source, tensor))
         self.store.add(result, tensor, stage.level + 1)
 
-    def _write_parts(self, stage: Stage[TilingT], how: str, source: Value, result: Value, parts: int) -> None:
-        down = stage.kind == "thin_product" and how == "outer" and result.shape[1] < _SHORT
-        tensor = self.store.scratch(result.shape, "fp32", parts, "max" if how == "row_max" else "sum", down)
+    def _write_partials(self, stage: Stage[TilingT], how: str, source: Value, result: Value, partials: int) -> None:
+        down = stage.kind == "thin_matmul" and how == "outer" and result.shape[1] < _SHORT
+        tensor = self.store.scratch(result.shape, "fp32", partials, "max" if how == "row_max" else "sum", down)
         self._write(stage, how, source, result, tensor)
 
     # Filling in what each stage loads and computes
@@ -296,7 +300,7 @@ class _Planner(Generic[TilingT]):
             self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
         if tensor := self._readable(value.args[0] if value.op in MOVES else value, stage):
             stage.loads[value] = tensor
-        elif value not in stage.products and value not in stage.side_sums:
+        elif value not in stage.matmuls and value not in stage.side_sums:
             for arg in value.args:
                 self._include(stage, arg)
         stage.body.append(value)

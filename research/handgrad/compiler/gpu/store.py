@@ -36,23 +36,28 @@ class Store:
         return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
 
     def scratch(
-        self, shape: Shape, dtype: str, parts: int = 1, combine: Literal["sum", "max"] | None = None, down: bool = False
+        self,
+        shape: Shape,
+        dtype: str,
+        partials: int = 1,
+        combine: Literal["sum", "max"] | None = None,
+        down: bool = False,
     ) -> Tensor:
         """With `down`, it lies column by column."""
         if down:
-            return self.scratch(shape[::-1], dtype, parts, combine).T
+            return self.scratch(shape[::-1], dtype, partials, combine).T
         rows, columns = shape
         alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
         pitch = -(-columns // alignment) * alignment
         self._scratch_count += 1
-        buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, parts * rows * pitch, width=columns)
-        return Tensor(buffer, shape, (pitch, 1), parts=parts, part_step=rows * pitch, combine=combine)
+        buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, partials * rows * pitch, width=columns)
+        return Tensor(buffer, shape, (pitch, 1), partials=partials, partial_stride=rows * pitch, combine=combine)
 
 
 def straddles_lines(tensor: Tensor) -> bool:
     """Whether its rows start within cache lines, where those of a copy would not."""
     window = tensor.window
-    return window is not None and window.shape[1] > 8 * _LINE and window.steps[0] % _LINE != 0
+    return window is not None and window.shape[1] > 8 * _LINE and window.strides[0] % _LINE != 0
 
 
 def _faults(tensor: Tensor) -> tuple[bool, ...]:

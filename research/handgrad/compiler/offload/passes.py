@@ -1,14 +1,14 @@
 """Cuts a recording into passes that need one block of a wide layer's columns at a time.
 
-A matrix of weights is held in blocks of columns, and any other value whole. A value's *grain* is the axis along which
-it follows such blocks, or those of a wide product. A pass computes its targets window by window along their grain.
+A matrix of weights is held in blocks of columns, and any other value whole. A value follows such blocks, or those of a
+wide matmul, along its sharding axis. A pass computes its targets window by window along that axis.
 These values are stored, and each is the target of one pass. All others are computed inside the pass that needs them.
 
 1. What forward saved, and what is asked for.
-2. The left operand of a product, since every block needs all of it.
-3. A sum or a product that runs over a grain. It is added up window by window.
-4. A value whose grain the next op cannot follow.
-5. A sum or a product that would otherwise be computed twice.
+2. The left operand of a matmul, since every block needs all of it.
+3. A sum or a matmul that runs over a sharding axis. It is added up window by window.
+4. A value whose sharding axis the next op cannot follow.
+5. A sum or a matmul that would otherwise be computed twice.
 """
 
 import math
@@ -19,12 +19,12 @@ from handgrad.compiler.offload.windows import DEPTH, OUTPUTS, Axis, Window, bloc
 from handgrad.compiler.patterns import base
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import PRODUCTS, SUMS, Recorder, Recording, Shape, Value, placeholders, record
+from handgrad.model.recorder import MATMULS, SUMS, Recorder, Recording, Shape, Value, placeholders, record
 
 
 @dataclass
 class Pass:
-    width: int | None  # of the grain; with None, the pass is one task on whole values
+    width: int | None  # of the sharding axis; with None, the pass is one task on whole values
     targets: list[Window] = field(default_factory=list)
     body: dict[Window, None] = field(default_factory=dict)  # what it computes, each after its operands
     reads: dict[Window, None] = field(default_factory=dict)  # inputs, and the targets of earlier passes
@@ -58,7 +58,7 @@ class Passes:
 
 
 def is_matrix(shape: Shape) -> bool:
-    """A vector of weights is small, so it stays whole, and on the card."""
+    """A vector of weights is small, so it stays whole, and on the GPU."""
     return min(shape) > 1
 
 
@@ -83,11 +83,11 @@ def step_passes(net: Network, rows: int, precision: Precision, columns: int, rec
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
-    """Forward with no dropout. Its results are each row's "losses", and the network's "misses"."""
+    """Forward with no dropout. Its results are each row's "losses", and the network's "residuals"."""
     ops = Recorder()
     inputs = placeholders(net, rows, ops)
-    losses, misses = net.without_dropout().losses_and_misses(ops, inputs, inputs["x"], inputs.get("y"))
-    results = [_output("result", "losses", losses), _output("result", "misses", misses)]
+    losses, residuals = net.without_dropout().losses_and_residuals(ops, inputs, inputs["x"], inputs.get("y"))
+    results = [_output("result", "losses", losses), _output("result", "residuals", residuals)]
     return _Cutter(net, _needed(list(ops.calls.values()), results), set(), rows, columns).run()
 
 
@@ -134,14 +134,14 @@ class _Cutter:
     def __init__(self, net: Network, values: list[Value], saved: set[Value], rows: int, columns: int) -> None:
         self.values, self.rows, self.columns = values, rows, columns
         self.cut_names = {name for name, shape in net.matrix_shapes.items() if is_matrix(shape) and shape[1] > columns}
-        self.lefts = {base(operands(value)[0]) for value in values if value.op == "product"}
+        self.lefts = {base(operands(value)[0]) for value in values if value.op == "matmul"}
         self.stored = {v for v in values if v in saved or v in self.lefts or v.op in OUTPUTS or v.op == "input"}
-        self.grains: dict[Value, Axis] = {}
+        self.shard_axes: dict[Value, Axis] = {}
 
     def run(self) -> Passes:
         while True:
             for value in self.values:
-                self.grains[value] = self._grain(value)
+                self.shard_axes[value] = self._shard_axis(value)
             passes = self._grouped()
             if not (repeated := self._repeated(passes)):
                 break
@@ -150,30 +150,32 @@ class _Cutter:
         for value, reader in last_readers.items():
             if value.op != "input" and value.op not in OUTPUTS:
                 reader.frees.append(value)
-        narrow = {value for value in self.lefts if value.op != "input" and self.grains[value] != DEPTH}
+        narrow = {value for value in self.lefts if value.op != "input" and self.shard_axes[value] != DEPTH}
         return Passes(passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow))
 
-    def _grain(self, value: Value) -> Axis:
+    def _shard_axis(self, value: Value) -> Axis:
         """Applies rules 3 and 4."""
         is_cut = value.op in ("input", "total") and value.detail in self.cut_names
         args = operands(value)
-        grains = [self.grains[arg] if arg.op == "input" or arg not in self.stored else None for arg in args]
-        if any(grain is not None for grain in grains):
+        shard_axes = [self.shard_axes[arg] if arg.op == "input" or arg not in self.stored else None for arg in args]
+        if any(shard_axis is not None for shard_axis in shard_axes):
             for axis in (1,) if is_cut else (1, 0, DEPTH):
                 axes = operand_axes(value, axis)
-                if axes and all(grain in (None, needed) for grain, needed in zip(grains, axes, strict=True)):
+                if axes and all(
+                    shard_axis in (None, needed) for shard_axis, needed in zip(shard_axes, axes, strict=True)
+                ):
                     if axis == DEPTH:
                         self.stored.add(value)
                     return axis
-            self.stored.update(arg for arg, grain in zip(args, grains, strict=True) if grain is not None)
-        return 1 if is_cut or (value.op == "product" and value.shape[1] > self.columns) else None
+            self.stored.update(arg for arg, shard_axis in zip(args, shard_axes, strict=True) if shard_axis is not None)
+        return 1 if is_cut or (value.op == "matmul" and value.shape[1] > self.columns) else None
 
     def _grouped(self) -> list[Pass]:
         """A target joins the pass before it, if it has that width and needs none of its targets."""
         passes: list[Pass] = []
         for value in self.values:
             if value in self.stored and value.op != "input":
-                axis = self.grains[value]
+                axis = self.shard_axes[value]
                 own = Pass(None if axis is None else length(value, axis), [(value, axis)])
                 self._include(own, value, axis)
                 last = passes[-1] if passes else None
@@ -199,6 +201,6 @@ class _Cutter:
         times: Counter[Value] = Counter()
         for each in passes:
             for value, axis in each.body:
-                if value.op in PRODUCTS | SUMS and value not in self.stored and operand_axes(value, axis):
+                if value.op in MATMULS | SUMS and value not in self.stored and operand_axes(value, axis):
                     times[value] += 2 if each.width and axis is None else 1
         return next((value for value in reversed(self.values) if times[value] > 1), None)

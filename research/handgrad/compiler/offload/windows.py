@@ -4,13 +4,13 @@ from handgrad.model.recorder import ELEMENTWISE, ROW_REDUCTIONS, Value
 
 Axis = int | None  # None is the whole value
 Window = tuple[Value, Axis]
-DEPTH = 2  # the axis that a product or a sum runs over: the value is then the sum, or the maximum, of its windows
+DEPTH = 2  # the axis that a matmul or a sum runs over: the value is then the sum, or the maximum, of its windows
 OUTPUTS = frozenset({"result", "total"})  # ops that only name their operand; a total is summed over micro-batches
 
 
 def operands(value: Value) -> tuple[Value, ...]:
-    """A product's arguments also hold the other pairs of its call."""
-    return value.args[2 * value.detail : 2 * value.detail + 2] if value.op == "product" else value.args
+    """A matmul's arguments also hold the other pairs of its call."""
+    return value.args[2 * value.detail : 2 * value.detail + 2] if value.op == "matmul" else value.args
 
 
 def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
@@ -18,7 +18,7 @@ def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
     args, op = operands(value), value.op
     if axis is None:
         return (None,) * len(args)
-    if op == "product":
+    if op == "matmul":
         return ((0, None), (None, 1), (1, 0))[axis]
     if op in ROW_REDUCTIONS:
         return {0: (0,), DEPTH: (1,)}.get(axis)

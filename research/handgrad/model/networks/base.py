@@ -121,13 +121,13 @@ class Network(ABC):
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
         """The gradient of `dloss` times the sum of the rows' losses. For their mean, `dloss` is 1/B."""
 
-    def misses(self, saved: Matrices) -> Matrix:
+    def residuals(self, saved: Matrices) -> Matrix:
         """From what `forward` saved: the outputs less the targets, or for labels the softmax less the one-hot."""
         return saved["error"]
 
-    def losses_and_misses(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrix]:
+    def losses_and_residuals(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrix]:
         losses, saved = self.forward(ops, p, x, y)
-        return losses, self.misses(saved)
+        return losses, self.residuals(saved)
 
     def without_dropout(self) -> "Network":
         return self

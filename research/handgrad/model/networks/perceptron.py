@@ -59,8 +59,8 @@ class Perceptron(Network):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         h, saved = x, {}
         for k in range(1, self.depth):
-            h = saved[f"h{k}"] = ops.relu(ops.product(h, p[f"w{k}"]) + p[f"b{k}"])
-        z = ops.product(h, p[f"w{self.depth}"]) + p[f"b{self.depth}"]
+            h = saved[f"h{k}"] = ops.relu(ops.matmul(h, p[f"w{k}"]) + p[f"b{k}"])
+        z = ops.matmul(h, p[f"w{self.depth}"]) + p[f"b{self.depth}"]
         if self.target == "values":
             error = z - y
             return ops.row_sum(error * error), saved | {"dz": 2 * error}
@@ -75,12 +75,12 @@ class Perceptron(Network):
         grads: Matrices = {}
         for k in range(self.depth, 0, -1):
             h = saved[f"h{k - 1}"] if k > 1 else x
-            grads |= {f"b{k}": ops.column_sum(dz), f"w{k}": ops.product(h.T, dz)}
+            grads |= {f"b{k}": ops.column_sum(dz), f"w{k}": ops.matmul(h.T, dz)}
             if k > 1:
-                dz = ops.if_positive(h, ops.product(dz, p[f"w{k}"].T), 0)
+                dz = ops.if_positive(h, ops.matmul(dz, p[f"w{k}"].T), 0)
         return grads
 
-    def misses(self, saved: Matrices) -> Matrix:
+    def residuals(self, saved: Matrices) -> Matrix:
         return saved["dz"] if self.target == "labels" else 0.5 * saved["dz"]
 
     def _teach(self, task: np.random.Generator, x: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ class Plain:
     def linear(self, a: Array, w: Array, b: Array) -> Array:
         return a @ w + b
 
-    def product(self, a: Array, w: Array) -> Array:
+    def matmul(self, a: Array, w: Array) -> Array:
         return a @ w
 
     def exp(self, z: Array) -> Array:

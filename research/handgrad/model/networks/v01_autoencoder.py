@@ -31,17 +31,17 @@ class Autoencoder(Variant):
         return f.linear(f.relu(f.linear(x, p["w1"], p["b1"])), p["w2"], p["b2"])
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
-        h = ops.relu(ops.product(x, p["w1"]) + p["b1"])
-        error = ops.product(h, p["w2"]) + p["b2"] - x
+        h = ops.relu(ops.matmul(x, p["w1"]) + p["b1"])
+        error = ops.matmul(h, p["w2"]) + p["b2"] - x
         return ops.row_sum(error * error), {"h": h, "error": error}
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
-        dz = ops.if_positive(h, ops.product(dout, p["w2"].T), 0)
+        dz = ops.if_positive(h, ops.matmul(dout, p["w2"].T), 0)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
-            "w2": ops.product(h.T, dout),
+            "w2": ops.matmul(h.T, dout),
             "b2": ops.column_sum(dout),
         }

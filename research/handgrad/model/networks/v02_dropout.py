@@ -12,7 +12,7 @@ class Dropout(Variant):
                                                 dz = ds w2ᵀ ⊙ (1 − h²) ⊙ mask1
                                                 dw1 = (x ⊙ mask0)ᵀ dz       db1 = Σ dz
 
-    The factor of mask0 is applied after the product, so the kept inputs enter it unrounded.
+    The factor of mask0 is applied after the matmul, so the kept inputs enter it unrounded.
     """
 
     number = 2
@@ -32,7 +32,7 @@ class Dropout(Variant):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         scale = 1 / (1 - self.dropout)
         kept = ops.if_positive(ops.dropout_keep(x.shape, 0, self.dropout), x, 0)
-        z = scale * ops.product(kept, p["w1"]) + p["b1"]
+        z = scale * ops.matmul(kept, p["w1"]) + p["b1"]
         h = ops.tanh(scale * z * ops.dropout_keep(z.shape, 1, self.dropout))
         out = ops.tanh(ops.row_sum(h * p["w2"].T) + p["b2"])
         error = out - y
@@ -44,7 +44,7 @@ class Dropout(Variant):
         ds = 2 * dloss * saved["error"] * (1 - out * out)
         dz = scale * ds * p["w2"].T * (1 - h * h) * ops.dropout_keep(h.shape, 1, self.dropout)
         return {
-            "w1": scale * ops.product(saved["kept"].T, dz),
+            "w1": scale * ops.matmul(saved["kept"].T, dz),
             "b1": ops.column_sum(dz),
             "w2": ops.column_sum(h * ds).T,
             "b2": ops.column_sum(ds),

@@ -28,7 +28,7 @@ class MeanFeature(Variant):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         u, c = p["w2"][:-1].T, p["w2"][-1:]
         mean = ops.row_sum(x) * (1 / self.n)
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
         error = ops.row_sum(h * u) + mean * c + p["b2"] - y
         return error * error, {"h": h, "mean": mean, "error": error}
 
@@ -37,7 +37,7 @@ class MeanFeature(Variant):
         dout = 2 * dloss * saved["error"]
         dz = dout * u * h * (1 - h)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": ops.join(ops.column_sum(h * dout), ops.column_sum(saved["mean"] * dout)).T,
             "b2": ops.column_sum(dout),

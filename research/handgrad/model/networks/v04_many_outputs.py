@@ -33,17 +33,17 @@ class ManyOutputs(Variant):
         return f.linear(f.sigmoid(f.linear(x, p["w1"], p["b1"])), p["w2"], p["b2"])
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
-        error = ops.product(h, p["w2"]) + p["b2"] - y
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
+        error = ops.matmul(h, p["w2"]) + p["b2"] - y
         return ops.row_sum(error * error), {"h": h, "error": error}
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Matrices, dloss: float) -> Matrices:
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
-        dw2 = ops.product(h.T, dout)  # before dw1, so that h need not outlive dz
-        dz = ops.product(dout, p["w2"].T) * h * (1 - h)
+        dw2 = ops.matmul(h.T, dout)  # before dw1, so that h need not outlive dz
+        dz = ops.matmul(dout, p["w2"].T) * h * (1 - h)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": dw2,
             "b2": ops.column_sum(dout),

@@ -8,7 +8,7 @@ class TwoBranches(Variant):
     """One branch takes the sigmoid after its layer, the other before. Write w3 = [u; v] and s = σ(x).
 
     The second branch is linear into one output, so (s w2 + b2) v = s (w2 v) + b2 v: a matrix-vector product in place
-    of a matrix product, and a weight gradient of rank one. That halves the arithmetic.
+    of a matmul, and a weight gradient of rank one. That halves the arithmetic.
 
     h = σ(x w1 + b1)                        dout = 2 (out − y) / B      t = sᵀ dout
     out = h u + s (w2 v) + b2 v + b3        du = hᵀ dout                dv = w2ᵀ t + b2 Σ dout      db3 = Σ dout
@@ -35,7 +35,7 @@ class TwoBranches(Variant):
         u, v = p["w3"][: self.hidden].T, p["w3"][self.hidden :].T
         s = ops.sigmoid(x)
         second = ops.row_sum(s * ops.row_sum(p["w2"] * v).T)
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
         error = ops.row_sum(h * u + p["b2"] * v) + second + p["b3"] - y
         return error * error, {"s": s, "h": h, "error": error}
 
@@ -47,7 +47,7 @@ class TwoBranches(Variant):
         db3 = ops.column_sum(dout)
         t = ops.column_sum(saved["s"] * dout).T
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": t * v,
             "b2": db3 * v,

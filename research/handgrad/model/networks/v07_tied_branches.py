@@ -8,7 +8,7 @@ class TiedBranches(Variant):
     """FC1 is used twice: before a sigmoid and after one. Write w2 = [u; v] and s = σ(x).
 
     The second use is linear into one output, so (s w1 + b1) v = s (w1 v) + b1 v: a matrix-vector product in place of
-    a matrix product, and a term of rank one in dw1. That halves the arithmetic.
+    a matmul, and a term of rank one in dw1. That halves the arithmetic.
 
     h = σ(x w1 + b1)                        dout = 2 (out − y) / B      t = sᵀ dout
     out = h u + s (w1 v) + b1 v + b2        du = hᵀ dout                dv = w1ᵀ t + b1 Σ dout      db2 = Σ dout
@@ -33,7 +33,7 @@ class TiedBranches(Variant):
         u, v = p["w2"][: self.hidden].T, p["w2"][self.hidden :].T
         s = ops.sigmoid(x)
         second = ops.row_sum(s * ops.row_sum(p["w1"] * v).T)
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
         error = ops.row_sum(h * u + p["b1"] * v) + second + p["b2"] - y
         return error * error, {"s": s, "h": h, "error": error}
 
@@ -46,7 +46,7 @@ class TiedBranches(Variant):
         t = ops.column_sum(saved["s"] * dout).T
         second_use = t * v
         return {
-            "w1": ops.product(x.T, dz) + second_use,
+            "w1": ops.matmul(x.T, dz) + second_use,
             "b1": ops.column_sum(dz) + db2 * v,
             "w2": ops.join(ops.column_sum(h * dout), ops.column_sum(p["w1"] * t) + db2 * p["b1"]).T,
             "b2": db2,

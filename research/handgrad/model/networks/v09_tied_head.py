@@ -30,7 +30,7 @@ class TiedHead(Variant):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         u, c = p["w2"][:-1].T, p["w2"][-1:]
         a, last = x[:, : self.hidden], x[:, self.hidden : self.hidden + 1]  # a is cut as w2 is, to be as wide as h
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
         q = ops.sigmoid(ops.row_sum(a * u) + last * c + p["b2"])
         error = ops.row_sum(h * u) + q * c + p["b2"] - y
         return error * error, {"h": h, "q": q, "error": error}
@@ -43,7 +43,7 @@ class TiedHead(Variant):
         dr = dout * c * q * (1 - q)
         dz = dout * u * h * (1 - h)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": ops.join(ops.column_sum(h * dout + a * dr), ops.column_sum(q * dout + last * dr)).T,
             "b2": ops.column_sum(dout + dr),

@@ -31,7 +31,7 @@ class Halves(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         u, v = p["w2"][: self.hidden].T, p["w2"][self.hidden :].T
-        zl, zr = ops.products((x[:, : self.n // 2], p["w1"]), (x[:, self.n // 2 :], p["w1"]))
+        zl, zr = ops.matmuls((x[:, : self.n // 2], p["w1"]), (x[:, self.n // 2 :], p["w1"]))
         h, k = ops.sigmoid(zl + p["b1"]), ops.relu(zr + p["b1"])
         error = ops.row_sum(h * u + k * v) + p["b2"] - y
         return error * error, {"h": h, "k": k, "error": error}
@@ -41,7 +41,7 @@ class Halves(Variant):
         h, k = saved["h"], saved["k"]
         dout = 2 * dloss * saved["error"]
         dl, dr = dout * u * h * (1 - h), ops.if_positive(k, dout * v, 0)
-        from_left, from_right = ops.products((x[:, : self.n // 2].T, dl), (x[:, self.n // 2 :].T, dr))
+        from_left, from_right = ops.matmuls((x[:, : self.n // 2].T, dl), (x[:, self.n // 2 :].T, dr))
         return {
             "w1": from_left + from_right,
             "b1": ops.column_sum(dl + dr),

@@ -44,7 +44,7 @@ class Shifts(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         shifts = ops.roll_columns(p["w1"], 1, self.m)
-        h = ops.sigmoid(ops.product(x, shifts) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, shifts) + p["b1"])
         error = ops.row_sum(h * p["w2"].T) + p["b2"] - y
         return error * error, {"h": h, "error": error}
 
@@ -52,7 +52,7 @@ class Shifts(Variant):
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
         dz = dout * p["w2"].T * h * (1 - h)
-        dshifts = ops.product(x.T, dz)
+        dshifts = ops.matmul(x.T, dz)
         return {
             "w1": ops.row_sum(ops.roll_columns(dshifts, -1, self.m)),
             "b1": ops.column_sum(ops.row_sum(dz)),

@@ -27,7 +27,7 @@ class SkipMean(Variant):
         return f.linear(f.sigmoid(z), p["w2"], p["b2"]) + z.mean(1)[:, None]
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
-        z = ops.product(x, p["w1"]) + p["b1"]
+        z = ops.matmul(x, p["w1"]) + p["b1"]
         h = ops.sigmoid(z)
         error = ops.row_sum(h * p["w2"].T + z * (1 / self.hidden)) + p["b2"] - y
         return error * error, {"h": h, "error": error}
@@ -37,7 +37,7 @@ class SkipMean(Variant):
         dout = 2 * dloss * saved["error"]
         dz = dout * (p["w2"].T * h * (1 - h) + 1 / self.hidden)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": ops.column_sum(h * dout).T,
             "b2": ops.column_sum(dout),

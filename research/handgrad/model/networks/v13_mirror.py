@@ -8,7 +8,7 @@ class Mirror(Variant):
     """FC1 is used as it is, and with its rows reversed. Write w2 = [u; v].
 
     Fold x and w1 about their middles: x± = x[:, i] ± x[:, n−1−i] and w± = (w1[i] ± w1[n−1−i]) / 2, for i < ⌈n/2⌉.
-    Then x w1 = x₊w₊ + x₋w₋ and x w1[::-1] = x₊w₊ − x₋w₋: two products of half the depth, so half the arithmetic.
+    Then x w1 = x₊w₊ + x₋w₋ and x w1[::-1] = x₊w₊ − x₋w₋: two matmuls of half the depth, so half the arithmetic.
     At odd n the middle column is doubled in x₊ and vanishes in x₋, so the middle row of w1 enters w₊ only once.
 
     h = σ(x₊w₊ + x₋w₋ + b1)     dout = 2 (out − y) / B
@@ -38,7 +38,7 @@ class Mirror(Variant):
         top, bottom = p["w1"][:half], ops.shift_rows(p["w1"][::-1][:pairs], 0, half)
         x_plus, x_minus = left + right, left - right
         w_plus, w_minus = 0.5 * (top + bottom), 0.5 * (top - bottom)
-        even, odd = ops.products((x_plus, w_plus), (x_minus, w_minus))
+        even, odd = ops.matmuls((x_plus, w_plus), (x_minus, w_minus))
         h, k = ops.sigmoid(even + odd + p["b1"]), ops.sigmoid(even - odd + p["b1"])
         error = ops.row_sum(h * u + k * v) + p["b2"] - y
         return error * error, {"x_plus": x_plus, "x_minus": x_minus, "h": h, "k": k, "error": error}
@@ -49,7 +49,7 @@ class Mirror(Variant):
         dout = 2 * dloss * saved["error"]
         dh, dk = dout * u * h * (1 - h), dout * v * k * (1 - k)
         deven, dodd = dh + dk, dh - dk
-        plus, minus = ops.products((saved["x_plus"].T, deven), (saved["x_minus"].T, dodd))
+        plus, minus = ops.matmuls((saved["x_plus"].T, deven), (saved["x_minus"].T, dodd))
         return {
             "w1": ops.join(0.5 * (plus + minus), 0.5 * (plus[:pairs][::-1] - minus[:pairs][::-1]), axis=0),
             "b1": ops.column_sum(deven),

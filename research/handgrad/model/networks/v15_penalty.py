@@ -30,7 +30,7 @@ class Penalty(Variant):
         return f.mean_squares(f.linear(h, p["w2"], p["b2"]) - y) + f.mean_squares(h)
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
-        h = ops.sigmoid(ops.product(x, p["w1"]) + p["b1"])
+        h = ops.sigmoid(ops.matmul(x, p["w1"]) + p["b1"])
         error = ops.row_sum(h * p["w2"].T) + p["b2"] - y
         return error * error + ops.row_sum(h * h), {"h": h, "error": error}
 
@@ -39,7 +39,7 @@ class Penalty(Variant):
         dout = 2 * dloss * saved["error"]
         dz = (dout * p["w2"].T + 2 * dloss * h) * h * (1 - h)
         return {
-            "w1": ops.product(x.T, dz),
+            "w1": ops.matmul(x.T, dz),
             "b1": ops.column_sum(dz),
             "w2": ops.column_sum(h * dout).T,
             "b2": ops.column_sum(dout),

@@ -8,7 +8,7 @@ class Smoothing(Variant):
     """The second branch sees smooth(x)_i = x_i + x_{i+1} + x_{i+2}.
 
     Smoothing is linear, so smooth the weights and not the batch: smooth(x) w3 = x S, S[i] = w3[i] + w3[i−1] + w3[i−2].
-    Both branches are then one product.
+    Both branches are then one matmul.
 
     h = σ(x [w1, S] + [b1, b3])     dout = 2 (out − y) / B
     out = h w2 + b2                 dw2 = hᵀ dout           db2 = Σ dout
@@ -35,7 +35,7 @@ class Smoothing(Variant):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         smoothed = p["w3"] + ops.shift_rows(p["w3"], 1, self.n) + ops.shift_rows(p["w3"], 2, self.n)
         w, b = ops.join(p["w1"], smoothed), ops.join(p["b1"], p["b3"])
-        h = ops.sigmoid(ops.product(x, w) + b)
+        h = ops.sigmoid(ops.matmul(x, w) + b)
         error = ops.row_sum(h * p["w2"].T) + p["b2"] - y
         return error * error, {"h": h, "error": error}
 
@@ -43,7 +43,7 @@ class Smoothing(Variant):
         h = saved["h"]
         dout = 2 * dloss * saved["error"]
         dz = dout * p["w2"].T * h * (1 - h)
-        dw, db = ops.product(x.T, dz), ops.column_sum(dz)
+        dw, db = ops.matmul(x.T, dz), ops.column_sum(dz)
         dsmoothed = dw[:, self.hidden :]
         return {
             "w1": dw[:, : self.hidden],

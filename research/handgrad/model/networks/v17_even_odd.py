@@ -7,7 +7,7 @@ from handgrad.model.ops import Matrices, Matrix, Ops
 class EvenOdd(Variant):
     """The even columns e and the odd columns o of x each have a layer. Write w3 = [u; v].
 
-    e and o are views: the products take them from the rows of x, and neither is gathered in memory.
+    e and o are views: the matmuls take them from the rows of x, and neither is gathered in memory.
 
     h = σ(e w1 + b1)            dout = 2 (out − y) / B
     k = relu(o w2 + b2)         du = hᵀ dout        dv = kᵀ dout        db3 = Σ dout
@@ -34,7 +34,7 @@ class EvenOdd(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         u, v = p["w3"][: self.hidden].T, p["w3"][self.hidden :].T
-        even, odd = ops.products((x[:, 0::2], p["w1"]), (x[:, 1::2], p["w2"]))
+        even, odd = ops.matmuls((x[:, 0::2], p["w1"]), (x[:, 1::2], p["w2"]))
         h, k = ops.sigmoid(even + p["b1"]), ops.relu(odd + p["b2"])
         error = ops.row_sum(h * u + k * v) + p["b3"] - y
         return error * error, {"h": h, "k": k, "error": error}
@@ -44,7 +44,7 @@ class EvenOdd(Variant):
         h, k = saved["h"], saved["k"]
         dout = 2 * dloss * saved["error"]
         deven, dodd = dout * u * h * (1 - h), ops.if_positive(k, dout * v, 0)
-        dw1, dw2 = ops.products((x[:, 0::2].T, deven), (x[:, 1::2].T, dodd))
+        dw1, dw2 = ops.matmuls((x[:, 0::2].T, deven), (x[:, 1::2].T, dodd))
         return {
             "w1": dw1,
             "b1": ops.column_sum(deven),

@@ -5,7 +5,7 @@ from handgrad.model.ops import Matrices, Matrix, Ops
 
 
 class FourActivations(Variant):
-    """Four units, each with its own activation. Their weights are joined into one [n, 4] product.
+    """Four units, each with its own activation. Their weights are joined into one [n, 4] matmul.
 
     z = x [w1, w2, w3, w4] + [b1, b2, b3, b4]               dout = 2 (out − y) / B
     h = [relu z₁, σ z₂, tanh z₃, softsign z₄]               dw5 = hᵀ dout       db5 = Σ dout
@@ -30,7 +30,7 @@ class FourActivations(Variant):
 
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrices]:
         w, b = (ops.join(*(p[f"{kind}{k}"] for k in (1, 2, 3, 4))) for kind in "wb")
-        z = ops.product(x, w) + b
+        z = ops.matmul(x, w) + b
         h = _by_column(ops, ops.relu(z), ops.sigmoid(z), ops.tanh(z), z / (1 + ops.abs(z)))
         error = ops.row_sum(h * p["w5"].T) + p["b5"] - y
         return error * error, {"h": h, "error": error}
@@ -40,7 +40,7 @@ class FourActivations(Variant):
         dout = 2 * dloss * saved["error"]
         gap = 1 - ops.abs(h)
         dz = dout * p["w5"].T * _by_column(ops, ops.if_positive(h, 1, 0), h * (1 - h), 1 - h * h, gap * gap)
-        dw, db = ops.product(x.T, dz), ops.column_sum(dz)
+        dw, db = ops.matmul(x.T, dz), ops.column_sum(dz)
         grads = {"w5": ops.column_sum(h * dout).T, "b5": ops.column_sum(dout)}
         for k in (1, 2, 3, 4):
             grads |= {f"w{k}": dw[:, k - 1 : k], f"b{k}": db[:, k - 1 : k]}

@@ -12,7 +12,7 @@ from handgrad.report.language import Text, title_in
 from handgrad.report.pages import render
 from handgrad.report.paradoxes.finding import Finding
 from handgrad.system.folders import write_files
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.storage import as_lines
 
 _TITLE = Text("handgrad: {net}, batch {batch}", "handgrad: {net}, пакет {batch}")
@@ -20,7 +20,7 @@ _FRAMEWORKS = ("torch", "torch-compile", "jax-autodiff", "jax")
 
 
 def _tensor_core_precision() -> str:
-    card = find_card()
+    card = find_gpu()
     return "fp16" if card and card.capability < 80 else "bf16"
 
 

@@ -53,10 +53,10 @@ def _headlines(timed: Sequence[TimingRecord], language: str) -> Iterator[str]:
     for setting in dict.fromkeys(record.setting for record in timed):
         rivals = sorted((record for record in timed if record.setting == setting), key=TimingRecord.median)
         ours = next((record for record in rivals if BACKENDS[record.backend].by_hand), None)
-        peer = next((record for record in rivals if not BACKENDS[record.backend].by_hand), None)
-        if ours and peer:
+        baseline = next((record for record in rivals if not BACKENDS[record.backend].by_hand), None)
+        if ours and baseline:
             facts = {"setting": setting, "backend": ours.backend, "ms": ours.median()}
-            yield texts.FASTEST(language, facts | {"comparison": compare(ours, peer, language)})
+            yield texts.FASTEST(language, facts | {"comparison": compare(ours, baseline, language)})
     eager = [record for record in timed if record.backend == "torch"]
     for before, after in itertools.pairwise(eager):
         yield texts.EAGER(language, {"place": _place(after, language), "comparison": compare(after, before, language)})

@@ -62,7 +62,7 @@ REPLAYED = Text(
 RATES = Text("Achieved rates", "Достигнутые скорости")
 RATES_METHOD = Text(
     "Each row is credited with its own arithmetic: the hand derivation's, or that of autodiff following the formula. "
-    "So a derivation that saves work can have the shorter step and the lower rate. A term of a product counts as two "
+    "So a derivation that saves work can have the shorter step and the lower rate. A term of a matmul counts as two "
     "operations, and an element of anything else as one. The bytes are the least that a step must move, each input "
     "read once and each result written once; the real traffic is higher.",
     "Каждой строке засчитана её собственная арифметика: ручного вывода или автодифференцирования, следующего формуле. "

@@ -12,7 +12,7 @@ from handgrad.system.words import worth_of_cores
 
 _SETTINGS = {"network": "network", "batch": "batch", "backend": "back end", "precision": "precision"}
 _SETTINGS |= {"optimizer": "optimizer", "data": "data", "streams": "streaming"}
-_UNLIKE_TIMES = 2  # a card that has run this much longer is also hotter
+_UNLIKE_TIMES = 2  # a GPU that has run this much longer is also hotter
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Entry:
     samples_per_second: float
     spread: tuple[float, float]
     flops_per_second: float
-    watts: float | None  # of its cards alone
+    watts: float | None  # of its GPUs alone
     bottlenecks: list[str]
     passed: bool
 

@@ -68,7 +68,7 @@ class Comparison:
             parts.append(Table(["workload", "to buy", "and not rent", "hours of work"], rows, 3, "Buying pays after"))
         if self.costs and self.prices.buy:
             power = (
-                f"its cards' electricity costs {self.prices.electricity:g} a kWh"
+                f"its GPUs' electricity costs {self.prices.electricity:g} a kWh"
                 if self.prices.electricity
                 else "electricity is left out"
             )

@@ -39,15 +39,15 @@ ARITHMETIC = Cause(
     "arithmetic",
     Text("arithmetic that the hand derivation saves", "арифметика, которую экономит ручной вывод"),
     Text(
-        "take away autodiff's extra {extra} GFLOP, at its library's rate in a large product",
+        "take away autodiff's extra {extra} GFLOP, at its library's rate in a large matmul",
         "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
     ),
 )
-SLOWER_PRODUCT = Cause(
+SLOWER_MATMUL = Cause(
     "slower-product",
-    Text("a slower matrix product in {library}", "более медленное умножение матриц в {library}"),
+    Text("a slower matmul in {library}", "более медленное умножение матриц в {library}"),
     Text(
-        "take away from each side the derivation's arithmetic, at its library's rate in a large product",
+        "take away from each side the derivation's arithmetic, at its library's rate in a large matmul",
         "вычесть с каждой стороны арифметику ручного вывода по скорости её библиотеки на большом произведении",
     ),
 )
@@ -56,7 +56,7 @@ DROPOUT = Cause(
     Text("drawing and applying the dropout masks", "генерация и применение масок dropout"),
     Text("set the dropout rate to 0", "задать нулевую вероятность dropout"),
 )
-AGAINST_AUTODIFF = (DROPOUT, ARITHMETIC, CALL_COST, SLOWER_PRODUCT)
+AGAINST_AUTODIFF = (DROPOUT, ARITHMETIC, CALL_COST, SLOWER_MATMUL)
 
 
 def has_tf32(record: SweepRecord) -> bool:
@@ -79,7 +79,7 @@ def library(cell: Cell, backend: str | None = None) -> Cell:
     return replace(cell, network="2-2", n=2, m=None, batch=1, backend=name)
 
 
-def square_product(rig: Rig, side: int, as_asked: bool) -> Sampler:
+def square_matmul(rig: Rig, side: int, as_asked: bool) -> Sampler:
     """Without `as_asked`, JAX is left to choose the accuracy."""
     a = rig.random(side, side)
     if rig.cell.backend != "jax":
@@ -99,10 +99,10 @@ def square_product(rig: Rig, side: int, as_asked: bool) -> Sampler:
     return in_own_precision
 
 
-def product_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:
-    """Of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large product."""
+def matmul_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:
+    """Of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large matmul."""
     side = _SIDES[cell.device]
-    return flops / (2 * side**3) * reading(square_product, library(cell, backend), side, as_asked)
+    return flops / (2 * side**3) * reading(square_matmul, library(cell, backend), side, as_asked)
 
 
 def large_sum(rig: Rig) -> Sampler:
@@ -144,9 +144,9 @@ def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Contro
     slow, fast, flops = Cell.of(autodiff), Cell.of(by_hand), by_hand.step_flops or 0
     tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
     if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):
-        tests.append(Control(ARITHMETIC, timed(slow) - product_time(slow, extra), timed(fast), {"extra": extra / 1e9}))
+        tests.append(Control(ARITHMETIC, timed(slow) - matmul_time(slow, extra), timed(fast), {"extra": extra / 1e9}))
     tests.append(without_call_cost(slow, fast))
     if fast.backend in ("numpy", "jax") and (name := library(slow).backend) != fast.backend:
-        sides = (timed(cell) - product_time(cell, flops) for cell in (slow, fast))
-        tests.append(Control(SLOWER_PRODUCT, next(sides), next(sides), {"library": name}))
+        sides = (timed(cell) - matmul_time(cell, flops) for cell in (slow, fast))
+        tests.append(Control(SLOWER_MATMUL, next(sides), next(sides), {"library": name}))
     return tests

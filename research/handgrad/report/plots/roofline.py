@@ -30,7 +30,7 @@ def _draw(panel: Axes, group: Records) -> None:
     ridge = peak / bandwidth
     corners = [min(*intensities, ridge / 4) / 1.3, ridge, max(*intensities, 4 * ridge) * 1.3]
     panel.plot(corners, [min(peak, bandwidth * intensity) for intensity in corners], color="#444444")
-    words = f"copy: {figure(bandwidth)} GB/s; large product: {figure(peak)} GFLOP/s"
+    words = f"copy: {figure(bandwidth)} GB/s; large matmul: {figure(peak)} GFLOP/s"
     panel.text(0.02, 0.99, words, transform=panel.transAxes, va="top", fontsize="small")
     panels.logarithmic(panel.xaxis, corners)
     least, most = min(*rates, bandwidth * corners[0]), max(peak, *rates)

@@ -131,7 +131,7 @@ def scaling(log: Log) -> list[Part]:
             estimates.append(f"{name}: about {capacity.cards:,.{int(capacity.cards < 10)}f}, since {capacity.reason}.")
     table = Table(["workload", "workers", "samples/s", "speed-up", "the first keeps"], rows, 1)
     fed: list[Part] = [
-        Paragraph("Such cards that this host could feed, leaving slots and power aside:"),
+        Paragraph("Such GPUs that this host could feed, leaving slots and power aside:"),
         Bullets(estimates),
     ]
     return [*[table] * bool(rows), *(fed if estimates else [])]

@@ -1,4 +1,4 @@
-"""What a compute capability tells of a card. A capability is a whole number here: 86 for 8.6."""
+"""What a compute capability tells of a GPU. A capability is a whole number here: 86 for 8.6."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Which builds of JAX and PyTorch serve which cards. The set-up installs by this rule, and `doctor` advises by it.
+"""Which builds of JAX and PyTorch serve which GPUs. The set-up installs by this rule, and `doctor` advises by it.
 
 The set-up asks before any package is installed, so this imports only the standard library.
 """
@@ -9,7 +9,7 @@ from importlib import metadata
 
 from handgrad.system.hardware.architecture import dotted
 
-ASK_DOCTOR = "handgrad doctor says which build this card needs"
+ASK_DOCTOR = "handgrad doctor says which build this GPU needs"
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ NVCC_12 = "install the CUDA 12 toolkit, whose nvcc pip does not have, and set CU
 
 
 def choose_builds(capabilities: Sequence[int | None], driver: str | None = None) -> Builds | None:
-    """The newest of those that serve the most cards, or None if no card is served.
+    """The newest of those that serve the most GPUs, or None if no GPU is served.
 
-    A card of unknown capability counts as the oldest that any build serves.
+    A GPU of unknown capability counts as the oldest that any build serves.
     """
 
     def served(builds: Builds) -> int:
@@ -66,12 +66,12 @@ def choose_builds(capabilities: Sequence[int | None], driver: str | None = None)
 
 
 def why_unserved(capability: int | None, driver: str | None) -> tuple[str, str] | None:
-    """The reason and the remedy, if no build serves such a card under this driver."""
+    """The reason and the remedy, if no build serves such a GPU under this driver."""
     if not CUDA_12.serves(capability):
         assert capability is not None
         least = dotted(CUDA_12.least_capability)
         reason = f"no build of JAX or PyTorch that handgrad can use serves capability {dotted(capability)}"
-        return reason, f"use the CPU, or a card of capability {least} or later"
+        return reason, f"use the CPU, or a GPU of capability {least} or later"
     if not CUDA_12.serves(capability, driver):
         reason = f"driver {driver} is too old for CUDA {CUDA_12.cuda}"
         return reason, f"install driver {CUDA_12.least_driver} or later, and then make the environment anew"

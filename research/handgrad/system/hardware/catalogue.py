@@ -1,4 +1,4 @@
-"""Common NVIDIA cards by name, for questions about a card that this machine does not have.
+"""Common NVIDIA GPUs by name, for questions about a GPU that this machine does not have.
 
 The figures in cards.csv are published ones, from TechPowerUp's GPU database and drivers' reports; none is measured.
 The clocks, the bandwidth and the rates are read by datasheet.py.
@@ -32,28 +32,28 @@ _SERIES = re.compile(r"^(?:gtx|gt|rtx)(?=a?\d)")
 
 
 def card_named(name: object) -> Card:
-    """The card that a person or nvidia-smi calls `name`; with no size in the name, the smallest sold.
+    """The GPU that a person or nvidia-smi calls `name`; with no size in the name, the smallest sold.
 
     The result's name always ends in the size taken. Spelling is loose, but a near miss is only ever suggested.
     """
     if not isinstance(name, str):
-        raise HandgradError(f"a card's name must be text, such as 'RTX 3060', not {name!r}")
+        raise HandgradError(f"a GPU's name must be text, such as 'RTX 3060', not {name!r}")
     key, sizes = _parse(name)
     models = _models()
     # The socket counts only where it changes the figures, and there the table names it.
     cards = models.get(key) or models.get(_SOCKET.sub("", key))
     if not cards:
-        raise HandgradError(f"unknown card {name!r}; {_suggestion(key)}")
+        raise HandgradError(f"unknown GPU {name!r}; {_suggestion(key)}")
     for card in cards:
         if sizes <= {card.memory_bytes // _GIB}:
             return card
     # "RTX 3060 6GB" is how a laptop's owner would put it.
     nearest = [*cards, *models.get(f"{key}laptop", [])]
-    raise HandgradError(f"no card {name!r} of that size; the nearest are {', '.join(card.name for card in nearest)}")
+    raise HandgradError(f"no GPU {name!r} of that size; the nearest are {', '.join(card.name for card in nearest)}")
 
 
 def capability_of(name: str) -> int | None:
-    """None for a card that the table lacks."""
+    """None for a GPU that the table lacks."""
     try:
         return card_named(name).capability
     except HandgradError:
@@ -76,7 +76,7 @@ def _parse(name: str) -> tuple[str, set[int]]:
 
 @functools.cache
 def _rows() -> dict[Card, dict[str, str]]:
-    """A row stands for one card of each of its sizes."""
+    """A row stands for one GPU of each of its sizes."""
     rows = {}
     for row in csv.DictReader(Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()):
         capability = int(row["capability"])
@@ -89,7 +89,7 @@ def _rows() -> dict[Card, dict[str, str]]:
 
 @functools.cache
 def _models() -> dict[str, list[Card]]:
-    """For each key of `_parse`, the model's cards, smallest first."""
+    """For each key of `_parse`, the model's GPUs, smallest first."""
     models: dict[str, list[Card]] = {}
     for card, row in _rows().items():
         keys = [_parse(name)[0] for name in (row["model"], *row["other_names"].split("/")) if name]
@@ -106,5 +106,5 @@ def _suggestion(key: str) -> str:
     close.sort(key=lambda other: (re.findall(r"\d+", other) != numbers, key not in other))
     names = list(dict.fromkeys(models[other][0].name.rpartition(" ")[0] for other in close))[:4]
     if not names:
-        return "only NVIDIA cards are listed, with names such as 'RTX 3060', 'T4' or 'A100 80GB'"
+        return "only NVIDIA GPUs are listed, with names such as 'RTX 3060', 'T4' or 'A100 80GB'"
     return f"the nearest are {', '.join(names)}"

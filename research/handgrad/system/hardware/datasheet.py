@@ -1,4 +1,4 @@
-"""A card's published figures, from its row of cards.csv, and the peak rates that follow from them. None is measured.
+"""A GPU's published figures, from its row of cards.csv, and the peak rates that follow from them. None is measured.
 
     fp32 rate   = multiprocessors × fp32 cores in each × 2 × boost clock      (a multiply-add is two operations)
     tensor rate = multiprocessors × `tensor_per_clock` × boost clock          (16-bit operands, fp32 sums, dense)
@@ -15,11 +15,11 @@ from handgrad.system.hardware.gpu import Card
 _SOURCES = {
     "TechPowerUp": "TechPowerUp's GPU database, December 2025",
     "TechPowerUp+NVIDIA": "TechPowerUp's GPU database, December 2025; the bandwidth is NVIDIA's, as others quote it",
-    "": "none for the clock and the bandwidth, since several cards are sold under this name",
+    "": "none for the clock and the bandwidth, since several GPUs are sold under this name",
 }
 _TENSOR_SOURCES = {
     "quoted": "NVIDIA's figure, as others quote it",
-    "design": "derived from NVIDIA's figure for a card of the same design, by multiprocessors and clock",
+    "design": "derived from NVIDIA's figure for a GPU of the same design, by multiprocessors and clock",
     "recalled": "recalled, and not checked against a source",
 }
 
@@ -32,7 +32,7 @@ class Datasheet:
     tensor_tflops: float | None
     source: str
     tensor_source: str | None
-    variant: str | None  # which of the cards of this name the figures describe
+    variant: str | None  # which of the GPUs of this name the figures describe
 
 
 def read_datasheet(card: Card, row: Mapping[str, str]) -> Datasheet:

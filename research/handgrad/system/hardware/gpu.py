@@ -1,4 +1,4 @@
-"""The NVIDIA card that runs use: the first that CUDA_VISIBLE_DEVICES leaves visible."""
+"""The NVIDIA GPU that runs use: the first that CUDA_VISIBLE_DEVICES leaves visible."""
 
 import functools
 import sys
@@ -10,7 +10,7 @@ from handgrad.system.hardware.architecture import dotted
 from handgrad_native.blocks import Limits
 
 _NO_BINDINGS = "the cuda-bindings package cannot be imported"
-_NOT_LINUX = "handgrad uses a card only under Linux"
+_NOT_LINUX = "handgrad uses a GPU only under Linux"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Card:
 
 
 def start_cuda() -> str | None:
-    """Returns why the driver offers no card, or None if it offers one."""
+    """Returns why the driver offers no GPU, or None if it offers one."""
     try:
         from handgrad_native.driver import CudaError, call, cuda
     except ImportError as error:
@@ -40,14 +40,14 @@ def start_cuda() -> str | None:
         call(cuda.cuInit, 0)
         call(cuda.cuDeviceGet, 0)
     except CudaError as error:
-        return f"the NVIDIA driver offers no card ({error})"
+        return f"the NVIDIA driver offers no GPU ({error})"
     except (RuntimeError, OSError):
         return "no NVIDIA driver is installed"
     return None
 
 
 def software_remedy(problem: str) -> str | None:
-    """For those answers of `start_cuda` that no card or driver would change."""
+    """For those answers of `start_cuda` that no GPU or driver would change."""
     if problem == _NOT_LINUX:
         return "use Linux, or WSL 2 on Windows"
     return "run pip install cuda-bindings" if problem.startswith(_NO_BINDINGS) else None
@@ -67,7 +67,7 @@ def _text(function: str, device: Any) -> str:
 
 
 def bus_address(device: Any) -> str:
-    """CUDA and NVML number cards differently, and both know a card by this."""
+    """CUDA and NVML number GPUs differently, and both know a GPU by this."""
     return _text("cuDeviceGetPCIBusId", device)
 
 
@@ -88,25 +88,25 @@ def describe_device(device: Any) -> Card:
 
 @functools.cache
 def _look() -> Card | str:
-    """The card, or why there is none."""
+    """The GPU, or why there is none."""
     return start_cuda() or describe_device(cuda_devices()[0])
 
 
-def find_card() -> Card | None:
+def find_gpu() -> Card | None:
     card = _look()
     return card if isinstance(card, Card) else None
 
 
-def require_card() -> Card:
+def require_gpu() -> Card:
     card = _look()
     if isinstance(card, str):
         remedy = software_remedy(card)
-        advice = f"For a GPU, {remedy}" if remedy else "Run on a machine with an NVIDIA card and its driver"
+        advice = f"For a GPU, {remedy}" if remedy else "Run on a machine with an NVIDIA GPU and its driver"
         raise BackendUnavailableError(f"no GPU: {card}. {advice}")
     return card
 
 
-def free_card_memory() -> int:
+def free_gpu_memory() -> int:
     """In bytes, as the driver counts it."""
     from handgrad_native.driver import call, cuda, on_card
 
@@ -115,9 +115,9 @@ def free_card_memory() -> int:
 
 
 def nvml_handle() -> Any:
-    """Of the card that runs use, whatever NVML's number for it is."""
+    """Of the GPU that runs use, whatever NVML's number for it is."""
     import pynvml
 
-    require_card()
+    require_gpu()
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetHandleByPciBusId(bus_address(cuda_devices()[0]).encode())

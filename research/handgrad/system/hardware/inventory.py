@@ -1,4 +1,4 @@
-"""Every NVIDIA card of this machine, numbered as nvidia-smi numbers them, and which of them CUDA offers.
+"""Every NVIDIA GPU of this machine, numbered as nvidia-smi numbers them, and which of them CUDA offers.
 
 A broken driver can crash or hang whoever asks it, so `ask_nvml` and `ask_cuda` are meant for a worker process.
 """
@@ -15,7 +15,7 @@ from handgrad.system.hardware.gpu import cuda_devices, describe_device, start_cu
 
 @dataclass(frozen=True)
 class ListedCard:
-    """None is a reading that the card or its driver does not give."""
+    """None is a reading that the GPU or its driver does not give."""
 
     index: int | None  # nvidia-smi's
     name: str | None = None
@@ -37,17 +37,17 @@ class Listing:
 
 
 def ask_nvml() -> Listing:
-    """NVML lists all cards, whatever CUDA_VISIBLE_DEVICES says."""
+    """NVML lists all GPUs, whatever CUDA_VISIBLE_DEVICES says."""
     import pynvml
 
     def reading(function: Callable[..., Any], *args: object) -> Any:
         with contextlib.suppress(pynvml.NVMLError):
             return function(*args)
 
-    def read_card(index: int) -> ListedCard:
+    def read_gpu(index: int) -> ListedCard:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        except pynvml.NVMLError as error:  # the count includes cards that are lost or forbidden
+        except pynvml.NVMLError as error:  # the count includes GPUs that are lost or forbidden
             return ListedCard(index, problem=f"NVML cannot open it ({error})")
         name = reading(pynvml.nvmlDeviceGetName, handle)
         version = reading(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
@@ -70,7 +70,7 @@ def ask_nvml() -> Listing:
         return Listing(problem=str(error))
     cuda = reading(pynvml.nvmlSystemGetCudaDriverVersion)  # 1000 × major + 10 × minor
     return Listing(
-        cards=[read_card(index) for index in range(count)],
+        cards=[read_gpu(index) for index in range(count)],
         driver=reading(pynvml.nvmlSystemGetDriverVersion),
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
     )
@@ -82,15 +82,15 @@ def ask_cuda() -> Listing:
         return Listing(problem=problem)
     from handgrad_native.driver import call, cuda
 
-    def read_card(ordinal: int, device: Any) -> ListedCard:
+    def read_gpu(ordinal: int, device: Any) -> ListedCard:
         card, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
         return ListedCard(None, card.name, f"GPU-{identity}", card.capability, card.memory_bytes, cuda_index=ordinal)
 
-    return Listing([read_card(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
+    return Listing([read_gpu(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
 
 
 def join_listings(nvml: Listing, cuda: Listing) -> list[ListedCard]:
-    """NVML's cards, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
+    """NVML's GPUs, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
     offered = {card.uuid: card for card in cuda.cards}
 
     def joined(card: ListedCard) -> ListedCard:

@@ -1,7 +1,7 @@
-"""A card's sensors and settings, through NVML. It only reads, and gives None for what a card or a driver does not tell.
+"""A GPU's sensors and settings, through NVML. It only reads, and gives None for what a GPU or a driver does not tell.
 
-Any call may fail: as not supported (power on many older GeForce cards, utilisation under MIG), as not found (a driver
-older than the call), or because the card has fallen off the bus.
+Any call may fail: as not supported (power on many older GeForce GPUs, utilisation under MIG), as not found (a driver
+older than the call), or because the GPU has fallen off the bus.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 import pynvml
 
 POWER_CAP, POWER_BRAKE, HEAT, SLOWDOWN = "power cap", "power brake", "heat", "hardware slowdown"
-# The bits of nvmlClocksEventReasons. Bit 0 says that the card is idle, which holds nothing back.
+# The bits of nvmlClocksEventReasons. Bit 0 says that the GPU is idle, which holds nothing back.
 _THROTTLES = {
     0x002: "clock setting",
     0x004: POWER_CAP,
@@ -39,7 +39,7 @@ class Reading:
     clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
     throttles: list[str] | None = None
-    pcie_generation: int | None = None  # an idle card lowers its link
+    pcie_generation: int | None = None  # an idle GPU lowers its link
     pcie_lanes: int | None = None
 
 
@@ -50,7 +50,7 @@ class CardSettings:
     power_limit_watts: float | None = None
     default_power_limit_watts: float | None = None
     most_clock_mhz: float | None = None
-    most_pcie_generation: int | None = None  # that the card and its slot allow together
+    most_pcie_generation: int | None = None  # that the GPU and its slot allow together
     most_pcie_lanes: int | None = None
 
 
@@ -79,7 +79,7 @@ def card_count() -> int | None:
 
 
 class Sensors:
-    """Of the card at a PCI address. With no address, as for a CPU, all is unknown."""
+    """Of the GPU at a PCI address. With no address, as for a CPU, all is unknown."""
 
     def __init__(self, address: str | None) -> None:
         self._handle = _ask("GetHandleByPciBusId", address.encode()) if address and card_count() else None
@@ -91,7 +91,7 @@ class Sensors:
         return _if_known(self._get(name), lambda milliwatts: milliwatts / 1000)
 
     def number(self) -> int | None:
-        """The card's in nvidia-smi."""
+        """The GPU's in nvidia-smi."""
         return self._get("GetIndex")
 
     def settings(self) -> CardSettings:

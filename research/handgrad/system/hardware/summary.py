@@ -7,14 +7,14 @@ from typing import Any
 
 import psutil
 
-from handgrad.system.hardware.gpu import find_card
+from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, cpu_name
 from handgrad_native import cpu, nvcc
 from handgrad_native.cache import BuildError, run_tool
 
 
 def hardware() -> dict[str, Any]:
-    card = find_card()
+    card = find_gpu()
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": cpu_name(),

@@ -7,9 +7,9 @@ from handgrad.system.hardware.inventory import ListedCard
 
 
 def fault_in(setting: str, cards: Sequence[ListedCard]) -> str | None:
-    """An entry is a number, or as much of a UUID as tells one card from the rest."""
+    """An entry is a number, or as much of a UUID as tells one GPU from the rest."""
     if not setting.strip():
-        return "it is empty, which hides every card"
+        return "it is empty, which hides every GPU"
     for entry in map(str.strip, setting.split(",")):
         if number := re.match(r"\+?([0-9]{1,9})", entry):
             names_one = int(number[1]) < len(cards)
@@ -17,5 +17,5 @@ def fault_in(setting: str, cards: Sequence[ListedCard]) -> str | None:
             owners = sum((card.uuid or "").startswith(entry) for card in cards)
             names_one = entry.startswith("MIG-") or (entry.startswith("GPU-") and owners == 1)
         if not names_one:
-            return f"{entry!r} does not name one card, so CUDA ignores it and all that follows"
+            return f"{entry!r} does not name one GPU, so CUDA ignores it and all that follows"
     return None

@@ -1,7 +1,7 @@
-"""How a block of fp32 weights is held beside the copy that products read.
+"""How a block of fp32 weights is held beside the copy that matmuls read.
 
 A bf16 copy is the upper half of each word, rounded. So only the lower half is kept with it, and the two give back every
-bit. That spares two bytes a weight on the card, or on the bus at every step. The one difference from a cast is that a
+bit. That spares two bytes a weight on the GPU, or on the bus at every step. The one difference from a cast is that a
 weight exactly between two bf16 values goes to the larger in size, and not to the even one.
 """
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from handgrad.training.mesh import Team
+from handgrad.training.mesh import DeviceMesh
 
 
 class Key(NamedTuple):
@@ -19,15 +19,15 @@ Blocks = dict[Key, Any]
 
 
 class Task(NamedTuple):
-    """`run` gets the blocks of `keys` that exist, on the card, and returns those to keep in their place."""
+    """`run` gets the blocks of `keys` that exist, on the GPU, and returns those to keep in their place."""
 
     keys: tuple[Key, ...]
     run: Callable[[Blocks], Mapping[Key, Any]]
 
 
-class Conveyor:
-    def __init__(self, team: Team, lives_on_host: Callable[[Key], bool]) -> None:
-        self._card, self._host = team.sharding(), team.sharding().with_memory_kind("pinned_host")
+class Prefetcher:
+    def __init__(self, mesh: DeviceMesh, lives_on_host: Callable[[Key], bool]) -> None:
+        self._card, self._host = mesh.sharding(), mesh.sharding().with_memory_kind("pinned_host")
         self.lives_on_host = lives_on_host
         self._leaving: Blocks = {}
 
@@ -37,13 +37,13 @@ class Conveyor:
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a, self._card), away)
 
     def run(self, state: Blocks, tasks: Iterable[Task]) -> None:
-        """The card holds the travelling blocks of three tasks at most."""
+        """The GPU holds the travelling blocks of three tasks at most."""
         arriving: Blocks = {}
         has_room = False  # whether the task before the last is known to have ended
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
             assert task is not None
             held = arriving | self._fetched(state, (key for key in task.keys if key not in arriving))
-            # A copy to the card waits for all the work before it. So once this task's blocks are there, those of the
+            # A copy to the GPU waits for all the work before it. So once this task's blocks are there, those of the
             # task before the last are free; and the next one's must be asked for before this task is started.
             if not has_room:
                 jax.block_until_ready([held[key] for key in held if self.lives_on_host(key)])
@@ -63,7 +63,7 @@ class Conveyor:
         return bool(jax.tree.leaves(jax.block_until_ready(left)))
 
     def _moved(self, blocks: Mapping[Key, Any], place: Any) -> Blocks:
-        """Those that live on the host, but for a count of steps, which stays on the card.
+        """Those that live on the host, but for a count of steps, which stays on the GPU.
 
         XLA deals its copies to four streams in turn. With Adam's two moments each way, two streams then only fetch
         and two only send, and no copy waits behind one that goes the other way.

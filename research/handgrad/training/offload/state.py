@@ -13,7 +13,7 @@ from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.offload.halves import needed_kinds, parted, rejoined
-from handgrad.training.offload.prefetcher import Blocks, Conveyor, Key
+from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher
 from handgrad.training.update import State
 from handgrad.vram.plan import OPTIMIZER
 
@@ -41,7 +41,7 @@ def _for_each(places: list[Place], job: Callable[[str, int, range], None]) -> No
         list(pool.map(job, *zip(*places, strict=True)))
 
 
-def in_blocks(whole: State, net: Network, precision: Precision, columns: int, conveyor: Conveyor) -> Blocks:
+def in_blocks(whole: State, net: Network, precision: Precision, columns: int, prefetcher: Prefetcher) -> Blocks:
     """From arrays on the host."""
     state: Blocks = {}
     one_copy = threading.Lock()
@@ -56,7 +56,7 @@ def in_blocks(whole: State, net: Network, precision: Precision, columns: int, co
         moments = jax.tree.map(own, whole.optimizer, is_leaf=_is_by_parameter)
         for kind, values in {**parted(cut(whole.params), precision), OPTIMIZER: moments}.items():
             with one_copy:
-                state[Key(kind, name, index)] = jax.block_until_ready(conveyor.put(Key(kind, name, index), values))
+                state[Key(kind, name, index)] = jax.block_until_ready(prefetcher.put(Key(kind, name, index), values))
 
     _for_each(every_block(net, columns), add)
     return state

@@ -29,7 +29,7 @@ def pass_program(
     Each read and each target is a list, with an entry for each block or one that they share. A read's entry lists the
     arrays that are needed side by side. A target's is None until something has been written to it.
     Totals and the loss gain `weight` times the mean over the rows. With `checks`, a total that is not finite makes the
-    loss NaN. Without, and with a weight of 1, nothing else reads or scales a product, so cuBLAS adds it in place.
+    loss NaN. Without, and with a weight of 1, nothing else reads or scales a matmul, so cuBLAS adds it in place.
     """
     operand = DTYPES[engine.precision.operand]
     rounded_first = _summed_factors(own) if operand != DTYPES["fp32"] else set()
@@ -66,7 +66,7 @@ def pass_program(
         for value, axis in own.body:
             if (axes := operand_axes(value, axis)) is None:
                 found[value, axis] = window(found[value, None], axis)
-            elif value.op == "product":
+            elif value.op == "matmul":
                 factors = factor_windows(value, axis)
                 found[value, axis] = multiply(*((found[w].astype(operand), flips) for w, flips in factors))
             else:
@@ -99,7 +99,7 @@ def _summed_factors(own: Pass) -> set[Window]:
     """What is both multiplied and summed down its rows. Unless the sum takes it rounded, XLA writes it in fp32 too."""
     factors, summed = set[Window](), set[Window]()
     for value, axis in own.body:
-        if (axes := operand_axes(value, axis)) and value.op == "product":
+        if (axes := operand_axes(value, axis)) and value.op == "matmul":
             factors.update(window for window, _ in factor_windows(value, axis))
         elif axes and value.op == "column_sum":
             summed.update(zip(operands(value), axes, strict=True))

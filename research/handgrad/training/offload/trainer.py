@@ -18,12 +18,12 @@ from handgrad.compiler.offload.windows import DEPTH, Axis
 from handgrad.model.precision import DTYPES
 from handgrad.model.recorder import Value
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import SAME_BITS, Team
+from handgrad.training.mesh import SAME_BITS, DeviceMesh
 from handgrad.training.offload.halves import needed_kinds, parted, rejoined
-from handgrad.training.offload.prefetcher import Blocks, Conveyor, Key, Task
+from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher, Task
 from handgrad.training.offload.state import BLOCK, every_block, in_blocks, made_whole
 from handgrad.training.offload.tasks import pass_program
-from handgrad.training.order import Order
+from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import Settings
 from handgrad.training.update import State, apply_if_finite, batch_of, dropout_keys, optimizer_of
@@ -35,17 +35,17 @@ _Compiled = tuple[Passes, list[Callable[..., Any]]]
 class BlockTrainer:
     """Its state is a dict of blocks. Between two steps, its sums of gradients are zero or absent."""
 
-    def __init__(self, engine: Backend, settings: Settings, plan: MemoryPlan, team: Team) -> None:
+    def __init__(self, engine: Backend, settings: Settings, plan: MemoryPlan, mesh: DeviceMesh) -> None:
         assert plan.block_columns
         self._engine, self._net, self._plan, self._columns = engine, engine.net, plan, plan.block_columns
         self._seed, self._optimizer = settings.seed, optimizer_of(settings)
         self._operand, self._operand_kind = DTYPES[engine.precision.operand], operand_kind(engine.precision)
         matrices = {name for name, shape in self._net.matrix_shapes.items() if is_matrix(shape)}
-        self._conveyor = Conveyor(team, lambda key: key.kind in plan.on_host and key.name in matrices)
-        self._filled, self._multiply = team.full, multiplier(engine)
-        self._loss = self._zero = team.zeros(())  # of the step so far
-        self._integers = functools.cache(lambda number: team.put(np.int32(number)))
-        self._floats = functools.cache(lambda number: team.put(np.float32(number)))
+        self._prefetcher = Prefetcher(mesh, lambda key: key.kind in plan.on_host and key.name in matrices)
+        self._filled, self._multiply = mesh.full, multiplier(engine)
+        self._loss = self._zero = mesh.zeros(())  # of the step so far
+        self._integers = functools.cache(lambda number: mesh.put(np.int32(number)))
+        self._floats = functools.cache(lambda number: mesh.put(np.float32(number)))
         self._piece_rows = plan.micro_batch or settings.batch or 1  # of a whole micro-batch, which weighs 1
         self._compiled: dict[tuple[int, bool], _Compiled] = {}
         self._batch = jax.jit(self._prepared, compiler_options=SAME_BITS)
@@ -53,29 +53,29 @@ class BlockTrainer:
         self._scores = jax.jit(self._summed, compiler_options=SAME_BITS)
 
     def placed(self, whole: State) -> Blocks:
-        return in_blocks(whole, self._net, self._engine.precision, self._columns, self._conveyor)
+        return in_blocks(whole, self._net, self._engine.precision, self._columns, self._prefetcher)
 
     def whole(self, state: Blocks) -> State:
         return made_whole(state, self._net, self._engine.precision, self._columns)
 
-    def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: Order) -> tuple[Blocks, Any]:
+    def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[Blocks, Any]:
         with self._taken(scaling, chunk, order) as (inputs, keys):
-            self._conveyor.run(state, self._tasks(self._program(order.count, True), inputs, keys, order.ends_step))
+            self._prefetcher.run(state, self._tasks(self._program(order.count, True), inputs, keys, order.ends_step))
         if not order.ends_step:
             return state, [self._loss]
         pieces = self._floats(order.batch / self._piece_rows)
-        self._conveyor.run(state, self._update_tasks(state, pieces))
+        self._prefetcher.run(state, self._update_tasks(state, pieces))
         loss, self._loss = self._loss, self._zero
         return state, [loss / pieces]
 
-    def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: Order) -> Any:
-        """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the card."""
+    def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Any:
+        """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the GPU."""
         with self._taken(scaling, chunk, order) as (values, _):
-            self._conveyor.run(state, self._tasks(self._program(order.rows.shape[1], False), values, None, False))
-        return self._scores(values["losses"], values["misses"], values.get("y"), scaling, order.count)
+            self._prefetcher.run(state, self._tasks(self._program(order.rows.shape[1], False), values, None, False))
+        return self._scores(values["losses"], values["residuals"], values.get("y"), scaling, order.count)
 
     @contextlib.contextmanager
-    def _taken(self, scaling: Scaling, chunk: Chunk, order: Order) -> Iterator[tuple[dict[Any, Any], Any]]:
+    def _taken(self, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
         """The batch by name, and its dropout keys. On leaving, the chunk's buffers are free to be filled again."""
         inputs, keys = self._batch(scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
         yield dict(inputs), keys
@@ -96,12 +96,12 @@ class BlockTrainer:
         rest = {OPTIMIZER: state.optimizer, GRADIENTS: jnp.zeros_like(total)}
         return parted(state.params[BLOCK], precision) | rest, loss
 
-    def _summed(self, losses: Any, misses: Any, y: Any, scaling: Scaling, count: Any) -> Any:
+    def _summed(self, losses: Any, residuals: Any, y: Any, scaling: Scaling, count: Any) -> Any:
         if self._net.target == "labels":
             labels = y[:, 0].astype(jnp.int32)
-            measure = (misses + jax.nn.one_hot(labels, self._net.outputs)).argmax(1) == labels
+            measure = (residuals + jax.nn.one_hot(labels, self._net.outputs)).argmax(1) == labels
         else:
-            measure = jnp.square(misses * scaling.y_scale[None]).mean(1)
+            measure = jnp.square(residuals * scaling.y_scale[None]).mean(1)
         rows = jnp.stack([losses[:, 0], measure.astype(jnp.float32)], 1)
         return jnp.where((jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
 
@@ -165,7 +165,7 @@ class BlockTrainer:
 
         for own, call in zip(program.passes, calls, strict=True):
             every = list(enumerate(program.blocks(own.width)))
-            at_once = 1 if any(map(self._conveyor.lives_on_host, needed(own, [0]))) else BLOCKS_A_CALL
+            at_once = 1 if any(map(self._prefetcher.lives_on_host, needed(own, [0]))) else BLOCKS_A_CALL
             for first in range(0, len(every), at_once):
                 blocks = dict(every[first : first + at_once])
                 yield Task(needed(own, blocks), functools.partial(run, own, call, blocks))
@@ -179,13 +179,13 @@ class BlockTrainer:
         return self._filled(shape, start, self._operand if value in program.narrow else DTYPES["fp32"])
 
     def _update_tasks(self, state: Blocks, pieces: Any) -> Iterator[Task]:
-        """The small matrices come first, so that they are started while the card still has the last piece to do."""
+        """The small matrices come first, so that they are started while the GPU still has the last piece to do."""
 
         def run(keys: tuple[Key, ...], held: Blocks) -> Blocks:
             by_kind, self._loss = self._update({key.kind: held[key] for key in keys}, self._loss, pieces)
             gradient = keys[-1]
             written = {gradient._replace(kind=kind): block for kind, block in by_kind.items()}
-            if self._conveyor.lives_on_host(gradient):  # zeros are not worth a trip
+            if self._prefetcher.lives_on_host(gradient):  # zeros are not worth a trip
                 del state[gradient], written[gradient]
             return written
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from handgrad.compiler.codegen.cpp.loop_body import LoopBody
-from handgrad.compiler.codegen.cpp.method import Method, class_lines, product_headers
+from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
 from handgrad.compiler.codegen.cpp.shapes import indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
@@ -16,11 +16,11 @@ from handgrad.model.sizes import Symbol
 
 
 def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:
-    products = product_headers(listings, "cpu/product.hpp", "cpu/groups.hpp")
-    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *products, "shape.hpp"]
+    matmuls = matmul_headers(listings, "cpu/matmul.hpp", "cpu/groups.hpp")
+    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *matmuls, "shape.hpp"]
 
 
-def print_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
+def generate_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
     names = Names(general)
     methods = [line for phase in listings for line in _CpuMethod(general, listings[phase], names, phase).lines()]
     saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
@@ -70,9 +70,9 @@ class _CpuMethod(Method):
         is_batch_sum = self.section == Section.ROWS and not self._in_block(view.shape)
         return f"block.sum({self.text(view)})" if is_batch_sum else self.text(view)
 
-    def product(self, value: Value) -> str:
+    def matmul(self, value: Value) -> str:
         left, right = (self.text(self.listing.views[arg]) for arg in value.args)
-        if value.op == "product" and self.section == Section.ROWS and not self._in_block(value.args[1].shape):
+        if value.op == "matmul" and self.section == Section.ROWS and not self._in_block(value.args[1].shape):
             right = f"block.weights({right})"
         return f"{value.op}(team, {left}, {right}, {self._output(self.listing.views[value])});"
 

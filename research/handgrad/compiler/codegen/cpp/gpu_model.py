@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from handgrad.compiler.codegen.cpp.loop_body import LoopBody
-from handgrad.compiler.codegen.cpp.method import Method, class_lines, product_headers
+from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
 from handgrad.compiler.codegen.cpp.shapes import indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.cpu.general import General
@@ -13,24 +13,24 @@ from handgrad.model.recorder import Value
 
 
 def gpu_headers(listings: Mapping[str, Listing]) -> list[str]:
-    products = product_headers(listings, "export/start_product.cuh", "export/start_groups.cuh")
-    return ["export/start_rowwise.cuh", *products]
+    matmuls = matmul_headers(listings, "export/start_matmul.cuh", "export/start_groups.cuh")
+    return ["export/start_rowwise.cuh", *matmuls]
 
 
-def print_gpu_model(general: General, listings: Mapping[str, Listing]) -> str:
+def generate_gpu_model(general: General, listings: Mapping[str, Listing]) -> str:
     names = Names(general)
     operands = {
         listing.views[arg].memory.value
         for listing in listings.values()
-        for product in listing.products()
-        for arg in product.args[: 1 if product.op == "group_outer" else 2]
+        for matmul in listing.matmuls()
+        for arg in matmul.args[: 1 if matmul.op == "group_outer" else 2]
     }
-    printers = [_GpuMethod(general, listings[phase], names, phase, operands) for phase in listings]
-    methods = [line for printer in printers for line in printer.lines()]
-    backward = printers[-1]
+    generators = [_GpuMethod(general, listings[phase], names, phase, operands) for phase in listings]
+    methods = [line for generator in generators for line in generator.lines()]
+    backward = generators[-1]
     saved = [f"{backward.type_of(backward.listing.views[v])} {names[v]}_;" for v in backward.listing.saved]
     private = ["Workspace forward_memory_, backward_memory_;", *saved]
-    bodies = [line for printer in printers for line in printer.bodies]
+    bodies = [line for generator in generators for line in generator.bodies]
     return "\n".join([*bodies, *class_lines("GpuModel", methods, private)])
 
 
@@ -64,10 +64,10 @@ class _GpuMethod(Method):
             f"const {self.type_of(view)} {name} = {text};"
         )
 
-    def product(self, value: Value) -> str:
+    def matmul(self, value: Value) -> str:
         views = [self.listing.views[matrix] for matrix in (*value.args, value)]
         layouts = ", ".join("kRowMajor" if _is_row_major(view) else "kColumnMajor" for view in views[:2])
-        function = f"product<{layouts}>" if value.op == "product" else f"start_{value.op}"
+        function = f"matmul<{layouts}>" if value.op == "matmul" else f"start_{value.op}"
         return f"{function}(memory, {', '.join(map(self.text, views))});"
 
     def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]:

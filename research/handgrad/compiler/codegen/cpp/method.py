@@ -16,10 +16,10 @@ _PURPOSES = {
 }
 
 
-def product_headers(listings: Mapping[str, Listing], for_matrices: str, for_groups: str) -> list[str]:
-    """Those of the two that the listings' products need."""
-    ops = {step.op for listing in listings.values() for step in listing.products()}
-    return [header for header, used in ((for_matrices, "product" in ops), (for_groups, ops - {"product"})) if used]
+def matmul_headers(listings: Mapping[str, Listing], for_matrices: str, for_groups: str) -> list[str]:
+    """Those of the two that the listings' matmuls need."""
+    ops = {step.op for listing in listings.values() for step in listing.matmuls()}
+    return [header for header, used in ((for_matrices, "matmul" in ops), (for_groups, ops - {"matmul"})) if used]
 
 
 def class_lines(name: str, public: list[str], private: list[str]) -> list[str]:
@@ -47,7 +47,7 @@ class Method(ABC):
         """Puts the declaration where it belongs."""
 
     @abstractmethod
-    def product(self, value: Value) -> str: ...
+    def matmul(self, value: Value) -> str: ...
 
     @abstractmethod
     def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]: ...
@@ -65,7 +65,7 @@ class Method(ABC):
                     read, computed = self.listing.body(step)
                     lines, equations = self.loop(step, read, computed), self.equations(step, read, computed)
                 else:
-                    lines, equations = [self.product(step)], [self._equation(step)]
+                    lines, equations = [self.matmul(step)], [self._equation(step)]
                 self.code[section] += [f"// {equation}" for equation in equations] + lines
         body = self.body()
         keys = [f"key{site}" for site in range(self.general.net.dropout_sites)]

@@ -21,7 +21,7 @@ def size_copies(general: General, code: Iterable[str]) -> list[str]:
     return [f"const Index {', '.join(f'{size.name} = sizes.{size.name}' for size in used)};"] if used else []
 
 
-def print_shapes(general: General) -> str:
+def generate_shapes(general: General) -> str:
     net, y = general.net, general.recording.inputs.get("y")
     derived = [f"Index {size.name} = {number(size, cpp=True, define=True)};" for size in general.derived_sizes]
     shapes = [

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handgrad.compiler.codegen.cuda.stage import StagePrinter
+from handgrad.compiler.codegen.cuda.stage import StageGenerator
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Stage
 from handgrad_native.blocks import Limits
@@ -25,13 +25,13 @@ class Kernel:
 
 
 def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
-    """The stages of each launch, in order. Products that share no ending get blocks of their own."""
+    """The stages of each launch, in order. Matmuls that share no epilogue get blocks of their own."""
     groups: list[list[Stage[Grid]]] = []
     for _, level in itertools.groupby(stages, key=lambda stage: stage.level):
         rowwise: list[list[Stage[Grid]]] = []
         for stage in level:
-            if stage.products:
-                groups.append(stage.one_product_each())
+            if stage.matmuls:
+                groups.append(stage.one_matmul_each())
             elif rowwise and sum(map(_most_words, (*rowwise[-1], stage))) <= _MOST_WORDS:
                 rowwise[-1].append(stage)
             else:
@@ -45,7 +45,7 @@ def _most_words(stage: Stage[Grid]) -> int:
     return 7 + 5 * len(list(stage.tensors())) + 2 * sum(value.detail is not None for value in stage.body)
 
 
-def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) -> Kernel:
+def generate_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) -> Kernel:
     """Each stage runs on its own range of blocks."""
     name, grid = f"{stages[0].kind}_kernel", stages[0].tiling
     headers: list[str] = []
@@ -53,13 +53,13 @@ def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) ->
     words: list[Word] = []
     structs, fields, calls, blocks = [], [], [], 0
     for index, stage in enumerate(stages):
-        printer = StagePrinter(stage, slots, limits)
-        structs.append(printer.source(f"Stage{index}"))
+        generator = StageGenerator(stage, slots, limits)
+        structs.append(generator.source(f"Stage{index}"))
         fields.append(f"    Index first{index};\n    Stage{index} stage{index};")
-        arguments = [f"blockIdx.x - p.first{index}", *(f"map{len(maps) + k}" for k in range(len(printer.maps)))]
+        arguments = [f"blockIdx.x - p.first{index}", *(f"map{len(maps) + k}" for k in range(len(generator.maps)))]
         calls.append(f"if (blockIdx.x >= p.first{index})\n        p.stage{index}.run({', '.join(arguments)});")
-        headers, maps, words = headers + printer.headers, maps + printer.maps, [*words, blocks, *printer.words]
-        blocks += printer.grid.blocks
+        headers, maps, words = headers + generator.headers, maps + generator.maps, [*words, blocks, *generator.words]
+        blocks += generator.grid.blocks
     parameters = [*(f"Map map{k}" for k in range(len(maps))), "Stages p"]
     least_blocks = "" if grid.tiling else ", 2"  # on a multiprocessor, so that one computes while another waits
     clusters = "__cluster_dims__(2) " * bool(maps)
@@ -72,7 +72,7 @@ def print_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits) ->
         "};\n",
         f'extern "C" __global__ void {clusters}__launch_bounds__({grid.threads}{least_blocks})',
         f"{name}({', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)}) {{",
-        "    follow_last_launch();",
+        "    pdl_wait();",
         "    " + "\n    else ".join(reversed(calls)),
         "}\n",
     ]

@@ -1,7 +1,7 @@
 """One stage as a struct: its fields are the kernel's arguments, and `run` is what a block does."""
 
 from handgrad.compiler.codegen.expressions import Slots, arithmetic, value_names
-from handgrad.compiler.gpu.plan import Formula, Stage, Tensor, Write
+from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
 from handgrad.model.recorder import MOVES, ROW_REDUCTIONS, Value
 from handgrad_native.blocks import Limits
 from handgrad_native.tiling import VECTOR, Grid, Tiling, group_outer_walk
@@ -10,15 +10,15 @@ from handgrad_native.words import TensorMap, Word, float_word
 _FUNCTIONS = {name: f"op::{name}({{}})" for name in ("exp", "log", "abs", "sigmoid", "tanh")} | {
     "if_positive": "op::if_positive({}, {}, {})"
 }
-_HEADERS = {"product": ["product"], "group_dot": ["groups", "held_groups"], "group_outer": ["groups"], "rowwise": []}
-_PARTS = {None: "Parts::kOne", "sum": "Parts::kSum", "max": "Parts::kMax"}
-_ALONG_ROWS = {"row_sum": "Parts::kSum", "row_max": "Parts::kMax"}
+_HEADERS = {"matmul": ["matmul"], "group_dot": ["groups", "held_groups"], "group_outer": ["groups"], "rowwise": []}
+_PARTS = {None: "Partials::kOne", "sum": "Partials::kSum", "max": "Partials::kMax"}
+_ALONG_ROWS = {"row_sum": "Partials::kSum", "row_max": "Partials::kMax"}
 
 
 def _is_in_vectors(tensor: Tensor, length: int) -> bool:
     """Whether each row, in pieces of `length` columns, is whole vectors that are aligned to 16 bytes."""
-    starts = (tensor.offset, tensor.broadcast_steps[0], tensor.part_step, length)
-    return tensor.steps[1] == 1 and all(start % VECTOR == 0 for start in starts)
+    starts = (tensor.offset, tensor.broadcast_strides[0], tensor.partial_stride, length)
+    return tensor.strides[1] == 1 and all(start % VECTOR == 0 for start in starts)
 
 
 def _columns(tensor: Tensor, width: int) -> str:
@@ -27,20 +27,25 @@ def _columns(tensor: Tensor, width: int) -> str:
         return "Columns::kOne"
     if width > 1 and _is_in_vectors(tensor, tensor.shape[1]):
         return "Columns::kAdjacent"
-    if width > 1 and not tensor.runs_down and (window := tensor.window) and _is_in_vectors(window, tensor.shape[1]):
-        return f"Columns::{'kMirrored' if tensor.steps[1] < 0 else ('kEven', 'kOdd')[tensor.offset % 2]}"
+    if (
+        width > 1
+        and not tensor.is_column_major
+        and (window := tensor.window)
+        and _is_in_vectors(window, tensor.shape[1])
+    ):
+        return f"Columns::{'kMirrored' if tensor.strides[1] < 0 else ('kEven', 'kOdd')[tensor.offset % 2]}"
     return "Columns::kStrided"
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    """Whether a product's operand lies in dense lines that start at multiples of 16 bytes."""
-    return tensor.window == (tensor.T if tensor.runs_down else tensor) and min(tensor.shape) > 1
+    """Whether a matmul's operand lies in dense lines that start at multiples of 16 bytes."""
+    return tensor.window == (tensor.T if tensor.is_column_major else tensor) and min(tensor.shape) > 1
 
 
 def _lines(tensor: Tensor) -> str:
     if not is_aligned(tensor):
         return "Lines::kStrided"
-    return "Lines::kAligned" if tensor.shape[0 if tensor.runs_down else 1] % VECTOR else "Lines::kWholeChunks"
+    return "Lines::kAligned" if tensor.shape[0 if tensor.is_column_major else 1] % VECTOR else "Lines::kWholeChunks"
 
 
 def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
@@ -55,12 +60,12 @@ def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
     return min(height, 2) if width == VECTOR and vectors > 6 else height, width
 
 
-class StagePrinter:
+class StageGenerator:
     def __init__(self, stage: Stage[Grid], slots: Slots, limits: Limits) -> None:
         self._stage, self._slots, self._names = stage, slots, value_names(stage)
         self.grid = stage.tiling
         if stage.kind == "group_outer":
-            self.grid = group_outer_walk(stage.depth, stage.shape[0] * stage.shape[1], limits)
+            self.grid = group_outer_walk(stage.size_k, stage.shape[0] * stage.shape[1], limits)
         self._height, self._width = _patch_for(stage)
         self._fields = ["Grid grid;"]
         self.headers = ["patches", *_HEADERS[stage.kind]]
@@ -68,7 +73,7 @@ class StagePrinter:
         self.words: list[Word] = [*self.grid.whole, *self.grid.block]
 
     def source(self, name: str) -> str:
-        lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._products(), *self._rowwise()]
+        lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._matmuls(), *self._rowwise()]
         maps = ", const Map& a_map, const Map& b_map" * bool(self.maps)
         return "\n".join(
             [
@@ -91,23 +96,28 @@ class StagePrinter:
 
     def _tensor(self, tensor: Tensor) -> str:
         kind = "Tensor<float>" if tensor.buffer.dtype == "fp32" else "Tensor<Operand>"
-        words: list[Word] = [self._slots.start(tensor), *tensor.broadcast_steps, tensor.parts, tensor.part_step]
+        words: list[Word] = [
+            self._slots.start(tensor),
+            *tensor.broadcast_strides,
+            tensor.partials,
+            tensor.partial_stride,
+        ]
         return self._field(kind, "tensor", words)
 
-    # Products
+    # Matmuls
 
     def _operands(self) -> tuple[Tensor, Tensor]:
-        ((a, b),) = self._stage.products.values()
+        ((a, b),) = self._stage.matmuls.values()
         assert isinstance(a, Tensor)
         return a, b
 
-    def _products(self) -> list[str]:
+    def _matmuls(self) -> list[str]:
         """One after another, and then all their results go to shared memory."""
         if not (tiling := self.grid.tiling):
             return []
         stage = self._stage
         columns = [tensor for tensor in stage.loads.values() if tensor.shape == (stage.shape[0], 1)]
-        made = {self._names[value]: operands for value, operands in stage.products.items() if value in self._names}
+        made = {self._names[value]: operands for value, operands in stage.matmuls.items() if value in self._names}
         return [
             *(f"prefetch({self._tensor(column)}, block, {tiling.threads});" for column in columns),
             f"using T = Tiling<{', '.join(map(str, vars(tiling).values()))}>;",
@@ -117,37 +127,37 @@ class StagePrinter:
             *(f"const float* {name}_results = in_shared_memory({name}_sums, {k});" for k, name in enumerate(made)),
         ]
 
-    def _supply(self, a: Tensor | Formula, b: Tensor, tiling: Tiling) -> str:
+    def _supply(self, a: Tensor | Prologue, b: Tensor, tiling: Tiling) -> str:
         assert isinstance(a, Tensor)
-        layouts = ", ".join(str(not tensor.runs_down).lower() for tensor in (a, b))
+        layouts = ", ".join(str(not tensor.is_column_major).lower() for tensor in (a, b))
         if self.grid.is_paired and is_aligned(a) and is_aligned(b):
-            self.headers.append("copy_engine")
-            self.maps = [self._map(a, tiling.rows // 2, tiling.depth), self._map(b, tiling.depth, tiling.columns)]
-            return f"CopiedByEngine<T, {layouts}>(a_map, b_map, grid, block)"
+            self.headers.append("tma")
+            self.maps = [self._map(a, tiling.rows // 2, tiling.size_k), self._map(b, tiling.size_k, tiling.columns)]
+            return f"CopiedByTma<T, {layouts}>(a_map, b_map, grid, block)"
         self.headers.append("feed")
         operands = f"{self._tensor(a)}, {self._tensor(b)}"
         return f"CopiedByThreads<T, {layouts}, {_lines(a)}, {_lines(b)}>({operands}, grid, block)"
 
     def _map(self, tensor: Tensor, rows: int, columns: int) -> TensorMap:
         """For panels of this shape."""
-        if tensor.runs_down:
+        if tensor.is_column_major:
             return self._map(tensor.T, columns, rows)
-        return TensorMap(self._slots.start(tensor), tensor.shape, tensor.steps[0], (rows, columns + VECTOR), 0)
+        return TensorMap(self._slots.start(tensor), tensor.shape, tensor.strides[0], (rows, columns + VECTOR), 0)
 
     def _group_vector(self) -> int:
-        return VECTOR if all(_is_in_vectors(tensor, self._stage.depth) for tensor in self._operands()) else 1
+        return VECTOR if all(_is_in_vectors(tensor, self._stage.size_k) for tensor in self._operands()) else 1
 
     def _held_groups(self) -> list[str]:
         if not self.grid.held:
             return []
         vector, operands = self._group_vector(), ", ".join(map(self._tensor, self._operands()))
-        return [f"HeldGroups<{vector}, {self.grid.held // vector}, decltype(at)> groups({operands}, grid.depth, at);"]
+        return [f"HeldGroups<{vector}, {self.grid.held // vector}, decltype(at)> groups({operands}, grid.size_k, at);"]
 
     def _group_dot(self, name: str) -> str:
         if self.grid.held:
             return f"groups.dot({name});"
         x, w = self._operands()
-        return f"group_dot<{self._group_vector()}>({name}, {self._tensor(x)}, {self._tensor(w)}, grid.depth, at);"
+        return f"group_dot<{self._group_vector()}>({name}, {self._tensor(x)}, {self._tensor(w)}, grid.size_k, at);"
 
     def _group_outer(self) -> list[str]:
         (x, dz), size, (write,) = self._operands(), self._stage.shape[1], self._stage.writes
@@ -189,9 +199,9 @@ class StagePrinter:
         name, (rows, columns) = self._names[value], self._patch(value)
         if tensor := self._stage.loads.get(value):
             filling = self._load(value, tensor)
-        elif value in self._stage.products:
-            is_product = self._stage.kind == "product"
-            filling = f"load_results({name}, {name}_results, T::kPitch, at);" if is_product else self._group_dot(name)
+        elif value in self._stage.matmuls:
+            is_matmul = self._stage.kind == "matmul"
+            filling = f"load_results({name}, {name}_results, T::kPitch, at);" if is_matmul else self._group_dot(name)
         elif value.op in ROW_REDUCTIONS:
             filling = f"along_rows<{_ALONG_ROWS[value.op]}>({name}, {self._names[value.args[0]]}, at);"
         else:

@@ -2,7 +2,7 @@
 
 launches    which stages share a kernel
 stage       one stage's gaps in its template
-operands    the tiles of a product's loop
+operands    the tiles of a matmul's loop
 addresses   pointers, masks and descriptors
 formulas    elementwise work as Triton expressions
 """

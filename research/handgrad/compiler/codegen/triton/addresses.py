@@ -9,7 +9,7 @@ from handgrad_kernels.source import Parameter, Window
 from handgrad_native.words import Slot
 
 TYPES = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.bfloat16"}
-_PARTS_IN_FLIGHT = 4096  # elements; the most that a block loads at once when it adds up parts
+_PARTIALS_IN_FLIGHT = 4096  # elements; the most that a block loads at once when it adds up parts
 _VECTOR = 8  # elements; a mask that cuts a vector makes Triton move every element on its own
 
 
@@ -37,7 +37,7 @@ def mask_of(axes: Iterable[Axis]) -> str | None:
 def with_padding(columns: Axis, tensor: Tensor) -> Axis:
     """`columns`, reaching into the padding at the end of each row if `tensor` has some. That holds garbage."""
     width = tensor.shape[1]
-    if not columns.mask or width == 1 or (tensor.buffer.width, tensor.steps[1], tensor.offset) != (width, 1, 0):
+    if not columns.mask or width == 1 or (tensor.buffer.width, tensor.strides[1], tensor.offset) != (width, 1, 0):
         return columns
     return replace(columns, mask=f"({columns.name} < {-(-width // _VECTOR) * _VECTOR})")
 
@@ -55,9 +55,9 @@ class Addresses:
 
     def descriptor(self, tensor: Tensor, box: tuple[int, int]) -> str:
         """Of a tensor that is its own window, to be moved in tiles of shape `box`."""
-        buffer, sizes = tensor.buffer, [str(size) for size in (*tensor.shape, tensor.steps[0], *box)]
+        buffer, sizes = tensor.buffer, [str(size) for size in (*tensor.shape, tensor.strides[0], *box)]
         name = f"{buffer.name}_{tensor.offset}_{'x'.join(sizes)}"
-        parameter = Parameter(name, f"*{buffer.dtype}", Window(tensor.shape, tensor.steps[0], box))
+        parameter = Parameter(name, f"*{buffer.dtype}", Window(tensor.shape, tensor.strides[0], box))
         if parameter not in self.parameters:
             self.parameters[parameter] = self._slots.start(tensor)
             self.descriptors.append(f"{name} = described({name}, {', '.join(sizes)})")
@@ -75,15 +75,15 @@ class Addresses:
 
     def load_value(self, tensor: Tensor, terms: Terms, elements: int) -> str:
         """In fp32, with its parts combined. The tile has at most `elements`."""
-        if tensor.parts == 1:
+        if tensor.partials == 1:
             return f"{self.load(tensor, terms)}.to(tl.float32)"
-        at_once = min(1 << (tensor.parts - 1).bit_length(), max(1, _PARTS_IN_FLIGHT // elements))
+        at_once = min(1 << (tensor.partials - 1).bit_length(), max(1, _PARTIALS_IN_FLIGHT // elements))
         pointer, mask = self._pointer(tensor, terms), mask_of(axis for axis, _ in terms) or "origin == 0"
-        return f"{tensor.combine}_parts({pointer}, {mask}, {tensor.parts}, {tensor.part_step}, {at_once})"
+        return f"{tensor.combine}_partials({pointer}, {mask}, {tensor.partials}, {tensor.partial_stride}, {at_once})"
 
     def store(self, tensor: Tensor, terms: Terms, part: str, text: str) -> str:
         """`part` is the variable that says which of the tensor's parts this block writes."""
-        terms = [*(terms or [(ORIGIN, 1)]), *[(Axis(part, 1), tensor.part_step)] * (tensor.parts > 1)]
+        terms = [*(terms or [(ORIGIN, 1)]), *[(Axis(part, 1), tensor.partial_stride)] * (tensor.partials > 1)]
         if tensor.buffer.dtype != "fp32":
             text = f"narrow({text}, {TYPES[tensor.buffer.dtype]})"
         return f"tl.store({self._pointer(tensor, terms)}, {text}, {mask_of(axis for axis, _ in terms)})"

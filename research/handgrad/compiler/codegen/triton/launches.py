@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.codegen.triton.stage import StagePrinter
+from handgrad.compiler.codegen.triton.stage import StageGenerator
 from handgrad.compiler.gpu.plan import Plan, Stage
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.precision import Precision
@@ -18,11 +18,11 @@ from handgrad_native.words import Slot
 Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each of its parameters
 
 # Every block of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
-# elements rides along with a product: more would want several blocks on each multiprocessor.
+# elements rides along with a matmul: more would want several blocks on each multiprocessor.
 _LIGHT = 2**20
 
 
-def print_plan(
+def generate_plan(
     plan: Plan[Tiles],
     precision: Precision,
     limits: Limits,
@@ -42,7 +42,7 @@ def print_plan(
             for group in _grouped(level)
         ]
         while phase not in phases:
-            launches = [_print_launch(group, slots, precision, limits) for group in groups]
+            launches = [_generate_launch(group, slots, precision, limits) for group in groups]
             taken = shared_bytes([kernel for kernel, _ in launches]) if shared_bytes else []
             too_large = [group for group, nbytes in zip(groups, taken, strict=False) if nbytes > limits.shared_bytes]
             for group in too_large:
@@ -55,23 +55,23 @@ def print_plan(
 def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
     def held(index: int) -> int:
         tiles = group[index].tiling
-        return (tiles.stages - 1) * (tiles.rows + tiles.columns) * tiles.depth
+        return (tiles.stages - 1) * (tiles.rows + tiles.columns) * tiles.size_k
 
     if not held(largest := max(range(len(group)), key=held)):
-        raise BackendUnavailableError("Triton's kernels for this size exceed the card's shared memory; use wmma or jax")
+        raise BackendUnavailableError("Triton's kernels for this size exceed the GPU's shared memory; use wmma or jax")
     tiles = group[largest].tiling
     group[largest] = replace(group[largest], tiling=replace(tiles, stages=tiles.stages - 1))
 
 
 def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
-    """A product whose blocks walk fills the card and its shared memory, so no launch has two."""
+    """A matmul whose blocks walk fills the GPU and its shared memory, so no launch has two."""
     groups: dict[int, list[Stage[Tiles]]] = {}
-    alone = [stage for stage in level if stage.kind == "product" and stage.tiling.turns > 1][1:]
+    alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.turns > 1][1:]
     for stage in level:
-        if stage.products and stage not in alone:
+        if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
-    rowwise = [stage for stage in level if not stage.products]
-    light = sum(math.prod(stage.shape) * stage.depth for stage in rowwise) <= _LIGHT
+    rowwise = [stage for stage in level if not stage.matmuls]
+    light = sum(math.prod(stage.shape) * stage.size_k for stage in rowwise) <= _LIGHT
     groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
     return [members for members in groups.values() if members] + [[stage] for stage in alone]
 
@@ -79,18 +79,18 @@ def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
 def _refitted(stage: Stage[Tiles]) -> Stage[Tiles]:
     """Tiles are chosen before it is known what a stage loads and sums."""
     widths = [write.value.shape[1] for write in stage.writes if write.how == "column_sum"]
-    if stage.kind == "product":
+    if stage.kind == "matmul":
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
     return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not widths else stage
 
 
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
-    """Each product that has blocks of its own, and then its narrow edge if it has one. The edge takes no side sums."""
-    if stage.kind != "product":
+    """Each matmul that has blocks of its own, and then its narrow edge if it has one. The edge takes no side sums."""
+    if stage.kind != "matmul":
         return [stage]
-    if stage.tiling.apart and len(stage.products) > 1:
-        return [piece for single in stage.one_product_each() for piece in _pieces(single)]
+    if stage.tiling.apart and len(stage.matmuls) > 1:
+        return [piece for single in stage.one_matmul_each() for piece in _pieces(single)]
     rest, *edges = stage.tiling.with_narrow_edge()
     body = [value for value in stage.body if value not in stage.side_sums]
     writes = [write for write in stage.writes if write.how != "side_sum"]
@@ -98,17 +98,17 @@ def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
     return [replace(stage, tiling=rest), *narrow]
 
 
-def _print_launch(
+def _generate_launch(
     stages: list[Stage[Tiles]], slots: Slots, precision: Precision, limits: Limits
 ) -> tuple[Kernel, list[Slot]]:
     printed, blocks = [], 0
     parameters: dict[Parameter, Slot] = {}
     for index, stage in enumerate(stages):
-        printer, name = StagePrinter(stage, slots, precision), f"stage_{index}"
-        source, first, blocks = printer.source(name), blocks, blocks + stage.tiling.blocks
-        names = ", ".join(parameter.name for parameter in printer.memory.parameters)
+        generator, name = StageGenerator(stage, slots, precision), f"stage_{index}"
+        source, first, blocks = generator.source(name), blocks, blocks + stage.tiling.blocks
+        names = ", ".join(parameter.name for parameter in generator.memory.parameters)
         printed.append({"name": name, "source": source, "parameters": names, "first": first, "end": blocks})
-        parameters |= printer.memory.parameters
+        parameters |= generator.memory.parameters
     name, names = stages[0].kind, ", ".join(parameter.name for parameter in parameters)
     source = render("module", name=name, stages=printed, parameters=names, overlaps=limits.overlaps_launches)
     return Kernel(name, source, tuple(parameters), blocks, stages[0].tiling.warps), list(parameters.values())

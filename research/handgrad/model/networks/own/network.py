@@ -78,6 +78,7 @@ class OwnNetwork(Predictor):
         self._backward = routine_of(calls, list(traced.grads.values()), saved)
         routines = (self._formula, self._loss, self._forward, self._backward)
         maths = json.dumps([n, target, traced.shapes, *([each.steps, each.results] for each in routines)])
+        maths = maths.replace('["matmul", [', '["product", [')
         self.digest = hashlib.sha256(maths.encode()).hexdigest()[:16]  # stored, so that a run or a sweep can resume
 
         movable, others = roles.kinks(traced.formula)
@@ -103,7 +104,7 @@ class OwnNetwork(Predictor):
         given = {**saved, "x": x, "dloss": dloss, "B": x.shape[0]}
         return dict(zip(self._shapes, self._backward.run(ops, p, given), strict=True))
 
-    def losses_and_misses(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrix]:
+    def losses_and_residuals(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Matrix]:
         """For labels, the scores stand in for the softmax: their greatest is in the same place."""
         wanted = ops.if_equal(ops.column_index(self.outputs), y, 1, 0) if self.target == "labels" else y
         losses, out = self.forward(ops, p, x, y)[0], self._formula.run(ops, p, {"x": x})[0]

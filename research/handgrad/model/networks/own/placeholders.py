@@ -33,7 +33,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Matrix, Any], Matri
         trace, pair = self._trace, (other, self) if reflected else (self, other)
         if op == "/" and isinstance(pair[1], numbers.Real) and pair[1] == 0:
             raise HandgradError("this divides by zero")
-        return Matrix(trace, trace.product(*pair) if op == "@" else trace.elementwise(op, *pair))
+        return Matrix(trace, trace.matmul(*pair) if op == "@" else trace.elementwise(op, *pair))
 
     return method
 

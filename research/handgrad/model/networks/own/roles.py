@@ -48,7 +48,7 @@ def _parameters_in(value: Call) -> list[str]:
 
 def _summed_over(value: Call) -> tuple[int, Sequence[Call]]:
     """If `value` is a weighted sum: of how many terms, and its factors."""
-    if value.op == "product":
+    if value.op == "matmul":
         return value.args[0].shape[1], value.args
     if value.op == "row_sum" and value.args[0].op == "*":
         return value.args[0].shape[1], value.args[0].args

@@ -15,7 +15,7 @@ from handgrad.model.ops import OPERATORS
 
 _LEAVES = ("parameter", "saved", "input", "labels", "dloss", "batch")
 _METHODS = (
-    *("exp", "log", "abs", "sigmoid", "tanh", "relu", "if_positive", "product", "row_sum", "row_max", "column_sum"),
+    *("exp", "log", "abs", "sigmoid", "tanh", "relu", "if_positive", "matmul", "row_sum", "row_max", "column_sum"),
     *("mean_squares", "mean_sum", "cross_entropy"),
 )
 
@@ -80,7 +80,7 @@ def _on_ops(ops: Any, op: str, args: list[Any], detail: Any) -> Any:
     if op == "row":
         return args[0]
     if op == "linear":
-        return ops.product(args[0], args[1]) + args[2]
+        return ops.matmul(args[0], args[1]) + args[2]
     return ops.join(*args, axis=detail) if op == "join" else args[0][_slice(detail[0]), _slice(detail[1])]
 
 
@@ -107,13 +107,13 @@ def needed(calls: Iterable[Call], results: Iterable[Call], stop_at: Iterable[Cal
 
 
 def routine_of(calls: Iterable[Call], results: list[Call], saved: Mapping[Call, str] | None = None) -> Routine:
-    """It takes the values in `saved` by those keys. A product and its bias become one step, as in a framework."""
+    """It takes the values in `saved` by those keys. A matmul and its bias become one step, as in a framework."""
     saved = saved or {}
     kept = needed(calls, results, saved)
     uses = Counter([*results, *(arg for call in kept for arg in call.args)])
     layers = {call: layer for call in kept if (layer := _layer(call)) and uses[layer[0]] == 1}
     args = {call: () if call in saved else call.args for call in kept}
-    args |= {call: (*product.args, row.args[0]) for call, (product, row) in layers.items()}
+    args |= {call: (*matmul.args, row.args[0]) for call, (matmul, row) in layers.items()}
     used = {*results, *(arg for of_call in args.values() for arg in of_call)}
     places = {call: index for index, call in enumerate(call for call in kept if call in used)}
     steps = (
@@ -128,9 +128,9 @@ def routine_of(calls: Iterable[Call], results: list[Call], saved: Mapping[Call, 
 
 def _layer(call: Call) -> tuple[Call, Call] | None:
     if call.op == "+":
-        for product, row in (call.args, call.args[::-1]):
-            if (product.op, row.op) == ("product", "row") and product.shape[1] == row.shape[1]:
-                return product, row
+        for matmul, row in (call.args, call.args[::-1]):
+            if (matmul.op, row.op) == ("matmul", "row") and matmul.shape[1] == row.shape[1]:
+                return matmul, row
     return None
 
 
@@ -138,6 +138,7 @@ def parse_routine(rows: Any) -> Routine:
     """Of stored steps, whose last is the result. Raises ValueError or TypeError for what `predict` cannot hold."""
     steps = []
     for index, (op, args, detail) in enumerate(rows):
+        op = "matmul" if op == "product" else op
         if op not in (*OPERATORS, *_METHODS, "parameter", "input", "number", "row", "linear", "join", "slice"):
             raise ValueError(f"step {index} has an unknown operation")
         if not all(type(arg) is int and 0 <= arg < index for arg in args):

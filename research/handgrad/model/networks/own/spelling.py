@@ -12,7 +12,7 @@ operator or_eq private protected public register reinterpret_cast requires short
 static_cast struct switch template this thread_local throw true typedef typeid typename typeof union unsigned using
 virtual void volatile wchar_t xor xor_eq errno linux math_errhandling stderr stdin stdout unix"""
 _PRINTED = """abs at backward batch block column_index column_sum dropout exact exp first_row forward functional gather
-gradients if_positive inputs join keys load log loss loss_value memory negate np number p parameters product relu
+gradients if_positive inputs join keys load log loss loss_value memory negate np number p parameters matmul relu
 relu_inputs repeat row_floats row_max row_sum rows rowwise saved scatter scope shared_floats sigmoid sizes splat stack
 std step store tanh team torch x y backward_memory download dropout_keep forward_memory roll roll_columns shift_rows"""
 _TAKEN = {*keyword.kwlist, *_CPP.split(), *_PRINTED.split()}

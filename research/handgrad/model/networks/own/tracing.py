@@ -136,14 +136,14 @@ class Trace:
             raise HandgradError("a whole batch's loss may only be added to another, or multiplied by a number")
         return self.call(op, args, ())
 
-    def product(self, left: Any, right: Any) -> Call:
+    def matmul(self, left: Any, right: Any) -> Call:
         a, b = self.matrix("@", left), self.matrix("@", right)
         if a.shape[1] != b.shape[0]:
             raise HandgradError(f"the shapes do not fit for @: {shown(a.shape)} and {shown(b.shape)}")
         if b.shape[1] == BATCH:
-            flipped = self.call("product", (self.transposed(b), self.transposed(a)), (BATCH, a.shape[0]))
+            flipped = self.call("matmul", (self.transposed(b), self.transposed(a)), (BATCH, a.shape[0]))
             return self.transposed(flipped)
-        return self.call("product", (a, b), (a.shape[0], b.shape[1]))
+        return self.call("matmul", (a, b), (a.shape[0], b.shape[1]))
 
     def reduced(self, op: str, a: Call) -> Call:
         if a.shape[1] == BATCH:
@@ -189,7 +189,7 @@ def _power(op: str, args: tuple[Call, ...], detail: Any) -> int | None:
     if not args:
         return 1 if op == "dloss" else None if (op, detail) == ("number", 0) else 0
     first, last = args[0].power, args[-1].power
-    if op in ("*", "product", "/"):
+    if op in ("*", "matmul", "/"):
         return None if first is None or last is None else first + (-last if op == "/" else last)
     powers = {arg.power for arg in args[op == "if_positive" :]} - {None}
     if len(powers) > 1:

@@ -1,4 +1,4 @@
-"""Backward does not take twice as long as forward, as the usual count of products says."""
+"""Backward does not take twice as long as forward, as the usual count of matmuls says."""
 
 from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord

@@ -1,4 +1,4 @@
-"""Bringing the batch to the card takes longer than the step."""
+"""Bringing the batch to the GPU takes longer than the step."""
 
 from dataclasses import replace
 from typing import Any
@@ -46,12 +46,12 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
 
 PARADOX = Paradox(
     "copy-to-card",
-    Text("Feeding the card outweighs the step", "Доставка данных на GPU дольше самого шага"),
+    Text("Feeding the GPU outweighs the step", "Доставка данных на GPU дольше самого шага"),
     Text(
-        "In {on}, a step takes {fast} ms when x is on the card, and {slow} ms when it starts in the host's memory.",
+        "In {on}, a step takes {fast} ms when x is on the GPU, and {slow} ms when it starts in the host's memory.",
         "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в оперативной памяти.",
     ),
-    (Text("x from the host", "x из оперативной памяти"), Text("x on the card", "x на GPU")),
+    (Text("x from the host", "x из оперативной памяти"), Text("x on the GPU", "x на GPU")),
     [_COPY],
     detect,
 )

@@ -1,4 +1,4 @@
-"""A product of fp32 arrays is faster in JAX than in PyTorch, since JAX does not keep to fp32 unless asked."""
+"""A matmul of fp32 arrays is faster in JAX than in PyTorch, since JAX does not keep to fp32 unless asked."""
 
 from dataclasses import replace
 
@@ -30,9 +30,9 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     if not (record := strongest_record(filter(controls.has_tf32, records), lambda r: r.step_flops or 0)):
         return None
     cell, flops = replace(Cell.of(record), precision="fp32"), record.step_flops or 1
-    true = controls.product_time(cell, flops, "torch")
-    control = Control(_DEFAULT, true, controls.product_time(cell, flops, "jax"))
-    return probed(cell, true, controls.product_time(cell, flops, "jax", as_asked=False), [control], measure)
+    true = controls.matmul_time(cell, flops, "torch")
+    control = Control(_DEFAULT, true, controls.matmul_time(cell, flops, "jax"))
+    return probed(cell, true, controls.matmul_time(cell, flops, "jax", as_asked=False), [control], measure)
 
 
 PARADOX = Paradox(

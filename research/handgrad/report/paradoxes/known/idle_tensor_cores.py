@@ -1,4 +1,4 @@
-"""Tensor cores do nothing for the networks that have no large product. TF32 against fp32 changes only them."""
+"""Tensor cores do nothing for the networks that have no large matmul. TF32 against fp32 changes only them."""
 
 import statistics
 from dataclasses import replace
@@ -24,10 +24,10 @@ _MEMORY = Cause(
 
 
 def _is_thin(record: SweepRecord) -> bool:
-    """Its products come to less than those of a layer of so many units, forward and backward."""
+    """Its matmuls come to less than those of a layer of so many units, forward and backward."""
     precision = PRECISIONS["fp32"]
     cost = step_cost(recorder.record(Cell.of(record).net, record.batch, precision), precision)
-    return cost.product_flops < 4 * record.batch * record.n * _THIN_UNITS
+    return cost.matmul_flops < 4 * record.batch * record.n * _THIN_UNITS
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
@@ -35,11 +35,11 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     if not (record := strongest_record(thin, lambda r: r.batch * r.n / r.median())):
         return None
     plain, cell = (replace(Cell.of(record), precision=name) for name in ("fp32", "tf32"))
-    rates = [controls.product_time(each, 1, "torch") for each in (plain, cell)]
-    product, on_tensor_cores, step, step_in_tf32 = measure([*rates, timed(plain), timed(cell)])
-    if not clearly_exceeds(product, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):
+    rates = [controls.matmul_time(each, 1, "torch") for each in (plain, cell)]
+    matmul, on_tensor_cores, step, step_in_tf32 = measure([*rates, timed(plain), timed(cell)])
+    if not clearly_exceeds(matmul, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):
         return None
-    gain = statistics.median(product) / statistics.median(on_tensor_cores)
+    gain = statistics.median(matmul) / statistics.median(on_tensor_cores)
     hoped = 1 / gain * timed(plain)
     tests = [
         Control(_MEMORY, timed(cell) - controls.memory_time(cell, 4 * cell.batch * cell.n), hoped),
@@ -53,12 +53,12 @@ PARADOX = Paradox(
     "idle-tensor-cores",
     Text("Tensor cores do not speed up the step", "Тензорные ядра не ускоряют шаг"),
     Text(
-        "TF32 makes a large product {gain} times as fast as fp32, which would take this step from {plain} ms to "
+        "TF32 makes a large matmul {gain} times as fast as fp32, which would take this step from {plain} ms to "
         "{fast} ms. In {on} it takes {slow} ms.",
         "TF32 ускоряет большое произведение относительно fp32 ({gain}×), что сократило бы этот шаг с {plain} мс до "
         "{fast} мс. В {on} он занимает {slow} мс.",
     ),
-    (Text("step in TF32", "шаг в TF32"), Text("at the product's gain", "с ускорением произведения")),
+    (Text("step in TF32", "шаг в TF32"), Text("at the matmul's gain", "с ускорением произведения")),
     [_MEMORY, controls.CALL_COST],
     detect,
 )

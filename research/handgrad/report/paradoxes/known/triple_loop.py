@@ -1,4 +1,4 @@
-"""The textbook triple loop in C++ is slower than NumPy's product. All sides have one thread."""
+"""The textbook triple loop in C++ is slower than NumPy's matmul. All sides have one thread."""
 
 import functools
 from dataclasses import replace
@@ -22,7 +22,7 @@ from handgrad.report.paradoxes.surprise import (
 )
 from handgrad_native import multiply
 
-_MOST_ROWS, _MOST_DEPTH, _COLUMNS = 256, 1024, 128
+_MOST_ROWS, _MOST_K, _COLUMNS = 256, 1024, 128
 _ORDER = Cause(
     "loop-order",
     Text(
@@ -36,11 +36,11 @@ _BLOCKING = Cause(
     Text(
         "the lack of vectors and of blocks for registers and cache", "отсутствие векторов и блоков для регистров и кэша"
     ),
-    Text("use the product of the cpp back end", "взять умножение из реализации cpp"),
+    Text("use the matmul of the cpp back end", "взять умножение из реализации cpp"),
 )
 
 
-def product_by(rig: Rig, way: str, rows: int, depth: int) -> Sampler:
+def matmul_by(rig: Rig, way: str, rows: int, depth: int) -> Sampler:
     a, b, out = rig.random(rows, depth), rig.random(depth, _COLUMNS), np.zeros((rows, _COLUMNS), np.float32)
     call = {
         "numpy": functools.partial(np.matmul, a, b, out),
@@ -58,9 +58,9 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     """A record of `cpp` shows that there is a compiler."""
     if not (record := strongest_record((r for r in records if r.backend == "cpp"), lambda r: r.batch * r.n)):
         return None
-    cell, rows, depth = replace(Cell.of(record), threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_DEPTH)
+    cell, rows, depth = replace(Cell.of(record), threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_K)
     by = {
-        way: reading(product_by, controls.library(cell, "numpy"), way, rows, depth)
+        way: reading(matmul_by, controls.library(cell, "numpy"), way, rows, depth)
         for way in ("numpy", "ijk", "ikj", "blocked")
     }
     tests = [Control(_ORDER, by["ikj"], by["numpy"]), Control(_BLOCKING, by["blocked"], by["numpy"])]
@@ -71,7 +71,7 @@ PARADOX = Paradox(
     "triple-loop",
     Text("A plain C++ loop loses to Python", "Простой цикл на C++ проигрывает Python"),
     Text(
-        "A product of {sizes} takes {slow} ms as three loops in C++, and {fast} ms as a @ b in NumPy.",
+        "A matmul of {sizes} takes {slow} ms as three loops in C++, and {fast} ms as a @ b in NumPy.",
         "Произведение {sizes} занимает {slow} мс в виде трёх циклов на C++ и {fast} мс в виде a @ b в NumPy.",
     ),
     (Text("C++", "C++"), Text("NumPy", "NumPy")),

@@ -1,4 +1,4 @@
-"""Hand-written WMMA is slower than the same program with cuBLAS's products."""
+"""Hand-written WMMA is slower than the same program with cuBLAS's matmuls."""
 
 from dataclasses import replace
 
@@ -20,9 +20,9 @@ from handgrad.report.paradoxes.surprise import (
     strongest,
 )
 
-_PRODUCTS = Cause(
+_MATMULS = Cause(
     "products",
-    Text("the matrix products themselves", "сами умножения матриц"),
+    Text("the matmuls themselves", "сами умножения матриц"),
     Text(
         "take away from each side its step on one bare layer, {layer}, which has the same arithmetic",
         "вычесть с каждой стороны её шаг на одном слое {layer} с тем же объёмом арифметики",
@@ -38,11 +38,11 @@ def detect(records: Records, _: Measure) -> Surprise | None:
         return None
     ours, theirs = map(Cell.of, pair)
     tests = [controls.without_call_cost(ours, theirs)]
-    # A layer's step is two products. Its width is kept round, or alignment would be a second change.
+    # A layer's step is two matmuls. Its width is kept round, or alignment would be a second change.
     if units := 16 * round((pair[0].step_flops or 0) / (4 * ours.batch * ours.n) / 16):
         layer = f"{ours.n}-{units}"
         slow, fast = (timed(cell) - timed(replace(cell, network=layer, m=None)) for cell in (ours, theirs))
-        tests.append(Control(_PRODUCTS, slow, fast, {"layer": layer}))
+        tests.append(Control(_MATMULS, slow, fast, {"layer": layer}))
     return between(pair, tests)
 
 
@@ -51,6 +51,6 @@ PARADOX = Paradox(
     Text("Hand-written WMMA loses to cuBLAS", "Написанный вручную WMMA проигрывает cuBLAS"),
     TWO_STEPS,
     (Text("WMMA", "WMMA"), Text("cuBLAS", "cuBLAS")),
-    [controls.CALL_COST, _PRODUCTS],
+    [controls.CALL_COST, _MATMULS],
     detect,
 )

@@ -31,7 +31,7 @@ class Panels {
             return;
         pitch_ = smaller(kTileColumns, ceil_div(b.columns - first_packed_, kLanes) * kLanes);
         packed_ = scratch.matrix(ceil_div(b.columns - first_packed_, kTileColumns), b.rows * pitch_);
-        const Index rows = b.runs_down() ? b.rows : 16; // so that b is read in the order that it lies
+        const Index rows = b.is_column_major() ? b.rows : 16; // so that b is read in the order that it lies
         for (Index row = 0; row < b.rows; row += rows)
             for (Index column = first_packed_; column < b.columns; column += kTileColumns)
                 copy(b.cut_rows(row, rows).cut_columns(column, kTileColumns), at(column).cut_rows(row, rows), true);
@@ -103,7 +103,7 @@ inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const 
 }
 
 // `result` has whole rows or whole columns, and a and b have any steps.
-inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
+inline void matmul(Team& team, Matrix a, Matrix b, const Output& result) {
     Matrix out = result.matrix;
     const Index tasks = team.tasks_for(double(a.rows) * a.columns * ceil_div(b.columns, kLanes), 1);
     if (b.columns <= 4 && a.has_whole_rows() && b.T().has_whole_rows()) {
@@ -113,7 +113,7 @@ inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
             dot_kernel(a.cut_rows(top, down.length), b, out.cut_rows(top, down.length), result.add, alone.lookahead);
         });
     }
-    if (out.runs_down() || !out.has_whole_rows()) { // outᵀ = bᵀ aᵀ
+    if (out.is_column_major() || !out.has_whole_rows()) { // outᵀ = bᵀ aᵀ
         std::swap(a, b);
         a = a.T(), b = b.T(), out = out.T();
     }
@@ -130,25 +130,26 @@ inline void product(Team& team, Matrix a, Matrix b, const Output& result) {
     const Index blocks = rows.count * columns.count;
 
     // With too few blocks for the threads, the depth is cut too. The first stretch has `out`, and each other a part.
-    const Stretches depth(b.rows, std::max<Index>(1, smaller(tasks / blocks, b.rows / 256)), kLine);
+    const Stretches size_k(b.rows, std::max<Index>(1, smaller(tasks / blocks, b.rows / 256)), kLine);
     const Scratch::Scope scope(team.scratch);
-    const Matrix parts = depth.count > 1 ? team.scratch.matrix((depth.count - 1) * out.rows, out.columns) : Matrix();
-    const auto part = [&](Index k) { return k == 0 ? out : parts.cut_rows((k - 1) * out.rows, out.rows); };
-    const Index apart = ceil_div(blocks * depth.count, tasks); // between blocks that run at the same time
+    const Matrix partials =
+        size_k.count > 1 ? team.scratch.matrix((size_k.count - 1) * out.rows, out.columns) : Matrix();
+    const auto part = [&](Index k) { return k == 0 ? out : partials.cut_rows((k - 1) * out.rows, out.rows); };
+    const Index apart = ceil_div(blocks * size_k.count, tasks); // between blocks that run at the same time
     team.share(tasks * apart, [&](Team& alone, Index turn) {
         const Index task = turn % tasks * apart + turn / tasks;
-        if (task >= blocks * depth.count)
+        if (task >= blocks * size_k.count)
             return;
-        const Index k = task / blocks, first = k * depth.length;
+        const Index k = task / blocks, first = k * size_k.length;
         const Index top = task % blocks / columns.count * rows.length, left = task % columns.count * columns.length;
-        multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, depth.length),
-                       b.cut_rows(first, depth.length).cut_columns(left, columns.length),
+        multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, size_k.length),
+                       b.cut_rows(first, size_k.length).cut_columns(left, columns.length),
                        part(k).cut_rows(top, rows.length).cut_columns(left, columns.length), result.add && k == 0);
     });
-    if (depth.count > 1)
+    if (size_k.count > 1)
         team.share(rows.count, [&](Team&, Index task) {
             const Index top = task * rows.length;
-            for (Index k = 1; k < depth.count; ++k)
+            for (Index k = 1; k < size_k.count; ++k)
                 deliver(part(k).cut_rows(top, rows.length), {out.cut_rows(top, rows.length), true});
         });
 }

@@ -1,4 +1,4 @@
-"""Which card is which, and what an old one is told, through the real bindings on tests/described_driver."""
+"""Which GPU is which, and what an old one is told, through the real bindings on tests/described_driver."""
 
 import os
 

@@ -37,14 +37,14 @@ template <class T> struct Sums {
 template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supply) {
     using ATile = typename Supply::ATile;
     using BTile = typename Supply::BTile;
-    constexpr int kSlices = T::kDepth / kFragment, kPair = ATile::kValues + BTile::kValues;
+    constexpr int kSlices = T::kSizeK / kFragment, kPair = ATile::kValues + BTile::kValues;
     static_assert(kSlices % 2 == 0 && T::kStages * kPair * sizeof(Operand) <= T::kOperandBytes);
     Operand* const pairs = reinterpret_cast<Operand*>(shared_bytes);
     const auto following = [](int pair) { return pair == (T::kStages - 1) * kPair ? 0 : pair + kPair; };
     int filled = 0, emptied = 0; // where the pairs start that are being written and read
 
-    Fragment<wmma::matrix_a, ATile::kAlongDepth> as[2][T::kDown];
-    Fragment<wmma::matrix_b, !BTile::kAlongDepth> bs[2][T::kAcross];
+    Fragment<wmma::matrix_a, ATile::kAlongK> as[2][T::kDown];
+    Fragment<wmma::matrix_b, !BTile::kAlongK> bs[2][T::kAcross];
     const auto load_slice = [&](int slice) {
         const Operand* a = pairs + emptied + ATile::place(sums.top, 0);
         const Operand* b = pairs + emptied + ATile::kValues + BTile::place(sums.left, 0);
@@ -91,7 +91,7 @@ template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supp
 }
 
 // A fragment's layout in registers is unspecified, so results go through shared memory, with rows T::kPitch apart.
-// Those of several products lie one below another, and `index` says which these are.
+// Those of several matmuls lie one below another, and `index` says which these are.
 template <class T> DEVICE const float* in_shared_memory(const Sums<T>& sums, int index = 0) {
     float* results = reinterpret_cast<float*>(shared_bytes) + index * T::kRows * T::kPitch;
 #pragma unroll

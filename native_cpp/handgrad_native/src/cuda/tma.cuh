@@ -1,6 +1,6 @@
-// A product's supply of tiles on capability 9.0, where the copy engine (TMA) moves them. The contract is feed.cuh's.
+// A matmul's supply of tiles on capability 9.0, where TMA moves them. The contract is feed.cuh's.
 //
-// Copies into padded lines ask the L2 cache for 1.4 to 1.6 times their bytes, and that limits a large product. So two
+// Copies into padded lines ask the L2 cache for 1.4 to 1.6 times their bytes, and that limits a large matmul. So two
 // neighbouring blocks, which need the same tile of a, form a cluster, and each brings half of it for both. The engine
 // cannot pad, so it is told that a line is longer than it is. It fills in zeros outside the matrix.
 #pragma once
@@ -12,15 +12,15 @@ struct alignas(64) Map {
     unsigned char bytes[128];
 };
 
-template <class T, bool kARowMajor, bool kBRowMajor> class CopiedByEngine {
+template <class T, bool kARowMajor, bool kBRowMajor> class CopiedByTma {
   public:
-    using ATile = Tile<T::kRows, T::kDepth, kARowMajor, 2>;
-    using BTile = Tile<T::kColumns, T::kDepth, !kBRowMajor>;
+    using ATile = Tile<T::kRows, T::kSizeK, kARowMajor, 2>;
+    using BTile = Tile<T::kColumns, T::kSizeK, !kBRowMajor>;
 
     Turns turns;
 
-    DEVICE CopiedByEngine(const Map& a, const Map& b, const Grid& grid, const Block& block)
-        : turns(grid, block, T::kDepth), a_(a), b_(b), top_(block.rows.first), left_(block.columns.first) {
+    DEVICE CopiedByTma(const Map& a, const Map& b, const Grid& grid, const Block& block)
+        : turns(grid, block, T::kSizeK), a_(a), b_(b), top_(block.rows.first), left_(block.columns.first) {
         if (threadIdx.x < T::kStages) {
             asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(full(threadIdx.x)));
             asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty(threadIdx.x)), "r"(2 * T::kThreads / kWarp));
@@ -37,7 +37,7 @@ template <class T, bool kARowMajor, bool kBRowMajor> class CopiedByEngine {
             await(empty(closed_), closed_ / T::kStages - 1);
         const unsigned arrival = full(closed_), bytes = sizeof(Operand) * (ATile::kValues + BTile::kValues);
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(arrival), "r"(bytes) : "memory");
-        const int half = blockIdx.x % 2, top = top_ + half * T::kRows / 2, term = turns.next * T::kDepth;
+        const int half = blockIdx.x % 2, top = top_ + half * T::kRows / 2, term = turns.next * T::kSizeK;
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                      "[%0], [%1, {%2, %3}], [%4], 3;" ::"r"(address(pair + half * ATile::kPanelValues)),
                      "l"(&a_), "r"(kARowMajor ? term : top), "r"(kARowMajor ? top : term), "r"(arrival)
