@@ -99,7 +99,7 @@ inline std::vector<Matrix> relu_inputs; // from the last reference_loss, in the 
 
 inline Matrix relu(const Matrix& a) { return if_positive(a, a, 0); }
 
-inline Matmul(const Matrix& a, const Matrix& b) {
+inline Matrix matmul(const Matrix& a, const Matrix& b) {
     Matrix out(a.rows, b.columns, [](Index, Index) { return Dual{}; });
     for (Index i = 0; i < a.rows; ++i)
         for (Index k = 0; k < a.columns; ++k) {
