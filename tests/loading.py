@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from handgrad import HandgradError
-from handgrad.training.data import Source, read
+from handgrad.training.data import DataSource, read
 
 
 def whole(rows):
@@ -16,7 +16,7 @@ def whole(rows):
 
 def load(data, task="labels", like=None, needs_targets=True, **options):
     notes = []
-    dataset = read(Source(data, **options), task, notes.append, like, needs_targets)
+    dataset = read(DataSource(data, **options), task, notes.append, like, needs_targets)
     y = None if dataset.y is None else whole(dataset.y)
     return SimpleNamespace(x=whole(dataset.x), y=y, schema=dataset.schema, notes="\n".join(notes), dataset=dataset)
 

@@ -34,7 +34,7 @@ from handgrad.model.networks import VARIANTS, parse_network
 from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS
-from handgrad.training.pieces import finish_program, piece_program
+from handgrad.training.micro_batches import finish_program, piece_program
 from handgrad.training.scaling import Scaling, scaling_shapes
 from handgrad.training.scoring import scorer
 from handgrad.training.update import State, optimizer_of, steps_program

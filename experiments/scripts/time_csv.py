@@ -20,7 +20,7 @@ from pyarrow import csv
 from handgrad.bench.timing.bench import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import json_lines
-from handgrad.training.data import Source, read
+from handgrad.training.data import DataSource, read
 
 ROUNDS = 5
 SHAPES = [(2_000_000, 10, "floats"), (200_000, 100, "floats"), (60_000, 784, "bytes"), (2_000, 10_000, "floats")]
@@ -50,7 +50,7 @@ def main(out: str) -> None:
             turns = []
             for _ in range(ROUNDS):
                 alone = seconds(lambda: csv.read_csv(path))
-                turns.append((alone, seconds(lambda: read(Source(path), "labels", lambda _: None))))
+                turns.append((alone, seconds(lambda: read(DataSource(path), "labels", lambda _: None))))
                 shutil.rmtree(cache)
             samples = dict(zip(("read_csv_seconds", "handgrad_seconds"), zip(*turns, strict=True), strict=True))
             table = {"rows": rows, "columns": width, "values": kind, "file_bytes": path.stat().st_size}

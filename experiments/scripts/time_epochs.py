@@ -18,7 +18,7 @@ from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
-from handgrad.training.data import Dataset, Source, read
+from handgrad.training.data import Dataset, DataSource, read
 
 EPOCHS, BATCH = 10, 256
 PLAIN = "plain PyTorch"
@@ -50,7 +50,7 @@ def plain(folder: Path, device: str, _: str, precision: str, seed: int) -> Outco
             rows.take(np.arange(len(rows)), out)
         return [torch.from_numpy(x).to(place), torch.from_numpy(y[:, 0]).long().to(place)]
 
-    data = read(Source(folder), "labels", lambda _: None)
+    data = read(DataSource(folder), "labels", lambda _: None)
     (x, y), (x_test, y_test) = tensors(data), tensors(data.test)
     x, x_test = ((rows - x.mean(0)) / x.std(0) for rows in (x, x_test))
     torch.manual_seed(seed)

@@ -17,7 +17,7 @@ from handgrad.system.hardware import gpu as card_module
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import CUDA_12, CUDA_13
 from handgrad.system.hardware.gpu import Card
-from handgrad.system.hardware.inventory import ListedCard, Listing
+from handgrad.system.hardware.inventory import GpuInventory, ListedCard
 from handgrad.system.hardware.visibility import fault_in
 from support import cli
 
@@ -44,8 +44,10 @@ def shadowed(folder, modules):
 def machine_with(*capabilities, driver="580.95", installed=(CUDA_13,), nvcc="release 13.0", **changes):
     cards = [ListedCard(i, f"Card {i}", f"GPU-{i}{i}", number, cuda_index=i) for i, number in enumerate(capabilities)]
     box = Host("Linux", "CPU", 2, None, None, 2**33, 2**33)
-    nvml = Listing(cards, driver=driver)
-    return replace(Machine(box, cards, nvml, Listing(), None, None, {"nvcc": nvcc}, {}, list(installed)), **changes)
+    nvml = GpuInventory(cards, driver=driver)
+    return replace(
+        Machine(box, cards, nvml, GpuInventory(), None, None, {"nvcc": nvcc}, {}, list(installed)), **changes
+    )
 
 
 def after(failure, backend, machine):

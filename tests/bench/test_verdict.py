@@ -13,14 +13,14 @@ from handgrad.bench.stress.verdict import verdict_of, wanted_controls
 from handgrad.model.precision import PRECISIONS
 from handgrad.report.stress import page, summary
 from handgrad.system.hardware.catalogue import card_named
-from handgrad.system.hardware.sensors import CardSettings, Reading
+from handgrad.system.hardware.sensors import CardSettings, SensorReading
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import Job
 from handgrad.vram.plan import MemoryPlan
 from handgrad.vram.run import Run
 
 CAPPED = {"throttles": ["power cap"], "watts": 698, "clock_mhz": 1410}
-NO_SENSORS = vars(Reading())
+NO_SENSORS = vars(SensorReading())
 FED = {"fed_rate": 20e6, "loader_rate": 8e6, "bus_bytes_per_second": 50e9}  # a row is 10 kB
 STREAMED = {"streams": True, "step_flops": 10**9, "step_bytes": 10**7}
 SMALL = {"step_flops": 10**6, "step_bytes": 10**5}

@@ -12,7 +12,7 @@ from handgrad.bench.stress.log import LOG, read_log
 from handgrad.bench.stress.records import Failure
 from handgrad.errors import HandgradError
 from handgrad.report.compare.machines import read_machines
-from handgrad.report.compare.page import Comparison
+from handgrad.report.compare.page import MachineComparison
 from handgrad.report.compare.prices import prices_of
 from handgrad.report.stress import page, summary
 from pages import HOSTILE, in_browser
@@ -25,7 +25,7 @@ LINES = (SAMPLE / LOG).read_text().splitlines()
 
 def compared(*folders, buy=(), rent=(), electricity=0.0, hours=10_000):
     machines = read_machines(folders)
-    return Comparison(machines, prices_of(machines, buy, rent, electricity, hours))
+    return MachineComparison(machines, prices_of(machines, buy, rent, electricity, hours))
 
 
 @pytest.fixture

@@ -18,22 +18,22 @@ from support import python
 KILLED_AT_ITS_SECOND_WRITE = """
 import os, signal, sys
 from pathlib import Path
-from handgrad.training.data import Source, read
+from handgrad.training.data import DataSource, read
 from handgrad.training.data import cache
 
-append = cache.Entry.append
+append = cache.CacheEntry.append
 def append_and_die(entry, file, content):
     append(entry, file, content)
     if file == "y":
         os.kill(os.getpid(), signal.SIGKILL)
-cache.Entry.append = append_and_die
-read(Source(Path(sys.argv[1])), "labels", print)
+cache.CacheEntry.append = append_and_die
+read(DataSource(Path(sys.argv[1])), "labels", print)
 """
 PEAK_AND_CHECKSUM = """
 import re, sys, threading, time, zlib
 from pathlib import Path
 import numpy as np
-from handgrad.training.data import Source, read
+from handgrad.training.data import DataSource, read
 
 peak = 0
 def watch():
@@ -42,7 +42,7 @@ def watch():
         peak = max(peak, int(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]))
         time.sleep(0.002)
 threading.Thread(target=watch, daemon=True).start()
-rows, checksum = read(Source(Path(sys.argv[1])), "input", len).x, 0
+rows, checksum = read(DataSource(Path(sys.argv[1])), "input", len).x, 0
 for indices in np.random.default_rng(0).permutation(len(rows)).reshape(-1, 256):
     rows.take(indices, batch := np.empty((256, rows.width), rows.dtype))
     checksum = zlib.crc32(batch, checksum)
@@ -116,8 +116,8 @@ def test_a_killed_conversion_is_done_again(table, cache):
 
 def test_arrays_need_no_heavy_library():
     code = (
-        "import sys, numpy; from handgrad.training.data import Source, read;"
-        "read(Source(numpy.eye(2)), 'input', print);"
+        "import sys, numpy; from handgrad.training.data import DataSource, read;"
+        "read(DataSource(numpy.eye(2)), 'input', print);"
         "print({'jax', 'torch', 'pyarrow', 'pandas'} & set(sys.modules))"
     )
     assert python("-c", code).stdout == "set()\n"

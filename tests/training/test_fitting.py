@@ -213,7 +213,12 @@ def test_state_that_lives_on_the_host_is_there_between_tasks(train, monkeypatch)
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["micro-batches", "all"])
 def test_a_run_stopped_within_a_step_resumes_to_the_same_bits(name, train, tmp_path, monkeypatch):
-    net, options, calls, begin = handgrad.mlp([6, 9, 3]), {"optimizer": "adam", "samples": 40}, [], loop.Loop._start
+    net, options, calls, begin = (
+        handgrad.mlp([6, 9, 3]),
+        {"optimizer": "adam", "samples": 40},
+        [],
+        loop.TrainingLoop._start,
+    )
 
     def interrupted(self, order, chunk):
         begin(self, order, chunk)
@@ -222,7 +227,7 @@ def test_a_run_stopped_within_a_step_resumes_to_the_same_bits(name, train, tmp_p
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop.Loop, "_start", interrupted)
+        patch.setattr(loop.TrainingLoop, "_start", interrupted)
         train(net, PLANS[name], out=tmp_path, **options)
     assert not calls[-1].ends_step
     resumed, unbroken = (

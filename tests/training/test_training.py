@@ -94,7 +94,7 @@ def test_digits_are_learnt_and_the_scores_are_those_of_the_predictions(runner, t
     result = train("mlp", x, y + 1, **vars(runner))
     assert (result.network, result.rows, result.features, result.scored_rows) == ("64-256-10", 1797, 64, 359)
     assert result.accuracy >= 0.95 and result.classes == [str(digit + 1) for digit in range(10)]
-    held_out = Split(1797, 359, 0).held_out_rows(np.arange(359))
+    held_out = Split(1797, 359, 0).validation_rows(np.arange(359))
     table = handgrad.predict(result.folder, x[held_out], probabilities=True)
     assert (table["prediction"].astype(int) == y[held_out] + 1).mean() == pytest.approx(result.accuracy)
     chances = table.iloc[:, 1:].to_numpy()[np.arange(359), y[held_out]]
@@ -115,7 +115,7 @@ def test_numbers_are_predicted_in_their_own_units(net, train):
     y = 3e5 + 7 * x[:, 0]
     result = train(net, x, y, lr=0.01, epochs=30, dropout=0.0)
     errors = handgrad.predict(result.folder, x)["target"] - y
-    held_out = Split(1000, 200, 0).held_out_rows(np.arange(200))
+    held_out = Split(1000, 200, 0).validation_rows(np.arange(200))
     assert np.sqrt((errors[held_out] ** 2).mean()) == pytest.approx(result.rmse, rel=1e-2)
     assert result.rmse < 0.15 * y.std() and result.accuracy is None
 

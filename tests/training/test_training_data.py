@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from handgrad import HandgradError
 from handgrad.training import feed, survey
-from handgrad.training.data import Rows, Source, read
+from handgrad.training.data import DataSource, Rows, read
 from handgrad.training.history import History
-from handgrad.training.loop import Loop
+from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import DeviceMesh
 from handgrad.training.order import Permutation, Schedule, Split
 
@@ -63,7 +63,7 @@ def test_rows_sorted_by_class_arrive_once_an_epoch_paired_and_mixed(streams, dev
     monkeypatch.setattr(feed, "UPLOAD_BYTES", 50_000)
     numbers = np.arange(10_007, dtype=np.float32)[:, None]
     np.save(tmp_path / "x.npy", numbers.repeat(5, axis=1))
-    data, mesh = read(Source(tmp_path / "x.npy", numbers), "values", print), DeviceMesh("jax", device, 1)
+    data, mesh = read(DataSource(tmp_path / "x.npy", numbers), "values", print), DeviceMesh("jax", device, 1)
     schedule = Schedule(Split(10_007, 0, 0), 0, 100, 0, 3)
     orders = (order for order in schedule.orders(range(2)) if order.trains)
     deliveries = feed.streamed(data, mesh, orders, 300) if streams else feed.resident(data, mesh, orders)
@@ -125,6 +125,6 @@ def test_rows_that_arrive_during_a_call_are_queued_behind_it(arrives_in_time, ev
 
     trainer = SimpleNamespace(advance=lambda *_: (seen.append("start"), Running()), whole=lambda state: state)
     schedule = Schedule(Split(8, 0, 0), 0, 4, 0, 1)
-    loop = Loop(schedule, trainer, None, None, History(), False, False, lambda *_: None, lambda _: None, None)
+    loop = TrainingLoop(schedule, trainer, None, None, History(), False, False, lambda *_: None, lambda _: None, None)
     loop.run(zip(schedule.orders(range(1)), (first, late), strict=False))
     assert seen == events

@@ -1,16 +1,17 @@
 """Gathers the commands. Exit status: 0 success; 1 a check or run failed, or does not fit; 2 bad input."""
 
 import atexit
+import codecs
 import gc
 import inspect
+import io
 import sys
 from typing import Annotated, Any
 
 import typer
 
 from handgrad import __version__
-from handgrad.cli import learning, loads, machines, steps, studies
-from handgrad.cli.encoding import tolerate_any_encoding
+from handgrad.cli import doctor, loads, memory, steps, studies, train_predict
 from handgrad.cli.output import note
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
@@ -38,8 +39,8 @@ def root(
 app.command("list")(steps.list_networks)
 for command in (
     *(steps.show, steps.check, steps.bench, steps.report, steps.export, steps.suite),
-    *(studies.sweep, studies.plot, studies.explain, learning.train, learning.predict),
-    *(machines.memory, machines.doctor, loads.stress, loads.compare),
+    *(studies.sweep, studies.plot, studies.explain, train_predict.train, train_predict.predict),
+    *(memory.memory, doctor.doctor, loads.stress, loads.compare),
 ):
     app.command()(command)
 for info in app.registered_commands:  # the list of commands cuts no summary short, and \b keeps an example on one line
@@ -47,9 +48,19 @@ for info in app.registered_commands:  # the list of commands cuts no summary sho
     info.short_help, info.help = text.partition("\n\n")[0], text.replace("\n\nExample:", "\n\n\b\nExample:")
 
 
+def _transliterate(error: Any) -> tuple[str, int]:
+    """Spells in ASCII the characters that the terminal's encoding lacks."""
+    from anyascii import anyascii
+
+    return anyascii(error.object[error.start : error.end]), error.end
+
+
 def main() -> None:
     atexit.register(gc.freeze)  # collecting on the way out would add a tenth of a second to every command
-    tolerate_any_encoding()
+    codecs.register_error("anyascii", _transliterate)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="anyascii")
     try:
         sys.exit(app(prog_name="handgrad", standalone_mode=False))
     except typer.Abort:

@@ -11,8 +11,7 @@ import typer
 from rich.console import Console, Group
 from rich.live import Live
 
-from handgrad.cli.learning import Decimal, Encoding, Header, Separator
-from handgrad.cli.options import TIMEOUT, Device, Json, M, N
+from handgrad.cli.options import TIMEOUT, Decimal, Device, Encoding, Header, Json, M, N, Separator
 from handgrad.cli.output import listed, note, print_json, print_parts, rich_table, save
 from handgrad.report.document import Table
 
@@ -135,11 +134,11 @@ def compare(
     Example: handgrad compare my-rig cloud --buy my-rig=1800 --rent cloud=2.5 --electricity 0.2
     """
     from handgrad.report.compare.machines import read_machines
-    from handgrad.report.compare.page import PAGE, Comparison
+    from handgrad.report.compare.page import PAGE, MachineComparison
     from handgrad.report.compare.prices import prices_of
 
     machines = read_machines(folders)
-    found = Comparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))
+    found = MachineComparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))
     save(found.files(), out)
     if as_json:
         print_json(found.document() | {"report": str(out / PAGE)})

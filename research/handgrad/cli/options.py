@@ -1,8 +1,14 @@
 """The arguments and options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def option(help: str, *flags: str, metavar: str | None = None) -> Any:
+    """An option whose help text states the default itself."""
+    return typer.Option(*flags, help=help, metavar=metavar, show_default=False)
+
 
 _NET_HELP = "A variant from 1 to 18, layer sizes such as 784-256-10, or a .py file of your own."
 Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
@@ -17,4 +23,12 @@ Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every ba
 Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Language = Annotated[str, typer.Option("--lang", help="The language of the pages: en or ru.")]
+TrainingPrecision = Annotated[str | None, option("fp32, tf32, fp16 or bf16.  [default: fp32; fp16 for wmma]")]
+Loss = Annotated[str | None, option("cross-entropy or squared.  [default: squared for one output]")]
+Header = Annotated[
+    bool | None, option("Whether a table's first row holds the names of its columns.", "--header/--no-header")
+]
+Separator = Annotated[str | None, option("A table's separator: comma, semicolon, tab, bar or space.")]
+Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
+Encoding = Annotated[str | None, option("A table's encoding, such as cp1251.")]
 BATCH, TIMEOUT = 256, 600

@@ -106,7 +106,7 @@ def _upload(rows: Rows, mesh: DeviceMesh, pool: ThreadPoolExecutor) -> Any:
     return whole
 
 
-class _Buffer:
+class _HostBuffer:
     """Host memory that JAX copies from, or on a CPU reads in place."""
 
     def __init__(self, mesh: DeviceMesh, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
@@ -146,7 +146,7 @@ def streamed(
 ) -> Generator[Delivery, None, None]:
     """Of `count` slots. Asking for chunk k starts filling the slot of chunk k + 1 − count, which must be done with."""
     parts = [matrices(part) for part in (data, data.test) if part]
-    kind = _PinnedBuffer if mesh.device == "gpu" and mesh.size == 1 else _Buffer
+    kind = _PinnedBuffer if mesh.device == "gpu" and mesh.size == 1 else _HostBuffer
     forms = [((most_rows, width), dtype) for width, dtype in row_forms(data)]
     require_memory(count * most_rows * row_bytes(data), "streaming the data")
     slots = [[kind(mesh, *form) for form in forms] for _ in range(count)]

@@ -17,7 +17,7 @@ from handgrad.training.course import announce, deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.folder import PICTURE, RunFolder
 from handgrad.training.history import History
-from handgrad.training.loop import Loop
+from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import agree, join_processes
 from handgrad.training.problem import options_of
 from handgrad.training.settings import FIXED, ROUNDING
@@ -126,7 +126,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
         folder.tidy()
     trainer, deliveries = trainer_of(start), deliveries_of(start, schedule)
     with display.training(mesh, settings.epochs, schedule.steps_per_epoch) as show, contextlib.closing(deliveries):
-        loop = Loop(
+        loop = TrainingLoop(
             schedule,
             trainer,
             mesh.put(start.scaling),

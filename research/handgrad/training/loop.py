@@ -26,7 +26,7 @@ _POLL_SECONDS = 1e-3
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     schedule: Schedule
     trainer: Trainer
     scaling: Scaling

@@ -42,18 +42,18 @@ class Permutation:
 
 
 class Split:
-    def __init__(self, rows: int, held_out: int, seed: int) -> None:
-        self.held_out, self.training = held_out, rows - held_out
+    def __init__(self, rows: int, validation: int, seed: int) -> None:
+        self.validation, self.training = validation, rows - validation
         self._deal = Permutation(rows, seed, 0)
 
     def training_rows(self, places: np.ndarray) -> np.ndarray:
-        return self._deal(places + self.held_out) if self.held_out else places
+        return self._deal(places + self.validation) if self.validation else places
 
-    def held_out_rows(self, places: np.ndarray) -> np.ndarray:
+    def validation_rows(self, places: np.ndarray) -> np.ndarray:
         return self._deal(places)
 
     def is_training(self, rows: np.ndarray) -> np.ndarray:
-        return self._deal(rows, inverse=True) >= self.held_out
+        return self._deal(rows, inverse=True) >= self.validation
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,11 @@ class Schedule:
 
     @property
     def scored_on(self) -> str:
-        return "test" if self.test_rows else "held-out" if self.split.held_out else "training"
+        return "test" if self.test_rows else "held-out" if self.split.validation else "training"
 
     @property
     def scored_rows(self) -> int:
-        return self.test_rows or self.split.held_out or self.split.training
+        return self.test_rows or self.split.validation or self.split.training
 
     @property
     def steps_per_call(self) -> int:
@@ -138,7 +138,7 @@ class Schedule:
         size = -(-even_piece(self.scored_rows, most) // self.shares) * self.shares
         for start in range(0, self.scored_rows, size):
             places = np.arange(start, min(start + size, self.scored_rows))
-            rows = self.split.held_out_rows(places) if self.scored_on == "held-out" else places
+            rows = self.split.validation_rows(places) if self.scored_on == "held-out" else places
             is_last = start + size >= self.scored_rows
             yield BatchIndices(
                 np.resize(rows, (1, size)), len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last

@@ -21,7 +21,7 @@ from handgrad.model.networks.own.network import Predictor
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.spreadsheet import as_text
 from handgrad.system.words import Note
-from handgrad.training.data import Schema, Source, read
+from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, Description, RunFolder
@@ -69,11 +69,11 @@ def predictions(
         raise HandgradError(f"{net} predicts numbers, which have no probabilities")
     engine = open_backend("jax", net, "fp32", settings.device)
     params, scaling = folder.weights(net), folder.scaling(net)
-    source = Source(as_input("data", data), target=settings.target, **settings.dialect)
+    source = DataSource(as_input("data", data), target=settings.target, **settings.dialect)
     kept = {name: value for name, value in saved.dialect.items() if value is not None and name not in given}
     if kept and isinstance(source.data, Path):
         words = " ".join(_as_typed(name, value) for name, value in kept.items())
-        note(f"Reading {source.data} as the training data was read: {words}. Give another if this file differs.")
+        note(f"Reading {source.data} as the training data was read: {words}. Override these if this file differs.")
     rows = read(source, net.target, note, like=schema, needs_targets=False)
     size = min(len(rows.x), max(1, _BLOCK_ELEMENTS // max(max(shape) for shape in net.shapes.values())))
 
@@ -101,7 +101,7 @@ def predictions(
 
 
 def _stored_network(saved: Description, path: Path) -> Network | None:
-    """A user's, from the steps of its formula. None of their code is run, so the folder may come from anyone."""
+    """Rebuilds a user's network from its stored formula. No user code is run, so the folder may come from anyone."""
     if saved.formula is None:
         return None
     place = str(path / DESCRIPTION)
@@ -143,7 +143,7 @@ def _columns(out: np.ndarray, schema: Schema, probabilities: bool) -> Columns:
 
 
 def as_csv(names: list[str], blocks: Iterable[Columns]) -> Iterator[str]:
-    """Piece by piece. The header comes with the first rows, so bad input leaves no output at all."""
+    """Yields the text block by block. The header comes with the first rows, so bad input leaves no output at all."""
     header = [[as_text(name) for name in names]]
     for columns in blocks:
         text = io.StringIO()
@@ -154,5 +154,5 @@ def as_csv(names: list[str], blocks: Iterable[Columns]) -> Iterator[str]:
 
 
 def _class_cell(name: str) -> str:
-    """A class that is a number stays one."""
+    """A class name that is a number is written as a number, not as quoted text."""
     return name if re.fullmatch(r"-?(0|[1-9][0-9]{0,10})(\.[0-9]*[1-9])?", name) else as_text(name)

@@ -1,4 +1,4 @@
-"""Reads a run's data, and fits the network, the held-out share and the batch to it."""
+"""Reads a run's data, and fits the network, the validation split and the batch to it."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from handgrad.model.networks.own.network import Predictor
 from handgrad.model.networks.own.source import Source as NetworkSource
 from handgrad.model.networks.variant import Variant
 from handgrad.system.words import Note, count
-from handgrad.training.data import Dataset, Schema, Source, Task, read
+from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
 from handgrad.training.data.reading import synthetic
 from handgrad.training.order import Split
@@ -24,7 +24,7 @@ from handgrad.training.settings import DIALECT, FILES, Settings, flag
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
 _SAMPLES = 10_240
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 10_000
+_VALIDATION, _MOST_VALIDATION = 0.2, 10_000
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 256, 8, 32  # a small data set gets a smaller batch, for that many steps an epoch
 
 
@@ -88,7 +88,7 @@ def as_input(name: str, value: Any) -> Path | np.ndarray:
 
 
 def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note) -> Problem:
-    """`inputs` has those of FILES that there are. With none, the data is synthetic."""
+    """`inputs` maps names in FILES to the paths or arrays that were given. Without any, the data is synthetic."""
     task = task_of(settings)
     if settings.standardize is None:
         settings = replace(settings, standardize="data" in inputs)
@@ -100,10 +100,10 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
         if stray := [name for name in _OF_FILES if name in inputs or getattr(settings, name) is not None]:
             raise HandgradError(f"{flag(stray[0])} needs --data")
         net, samples = network_of(settings), settings.samples or max(_SAMPLES, 5 * (settings.batch or 0))
-        note(f"With no --data, took {count(samples, 'row')} of a synthetic task.")
+        note(f"No --data was given, so the run uses {count(samples, 'row')} of a synthetic task.")
         settings = replace(settings, samples=samples)
         data = synthetic(*net.sample(samples, settings.seed), net.outputs if task == "labels" else None)
-    split = Split(len(data.x), _held_out_rows(settings, data), settings.seed)
+    split = Split(len(data.x), _validation_rows(settings, data), settings.seed)
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
     chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "loss")) | options_of(net)
     return Problem(replace(settings, **chosen, batch=batch), net, data, split)
@@ -115,7 +115,7 @@ def _read(settings: Settings, inputs: Mapping[str, Path | np.ndarray], task: Tas
     if "test_labels" in inputs and "test" not in inputs:
         raise HandgradError("--test-labels needs --test")
     columns = (settings.target, settings.ignore, settings.categorical)
-    source = Source(inputs["data"], inputs.get("labels"), *columns, **settings.dialect)
+    source = DataSource(inputs["data"], inputs.get("labels"), *columns, **settings.dialect)
     data = read(source, task, note)
     if "test" not in inputs:
         return data
@@ -131,7 +131,7 @@ def require_fit(net: Network, schema: Schema) -> None:
     outputs = net.outputs if net.target == "input" else _outputs(schema)
     if (net.n, net.outputs) == (schema.width, outputs):
         return
-    encoded = " once its text is one-hot" if schema.width != len(schema.features) else ""
+    encoded = " once its text is one-hot encoded" if schema.width != len(schema.features) else ""
     targets = f"{outputs:,} classes ({listed(schema.classes)})" if schema.classes else count(outputs, "target")
     faults = []
     if net.n != schema.width:
@@ -147,15 +147,15 @@ def require_fit(net: Network, schema: Schema) -> None:
     raise HandgradError(f"{net} {', and '.join(faults)}; {remedy}")
 
 
-def _held_out_rows(settings: Settings, data: Dataset) -> int:
+def _validation_rows(settings: Settings, data: Dataset) -> int:
     rows, share = len(data.x), settings.held_out
     if data.test and share:
         raise HandgradError(f"the test set, {data.test.origin}, takes the place of --held-out; leave that out")
     if data.test or share == 0:
         return 0
     if rows < 2:
-        raise HandgradError(f"{data.origin} has one row, so none can be held out; add --held-out 0")
-    wanted = round(share * rows) if share else min(round(_HELD_OUT * rows), _MOST_HELD_OUT)
+        raise HandgradError(f"{data.origin} has one row, so none can be kept for validation; add --held-out 0")
+    wanted = round(share * rows) if share else min(round(_VALIDATION * rows), _MOST_VALIDATION)
     return min(max(wanted, 1), rows - 1)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from handgrad.training.micro_batches import accumulator
 from handgrad.training.offload.trainer import BlockTrainer
-from handgrad.training.pieces import accumulator
 from handgrad.training.scoring import scorer
 from handgrad.training.start import Start
 from handgrad.training.update import State, advancer, optimizer_of

@@ -5,7 +5,7 @@ from handgrad.model.precision import ITEMSIZES
 from handgrad.vram.context import context_bytes
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.torch_layers import ShapePlain
-from handgrad.vram.torch_tape import INT64, Tape, Tensor
+from handgrad.vram.torch_tape import INT64, Tape, TapeTensor
 from handgrad.vram.torch_trace import Trace, replay
 
 STEPS = 3  # the second is the first to start with the optimizer's state, and the third meets the holes that it left
@@ -31,7 +31,7 @@ def trace_plain_loop(job: Job, steps: int = STEPS) -> Trace:
         y = tape.empty((job.batch,), INT64, "batch")
     elif net.target == "values":
         y = tape.empty((job.batch, net.outputs), sums, "batch")
-    moments: list[Tensor] = []
+    moments: list[TapeTensor] = []
     for _ in range(steps):
         for param in params.values():
             assert param.node

@@ -15,17 +15,17 @@ Kind = Literal["weights", "gradients", "optimizer", "activations", "batch", "wor
 
 
 @dataclass(slots=True, eq=False)
-class Buffer:
+class TracedBuffer:
     size: int
     kind: Kind
 
 
-Trace = list[Buffer]  # a buffer's first entry is its allocation, and its second is its free
+Trace = list[TracedBuffer]  # a buffer's first entry is its allocation, and its second is its free
 
 
 class Storage:
     def __init__(self, trace: Trace, size: int, kind: Kind) -> None:
-        self._trace, self.buffer = trace, Buffer(size, kind)
+        self._trace, self.buffer = trace, TracedBuffer(size, kind)
         trace.append(self.buffer)
 
     def __del__(self) -> None:
@@ -34,7 +34,7 @@ class Storage:
 
 def replay(trace: Trace) -> Footprint:
     allocator = CachingAllocator()
-    blocks: dict[Buffer, Block] = {}
+    blocks: dict[TracedBuffer, Block] = {}
     peak, alive_at_peak = 0, []
     for buffer in trace:
         if buffer in blocks:

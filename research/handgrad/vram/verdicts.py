@@ -18,7 +18,7 @@ _STREAMED = Wishes(streams=True)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FitVerdict:
     fits: bool
     plan: MemoryPlan | None  # None if it needs none, or none would do
     words: str
@@ -38,18 +38,18 @@ class Question:
     def at_batch(self, batch: int) -> "Question":
         return replace(self, job=replace(self.job, batch=batch))
 
-    def verdict(self, budget: int, tolerance: float = 0.0) -> Verdict:
+    def verdict(self, budget: int, tolerance: float = 0.0) -> FitVerdict:
         largest, needed = self._largest_batch(budget, tolerance), self.footprint().total_bytes
         if needed <= budget:
-            return Verdict(True, None, "fits", max(largest, self.job.batch))
+            return FitVerdict(True, None, "fits", max(largest, self.job.batch))
         if self.job.backend == "torch":
             cause = "its batch is too large" if largest else f"even one row needs {in_gib(_total(self, 1))}"
-            return Verdict(False, None, f"does not fit: {cause}", largest)
+            return FitVerdict(False, None, f"does not fit: {cause}", largest)
         run = Run(self.job, self.data)
         if plan := cheapest(run, budget, _STREAMED):
             ram = f" (it needs {in_gib(run.host_bytes(plan))} of RAM)" * bool(plan.on_host)
-            return Verdict(True, plan, f"fits with {replace(plan, streams=False)}{ram}", largest)
-        return Verdict(False, None, f"does not fit: {why_not(run, _STREAMED)}", largest)
+            return FitVerdict(True, plan, f"fits with {replace(plan, streams=False)}{ram}", largest)
+        return FitVerdict(False, None, f"does not fit: {why_not(run, _STREAMED)}", largest)
 
     def _largest_batch(self, budget: int, tolerance: float) -> int:
         """One that fits, within `tolerance` of one that does not. Memory is nearly linear, which guides the search."""

@@ -14,21 +14,21 @@ _FEW_ROWS, _MANY_BLOCKS = 128, 32
 
 
 @dataclass(eq=False, slots=True)
-class Kernel:
+class FusedKernel:
     results: list[Op]
     reads: list[Op] = field(default_factory=list)  # results of other kernels
-    sources: list["Kernel"] = field(default_factory=list)  # those kernels
+    sources: list["FusedKernel"] = field(default_factory=list)  # those kernels
     nbytes: int = 0  # of its results and scratch
 
 
-def fused(roots: Sequence[Op], limits: Limits, with_padding: bool = False) -> list[Kernel]:
+def fused(roots: Sequence[Op], limits: Limits, with_padding: bool = False) -> list[FusedKernel]:
     """Each after its sources. Without `with_padding`, every column sum is taken to split evenly."""
     ops = [op for op in post_order(roots, lambda op: op.args) if op.kind != "held"]
     readers: dict[Op, dict[Op, None]] = defaultdict(dict)  # ordered sets, so that ties always fall the same way
-    makers: dict[Op, Kernel] = {}
+    makers: dict[Op, FusedKernel] = {}
     for op in reversed(ops):
         if op.kind != "loop" or _is_stored(op, list(readers[op]), limits):
-            makers[op] = Kernel([op])
+            makers[op] = FusedKernel([op])
         for arg in op.args:
             readers[arg] |= {op: None} if op in makers else readers[op]
     stored = [op for op in ops if op in makers]
@@ -71,7 +71,7 @@ def _extent(op: Op) -> int:
     return op.args[0].elements if op.kind in ("row_sum", "column_sum") else op.elements
 
 
-def _merge_siblings(first: Kernel, second: Kernel, makers: dict[Op, Kernel]) -> None:
+def _merge_siblings(first: FusedKernel, second: FusedKernel, makers: dict[Op, FusedKernel]) -> None:
     """Two kernels that read one buffer become one, if their loops match and neither waits for the other."""
     kinds = {op.kind for op in first.results + second.results}
     if first is second or kinds & {"call", "update"} or kinds >= {"row_sum", "column_sum"}:

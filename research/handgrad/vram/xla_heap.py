@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.vram.footprint import Footprint
-from handgrad.vram.xla_fusion import Kernel, fused
+from handgrad.vram.xla_fusion import FusedKernel, fused
 from handgrad.vram.xla_graph import Op
 from handgrad.vram.xla_schedule import last_readers, maybe_kept, schedules
 from handgrad_native.blocks import Limits
@@ -34,13 +34,13 @@ def temporaries(roots: Sequence[Op], limits: Limits, in_worst_order: bool, with_
     return worst if in_worst_order else needs[0] + Footprint(reserve=worst.tensor_bytes - needs[0].tensor_bytes)
 
 
-def _need(order: list[Kernel]) -> Footprint:
+def _need(order: list[FusedKernel]) -> Footprint:
     """Whether a kernel may overwrite its operand turns on details of fusion, and either way can need the most."""
     both = (_allocation(_lifetimes(order, in_place)) for in_place in (False, True))
     return max(both, key=lambda need: need.tensor_bytes)
 
 
-def _lifetimes(order: list[Kernel], in_place: bool) -> list[_Buffer]:
+def _lifetimes(order: list[FusedKernel], in_place: bool) -> list[_Buffer]:
     last, clock = last_readers(order), itertools.count()
     results: dict[Op, _Buffer] = {}
     scratches = []

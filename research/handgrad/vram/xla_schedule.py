@@ -2,16 +2,16 @@
 
 from collections import Counter
 
-from handgrad.vram.xla_fusion import Kernel
+from handgrad.vram.xla_fusion import FusedKernel
 from handgrad.vram.xla_graph import Op, post_order
 
-Readers = dict[Kernel, list[Kernel]]
+Readers = dict[FusedKernel, list[FusedKernel]]
 
 _TIE, _NEAR_TIE = 2**17, 2**20  # bytes
 _NEAR_SHARE = 0.02  # of the peak, where that is more
 
 
-def schedules(kernels: list[Kernel]) -> list[list[Kernel]]:
+def schedules(kernels: list[FusedKernel]) -> list[list[FusedKernel]]:
     """`kernels` are in plain post-order, which is the third."""
     readers: Readers = {kernel: [] for kernel in kernels}
     for kernel in kernels:
@@ -20,11 +20,11 @@ def schedules(kernels: list[Kernel]) -> list[list[Kernel]]:
     return [_greedy(readers), _busiest_first(readers), kernels]
 
 
-def last_readers(order: list[Kernel]) -> dict[Op, Kernel]:
+def last_readers(order: list[FusedKernel]) -> dict[Op, FusedKernel]:
     return {op: kernel for kernel in order for op in kernel.reads}
 
 
-def maybe_kept(orders: list[list[Kernel]]) -> list[list[Kernel]]:
+def maybe_kept(orders: list[list[FusedKernel]]) -> list[list[FusedKernel]]:
     """The likeliest first. The earlier order wins a tie, but buffers that are too small to model may decide."""
     peaks = [_estimated_peak(order) for order in orders]
     if peaks[0] == min(peaks):
@@ -33,7 +33,7 @@ def maybe_kept(orders: list[list[Kernel]]) -> list[list[Kernel]]:
     return [orders[k] for k in sorted(near, key=lambda k: peaks[k] > min(peaks) + _TIE)]
 
 
-def _estimated_peak(order: list[Kernel]) -> int:
+def _estimated_peak(order: list[FusedKernel]) -> int:
     """XLA's estimate knows neither of gaps nor of donation: an update's result counts beside what it replaces."""
     last, alive, peak = last_readers(order), 0, 0
     for kernel in order:
@@ -43,13 +43,13 @@ def _estimated_peak(order: list[Kernel]) -> int:
     return peak
 
 
-def _greedy(readers: Readers) -> list[Kernel]:
+def _greedy(readers: Readers) -> list[FusedKernel]:
     """Takes a scalar, or else the kernel that frees the most beyond what it makes, and of equals the latest."""
     unread = Counter(op for kernel in readers for op in kernel.reads)
     missing = {kernel: len(kernel.sources) for kernel in readers}
     ready, order = [kernel for kernel in readers if not missing[kernel]], []
 
-    def merit(kernel: Kernel) -> tuple[bool, int, int]:
+    def merit(kernel: FusedKernel) -> tuple[bool, int, int]:
         freed = sum(op.nbytes for op in kernel.reads if unread[op] == 1)
         return kernel.nbytes <= 4, freed - kernel.nbytes, len(readers[kernel])
 
@@ -66,14 +66,14 @@ def _greedy(readers: Readers) -> list[Kernel]:
     return order
 
 
-def _busiest_first(readers: Readers) -> list[Kernel]:
+def _busiest_first(readers: Readers) -> list[FusedKernel]:
     """Depth first, starting with the source that has the most forks behind it, and then the most bytes."""
-    behind: dict[Kernel, tuple[int, int]] = {}
+    behind: dict[FusedKernel, tuple[int, int]] = {}
     for kernel, its_readers in readers.items():
         forks = max(0, len(its_readers) - 1) + sum(behind[source][0] for source in kernel.sources)
         behind[kernel] = forks, kernel.nbytes + sum(behind[source][1] for source in kernel.sources)
 
-    def in_order(kernels: list[Kernel]) -> list[Kernel]:
+    def in_order(kernels: list[FusedKernel]) -> list[FusedKernel]:
         return sorted(kernels, key=behind.__getitem__, reverse=True)
 
     roots = [kernel for kernel in readers if not readers[kernel]]

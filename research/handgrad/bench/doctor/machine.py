@@ -13,7 +13,7 @@ from handgrad.bench.doctor.crew import Crew
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import Builds, choose_builds, installed_builds
-from handgrad.system.hardware.inventory import ListedCard, Listing, ask_cuda, ask_nvml, join_listings
+from handgrad.system.hardware.inventory import GpuInventory, ListedCard, ask_cuda, ask_nvml, join_listings
 from handgrad.system.hardware.summary import compiler_version, package_version
 
 _COMPILERS = ("c++", "nvcc")
@@ -35,8 +35,8 @@ class Host:
 class Machine:
     host: Host
     cards: list[ListedCard]
-    nvml: Listing
-    cuda: Listing
+    nvml: GpuInventory
+    cuda: GpuInventory
     visible_devices: str | None
     device_order: str | None
     compilers: dict[str, str | None]  # None for what is not installed
@@ -53,11 +53,11 @@ class Machine:
         return choose_builds([card.capability for card in self.cards if not card.problem], self.nvml.driver)
 
 
-def _listing(crew: Crew, ask: Callable[[], Listing]) -> Listing:
+def _listing(crew: Crew, ask: Callable[[], GpuInventory]) -> GpuInventory:
     try:
         return crew.call(ask)
     except HandgradError as error:
-        return Listing(problem=f"the query of the driver failed: {error}")
+        return GpuInventory(problem=f"the query of the driver failed: {error}")
 
 
 def _version(crew: Crew, compiler: str) -> str | None:

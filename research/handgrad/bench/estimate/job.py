@@ -16,7 +16,7 @@ from handgrad.vram.amounts import GIB, amount
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import H100, MOMENTS, Job
 from handgrad.vram.run import MODELLED
-from handgrad.vram.verdicts import Question, Verdict
+from handgrad.vram.verdicts import FitVerdict, Question
 
 CARD_SIZES = (2, 4, 6, 8, 12, 16, 24, 32, 48, 80)  # GB on the box
 USABLE = 0.91  # of that, for a process: the driver keeps some, and ECC a sixteenth
@@ -114,7 +114,7 @@ def memory(
     )
 
 
-def _described(verdict: Verdict) -> dict[str, Any]:
+def _described(verdict: FitVerdict) -> dict[str, Any]:
     plan = verdict.plan and asdict(verdict.plan)
     return {"fits": verdict.fits, "plan": plan, "verdict": verdict.words, "largest_batch": verdict.largest_batch}
 

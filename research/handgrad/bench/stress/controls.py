@@ -21,7 +21,7 @@ from handgrad.training import feed
 from handgrad.training.course import deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.feed import Delivery
-from handgrad.training.loop import Loop
+from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import SAME_BITS
 from handgrad.training.order import Schedule
 from handgrad.training.problem import options_of
@@ -85,7 +85,7 @@ def loader_rate(start: Start, schedule: Schedule, first_step: int) -> float:
         return sum(lanes.map(lane, range(_LANES)))
 
 
-def _rate(loop: Loop, deliveries: Iterator[Delivery]) -> float:
+def _rate(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> float:
     run_for(loop, deliveries, 0)
     began = time.perf_counter()
     return run_for(loop, deliveries, _SECONDS)[0] / (time.perf_counter() - began)

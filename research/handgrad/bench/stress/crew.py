@@ -17,7 +17,7 @@ from handgrad.bench.stress.records import Controls, Failure, Sample
 from handgrad.bench.stress.station import Assignment, Stretch
 from handgrad.bench.stress.verdict import wanted_controls
 from handgrad.errors import HandgradError
-from handgrad.system.hardware.sensors import Reading
+from handgrad.system.hardware.sensors import SensorReading
 from handgrad.system.workers import Worker, WorkerTimeoutError
 
 # With it, a pool that is to be filled is one region, of the size that `training.budget` gives it.
@@ -41,7 +41,7 @@ class _Member:
     trial: Trial
     worker: Worker
     patience: float = 0.0
-    reading: Reading | None = None
+    reading: SensorReading | None = None
     cores_used: float = 0.0  # in its last stretch
     controls: dict[str, float | None] = field(default_factory=dict)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from handgrad.training.feed import Delivery
 from handgrad.training.history import History
-from handgrad.training.loop import Loop
+from handgrad.training.loop import TrainingLoop
 from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
@@ -35,8 +35,8 @@ def loop_of(
     trainer: Trainer,
     state: Any,
     judge: Callable[[np.ndarray], object] = lambda _: None,
-) -> Loop:
-    return Loop(
+) -> TrainingLoop:
+    return TrainingLoop(
         schedule,
         replace(trainer, whole=lambda state: state),
         start.mesh.put(start.scaling),
@@ -65,7 +65,9 @@ def first_calls(orders: Iterable[BatchIndices], calls: int) -> Iterator[BatchInd
             return
 
 
-def run_for(loop: Loop, deliveries: Iterator[Delivery], seconds: float, least_calls: int = 1) -> tuple[int, float]:
+def run_for(
+    loop: TrainingLoop, deliveries: Iterator[Delivery], seconds: float, least_calls: int = 1
+) -> tuple[int, float]:
     """Goes on to the end of a step. Returns the samples, and the seconds for which the device waited for them."""
 
     def in_time(deadline: float) -> Iterator[Delivery]:

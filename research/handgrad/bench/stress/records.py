@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, ClassVar
 
-from handgrad.system.hardware.sensors import CardSettings, Reading
+from handgrad.system.hardware.sensors import CardSettings, SensorReading
 
 _LEAST, _MOST = 1e-9, 1e30  # so that no quotient of a damaged file's figures overflows
 
@@ -96,7 +96,7 @@ class Sample(OfTrial):
     cpu_seconds: float  # of all the worker's threads
     disk_bytes: int | None
     cores_busy: float | None  # the share of their cores that any process used, or of the CPU quota that the workers did
-    reading: Reading
+    reading: SensorReading
 
     @property
     def rate(self) -> float:

@@ -16,14 +16,14 @@ _UNLIKE_TIMES = 2  # a GPU that has run this much longer is also hotter
 
 
 @dataclass(frozen=True)
-class Machine:
+class StressedMachine:
     name: str
     path: Path
     log: Log
 
 
 @dataclass(frozen=True)
-class Entry:
+class MachineResult:
     """One machine in one workload, with all its workers together."""
 
     machine: str
@@ -36,15 +36,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Workload:
+class ComparedWorkload:
     """A sample means the same work in all its entries, since they trained the same network."""
 
     name: str
     network: str
-    entries: list[Entry]
+    entries: list[MachineResult]
 
 
-def read_machines(paths: Sequence[Path]) -> list[Machine]:
+def read_machines(paths: Sequence[Path]) -> list[StressedMachine]:
     """Each is named by its folder, or by its whole path where folders have one name."""
     logs = [read_log(path) for path in paths]
     wholes = [Path(os.path.abspath(path.parent if path.name == LOG else path)) for path in paths]
@@ -54,10 +54,10 @@ def read_machines(paths: Sequence[Path]) -> list[Machine]:
     names = [name if name and short.count(name) == 1 else str(path) for name, path in zip(short, paths, strict=True)]
     # A file name need not be Unicode, and a page must be.
     names = [name.encode(errors="replace").decode() for name in names]
-    return list(map(Machine, names, paths, logs))
+    return list(map(StressedMachine, names, paths, logs))
 
 
-def _working(machine: Machine, workload: str) -> list[Trial]:
+def _working(machine: StressedMachine, workload: str) -> list[Trial]:
     return [trial for trial in machine.log.workloads.get(workload, []) if trial.rate]
 
 
@@ -65,10 +65,10 @@ def _settings(trials: Sequence[Trial], field: str) -> str:
     return " and ".join(dict.fromkeys(str(getattr(trial.setup, field)) for trial in trials))
 
 
-def _entry(machine: Machine, workload: str) -> Entry:
+def _entry(machine: StressedMachine, workload: str) -> MachineResult:
     trials, log = _working(machine, workload), machine.log
     watts = [trial.median("watts") for trial in trials]
-    return Entry(
+    return MachineResult(
         machine=machine.name,
         samples_per_second=sum(trial.rate for trial in trials),
         spread=(sum(trial.spread[0] for trial in trials), sum(trial.spread[1] for trial in trials)),
@@ -79,17 +79,17 @@ def _entry(machine: Machine, workload: str) -> Entry:
     )
 
 
-def _workload_names(machines: Sequence[Machine]) -> list[str]:
+def _workload_names(machines: Sequence[StressedMachine]) -> list[str]:
     return list(dict.fromkeys(name for machine in machines for name in machine.log.workloads))
 
 
-def workloads_of(machines: Sequence[Machine]) -> list[Workload]:
-    found: dict[tuple[str, str], list[Entry]] = {}
+def workloads_of(machines: Sequence[StressedMachine]) -> list[ComparedWorkload]:
+    found: dict[tuple[str, str], list[MachineResult]] = {}
     for name in _workload_names(machines):
         for machine in machines:
             if trials := _working(machine, name):
                 found.setdefault((name, _settings(trials, "network")), []).append(_entry(machine, name))
-    return [Workload(*key, entries) for key, entries in found.items()]
+    return [ComparedWorkload(*key, entries) for key, entries in found.items()]
 
 
 def _differing(subject: str, values: Mapping[str, str | None]) -> list[str]:
@@ -102,7 +102,7 @@ def _differing(subject: str, values: Mapping[str, str | None]) -> list[str]:
     return [f"{subject} differs: {listing}."] if len(holders) > 1 else []
 
 
-def _workload_warnings(machines: Sequence[Machine]) -> list[str]:
+def _workload_warnings(machines: Sequence[StressedMachine]) -> list[str]:
     """A difference that several workloads share is told once."""
     found: dict[str, list[str]] = {}
     for workload in _workload_names(machines):
@@ -115,7 +115,7 @@ def _workload_warnings(machines: Sequence[Machine]) -> list[str]:
     return [f"In {', '.join(workloads)}: {difference}" for difference, workloads in found.items()]
 
 
-def warnings_of(machines: Sequence[Machine]) -> list[str]:
+def warnings_of(machines: Sequence[StressedMachine]) -> list[str]:
     headers = {machine.name: machine.log.header for machine in machines}
     found = [f"{machine.name} did not pass: {failure}" for machine in machines for failure in machine.log.failures()]
     versions = {name: {"handgrad": h.handgrad_version, **h.versions} for name, h in headers.items()}

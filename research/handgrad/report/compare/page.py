@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
-from handgrad.report.compare.machines import Entry, Machine, Workload, warnings_of, workloads_of
+from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine, warnings_of, workloads_of
 from handgrad.report.compare.prices import Prices, break_evens, costs, price_warnings
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.pages import render
@@ -22,7 +22,7 @@ from handgrad.system.words import figure
 PAGE = "compare.html"
 
 
-def _against_best(entry: Entry, workload: Workload) -> str:
+def _against_best(entry: MachineResult, workload: ComparedWorkload) -> str:
     passed = [other for other in workload.entries if other.passed]
     if not entry.passed or len(passed) < 2:
         return ""
@@ -31,7 +31,7 @@ def _against_best(entry: Entry, workload: Workload) -> str:
     return "best" if entry is best else f"{share}, within the spread" if entry.spread[1] >= best.spread[0] else share
 
 
-def _rate_table(workload: Workload) -> Table:
+def _rate_table(workload: ComparedWorkload) -> Table:
     rows = [
         [
             *(entry.machine, ", ".join(entry.bottlenecks) if entry.passed else "DID NOT PASS"),
@@ -45,8 +45,8 @@ def _rate_table(workload: Workload) -> Table:
     return Table(header, rows, 2, f"{workload.name}: {workload.network}")
 
 
-class Comparison:
-    def __init__(self, machines: Sequence[Machine], prices: Prices) -> None:
+class MachineComparison:
+    def __init__(self, machines: Sequence[StressedMachine], prices: Prices) -> None:
         self.machines, self.prices, self.workloads = machines, prices, workloads_of(machines)
         self.warnings = warnings_of(machines) + price_warnings(self.workloads, prices)
         self.costs, self.break_evens = costs(self.workloads, prices), break_evens(self.workloads, prices)

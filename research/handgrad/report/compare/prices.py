@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handgrad.errors import HandgradError
-from handgrad.report.compare.machines import Entry, Machine, Workload
+from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine
 
 _MILLION_IN_AN_HOUR = 1e6 / 3600  # samples a second
 _MOST = 1e15
@@ -21,7 +21,7 @@ class Prices:
 
 
 @dataclass(frozen=True)
-class Cost:
+class RunPrice:
     workload: str
     network: str
     machine: str
@@ -38,7 +38,7 @@ class BreakEven:
 
 
 def prices_of(
-    machines: Sequence[Machine], buy: Sequence[str], rent: Sequence[str], electricity: float, hours: float
+    machines: Sequence[StressedMachine], buy: Sequence[str], rent: Sequence[str], electricity: float, hours: float
 ) -> Prices:
     if not 0 <= electricity <= _MOST:
         raise HandgradError(f"--electricity must be a price of 0 or more, not {electricity:g}")
@@ -47,7 +47,7 @@ def prices_of(
     return Prices(_by_machine("--buy", buy, machines), _by_machine("--rent", rent, machines), electricity, hours)
 
 
-def _by_machine(flag: str, items: Sequence[str], machines: Sequence[Machine]) -> dict[str, float]:
+def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMachine]) -> dict[str, float]:
     prices = {}
     for item in items:
         name, _, text = item.rpartition("=")
@@ -65,17 +65,17 @@ def _by_machine(flag: str, items: Sequence[str], machines: Sequence[Machine]) ->
     return prices
 
 
-def _running_cost(entry: Entry, prices: Prices) -> float:
+def _running_cost(entry: MachineResult, prices: Prices) -> float:
     """For an hour."""
     return prices.electricity * (entry.watts or 0) / 1000
 
 
-def _priced(workload: Workload, prices: dict[str, float]) -> list[Entry]:
+def _priced(workload: ComparedWorkload, prices: dict[str, float]) -> list[MachineResult]:
     """Wrong numbers have no price."""
     return [entry for entry in workload.entries if entry.passed and entry.machine in prices]
 
 
-def costs(workloads: Sequence[Workload], prices: Prices) -> list[Cost]:
+def costs(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[RunPrice]:
     found = []
     for workload in workloads:
         hourly = [
@@ -86,7 +86,7 @@ def costs(workloads: Sequence[Workload], prices: Prices) -> list[Cost]:
             *((e, "rented", prices.rent[e.machine]) for e in _priced(workload, prices.rent)),
         ]
         found += [
-            Cost(
+            RunPrice(
                 workload.name,
                 workload.network,
                 entry.machine,
@@ -98,7 +98,7 @@ def costs(workloads: Sequence[Workload], prices: Prices) -> list[Cost]:
     return found
 
 
-def break_evens(workloads: Sequence[Workload], prices: Prices) -> list[BreakEven]:
+def break_evens(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[BreakEven]:
     """hours = price ÷ (the rent for the work of one such hour − that hour's electricity)"""
     found = []
     for workload in workloads:
@@ -111,7 +111,7 @@ def break_evens(workloads: Sequence[Workload], prices: Prices) -> list[BreakEven
     return found
 
 
-def price_warnings(workloads: Sequence[Workload], prices: Prices) -> list[str]:
+def price_warnings(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[str]:
     unmetered = (entry.machine for workload in workloads for entry in _priced(workload, prices.buy) if not entry.watts)
     names = dict.fromkeys(unmetered) if prices.electricity else {}
     return [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]

@@ -29,14 +29,14 @@ class ListedCard:
 
 
 @dataclass(frozen=True)
-class Listing:
+class GpuInventory:
     cards: list[ListedCard] = field(default_factory=list)
     problem: str | None = None  # why the library could not be asked
     driver: str | None = None
     cuda_version: str | None = None  # the newest that the driver supports
 
 
-def ask_nvml() -> Listing:
+def ask_nvml() -> GpuInventory:
     """NVML lists all GPUs, whatever CUDA_VISIBLE_DEVICES says."""
     import pynvml
 
@@ -67,29 +67,29 @@ def ask_nvml() -> Listing:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        return Listing(problem=str(error))
+        return GpuInventory(problem=str(error))
     cuda = reading(pynvml.nvmlSystemGetCudaDriverVersion)  # 1000 × major + 10 × minor
-    return Listing(
+    return GpuInventory(
         cards=[read_gpu(index) for index in range(count)],
         driver=reading(pynvml.nvmlSystemGetDriverVersion),
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
     )
 
 
-def ask_cuda() -> Listing:
+def ask_cuda() -> GpuInventory:
     """In CUDA's order. The driver itself applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so nothing is guessed."""
     if problem := start_cuda():
-        return Listing(problem=problem)
+        return GpuInventory(problem=problem)
     from handgrad_native.driver import call, cuda
 
     def read_gpu(ordinal: int, device: Any) -> ListedCard:
         card, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
         return ListedCard(None, card.name, f"GPU-{identity}", card.capability, card.memory_bytes, cuda_index=ordinal)
 
-    return Listing([read_gpu(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
+    return GpuInventory([read_gpu(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
 
 
-def join_listings(nvml: Listing, cuda: Listing) -> list[ListedCard]:
+def join_listings(nvml: GpuInventory, cuda: GpuInventory) -> list[ListedCard]:
     """NVML's GPUs, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
     offered = {card.uuid: card for card in cuda.cards}
 

@@ -28,7 +28,7 @@ _THROTTLES = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class SensorReading:
     """A stored format. Utilisation is over the last 1/6 to 1 s, and from Ampere on, power is mostly a mean over 1 s."""
 
     utilisation: float | None = None  # the share of the time in which any kernel ran
@@ -103,9 +103,9 @@ class Sensors:
             most_pcie_lanes=self._get("GetMaxPcieLinkWidth"),
         )
 
-    def read(self) -> Reading:
+    def read(self) -> SensorReading:
         percents = self._get("GetUtilizationRates")
-        return Reading(
+        return SensorReading(
             utilisation=_if_known(percents, lambda known: known.gpu / 100),
             memory_utilisation=_if_known(percents, lambda known: known.memory / 100),
             used_bytes=_if_known(self._get("GetMemoryInfo"), lambda memory: memory.used),

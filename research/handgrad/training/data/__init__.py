@@ -4,6 +4,6 @@ from handgrad.training.data.dataset import Dataset
 from handgrad.training.data.reading import read
 from handgrad.training.data.rows import Rows
 from handgrad.training.data.schema import Feature, Schema
-from handgrad.training.data.source import Source, Task
+from handgrad.training.data.source import DataSource, Task
 
-__all__ = ["Dataset", "Feature", "Rows", "Schema", "Source", "Task", "read"]
+__all__ = ["DataSource", "Dataset", "Feature", "Rows", "Schema", "Task", "read"]

@@ -17,12 +17,12 @@ from handgrad.training.data.files import format_of
 from handgrad.training.data.finding import Item, Member
 from handgrad.training.data.rows import Layout, blocks, runs
 from handgrad.training.data.schema import Feature
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 _SCANNED_BYTES = 2**28  # a larger array is not read just to count its gaps
 
 
-def array_samples(items: Sequence[Item], request: Request, holds_targets: bool) -> Samples:
+def array_samples(items: Sequence[Item], request: ReadRequest, holds_targets: bool) -> Samples:
     targets = None
     if isinstance(items[0], Path) and format_of(items[0]) == "cifar":
         pixels, labels = zip(*(map_cifar(item, request) for item in items if isinstance(item, Path)), strict=True)
@@ -50,7 +50,7 @@ def array_samples(items: Sequence[Item], request: Request, holds_targets: bool) 
     return Samples(parts, layout, features, names, origin, targets, is_scanned)
 
 
-def array_targets(items: Sequence[Item], request: Request) -> Targets:
+def array_targets(items: Sequence[Item], request: ReadRequest) -> Targets:
     parts, origin = _matrices(items, request.note, "biufUSOT")
     names = numbered(parts[0].shape[1])
     if chosen := columns_in(request.source.target, "--target", names, str(origin)):

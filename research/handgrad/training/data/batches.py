@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from handgrad.errors import HandgradError
-from handgrad.training.data.cache import Entry
+from handgrad.training.data.cache import CacheEntry
 from handgrad.training.data.cells import cleaned, is_numberlike, number_in, shortened
 from handgrad.training.data.choosing import numbered
 
@@ -26,7 +26,7 @@ class Batch:
     place: Place
 
 
-class Table(Protocol):
+class SourceTable(Protocol):
     path: Path
     names: list[str]
     holds_numbers: list[bool | None]  # None where the rows must tell
@@ -34,7 +34,7 @@ class Table(Protocol):
     decimal: str | None
     rows: int  # about
 
-    def batches(self, numbers: list[int], texts: list[int], entry: Entry) -> Iterator[Batch]: ...
+    def batches(self, numbers: list[int], texts: list[int], entry: CacheEntry) -> Iterator[Batch]: ...
 
 
 def column_names(header: list[str], path: Path) -> list[str]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import Note
-from handgrad.training.data.cache import Entry, cached
+from handgrad.training.data.cache import CacheEntry, cached
 from handgrad.training.data.files import is_gzipped, naming_faults, opened
 from handgrad.training.data.limits import MOST_WIDTH
 from handgrad.training.data.rows import blocks
@@ -133,7 +133,7 @@ def _mapped(
         if in_place.flags.c_contiguous:
             return in_place
 
-    def unpack(entry: Entry, into: str) -> None:
+    def unpack(entry: CacheEntry, into: str) -> None:
         with stream() as file:
             file.read(header_size)
             size = 0
@@ -142,7 +142,7 @@ def _mapped(
                 size += len(piece)
         _require_size(header, size, name)
 
-    def convert(entry: Entry) -> None:
+    def convert(entry: CacheEntry) -> None:
         entry.require(header.size * (2 if header.is_fortran and in_place is None else 1))
         if not header.is_fortran:
             unpack(entry, "rows")

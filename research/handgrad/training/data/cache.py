@@ -29,7 +29,7 @@ def size_words(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-class Entry:
+class CacheEntry:
     """A folder that is being filled."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -58,13 +58,13 @@ class Entry:
 
 
 def cached(
-    paths: Sequence[Path], name: str, options: Any, convert: Callable[[Entry], Any], note: Note
+    paths: Sequence[Path], name: str, options: Any, convert: Callable[[CacheEntry], Any], note: Note
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """What `convert` returned, through JSON, and the bytes of each file that it appended to, mapped."""
     first = paths[0].resolve()
     home = cache_folder() / "data" / _digest([str(first), len(paths) > 1])
     state = _state(paths)
-    entry = Entry(home / "unfinished", name)
+    entry = CacheEntry(home / "unfinished", name)
     finished = home / f"{state}-{_digest(options)}"
     try:
         home.parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from handgrad.errors import HandgradError
 from handgrad.training.data.cells import listed, name_key
 from handgrad.training.data.dataset import column_words
 from handgrad.training.data.schema import Schema
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 TARGET_NAMES = ("label", "labels", "target", "class", "y")
 _ROW_NUMBER_NAMES = ("id", "unnamed:_0", "__index_level_0__", "rowid")
@@ -70,7 +70,7 @@ def _places(names: list[str]) -> dict[str, int]:
 
 
 def choose(
-    names: list[str], file: str, request: Request, holds_targets: bool, unlikely: frozenset[int] = frozenset()
+    names: list[str], file: str, request: ReadRequest, holds_targets: bool, unlikely: frozenset[int] = frozenset()
 ) -> Choice:
     """`holds_targets` says that they are to be found nowhere else. No `unlikely` column is guessed to be one."""
     if request.like:
@@ -92,7 +92,7 @@ def choose(
     return Choice(features, targets if holds_targets else [], guessed)
 
 
-def choose_labels(names: list[str], file: str, request: Request) -> Choice:
+def choose_labels(names: list[str], file: str, request: ReadRequest) -> Choice:
     """In a file of nothing but targets."""
     targets = columns_in(request.source.target, "--target", names, file)
     row_numbers = _row_numbers(names)
@@ -113,7 +113,7 @@ def _row_numbers(names: list[str]) -> list[int]:
     return [0, *found] if names[0] == "column 1" else found  # pandas and R leave their index unnamed
 
 
-def _guess(names: list[str], usable: list[int], file: str, request: Request) -> list[int]:
+def _guess(names: list[str], usable: list[int], file: str, request: ReadRequest) -> list[int]:
     likely = [place for place in usable if names[place].casefold() in TARGET_NAMES]
     if not usable:
         raise HandgradError(f"{file} has no column with values to take as the target")
@@ -128,7 +128,7 @@ def _lacks_targets(names: list[str], like: Schema) -> bool:
     return Counter(map(name_key, names)) <= others
 
 
-def _as_before(names: list[str], file: str, request: Request, like: Schema, holds_targets: bool) -> Choice:
+def _as_before(names: list[str], file: str, request: ReadRequest, like: Schema, holds_targets: bool) -> Choice:
     wanted = [feature.name for feature in like.features]
     had_targets = bool(like.targets) and set(like.targets) <= set(like.columns) - set(wanted)
     layouts = [like.columns] if had_targets or not holds_targets else []

@@ -8,13 +8,13 @@ from handgrad.errors import HandgradError, one_of
 from handgrad.training.data.cells import whole_number_in
 from handgrad.training.data.dataset import Origin, Targets
 from handgrad.training.data.files import CIFAR_PIXELS, naming_faults
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 _CLASS_COUNTS = ([10], [20, 100])  # for each label byte
 NAME_FILES = {"label": "batches.meta.txt", "coarse": "coarse_label_names.txt", "fine": "fine_label_names.txt"}
 
 
-def map_cifar(path: Path, request: Request) -> tuple[np.ndarray, Targets]:
+def map_cifar(path: Path, request: ReadRequest) -> tuple[np.ndarray, Targets]:
     records, counts = _records(path)
     kinds = ["label"] if len(counts) == 1 else ["coarse", "fine"]
     like = request.like

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from handgrad.errors import HandgradError
-from handgrad.training.data.batches import Batch, Table, distinct_texts, numbers_in
-from handgrad.training.data.cache import Entry
+from handgrad.training.data.batches import Batch, SourceTable, distinct_texts, numbers_in
+from handgrad.training.data.cache import CacheEntry
 from handgrad.training.data.categories import Categories
 from handgrad.training.data.cells import cleaned, holds_numbers, is_missing, is_numberlike, shortened
 from handgrad.training.data.limits import MOST_CATEGORIES, MOST_CLASSES, MOST_NAME_LETTERS
@@ -74,7 +74,7 @@ class Converter:
 
     columns: list[Column]  # the features, and then the targets
     features: int
-    entry: Entry
+    entry: CacheEntry
     skips_empty_rows: bool
 
     def __post_init__(self) -> None:
@@ -82,7 +82,7 @@ class Converter:
         self.has_gaps = False
         self.has_values = np.zeros(len(self.columns), bool)
 
-    def add(self, table: Table, places: list[int]) -> int:
+    def add(self, table: SourceTable, places: list[int]) -> int:
         """`places` has each column's in this table. Returns the number of rows written."""
         numbers = [k for k, column in enumerate(self.columns) if column.holds_numbers]
         texts = [k for k, column in enumerate(self.columns) if not column.holds_numbers]

@@ -12,9 +12,9 @@ from handgrad.errors import HandgradError
 from handgrad.system.words import count
 from handgrad.training.data.cells import cleaned, holds_numbers, is_numberlike, shortened
 from handgrad.training.data.decoding import encoding_of, line_breaks, too_long, utf8_blocks
-from handgrad.training.data.header import Record, below_comments, find_table
+from handgrad.training.data.header import TextRecord, below_comments, find_table
 from handgrad.training.data.limits import MOST_COLUMNS, MOST_LINE_BYTES
-from handgrad.training.data.source import SEPARATORS, Request
+from handgrad.training.data.source import SEPARATORS, ReadRequest
 
 _HEAD_BYTES, _HEAD_LINES, _SCORED_LINES, _SAMPLE_CELLS = 2**16, 12, 60, 5000
 _SEPARATED = re.compile(r"[;|]|^\S*,\S*$")
@@ -43,7 +43,7 @@ def plain(text: bytes, separator: str) -> tuple[bytes, str]:
     return (text, separator) if separator.isascii() else (text.replace(separator.encode(), b"\t"), "\t")
 
 
-def records(text: bytes, separator: str) -> Iterator[Record]:
+def records(text: bytes, separator: str) -> Iterator[TextRecord]:
     """Those that are not empty lines."""
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MOST_LINE_BYTES))
     text, separator = plain(text, separator)
@@ -51,11 +51,11 @@ def records(text: bytes, separator: str) -> Iterator[Record]:
     reader, line = csv.reader(lines, delimiter=separator), 0
     for cells in reader:
         if cells:
-            yield Record(line, cells)
+            yield TextRecord(line, cells)
         line = reader.line_num
 
 
-def dialect_of(path: Path, request: Request) -> Dialect:
+def dialect_of(path: Path, request: ReadRequest) -> Dialect:
     source, note = request.source, request.note
     encoding = source.encoding or encoding_of(path)
     if not source.encoding and encoding.startswith("cp"):
@@ -92,7 +92,7 @@ def _head(path: Path, encoding: str) -> bytes:
     return b"".join(blocks)
 
 
-def _separator(head: bytes, path: Path, request: Request) -> str:
+def _separator(head: bytes, path: Path, request: ReadRequest) -> str:
     """Rows of one length, and cells that are numbers, speak for one. A single column gets a tab."""
     decimal = request.source.decimal
     needs_two = request.task == "labels" and request.wants_targets  # a lone column of fractions has no classes
@@ -141,23 +141,23 @@ def _fit(rows: list[list[str]], separator: str) -> tuple[float, float]:
     return widths[0][1] / len(rows), numbers
 
 
-def _has_only_decimal_commas(rows: list[Record]) -> bool:
+def _has_only_decimal_commas(rows: list[TextRecord]) -> bool:
     """Cut at its commas, it may have been one column of numbers, with or without a name."""
     values = rows[len(rows[0].cells) == 1 :]
     return all(len(row.cells) <= 2 and re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells).strip()) for row in values)
 
 
-def _sample(head: bytes, separator: str, path: Path) -> list[Record]:
-    sample: list[Record] = []
+def _sample(head: bytes, separator: str, path: Path) -> list[TextRecord]:
+    sample: list[TextRecord] = []
     cells = 0
     for record in records(head, separator):
         if len(record.cells) > MOST_COLUMNS:
             raise HandgradError(
                 f"{path}, line {record.line + 1}, has {len(record.cells):,} columns, and the limit is {MOST_COLUMNS:,}"
             )
-        record = Record(record.line, [cleaned(cell) for cell in record.cells])
+        record = TextRecord(record.line, [cleaned(cell) for cell in record.cells])
         if separator == " " and record.cells[0] == "#":  # numpy.savetxt's header, where the mark names no column
-            record = Record(record.line, ["#" + "".join(record.cells[1:2]), *record.cells[2:]])
+            record = TextRecord(record.line, ["#" + "".join(record.cells[1:2]), *record.cells[2:]])
         if len(record.cells) > 1 or record.cells[0]:
             sample.append(record)
         if (cells := cells + len(record.cells)) > _SAMPLE_CELLS and len(sample) >= _HEAD_LINES:
@@ -165,7 +165,7 @@ def _sample(head: bytes, separator: str, path: Path) -> list[Record]:
     return sample
 
 
-def _decimal(rows: list[Record], kinds: list[bool | None], separator: str, path: Path) -> str | None:
+def _decimal(rows: list[TextRecord], kinds: list[bool | None], separator: str, path: Path) -> str | None:
     votes: Counter[str] = Counter()
     doubt = None
     for record in rows:

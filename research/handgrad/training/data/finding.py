@@ -13,7 +13,7 @@ from handgrad.training.data.binary import npz_keys
 from handgrad.training.data.cells import listed
 from handgrad.training.data.cifar import NAME_FILES
 from handgrad.training.data.files import format_of, naming_faults
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 _FEATURE_WORDS = {"x", "data", "features", "images", "inputs"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -36,17 +36,17 @@ Item = Path | Member | np.ndarray
 
 
 @dataclass
-class Split:
+class SplitItems:
     data: list[Item] = field(default_factory=list)
     labels: list[Item] = field(default_factory=list)
     target_is_key: bool = False
 
 
-def find(request: Request) -> tuple[Split, Split | None]:
+def find(request: ReadRequest) -> tuple[SplitItems, SplitItems | None]:
     """The part to read, and the test part if there is one as well."""
     source = request.source
     if isinstance(source.data, np.ndarray):
-        main, test = Split([source.data]), Split()
+        main, test = SplitItems([source.data]), SplitItems()
     else:
         main, test = _by_name(_files(source.data, request.note), request.note)
         if not source.data.is_dir() and request.wants_targets and format_of(source.data) == "idx":
@@ -54,10 +54,10 @@ def find(request: Request) -> tuple[Split, Split | None]:
         main, test = _open_archives(main, test, request)
     if request.like and test.data:
         request.note(f"Took the test part of {source.data}.")
-        main, test = test, Split()
+        main, test = test, SplitItems()
     if request.wants_targets and test.data and not test.labels and (main.labels or source.labels is not None):
         request.note(f"Left out the test part of {source.data}, which has no labels.")
-        test = Split()
+        test = SplitItems()
     if isinstance(source.labels, np.ndarray):
         main.labels = [source.labels]
     elif source.labels is not None and request.wants_targets:
@@ -92,11 +92,11 @@ def _files(path: Path, note: Note) -> list[Path]:
     return [path / name for name in sorted(names, key=lambda n: (re.sub(r"\d+", lambda m: m[0].zfill(20), n), n))]
 
 
-def _roles(main: Split, test: Split) -> dict[str, list[Item]]:
+def _roles(main: SplitItems, test: SplitItems) -> dict[str, list[Item]]:
     return {"data": main.data, "labels": main.labels, "test data": test.data, "test labels": test.labels}
 
 
-def _by_name(files: list[Path], note: Note) -> tuple[Split, Split]:
+def _by_name(files: list[Path], note: Note) -> tuple[SplitItems, SplitItems]:
     """A word counts only if it sets some files apart from the others."""
 
     def having(words: set[str]) -> set[Path]:
@@ -106,7 +106,7 @@ def _by_name(files: list[Path], note: Note) -> tuple[Split, Split]:
     if unused := having(_VALIDATION_WORDS):
         note(f"Left out {listed(sorted(file.name for file in unused))}, which by name is for validation.")
         files = [file for file in files if file not in unused]
-    main, test = Split(), Split()
+    main, test = SplitItems(), SplitItems()
     tests, labels = having(_TEST_WORDS), having(_LABEL_WORDS)
     for file in files:
         split = test if file in tests else main
@@ -132,21 +132,21 @@ def _archives(items: Sequence[Item]) -> list[Path]:
     return paths if len(paths) == len(items) else []
 
 
-def _with_label_keys(split: Split, target: str | None) -> Split:
+def _with_label_keys(split: SplitItems, target: str | None) -> SplitItems:
     if not (archives := _archives(split.labels)):
         return split
     labels: list[Item] = []
     for path in archives:
         keys = [key for key in npz_keys(path) if (key == target if target else _words(key) & _LABEL_WORDS)]
         labels.append(Member(path, keys[0]) if len(keys) == 1 else path)
-    return Split(split.data, labels, target_is_key=isinstance(labels[0], Member))
+    return SplitItems(split.data, labels, target_is_key=isinstance(labels[0], Member))
 
 
-def _open_archives(main: Split, test: Split, request: Request) -> tuple[Split, Split]:
+def _open_archives(main: SplitItems, test: SplitItems, request: ReadRequest) -> tuple[SplitItems, SplitItems]:
     """Replaces each npz by its members."""
     if not (archives := _archives([*main.data, *test.data])):
         return main, test
-    opened = Split(labels=main.labels), Split(labels=test.labels)
+    opened = SplitItems(labels=main.labels), SplitItems(labels=test.labels)
     for path in archives:
         keys = all_keys = npz_keys(path)
         if len(keys) > 1:
@@ -162,14 +162,14 @@ def _open_archives(main: Split, test: Split, request: Request) -> tuple[Split, S
     return opened
 
 
-def _keys_taken(path: Path, keys: list[str], main: Split, test: Split) -> str:
+def _keys_taken(path: Path, keys: list[str], main: SplitItems, test: SplitItems) -> str:
     roles = {item.key: role for role, items in _roles(main, test).items() for item in items if isinstance(item, Member)}
     unused = [key for key in keys if key not in roles]
     taken = "; ".join(f"{key!r} as {role}" for key, role in roles.items())
     return f"In {path}, took {taken}." + (f" Left out {listed(unused)}." if unused else "")
 
 
-def _add_members(split: Split, path: Path, keys: list[str], request: Request) -> None:
+def _add_members(split: SplitItems, path: Path, keys: list[str], request: ReadRequest) -> None:
     target = request.source.target or ""
     named = [key for key in keys if key.lower() == target.lower()] or [
         key for key in keys if _words(target) and _stem(key) == _stem(target)

@@ -10,13 +10,13 @@ from handgrad.errors import HandgradError
 from handgrad.system.words import count
 from handgrad.training.data.cells import holds_numbers, is_blank, is_numberlike, name_key, number_in, shortened
 from handgrad.training.data.choosing import TARGET_NAMES, is_named
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 _MOST_TITLE_LINES = 100
 
 
 @dataclass(frozen=True)
-class Record:
+class TextRecord:
     line: int  # its first, from 0
     cells: list[str]
 
@@ -29,7 +29,7 @@ class Record:
         return sum(map(is_numberlike, self.cells))
 
 
-def below_comments(records: Iterable[Record]) -> Iterator[Record]:
+def below_comments(records: Iterable[TextRecord]) -> Iterator[TextRecord]:
     """Without the lines at the top that begin with #, unless there are no others."""
     comments, rest = [], iter(records)
     for record in rest:
@@ -45,7 +45,9 @@ def ragged(path: Path, line: int, cells: int, width: int) -> HandgradError:
     return HandgradError(f"{path}, line {line}, has {count(cells, 'cell')}, and the other rows have {width:,}")
 
 
-def find_table(sample: list[Record], path: Path, request: Request) -> tuple[Record | None, list[Record]]:
+def find_table(
+    sample: list[TextRecord], path: Path, request: ReadRequest
+) -> tuple[TextRecord | None, list[TextRecord]]:
     """The header, and the records below it."""
     filled = [record for record in sample if record.distinct]
     if not filled:
@@ -65,7 +67,7 @@ def find_table(sample: list[Record], path: Path, request: Request) -> tuple[Reco
             if record is not header and (is_like_a_row or 2 * record.numbers >= len(record.cells)):
                 raise ragged(path, record.line + 1, len(record.cells), width)
         if header:
-            header = Record(header.line, [*header.cells, ""][:width])
+            header = TextRecord(header.line, [*header.cells, ""][:width])
     if not header:
         request.note(f"{path} has no header, so its first row is data; --header says otherwise.")
         return None, [record for record in sample if record.line >= first.line or len(record.cells) == width]
@@ -76,10 +78,10 @@ def find_table(sample: list[Record], path: Path, request: Request) -> tuple[Reco
         del body[0]
     if len(body[0].cells) != width:
         raise ragged(path, body[0].line + 1, len(body[0].cells), width)
-    return Record(header.line, [header.cells[0].lstrip("# "), *header.cells[1:]]), body
+    return TextRecord(header.line, [header.cells[0].lstrip("# "), *header.cells[1:]]), body
 
 
-def _uneven_header(record: Record, rows: list[Record], path: Path) -> Record | None:
+def _uneven_header(record: TextRecord, rows: list[TextRecord], path: Path) -> TextRecord | None:
     """A line of names may lack the rows' trailing separator, or have one of its own."""
     width, cells = len(rows[0].cells), record.cells
     if len(cells) == 1 or 2 * len(cells) <= width or record.numbers:
@@ -91,7 +93,7 @@ def _uneven_header(record: Record, rows: list[Record], path: Path) -> Record | N
     raise ragged(path, record.line + 1, len(cells), width)
 
 
-def _header(rows: list[Record], numeric: list[int], path: Path, request: Request) -> Record | None:
+def _header(rows: list[TextRecord], numeric: list[int], path: Path, request: ReadRequest) -> TextRecord | None:
     width, start = len(rows[0].cells), 0
     for index, record in enumerate(rows[:_MOST_TITLE_LINES]):  # a spreadsheet pads a title to the table's width
         if 2 * record.distinct > width or 2 * record.numbers > max(2, len(numeric)):
@@ -133,10 +135,10 @@ def _header(rows: list[Record], numeric: list[int], path: Path, request: Request
     return None
 
 
-def _measures_columns(first: Record, below: list[Record], numeric: list[int]) -> bool:
+def _measures_columns(first: TextRecord, below: list[TextRecord], numeric: list[int]) -> bool:
     """As years or wavelengths do: they rise from column to column, and each is far above all that is under it."""
 
-    def size(row: Record, place: int) -> float:
+    def size(row: TextRecord, place: int) -> float:
         return abs(number_in(row.cells[place].replace(",", "."), None) or 0)
 
     sizes = [size(first, place) for place in numeric]
@@ -144,7 +146,7 @@ def _measures_columns(first: Record, below: list[Record], numeric: list[int]) ->
     return rises and not any(2 * size(row, place) >= size(first, place) for row in below for place in numeric)
 
 
-def _names_numbers(record: Record, numeric: list[int]) -> bool:
+def _names_numbers(record: TextRecord, numeric: list[int]) -> bool:
     """Most of what it has above the columns of numbers is words."""
     cells = [record.cells[place] for place in numeric if not is_blank(record.cells[place])]
     return 2 * sum(map(is_numberlike, cells)) < len(cells)

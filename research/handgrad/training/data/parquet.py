@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from handgrad.errors import HandgradError
 from handgrad.training.data.batches import Batch, as_matrix, column_names, numbers_in
-from handgrad.training.data.cache import Entry
+from handgrad.training.data.cache import CacheEntry
 from handgrad.training.data.dataset import column_words
 from handgrad.training.data.limits import MOST_COLUMNS
 
@@ -55,7 +55,7 @@ class ParquetTable:
             cause = str(error).partition("\n")[0][:200]
             raise HandgradError(f"{self.path} is damaged or cut short: {cause!r}") from None
 
-    def batches(self, numbers: list[int], texts: list[int], entry: Entry) -> Iterator[Batch]:
+    def batches(self, numbers: list[int], texts: list[int], entry: CacheEntry) -> Iterator[Batch]:
         fields = [self._schema.field(place) for place in (*numbers, *texts)]
         for field in fields:
             if pa.types.is_nested(field.type):
@@ -102,7 +102,7 @@ class ParquetTable:
         return Batch(matrix, [as_text(columns[k], index) for k, index in enumerate(texts, len(numbers))], place)
 
 
-def _through_disk(file: pq.ParquetFile, group: int, fields: list[pa.Field], entry: Entry) -> pa.Table:
+def _through_disk(file: pq.ParquetFile, group: int, fields: list[pa.Field], entry: CacheEntry) -> pa.SourceTable:
     """A row group, unpacked a few columns at a time into one mapped file."""
     path, starts = entry.folder / "row-group", []
     with pa.OSFile(os.fsencode(path), "wb") as sink:

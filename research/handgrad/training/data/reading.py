@@ -13,20 +13,20 @@ from handgrad.training.data.cells import listed, name_key
 from handgrad.training.data.choosing import UnlabelledError, is_named, numbered
 from handgrad.training.data.dataset import Dataset, Origin, Samples, fingerprint
 from handgrad.training.data.files import format_of
-from handgrad.training.data.finding import Item, Member, Split, find
+from handgrad.training.data.finding import Item, Member, SplitItems, find
 from handgrad.training.data.rows import Rows
 from handgrad.training.data.schema import Feature, Schema
-from handgrad.training.data.source import Request, Source, Task
+from handgrad.training.data.source import DataSource, ReadRequest, Task
 from handgrad.training.data.targets import as_classes, as_values
 
 
-def read(source: Source, task: Task, note: Note, like: Schema | None = None, needs_targets: bool = True) -> Dataset:
+def read(source: DataSource, task: Task, note: Note, like: Schema | None = None, needs_targets: bool = True) -> Dataset:
     """`note` gets a sentence on each thing that was done to the data.
 
     With `like`, the columns, categories and classes are those of an earlier data set. Without `needs_targets`,
     `y` is None and no row is dropped.
     """
-    request = Request(source, task, note, like, needs_targets)
+    request = ReadRequest(source, task, note, like, needs_targets)
     main, test = find(request)
     dataset = _dataset(main, request)
     try:
@@ -54,7 +54,7 @@ def _tables(items: Sequence[Item]) -> list[Path]:
     return [item for item in items if isinstance(item, Path)] if kinds.keys() & {"text", "parquet"} else []
 
 
-def _samples(split: Split, request: Request) -> Samples:
+def _samples(split: SplitItems, request: ReadRequest) -> Samples:
     if split.target_is_key:
         request = replace(request, source=replace(request.source, target=None))
     holds_targets = request.wants_targets and not split.labels
@@ -85,7 +85,7 @@ def _samples(split: Split, request: Request) -> Samples:
     return replace(samples, targets=targets)
 
 
-def _dataset(split: Split, request: Request) -> Dataset:
+def _dataset(split: SplitItems, request: ReadRequest) -> Dataset:
     samples = _samples(split, request)
     y, kept, classes = None, None, None
     if targets := samples.targets:

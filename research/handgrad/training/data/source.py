@@ -18,7 +18,7 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """`target`, `ignore` and `categorical` list columns by name or 1-based number, with commas between them."""
 
     data: Path | np.ndarray
@@ -47,8 +47,8 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
-    source: Source
+class ReadRequest:
+    source: DataSource
     task: Task
     note: Note
     like: Schema | None

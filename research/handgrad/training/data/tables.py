@@ -11,8 +11,8 @@ import numpy as np
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
 from handgrad.training.data.arrays import missing_words
-from handgrad.training.data.batches import Table
-from handgrad.training.data.cache import Entry, cached
+from handgrad.training.data.batches import SourceTable
+from handgrad.training.data.cache import CacheEntry, cached
 from handgrad.training.data.categories import in_order, places_among
 from handgrad.training.data.cells import is_numberlike, listed, shortened
 from handgrad.training.data.choosing import TARGET_NAMES, Choice, choose, choose_labels, columns_in, is_named, matched
@@ -23,11 +23,11 @@ from handgrad.training.data.limits import MOST_WIDTH
 from handgrad.training.data.parquet import ParquetTable
 from handgrad.training.data.rows import Layout, OneHot, blocks, runs
 from handgrad.training.data.schema import Feature
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 from handgrad.training.data.text import TextTable
 
 
-def table_samples(paths: list[Path], request: Request, holds_targets: bool) -> Samples:
+def table_samples(paths: list[Path], request: ReadRequest, holds_targets: bool) -> Samples:
     facts, x, targets = _through_cache(paths, request, "samples with targets" if holds_targets else "samples")
     features, moves, one_hots, width = [], [], [], 0
     for k, (stored, name, spellings) in enumerate(facts["features"]):
@@ -45,7 +45,7 @@ def table_samples(paths: list[Path], request: Request, holds_targets: bool) -> S
     return Samples([x], layout, features, facts["columns"], targets.origin, targets if holds_targets else None)
 
 
-def table_targets(paths: list[Path], request: Request, samples: Samples) -> Targets:
+def table_targets(paths: list[Path], request: ReadRequest, samples: Samples) -> Targets:
     """Of files with nothing else. That they must have a row for each sample settles whether they have a header."""
 
     def again(header: bool) -> Targets:
@@ -66,8 +66,8 @@ def table_targets(paths: list[Path], request: Request, samples: Samples) -> Targ
     return targets
 
 
-def _through_cache(paths: list[Path], request: Request, role: str) -> tuple[dict[str, Any], np.ndarray, Targets]:
-    def convert(entry: Entry) -> dict[str, Any]:
+def _through_cache(paths: list[Path], request: ReadRequest, role: str) -> tuple[dict[str, Any], np.ndarray, Targets]:
+    def convert(entry: CacheEntry) -> dict[str, Any]:
         notes: list[str] = []
         return _convert(paths, replace(request, note=notes.append), role, entry) | {"notes": notes}
 
@@ -81,13 +81,13 @@ def _through_cache(paths: list[Path], request: Request, role: str) -> tuple[dict
     return facts, x, Targets([y], facts["targets"], origin, facts["labels"], guessed=facts["guessed"])
 
 
-def _tables(paths: list[Path], request: Request) -> Iterator[Table]:
+def _tables(paths: list[Path], request: ReadRequest) -> Iterator[SourceTable]:
     for number, path in enumerate(paths):
         quiet = replace(request, note=lambda _: None) if number >= 3 else request
         yield ParquetTable(path, request.source.decimal) if format_of(path) == "parquet" else TextTable(path, quiet)
 
 
-def _convert(paths: list[Path], request: Request, role: str, entry: Entry) -> dict[str, Any]:
+def _convert(paths: list[Path], request: ReadRequest, role: str, entry: CacheEntry) -> dict[str, Any]:
     tables = _tables(paths, request)
     first = next(tables)
     if role == "targets":
@@ -129,7 +129,7 @@ def _convert(paths: list[Path], request: Request, role: str, entry: Entry) -> di
     }
 
 
-def _columns(table: Table, choice: Choice, request: Request) -> list[Column]:
+def _columns(table: SourceTable, choice: Choice, request: ReadRequest) -> list[Column]:
     if request.like:
         kinds = {p: f.categories is None for p, f in zip(choice.features, request.like.features, strict=False)}
     else:
@@ -142,7 +142,7 @@ def _columns(table: Table, choice: Choice, request: Request) -> list[Column]:
     ]
 
 
-def _features(converter: Converter, origin: Origin, request: Request) -> list[tuple[int, str, list[str] | None]]:
+def _features(converter: Converter, origin: Origin, request: ReadRequest) -> list[tuple[int, str, list[str] | None]]:
     """Of those that are of use: the place in the cache, the name, and what the codes stand for. Notes the rest."""
     note, like = request.note, request.like
     features: list[tuple[int, str, list[str] | None]] = []

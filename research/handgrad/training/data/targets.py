@@ -12,7 +12,7 @@ from handgrad.training.data.cells import is_numberlike, listed, shortened, whole
 from handgrad.training.data.dataset import Targets, column_words
 from handgrad.training.data.limits import MOST_CLASSES
 from handgrad.training.data.rows import blocks
-from handgrad.training.data.source import Request
+from handgrad.training.data.source import ReadRequest
 
 _ROWS_TO_JUDGE_BY = 20
 NO_CLASSES = "name the column of classes with --target, or predict numbers with a squared loss"
@@ -33,7 +33,7 @@ def _blocks(targets: Targets) -> Iterator[tuple[slice, np.ndarray]]:
         first += len(part)
 
 
-def as_values(targets: Targets, request: Request) -> Encoded:
+def as_values(targets: Targets, request: ReadRequest) -> Encoded:
     if any(part.dtype.kind not in "biuf" for part in targets.parts):
         raise HandgradError(f"{targets.origin} holds text, and this network predicts numbers")
     if request.like and len(request.like.targets) != len(targets.names):
@@ -55,7 +55,7 @@ def as_values(targets: Targets, request: Request) -> Encoded:
     return Encoded(targets.parts, present, None)
 
 
-def as_classes(targets: Targets, request: Request) -> Encoded:
+def as_classes(targets: Targets, request: ReadRequest) -> Encoded:
     is_one_hot = len(targets.names) > 1
     codes, names = _one_hot_codes(targets) if is_one_hot else _codes(targets, request)
     present = codes >= 0
@@ -89,7 +89,7 @@ def _lone_classes(codes: np.ndarray, names: list[str]) -> list[str]:
     return [names[code] for code in np.flatnonzero(rows == 1)]
 
 
-def _codes(targets: Targets, request: Request) -> tuple[np.ndarray, list[str]]:
+def _codes(targets: Targets, request: ReadRequest) -> tuple[np.ndarray, list[str]]:
     """int32 [rows], with −1 for a missing label, and the name of each code."""
     codes, categories = np.empty(len(targets.origin), np.int32), Categories()
     for rows, block in _blocks(targets):

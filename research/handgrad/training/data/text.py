@@ -14,14 +14,14 @@ from pyarrow import csv
 
 from handgrad.errors import HandgradError
 from handgrad.training.data.batches import Batch, as_matrix, column_names, numbers_in
-from handgrad.training.data.cache import Entry
+from handgrad.training.data.cache import CacheEntry
 from handgrad.training.data.cells import MISSING, cleaned
 from handgrad.training.data.choosing import numbered
 from handgrad.training.data.dataset import column_words
 from handgrad.training.data.decoding import line_at, line_breaks, pieces, stray_quote, unclosed, undecodable
 from handgrad.training.data.dialect import dialect_of, fraction_or_thousands, late_doubt, plain, records
-from handgrad.training.data.header import Record, ragged
-from handgrad.training.data.source import Request
+from handgrad.training.data.header import TextRecord, ragged
+from handgrad.training.data.source import ReadRequest
 
 # PyArrow spends about as long on each column of a piece as on 1 KiB of text, so a wide table gets larger pieces.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_BYTES_A_COLUMN = 2**21, 2**24, 2**12
@@ -29,7 +29,7 @@ _MOST_THREADS = 16
 
 
 class TextTable:
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: ReadRequest) -> None:
         self.path, self._dialect = path, dialect_of(path, request)
         self.holds_numbers, self.decimal = self._dialect.holds_numbers, self._dialect.decimal
         self.names = column_names(self._dialect.header or [""] * len(self.holds_numbers), path)
@@ -41,7 +41,7 @@ class TextTable:
         self.rows = int(path.stat().st_size / self._dialect.row_bytes)
         self._keys = [str(place) for place in range(len(self.names))]
 
-    def batches(self, numbers: list[int], texts: list[int], entry: Entry) -> Iterator[Batch]:
+    def batches(self, numbers: list[int], texts: list[int], entry: CacheEntry) -> Iterator[Batch]:
         dialect = self._dialect
         size = min(max(_LEAST_PIECE_BYTES, _PIECE_BYTES_A_COLUMN * len(self.names)), _MOST_PIECE_BYTES)
         threads = min(pa.cpu_count(), os.cpu_count() or 1, _MOST_THREADS)
@@ -121,10 +121,10 @@ class TextTable:
             line = line_at(self.path, encoding, offset)
             raise HandgradError(f"{self.path} cannot be read from line {line} on: {str(error)[:100]!r}") from None
 
-    def _rows(self, text: bytes) -> Iterator[Record]:
+    def _rows(self, text: bytes) -> Iterator[TextRecord]:
         """The same rows as PyArrow finds, with their lines."""
         found = records(text, self._dialect.separator)
         return (record for record in found if len(record.cells) == len(self.names) or any(map(cleaned, record.cells)))
 
-    def _line(self, offset: int, record: Record) -> int:
+    def _line(self, offset: int, record: TextRecord) -> int:
         return line_at(self.path, self._dialect.encoding, offset) + record.line

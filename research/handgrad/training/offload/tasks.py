@@ -17,14 +17,14 @@ from handgrad.model.precision import DTYPES
 from handgrad.model.recorder import Value
 from handgrad.training.mesh import SAME_BITS
 
-# The arrays lie elsewhere at every call, so a CUDA graph would have to be updated each time, and that takes longer.
+# The arrays have new addresses at every call, so a CUDA graph would have to be updated each time, which is slower.
 _OPTIONS = SAME_BITS | {"xla_gpu_enable_command_buffer": ""}
 
 
 def pass_program(
     engine: Backend, multiply: Multiply, program: Passes, own: Pass, weight: float
 ) -> Callable[..., tuple[list[Any], Any]]:
-    """Of (widths, checks, start, reads, targets, loss, dropout keys). It returns new targets and a new loss.
+    """Returns a function from (widths, checks, start, reads, targets, loss, dropout keys) to (targets, loss).
 
     Each read and each target is a list, with an entry for each block or one that they share. A read's entry lists the
     arrays that are needed side by side. A target's is None until something has been written to it.
@@ -96,7 +96,7 @@ def pass_program(
 
 
 def _summed_factors(own: Pass) -> set[Window]:
-    """What is both multiplied and summed down its rows. Unless the sum takes it rounded, XLA writes it in fp32 too."""
+    """The matmul operands that are also summed over rows. XLA stores them in fp32 too, unless the sum rounds them."""
     factors, summed = set[Window](), set[Window]()
     for value, axis in own.body:
         if (axes := operand_axes(value, axis)) and value.op == "matmul":

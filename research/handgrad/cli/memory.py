@@ -1,4 +1,4 @@
-"""The commands that answer questions about a GPU."""
+"""The `memory` command."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, Backends, Batch, Json, M, N, Timeout
-from handgrad.cli.output import note, print_json, print_parts, progress, save
+from handgrad.cli.options import BATCH, Batch, Json, Loss, M, N, TrainingPrecision
+from handgrad.cli.output import note, print_json, print_parts, save
 from handgrad.errors import HandgradError
 
 
@@ -20,9 +20,7 @@ def memory(
     ],
     batch: Batch = BATCH,
     optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam or adamw.")] = "adam",
-    precision: Annotated[
-        str | None, typer.Option(help="fp32, tf32, fp16 or bf16.  [default: fp32; fp16 for wmma]")
-    ] = None,
+    precision: TrainingPrecision = None,
     backend: Annotated[
         str, typer.Option(help="jax, triton, wmma, cublas, jax-autodiff, or torch for a plain PyTorch loop.")
     ] = "jax",
@@ -31,9 +29,7 @@ def memory(
     card: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU as the budget, such as 'RTX 3060'.")] = None,
     n: N = None,
     m: M = None,
-    loss: Annotated[
-        str | None, typer.Option(help="cross-entropy or squared.  [default: squared for one output]")
-    ] = None,
+    loss: Loss = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run the job on this machine's GPU.")] = False,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw memory against batch into a PNG file.")
@@ -71,33 +67,4 @@ def memory(
         note(f"Wrote {plot}")
     print_json(asdict(found)) if as_json else print_parts(summary(found))
     if found.fits is False:
-        raise typer.Exit(1)
-
-
-def doctor(
-    card: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Answer for this GPU, from its datasheet, and launch nothing.")
-    ] = None,
-    backends: Backends = None,
-    timeout: Timeout = 120,
-    as_json: Json = False,
-) -> None:
-    """Say what this machine has, which back ends it can run, and how to get the others.
-
-    Example: handgrad doctor --card "gtx 1080ti"
-    """
-    from handgrad.bench.doctor import answers, findings, machine
-    from handgrad.cli.jobs import chosen_backends
-    from handgrad.report import doctor_summary as summary
-
-    chosen, _ = chosen_backends(backends, device=None, precision=None)
-    if card is not None:
-        found, describe = findings.of_card(card, chosen), summary.card_summary
-    else:
-        with progress("Launching", len(chosen)) as advance:
-            here = machine.survey(timeout)
-            found = findings.of_machine(here, answers.answer_all(chosen, here, timeout, advance))
-        describe = summary.machine_summary
-    print_json(found) if as_json else print_parts(describe(found))
-    if findings.is_failure(found, by_name=backends is not None):
         raise typer.Exit(1)

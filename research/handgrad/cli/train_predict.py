@@ -1,0 +1,122 @@
+"""The `train` and `predict` commands."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from handgrad.cli.options import Decimal, Device, Encoding, Header, Json, Loss, M, Separator, TrainingPrecision, option
+from handgrad.cli.output import libraries_print_to_stderr, note, print_json
+
+
+def train(
+    net: Annotated[
+        str,
+        typer.Argument(
+            metavar="NET",
+            help="A variant from 1 to 18, layer sizes such as 784-256-10, mlp for sizes from the data, or a .py file.",
+        ),
+    ],
+    data: Annotated[Path | None, option("A file or a folder.  [default: synthetic data]")] = None,
+    labels: Annotated[Path | None, option("The targets, if they are in a file of their own.")] = None,
+    target: Annotated[str | None, option("The column to predict, by name or number.", metavar="COLUMN")] = None,
+    test: Annotated[Path | None, option("A test set to score on, in place of validation rows.")] = None,
+    test_labels: Annotated[Path | None, option("The targets of --test.")] = None,
+    held_out: Annotated[float | None, option("The share of validation rows.  [default: 0.2; 10,000 at most]")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder.")] = Path("run"),
+    resume: Annotated[bool, option("Continue the run in --out, with its options.", "--resume")] = False,
+    overwrite: Annotated[bool, option("Move the run in --out aside, and start anew.", "--overwrite")] = False,
+    epochs: Annotated[int | None, option("Passes over the data.  [default: 10]")] = None,
+    batch: Annotated[int | None, option("Rows in a batch.  [default: 256; fewer on little data]")] = None,
+    optimizer: Annotated[str | None, option("sgd, momentum, adam or adamw.  [default: adam]")] = None,
+    lr: Annotated[float | None, option("The learning rate.  [default: 0.001; 0.01 for sgd and momentum]")] = None,
+    weight_decay: Annotated[float | None, option("The weight decay.  [default: 0; 0.01 for adamw]")] = None,
+    seed: Annotated[int | None, option("For the weights, the split, the order and dropout.  [default: 0]")] = None,
+    backend: Annotated[str | None, option("The back end.  [default: jax]")] = None,
+    precision: TrainingPrecision = None,
+    device: Device = None,
+    n: Annotated[int | None, option("The input width of a variant.  [default: the data's, or 1024]", "--n")] = None,
+    m: M = None,
+    dropout: Annotated[float | None, option("The dropout rate of variant 2.  [default: 0.1]")] = None,
+    loss: Loss = None,
+    samples: Annotated[int | None, option("Rows of synthetic data.  [default: 10240]")] = None,
+    standardize: Annotated[
+        bool | None, option("Scale columns by the training rows.  [default: yes]", "--standardize/--no-standardize")
+    ] = None,
+    ignore: Annotated[str | None, option("Columns to leave out.", metavar="COLUMNS")] = None,
+    categorical: Annotated[str | None, option("Numeric columns to one-hot encode.", metavar="COLUMNS")] = None,
+    header: Header = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    stream: Annotated[
+        bool | None,
+        option("Stream the data, or keep it on the device.  [default: by its size]", "--stream/--no-stream"),
+    ] = None,
+    vram: Annotated[
+        str | None, option("Stay within this much of the GPU.  [default: all that is free]", metavar="SIZE")
+    ] = None,
+    micro_batch: Annotated[int | None, option("Rows on the device at a time.  [default: by the plan]")] = None,
+    save_every: Annotated[
+        float | None, option("The time between checkpoints.  [default: by their cost]", metavar="SECONDS")
+    ] = None,
+    devices: Annotated[int | None, option("Devices that share each batch.  [default: one a process]")] = None,
+    coordinator: Annotated[str | None, option("The address of the process of rank 0.", metavar="HOST:PORT")] = None,
+    processes: Annotated[int | None, option("The number of processes that train together.")] = None,
+    rank: Annotated[int | None, option("This process's number, from 0.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a network on your data, or on synthetic data, and save the run in a folder.
+
+    Example: handgrad train mlp --data penguins.csv --target species --out penguins
+    """
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    from handgrad.training import job
+
+    with libraries_print_to_stderr():
+        result = job.train(**options)
+    if as_json:
+        return print_json({name: value for name, value in vars(result).items() if name != "params"})
+    measure = f"RMS error {result.rmse:.4g}" if result.accuracy is None else f"Accuracy {result.accuracy:.2%}"
+    rows = f"{result.scored_rows:,} {result.scored_on} rows"
+    return print(f"{measure} and loss {result.loss:.4g} on {rows}. The run is in {result.folder}")
+
+
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of train.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows in any format that train reads.")],
+    out: Annotated[Path | None, option("The CSV file to write.  [default: standard output]", metavar="FILE")] = None,
+    probabilities: Annotated[bool, option("Give the probability of every class.", "--probabilities")] = False,
+    header: Header = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Print a trained network's predictions as CSV, one row for each row of FILE.
+
+    Example: handgrad predict penguins new-penguins.csv --out species.csv
+    """
+    from handgrad.errors import HandgradError
+    from handgrad.system.folders import replacing, require_writable
+    from handgrad.training.folder import RunFolder
+    from handgrad.training.prediction import as_csv, predictions
+
+    if out and out.exists():
+        raise HandgradError(f"{out} exists already; choose another --out")
+    options = {"header": header, "separator": separator, "decimal": decimal, "encoding": encoding, "device": device}
+    names, blocks = predictions(folder, file, probabilities, options, note)
+    if out:
+        require_writable(out.parent)
+        words = [*names, *(RunFolder(folder).description()[1].classes or ())]
+        marked = "utf-8" if all(word.isascii() for word in words) else "utf-8-sig"  # or Excel reads another encoding
+        with replacing(out) as unfinished, unfinished.open("w", encoding=marked, newline="") as written:
+            written.writelines(as_csv(names, blocks))
+        print_json({"file": str(out)}) if as_json else note(f"Wrote {out}")
+    elif as_json:
+        rows = (zip(*(column.tolist() for column in columns), strict=True) for columns in blocks)
+        print_json({"predictions": [dict(zip(names, row, strict=True)) for block in rows for row in block]})
+    else:
+        sys.stdout.writelines(as_csv(names, blocks))
