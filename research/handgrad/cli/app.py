@@ -11,7 +11,22 @@ from typing import Annotated, Any
 import typer
 
 from handgrad import __version__
-from handgrad.cli import doctor, loads, memory, steps, studies, train_predict
+from handgrad.cli import (
+    bench,
+    check,
+    compare,
+    doctor,
+    explain,
+    export,
+    memory,
+    plot,
+    report,
+    show,
+    stress,
+    suite,
+    sweep,
+    train_predict,
+)
 from handgrad.cli.output import note
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
@@ -36,11 +51,11 @@ def root(
     """
 
 
-app.command("list")(steps.list_networks)
+app.command("list")(show.list_networks)
 for command in (
-    *(steps.show, steps.check, steps.bench, steps.report, steps.export, steps.suite),
-    *(studies.sweep, studies.plot, studies.explain, train_predict.train, train_predict.predict),
-    *(memory.memory, doctor.doctor, loads.stress, loads.compare),
+    *(show.show, check.check, bench.bench, report.report, export.export, suite.suite),
+    *(sweep.sweep, plot.plot, explain.explain, train_predict.train, train_predict.predict),
+    *(memory.memory, doctor.doctor, stress.stress, compare.compare),
 ):
     app.command()(command)
 for info in app.registered_commands:  # the list of commands cuts no summary short, and \b keeps an example on one line

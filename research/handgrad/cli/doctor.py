@@ -20,8 +20,8 @@ def doctor(
 
     Example: handgrad doctor --card "gtx 1080ti"
     """
+    from handgrad.bench.config import chosen_backends
     from handgrad.bench.doctor import answers, findings, machine
-    from handgrad.cli.jobs import chosen_backends
     from handgrad.report import doctor_summary as summary
 
     chosen, _ = chosen_backends(backends, device=None, precision=None)

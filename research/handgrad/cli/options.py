@@ -1,5 +1,6 @@
 """The arguments and options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -31,4 +32,5 @@ Header = Annotated[
 Separator = Annotated[str | None, option("A table's separator: comma, semicolon, tab, bar or space.")]
 Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
 Encoding = Annotated[str | None, option("A table's encoding, such as cp1251.")]
+Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
 BATCH, TIMEOUT = 256, 600

@@ -24,6 +24,7 @@ from handgrad.bench.check.cases import PROBES, Case, Probe, draw_case
 from handgrad.bench.check.diagnosis import diagnose
 from handgrad.bench.check.patterns import Finding
 from handgrad.bench.check.schedule import STEPS, Comparison, Runner
+from handgrad.bench.pool import ProgressBar, no_progress
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import PRECISIONS
@@ -128,7 +129,7 @@ def _held_back(comparisons: Sequence[Comparison], label: str) -> dict[Comparison
 def run_comparisons(
     comparisons: Sequence[Comparison],
     timeout: float,
-    on_record: Callable[[CheckRecord], object] = lambda _: None,
+    progress: ProgressBar = no_progress,
     measure: Callable[[Comparison], tuple[str, float]] = measure,
 ) -> list[CheckRecord]:
     """One record for each comparison, in the order of STEPS. `timeout` is for each one, in seconds.
@@ -155,14 +156,14 @@ def run_comparisons(
         for comparison in batch:
             if not stopped.is_set():
                 records[comparison] = run_one(worker, comparison)
-                on_record(records[comparison])
+                advance(f"{comparison.subject.net}, {comparison.runner.backend}, {comparison.runner.precision}")
         idle.put(worker)
 
     def run_all(some: Sequence[Comparison]) -> None:
         for done in as_completed([pool.submit(run_batch, batch) for batch in _batches(some)]):
             done.result()
 
-    with ThreadPoolExecutor(count) as pool:
+    with ThreadPoolExecutor(count) as pool, progress("Checking", len(comparisons)) as advance:
         try:
             run_all(first := [comparison for comparison in comparisons if comparison.step == STEPS[0]])
             failed = {

@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handgrad.backends import BACKENDS
+from handgrad.backends import BACKENDS, device_named
 from handgrad.bench.check.schedule import Runner, Subject
+from handgrad.bench.config import chosen_backends
+from handgrad.bench.timing.bench import require_timeable
 from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.model.networks import VARIANTS, opened_all, parse_network, takes_n
+from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
 SHAPES = {  # (batch, n)
     "gpu": {"small": (256, 1024), "tall": (65536, 1024), "wide": (8192, 8192)},
@@ -27,6 +30,19 @@ def contenders(backends: Sequence[str], device: str, precision: str) -> list[Con
     ways: list[tuple[str, bool | None]] = [(name, None) for name in backends if BACKENDS[name].by_hand]
     ways += [(name, graph) for name in ("torch", "torch-compile") for graph in graphs] + [("jax-autodiff", None)]
     return [Contender(Runner(name, device, precision), graph) for name, graph in ways]
+
+
+def chosen_contenders(names: str | None, device: str | None, precision: str | None) -> list[Contender]:
+    device = device_named(device or ("gpu" if find_gpu() else "cpu"))
+    precision = precision or ("bf16" if device == "gpu" else "fp32")
+    ours, _ = chosen_backends(names or ("triton" if device == "gpu" else "cpp"), device, precision)
+    for info in ours:
+        if not info.by_hand:
+            raise HandgradError(f"{info.name} is a baseline, and those are always timed; name hand-derived back ends")
+        require_timeable(Runner(info.name, device, precision))
+    if device == "gpu":
+        require_gpu()
+    return contenders([info.name for info in ours], device, precision)
 
 
 def _sizes(shape: str, device: str) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from handgrad.bench.check.agreement import reference_bytes, require_room_for_reference
 from handgrad.bench.check.schedule import Subject
+from handgrad.bench.pool import ProgressBar, no_progress
 from handgrad.bench.suite import trial
 from handgrad.bench.suite.ceilings import measure_ceilings
 from handgrad.bench.suite.entries import Contender
@@ -21,7 +22,6 @@ from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
-from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
 
 # Against 1 for the rest. It decides their shares of the workers.
@@ -74,13 +74,16 @@ def run_suite(
     subjects: Sequence[Subject],
     contenders: Sequence[Contender],
     timeout: float,
-    advance: Note = lambda _: None,
+    progress: ProgressBar = no_progress,
 ) -> Iterator[SuiteRecord]:
     """One record for each contender in each case. `advance` is called twice for each, and `timeout` is for a call."""
     for subject in subjects:
         require_room_for_reference(subject.net, subject.batch)
     device, precision = contenders[0].runner.device, contenders[0].runner.precision
-    with contextlib.ExitStack() as stack:
+    with (
+        contextlib.ExitStack() as stack,
+        progress("Checking, then timing", 2 * len(subjects) * len(contenders)) as advance,
+    ):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handgrad-")))
         lanes = _lanes({"torch", *(contender.runner.backend for contender in contenders)}, device, stack)
         largest = 2**30 + max(reference_bytes(subject.net, subject.batch) for subject in subjects)

@@ -63,7 +63,7 @@ def machine_name(record: SweepRecord) -> str:
     return " with ".join(str(record.hardware[part]) for part in ("gpu", "cpu") if record.hardware.get(part))
 
 
-def is_from(record: SweepRecord, machine: Machine) -> bool:
+def is_from(record: TimingRecord, machine: Machine) -> bool:
     """By the hardware alone."""
     return all(record.hardware.get(key) == machine["hardware"].get(key) for key in _HARDWARE)
 

@@ -21,9 +21,13 @@ if TYPE_CHECKING:
 _CEILINGS = ("bytes_per_second", "flops_per_second")
 
 
+def results_file(folder: Path) -> Path:
+    return folder if folder.is_file() else folder / "results.jsonl"
+
+
 def read_results(folder: Path) -> list[SweepRecord]:
     """Of a sweep, which may be running or may have been killed, or of a report."""
-    path = folder if folder.is_file() else folder / "results.jsonl"
+    path = results_file(folder)
     try:
         records = read_records(path, SweepRecord)
     except OSError as error:

@@ -10,6 +10,7 @@ from handgrad import __version__
 from handgrad.backends import BACKENDS, BackendInfo, check_support
 from handgrad.bench.check.agreement import require_room_for_reference
 from handgrad.bench.check.schedule import Runner
+from handgrad.bench.pool import ProgressBar
 from handgrad.bench.timing import measure as in_worker
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError
@@ -17,6 +18,7 @@ from handgrad.model.networks.base import Network
 from handgrad.model.networks.variant import Variant
 from handgrad.system.hardware import summary
 from handgrad.system.hardware.host import cpu_count
+from handgrad.system.words import figure
 from handgrad.system.workers import Worker, WorkerTimeoutError, job_environment
 
 _STATUSES = {BackendUnavailableError: "skipped", DoesNotFitError: "oom", WorkerTimeoutError: "timeout"}
@@ -86,3 +88,15 @@ def bench(
             except HandgradError as error:
                 outcome = failure_fields(error)
             yield record(**vars(runner), **outcome)
+
+
+def run_bench(
+    net: Network, batch: int, runners: Sequence[Runner], timeout: float, progress: ProgressBar
+) -> list[TimingRecord]:
+    records = []
+    with progress("Timing", len(runners)) as advance:
+        for record in bench(net, batch, runners, timeout):
+            outcome = f"{figure(record.median())} ms a step" if record.status == "ok" else record.status
+            advance(f"{record.backend}, {record.setting}: {outcome}")
+            records.append(record)
+    return records

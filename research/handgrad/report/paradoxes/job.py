@@ -1,23 +1,31 @@
 """Looks for every known paradox in a folder's records, on the machine that they are from."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from handgrad.bench.sweep.record import differences, is_from
+from handgrad.bench.pool import ProgressBar
+from handgrad.bench.sweep.record import SweepRecord, differences, is_from
 from handgrad.bench.sweep.station import Station
+from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
 from handgrad.report.paradoxes.finding import Finding, investigate
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.lab import Lab
-from handgrad.report.paradoxes.surprise import Records
 from handgrad.system.words import Note, count
 
 
-def investigate_here(records: Records, timeout: float, note: Note, advance: Note) -> list[Finding]:
+def investigate_here(
+    records: Sequence[TimingRecord], timeout: float, note: Note, progress: ProgressBar
+) -> list[Finding]:
     """One finding for each paradox."""
-    with closing(Station(timeout, note=note)) as station, closing(Lab(station, timeout)) as lab:
+    with (
+        closing(Station(timeout, note=note)) as station,
+        closing(Lab(station, timeout)) as lab,
+        progress("Investigating", len(PARADOXES)) as advance,
+    ):
         machine, _ = station.describe()
-        ours = [record for record in records if is_from(record, machine)]
+        ours = [SweepRecord(**vars(record)) for record in records if is_from(record, machine)]
         if not ours:
             raise HandgradError(
                 f"the records are from another machine ({'; '.join(differences(vars(records[0]), machine))}), "

@@ -1,4 +1,4 @@
-"""The commands that load a machine, and set machines side by side."""
+"""`stress`: the load test."""
 
 import signal
 import time
@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from handgrad.cli.options import TIMEOUT, Decimal, Device, Encoding, Header, Json, M, N, Separator
-from handgrad.cli.output import listed, note, print_json, print_parts, rich_table, save
+from handgrad.cli.output import listed, note, print_json, print_parts, rich_table
 from handgrad.report.document import Table
 
 _OF_TRAINING = (
@@ -20,7 +20,6 @@ _OF_TRAINING = (
     *("encoding", "batch", "optimizer", "lr", "stream", "n", "m"),
 )
 _LOG_SECONDS = 10
-_THREE_YEARS = 3 * 365 * 24
 
 
 @contextmanager
@@ -116,33 +115,3 @@ def stress(
         print_parts([*summary.evidence(log), *table, *summary.scaling(log), *listed("Failed:", log.failures())])
         print(f"{summary.outcome(log)} The page is {out / page.PAGE}")
     raise typer.Exit(130 if not log.is_whole else 1 if log.failures() else 0)
-
-
-def compare(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The --out folders of stress.")],
-    buy: Annotated[
-        list[str] | None, typer.Option(metavar="DIR=PRICE", help="A machine's price. Repeat it for others.")
-    ] = None,
-    rent: Annotated[list[str] | None, typer.Option(metavar="DIR=PRICE", help="A machine's rent for an hour.")] = None,
-    electricity: Annotated[float, typer.Option(metavar="PRICE", help="Of a kWh, for bought machines.")] = 0,
-    hours: Annotated[float, typer.Option(help="Of work, over which a price is spread.")] = _THREE_YEARS,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page.")] = Path("comparison"),
-    as_json: Json = False,
-) -> None:
-    """Set the results of stress from several machines side by side, with what their work costs.
-
-    Example: handgrad compare my-rig cloud --buy my-rig=1800 --rent cloud=2.5 --electricity 0.2
-    """
-    from handgrad.report.compare.machines import read_machines
-    from handgrad.report.compare.page import PAGE, MachineComparison
-    from handgrad.report.compare.prices import prices_of
-
-    machines = read_machines(folders)
-    found = MachineComparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))
-    save(found.files(), out)
-    if as_json:
-        print_json(found.document() | {"report": str(out / PAGE)})
-    else:
-        print_parts([*found.rate_tables(), *found.cost_tables(), *listed("Warnings:", found.warnings)])
-        print(f"The page is {out / PAGE}")
-    raise typer.Exit(0 if found.passed else 1)
