@@ -102,7 +102,7 @@ class ParquetTable:
         return Batch(matrix, [as_text(columns[k], index) for k, index in enumerate(texts, len(numbers))], place)
 
 
-def _through_disk(file: pq.ParquetFile, group: int, fields: list[pa.Field], entry: CacheEntry) -> pa.SourceTable:
+def _through_disk(file: pq.ParquetFile, group: int, fields: list[pa.Field], entry: CacheEntry) -> pa.Table:
     """A row group, unpacked a few columns at a time into one mapped file."""
     path, starts = entry.folder / "row-group", []
     with pa.OSFile(os.fsencode(path), "wb") as sink:
