@@ -97,7 +97,7 @@ class Unbuilt(CompiledBackend[Any]):
     """XLA sees only the sizes of a plan, so its kernels are left out."""
 
     def programs(self, plan: Plan[Any]) -> dict[str, Any]:
-        return {"step": SimpleNamespace(script=lambda: Script([], [], on_card=True, owner=None))}
+        return {"step": SimpleNamespace(script=lambda: Script([], [], on_gpu=True, owner=None))}
 
 
 def engine_of(job: Job) -> Backend:
@@ -116,7 +116,7 @@ def absent_card() -> NamedSharding:
     return NamedSharding(Mesh(np.array(topology.devices), (AXIS,)), PartitionSpec())
 
 
-def on_card(shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+def on_gpu(shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=absent_card())
 
 
@@ -135,18 +135,18 @@ def bytes_beyond_arguments(function: Callable[..., Any], *arguments: Any, donate
 def compiled_bytes(job: Job, program: str) -> int:
     net, engine, steps = job.net, engine_of(job), LOOPED_STEPS if program == "steps" else 1
     settings: Any = SimpleNamespace(optimizer=job.optimizer, lr=0.01, weight_decay=0.01 * (job.optimizer == "adamw"))
-    optimizer, params = optimizer_of(settings), {name: on_card(shape) for name, shape in net.shapes.items()}
-    state = State(params, jax.tree.map(lambda a: on_card(a.shape, a.dtype), jax.eval_shape(optimizer.init, params)))
-    scaling = Scaling(**{name: on_card(shape) for name, shape in scaling_shapes(net).items()})
-    rows, count, held = steps * job.batch, on_card((), np.uint32), bytes_of((state, scaling))
-    y = {"values": on_card((rows, net.outputs)), "labels": on_card((rows, 1), np.int32), "input": None}[net.target]
-    chunk = Chunk(on_card((rows, net.n)), y, on_card((steps, job.batch), np.int32))
+    optimizer, params = optimizer_of(settings), {name: on_gpu(shape) for name, shape in net.shapes.items()}
+    state = State(params, jax.tree.map(lambda a: on_gpu(a.shape, a.dtype), jax.eval_shape(optimizer.init, params)))
+    scaling = Scaling(**{name: on_gpu(shape) for name, shape in scaling_shapes(net).items()})
+    rows, count, held = steps * job.batch, on_gpu((), np.uint32), bytes_of((state, scaling))
+    y = {"values": on_gpu((rows, net.outputs)), "labels": on_gpu((rows, 1), np.int32), "input": None}[net.target]
+    chunk = Chunk(on_gpu((rows, net.n)), y, on_gpu((steps, job.batch), np.int32))
     if program == "score":
         mesh: Any = SimpleNamespace(size=1, spread=lambda sums, _: functools.partial(bytes_beyond_arguments, sums))
-        order: Any = SimpleNamespace(count=on_card((), np.int32))
+        order: Any = SimpleNamespace(count=on_gpu((), np.int32))
         return held + scorer(engine, mesh)(params, scaling, chunk, order)
     if program == "piece":
-        sums, add = (on_card(), params), piece_program(engine, 0, weight=1 / 3)
+        sums, add = (on_gpu(), params), piece_program(engine, 0, weight=1 / 3)
         piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
         finish = bytes_beyond_arguments(finish_program(optimizer), state, sums, donated=(0, 1))
         return held + bytes_of(sums) + max(piece, finish)

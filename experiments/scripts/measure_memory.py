@@ -38,7 +38,7 @@ from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import Job
 from handgrad.vram.run import MODELLED
 from handgrad.vram.verdicts import Question
-from handgrad_native.driver import on_card
+from handgrad_native.driver import gpu_context
 
 PATIENCE = 120  # seconds, for one run
 
@@ -57,7 +57,7 @@ def drawn(chance: random.Random) -> dict[str, Any]:
 def driver_tells_processes() -> bool:
     import pynvml
 
-    with on_card():
+    with gpu_context():
         running = pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_handle())
     return any(process.pid == os.getpid() and process.usedGpuMemory for process in running)
 

@@ -11,16 +11,17 @@ class Limits:
 
     @property
     def has_tma(self) -> bool:
-        """TMA. Later GPUs have it too, and are left on the older path until that has been measured on them."""
+        """Whether to use the Tensor Memory Accelerator. Later GPUs have one too, but it is not measured on them."""
         return self.capability == 90
 
     @property
     def cublas_workspace(self) -> int:
-        """In bytes, as cuBLAS's manual advises. XLA gives it the same."""
+        """The size in bytes that cuBLAS's manual advises. XLA gives cuBLAS the same."""
         return 2**25 if self.capability >= 90 else 2**22
 
     @property
     def overlaps_launches(self) -> bool:
+        """Whether to use programmatic dependent launch."""
         return self.capability == 90
 
 

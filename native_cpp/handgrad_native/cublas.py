@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handgrad_native.cache import BuildError
-from handgrad_native.driver import CudaError, Launch, Node, Replay, on_card
+from handgrad_native.driver import CudaError, KernelNode, Launch, Replay, gpu_context
 from handgrad_native.script import Script, python_script
 from handgrad_native.words import Slot
 
@@ -50,24 +50,24 @@ def _handle() -> ctypes.c_void_p:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class CublasMatrix:
     start: Slot
-    pitch: int  # from one row to the next, or if it `is_column_major`, from one column to the next
+    pitch: int  # the leading dimension: the stride between rows, or between columns if it is column-major
     is_column_major: bool = False
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """out = a b, where `out` is fp32 and lies in rows."""
+    """out = a b, where `out` is fp32 and row-major."""
 
-    sizes: tuple[int, int, int]  # rows, columns, depth
-    a: Matrix
-    b: Matrix
-    out: Matrix
+    sizes: tuple[int, int, int]  # M, N, K
+    a: CublasMatrix
+    b: CublasMatrix
+    out: CublasMatrix
     precision: str
 
     def start(self, values: Sequence[int]) -> None:
-        """cuBLAS reads by columns, so to it every matrix is transposed, and it is asked for outᵀ = bᵀ aᵀ."""
+        """cuBLAS is column-major, so to it every matrix is transposed, and it is asked for outᵀ = bᵀ aᵀ."""
         (rows, columns, size_k), operand = self.sizes, _OPERANDS[self.precision]
         a, b, out = (
             (values[matrix.start.index] + matrix.start.offset, kind, matrix.pitch)
@@ -84,8 +84,8 @@ class Interleaved:
     def __init__(
         self, steps: Sequence[Launch | Matmul], workspace: Slot, workspace_bytes: int, value_count: int
     ) -> None:
-        with on_card():
-            self._steps = [step if isinstance(step, Matmul) else Node(step) for step in steps]
+        with gpu_context():
+            self._steps = [step if isinstance(step, Matmul) else KernelNode(step) for step in steps]
         self._workspace, self._workspace_bytes = workspace, workspace_bytes
         self._value_count = value_count  # of a script's call
         self._replay: Replay | None = None
@@ -93,11 +93,11 @@ class Interleaved:
     def bind(self, values: Sequence[int]) -> None:
         self._values, self._has_run, self._replay = values, False, None
         for step in self._steps:
-            if isinstance(step, Node):
+            if isinstance(step, KernelNode):
                 step.fill(values)
 
     def run(self, stream: int) -> None:
-        with on_card():
+        with gpu_context():
             if self._has_run:
                 self._replay = self._replay or Replay(self._start)
                 self._replay.run(stream)
@@ -120,6 +120,6 @@ class Interleaved:
             self.bind(values)
             self.run(stream)
 
-        with on_card():
+        with gpu_context():
             _handle()  # here, where a failure can be raised
-        return python_script(start, self._value_count, on_card=True)
+        return python_script(start, self._value_count, on_gpu=True)

@@ -16,7 +16,7 @@ from handgrad_native.cache import BuildError
 from handgrad_native.script import STREAM, Script, script_runner
 from handgrad_native.words import Arguments, TensorMap, Word
 
-__all__ = ["CudaError", "Graph", "Launch", "Node", "Replay", "call", "cuda", "on_card", "synchronize"]
+__all__ = ["CudaError", "Graph", "KernelNode", "Launch", "Replay", "call", "cuda", "gpu_context", "synchronize"]
 
 
 class CudaError(Exception):
@@ -54,13 +54,13 @@ def _switched() -> Iterator[None]:
 _ALREADY_THERE = nullcontext()
 
 
-def on_card() -> AbstractContextManager[None]:
+def gpu_context() -> AbstractContextManager[None]:
     """Switches context only if it must, since that costs as much as a small step."""
     return _ALREADY_THERE if _primary_handle() == int(cuda.cuCtxGetCurrent()[1]) else _switched()
 
 
 def synchronize() -> None:
-    with on_card():
+    with gpu_context():
         call(cuda.cuCtxSynchronize)
 
 
@@ -72,7 +72,7 @@ class Launch:
     threads: int
     shared_bytes: int
     words: Sequence[Word | TensorMap]  # one parameter each, but the last may be a struct of all that remain
-    overlaps: bool = False  # it may start before the last launch has ended, and waits for that by itself
+    overlaps: bool = False  # programmatic dependent launch: it may start before the previous kernel has ended
 
 
 @functools.cache
@@ -88,8 +88,8 @@ def _function(launch: Launch) -> Any:
     return function
 
 
-class _Map:
-    """A tensor map at an address that stays fixed. TMA only moves bits, so the type is any of 16."""
+class _EncodedMap:
+    """A tensor map at an address that stays fixed. TMA only moves bits, so any 16-bit type will do."""
 
     def __init__(self, word: TensorMap) -> None:
         self.word, self._start = word, 0
@@ -121,12 +121,12 @@ class _Map:
         return last != self._start
 
 
-class Node:
+class KernelNode:
     """A launch, with its arguments at addresses that stay fixed."""
 
     def __init__(self, launch: Launch) -> None:
         arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
-        maps = {place: _Map(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
+        maps = {place: _EncodedMap(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
         self.arguments, self.maps = arguments, list(maps.values())
         self._pointers = arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
         for place, tensor_map in maps.items():
@@ -151,7 +151,7 @@ class Node:
 
 
 class Replay:
-    """What `start(stream)` launches, captured once."""
+    """A CUDA graph of what `start(stream)` launches, made by stream capture."""
 
     def __init__(self, start: Callable[[int], None]) -> None:
         stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -168,7 +168,7 @@ class Replay:
 
 
 def _instantiated(graph: Any, owner: object) -> Any:
-    """Both last as long as `owner`."""
+    """Returns the executable graph. It and `graph` last as long as `owner`."""
     weakref.finalize(owner, cuda.cuGraphDestroy, graph).atexit = False
     executable = call(cuda.cuGraphInstantiate, graph, 0)
     weakref.finalize(owner, cuda.cuGraphExecDestroy, executable).atexit = False
@@ -183,12 +183,12 @@ def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
 
 
 class Graph:
-    """Launches in order. New pointers are patched into the graph, so a new batch is never copied."""
+    """A chain of launches. New pointers are patched into the graph, so a new batch is never copied."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        with on_card():
+        with gpu_context():
             graph = call(cuda.cuGraphCreate, 0)
-            self._nodes = [Node(launch) for launch in launches]
+            self._nodes = [KernelNode(launch) for launch in launches]
             self._handles = [call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params) for node in self._nodes]
             for before, after, launch in zip(self._handles, self._handles[1:], launches[1:], strict=False):
                 _order(graph, before, after, launch.overlaps)
@@ -196,13 +196,13 @@ class Graph:
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
-        with on_card():
+        with gpu_context():
             for node, handle in zip(self._nodes, self._handles, strict=True):
                 if node.fill(values):
                     call(cuda.cuGraphExecKernelNodeSetParams, self._executable, handle, node.params)
 
     def run(self, stream: int = 0) -> None:
-        with on_card():
+        with gpu_context():
             call(cuda.cuGraphLaunch, self._executable, stream)
 
     def starter(self) -> Callable[..., None] | None:
@@ -217,7 +217,7 @@ class Graph:
         script = self.script()
 
         def start(*values: int) -> None:
-            with on_card():
+            with gpu_context():
                 if status := runner(script.address, struct.pack(f"{len(values)}Q", *values), len(values)):
                     raise CudaError(f"a launch returned {cuda.CUresult(status).name}")
 
@@ -225,7 +225,7 @@ class Graph:
 
     def script(self) -> Script:
         for tensor_map in (tensor_map for node in self._nodes for tensor_map in node.maps):
-            with on_card():  # a map must describe something before its address can be replaced
+            with gpu_context():  # a map must describe something before its address can be replaced
                 tensor_map.fill([4096] * (tensor_map.word.start.index + 1))
         driver, executable = ctypes.CDLL("libcuda.so.1"), int(self._executable)
         calls: list[tuple[Any, Sequence[Word]]] = []
@@ -233,4 +233,4 @@ class Graph:
             calls += [(driver.cuTensorMapReplaceAddress, [m.address, m.word.start]) for m in node.maps]
             calls += [(driver.cuGraphExecKernelNodeSetParams_v2, [executable, int(handle), node.params.getPtr()])]
         calls += [(driver.cuGraphLaunch, [executable, STREAM])]
-        return Script([node.arguments for node in self._nodes], calls, on_card=True, owner=self)
+        return Script([node.arguments for node in self._nodes], calls, on_gpu=True, owner=self)

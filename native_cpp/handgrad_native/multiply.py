@@ -1,32 +1,32 @@
-"""Our matmul on NumPy arrays, and a textbook's, for tests, benchmarks and controls."""
+"""Our CPU matmul on NumPy arrays, and a textbook's, for tests, benchmarks and controls."""
 
 import ctypes
 import functools
 
 import numpy as np
 
-from handgrad_native import cpu
+from handgrad_native import cxx
 
 
 @functools.cache
 def _multiplier(threads: int) -> tuple[ctypes.CDLL, int]:
-    library = cpu.load('#include "cpu/multiply.cpp"\n')
+    library = cxx.load('#include "cpu/multiply.cpp"\n')
     library.open_multiplier.restype = ctypes.c_void_p
     library.multiply.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     return library, library.open_multiplier(threads)
 
 
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> None:
-    """`out = a @ b` in float32. `a` and `b` have any strides, and `out` has whole rows or whole columns."""
+    """`out = a @ b` in float32. `a` and `b` have any strides, and `out` has contiguous rows or columns."""
     assert (len(a), b.shape[1]) == out.shape and a.shape[1] == len(b) and a.dtype == b.dtype == out.dtype == np.float32
-    words = np.array([[m.ctypes.data, *m.shape, *(step // 4 for step in m.strides)] for m in (a, b, out)], np.int64)
+    words = np.array([[m.ctypes.data, *m.shape, *(size // 4 for size in m.strides)] for m in (a, b, out)], np.int64)
     library, multiplier = _multiplier(threads)
     library.multiply(multiplier, words.ctypes.data)
 
 
 @functools.cache
 def _triple_loops() -> ctypes.CDLL:
-    return cpu.load('#include "cpu/triple_loop.cpp"\n')
+    return cxx.load('#include "cpu/triple_loop.cpp"\n')
 
 
 def by_triple_loop(a: np.ndarray, b: np.ndarray, out: np.ndarray, swapped: bool) -> None:

@@ -1,4 +1,4 @@
-"""A matrix in page-locked host memory, whose rows TMA moves while kernels run."""
+"""A matrix in pinned host memory, whose rows are copied to and from the GPU while kernels run."""
 
 import ctypes
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad_native.driver import call, cuda, on_card
+from handgrad_native.driver import call, cuda, gpu_context
 
 
 class PinnedRows:
@@ -15,7 +15,7 @@ class PinnedRows:
 
     def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         nbytes = math.prod(shape) * dtype.itemsize
-        with on_card():
+        with gpu_context():
             self._address = int(call(cuda.cuMemHostAlloc, nbytes, 0))
             self._stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._event = call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -26,23 +26,23 @@ class PinnedRows:
     def send(self, gpu_address: int, start: int, stop: int) -> None:
         """Starts copying those rows to the same rows of a matrix on the GPU."""
         offset, nbytes = start * self.array.strides[0], (stop - start) * self.array.strides[0]
-        with on_card():
+        with gpu_context():
             call(cuda.cuMemcpyHtoDAsync, gpu_address + offset, self._address + offset, nbytes, self._stream)
 
     def fetch(self, gpu_address: int, stream: int) -> None:
         """Starts copying the whole matrix from the GPU, once the work that is now in `stream` has finished."""
-        with on_card():
+        with gpu_context():
             call(cuda.cuEventRecord, self._event, stream)
             call(cuda.cuStreamWaitEvent, self._stream, self._event, 0)
             call(cuda.cuMemcpyDtoHAsync, self._address, gpu_address, self.array.nbytes, self._stream)
 
     def wait(self) -> None:
-        with on_card():
+        with gpu_context():
             call(cuda.cuStreamSynchronize, self._stream)
 
 
 def _free(address: int, stream: Any, event: Any) -> None:
-    with on_card():
+    with gpu_context():
         cuda.cuStreamSynchronize(stream)
         cuda.cuStreamDestroy(stream)
         cuda.cuEventDestroy(event)

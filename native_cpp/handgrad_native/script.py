@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from handgrad_native.cxx import load
 from handgrad_native.words import Arguments, Slot, Word
 
 STREAM = Slot(2**31)  # past every other value
@@ -16,7 +17,7 @@ _UNKNOWN_ERROR = 999  # as CUDA numbers it
 
 class Script:
     def __init__(
-        self, kernels: Sequence[Arguments], calls: Sequence[tuple[Any, Sequence[Word]]], on_card: bool, owner: object
+        self, kernels: Sequence[Arguments], calls: Sequence[tuple[Any, Sequence[Word]]], on_gpu: bool, owner: object
     ) -> None:
         """Each call is a ctypes function and up to three words. `owner` keeps alive all that they point to."""
         words: list[Word] = []
@@ -24,13 +25,13 @@ class Script:
             words += [ctypes.cast(function, ctypes.c_void_p).value or 0, *arguments, *[0] * (3 - len(arguments))]
         self._owner, self._calls = owner, Arguments(words)
         self._patches = np.array([row for arguments in (*kernels, self._calls) for row in arguments.patches], np.uint64)
-        header = [self._patches.ctypes.data, len(self._patches), self._calls.address, len(calls), on_card]
+        header = [self._patches.ctypes.data, len(self._patches), self._calls.address, len(calls), on_gpu]
         self._header = np.array(header, np.uint64)
         self.address: int = self._header.ctypes.data
 
 
-def python_script(start: Callable[[list[int], int], None], count: int, on_card: bool) -> Script:
-    """Calls `start` with the first `count` values and the stream. Its caller must not hold Python's lock."""
+def python_script(start: Callable[[list[int], int], None], count: int, on_gpu: bool) -> Script:
+    """Calls `start` with the first `count` values and the stream. Its caller must not hold the GIL."""
     values = Arguments([Slot(index) for index in range(count)])
     words = (ctypes.c_uint64 * count).from_address(values.address)
 
@@ -43,14 +44,12 @@ def python_script(start: Callable[[list[int], int], None], count: int, on_card: 
             return _UNKNOWN_ERROR
         return 0
 
-    return Script([values], [(call, [STREAM])], on_card, owner=(values, call))
+    return Script([values], [(call, [STREAM])], on_gpu, owner=(values, call))
 
 
 @functools.cache
 def script_runner() -> Any:
-    """`run_script`, which takes a script's address, a call's values and its stream as bytes, and their count."""
-    from handgrad_native.cpu import load
-
+    """Returns `run_script(script's address, values and stream packed as bytes, number of those words)`."""
     runner = load('#include "script.hpp"\n', "-O1").run_script
     runner.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
     return runner

@@ -6,12 +6,12 @@ from handgrad_native.blocks import Limits, ceil_div, cover, share
 
 _THREADS, _WARP = 256, 32
 VECTOR = 8  # the 16-bit values in the widest load
-WALK_BYTES = 4 * VECTOR * _THREADS  # of shared memory, through which sums over rows pass
+REDUCTION_BYTES = 4 * VECTOR * _THREADS  # of shared memory, through which sums over rows pass
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """`struct Tiling` of cuda/matmul.cuh."""
+class TileConfig:
+    """`struct TileConfig` of cuda/tiles.cuh."""
 
     rows: int
     columns: int
@@ -35,18 +35,18 @@ class Tiling:
         return matmuls == 1 or (in_registers and matmuls * 4 * self.rows * (self.columns + 4) <= self.shared_bytes)
 
 
-_PAIRED = Tiling(256, 128, 64, 64, 64, 4)  # for cuda/tma.cuh, which needs an even number of blocks across
+_PAIRED = TileConfig(256, 128, 64, 64, 64, 4)  # for cuda/tma.cuh, which needs an even number of blocks across
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`struct Grid` of cuda/stage.cuh, with how a block's threads walk it (cuda/walk.cuh)."""
+    """`struct Grid` of cuda/stage.cuh, with how a block's threads iterate over it (cuda/tile_iterator.cuh)."""
 
-    whole: tuple[int, int, int]  # rows, columns, depth
+    whole: tuple[int, int, int]  # M, N, K
     block: tuple[int, int, int]
-    patch: tuple[int, int]
-    team: int = 1
-    tiling: Tiling | None = None  # of a matmul on tensor cores
+    patch: tuple[int, int]  # a thread's register tile
+    team: int = 1  # the threads that share one patch
+    tiling: TileConfig | None = None  # of a matmul on tensor cores
     held: int = 0  # columns of each row of x that a thread keeps in registers
 
     @property
@@ -80,72 +80,74 @@ class Grid:
 
     @property
     def shared_bytes(self) -> int:
-        return self.tiling.shared_bytes if self.tiling else WALK_BYTES
+        return self.tiling.shared_bytes if self.tiling else REDUCTION_BYTES
 
 
-def _walk(
+def _iterated(
     whole: tuple[int, int, int], columns: int, width: int, team: int, limits: Limits, tallest: int, blocks: int = 4
 ) -> Grid:
-    """With `blocks` for each multiprocessor. Tall patches keep several loads under way, where there are rows enough."""
+    """A grid of `blocks` blocks for each SM. Where there are rows enough, tall patches keep several loads in flight."""
     down, across = _THREADS * width // (team * columns), ceil_div(whole[1], columns)
     height = cover(1 + whole[0] * across // (4 * down * limits.multiprocessors), 1, tallest)
     block_rows = share(whole[0], blocks * limits.multiprocessors // across, height * down)
     return Grid(whole, (block_rows, columns, whole[2]), (height, width), team)
 
 
-def rowwise_grid(rows: int, columns: int, parts: int, limits: Limits) -> Grid:
-    """With many parts, or too few places to fill the GPU, a team of threads adds up the parts of each patch."""
+def rowwise_grid(rows: int, columns: int, partials: int, limits: Limits) -> Grid:
+    """With many partial sums, or too few elements to fill the GPU, a team of threads adds up those of each patch."""
     width = VECTOR if columns > VECTOR else 1
     idle = _THREADS * limits.multiprocessors * width // (rows * columns)
-    team = cover(min(parts // 4, idle), 1, _WARP) if parts > 8 else 1
-    return _walk((rows, columns, 1), cover(columns, width, _WARP // team * width), width, team, limits, 4)
+    team = cover(min(partials // 4, idle), 1, _WARP) if partials > 8 else 1
+    return _iterated((rows, columns, 1), cover(columns, width, _WARP // team * width), width, team, limits, 4)
 
 
 def group_dot_grid(rows: int, groups: int, size: int, limits: Limits) -> Grid:
-    """If a block can hold whole rows, the weight gradient follows without a second read. Each block leaves a part."""
+    """If a block can hold whole rows, it also makes a partial sum of the weight gradient, with no second read of x."""
     team, across = cover(ceil_div(size, 2 * VECTOR), 1, _WARP), cover(groups, 1, _THREADS)
     holders = min(team, _THREADS // across)
     if groups <= across and (held := VECTOR * ceil_div(size, VECTOR * holders)) <= 4 * VECTOR:
         tallest = 4 if held <= 2 * VECTOR else 2
-        return replace(_walk((rows, groups, size), across, 1, holders, limits, tallest, 2), held=held)
-    return _walk((rows, groups, size), cover(groups, 1, _WARP // team), 1, team, limits, 4)
+        return replace(_iterated((rows, groups, size), across, 1, holders, limits, tallest, 2), held=held)
+    return _iterated((rows, groups, size), cover(groups, 1, _WARP // team), 1, team, limits, 4)
 
 
-def group_outer_walk(rows: int, columns: int, limits: Limits) -> Grid:
-    """Over x. Its patches may be narrowed to one column."""
-    return _walk((rows, columns, 1), cover(columns, VECTOR, _THREADS), VECTOR, 1, limits, 8)
+def group_outer_over_x(rows: int, columns: int, limits: Limits) -> Grid:
+    """The grid that group_outer is launched with, which covers x. Its patches may be narrowed to one column."""
+    return _iterated((rows, columns, 1), cover(columns, VECTOR, _THREADS), VECTOR, 1, limits, 8)
 
 
 def group_outer_grid(groups: int, size: int, rows: int, limits: Limits) -> Grid:
-    """What the planner sees of that walk: each block of rows leaves a part."""
-    walk = group_outer_walk(rows, groups * size, limits)
-    return Grid((groups, size, rows), (groups, size, walk.block[0]), walk.patch)
+    """The same launch as the planner sees it: a split-K matmul in which each block of rows writes a partial sum."""
+    launched = group_outer_over_x(rows, groups * size, limits)
+    return Grid((groups, size, rows), (groups, size, launched.block[0]), launched.patch)
 
 
-def _tiling(rows: int, columns: int, size_k: int, is_small: bool, limits: Limits) -> Tiling:
+def _tiling(rows: int, columns: int, size_k: int, is_small: bool, limits: Limits) -> TileConfig:
     """A warp takes 64 × 64 results where it can: with fewer, shared memory cannot feed the tensor cores."""
-    if limits.capability < 80:  # copies wait in registers, so tiles are shallow and only two are in shared memory
+    if limits.capability < 80:  # copies wait in registers, so K tiles are short and there are only two stages
         if columns <= 32:
-            return Tiling(128, 32, 32, 32, 32, 2)
+            return TileConfig(128, 32, 32, 32, 32, 2)
         return (
-            Tiling(64, 64, 32, 32, 32, 2) if is_small or min(rows, columns) <= 64 else Tiling(128, 128, 32, 64, 32, 2)
+            TileConfig(64, 64, 32, 32, 32, 2)
+            if is_small or min(rows, columns) <= 64
+            else TileConfig(128, 128, 32, 64, 32, 2)
         )
     if columns <= 32:
-        return Tiling(64, 32, 64, 16, 32, 4) if is_small else Tiling(128, 32, 64, 32, 32, 4)
+        return TileConfig(64, 32, 64, 16, 32, 4) if is_small else TileConfig(128, 32, 64, 32, 32, 4)
     if is_small or size_k <= 128:  # waiting or the epilogue takes most of the time, and many small blocks hide both
-        return Tiling(64, 64, 64, 32, 32, 3 if is_small else 2)
+        return TileConfig(64, 64, 64, 32, 32, 3 if is_small else 2)
     if min(rows, columns) <= 64:
-        return Tiling(128, 64, 64, 64, 32, 3) if columns <= 64 else Tiling(64, 128, 64, 32, 64, 3)
+        return TileConfig(128, 64, 64, 64, 32, 3) if columns <= 64 else TileConfig(64, 128, 64, 32, 64, 3)
     if columns > 256 and rows > 128 and ceil_div(columns, 128) % 2 == 0 and limits.has_tma:
         largest = _PAIRED
     else:
-        largest = Tiling(128, 256, 64, 64, 64, 3) if columns > 128 else Tiling(256, 128, 64, 64, 64, 3)
+        largest = TileConfig(128, 256, 64, 64, 64, 3) if columns > 128 else TileConfig(256, 128, 64, 64, 64, 3)
     fits = largest.shared_bytes <= limits.shared_bytes and size_k > 256 and rows > largest.rows // 2
-    return largest if fits else Tiling(128, 128, 32, 64, 64, 4)
+    return largest if fits else TileConfig(128, 128, 32, 64, 64, 4)
 
 
 def matmul_grid(rows: int, columns: int, size_k: int, count: int, limits: Limits) -> Grid:
-    """For `count` matmuls in one launch. If their tiles are too few to fill the GPU, blocks share the depth."""
+    """For `count` matmuls in one launch. If their tiles are too few to fill the GPU, it uses split-K."""
     is_small = count * rows * max(columns, 32) * size_k < 2**21 * limits.multiprocessors
     tiling = _tiling(rows, columns, size_k, is_small, limits)
     room = limits.multiprocessors * min(2, limits.shared_bytes // tiling.shared_bytes)

@@ -8,7 +8,7 @@ import pytest
 
 import handgrad
 from handgrad.backends.cpp import source_of
-from handgrad_native import cache, cpu
+from handgrad_native import cache, cxx
 from support import python
 
 EXPORTED = 'extern "C" __attribute__((visibility("default")))'
@@ -38,12 +38,12 @@ def test_a_changed_header_is_noticed(folder, tmp_path, monkeypatch):
     cache.SOURCES.mkdir()
     for answer in (1, 2):
         (cache.SOURCES / "answer.hpp").write_text(f"{EXPORTED} int answer() {{ return {answer}; }}")
-        assert cpu.load('#include "answer.hpp"').answer() == answer
+        assert cxx.load('#include "answer.hpp"').answer() == answer
 
 
 def test_a_failed_build_names_its_error_and_leaves_no_library(folder):
     with pytest.raises(cache.BuildError, match="undeclared_name"):
-        cpu.load("int f() { return undeclared_name; }")
+        cxx.load("int f() { return undeclared_name; }")
     assert not list(folder.glob("*.so"))
 
 
@@ -54,7 +54,7 @@ def test_a_cache_that_cannot_be_written_is_replaced(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("readelf"), reason="reads an ELF file")
 def test_the_cpp_kernels_link_to_no_library():
-    library = cpu.load(source_of(handgrad.network(8)))
+    library = cxx.load(source_of(handgrad.network(8)))
     lines = subprocess.run(["readelf", "-d", library._name], capture_output=True, text=True).stdout.splitlines()
     needed = {line.partition("[")[2].partition(".so")[0] for line in lines if "NEEDED" in line}
     assert needed and {name for name in needed if not name.startswith("ld-")} <= {

@@ -112,7 +112,7 @@ def test_xla_calls_a_script_back_in_python_at_each_turn_of_a_loop(capfd):
             raise ValueError("a negative operand")
         result.value = 2 * operand.value
 
-    call = as_jax_function(python_script(double, 3, on_card=False), 4, 4)
+    call = as_jax_function(python_script(double, 3, on_gpu=False), 4, 4)
     five_times = jax.jit(lambda a: jax.lax.fori_loop(0, 5, lambda _, a: call(a), a))
     host = jax.devices("cpu")[0]
     assert five_times(jax.device_put(np.float32([3]), host)).tolist() == [96]

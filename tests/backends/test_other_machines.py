@@ -12,7 +12,7 @@ import pytest
 import handgrad
 from handgrad.backends.baselines.inductor import requoted
 from handgrad.system.hardware import gpu as card
-from handgrad_native import cache, cpu
+from handgrad_native import cache, cxx
 from support import cli, python
 
 NOT_UTF_8 = os.fsdecode("данные".encode("cp1251"))
@@ -90,14 +90,14 @@ def test_a_user_without_a_home_gets_no_folder_named_tilde(tmp_path, monkeypatch)
 
 
 def test_the_compilers_path_may_hold_spaces(tmp_path, monkeypatch):
-    (link := tmp_path / "мой компилятор c++").symlink_to(shutil.which(cpu.find_compiler()[0][0]))
+    (link := tmp_path / "мой компилятор c++").symlink_to(shutil.which(cxx.find_compiler()[0][0]))
     monkeypatch.setenv("CXX", str(link))
-    assert cpu.find_compiler()[0][0] == str(link)
+    assert cxx.find_compiler()[0][0] == str(link)
 
 
 def test_a_library_that_cannot_be_loaded_has_a_remedy():
     with pytest.raises(cache.BuildError, match=r"cannot be loaded.*nowhere.*HANDGRAD_CACHE"):
-        cpu.load('extern "C" int nowhere; extern "C" [[gnu::visibility("default")]] int f() { return nowhere; }')
+        cxx.load('extern "C" int nowhere; extern "C" [[gnu::visibility("default")]] int f() { return nowhere; }')
 
 
 @pytest.mark.parametrize("folder", ["/моя среда", "/it's mine", '/a "b"'])

@@ -21,7 +21,7 @@ struct Script {
     const Patch* patches;
     Word patch_count;
     const Call* calls;
-    Word call_count, on_card;
+    Word call_count, on_gpu;
 };
 
 // Returns the first error code. A script has room for one run's pointers at a time.

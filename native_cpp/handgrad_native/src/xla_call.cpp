@@ -12,27 +12,27 @@ namespace ffi = xla::ffi;
 static std::mutex scripts_lock; // also held during a run, since a script has room for one call's pointers
 static std::unordered_map<Word, Script> scripts;
 
-static ffi::Error run(void* stream, bool on_card, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+static ffi::Error run(void* stream, bool on_gpu, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
     const std::lock_guard guard(scripts_lock);
     const auto found = scripts.find(name);
     if (found == scripts.end())
         return ffi::Error::Internal("this handgrad loss was traced in another process; trace it again in this one");
     const Script& script = found->second;
-    if (bool(script.on_card) != on_card)
+    if (bool(script.on_gpu) != on_gpu)
         return ffi::Error::InvalidArgument(std::string("this handgrad back end runs on the ") +
-                                           (script.on_card ? "GPU" : "CPU") + "; put the arrays there with device_put");
+                                           (script.on_gpu ? "GPU" : "CPU") + "; put the arrays there with device_put");
     std::vector<Word> values;
     for (std::size_t i = 0; i < results.size(); ++i)
         values.push_back(Word(results.get<ffi::AnyBuffer>(i).value()->untyped_data()));
     for (std::size_t i = 0; i < operands.size(); ++i)
         values.push_back(Word(operands.get<ffi::AnyBuffer>(i).value().untyped_data()));
     for (const Word address : values)
-        if (on_card && address % 16)
+        if (on_gpu && address % 16)
             return ffi::Error::InvalidArgument("handgrad needs arrays that are aligned to 16 bytes; pass a copy");
     values.push_back(Word(stream));
     if (const int status = run_script(&script, values.data(), int(values.size())))
-        return ffi::Error::Internal(on_card ? "handgrad's launch failed with CUDA error " + std::to_string(status)
-                                            : "handgrad's step ran out of memory");
+        return ffi::Error::Internal(on_gpu ? "handgrad's launch failed with CUDA error " + std::to_string(status)
+                                           : "handgrad's step ran out of memory");
     return ffi::Error::Success();
 }
 
@@ -40,7 +40,7 @@ static ffi::Error on_host(Word name, ffi::RemainingArgs operands, ffi::Remaining
     return run(nullptr, false, name, operands, results);
 }
 
-static ffi::Error on_card(void* stream, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+static ffi::Error on_gpu(void* stream, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
     return run(stream, true, name, operands, results);
 }
 
@@ -48,7 +48,7 @@ static ffi::Error on_card(void* stream, Word name, ffi::RemainingArgs operands, 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host,
                               ffi::Ffi::Bind().Attr<Word>("script").RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    gpu_handler, on_card,
+    gpu_handler, on_gpu,
     ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Attr<Word>("script").RemainingArgs().RemainingRets());
 
 extern "C" void add_script(Word name, const Script* script) {

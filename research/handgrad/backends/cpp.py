@@ -18,7 +18,7 @@ from handgrad.model.precision import PRECISIONS, Precision
 from handgrad.model.recorder import record
 from handgrad.model.sizes import evaluate
 from handgrad.system.hardware.host import cpu_count, require_memory
-from handgrad_native import cpu
+from handgrad_native import cpu, cxx
 from handgrad_native.words import Word
 
 _PHASES = ("step", "forward", "backward")  # in the order of cpu/entry.hpp
@@ -44,7 +44,7 @@ class CppBackend(CompiledBackend[Any]):
         super().__init__(net, precision, device)
         self.threads = threads or cpu_count()
         with compiler_needed():
-            cpu.find_compiler()
+            cxx.find_compiler()
 
     @functools.cached_property
     def _model(self) -> cpu.Model:
@@ -79,4 +79,4 @@ class CppBackend(CompiledBackend[Any]):
         words += map(slots.address, (plan.results["loss"], x, plan.inputs.get("y", x)))
         words += (slots.address(buffers[name]) for buffers in (plan.inputs, plan.results) for name in self.net.shapes)
         words += [plan.keys_in_memory, *map(slots.key, range(self.net.dropout_sites)), 0]
-        return {phase: cpu.Program(self._model, [_PHASES.index(phase), *words]) for phase in plan.phases}
+        return {phase: cpu.CpuProgram(self._model, [_PHASES.index(phase), *words]) for phase in plan.phases}

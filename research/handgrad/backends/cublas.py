@@ -23,10 +23,10 @@ def _pitch(tensor: Tensor) -> int | None:
     return pitch if (columns == 1 or column_step == 1) and pitch >= columns else None
 
 
-def _matrix(tensor: Tensor, slots: Slots) -> cublas.Matrix:
+def _matrix(tensor: Tensor, slots: Slots) -> cublas.CublasMatrix:
     pitch = (of_rows := _pitch(tensor)) or _pitch(tensor.T)
     assert pitch is not None
-    return cublas.Matrix(slots.start(tensor), pitch, is_column_major=not of_rows)
+    return cublas.CublasMatrix(slots.start(tensor), pitch, is_column_major=not of_rows)
 
 
 def _matmul(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Matmul:

@@ -11,7 +11,7 @@ import jaxlib
 import numpy as np
 
 from handgrad.backends.compiled import compiler_needed
-from handgrad_native import cpu
+from handgrad_native import cxx
 from handgrad_native.script import Script
 
 _TARGET = "handgrad_script"
@@ -22,7 +22,7 @@ _scripts: list[Script] = []  # never freed, since XLA does not say when it drops
 def _library() -> ctypes.CDLL:
     with compiler_needed():
         source = f'// For jaxlib {jaxlib.__version__}\n#include "xla_call.cpp"\n'
-        library = cpu.load(source, "-O1", "-isystem", jax.ffi.include_dir())
+        library = cxx.load(source, "-O1", "-isystem", jax.ffi.include_dir())
     library.add_script.argtypes = [ctypes.c_uint64, ctypes.c_void_p]
     for handler, platform in ((library.host_handler, "cpu"), (library.gpu_handler, "CUDA")):
         jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)

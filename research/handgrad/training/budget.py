@@ -96,11 +96,11 @@ def unusable_options(settings: Settings, mesh: DeviceMesh) -> dict[str, str]:
 def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: MemoryPlan | None, display: Display) -> Fit:
     """`earlier` is the plan of a run that goes on. It is kept if it fits, so that the bits are an unbroken run's."""
     run = run_of(problem, settings)
-    on_card = mesh.device == "gpu" and (mesh.processes == 1 or bool(settings.vram))
+    on_gpu = mesh.device == "gpu" and (mesh.processes == 1 or bool(settings.vram))
     # A CPU reads the data where it lies, and several processes must all choose alike.
-    streams = True if settings.stream is None and (not on_card or mesh.processes > 1) else settings.stream
+    streams = True if settings.stream is None and (not on_gpu or mesh.processes > 1) else settings.stream
     micro_batch = settings.micro_batch if (settings.micro_batch or 0) < run.job.batch else None
-    budget = _card_budget(settings, mesh, context_bytes(run.job), display) if on_card else settings.vram
+    budget = _card_budget(settings, mesh, context_bytes(run.job), display) if on_gpu else settings.vram
     if budget is None:
         return Fit(MemoryPlan(bool(streams), micro_batch))
     if settings.backend not in MODELLED:

@@ -25,7 +25,7 @@ class alignas(64) Block {
 
     // The right operand of a matmul. If many blocks will read it, it is packed once for them all.
     Matrix weights(const Matrix& w) {
-        if (is_whole_batch_ || (w.columns <= 4 && w.T().has_whole_rows()))
+        if (is_whole_batch_ || (w.columns <= 4 && w.T().has_contiguous_rows()))
             return w;
         if (is_first_) {
             kept_.push_back({memory_.matrix(w.rows, w.columns), {}});
@@ -66,7 +66,7 @@ class Batch {
         const double row_work = double(shared_floats) / kLanes + row_floats / 8.0;
         const bool fits = shared_floats <= kL2Floats * 3 / 4;
         const Index most_shares = ceil_div(x.rows, 16); // each packs the weights, and has sums of its own
-        const Stretches shares(x.rows, fits ? smaller(team.tasks_for(x.rows * row_work), most_shares) : 1, 8);
+        const Partition shares(x.rows, fits ? smaller(team.tasks_for(x.rows * row_work), most_shares) : 1, 8);
         const Index most_rows = fits ? rows_of_a_block(shared_floats, row_floats) : x.rows;
         if (Index(blocks_.size()) < shares.count)
             blocks_.resize(shares.count);
@@ -81,10 +81,10 @@ class Batch {
                 const Scratch::Scope scope(runner.scratch);
                 block.rows = smaller(most_rows, end - block.top), block.is_first_ = block.top == top, block.next_ = 0;
                 if (const Index next = block.top + block.rows; next < end)
-                    runner.lookahead.aim(x.cut_rows(next, smaller(most_rows, end - next)),
-                                         1 + block.rows * shared_floats / kLanes);
+                    runner.prefetcher.aim(x.cut_rows(next, smaller(most_rows, end - next)),
+                                          1 + block.rows * shared_floats / kLanes);
                 body(block);
-                runner.lookahead.stop();
+                runner.prefetcher.stop();
             }
         };
         if (fits)
@@ -109,7 +109,7 @@ class Batch {
                 const Matrix& total = blocks_[1].kept_[k].total;
                 const Index rows = ceil_div(total.rows, tasks), top = task * rows;
                 for (Index share = 1; share < shares && top < total.rows; ++share)
-                    deliver(blocks_[share].kept_[k].own.cut_rows(top, rows), {total.cut_rows(top, rows), true});
+                    store_or_add(blocks_[share].kept_[k].own.cut_rows(top, rows), {total.cut_rows(top, rows), true});
             }
         });
     }

@@ -1,4 +1,4 @@
-// What Python and XLA call. It follows a printed `Sizes` and `CpuModel`.
+// What Python and XLA call. It is included after the generated `Sizes` and `CpuModel`.
 #pragma once
 
 enum Phase : Index { kStep, kForward, kBackward };
@@ -24,9 +24,9 @@ template <std::size_t... kIndex> Sizes sizes_of(const Call& call, std::index_seq
 #pragma GCC visibility push(default)
 extern "C" {
 
-Pool* start_pool(int threads) { return new Pool(threads); }
-void stop_pool(Pool* pool) { delete pool; }
-Instance* open_instance(Pool* pool) { return new Instance{CpuModel(*pool), {}}; }
+ThreadPool* start_pool(int threads) { return new ThreadPool(threads); }
+void stop_pool(ThreadPool* pool) { delete pool; }
+Instance* open_instance(ThreadPool* pool) { return new Instance{CpuModel(*pool), {}}; }
 void close_instance(Instance* instance) { delete instance; }
 
 // Returns 0, or 2 if memory ran out, as CUDA would.

@@ -1,10 +1,10 @@
-// The matmuls of the networks whose input is m groups of g columns. Their results have whole rows.
+// The matmuls of the networks whose input is m groups of g columns. Their results have contiguous rows.
 #pragma once
 
 #include "cpu/team.hpp"
 
-inline Matrix with_whole_rows(Team& team, const Matrix& m) {
-    if (m.has_whole_rows())
+inline Matrix with_contiguous_rows(Team& team, const Matrix& m) {
+    if (m.has_contiguous_rows())
         return m;
     const Matrix copied = team.scratch.matrix(m.rows, m.columns);
     copy(m, copied);
@@ -13,10 +13,10 @@ inline Matrix with_whole_rows(Team& team, const Matrix& m) {
 
 // z[r, k] = Σ_j x[r, k g + j] w[k, j], where w is [m, g], or [1, g] if the groups share it.
 inline void group_dot(Team& team, Matrix x, Matrix w, const Matrix z) {
-    x = with_whole_rows(team, x), w = with_whole_rows(team, w);
-    const Stretches down(x.rows, team.tasks_for(double(x.rows) * x.columns / 4));
+    x = with_contiguous_rows(team, x), w = with_contiguous_rows(team, w);
+    const Partition down(x.rows, team.tasks_for(double(x.rows) * x.columns / 4));
     team.share(down.count, [&](Team& alone, Index task) {
-        const Index g = w.columns, whole = g / kLanes * kLanes, w_step = w.row_step;
+        const Index g = w.columns, whole = g / kLanes * kLanes, w_stride = w.row_stride;
         // Each of kLanes groups gets a vector of sums, and those are then added up together.
         const auto multiply = [&](const float* inputs, const float* weights, float* out, Index groups) ALWAYS_INLINE {
             Lanes sums[kLanes];
@@ -33,8 +33,8 @@ inline void group_dot(Team& team, Matrix x, Matrix w, const Matrix z) {
                 if (whole < g)
                     sums[k] += load_lanes(inputs + whole, g % kLanes) * load_lanes(weights + whole, g % kLanes);
                 if (k % 8 == 0)
-                    alone.lookahead.advance(8 * g / kLanes);
-                inputs += g, weights += w_step;
+                    alone.prefetcher.advance(8 * g / kLanes);
+                inputs += g, weights += w_stride;
             }
             store_lanes(out, sums_of<kLanes>(sums), groups);
         };
@@ -46,10 +46,10 @@ inline void group_dot(Team& team, Matrix x, Matrix w, const Matrix z) {
 
 // sums[k, j] (+)= Σ_r x[r, k g + j] dz[r, k] for kRows rows, which share one load and one store of the sums.
 template <int kRows>
-void add_outer_rows(const Matrix x, const Matrix dz, const Matrix sums, bool add, Lookahead& lookahead) {
+void add_outer_rows(const Matrix x, const Matrix dz, const Matrix sums, bool add, Prefetcher& prefetcher) {
     const Index g = sums.columns, whole = g / kLanes * kLanes;
     for (Index k = 0; k < sums.rows; ++k) {
-        lookahead.advance(kRows * g / kLanes);
+        prefetcher.advance(kRows * g / kLanes);
         Lanes factors[kRows];
         UNROLL
         for (int r = 0; r < kRows; ++r)
@@ -70,9 +70,9 @@ void add_outer_rows(const Matrix x, const Matrix dz, const Matrix sums, bool add
 
 // dw[k, j] = Σ_r x[r, k g + j] dz[r, k].
 inline void group_outer(Team& team, Matrix x, const Matrix& dz, const Output& result) {
-    x = with_whole_rows(team, x);
+    x = with_contiguous_rows(team, x);
     const Index g = result.matrix.columns;
-    const Stretches groups(result.matrix.rows, team.tasks_for(double(x.rows) * x.columns / 4));
+    const Partition groups(result.matrix.rows, team.tasks_for(double(x.rows) * x.columns / 4));
     team.share(groups.count, [&](Team& alone, Index task) {
         const Index first = task * groups.length;
         const Matrix dw = result.matrix.cut_rows(first, groups.length);
@@ -83,9 +83,9 @@ inline void group_outer(Team& team, Matrix x, const Matrix& dz, const Output& re
             (rows == 8 ? add_outer_rows<8>
                        : add_outer_rows<1>)(x.cut_rows(top, rows).cut_columns(first * g, dw.rows * g),
                                             dz.cut_rows(top, rows).cut_columns(first, dw.rows), sums,
-                                            top > 0 || (result.add && !padded), alone.lookahead);
+                                            top > 0 || (result.add && !padded), alone.prefetcher);
         }
         if (padded)
-            deliver(sums, {dw, result.add});
+            store_or_add(sums, {dw, result.add});
     });
 }

@@ -98,27 +98,27 @@ INLINE Lanes odds(Lanes a, Lanes b) { return pick<1, 2>(a, b, kEveryLane); }
 
 INLINE Lanes reversed(Lanes a) { return pick<kLanes - 1, -1>(a, a, kEveryLane); }
 
-// `count` floats that lie `step` apart. Whole vectors at the usual steps need no load for each lane.
-INLINE Lanes gather_lanes(const float* source, Index step, Index count) {
-    if (step == 1)
+// `count` floats that lie `stride` apart. Whole vectors at the usual strides need no load for each lane.
+INLINE Lanes gather_lanes(const float* source, Index stride, Index count) {
+    if (stride == 1)
         return load_lanes(source, count);
-    if (count == kLanes && step == -1)
+    if (count == kLanes && stride == -1)
         return reversed(load_lanes(source - (kLanes - 1)));
-    if (count == kLanes && step == 2)
+    if (count == kLanes && stride == 2)
         return evens(load_lanes(source), load_lanes(source + kLanes, kLanes - 1));
     Lanes lanes{};
     UNROLL
     for (int lane = 0; lane < kLanes; ++lane)
         if (lane < count)
-            lanes[lane] = source[lane * step];
+            lanes[lane] = source[lane * stride];
     return lanes;
 }
 
-INLINE void scatter_lanes(float* target, Lanes lanes, Index step, Index count) {
-    if (step == 1)
+INLINE void scatter_lanes(float* target, Lanes lanes, Index stride, Index count) {
+    if (stride == 1)
         return store_lanes(target, lanes, count);
     for (Index lane = 0; lane < count; ++lane)
-        target[lane * step] = lanes[lane];
+        target[lane * stride] = lanes[lane];
 }
 
 // Folds the upper half of the first kCount lanes onto the lower, until one is left.

@@ -1,7 +1,7 @@
 // out = a b, in three layers.
-//   blocking      a thread takes a block of `out`, and walks the depth in slabs whose share of b fits its L2 cache
-//   packing       what the micro-kernel would read badly where it lies is first copied into the order that it reads
-//   micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
+//   blocking      a thread takes a block of `out`, and goes along K in slabs whose share of b fits its L2 cache
+//   packing       an operand that the micro-kernel would read slowly in place is first copied into the order that it
+//   reads micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,12 @@
 constexpr Index kBlockColumns = 256, kEnoughRows = 384, kSlabFloats = kL2Floats * 3 / 8;
 constexpr Index kCached = kL2Floats / 2; // an operand of this size is in L2, or soon will be
 // Each step of a transposed a takes a line of L1. Narrow tiles come back to those too often to fetch them from L2.
-constexpr Index kDeepestTransposed = 12 * kTileColumns;
+constexpr Index kLargestTransposedK = 12 * kTileColumns;
 
-// Whether the micro-kernel can read b at full speed where it lies.
+// Whether the micro-kernel can read b at full speed without packing.
 inline bool is_ready(const Matrix& b) {
-    const bool aligned = reinterpret_cast<std::uintptr_t>(b.data) % sizeof(Lanes) == 0 && b.row_step % kLanes == 0;
-    return b.column_step == 1 && aligned && b.rows * std::abs(b.row_step) <= kCached;
+    const bool aligned = reinterpret_cast<std::uintptr_t>(b.data) % sizeof(Lanes) == 0 && b.row_stride % kLanes == 0;
+    return b.column_stride == 1 && aligned && b.rows * std::abs(b.row_stride) <= kCached;
 }
 
 // A slab of b as panels of kTileColumns columns. A packed panel is one run of memory, padded with zeros.
@@ -31,7 +31,7 @@ class Panels {
             return;
         pitch_ = smaller(kTileColumns, ceil_div(b.columns - first_packed_, kLanes) * kLanes);
         packed_ = scratch.matrix(ceil_div(b.columns - first_packed_, kTileColumns), b.rows * pitch_);
-        const Index rows = b.is_column_major() ? b.rows : 16; // so that b is read in the order that it lies
+        const Index rows = b.is_column_major() ? b.rows : 16; // so that b is read in memory order
         for (Index row = 0; row < b.rows; row += rows)
             for (Index column = first_packed_; column < b.columns; column += kTileColumns)
                 copy(b.cut_rows(row, rows).cut_columns(column, kTileColumns), at(column).cut_rows(row, rows), true);
@@ -50,15 +50,15 @@ class Panels {
 };
 
 // A few rows of a stay in L1 while they meet every panel.
-inline void multiply_band(const Matrix& a, const Panels& panels, const Matrix& out, bool add, Lookahead& lookahead) {
-    Tile tile{nullptr, nullptr, nullptr, 0, 0, a.columns, a.row_step, a.column_step, 0, out.row_step, add};
+inline void multiply_band(const Matrix& a, const Panels& panels, const Matrix& out, bool add, Prefetcher& prefetcher) {
+    Tile tile{nullptr, nullptr, nullptr, 0, 0, a.columns, a.row_stride, a.column_stride, 0, out.row_stride, add};
     for (Index row = 0, rows = tile_rows(out.columns); row < a.rows; row += rows) {
         tile.a = a.at(row, 0), tile.rows = smaller(rows, a.rows - row);
         for (Index column = 0; column < out.columns; column += kTileColumns) {
             const Matrix panel = panels.at(column);
-            tile.b = panel.data, tile.b_step = panel.row_step;
+            tile.b = panel.data, tile.b_stride = panel.row_stride;
             tile.out = out.at(row, column), tile.columns = panel.columns;
-            multiply_tile(tile, lookahead);
+            multiply_tile(tile, prefetcher);
         }
     }
 }
@@ -67,7 +67,7 @@ inline void multiply_band(const Matrix& a, const Panels& panels, const Matrix& o
 // and during the last, the next slab of b.
 inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& panels, const Matrix& out, bool add,
                            const Matrix& next_slab) {
-    // A transposed band is packed, since each step of its depth is on another page, and often in the same cache set.
+    // A transposed band is packed, since each of its steps along K is on another page, and often in the same cache set.
     const Index rows = a.is_transposed() ? 96 : 24;
     const Matrix packed = a.is_transposed() ? scratch.columns(rows, a.columns) : Matrix();
     for (Index top = 0; top < a.rows; top += rows) {
@@ -77,43 +77,43 @@ inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& pane
             band = packed.cut_rows(0, band.rows);
         }
         const bool is_last = top + rows >= a.rows;
-        Lookahead lookahead;
+        Prefetcher prefetcher;
         if (!is_last || next_slab.rows > 0)
-            lookahead.aim(is_last ? next_slab : a.cut_rows(top + rows, rows),
-                          band.rows * a.columns * ceil_div(out.columns, kLanes));
-        multiply_band(band, panels, out.cut_rows(top, rows), add, lookahead);
+            prefetcher.aim(is_last ? next_slab : a.cut_rows(top + rows, rows),
+                           band.rows * a.columns * ceil_div(out.columns, kLanes));
+        multiply_band(band, panels, out.cut_rows(top, rows), add, prefetcher);
     }
 }
 
 // One thread's block of `out`.
 inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const Matrix& out, bool add) {
-    const bool in_place = is_ready(b) || (a.rows <= 8 && b.column_step == 1); // a few rows cannot repay a copy
+    const bool in_place = is_ready(b) || (a.rows <= 8 && b.column_stride == 1); // a few rows cannot repay a copy
     const Index fitting = kSlabFloats / std::max<Index>(b.columns, 64);
-    const Index deepest = a.is_transposed() ? smaller(fitting, kDeepestTransposed) : fitting;
-    const Stretches slabs(b.rows, ceil_div(b.rows, deepest), kLine);
+    const Index largest_k = a.is_transposed() ? smaller(fitting, kLargestTransposedK) : fitting;
+    const Partition slabs(b.rows, ceil_div(b.rows, largest_k), kLine);
     for (Index k = 0; k < b.rows; k += slabs.length) {
         const Scratch::Scope scope(alone.scratch);
         const Panels panels(alone.scratch, b.cut_rows(k, slabs.length), in_place);
         if (a.rows * a.columns <= kCached)
-            multiply_band(a.cut_columns(k, slabs.length), panels, out, add || k > 0, alone.lookahead);
+            multiply_band(a.cut_columns(k, slabs.length), panels, out, add || k > 0, alone.prefetcher);
         else
             multiply_bands(alone.scratch, a.cut_columns(k, slabs.length), panels, out, add || k > 0,
                            k + slabs.length < b.rows ? b.cut_rows(k + slabs.length, slabs.length) : Matrix());
     }
 }
 
-// `result` has whole rows or whole columns, and a and b have any steps.
+// `result` has contiguous rows or contiguous columns, and a and b have any strides.
 inline void matmul(Team& team, Matrix a, Matrix b, const Output& result) {
     Matrix out = result.matrix;
     const Index tasks = team.tasks_for(double(a.rows) * a.columns * ceil_div(b.columns, kLanes), 1);
-    if (b.columns <= 4 && a.has_whole_rows() && b.T().has_whole_rows()) {
-        const Stretches down(a.rows, tasks, 4);
+    if (b.columns <= 4 && a.has_contiguous_rows() && b.T().has_contiguous_rows()) {
+        const Partition down(a.rows, tasks, 4);
         return team.share(down.count, [&](Team& alone, Index task) {
             const Index top = task * down.length;
-            dot_kernel(a.cut_rows(top, down.length), b, out.cut_rows(top, down.length), result.add, alone.lookahead);
+            dot_kernel(a.cut_rows(top, down.length), b, out.cut_rows(top, down.length), result.add, alone.prefetcher);
         });
     }
-    if (out.is_column_major() || !out.has_whole_rows()) { // outᵀ = bᵀ aᵀ
+    if (out.is_column_major() || !out.has_contiguous_rows()) { // outᵀ = bᵀ aᵀ
         std::swap(a, b);
         a = a.T(), b = b.T(), out = out.T();
     }
@@ -124,32 +124,32 @@ inline void matmul(Team& team, Matrix a, Matrix b, const Output& result) {
     Index across = ceil_div(out.columns, kBlockColumns);
     while (across < tasks && out.columns >= 2 * across * kTileColumns && out.rows * across < kEnoughRows * tasks)
         across *= 2;
-    const Stretches columns(out.columns, across, kTileColumns);
+    const Partition columns(out.columns, across, kTileColumns);
     const Index least_down = columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count);
-    const Stretches rows(out.rows, out.rows >= kEnoughRows * tasks ? tasks : least_down, 24);
+    const Partition rows(out.rows, out.rows >= kEnoughRows * tasks ? tasks : least_down, 24);
     const Index blocks = rows.count * columns.count;
 
-    // With too few blocks for the threads, the depth is cut too. The first stretch has `out`, and each other a part.
-    const Stretches size_k(b.rows, std::max<Index>(1, smaller(tasks / blocks, b.rows / 256)), kLine);
+    // With too few blocks for the threads, use split-K. The first split writes `out`, and each other a partial sum.
+    const Partition split_k(b.rows, std::max<Index>(1, smaller(tasks / blocks, b.rows / 256)), kLine);
     const Scratch::Scope scope(team.scratch);
     const Matrix partials =
-        size_k.count > 1 ? team.scratch.matrix((size_k.count - 1) * out.rows, out.columns) : Matrix();
-    const auto part = [&](Index k) { return k == 0 ? out : partials.cut_rows((k - 1) * out.rows, out.rows); };
-    const Index apart = ceil_div(blocks * size_k.count, tasks); // between blocks that run at the same time
-    team.share(tasks * apart, [&](Team& alone, Index turn) {
-        const Index task = turn % tasks * apart + turn / tasks;
-        if (task >= blocks * size_k.count)
+        split_k.count > 1 ? team.scratch.matrix((split_k.count - 1) * out.rows, out.columns) : Matrix();
+    const auto partial = [&](Index k) { return k == 0 ? out : partials.cut_rows((k - 1) * out.rows, out.rows); };
+    const Index apart = ceil_div(blocks * split_k.count, tasks); // between blocks that run at the same time
+    team.share(tasks * apart, [&](Team& alone, Index ticket) {
+        const Index task = ticket % tasks * apart + ticket / tasks;
+        if (task >= blocks * split_k.count)
             return;
-        const Index k = task / blocks, first = k * size_k.length;
+        const Index k = task / blocks, first = k * split_k.length;
         const Index top = task % blocks / columns.count * rows.length, left = task % columns.count * columns.length;
-        multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, size_k.length),
-                       b.cut_rows(first, size_k.length).cut_columns(left, columns.length),
-                       part(k).cut_rows(top, rows.length).cut_columns(left, columns.length), result.add && k == 0);
+        multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, split_k.length),
+                       b.cut_rows(first, split_k.length).cut_columns(left, columns.length),
+                       partial(k).cut_rows(top, rows.length).cut_columns(left, columns.length), result.add && k == 0);
     });
-    if (size_k.count > 1)
+    if (split_k.count > 1)
         team.share(rows.count, [&](Team&, Index task) {
             const Index top = task * rows.length;
-            for (Index k = 1; k < size_k.count; ++k)
-                deliver(part(k).cut_rows(top, rows.length), {out.cut_rows(top, rows.length), true});
+            for (Index k = 1; k < split_k.count; ++k)
+                store_or_add(partial(k).cut_rows(top, rows.length), {out.cut_rows(top, rows.length), true});
         });
 }

@@ -7,42 +7,42 @@
 
 struct Matrix {
     float* data = nullptr;
-    Index rows = 0, columns = 0, row_step = 0, column_step = 0;
+    Index rows = 0, columns = 0, row_stride = 0, column_stride = 0;
 
     Matrix() = default;
 
-    // A single row or column gets a step of 0, so that it stands for all of them.
-    Matrix(float* data, Index rows, Index columns, Index row_step, Index column_step)
-        : data(data), rows(rows), columns(columns), row_step(rows == 1 ? 0 : row_step),
-          column_step(columns == 1 ? 0 : column_step) {}
+    // A single row or column gets a stride of 0, so that it broadcasts.
+    Matrix(float* data, Index rows, Index columns, Index row_stride, Index column_stride)
+        : data(data), rows(rows), columns(columns), row_stride(rows == 1 ? 0 : row_stride),
+          column_stride(columns == 1 ? 0 : column_stride) {}
 
     Matrix(float* data, Index rows, Index columns) : Matrix(data, rows, columns, columns, 1) {}
 
-    INLINE float* at(Index row, Index column) const { return data + row * row_step + column * column_step; }
+    INLINE float* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
 
-    Matrix T() const { return {data, columns, rows, column_step, row_step}; }
+    Matrix T() const { return {data, columns, rows, column_stride, row_stride}; }
 
     // `count` rows from `first` on, or as many as there are.
     Matrix cut_rows(Index first, Index count) const {
-        return {at(first, 0), smaller(count, rows - first), columns, row_step, column_step};
+        return {at(first, 0), smaller(count, rows - first), columns, row_stride, column_stride};
     }
 
     Matrix cut_columns(Index first, Index count) const { return T().cut_rows(first, count).T(); }
 
     // The rows first, first + step, …, which are `count` in all.
     Matrix cut_rows(Index first, Index count, Index step) const {
-        return {at(first, 0), count, columns, step * row_step, column_step};
+        return {at(first, 0), count, columns, step * row_stride, column_stride};
     }
 
     Matrix cut_columns(Index first, Index count, Index step) const { return T().cut_rows(first, count, step).T(); }
 
     // Whether the floats of a row are neighbours in memory.
-    bool has_whole_rows() const { return column_step == 1 || columns == 1; }
+    bool has_contiguous_rows() const { return column_stride == 1 || columns == 1; }
 
-    bool is_transposed() const { return rows > 1 && std::abs(row_step) < std::abs(column_step); }
+    bool is_transposed() const { return rows > 1 && std::abs(row_stride) < std::abs(column_stride); }
 
     // Whether the floats of a column are neighbours, and those of a row are not.
-    bool is_column_major() const { return row_step == 1 && column_step != 1; }
+    bool is_column_major() const { return row_stride == 1 && column_stride != 1; }
 };
 
 // Where a kernel puts its result, and whether it adds to what is there.
@@ -53,7 +53,7 @@ struct Output {
     Output(const Matrix& matrix, bool add = false) : matrix(matrix), add(add) {}
 };
 
-// Turns kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
+// KTiles kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
 INLINE void transpose(Lanes (&square)[kLanes]) {
     UNROLL
     for (int round = 1; round < kLanes; round *= 2) {
@@ -69,7 +69,7 @@ INLINE void transpose(Lanes (&square)[kLanes]) {
     }
 }
 
-// target = source, for a target with whole rows. With `pad`, zeros fill each of its rows up to a whole vector.
+// target = source, for a target with contiguous rows. With `pad`, zeros fill each row up to a whole vector.
 inline void copy(const Matrix source, const Matrix target, bool pad = false) {
     const Index whole = source.columns / kLanes * kLanes, rest = source.columns - whole;
     Index row = 0;
@@ -88,30 +88,31 @@ inline void copy(const Matrix source, const Matrix target, bool pad = false) {
     for (; row < source.rows; ++row) {
         const float* from = source.at(row, 0);
         float* to = target.at(row, 0);
-        if (source.column_step == 1)
+        if (source.column_stride == 1)
             for (Index column = 0; column < whole; column += kLanes)
                 store_lanes(to + column, load_lanes(from + column));
         else
             for (Index column = 0; column < whole; column += kLanes)
-                store_lanes(to + column, gather_lanes(source.at(row, column), source.column_step, kLanes));
+                store_lanes(to + column, gather_lanes(source.at(row, column), source.column_stride, kLanes));
         if (rest)
-            store_lanes(to + whole, gather_lanes(source.at(row, whole), source.column_step, rest), pad ? kLanes : rest);
+            store_lanes(to + whole, gather_lanes(source.at(row, whole), source.column_stride, rest),
+                        pad ? kLanes : rest);
     }
 }
 
-// total = part, or total += part, for any steps.
-inline void deliver(Matrix part, const Output& total) {
+// total = partial, or total += partial, for any strides.
+inline void store_or_add(Matrix partial, const Output& total) {
     Matrix target = total.matrix;
     if (target.is_column_major())
-        part = part.T(), target = target.T();
-    const bool plain = part.has_whole_rows() && target.has_whole_rows();
-    for (Index row = 0; row < part.rows; ++row) {
-        const float* from = part.at(row, 0);
+        partial = partial.T(), target = target.T();
+    const bool plain = partial.has_contiguous_rows() && target.has_contiguous_rows();
+    for (Index row = 0; row < partial.rows; ++row) {
+        const float* from = partial.at(row, 0);
         float* to = target.at(row, 0);
         Index column = 0;
-        for (; plain && column + kLanes <= part.columns; column += kLanes)
+        for (; plain && column + kLanes <= partial.columns; column += kLanes)
             store_lanes(to + column, load_lanes(from + column) + (total.add ? load_lanes(to + column) : Lanes{}));
-        for (; column < part.columns; ++column)
-            *target.at(row, column) = *part.at(row, column) + (total.add ? *target.at(row, column) : 0.0f);
+        for (; column < partial.columns; ++column)
+            *target.at(row, column) = *partial.at(row, column) + (total.add ? *target.at(row, column) : 0.0f);
     }
 }

@@ -1,7 +1,7 @@
-// The innermost layer of a matmul: one tile of the result stays in registers while the whole depth goes by.
+// The innermost layer of a matmul: one tile of the result stays in registers through the whole loop over K.
 #pragma once
 
-#include "cpu/lookahead.hpp"
+#include "cpu/prefetcher.hpp"
 
 // A tile of 6 rows by kTileVectors vectors, one row of b and one float of a just fit in the registers.
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2, kTileColumns = kTileVectors * kLanes;
@@ -15,37 +15,37 @@ INLINE Lanes load_once(const float* source, Index count = kLanes) {
     return lanes;
 }
 
-// out (+)= a b, for a few rows of a with any steps, and a panel of b whose rows can be read in whole vectors.
+// out (+)= a b, for a few rows of a with any strides, and a panel of b whose rows can be read in whole vectors.
 struct Tile {
     const float *a, *b;
     float* out;
     Index rows, columns, size_k;
-    Index a_row_step, a_step, b_step, out_step;
+    Index a_row_stride, a_stride, b_stride, out_stride;
     bool add;
 };
 
-// A step of the depth loads kRows + kVectors times and multiplies kRows × kVectors times, so loads are not the limit.
-template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Lookahead& lookahead) {
+// A step along K loads kRows + kVectors times and multiplies kRows × kVectors times, so loads are not the limit.
+template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Prefetcher& prefetcher) {
     Index offsets[kRows]; // rows past the end repeat the last one, and are not stored
     Lanes sums[kRows][kVectors];
     UNROLL
     for (int i = 0; i < kRows; ++i) {
         const Index row = smaller(i, tile.rows - 1);
-        offsets[i] = row * tile.a_row_step;
+        offsets[i] = row * tile.a_row_stride;
         UNROLL
         for (int j = 0; j < kVectors; ++j) {
-            __builtin_prefetch(tile.out + row * tile.out_step + j * kLanes, 1);
+            __builtin_prefetch(tile.out + row * tile.out_stride + j * kLanes, 1);
             sums[i][j] = Lanes{};
         }
     }
 
-    const Index a_step = tile.a_step, b_step = tile.b_step;
+    const Index a_stride = tile.a_stride, b_stride = tile.b_stride;
     const float *a = tile.a, *b = tile.b;
     for (Index left = tile.size_k; left > 0; left -= 64) {
         const Index steps = smaller(64, left);
-        lookahead.advance(steps * kRows * kVectors);
+        prefetcher.advance(steps * kRows * kVectors);
 #pragma GCC unroll 4
-        for (Index step = steps; step > 0; --step, a += a_step, b += b_step) {
+        for (Index step = steps; step > 0; --step, a += a_stride, b += b_stride) {
             Lanes right[kVectors];
             UNROLL
             for (int j = 0; j < kVectors; ++j)
@@ -60,14 +60,14 @@ template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Lookahead
         }
     }
 
-    const auto finish = [&, out = tile.out, step = tile.out_step](Index rows, Index last, bool add) ALWAYS_INLINE {
+    const auto finish = [&, out = tile.out, stride = tile.out_stride](Index rows, Index last, bool add) ALWAYS_INLINE {
         UNROLL
         for (int i = 0; i < kRows; ++i) {
             if (i >= rows)
                 break;
             UNROLL
             for (int j = 0; j < kVectors; ++j) {
-                float* place = out + i * step + j * kLanes;
+                float* place = out + i * stride + j * kLanes;
                 const Index count = j == kVectors - 1 ? last : kLanes;
                 store_lanes(place, add ? sums[i][j] + load_lanes(place, count) : sums[i][j], count);
             }
@@ -85,21 +85,21 @@ template <int kRows, int kVectors> void micro_kernel(const Tile& tile, Lookahead
 inline Index tile_rows(Index columns) { return columns > kTileColumns - kLanes ? 6 : 8; }
 
 // Runs the micro-kernel that suits the tile's shape.
-template <int kVectors = kTileVectors> INLINE void multiply_tile(const Tile& tile, Lookahead& lookahead) {
+template <int kVectors = kTileVectors> INLINE void multiply_tile(const Tile& tile, Prefetcher& prefetcher) {
     if constexpr (kVectors > 1)
         if (tile.columns <= (kVectors - 1) * kLanes)
-            return multiply_tile<kVectors - 1>(tile, lookahead);
+            return multiply_tile<kVectors - 1>(tile, prefetcher);
     if constexpr (kVectors < kTileVectors)
-        micro_kernel<8, kVectors>(tile, lookahead);
+        micro_kernel<8, kVectors>(tile, prefetcher);
     else if (tile.rows > 4)
-        micro_kernel<6, kVectors>(tile, lookahead);
+        micro_kernel<6, kVectors>(tile, prefetcher);
     else
-        micro_kernel<4, kVectors>(tile, lookahead);
+        micro_kernel<4, kVectors>(tile, prefetcher);
 }
 
-// The same for at most four columns, which would leave most lanes empty: here the lanes run along the depth, and are
-// added up at the end. a has whole rows, b has whole columns, and out has any steps.
-inline void dot_kernel(const Matrix a, const Matrix b, const Matrix out, bool add, Lookahead& lookahead) {
+// The same for at most four columns, which would leave most lanes empty: here the lanes run along K, and are
+// added up at the end. a has contiguous rows, b has contiguous columns, and out has any strides.
+inline void dot_kernel(const Matrix a, const Matrix b, const Matrix out, bool add, Prefetcher& prefetcher) {
     constexpr int kRows = kRegisters / 8, kColumns = 4;
     for (Index top = 0; top < a.rows; top += kRows) {
         Lanes sums[kRows * kColumns];
@@ -122,7 +122,7 @@ inline void dot_kernel(const Matrix a, const Matrix b, const Matrix out, bool ad
         Index k = 0;
         while (k + kLanes <= a.columns) {
             const Index steps = smaller(8, (a.columns - k) / kLanes);
-            lookahead.advance(steps * kRows * kColumns);
+            prefetcher.advance(steps * kRows * kColumns);
             for (const Index end = k + steps * kLanes; k < end; k += kLanes)
                 step(k, kLanes);
         }

@@ -5,13 +5,13 @@
 extern "C" {
 
 struct Multiplier {
-    Pool pool;
+    ThreadPool pool;
     Team team{pool};
 };
 
-Multiplier* open_multiplier(int threads) { return new Multiplier{Pool(threads)}; }
+Multiplier* open_multiplier(int threads) { return new Multiplier{ThreadPool(threads)}; }
 
-// Each matrix is five words: its address, its shape and its steps.
+// Each matrix is five words: its address, its shape and its strides.
 void multiply(Multiplier* multiplier, const Index (*words)[5]) {
     const auto matrix = [](const Index* word) {
         return Matrix(reinterpret_cast<float*>(word[0]), word[1], word[2], word[3], word[4]);

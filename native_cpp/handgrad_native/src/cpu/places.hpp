@@ -20,13 +20,13 @@ INLINE void store(const Matrix& m, Place at, Lanes value) { store_lanes(at.line_
 // For a matrix that has one value for all the lanes.
 INLINE Lanes repeat(const Matrix& m, Place at) { return splat(*at.line_of(m)); }
 
-// For a matrix with any steps.
+// For a matrix with any strides.
 INLINE Lanes gather(const Matrix& m, Place at) {
-    return gather_lanes(m.at(at.row, at.column), at.down ? m.row_step : m.column_step, at.count);
+    return gather_lanes(m.at(at.row, at.column), at.down ? m.row_stride : m.column_stride, at.count);
 }
 
 INLINE void scatter(const Matrix& m, Place at, Lanes value) {
-    scatter_lanes(m.at(at.row, at.column), value, at.down ? m.row_step : m.column_step, at.count);
+    scatter_lanes(m.at(at.row, at.column), value, at.down ? m.row_stride : m.column_stride, at.count);
 }
 
 INLINE Lanes column_index(Place at) {
@@ -43,7 +43,7 @@ INLINE Lanes shift_rows(const Matrix& m, Place at, Index by) {
 INLINE Lanes roll_columns(const Matrix& m, Place at, Index step) {
     const Index first = rolled_row(at.row, at.column, step, m.rows), last = first - step * (at.count - 1);
     if (0 <= last && last < m.rows)
-        return gather_lanes(m.at(first, at.column), m.column_step - step * m.row_step, at.count);
+        return gather_lanes(m.at(first, at.column), m.column_stride - step * m.row_stride, at.count);
     Lanes lanes{};
     for (Index lane = 0, column = at.column; lane < at.count; ++lane, ++column)
         lanes[lane] = *m.at(rolled_row(at.row, column, step, m.rows), column);

@@ -29,25 +29,25 @@ template <class... Arguments> class Callback {
     void (*call_)(const void*, Arguments...);
 };
 
-class Pool {
+class ThreadPool {
   public:
-    explicit Pool(int threads) {
+    explicit ThreadPool(int threads) {
         try {
             for (int thread = 1; thread < threads; ++thread)
-                helpers_.emplace_back([this, thread] { help(thread); });
+                workers_.emplace_back([this, thread] { work_loop(thread); });
         } catch (const std::system_error&) {
             // The system allows no more threads. Those that started share the same tasks.
         }
     }
 
-    ~Pool() {
+    ~ThreadPool() {
         closing_ = true;
         wake();
-        for (std::thread& helper : helpers_)
-            helper.join();
+        for (std::thread& worker : workers_)
+            worker.join();
     }
 
-    int size() const { return int(helpers_.size()) + 1; }
+    int size() const { return int(workers_.size()) + 1; }
 
     // Calls work(thread, task) once for each task, on any of the threads, and returns when all are done.
     void run(Index tasks, const Callback<int, Index>& work) {
@@ -60,20 +60,20 @@ class Pool {
             wake();
         attempt(0, 0);
         take_tasks(0);
-        while (!comes_true([this] { return unfinished_ == 0; }))
+        while (!spin_until([this] { return unfinished_ == 0; }))
             std::this_thread::yield();
         if (failure_)
             std::rethrow_exception(std::exchange(failure_, nullptr));
     }
 
   private:
-    void help(int thread) {
+    void work_loop(int thread) {
         const auto is_needed = [this] { return unclaimed_ > 0 || closing_; };
-        for (int idle_turns = 0; !closing_;) {
-            if (comes_true(is_needed)) {
+        for (int idle_spins = 0; !closing_;) {
+            if (spin_until(is_needed)) {
                 take_tasks(thread);
-                idle_turns = 0;
-            } else if (++idle_turns < kTurnsAwake) {
+                idle_spins = 0;
+            } else if (++idle_spins < kSpinsBeforeSleep) {
                 std::this_thread::yield();
             } else {
                 std::unique_lock<std::mutex> lock(sleep_);
@@ -103,14 +103,14 @@ class Pool {
         --unfinished_;
     }
 
-    // Once the lock is held, every helper is either waiting or yet to look for work.
+    // Once the lock is held, every worker is either waiting or yet to look for work.
     void wake() {
         const std::lock_guard<std::mutex> guard(sleep_);
         woken_.notify_all();
     }
 
-    // Watches for one turn of 5 µs. The next job of a step usually comes sooner than a sleeping thread could wake.
-    template <class Condition> static bool comes_true(const Condition& holds) {
+    // Spins for up to 5 µs. The next job of a step usually comes sooner than a sleeping thread could wake.
+    template <class Condition> static bool spin_until(const Condition& holds) {
         const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(5);
         while (!holds())
             if (std::chrono::steady_clock::now() > until)
@@ -118,9 +118,9 @@ class Pool {
         return true;
     }
 
-    static constexpr int kTurnsAwake = 10;
+    static constexpr int kSpinsBeforeSleep = 10;
 
-    std::vector<std::thread> helpers_;
+    std::vector<std::thread> workers_;
     std::mutex one_caller_, sleep_;
     std::condition_variable woken_;
     std::exception_ptr failure_;

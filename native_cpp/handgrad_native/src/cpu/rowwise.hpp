@@ -32,25 +32,25 @@ enum Direction { kAcross, kDown };
 constexpr bool is_along(Kind kind, Direction direction) { return (kind == Kind::kColumnSum) == (direction == kDown); }
 
 // Runs the lines from `first` up to `end`. A sum along a line is held in a register, and a sum over the lines in its
-// row of `parts`. The body comes by value, so that no store can change its matrices.
+// row of `partials`. The body comes by value, so that no store can change its matrices.
 template <Direction kDirection, Kind... kKinds, class Body>
 __attribute__((flatten)) void run_lines(Index first, Index end, Index length, const Body body, const Matrix partials,
                                         const Sum<kKinds>... sums) {
     constexpr int kSums = sizeof...(kKinds);
     static constexpr std::array<Kind, kSums> kinds{kKinds...};
     const std::array<Output, kSums> totals{sums.total...};
-    const auto nothing = [](int k) { return splat(kinds[k] == Kind::kRowMax ? -__builtin_inff() : 0.0f); };
+    const auto identity = [](int k) { return splat(kinds[k] == Kind::kRowMax ? -__builtin_inff() : 0.0f); };
     const auto combine = [](int k, Lanes a, Lanes b) { return kinds[k] == Kind::kRowMax ? larger(a, b) : a + b; };
 
     UNROLL
     for (int k = 0; k < kSums; ++k)
         for (Index i = 0; !is_along(kinds[k], kDirection) && i < length; i += kLanes)
-            store_lanes(partials.at(k, 0) + i, nothing(k));
+            store_lanes(partials.at(k, 0) + i, identity(k));
     for (Index line = first; line < end; ++line) {
         Lanes along[kSums + 1];
         UNROLL
         for (int k = 0; k < kSums; ++k)
-            along[k] = nothing(k);
+            along[k] = identity(k);
         const auto visit = [&](Index i, Index count) ALWAYS_INLINE {
             const Place at = kDirection == kDown ? Place{i, line, count, true} : Place{line, i, count, false};
             if constexpr (kSums == 0) {
@@ -59,7 +59,7 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
                 const Terms<kSums> terms = body(at);
                 UNROLL
                 for (int k = 0; k < kSums; ++k) {
-                    const Lanes term = first_lanes(terms[k], count, nothing(k));
+                    const Lanes term = first_lanes(terms[k], count, identity(k));
                     if (is_along(kinds[k], kDirection))
                         along[k] = combine(k, along[k], term);
                     else
@@ -75,17 +75,17 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
         UNROLL
         for (int k = 0; k < kSums; ++k)
             if (is_along(kinds[k], kDirection)) {
-                float& total = *totals[k].matrix.at(line, line); // one of its two steps is 0
+                float& total = *totals[k].matrix.at(line, line); // one of its two strides is 0
                 total =
                     fold(along[k], [&](Lanes a, Lanes b) { return combine(k, a, b); }) + (totals[k].add ? total : 0.0f);
             }
     }
 }
 
-// Shares the lines among the team, and adds up each task's parts of the sums over the lines.
+// Shares the lines among the team, and adds up the tasks' partial sums over the lines.
 inline void share_lines(Team& team, Direction direction, Index lines, Index length, const Kind* kinds,
                         const Output* totals, Index sums, const Callback<Index, Index, const Matrix&>& run) {
-    const Stretches share(lines, direction == kDown ? 1 : team.tasks_for(double(lines) * length / 2));
+    const Partition share(lines, direction == kDown ? 1 : team.tasks_for(double(lines) * length / 2));
     const Scratch::Scope scope(team.scratch);
     const Matrix partials = sums ? team.scratch.matrix(share.count * sums, length) : Matrix();
     team.share(share.count, [&](Team&, Index task) {
@@ -93,8 +93,8 @@ inline void share_lines(Team& team, Direction direction, Index lines, Index leng
     });
     for (Index k = 0; k < sums; ++k)
         for (Index task = 0; !is_along(kinds[k], direction) && task < share.count; ++task) {
-            const Matrix part = partials.cut_rows(task * sums + k, 1);
-            deliver(direction == kDown ? part.T() : part, {totals[k].matrix, totals[k].add || task > 0});
+            const Matrix partial = partials.cut_rows(task * sums + k, 1);
+            store_or_add(direction == kDown ? partial.T() : partial, {totals[k].matrix, totals[k].add || task > 0});
         }
 }
 

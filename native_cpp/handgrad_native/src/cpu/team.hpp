@@ -1,16 +1,16 @@
-// Whoever runs a kernel: all the threads of a pool, or one of them alone. Every kernel works either way.
+// The threads that run a kernel, as in OpenMP: all those of a pool, or one alone. Every kernel works either way.
 #pragma once
 
-#include "cpu/lookahead.hpp"
 #include "cpu/pool.hpp"
+#include "cpu/prefetcher.hpp"
 
 class alignas(64) Team {
   public:
     Scratch scratch;
-    Lookahead lookahead;
+    Prefetcher prefetcher;
 
     Team() = default;
-    explicit Team(Pool& pool) : pool_(&pool), members_(pool.size() > 1 ? pool.size() : 0) {}
+    explicit Team(ThreadPool& pool) : pool_(&pool), members_(pool.size() > 1 ? pool.size() : 0) {}
 
     Index size() const { return members_.empty() ? 1 : members_.size(); }
 
@@ -41,14 +41,14 @@ class alignas(64) Team {
     }
 
   private:
-    Pool* pool_ = nullptr;
+    ThreadPool* pool_ = nullptr;
     std::vector<Team> members_;
 };
 
-// `total` indices, cut into at most `most` stretches whose length is a multiple of `multiple`.
-struct Stretches {
+// `total` indices, cut into at most `most` ranges whose length is a multiple of `multiple`.
+struct Partition {
     Index length, count;
 
-    Stretches(Index total, Index most, Index multiple = 1)
+    Partition(Index total, Index most, Index multiple = 1)
         : length(ceil_div(ceil_div(total, most), multiple) * multiple), count(ceil_div(total, length)) {}
 };

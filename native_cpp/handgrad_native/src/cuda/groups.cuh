@@ -2,9 +2,9 @@
 // bound by memory and have no use for tensor cores. They read x in vectors of kVector, which must divide g.
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/tile_iterator.cuh"
 
-// z[r, k] = Σ_j x[r, k g + j] w[k, j], for the patch of a walk over [B, m]. The members of a team share a group.
+// z[r, k] = Σ_j x[r, k g + j] w[k, j], for one thread's patch of [B, m]. The members of a team share a group.
 template <int kVector, int kRows, class At>
 DEVICE void group_dot(float (&z)[kRows][1], const Tensor<Operand>& x, const Tensor<Operand>& w, Index g, const At& at) {
     const Index group = at.column_to_read(0);
@@ -21,10 +21,10 @@ DEVICE void group_dot(float (&z)[kRows][1], const Tensor<Operand>& x, const Tens
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-        z[i][0] = over_threads<Partials::kSum>(sums[i], 1, at.team);
+        z[i][0] = warp_reduce<Partials::kSum>(sums[i], 1, at.team);
 }
 
-// dw[k, j] = Σ_r x[r, k g + j] dz[r, k], by a walk over x. Each block of rows writes its own part.
+// dw[k, j] = Σ_r x[r, k g + j] dz[r, k], in a grid over x. Each block of rows writes its own partial sum.
 template <class At>
 DEVICE void group_outer(const Tensor<float>& dw, const Tensor<Operand>& x, const Tensor<float>& dz, Index g, At at) {
     constexpr int kVector = At::kWidth;

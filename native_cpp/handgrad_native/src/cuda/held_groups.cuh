@@ -3,8 +3,7 @@
 
 #include "cuda/patches.cuh"
 
-// In a walk over [B, m], a team takes a group, and each member kChunks vectors of its
-// g columns. kVector must divide g.
+// A team takes one group of [B, m], and each member kChunks vectors of its g columns. kVector must divide g.
 template <int kVector, int kChunks, class At> class HeldGroups {
   public:
     DEVICE HeldGroups(const Tensor<Operand>& x, const Tensor<Operand>& w, int g, const At& at) : x_(x), g_(g), at_(at) {
@@ -15,7 +14,7 @@ template <int kVector, int kChunks, class At> class HeldGroups {
     DEVICE void dot(float (&z)[At::kHeight][1]) const {
         float sums[At::kHeight] = {};
         each_input([&](int row, int i, int j, float input) { sums[row] += input * float(weights_[i].values[j]); });
-        EACH(At::kHeight, 1) z[i][0] = over_threads<Partials::kSum>(sums[i], 1, at_.team);
+        EACH(At::kHeight, 1) z[i][0] = warp_reduce<Partials::kSum>(sums[i], 1, at_.team);
     }
 
     // dw[k, j] += Σ_r x[r, k g + j] dz[r, k], for the same rows. They are still in the L1 cache.
@@ -24,10 +23,10 @@ template <int kVector, int kChunks, class At> class HeldGroups {
             [&](int row, int i, int j, float input) { sums_[i][j] += input * (at_.has_row(row) ? dz[row][0] : 0); });
     }
 
-    // As this block's part. Every member has sums of its own, so they are added up by a walk that has no teams.
+    // Stores this block's partial sum. Every member has sums of its own, so an iterator without teams adds them up.
     DEVICE void store_outer(const Tensor<float>& dw) const {
         const int threads = at_.team * at_.across;
-        const Walk<1, kVector> apart(at_.block, threads * at_.down, threads * kVector);
+        const TileIterator<1, kVector> apart(at_.block, threads * at_.down, threads * kVector);
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
             over_rows(sums_[chunk], threads * kVector, apart, [&](int place, float total) {
@@ -49,7 +48,7 @@ template <int kVector, int kChunks, class At> class HeldGroups {
         EACH(At::kHeight, kChunks) {
             const unsigned column = exists(j) ? int(at_.column) * g_ + first(j) : 0; // that one meets weights of 0
             inputs[i][j] =
-                vector_at<kVector>(x_.at(at_.row_to_read(i), 0) + column * (kVector > 1 ? 1 : x_.column_step));
+                vector_at<kVector>(x_.at(at_.row_to_read(i), 0) + column * (kVector > 1 ? 1 : x_.column_stride));
         }
 #pragma unroll
         for (int row = 0; row < At::kHeight; ++row)

@@ -16,8 +16,8 @@ template <class Use, bool kRowMajor>
 using Fragment = wmma::fragment<Use, kFragment, kFragment, kFragment, Operand,
                                 std::conditional_t<kRowMajor, wmma::row_major, wmma::col_major>>;
 
-// nvcc loads fp16 fragments with one instruction and bf16 fragments with many. Both lie alike in registers, so the
-// bits always come as fp16.
+// nvcc loads fp16 fragments with one instruction and bf16 fragments with many. Both have the same register layout, so
+// the bits always come as fp16.
 template <class Use, class Layout>
 DEVICE void load_fragment(wmma::fragment<Use, kFragment, kFragment, kFragment, Operand, Layout>& fragment,
                           const Operand* source, int pitch) {
@@ -27,16 +27,16 @@ DEVICE void load_fragment(wmma::fragment<Use, kFragment, kFragment, kFragment, O
 }
 
 // A warp's rectangle of the block's results.
-template <class T> struct Sums {
+template <class T> struct Accumulators {
     const int top = threadIdx.x / kWarp / T::kWarpsAcross * T::kDown * kFragment;
     const int left = threadIdx.x / kWarp % T::kWarpsAcross * T::kAcross * kFragment;
     wmma::fragment<wmma::accumulator, kFragment, kFragment, kFragment, float> fragments[T::kDown * T::kAcross];
 };
 
-// Each step takes one pair of tiles from `supply`, and multiplies it in slices.
-template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supply) {
-    using ATile = typename Supply::ATile;
-    using BTile = typename Supply::BTile;
+// Each step takes one pair of tiles from `loader`, and multiplies it in slices.
+template <class T, class Loader> DEVICE void multiply(Accumulators<T>& sums, Loader loader) {
+    using ATile = typename Loader::ATile;
+    using BTile = typename Loader::BTile;
     constexpr int kSlices = T::kSizeK / kFragment, kPair = ATile::kValues + BTile::kValues;
     static_assert(kSlices % 2 == 0 && T::kStages * kPair * sizeof(Operand) <= T::kOperandBytes);
     Operand* const pairs = reinterpret_cast<Operand*>(shared_bytes);
@@ -61,24 +61,24 @@ template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supp
         wmma::fill_fragment(sum, 0.0f);
 #pragma unroll 1
     for (int stage = 1; stage < T::kStages; ++stage, filled += kPair) {
-        supply.fetch(pairs + filled, 0, 1);
-        supply.close(pairs + filled);
+        loader.fetch(pairs + filled, 0, 1);
+        loader.close(pairs + filled);
     }
-    supply.await_oldest();
+    loader.await_oldest();
     load_slice(0);
 
 #pragma unroll 1
-    for (int step = 0; step < supply.turns.steps; ++step) {
+    for (int step = 0; step < loader.k_tiles.steps; ++step) {
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
             if (slice == kSlices - 1) {
-                supply.close(pairs + filled);
-                supply.await_oldest();
+                loader.close(pairs + filled);
+                loader.await_oldest();
                 filled = following(filled), emptied = following(emptied);
             }
             load_slice((slice + 1) % kSlices);
             if (slice < kSlices - 1)
-                supply.fetch(pairs + filled, slice, kSlices - 1);
+                loader.fetch(pairs + filled, slice, kSlices - 1);
 #pragma unroll
             for (int k = 0; k < T::kDown * T::kAcross; ++k) {
                 auto& sum = sums.fragments[k];
@@ -86,13 +86,13 @@ template <class T, class Supply> DEVICE void multiply(Sums<T>& sums, Supply supp
             }
         }
     }
-    supply.drain();
+    loader.drain();
     __syncthreads();
 }
 
 // A fragment's layout in registers is unspecified, so results go through shared memory, with rows T::kPitch apart.
 // Those of several matmuls lie one below another, and `index` says which these are.
-template <class T> DEVICE const float* in_shared_memory(const Sums<T>& sums, int index = 0) {
+template <class T> DEVICE const float* in_shared_memory(const Accumulators<T>& sums, int index = 0) {
     float* results = reinterpret_cast<float*>(shared_bytes) + index * T::kRows * T::kPitch;
 #pragma unroll
     for (int k = 0; k < T::kDown * T::kAcross; ++k) {

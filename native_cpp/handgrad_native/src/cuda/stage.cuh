@@ -5,13 +5,13 @@
 
 #define DEVICE __device__ __forceinline__
 
-// A strided matrix. A sum is held as `parts` matrices, `partial_stride` apart, which the reader adds up.
+// A strided matrix. It may be held as `partials` split-K partial sums, which its reader adds up.
 template <class T> struct Tensor {
     T* data;
-    Index row_step, column_step, partials, partial_stride;
+    Index row_stride, column_stride, partials, partial_stride;
 
-    DEVICE T* at(Index row, Index column, Index part = 0) const {
-        return data + row * row_step + column * column_step + part * partial_stride;
+    DEVICE T* at(Index row, Index column, Index partial = 0) const {
+        return data + row * row_stride + column * column_stride + partial * partial_stride;
     }
 };
 
@@ -26,16 +26,16 @@ struct Block {
     Span rows, columns, size_k;
 };
 
-// A stage covers rows × columns results, each a sum of `depth` terms, in blocks that do not depend on each other.
+// A stage covers rows × columns results, each a sum of `size_k` terms, in blocks that do not depend on each other.
 struct Grid {
     Index rows, columns, size_k;
     Index block_rows, block_columns, block_k;
 
-    ANYWHERE Index blocks() const {
+    HOST_DEVICE Index blocks() const {
         return ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * ceil_div(size_k, block_k);
     }
 
-    // Blocks run down bands of a few columns, so that those which run together find their operands in the cache.
+    // Block swizzling: blocks run down bands of a few columns, so that concurrent ones share their operands in L2.
     DEVICE Block block(unsigned number) const {
         const unsigned across = ceil_div(columns, block_columns), down = ceil_div(rows, block_rows);
         const unsigned band = across > 32 ? 16 : across, place = number % (across * down);
@@ -53,7 +53,7 @@ struct Grid {
 // The launch says how many bytes there are.
 extern "C" __shared__ __align__(128) unsigned char shared_bytes[];
 
-// Waits for the results of the launch before. On capability 9.0, a launch may start as that one's blocks end.
+// Programmatic dependent launch, on capability 9.0: a kernel may start early, and waits here for the previous one.
 DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ == 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,4 +1,4 @@
-// How a matmul is cut into tiles, and how those lie in shared memory.
+// How a matmul is cut into tiles, and their layout in shared memory.
 #pragma once
 
 #include "cuda/operand.cuh"
@@ -8,7 +8,7 @@ constexpr int kChunk = 8;     // the operands in 16 bytes
 
 // A block makes kRows × kColumns results, kSizeK terms at a step, with room for the tiles of kStages steps.
 template <int kTileRows, int kTileColumns, int kTileK, int kWarpRows, int kWarpColumns, int kTilesAtOnce>
-struct Tiling {
+struct TileConfig {
     static constexpr int kRows = kTileRows, kColumns = kTileColumns, kSizeK = kTileK, kStages = kTilesAtOnce;
     static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment; // a warp's fragments
     static constexpr int kWarpsAcross = kColumns / kWarpColumns, kThreads = kWarp * kWarpsAcross * kRows / kWarpRows;
@@ -20,8 +20,8 @@ struct Tiling {
     static constexpr int kSharedBytes = kOperandBytes > kResultBytes ? kOperandBytes : kResultBytes;
 };
 
-// kSide rows of a (or columns of b) by kSizeK, in kPanels that each hold an equal share of those rows. A panel lies as
-// it does in global memory, in lines that run either along the depth or across it.
+// kSide rows of a (or columns of b) by kSizeK, in kPanels that each hold an equal share of those rows. A panel keeps
+// the layout that it has in global memory, in lines that run either along K or across it.
 template <int kSide, int kSizeK, bool kLinesAlongK, int kPanels = 1> struct Tile {
     static constexpr bool kAlongK = kLinesAlongK;
     static constexpr int kPanelSide = kSide / kPanels;
@@ -35,12 +35,12 @@ template <int kSide, int kSizeK, bool kLinesAlongK, int kPanels = 1> struct Tile
     }
 };
 
-// The blocks of the depth take turns at its tiles, from the last to the first: the end of a batch is what the pass
-// before has left in the cache.
-struct Turns {
+// A block's tiles along K. The splits of K are interleaved, and go from the last tile to the first, because the end of
+// a batch is what the previous pass has left in the cache.
+struct KTiles {
     int steps, blocks, next; // `next` numbers a tile, and is negative after this block's last
 
-    DEVICE Turns(const Grid& grid, const Block& block, int size_k)
+    DEVICE KTiles(const Grid& grid, const Block& block, int size_k)
         : steps(grid.block_k / size_k), blocks(ceil_div(grid.size_k, grid.block_k)),
           next((steps - 1) * blocks + block.size_k.index) {}
 };

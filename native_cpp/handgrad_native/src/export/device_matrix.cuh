@@ -41,15 +41,15 @@ template <class Element> struct Matrix : Tensor<Element> {
 
     Matrix() = default;
 
-    // A single row or column gets a step of 0, so that it stands for all of them.
-    Matrix(Element* data, Index rows, Index columns, Index row_step, Index column_step)
-        : Tensor<Element>{data, rows == 1 ? 0 : row_step, columns == 1 ? 0 : column_step, 1, 0}, rows(rows),
+    // A single row or column gets a stride of 0, so that it broadcasts.
+    Matrix(Element* data, Index rows, Index columns, Index row_stride, Index column_stride)
+        : Tensor<Element>{data, rows == 1 ? 0 : row_stride, columns == 1 ? 0 : column_stride, 1, 0}, rows(rows),
           columns(columns) {}
 
-    Matrix T() const { return {this->data, columns, rows, this->column_step, this->row_step}; }
+    Matrix T() const { return {this->data, columns, rows, this->column_stride, this->row_stride}; }
 
     Matrix cut_rows(Index first, Index count, Index step = 1) const {
-        return {this->data + first * this->row_step, count, columns, step * this->row_step, this->column_step};
+        return {this->data + first * this->row_stride, count, columns, step * this->row_stride, this->column_stride};
     }
 
     Matrix cut_columns(Index first, Index count, Index step = 1) const { return T().cut_rows(first, count, step).T(); }
@@ -80,7 +80,7 @@ class Workspace {
         return dense<Element>(rows, columns == 1 ? 1 : ceil_div(columns, 8) * 8).cut_columns(0, columns);
     }
 
-    // Room for a sum that `count` blocks each write a part of.
+    // Room for `count` partial sums, which one block each writes.
     Matrix<float> partials(Index count, Index rows, Index columns) {
         Matrix<float> first = dense<float>(count * rows, columns).cut_rows(0, rows);
         first.partials = count, first.partial_stride = rows * columns;
@@ -108,7 +108,7 @@ class Workspace {
     std::size_t next_ = 0;
 };
 
-// Of a dense matrix. It waits for the kernels that have been started.
+// Copies a dense matrix to the host, after the kernels that have been launched.
 inline std::vector<float> download(const Matrix<float>& m) {
     std::vector<float> values(m.rows * m.columns);
     check(cudaMemcpy(values.data(), m.data, sizeof(float) * values.size(), cudaMemcpyDeviceToHost));

@@ -27,7 +27,7 @@ class OnCpu {
     Arrays gradients() const { return results_; }
 
   private:
-    Pool pool_;
+    ThreadPool pool_;
     CpuModel model_;
     Sizes sizes_ = sizes_from(kDefaultSizes);
     Inputs inputs_{};

@@ -6,9 +6,9 @@ class OnGpu {
     static constexpr const char* kName = "GPU";
 
     OnGpu() {
-        cudaDeviceProp card;
-        check(cudaGetDeviceProperties(&card, 0));
-        std::printf("%s, capability %d.%d\n", card.name, card.major, card.minor);
+        cudaDeviceProp properties;
+        check(cudaGetDeviceProperties(&properties, 0));
+        std::printf("%s, capability %d.%d\n", properties.name, properties.major, properties.minor);
     }
 
     // Copies the problem to the GPU, with x and the parameters in 16 bits.

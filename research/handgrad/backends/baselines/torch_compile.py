@@ -18,7 +18,7 @@ from handgrad.errors import BackendUnavailableError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.gpu import require_gpu
-from handgrad_native import cpu
+from handgrad_native import cxx
 from handgrad_native.cache import BuildError
 
 
@@ -26,7 +26,7 @@ class CompiledTorchBackend(TorchBackend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
         try:
-            cpu.find_compiler()
+            cxx.find_compiler()
         except BuildError as error:
             raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
         if device == "gpu":

@@ -108,9 +108,9 @@ def require_gpu() -> Card:
 
 def free_gpu_memory() -> int:
     """In bytes, as the driver counts it."""
-    from handgrad_native.driver import call, cuda, on_card
+    from handgrad_native.driver import call, cuda, gpu_context
 
-    with on_card():
+    with gpu_context():
         return int(call(cuda.cuMemGetInfo))
 
 

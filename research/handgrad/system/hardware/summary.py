@@ -9,7 +9,7 @@ import psutil
 
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, cpu_name
-from handgrad_native import cpu, nvcc
+from handgrad_native import cxx, nvcc
 from handgrad_native.cache import BuildError, run_tool
 
 
@@ -48,7 +48,7 @@ def compiler_version(name: str) -> str | None:
     with contextlib.suppress(BuildError):
         if name == "nvcc":
             return nvcc.version(nvcc.find_nvcc())
-        return run_tool([*cpu.find_compiler()[0], "--version"]).partition("\n")[0]
+        return run_tool([*cxx.find_compiler()[0], "--version"]).partition("\n")[0]
     return None
 
 

@@ -24,7 +24,7 @@ def generate_cpu_model(general: General, listings: Mapping[str, Listing]) -> str
     names = Names(general)
     methods = [line for phase in listings for line in _CpuMethod(general, listings[phase], names, phase).lines()]
     saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
-    public = ["explicit CpuModel(Pool& pool) : team(pool) {}", "", *methods]
+    public = ["explicit CpuModel(ThreadPool& pool) : team(pool) {}", "", *methods]
     private = ["Team team;", "Batch batch_;", "Scratch saved_;", *saved]
     return "\n".join(class_lines("CpuModel", public, private))
 

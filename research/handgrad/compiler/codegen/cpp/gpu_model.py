@@ -13,8 +13,8 @@ from handgrad.model.recorder import Value
 
 
 def gpu_headers(listings: Mapping[str, Listing]) -> list[str]:
-    matmuls = matmul_headers(listings, "export/start_matmul.cuh", "export/start_groups.cuh")
-    return ["export/start_rowwise.cuh", *matmuls]
+    matmuls = matmul_headers(listings, "export/launch_matmul.cuh", "export/launch_groups.cuh")
+    return ["export/launch_rowwise.cuh", *matmuls]
 
 
 def generate_gpu_model(general: General, listings: Mapping[str, Listing]) -> str:

@@ -4,7 +4,7 @@ from handgrad.compiler.codegen.expressions import Slots, arithmetic, value_names
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
 from handgrad.model.recorder import MOVES, ROW_REDUCTIONS, Value
 from handgrad_native.blocks import Limits
-from handgrad_native.tiling import VECTOR, Grid, Tiling, group_outer_walk
+from handgrad_native.tiling import VECTOR, Grid, TileConfig, group_outer_over_x
 from handgrad_native.words import TensorMap, Word, float_word
 
 _FUNCTIONS = {name: f"op::{name}({{}})" for name in ("exp", "log", "abs", "sigmoid", "tanh")} | {
@@ -65,7 +65,7 @@ class StageGenerator:
         self._stage, self._slots, self._names = stage, slots, value_names(stage)
         self.grid = stage.tiling
         if stage.kind == "group_outer":
-            self.grid = group_outer_walk(stage.size_k, stage.shape[0] * stage.shape[1], limits)
+            self.grid = group_outer_over_x(stage.size_k, stage.shape[0] * stage.shape[1], limits)
         self._height, self._width = _patch_for(stage)
         self._fields = ["Grid grid;"]
         self.headers = ["patches", *_HEADERS[stage.kind]]
@@ -74,7 +74,7 @@ class StageGenerator:
 
     def source(self, name: str) -> str:
         lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._matmuls(), *self._rowwise()]
-        maps = ", const Map& a_map, const Map& b_map" * bool(self.maps)
+        maps = ", const TensorMap& a_map, const TensorMap& b_map" * bool(self.maps)
         return "\n".join(
             [
                 f"struct {name} {{",
@@ -120,23 +120,23 @@ class StageGenerator:
         made = {self._names[value]: operands for value, operands in stage.matmuls.items() if value in self._names}
         return [
             *(f"prefetch({self._tensor(column)}, block, {tiling.threads});" for column in columns),
-            f"using T = Tiling<{', '.join(map(str, vars(tiling).values()))}>;",
+            f"using T = TileConfig<{', '.join(map(str, vars(tiling).values()))}>;",
             f"static_assert(T::kSharedBytes == {tiling.shared_bytes} && T::kThreads == {tiling.threads});",
-            f"Sums<T> {', '.join(f'{name}_sums' for name in made)};",
-            *(f"multiply({name}_sums, {self._supply(*operands, tiling)});" for name, operands in made.items()),
+            f"Accumulators<T> {', '.join(f'{name}_sums' for name in made)};",
+            *(f"multiply({name}_sums, {self._loader(*operands, tiling)});" for name, operands in made.items()),
             *(f"const float* {name}_results = in_shared_memory({name}_sums, {k});" for k, name in enumerate(made)),
         ]
 
-    def _supply(self, a: Tensor | Prologue, b: Tensor, tiling: Tiling) -> str:
+    def _loader(self, a: Tensor | Prologue, b: Tensor, tiling: TileConfig) -> str:
         assert isinstance(a, Tensor)
         layouts = ", ".join(str(not tensor.is_column_major).lower() for tensor in (a, b))
         if self.grid.is_paired and is_aligned(a) and is_aligned(b):
             self.headers.append("tma")
             self.maps = [self._map(a, tiling.rows // 2, tiling.size_k), self._map(b, tiling.size_k, tiling.columns)]
-            return f"CopiedByTma<T, {layouts}>(a_map, b_map, grid, block)"
-        self.headers.append("feed")
+            return f"TmaLoader<T, {layouts}>(a_map, b_map, grid, block)"
+        self.headers.append("tile_loader")
         operands = f"{self._tensor(a)}, {self._tensor(b)}"
-        return f"CopiedByThreads<T, {layouts}, {_lines(a)}, {_lines(b)}>({operands}, grid, block)"
+        return f"ThreadLoader<T, {layouts}, {_lines(a)}, {_lines(b)}>({operands}, grid, block)"
 
     def _map(self, tensor: Tensor, rows: int, columns: int) -> TensorMap:
         """For panels of this shape."""
@@ -163,13 +163,13 @@ class StageGenerator:
         (x, dz), size, (write,) = self._operands(), self._stage.shape[1], self._stage.writes
         self._width = VECTOR if _is_in_vectors(x, size) else 1
         tensors = ", ".join([self._tensor(write.tensor), self._tensor(x), self._tensor(dz)])
-        return [self._walk(), f"group_outer({tensors}, {self._field('Index', 'size', [size])}, at);"]
+        return [self._iterator(), f"group_outer({tensors}, {self._field('Index', 'size', [size])}, at);"]
 
     # Row-wise work
 
-    def _walk(self) -> str:
+    def _iterator(self) -> str:
         grid = self.grid
-        return f"Walk<{self._height}, {self._width}> at(block, {grid.threads}, {grid.block[1]}, {grid.team});"
+        return f"TileIterator<{self._height}, {self._width}> at(block, {grid.threads}, {grid.block[1]}, {grid.team});"
 
     def _rowwise(self) -> list[str]:
         stage = self._stage
@@ -190,7 +190,7 @@ class StageGenerator:
             else:
                 inside.append(self._row_write(write))
         loop = ["#pragma unroll 1", "for (; at.has_rows(); at.advance()) {", *(f"    {line}" for line in inside), "}"]
-        return [self._walk(), *before, *loop, *after]
+        return [self._iterator(), *before, *loop, *after]
 
     def _patch(self, value: Value) -> tuple[int, int]:
         return self._height if value.shape[0] > 1 else 1, self._width if value.shape[1] > 1 else 1

@@ -1,4 +1,4 @@
-// Starts elementwise work. Its body does the loads and stores of one place, and returns a term for each sum.
+// Launches elementwise work. Its body does the loads and stores of one place, and returns a term for each sum.
 #pragma once
 
 #include <type_traits>
@@ -6,7 +6,7 @@
 #include "export/device_matrix.cuh"
 
 #include "cuda/functions.cuh"
-#include "cuda/walk.cuh"
+#include "cuda/tile_iterator.cuh"
 
 using namespace op;
 
@@ -56,7 +56,7 @@ template <class Element> Sum<Kind::kRowMax, Element> row_max(const Matrix<Elemen
 
 template <class Element> Sum<Kind::kColumnSum, Element> column_sum(const Matrix<Element>& total) { return {total}; }
 
-template <Kind kKind> constexpr Partials kPartsOf = kKind == Kind::kRowMax ? Partials::kMax : Partials::kSum;
+template <Kind kKind> constexpr Partials kPartialsOf = kKind == Kind::kRowMax ? Partials::kMax : Partials::kSum;
 
 constexpr int kRowwiseThreads = 256, kItems = 4; // a thread takes this many neighbouring columns
 constexpr int kRowwiseBytes = sizeof(float) * kRowwiseThreads * kItems;
@@ -71,7 +71,7 @@ template <class Body, Kind... kKinds>
 __global__ void __launch_bounds__(kRowwiseThreads) rowwise_kernel(const Stage<Body, sizeof...(kKinds)> stage) {
     constexpr int kSums = sizeof...(kKinds);
     [[maybe_unused]] const Kind kinds[] = {kKinds..., Kind::kRowSum};
-    Walk<1, kItems> at(stage.grid.block(blockIdx.x), kRowwiseThreads, stage.grid.block_columns);
+    TileIterator<1, kItems> at(stage.grid.block(blockIdx.x), kRowwiseThreads, stage.grid.block_columns);
     float column_sums[kSums + 1][kItems] = {};
     for (; at.has_rows(); at.advance()) {
         float terms[kSums + 1][1][kItems] = {};
@@ -117,15 +117,15 @@ template <Partials kPartials, class Element> struct AddUp {
     Matrix<Element> total;
 
     DEVICE void operator()(Place at) const {
-        float value = kNothing<kPartials>;
+        float value = kIdentity<kPartials>;
 #pragma unroll 8
-        for (Index part = 0; part < partials.partials; ++part)
-            value = combined<kPartials>(value, *partials.at(at.row, at.column, part));
+        for (Index partial = 0; partial < partials.partials; ++partial)
+            value = combined<kPartials>(value, *partials.at(at.row, at.column, partial));
         store(total, at, value);
     }
 };
 
-// The parts are added in order and with no atomics, so the same inputs give the same bits.
+// The partial sums are added in order and with no atomics, so the same inputs give the same bits.
 template <Partials kPartials, class Element> void add_up(const Matrix<float>& partials, const Matrix<Element>& total) {
     const Grid grid = rowwise_grid(total.rows, total.columns);
     launch(rowwise_kernel<AddUp<kPartials, Element>>, kRowwiseThreads, 0, {grid, {partials, total}, {}});
@@ -141,7 +141,7 @@ void rowwise(Workspace& memory, Index rows, Index columns, const Body& body, con
                                      : memory.partials(ceil_div(columns, grid.block_columns), rows, 1))...}};
     launch(rowwise_kernel<Body, kKinds...>, kRowwiseThreads, kRowwiseBytes, stage);
     [[maybe_unused]] int k = 0;
-    (add_up<kPartsOf<kKinds>>(stage.partials[k++], sums.total), ...);
+    (add_up<kPartialsOf<kKinds>>(stage.partials[k++], sums.total), ...);
 }
 
 // The arguments of every kind of matmul.

@@ -1,22 +1,22 @@
-// Starts a matmul on the tensor cores.
+// Launches a matmul on the tensor cores.
 #pragma once
 
-#include "export/start_rowwise.cuh"
+#include "export/launch_rowwise.cuh"
 
-#include "cuda/feed.cuh"
 #include "cuda/matmul.cuh"
+#include "cuda/tile_loader.cuh"
 
 constexpr bool kRowMajor = true, kColumnMajor = false;
 
 // Both fit in the 64 KiB of shared memory that every GPU with tensor cores has.
-using WideTiles = Tiling<128, 128, 32, 64, 32, 2>;
-using NarrowTiles = Tiling<128, 32, 32, 32, 32, 3>;
+using WideTiles = TileConfig<128, 128, 32, 64, 32, 2>;
+using NarrowTiles = TileConfig<128, 32, 32, 32, 32, 3>;
 
-template <class T, bool kARowMajor, bool kBRowMajor, Lines kLie>
+template <class T, bool kARowMajor, bool kBRowMajor, Lines kLayout>
 __global__ void __launch_bounds__(T::kThreads) matmul_kernel(const Matmul<Operand, float> p) {
     const Block block = p.grid.block(blockIdx.x);
-    Sums<T> sums;
-    multiply(sums, CopiedByThreads<T, kARowMajor, kBRowMajor, kLie, kLie>(p.a, p.b, p.grid, block));
+    Accumulators<T> sums;
+    multiply(sums, ThreadLoader<T, kARowMajor, kBRowMajor, kLayout, kLayout>(p.a, p.b, p.grid, block));
     const float* results = in_shared_memory(sums);
     const int column = threadIdx.x % T::kColumns;
     for (int row = threadIdx.x / T::kColumns; row < block.rows.size(); row += T::kThreads / T::kColumns)
@@ -26,10 +26,10 @@ __global__ void __launch_bounds__(T::kThreads) matmul_kernel(const Matmul<Operan
 }
 
 inline bool has_aligned_rows(const Matrix<Operand>& m) {
-    return m.column_step == 1 && m.row_step % kChunk == 0 && reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0;
+    return m.column_stride == 1 && m.row_stride % kChunk == 0 && reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0;
 }
 
-// A result with too few tiles to fill the GPU, as a weight gradient's often has, is split along the depth as well.
+// A result with too few tiles to fill the GPU, as a weight gradient's often has, uses split-K.
 template <class T, bool kARowMajor, bool kBRowMajor, class Element>
 void matmul_in(Workspace& memory, const Matrix<Operand>& a, const Matrix<Operand>& b, const Matrix<Element>& out) {
     const Index size_k = a.columns, tiles = ceil_div(out.rows, T::kRows) * ceil_div(out.columns, T::kColumns);

@@ -1,16 +1,17 @@
-// Asks for a matrix a few cache lines at a time, so that it arrives from memory while arithmetic goes on.
+// Software prefetching: asks for a matrix a few cache lines at a time, so that it arrives from memory while arithmetic
+// goes on.
 #pragma once
 
 #include "cpu/scratch.hpp"
 
-class Lookahead {
+class Prefetcher {
   public:
     // All of `matrix` will have been asked for after `work` multiply-adds of whole vectors.
     void aim(Matrix matrix, double work) {
         if (matrix.is_transposed())
             matrix = matrix.T();
-        const Index span = (matrix.columns - 1) * matrix.column_step;
-        row_ = matrix.data + smaller(0, span), row_step_ = matrix.row_step, rows_left_ = matrix.rows;
+        const Index span = (matrix.columns - 1) * matrix.column_stride;
+        row_ = matrix.data + smaller(0, span), row_stride_ = matrix.row_stride, rows_left_ = matrix.rows;
         length_ = std::abs(span) + 1, asked_ = 0, credit_ = 0;
         lines_for_work_ = Index(kWhole * matrix.rows * ceil_div(length_, kLine) / work) + 1;
     }
@@ -29,7 +30,7 @@ class Lookahead {
         asked_ = asked < length_ ? asked : 0;
         if (asked >= length_) {
             __builtin_prefetch(row_ + length_ - 1, 0, 2);
-            row_ += --rows_left_ > 0 ? row_step_ : 0;
+            row_ += --rows_left_ > 0 ? row_stride_ : 0;
         }
     }
 
@@ -37,5 +38,5 @@ class Lookahead {
     static constexpr Index kWhole = 1 << 16; // credit is counted in these parts of a line
 
     const float* row_ = nullptr;
-    Index row_step_ = 0, rows_left_ = 0, length_ = 0, asked_ = 0, credit_ = 0, lines_for_work_ = 0;
+    Index row_stride_ = 0, rows_left_ = 0, length_ = 0, asked_ = 0, credit_ = 0, lines_for_work_ = 0;
 };

@@ -1,22 +1,22 @@
-// How a block's threads walk down its rows, and how they sum along and across those.
+// How a block's threads iterate over its rows, and how they reduce along and across those.
 //
-// A thread holds a patch of kHeight rows by kWidth neighbouring columns, in an array of that shape. A single row or
-// column, which stands for all, has a side of 1.
+// A thread holds a patch (its register tile) of kHeight rows by kWidth neighbouring columns, in an array of that shape.
+// A single row or column, which broadcasts, has a side of 1.
 #pragma once
 
 #include "cuda/operand.cuh"
 
-// How parts, or the terms of a row, make one value.
+// How partial results, or the terms of a row, make one value.
 enum class Partials { kOne, kSum, kMax };
 
-template <Partials kPartials> constexpr float kNothing = kPartials == Partials::kMax ? -INFINITY : 0.0f;
+template <Partials kPartials> constexpr float kIdentity = kPartials == Partials::kMax ? -INFINITY : 0.0f;
 
 template <Partials kPartials> DEVICE float combined(float a, float b) {
     return kPartials == Partials::kMax ? fmaxf(a, b) : a + b;
 }
 
 // Combines `value` over the threads of a warp whose numbers differ in the bits from `first` up to `end`. All get it.
-template <Partials kPartials> DEVICE float over_threads(float value, int first, int end) {
+template <Partials kPartials> DEVICE float warp_reduce(float value, int first, int end) {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2)
         if (first <= distance && distance < end)
@@ -24,7 +24,7 @@ template <Partials kPartials> DEVICE float over_threads(float value, int first, 
     return value;
 }
 
-template <int kPatchHeight, int kPatchWidth> struct Walk {
+template <int kPatchHeight, int kPatchWidth> struct TileIterator {
     static constexpr int kHeight = kPatchHeight, kWidth = kPatchWidth;
 
     Block block;
@@ -34,7 +34,7 @@ template <int kPatchHeight, int kPatchWidth> struct Walk {
     Index top, column;
 
     // `threads`, `columns` and `team` are powers of two.
-    DEVICE Walk(const Block& block, int threads, int columns, int team = 1)
+    DEVICE TileIterator(const Block& block, int threads, int columns, int team = 1)
         : block(block), team(team), across(columns / kWidth), down(threads / team / across), member(threadIdx.x % team),
           own_column(threadIdx.x / team % across), own_row(threadIdx.x / team / across), top(block.rows.first),
           column(block.columns.first + own_column * kWidth) {}
@@ -57,11 +57,11 @@ template <Partials kPartials, int kRows, int kColumns, class At>
 DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kColumns], const At& at) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-        float total = kNothing<kPartials>;
+        float total = kIdentity<kPartials>;
 #pragma unroll
         for (int j = 0; j < kColumns; ++j)
             total = at.has_column(j) ? combined<kPartials>(total, terms[i][j]) : total;
-        totals[i][0] = over_threads<kPartials>(total, at.team, at.team * at.across);
+        totals[i][0] = warp_reduce<kPartials>(total, at.team, at.team * at.across);
     }
     if (const int warps = at.team * at.across / kWarp; warps > 1) {
         auto* shares = reinterpret_cast<Vector<float, kRows>*>(shared_bytes);
@@ -70,7 +70,7 @@ DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kC
         for (int i = 0; i < kRows; ++i) {
             if (threadIdx.x % kWarp == 0)
                 shares[threadIdx.x / kWarp].values[i] = totals[i][0];
-            totals[i][0] = kNothing<kPartials>;
+            totals[i][0] = kIdentity<kPartials>;
         }
         __syncthreads();
         for (int warp = 0; warp < warps; ++warp) {
@@ -82,7 +82,7 @@ DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kC
     }
 }
 
-// Stores those as this block's part.
+// Stores those as this block's partial result.
 template <Partials kPartials, int kRows, int kColumns, class At>
 DEVICE void store_along_rows(const Tensor<float>& out, const float (&terms)[kRows][kColumns], const At& at) {
     float totals[kRows][1];
@@ -110,7 +110,7 @@ DEVICE void over_rows(const float (&sums)[kColumns], int columns, const At& at, 
     __syncthreads();
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
-        const float sum = over_threads<Partials::kSum>(sums[j], row_threads, kWarp);
+        const float sum = warp_reduce<Partials::kSum>(sums[j], row_threads, kWarp);
         if (at.member == 0 && threadIdx.x % span < row_threads)
             shares[threadIdx.x / span * width + at.own_column * kColumns + j] = sum;
     }
@@ -123,7 +123,7 @@ DEVICE void over_rows(const float (&sums)[kColumns], int columns, const At& at, 
     }
 }
 
-// Stores the sums of `columns` columns as this block's part.
+// Stores the sums of `columns` columns as this block's partial sum.
 template <int kColumns, class At>
 DEVICE void store_over_rows(const Tensor<float>& out, const float (&sums)[kColumns], int columns, const At& at) {
     over_rows(sums, columns, at, [&](Index column, float total) { *out.at(0, column, at.block.rows.index) = total; });

@@ -1,7 +1,7 @@
-// Starts the matmuls of a network whose input is in groups.
+// Launches the matmuls of a network whose input is in groups.
 #pragma once
 
-#include "export/start_rowwise.cuh"
+#include "export/launch_rowwise.cuh"
 
 #include "cuda/groups.cuh"
 
@@ -9,8 +9,8 @@ constexpr int kGroupTeam = 8; // threads share a group
 
 template <class Element>
 __global__ void __launch_bounds__(kRowwiseThreads) group_dot_kernel(const Matmul<Operand, Element> p) {
-    for (Walk<1, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns, kGroupTeam); at.has_rows();
-         at.advance()) {
+    for (TileIterator<1, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns, kGroupTeam);
+         at.has_rows(); at.advance()) {
         float z[1][1];
         group_dot<1>(z, p.a, p.b, p.grid.size_k, at);
         if (at.member == 0 && at.has_row(0) && at.has_column(0))
@@ -25,10 +25,10 @@ void start_group_dot(Workspace&, const Matrix<Operand>& x, const Matrix<Operand>
     launch(group_dot_kernel<Element>, kRowwiseThreads, 0, {grid, x, w, z});
 }
 
-// Its grid is that of x, and its depth the size of a group.
+// Its grid is that of x, and its K the size of a group.
 template <class Element>
 __global__ void __launch_bounds__(kRowwiseThreads) group_outer_kernel(const Matmul<float, Element> p) {
-    const Walk<8, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns);
+    const TileIterator<8, 1> at(p.grid.block(blockIdx.x), kRowwiseThreads, p.grid.block_columns);
     group_outer(p.out, p.a, p.b, p.grid.size_k, at);
 }
 
