@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,18 +12,38 @@ from handgrad.system.hardware.gpu import find_gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share the GPU
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")  # catches [B, 1] − [B]
+# The test processes fill the cores already. Pools of threads and of compilers on top of that only spin or idle.
+for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+    os.environ.setdefault(pool, "1")
 # A job that a shell put in the background starts with SIGINT ignored, and so would every command that a test stops.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("support", "exports", "gpu_builds", "lone_matmul", "stand_in", "training_runs")
 
-@pytest.fixture(scope="session", autouse=True)
-def empty_cache(tmp_path_factory, worker_id):
-    """Every run builds from nothing, into one folder that its processes share."""
-    base = tmp_path_factory.getbasetemp()
-    os.environ.setdefault("HANDGRAD_CACHE", str((base if worker_id == "master" else base.parent) / "cache"))
+# These hold tests of a minute or more. They start first, so that no process ends the run alone.
+LONGEST = ("test_manual.py", "test_wheel.py")
+
+
+def pytest_configure(config):
+    """Every run builds from nothing, into one folder that all its processes inherit."""
+    if "HANDGRAD_CACHE" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="handgrad-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["HANDGRAD_CACHE"] = folder.name
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["HANDGRAD_CACHE"], "jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # or each full collection would walk through all that PyTorch and JAX have imported
+    session.config.add_cleanup(gc.unfreeze)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -1,7 +1,10 @@
 """One table of networks and back ends for all the tests."""
 
+import contextlib
+import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -10,6 +13,7 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.check.agreement import bound_for, compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner, runners_of
+from handgrad.cli.app import main
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.networks import VARIANTS
 from handgrad.model.precision import PRECISIONS
@@ -23,6 +27,15 @@ def build(name, n=135, m=5):
     if name.startswith("mlp"):
         return handgrad.mlp([n, n // 4, n // 8 + 1, m + 2], "squared" if name == "mlp-squared" else None)
     return handgrad.network(int(name), n - n % 2 if VARIANTS[int(name)].needs_even_n else n, m)
+
+
+def sampled(*quick, names=NAMES):
+    """Runs a test for every name, of which `make test` takes only the quick ones."""
+    return pytest.mark.parametrize("name", [name if name in quick else exhaustive(name) for name in names])
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def as_param(runner):
@@ -67,3 +80,18 @@ def python(*args, **options):
 
 def cli(*args, **options):
     return python("-m", "handgrad", *args, **options)
+
+
+def cli_in_process(*args, cwd="."):
+    """As `cli`, less the seconds that imports take. It cannot show what depends on a new process or its environment."""
+    command, stdout, stderr = ["handgrad", *map(str, args)], io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", command),
+        mock.patch("handgrad.cli.app.atexit"),
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    return subprocess.CompletedProcess(command, ending.value.code or 0, stdout.getvalue(), stderr.getvalue())

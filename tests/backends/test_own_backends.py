@@ -6,10 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-import compiler.test_export as export
+import exports
 import handgrad
-from backends.test_cuda_on_cpu import assert_agrees_on_stand_in
-from compiler.test_targets import CARDS, cuda_launches, planned, triton_binaries
+from gpu_builds import CARDS, cuda_launches, planned, triton_binaries
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.schedule import Runner
@@ -17,13 +16,8 @@ from handgrad.compiler.export.programs import programs
 from handgrad.model.networks.own.spelling import identifier, parameter_identifiers
 from handgrad_native.blocks import Limits
 from own_support import FILES, edited, own
-from support import as_param, assert_agrees, runners
-
-
-def sampled(*names):
-    """Every network, of which `make test` takes only these."""
-    marks = pytest.mark.exhaustive
-    return pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in names else marks) for n in FILES])
+from stand_in import assert_agrees_on_stand_in
+from support import as_param, assert_agrees, runners, sampled
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -32,7 +26,7 @@ def test_every_network_agrees_with_autograd(name, runner):
     assert_agrees(own(name), 37, runner, "torch")
 
 
-@sampled("odd_names")
+@sampled("odd_names", names=FILES)
 @pytest.mark.parametrize("way", ["jax bf16", "jax-autodiff fp32", "cpp fp32", "triton fp16"])
 def test_on_the_cpu(name, way):
     assert_agrees(own(name), 37, Runner(way.split()[0], "cpu", way.split()[1]))
@@ -92,8 +86,8 @@ def test_the_exported_python_agrees_with_its_own_autograd(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["odd_names", "softplus_classes"])
 def test_the_exported_cpp_passes_its_trials(name, tmp_path):
-    built = export.compiled(tmp_path, export.GXX, "nn.cpp", programs(own(name), 24)["nn.cpp"])
-    export.assert_passes(export.run(built, "--batch 37"))
+    built = exports.compiled(tmp_path, exports.GXX, "nn.cpp", programs(own(name), 24)["nn.cpp"])
+    exports.assert_passes(exports.run(built, "--batch 37"))
 
 
 def test_a_docstring_stays_text_in_the_exports(tmp_path):

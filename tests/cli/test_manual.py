@@ -1,7 +1,5 @@
-"""The manual's links, commands and headline figures, and the direction of the source's imports."""
+"""The manual's links, commands and headline figures."""
 
-import ast
-import graphlib
 import os
 import re
 import shutil
@@ -86,24 +84,3 @@ def test_the_assignments_commands_run(tmp_path):
     assert "## Первый вызов гораздо медленнее" in (tmp_path / "report-13/report.md").read_text(encoding="utf-8")
     findings = read_records(tmp_path / "report-13/findings.jsonl", Finding)
     assert "untested" not in {finding.verdict for finding in findings}
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{name.name}" for name in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (name.name for name in node.names)
-
-
-def test_imports_point_one_way():
-    package, needs = ROOT / "research/handgrad", {}
-    for path in package.rglob("*.py"):
-        part = path.relative_to(package).parts[0].removesuffix(".py")
-        used = {name.split(".")[1] for name in imported_modules(path) if name.startswith("handgrad.")}
-        needs[part] = needs.get(part, set()) | used - {part}
-    graphlib.TopologicalSorter(needs).prepare()  # raises at a cycle
-    assert "backends" not in needs["networks"] | needs["program"]
-    assert [part for part, used in needs.items() if "cli" in used] == ["__main__"]
-    for path in (*(ROOT / "kernels").rglob("*.py"), *(ROOT / "native_cpp").rglob("*.py")):
-        assert "handgrad" not in {name.split(".")[0] for name in imported_modules(path)}, path

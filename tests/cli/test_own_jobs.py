@@ -20,7 +20,7 @@ from own_support import EXAMPLE, FILES, edited, own
 from pages import Page, in_browser
 from project import TESTS
 from support import cli
-from training.test_fitting import PLANS, assert_same_run, train  # noqa: F401 (a fixture)
+from training_runs import PLANS, assert_same_run, train_with
 
 GUIDE = (EXAMPLE.parent.parent / "docs" / "own-network.md").read_text(encoding="utf-8")
 SAMPLE = TESTS / "samples" / "format-1" / "own-run"
@@ -110,9 +110,10 @@ def test_a_run_folder_runs_no_code(steps, tmp_path):
 
 @exhaustive
 @pytest.mark.parametrize("name", ["softplus_classes", "tied_autoencoder", "odd_names"])
-def test_training_in_blocks_takes_the_same_steps(name, train):  # noqa: F811
+def test_training_in_blocks_takes_the_same_steps(name, tmp_path):
     net = own(name, 16)
-    assert_same_run(net, train(net, PLANS["all"], lr=0.005), train(net, lr=0.005), 1e-4)
+    split = train_with(net, PLANS["all"], out=tmp_path / "split", lr=0.005)
+    assert_same_run(net, split, train_with(net, out=tmp_path / "whole", lr=0.005), 1e-4)
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax-autodiff", "triton"])

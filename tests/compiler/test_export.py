@@ -5,25 +5,19 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 import handgrad
+from exports import GXX, assert_passes, compiled, run, written
 from handgrad.compiler.export.programs import programs
 from handgrad_native import nvcc
 from project import TESTS
-from support import NAMES, build, cli, python
+from support import NAMES, build, cli, python, sampled
 
-GXX = ["g++", "-O2", "-march=native", "-pthread", "-Wall", "-Werror"]
 AWKWARD = {"mlp": "--n0 67 --n1 35 --n2 1 --n3 9", "mlp-squared": "--n0 67 --n1 35 --n2 18 --n3 1"}
 exhaustive = pytest.mark.exhaustive
-
-
-def sampled(*names):
-    """Every network, of which `make test` takes only these."""
-    return pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in names else exhaustive) for n in NAMES])
 
 
 @functools.cache
@@ -35,32 +29,6 @@ def awkward(name, batch=37):
     """Other sizes than it was exported with."""
     sizes = AWKWARD.get(name) or f"--n {134 if name in ('10', '17') else 135}"
     return f"--batch {batch} {sizes}" + " --m 5" * (name in ("6", "8", "11", "14"))
-
-
-def written(folder, file, text):
-    (folder / file).write_text(text, encoding="utf-8")
-    return folder / file
-
-
-def compiled(folder, command, file, text):
-    written(folder, file, text)
-    done = subprocess.run([*command, file], cwd=folder, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    return [folder / "a.out"]
-
-
-def run(program, arguments="", **options):
-    return subprocess.run([*program, *arguments.split()], capture_output=True, text=True, timeout=600, **options)
-
-
-def assert_passes(done, devices=1):
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
-    errors = re.findall(r"error (\S+), bound (\S+)", done.stdout)
-    assert len(errors) >= 4 * devices and all(float(error) <= float(bound) for error, bound in errors)
-    losses = [list(map(float, line.split(" > "))) for line in re.findall(r"the loss: (.+)", done.stdout)]
-    assert len(losses) == devices and all(curve[-1] < curve[0] for curve in losses)
-    times = re.findall(r"(forward|backward), ms: ([^(]+)", done.stdout)
-    assert [(name, len(ten.split())) for name, ten in times] == [("forward", 10), ("backward", 10)] * devices
 
 
 def python_program(folder, text):

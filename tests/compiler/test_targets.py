@@ -8,28 +8,17 @@ import pytest
 import triton
 
 import handgrad
+from gpu_builds import CARDS, WMMA_CARDS, cuda_launches, planned, triton_binaries
 from handgrad.backends.cublas import CublasTarget
-from handgrad.backends.cuda import CudaTarget, build_launches
 from handgrad.backends.triton import TritonTarget, gpu_launches
-from handgrad.compiler.codegen.cuda.launches import grouped
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
-from handgrad.compiler.gpu.planner import plan
 from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import record
-from handgrad_kernels.compiler import RESERVED_STACK, compile_kernels, stack_bytes
+from handgrad_kernels.compiler import RESERVED_STACK, stack_bytes
 from handgrad_native import nvcc
 from handgrad_native.blocks import Limits
-from handgrad_native.cache import cache_folder
 from support import NAMES, build
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
-CARDS = {
-    80: Limits(80, 108, 166_912),
-    86: Limits(86, 28, 101_376),
-    90: Limits(90, 132, 232_448),
-    120: Limits(120, 84, 101_376),
-}
 
 
 def machine_code(cubin, folder):
@@ -38,19 +27,6 @@ def machine_code(cubin, folder):
     text = subprocess.check_output([TOOLS / "nvdisasm", "-c", folder / "kernels.cubin"], text=True)
     _, *pieces = re.split(r"^\.text\.(\w+):$", text, flags=re.MULTILINE)
     return dict(zip(pieces[0::2], pieces[1::2], strict=True))
-
-
-def planned(net, batch, precision, target):
-    return plan(record(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
-
-
-def triton_binaries(net, batch, precision, limits, only=""):
-    launches = generate_plan(
-        planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision], limits
-    )
-    kernels = [kernel for kernel, _ in launches["step"] if kernel.name.startswith(only)]
-    assert kernels
-    return zip(kernels, compile_kernels(kernels, limits.capability, cache_folder()), strict=True)
 
 
 @pytest.mark.parametrize("capability", CARDS)
@@ -118,19 +94,6 @@ def test_every_network_compiles_in_triton(name):
     limits = list(CARDS.values())[NAMES.index(name) % len(CARDS)]
     for _, binary in triton_binaries(build(name), 37, "bf16", limits):
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= limits.shared_bytes
-
-
-WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
-
-
-def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
-    limits = Limits(capability, 40, WMMA_CARDS[capability])
-    steps = planned(net, batch, operand, target(limits))
-    groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
-    launches = build_launches(groups, Slots(steps), operand, limits, capability)
-    assert launches
-    assert all(launch.shared_bytes <= limits.shared_bytes and len(launch.words) <= 512 for launch in launches)
-    return launches
 
 
 @pytest.mark.parametrize("capability", WMMA_CARDS)

@@ -16,28 +16,16 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.gpu.planner import plan as plan_kernels
 from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
 from handgrad.model.precision import DTYPES, PRECISIONS
-from handgrad.training import budget, loop, start
+from handgrad.training import loop
 from handgrad.training.folder import RunFolder
 from handgrad.training.mesh import DeviceMesh
 from handgrad.training.offload import halves
 from handgrad.training.offload.prefetcher import Key, Prefetcher, Task
-from handgrad.vram.plan import BLOCKS_A_CALL, KINDS, UNCUT, MemoryPlan
+from handgrad.vram.plan import BLOCKS_A_CALL, MemoryPlan
 from project import TESTS
-from support import NAMES, bound_of, build, cli, default_runners, runners
+from support import bound_of, build, cli, default_runners, runners, sampled
+from training_runs import OPTIONS, PLANS, assert_same_run, train_with
 
-ALL_AWAY = list(KINDS)
-PLANS = {
-    "micro-batches": MemoryPlan(micro_batch=7),
-    "resident micro-batches": MemoryPlan(False, 7),
-    "layers": MemoryPlan(block_columns=UNCUT),
-    "recomputed": MemoryPlan(block_columns=UNCUT, recomputes=True),
-    "blocks": MemoryPlan(False, block_columns=4),
-    "moments away": MemoryPlan(micro_batch=8, block_columns=4, on_host=["optimizer"]),
-    "weights away": MemoryPlan(micro_batch=8, block_columns=UNCUT, on_host=["optimizer", "weights"]),
-    "all": MemoryPlan(micro_batch=7, block_columns=4, recomputes=True, on_host=ALL_AWAY),
-}
-# SGD, since Adam would hide a gradient of the wrong size. 44 rows train, so each epoch ends in a smaller batch.
-OPTIONS = {"samples": 55, "batch": 16, "epochs": 2, "optimizer": "sgd", "lr": 0.02, "quiet": True}
 EVERY_BACK_END = [
     *default_runners("numpy", "jax", "cpp", "triton", "wmma", "cublas", "jax-autodiff", "torch"),
     *runners("jax", "torch", precision="fp64"),
@@ -48,27 +36,8 @@ DEEP = handgrad.mlp([12, 10, 9, 11, 10, 6])
 
 
 @pytest.fixture
-def train(tmp_path_factory, monkeypatch):
-    def run(net, plan=None, **options):
-        with monkeypatch.context() as patch:
-            if plan:
-                patch.setattr(start, "fitted", lambda *_: budget.Fit(plan))
-            return handgrad.train(net, **{"out": tmp_path_factory.mktemp("run")} | OPTIONS | options)
-
-    return run
-
-
-def assert_same_run(net, got, expected, bound):
-    for name, first in net.init(0).items():
-        error, moved = (np.linalg.norm(params[name] - expected.params[name]) for params in (got.params, {name: first}))
-        assert error <= bound * moved, name
-    for ours, theirs in zip(got.history, expected.history, strict=True):
-        for key in ("training_loss", "loss", "accuracy", "rmse"):
-            assert (ours[key] or 0) == pytest.approx(theirs[key] or 0, rel=bound), key
-
-
-def slow_but(quick, cases):
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+def train(tmp_path_factory):
+    return lambda net, plan=None, **options: train_with(net, plan, **{"out": tmp_path_factory.mktemp("run")} | options)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +61,7 @@ def test_a_micro_batch_is_a_count_of_rows(rows):
         handgrad.value_and_grad(DEEP, "numpy", micro_batch=rows)
 
 
-@pytest.mark.parametrize("name", slow_but(["2"], NAMES))
+@sampled("2")
 def test_every_network_takes_the_same_steps_with_all_the_means(name, train):
     net = build(name, n=96, m=6)
     rate = 0.02 / net.outputs**0.5  # the loss is a sum over the outputs
@@ -106,7 +75,7 @@ def unsplit(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", slow_but(["micro-batches"], PLANS))
+@sampled("micro-batches", names=PLANS)
 def test_every_plan_takes_the_same_steps(name, train, unsplit):
     assert_same_run(DEEP, train(DEEP, PLANS[name], optimizer="momentum", samples=40), unsplit, 1e-4)
 

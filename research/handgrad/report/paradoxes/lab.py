@@ -12,7 +12,7 @@ from handgrad.report.paradoxes.probes import Probe, Reading, Rig, Sampler
 from handgrad.system.workers import Worker
 
 _ROUNDS = 5
-_CACHES = ("HANDGRAD_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_CACHES = ("HANDGRAD_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 _MOST_IDLE_WORKERS = 4
 _samplers: dict[Probe, Sampler] = {}  # in a worker
 

@@ -1,0 +1,44 @@
+"""Compiles kernels for GPUs that are not here."""
+
+from handgrad.backends.cuda import CudaTarget, build_launches
+from handgrad.backends.triton import TritonTarget
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.codegen.triton.launches import generate_plan
+from handgrad.compiler.gpu.planner import plan
+from handgrad.model.precision import PRECISIONS
+from handgrad.model.recorder import record
+from handgrad_kernels.compiler import compile_kernels
+from handgrad_native.blocks import Limits
+from handgrad_native.cache import cache_folder
+
+CARDS = {
+    80: Limits(80, 108, 166_912),
+    86: Limits(86, 28, 101_376),
+    90: Limits(90, 132, 232_448),
+    120: Limits(120, 84, 101_376),
+}
+WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+def planned(net, batch, precision, target):
+    return plan(record(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
+
+
+def triton_binaries(net, batch, precision, limits, only=""):
+    launches = generate_plan(
+        planned(net, batch, precision, TritonTarget(limits, precision)), PRECISIONS[precision], limits
+    )
+    kernels = [kernel for kernel, _ in launches["step"] if kernel.name.startswith(only)]
+    assert kernels
+    return zip(kernels, compile_kernels(kernels, limits.capability, cache_folder()), strict=True)
+
+
+def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
+    limits = Limits(capability, 40, WMMA_CARDS[capability])
+    steps = planned(net, batch, operand, target(limits))
+    groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
+    launches = build_launches(groups, Slots(steps), operand, limits, capability)
+    assert launches
+    assert all(launch.shared_bytes <= limits.shared_bytes and len(launch.words) <= 512 for launch in launches)
+    return launches

@@ -1,0 +1,61 @@
+"""Runs the generated CUDA kernels on the CPU, with the headers of tests/cuda_on_cpu in place of CUDA's."""
+
+import ctypes
+
+from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.cuda import CudaTarget
+from handgrad.bench.check.agreement import compute_reference
+from handgrad.bench.check.cases import draw_case
+from handgrad.bench.timing.measure import check_phases
+from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
+from handgrad.compiler.codegen.expressions import Slots
+from handgrad.model.precision import PRECISIONS
+from handgrad_native.cache import build as build_native
+from handgrad_native.words import Arguments
+from project import TESTS
+
+STAND_IN = TESTS / "cuda_on_cpu"
+COMMAND = ["g++", "-O1", "-march=native", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
+COMMAND += ["-fvisibility=hidden", "-fsanitize=alignment", "-fno-sanitize-recover", "-DOPERAND=__half", f"-I{STAND_IN}"]
+ENTRY = """
+extern "C" __attribute__((visibility("default"))) int start(const Stages* stages, int blocks, int threads, int bytes) {
+    shared_limit = kMostSharedBytes;
+    run_on_fibers(KERNEL, blocks, threads, bytes, *stages);
+    return cudaGetLastError();
+}
+"""
+
+
+class OnFibers:
+    def __init__(self, kernels):
+        self.kernels = [(kernel, Arguments(kernel.words)) for kernel in kernels]
+
+    def bind(self, values):
+        for _, arguments in self.kernels:
+            arguments.fill(values)
+
+    def run(self, stream):
+        identity = "".join(path.read_text() for path in sorted(STAND_IN.iterdir()))
+        for kernel, arguments in self.kernels:
+            source = "#include <cuda_runtime.h>\n" + kernel.source + ENTRY.replace("KERNEL", kernel.name)
+            start = ctypes.CDLL(build_native(COMMAND, identity, source, (".cpp", ".so"))).start
+            assert start(ctypes.c_void_p(arguments.address), kernel.blocks, kernel.threads, kernel.shared_bytes) == 0
+
+
+class StandIn(CompiledBackend):
+    def __init__(self, net, limits):
+        super().__init__(net, PRECISIONS["fp16"], "cpu")
+        self.target = CudaTarget(limits)
+
+    def programs(self, plan):
+        return {
+            phase: OnFibers([generate_kernel(group, Slots(plan), self.target.limits) for group in grouped(stages)])
+            for phase, stages in plan.phases.items()
+        }
+
+
+def assert_agrees_on_stand_in(net, batch, limits, passes=False):
+    backend = StandIn(net, limits)
+    case = draw_case(net, batch, backend.precision)
+    bound = backend.precision.bound
+    assert check_phases(backend, case, compute_reference(net, case), bound, passes)["max_error"] <= bound
