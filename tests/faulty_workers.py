@@ -7,10 +7,10 @@ import signal
 import sys
 import time
 
-from handgrad.bench.stress import crew, station
+from handgrad.bench.stress import coordinator, worker
 
 FAULTS = "PLANTED_FAULTS"
-_begin = station.begin
+_begin = worker.begin
 
 
 def flipped(array):
@@ -58,9 +58,9 @@ def _plant(fault):
     from handgrad.backends.jax import JaxBackend
     from handgrad.bench.stress import load
 
-    def flip_ballast(self):
-        if self.ballast.checked_bytes == self.ballast.nbytes:
-            self.ballast.pieces[-1] = flipped(self.ballast.pieces[-1])
+    def flip_memory_test(self):
+        if self.memory_test.checked_bytes == self.memory_test.nbytes:
+            self.memory_test.pieces[-1] = flipped(self.memory_test.pieces[-1])
 
     def slightly_wrong_step(self, *args, real=JaxBackend.pure_step):
         loss, grads = real(self, *args)
@@ -83,7 +83,7 @@ def _plant(fault):
         case "hung":
             _before_work(lambda _: time.sleep(1000))
         case "bad-memory":
-            _before_work(flip_ballast)
+            _before_work(flip_memory_test)
         case "always-wrong":
             JaxBackend.pure_step = slightly_wrong_step
         case _:
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     from handgrad.cli.app import main
 
     os.environ[FAULTS] = sys.argv.pop(1)
-    station.begin = faulty_workers.begin
+    worker.begin = faulty_workers.begin
     if "hung" in os.environ[FAULTS]:
-        crew._PATIENCE_SECONDS = 20
+        coordinator._PATIENCE_SECONDS = 20
     main()

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 import handgrad
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import json_lines

@@ -26,7 +26,7 @@ import psutil
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.estimate.measuring import measure_on_gpu
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError
 from handgrad.model.networks import parse_network
 from handgrad.model.precision import PRECISIONS

@@ -16,9 +16,9 @@ import torch
 
 from handgrad.backends import open_backend
 from handgrad.backends.jax_common import JittedBackend
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.config import read_grid
-from handgrad.bench.sweep.grid import Cell
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count
 

@@ -19,7 +19,7 @@ from large_file import Files, make_data, train_unsaved
 from matplotlib.figure import Figure as Canvas
 
 import handgrad
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.report.pages.colours import COLOURS
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files

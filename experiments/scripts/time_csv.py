@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import json_lines
 from handgrad.training.data import DataSource, read

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import handgrad
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import json_lines

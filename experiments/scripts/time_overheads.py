@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from handgrad.bench.sweep.results import timed_results
-from handgrad.bench.timing.bench import machine_fields
-from handgrad.bench.timing.record import PHASES
+from handgrad.bench.timing.record import PHASES, machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import json_lines
 

@@ -22,7 +22,7 @@ import numpy as np
 from large_file import LEFT_OUT, Files, make_data, train_unsaved
 
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing.bench import machine_fields
+from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, own_memory

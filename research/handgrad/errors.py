@@ -17,6 +17,10 @@ class DoesNotFitError(HandgradError):
     """The job needs more memory than there is."""
 
 
+class WrongResultError(HandgradError):
+    """A back end or a device has computed wrong numbers."""
+
+
 class DivergedError(HandgradError):
     """Training was stopped, since its loss or gradients grew out of bounds."""
 

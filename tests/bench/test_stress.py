@@ -12,15 +12,15 @@ import psutil
 import pytest
 
 from faulty_workers import flipped
-from handgrad.bench.stress.ballast import Ballast
 from handgrad.bench.stress.job import fewer_workers
 from handgrad.bench.stress.load import Load
 from handgrad.bench.stress.log import LOG, read_log
+from handgrad.bench.stress.memory_test import MemoryTest
 from handgrad.bench.stress.presets import PRESETS
 from handgrad.bench.stress.records import Device
-from handgrad.bench.stress.request import OWN, Request
+from handgrad.bench.stress.request import OWN, Assignment, Request
 from handgrad.bench.stress.rounds import digest
-from handgrad.bench.stress.station import Assignment, WrongResultError
+from handgrad.errors import WrongResultError
 from handgrad.report.stress import summary
 from handgrad.training.mesh import DeviceMesh
 from project import TESTS
@@ -137,7 +137,7 @@ def test_every_step_is_repeated_however_early_the_load_ends(options, monkeypatch
         load = load_of(**options)
         load.warm_up()
         for _ in range(calls):
-            assert load.work(0, False).samples > 0
+            assert load.work(0, False)["samples"] > 0
         while load.catch_up(1):
             pass
         assert 2 * load.finish().repeats >= load.rounds.verified > 1
@@ -152,16 +152,16 @@ def test_a_digest_sees_any_one_bit_and_a_swap():
 
 
 def test_the_filled_memory_is_read_back_in_both_polarities(monkeypatch):
-    monkeypatch.setattr("handgrad.bench.stress.ballast.PIECE_BYTES", 256)
-    ballast = Ballast(DeviceMesh("jax", "cpu", 1), 30 * 256 + 100)
-    before = np.array(ballast.pieces)
+    monkeypatch.setattr("handgrad.bench.stress.memory_test.PIECE_BYTES", 256)
+    memory_test = MemoryTest(DeviceMesh("jax", "cpu", 1), 30 * 256 + 100)
+    before = np.array(memory_test.pieces)
     for _ in range(15):
-        ballast.check_some()
-    assert (np.array(ballast.pieces) == ~before).all() and len(np.unique(before)) == before.size
-    assert (ballast.nbytes, ballast.checked_bytes) == (30 * 256, 60 * 256)
-    ballast.pieces[28] = flipped(ballast.pieces[28])
+        memory_test.check_some()
+    assert (np.array(memory_test.pieces) == ~before).all() and len(np.unique(before)) == before.size
+    assert (memory_test.nbytes, memory_test.checked_bytes) == (30 * 256, 60 * 256)
+    memory_test.pieces[28] = flipped(memory_test.pieces[28])
     with pytest.raises(WrongResultError, match="1 word changed in the filled memory, in piece 29 of 30"):
-        ballast.release()
+        memory_test.release()
 
 
 def test_scaling_takes_every_count_of_a_few_workers():

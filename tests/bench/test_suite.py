@@ -7,7 +7,7 @@ import os
 import pytest
 
 from handgrad.bench.suite import entries
-from handgrad.bench.suite.run import SuiteRecord, _with_round
+from handgrad.bench.suite.run import SuiteRecord
 from handgrad.report import suite_summary as summary
 from handgrad.system.storage import read_records
 from support import cli
@@ -16,7 +16,7 @@ from support import cli
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
-def test_ours_and_every_peer_are_checked_and_timed(device, tmp_path):
+def test_ours_and_every_baseline_are_checked_and_timed(device, tmp_path):
     done = cli("suite", 7, "--shapes", "24x64", "--device", device, "--out", tmp_path, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     records = read_records(tmp_path / "suite.jsonl", SuiteRecord)
@@ -39,20 +39,12 @@ def timed(backend, milliseconds):
     return SuiteRecord(*job, status="ok", step_ms=[milliseconds] * 10, shape="small")
 
 
-def test_the_ratio_is_to_the_fastest_peer_and_needs_them_all():
+def test_the_ratio_is_to_the_fastest_baseline_and_needs_them_all():
     records = [timed("cpp", 2), timed("jax", 1), timed("torch", 9), timed("torch-compile", 5), timed("jax-autodiff", 6)]
     assert [match.speed_up for (match,) in summary.matches(records).values()] == [2.5, 5]
     assert summary.matches(records[:-1]) == {}
     records[-1] = dataclasses.replace(records[-1], status="failed")
     assert summary.matches(records) == {}
-
-
-def test_rounds_add_up_and_a_late_failure_drops_them():
-    first, second = ({"status": "ok", "step_ms": [k, k], "calls_per_sample": {"step": k}} for k in (3, 4))
-    both = _with_round(_with_round({"status": "ok"}, first), second)
-    assert both == first | {"step_ms": [3, 3, 4, 4]}
-    failed = _with_round(both, {"status": "timeout", "reason": "no answer"})
-    assert (failed["status"], failed["step_ms"]) == ("timeout", None)
 
 
 def test_variants_that_do_not_allow_a_size_are_named():

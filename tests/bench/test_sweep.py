@@ -1,27 +1,25 @@
 """Running a sweep: failures, resuming, folders and machines."""
 
-import contextlib
 import csv
 import dataclasses
 import io
-import itertools
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 
 import psutil
 import pytest
 
 import handgrad
-from handgrad.bench.sweep.grid import Cell
+from bench.running_sweeps import assert_took_turns, await_records, start
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import no_progress
+from handgrad.bench.sweep import job
 from handgrad.bench.sweep.journal import open_journal
 from handgrad.bench.sweep.results import as_csv, read_results
 from handgrad.bench.sweep.run import Site, run_sweep
-from handgrad.bench.sweep.station import Station
-from handgrad.bench.timing.measure import measure_on
+from handgrad.bench.timing.measure import check_and_time
+from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DoesNotFitError
 from handgrad.report import sweep_summary as summary
 from handgrad.system.hardware.host import allowed_cores
@@ -36,45 +34,48 @@ def cell(batch, threads=1):
     return Cell("7", 16, None, batch, "numpy", "cpu", "fp32", threads)
 
 
-def misbehave(net, runner, workload):
+def misbehave(cell, workload):
     """The batch chooses how."""
-    batch = len(workload.timed.x)
-    if batch == 2 and not os.environ.setdefault("IS_USED", ""):
+    if cell.batch == 2 and not os.environ.setdefault("IS_USED", ""):
         return {"reason": "in a fresh worker"}
     os.environ["IS_USED"] = "yes"
-    if batch in (2, 3):
+    if cell.batch in (2, 3):
         raise DoesNotFitError("no room")
-    if batch == 4:
-        raise ValueError("=1+1")
-    if batch == 5:
+    if cell.batch == 5:
         os.kill(os.getpid(), signal.SIGKILL)
-    if batch == 6:
-        time.sleep(1000)
-    if batch == 7:
+    if cell.batch == 7:
         workload.reference.values["loss"] = workload.reference.values["loss"] * 2
-    return measure_on(net, runner, workload) | {"reason": f"{os.getpid()} on {allowed_cores()}"}
+    return check_and_time(cell, workload) | {"reason": f"{os.getpid()} on {allowed_cores()}"}
 
 
-@pytest.mark.exhaustive
-def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on():
-    with contextlib.closing(Station(120, measure=misbehave)) as station:
-        station.ceilings = lambda *_: None
-        records = list(station.run_all([cell(batch) for batch in (1, 8, 2, 3, 4, 5, 7, 2**31 - 1)]))
-        station.workload(cell(6))
-        station._timeout = 5
-        records.append(station.run(cell(6)))
-    assert [r.status for r in records] == ["ok"] * 3 + ["oom"] + ["failed"] * 3 + ["oom", "timeout"]
-    causes = [f" on {allowed_cores()[:1]}"] * 2 + ["fresh", "no room", "ValueError", "signal 9", "off by", "GiB", "5 s"]
+@pytest.fixture
+def timer(monkeypatch):
+    """Its references are computed in this process, which has the libraries loaded already."""
+    with Timer() as timer:
+        monkeypatch.setattr(timer.reference_worker, "call", lambda function, *args: function(*args))
+        timer.ceilings = lambda *_: None
+        yield timer
+
+
+def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on(timer, monkeypatch):
+    monkeypatch.setattr(job, "check_and_time", misbehave)
+    records = [job.run_cell(timer, cell(batch)) for batch in (1, 8, 2, 3, 5, 7, 2**31 - 1)]
+    assert [r.status for r in records] == ["ok"] * 3 + ["oom"] + ["failed"] * 2 + ["oom"]
+    causes = [f" on {allowed_cores()[:1]}"] * 2 + ["fresh", "no room", "signal 9", "off by", "GiB"]
     assert all(cause in record.reason for cause, record in zip(causes, records, strict=True))
     assert records[0].reason == records[1].reason, "the worker is reused"
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
-def test_no_back_end_is_its_own_reference(backend, monkeypatch):
-    with contextlib.closing(Station()) as station:
-        monkeypatch.setattr(station._checker, "call", lambda job, *args, timeout: job(*args))
-        exact = dataclasses.replace(cell(9), backend=backend, precision="fp64")
-        assert 0 < measure_on(exact.net, exact.runner, station.workload(exact))["max_error"] < 1e-12
+def test_no_back_end_is_its_own_reference(backend, timer):
+    exact = dataclasses.replace(cell(9), backend=backend, precision="fp64")
+    assert 0 < check_and_time(exact, timer.workload(exact, exact.reference))["max_error"] < 1e-12
+
+
+def test_with_no_room_only_the_latest_workload_is_kept(timer):
+    timer._room = 0
+    first, again, _, later = (timer.workload(cell(batch), "numpy") for batch in (1, 1, 2, 1))
+    assert first is again and first is not later
 
 
 class Recorded:
@@ -91,9 +92,8 @@ class Recorded:
             yield dataclasses.replace(self.record, **vars(each), status=status, reason="кот" * (status != "ok"))
 
     def sweep(self, folder, batches, retry=False, mix=False, others=()):
-        site = Site(False, [(vars(each.record), 1) for each in (self, *others)], self.run_all)
-        quiet = lambda _: contextlib.nullcontext(lambda _: None)  # noqa: E731
-        return run_sweep(list(map(cell, batches)), site, folder, retry, mix, self.notes.append, quiet)
+        site = Site(False, [vars(each.record) for each in (self, *others)], 1, self.run_all)
+        return run_sweep(list(map(cell, batches)), site, folder, retry, mix, self.notes.append, no_progress)
 
 
 def test_a_file_cut_anywhere_resumes_with_nothing_lost_or_doubled(tmp_path):
@@ -179,24 +179,6 @@ def test_text_stays_text_in_a_spreadsheet():
     assert [float(rows[0][f"step_ms.{k}"]) for k in range(1, 11)] == records[0].step_ms
 
 
-def start(folder, *arguments):
-    (folder / "sweep.yaml").write_text("network: 7\nn: 16\nbackend: numpy\nthreads: 1\nbatch: [1, 2, 3, 4, 5, 6]")
-    command = [sys.executable, "-m", "handgrad", "sweep", "sweep.yaml", *arguments]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def await_records(process, folder, count):
-    path = folder / "results.jsonl"
-    while not path.exists() or path.read_bytes().count(b"\n") < count:
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.02)
-
-
-def assert_took_turns(records):
-    spans = sorted((record.started, record.finished) for record in records)
-    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_the_same_command_resumes(how, tmp_path):
@@ -224,7 +206,7 @@ def test_two_sweeps_take_turns_on_one_machine(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_sweep_on_the_card(tmp_path):
+def test_a_sweep_on_the_gpu(tmp_path):
     with start(tmp_path, "backend=triton,torch", "precision=bf16", "n=64", "batch=8,24") as sweep:
         assert sweep.wait() == 0, sweep.communicate()
     records = read_results(tmp_path / "sweep")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from handgrad import HandgradError
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.config import read_grid
-from handgrad.bench.sweep.grid import Cell
 from project import TESTS
 from support import cli
 

@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from bench.test_sweep import assert_took_turns, await_records, start
+from bench.running_sweeps import assert_took_turns, await_records, start
 from handgrad.bench.sweep.results import read_results
 from own_support import edited, own
 from support import cli
@@ -30,11 +30,11 @@ def cluster(monkeypatch):
         started.shutdown()
 
 
-def stations_of(cluster):
+def actors_of(cluster):
     raylets = [node.all_processes["raylet"][0].process.pid for node in cluster.list_all_nodes()]
     for child in (child for pid in raylets for child in psutil.Process(pid).children()):
         with contextlib.suppress(psutil.Error):
-            if "".join(child.cmdline()).startswith("ray::Station.run"):
+            if "".join(child.cmdline()).startswith("ray::SweepActor.run"):
                 yield child
 
 
@@ -42,7 +42,7 @@ def test_a_killed_worker_and_a_lost_node_cost_no_cell(cluster, tmp_path):
     batches = list(range(1, 17))
     with start(tmp_path, f"batch={batches}", "--ray", cluster.address) as sweep:
         await_records(sweep, tmp_path / "sweep", 4)
-        next(stations_of(cluster)).kill()
+        next(actors_of(cluster)).kill()
         await_records(sweep, tmp_path / "sweep", 10)
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         assert sweep.wait() == 0, sweep.communicate()

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import time
@@ -9,8 +10,9 @@ from handgrad.backends import open_backend
 from handgrad.bench.check.agreement import Reference, compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing import clock, measure
-from handgrad.bench.timing.bench import bench
+from handgrad.bench.timing import bench, clock, measure
+from handgrad.bench.timing.timer import take_turns
+from handgrad.errors import WrongResultError
 from handgrad.system.workers import Worker, job_environment
 from support import bound_of, build, default_runners
 
@@ -54,24 +56,42 @@ def test_a_back_end_that_disagrees_is_not_timed():
     net = build("7")
     backend = open_backend("numpy", net)
     case, other = (draw_case(net, 37, backend.precision, seed=seed) for seed in (0, 1))
-    with pytest.raises(measure.DisagreementError, match="is off by"):
+    with pytest.raises(WrongResultError, match="is off by"):
         measure.check_phases(backend, case, compute_reference(net, other), 1e-4)
 
 
-def misbehave(net, runner, workload):
-    if runner.backend == "cpp":
+def misbehave(cell, workload):
+    if cell.precision == "fp64":
         os.kill(os.getpid(), signal.SIGKILL)
-    if runner.backend == "jax":
-        time.sleep(1000)
-    return measure.measure(net, runner, workload)
+    return measure.check_and_time(cell, workload) | {"reason": str(os.getpid())}
 
 
-def test_a_crash_or_a_hang_costs_its_own_row():
-    runners = [Runner(name, "cpu", "fp32") for name in ("cpp", "jax", "triton", "numpy")]
-    crashed, hung, skipped, timed = bench(build("7"), 5, runners, timeout=20, measure=misbehave)
-    assert (crashed.status, hung.status, skipped.status, timed.status) == ("failed", "timeout", "skipped", "ok")
-    assert "signal 9" in crashed.reason and "20 s" in hung.reason and "interpreter" in skipped.reason
+def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeypatch):
+    monkeypatch.setattr(bench, "check_and_time", misbehave)
+    runners = [Runner("numpy", "cpu", "fp64"), Runner("triton", "cpu", "fp32"), *[Runner("numpy", "cpu", "fp32")] * 2]
+    crashed, skipped, timed, again = records = bench.run_bench(build("7"), 5, runners, timeout=300)
+    assert [record.status for record in records] == ["failed", "skipped", "ok", "ok"]
+    assert "signal 9" in crashed.reason and "interpreter" in skipped.reason and timed.reason != again.reason
     assert crashed.step_ms is None and len(timed.step_ms) == 10
+
+
+def test_jobs_take_turns_and_a_late_failure_drops_the_samples():
+    order = []
+
+    def job(name, count):
+        order.append(name)
+        if name == "fails" and len(order) > 2:
+            return {"status": "timeout", "reason": "no answer"}
+        return {"step_ms": [len(order)] * count, "calls_per_sample": {"step": len(order)}}
+
+    taken = take_turns({name: functools.partial(job, name) for name in ("works", "fails")}, rounds=5)
+    assert order == ["works", "fails"] * 2 + ["works"] * 3
+    assert taken["works"] == {
+        "status": "ok",
+        "step_ms": [1, 1, 3, 3, 5, 5, 6, 6, 7, 7],
+        "calls_per_sample": {"step": 1},
+    }
+    assert taken["fails"] == {"status": "timeout", "reason": "no answer"}
 
 
 def processor_seconds_after_a_comparison():

@@ -11,7 +11,6 @@ import pytest
 import handgrad
 from handgrad.bench.check import run, schedule
 from handgrad.bench.sweep.config import read_grid
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.results import read_results, runnable_results, timed_results
 from handgrad.report.assignment import job
 from handgrad.report.paradoxes.controls import smallest
@@ -158,7 +157,7 @@ def test_records_are_timed_again_only_with_the_file_named(swept, tmp_path):
     with pytest.raises(handgrad.HandgradError, match="has changed"):
         runnable_results(swept / "sweep", [str(edited(tmp_path / "моя сеть.py", DOUBLED))])
     (named,) = runnable_results(swept / "sweep", [str(swept / "моя сеть.py")])
-    assert Cell.of(named).net.digest == record.network_digest and smallest(Cell.of(named)).net.n == 2
+    assert named.cell.net.digest == record.network_digest and smallest(named.cell).net.n == 2
 
 
 @exhaustive

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.results import read_results
-from handgrad.bench.timing.measure import DisagreementError, make_workload
+from handgrad.bench.timing.measure import make_workload
+from handgrad.errors import WrongResultError
 from handgrad.report.paradoxes import controls, page, probes
 from handgrad.report.paradoxes.finding import Finding
 from handgrad.report.paradoxes.known import (
@@ -41,32 +42,32 @@ RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax", "cp
 RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "wmma")]
 
 
-def rig_of(runner):
+def fixture_of(runner):
     cell = Cell("2", 64, None, 8, **vars(runner), threads=1)
-    return probes.Rig(cell, make_workload(cell.net, cell.batch, cell.precision, "torch"))
+    return probes.Fixture(cell, make_workload(cell.net, cell.batch, cell.precision, "torch"))
 
 
 @pytest.mark.parametrize("runner", list(map(as_param, RUNNERS)))
 def test_every_method_gives_samples(runner):
-    rig = rig_of(runner)
+    fixture = fixture_of(runner)
     for method, *options in [*ANY_BACKEND, (controls.at_rate_zero, "step"), *BY_BACKEND.get(runner.backend, [])]:
-        samples = method(rig, *options)(2)
+        samples = method(fixture, *options)(2)
         assert len(samples) == 2 and min(samples) > 0, method.__name__
 
 
 def test_a_probe_of_a_wrong_back_end_is_refused():
-    rig = rig_of(RUNNERS[0])
-    rig.workload.reference.values["w1"] *= 2
+    fixture = fixture_of(RUNNERS[0])
+    fixture.workload.reference.values["w1"] *= 2
     for method, *options in ANY_BACKEND:
-        with pytest.raises(DisagreementError):
-            method(rig, *options)
+        with pytest.raises(WrongResultError):
+            method(fixture, *options)
 
 
 def test_one_call_is_timed_with_or_without_its_work(monkeypatch):
-    rig, clock = rig_of(RUNNERS[0]), [0]
-    rig.phases = dataclasses.replace(rig.phases, wait=lambda _: clock.append(clock[-1] + 20))
+    fixture, clock = fixture_of(RUNNERS[0]), [0]
+    fixture.phases = dataclasses.replace(fixture.phases, wait=lambda _: clock.append(clock[-1] + 20))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[-1] / 1000)
-    times = [rig.one_call(lambda: clock.append(clock[-1] + 1), waits) for waits in (True, False)]
+    times = [fixture.one_call(lambda: clock.append(clock[-1] + 1), waits) for waits in (True, False)]
     assert times == pytest.approx([21, 1])
 
 

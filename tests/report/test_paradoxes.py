@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from handgrad import HandgradError
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.results import read_results
 from handgrad.report.paradoxes import page
 from handgrad.report.paradoxes.finding import investigate
@@ -177,7 +177,7 @@ PLANTED = [
         lambda how, c, way, *_: 1 if way == "numpy" else 40,
     ),
     (
-        "wmma-loses", cells(backend=["wmma", "cublas"], **ON_CARD), "matmuls",
+        "wmma-loses", cells(backend=["wmma", "cublas"], **ON_CARD), "products",
         lambda how, c, _: work(c) * (2 if c.backend == "wmma" else 1),
         lambda how, c, _: work(c) * (2 if (c.backend, c.network) == ("wmma", "7") else 1),
     ),

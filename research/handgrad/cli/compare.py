@@ -24,7 +24,7 @@ def compare(
 ) -> None:
     """Set the results of stress from several machines side by side, with what their work costs.
 
-    Example: handgrad compare my-rig cloud --buy my-rig=1800 --rent cloud=2.5 --electricity 0.2
+    Example: handgrad compare my-pc cloud --buy my-pc=1800 --rent cloud=2.5 --electricity 0.2
     """
     from handgrad.report.compare.machines import read_machines
     from handgrad.report.compare.page import PAGE, MachineComparison

@@ -93,21 +93,30 @@ def stress(
 ) -> None:
     """Load every GPU with real training, check its results, and say what holds it back. With no GPU, load the CPU.
 
-    Example: handgrad stress --seconds 600 --fill 90% --out my-rig
+    Example: handgrad stress --seconds 600 --fill 90% --out my-pc
     """
     options = {"network": net} | {name: value for name, value in locals().items() if name in _OF_TRAINING}
     from handgrad.bench.stress import job
     from handgrad.bench.stress.devices import choose_places
+    from handgrad.bench.stress.log import LOG, journal_in
     from handgrad.bench.stress.request import request_of
     from handgrad.report.stress import page, summary
+    from handgrad.system.folders import alone_in, set_aside, write_files
 
     request = request_of(seconds, presets, fill, timeout, options, note)
     places = choose_places(device, cards, workers, cores, backend)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
-    with _live() as show:
-        log = job.stress(
-            request, places, out, page, lambda activity, trials: show(activity, summary.live_table(trials)), note
-        )
+    with alone_in(out, "stress"):
+        if earlier := set_aside([LOG, *page.FILES], out):
+            note(f"The run that was there has moved to {earlier}")
+        with journal_in(out, job.header_of(request, places)) as journal, _live() as show:
+            log = journal.log
+            try:
+                job.stress(
+                    request, places, journal, lambda activity, trials: show(activity, summary.live_table(trials))
+                )
+            finally:  # however the run ends, the folder gets the page so far
+                write_files(page.files(log), out)
     if as_json:
         print_json(summary.document(log) | {"report": str(out / page.PAGE)})
     else:

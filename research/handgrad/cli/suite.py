@@ -26,7 +26,6 @@ def suite(
     """
     from handgrad.bench.suite import entries, run
     from handgrad.report import suite_summary as summary
-    from handgrad.report.suite_plot import speed_ups
     from handgrad.system import storage
     from handgrad.system.folders import require_writable
     from handgrad.system.hardware.host import keep_to_cores
@@ -43,6 +42,8 @@ def suite(
         records.extend(run.run_suite(subjects, contenders, timeout, progress))
     finally:  # what has been timed is saved even if the run is interrupted
         if out and records:
+            from handgrad.report.suite_plot import speed_ups
+
             figures = {"speed-ups.png": speed_ups(records)} if summary.matches(records) else {}
             save({"suite.jsonl": storage.as_lines(records).encode(), **figures}, out)
     missing = summary.missing(records)

@@ -1,5 +1,6 @@
 """`sweep`: a grid of timings from a YAML file."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def sweep(
             print(*cells, "", sep="\n")
             print_parts(listed("Left out:", left_out))
             return print(f"{count(len(cells), 'cell')}.")
-        records = run_sweep(cells, site, out, retry, mix, note, lambda total: progress("Sweeping", total, True))
+        records = run_sweep(cells, site, out, retry, mix, note, functools.partial(progress, estimates=True))
     passed = summary.has_passed(records, grid.names_backends)
     if as_json:
         print_json({"passed": passed, "results": list(map(storage.as_json, records)), "left_out": left_out})

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Sequence
 
-from handgrad.bench.sweep.grid import outcome
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.timing_summary import timed
 from handgrad.system.words import count
@@ -11,7 +10,7 @@ from handgrad.system.words import count
 
 def failures(records: Sequence[SweepRecord]) -> list[str]:
     doubt = "that is over twice the rate of this device's large matmuls, so the timing is not to be trusted"
-    return [f"{outcome(r)}: {doubt if r.is_too_fast else r.reason}." for r in records if r.has_failed]
+    return [f"{r}: {doubt if r.is_too_fast else r.reason}." for r in records if r.has_failed]
 
 
 def skips(records: Sequence[SweepRecord]) -> list[str]:

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import IO, Any, Self, TypeVar
 
 import psutil
@@ -28,6 +29,7 @@ T = TypeVar("T")
 # LLVM takes both user signals once Triton has compiled. Windows has none of the three.
 _SHOW_STACKS: int | None = getattr(signal, "SIGURG", None)
 _LOOKS, _LOOK_SECONDS = 20, 0.05  # at the log, for those stacks
+_EXIT_SECONDS = 30  # a process that is stuck inside a driver may never end, even when it is killed
 
 
 class WorkerError(HandgradError):
@@ -41,11 +43,14 @@ class WorkerTimeoutError(WorkerError):
 class Worker:
     """Starts its process on the first call, and again after a WorkerError: a failed GPU context stays failed.
 
-    On Linux, `cores` are the only ones that it and its threads run on.
+    On Linux, `cores` are the only ones that it and its threads run on. `timeout` is the default of a call, in seconds.
     """
 
-    def __init__(self, environment: Mapping[str, str] | None = None, cores: Sequence[int] = ()) -> None:
-        self._environment, self._cores = dict(environment or {}), cores
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, cores: Sequence[int] = (), timeout: float | None = None
+    ) -> None:
+        self._environment, self._cores, self._timeout = dict(environment or {}), cores, timeout
+        self.is_retired = False  # then it starts no other process
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -53,7 +58,7 @@ class Worker:
         """`function(*args)`, run in the child. Both are pickled, so the function must be importable."""
         with self._lock:
             try:
-                return self._exchange(pickle.dumps((function, args)), timeout)
+                return self._exchange(pickle.dumps((function, args)), timeout or self._timeout)
             except BaseException as error:
                 if isinstance(error, WorkerError) or not isinstance(error, HandgradError):
                     self.close()
@@ -61,6 +66,8 @@ class Worker:
 
     def _exchange(self, request: bytes, timeout: float | None) -> Any:
         process = self._process or self._start()
+        if self.is_retired:
+            raise CancelledError
         assert process.stdin is not None
         with contextlib.suppress(OSError):  # a dead child shows below, with its cause
             pickle.dump(request, process.stdin)
@@ -72,8 +79,10 @@ class Worker:
             if stacks := self._stacks(process):
                 late.add_note(stacks)
             raise late from None
+        if self.is_retired:
+            raise CancelledError
         if reply is None:
-            raise WorkerError(self._cause_of_death(process.wait()))
+            raise WorkerError(self._cause_of_death(_exit_status(process)))
         succeeded, result = pickle.loads(reply)
         if not succeeded:
             raise result
@@ -110,7 +119,9 @@ class Worker:
                 break
         return written.decode(errors="replace")
 
-    def _cause_of_death(self, status: int) -> str:
+    def _cause_of_death(self, status: int | None) -> str:
+        if status is None:
+            return "its process has closed its pipe, and has not exited"
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         cause = (
@@ -118,12 +129,17 @@ class Worker:
         )
         return ": ".join([f"its process {cause}", *last_words])
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
     def close(self) -> None:
         process, self._process = self._process, None
         if process is not None:
             _kill_children(process.pid)
             process.kill()
-            process.wait()
+            _exit_status(process)
+            self._replies.put(None)  # another thread may be waiting for a reply
             self._log.close()
             with contextlib.suppress(OSError):
                 assert process.stdin is not None
@@ -134,6 +150,12 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _exit_status(process: subprocess.Popen[bytes]) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_SECONDS)
+    return process.returncode
 
 
 def _kill_children(pid: int) -> None:

@@ -3,11 +3,8 @@
 import contextlib
 import functools
 import math
-import queue
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from threading import Event
 from typing import Any
 
 from handgrad.backends import BACKENDS
@@ -24,8 +21,8 @@ from handgrad.bench.check.cases import PROBES, Case, Probe, draw_case
 from handgrad.bench.check.diagnosis import diagnose
 from handgrad.bench.check.patterns import Finding
 from handgrad.bench.check.schedule import STEPS, Comparison, Runner
-from handgrad.bench.pool import ProgressBar, no_progress
-from handgrad.errors import BackendUnavailableError, HandgradError
+from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
+from handgrad.errors import HandgradError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
@@ -72,8 +69,23 @@ def measure(comparison: Comparison) -> tuple[str, float]:
     return reference.worst(*step(case.params, case.x, case.y, case.seed))
 
 
-def _record(comparison: Comparison, **outcome: Any) -> CheckRecord:
-    subject, runner = comparison.subject, comparison.runner
+def compare(worker: Worker, comparison: Comparison) -> Fields:
+    """The job of `check` and `doctor`. Its fields name a `tensor` whenever the back end gave a result."""
+    tensor, error = worker.call(measure, comparison)
+    if not math.isfinite(error):
+        return {"status": "failed", "reason": f"{tensor} is NaN, infinite or misshapen", "tensor": tensor}
+    if error > (bound := _bound(comparison.runner)):
+        reason = f"{tensor} is off by {error:.1e}, and the bound is {bound:.0e}"
+        return {"status": "failed", "reason": reason, "error": error, "tensor": tensor}
+    return {"error": error, "tensor": tensor}
+
+
+def _bound(runner: Runner) -> float:
+    return bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
+
+
+def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
+    subject = comparison.subject
     return CheckRecord(
         step=comparison.step,
         network=subject.label,
@@ -81,26 +93,12 @@ def _record(comparison: Comparison, **outcome: Any) -> CheckRecord:
         size=subject.size,
         batch=subject.batch,
         probe=comparison.probe,
-        backend=runner.backend,
-        device=runner.device,
-        precision=runner.precision,
+        **vars(comparison.runner),
         against=REFERENCES[comparison.against],
-        bound=_bound(runner),
-        **outcome,
+        bound=_bound(comparison.runner),
+        status=status if status in ("ok", "skipped") else "failed",
+        **fields,
     )
-
-
-def _bound(runner: Runner) -> float:
-    return bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
-
-
-def judge(comparison: Comparison, tensor: str, error: float) -> CheckRecord:
-    if not math.isfinite(error):
-        return _record(comparison, status="failed", reason=f"{tensor} is NaN, infinite or misshapen", tensor=tensor)
-    if error > (bound := _bound(comparison.runner)):
-        reason = f"{tensor} is off by {error:.1e}, and the bound is {bound:.0e}"
-        return _record(comparison, status="failed", reason=reason, error=error, tensor=tensor)
-    return _record(comparison, status="ok", error=error, tensor=tensor)
 
 
 def _worker_count(comparisons: Sequence[Comparison]) -> int:
@@ -113,70 +111,41 @@ def _worker_count(comparisons: Sequence[Comparison]) -> int:
 
 
 def _batches(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
-    """Those that share their cases go to one worker."""
+    """Comparisons that share their inputs and their reference go to one worker."""
     batches: dict[object, list[Comparison]] = {}
     for comparison in comparisons:
         batches.setdefault((comparison.subject, comparison.runner.precision), []).append(comparison)
     return list(batches.values())
 
 
-def _held_back(comparisons: Sequence[Comparison], label: str) -> dict[Comparison, CheckRecord]:
-    later = [each for each in comparisons if each.subject.label == label and each.step != STEPS[0]]
-    reason = f"The other back ends, until {label} is put right"
-    return {each: _record(each, status="skipped", reason=reason) for each in later}
-
-
 def run_comparisons(
-    comparisons: Sequence[Comparison],
-    timeout: float,
-    progress: ProgressBar = no_progress,
-    measure: Callable[[Comparison], tuple[str, float]] = measure,
+    comparisons: Sequence[Comparison], timeout: float, progress: ProgressBar = no_progress
 ) -> list[CheckRecord]:
-    """One record for each comparison, in the order of STEPS. `timeout` is for each one, in seconds.
+    """Returns one record for each comparison, in the order of STEPS. `timeout` is for each one, in seconds.
 
     A derivation that disagrees with autodiff is diagnosed, and its later steps are skipped: they would agree with it.
     """
     count = min(len(_batches(comparisons)), _worker_count(comparisons))
-    workers = [Worker(job_environment(threads=max(1, cpu_count() // count))) for _ in range(count)]
-    idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-    for worker in workers:
-        idle.put(worker)
+    environment = job_environment(threads=max(1, cpu_count() // count))
     records: dict[Comparison, CheckRecord] = {}
-    stopped = Event()
-
-    def run_one(worker: Worker, comparison: Comparison) -> CheckRecord:
-        try:
-            return judge(comparison, *worker.call(measure, comparison, timeout=timeout))
-        except HandgradError as error:
-            status = "skipped" if isinstance(error, BackendUnavailableError) else "failed"
-            return _record(comparison, status=status, reason=str(error))
 
     def run_batch(batch: list[Comparison]) -> None:
-        worker = idle.get()
-        for comparison in batch:
-            if not stopped.is_set():
-                records[comparison] = run_one(worker, comparison)
-                advance(f"{comparison.subject.net}, {comparison.runner.backend}, {comparison.runner.precision}")
-        idle.put(worker)
+        for each in batch:
+            records[each] = record = _record(each, **outcome(compare, pool.worker(environment), each))
+            advance(f"{record.title}, {record.backend}, {record.precision}")
 
-    def run_all(some: Sequence[Comparison]) -> None:
-        for done in as_completed([pool.submit(run_batch, batch) for batch in _batches(some)]):
-            done.result()
+    def explain(wrong: Comparison) -> None:
+        label = wrong.subject.label
+        with contextlib.suppress(HandgradError):  # then the failures stand unexplained
+            if findings := pool.worker(environment).call(diagnose, wrong.subject.net):
+                records[wrong] = replace(records[wrong], diagnosis=findings)
+                for each in (c for c in comparisons if c.subject.label == label and c.step != STEPS[0]):
+                    records[each] = _record(each, "skipped", reason=f"The other back ends, until {label} is put right")
 
-    with ThreadPoolExecutor(count) as pool, progress("Checking", len(comparisons)) as advance:
-        try:
-            run_all(first := [comparison for comparison in comparisons if comparison.step == STEPS[0]])
-            failed = {
-                c.subject.label: c for c in reversed(first) if records[c].status == "failed" and records[c].tensor
-            }
-            for label, comparison in failed.items():
-                with contextlib.suppress(HandgradError):  # then the failures stand unexplained
-                    if findings := workers[0].call(diagnose, comparison.subject.net, timeout=timeout):
-                        records[comparison] = replace(records[comparison], diagnosis=findings)
-                        records |= _held_back(comparisons, label)
-            run_all([comparison for comparison in comparisons if comparison not in records])
-        finally:
-            stopped.set()
-            for worker in workers:
-                worker.close()
+    with progress("Checking", len(comparisons)) as advance, Pool(timeout, count) as pool:
+        first = [comparison for comparison in comparisons if comparison.step == STEPS[0]]
+        list(pool.map(run_batch, _batches(first)))
+        wrong = {c.subject.label: c for c in reversed(first) if records[c].status == "failed" and records[c].tensor}
+        list(pool.map(explain, wrong.values()))
+        list(pool.map(run_batch, _batches([comparison for comparison in comparisons if comparison not in records])))
     return sorted((records[comparison] for comparison in comparisons), key=lambda record: STEPS.index(record.step))

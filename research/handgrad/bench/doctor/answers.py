@@ -6,10 +6,10 @@ from functools import partial
 
 from handgrad.backends import BackendInfo
 from handgrad.bench.doctor import remedies
-from handgrad.bench.doctor.crew import Crew
 from handgrad.bench.doctor.launch import Launch, launch
 from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import prospect
+from handgrad.bench.pool import Pool
 from handgrad.system.words import Note
 
 _WORKER_BYTES = 2**30  # a framework and its context, on the host and on the GPU alike
@@ -57,10 +57,10 @@ def _at_once(machine: Machine) -> int:
 
 def answer_all(backends: Sequence[BackendInfo], machine: Machine, timeout: float, on_answer: Note) -> dict[str, Answer]:
     def answer_one(info: BackendInfo) -> Answer:
-        found = answer(info, machine, partial(launch, crew, info))
+        found = answer(info, machine, partial(launch, pool, info))
         on_answer(info.name)
         return found
 
-    with Crew(_at_once(machine), timeout) as crew:  # the last back ends of the table take longest, so they start first
-        pending = {info.name: crew.submit(answer_one, info) for info in reversed(backends)}
+    with Pool(timeout, _at_once(machine)) as pool:  # the last back ends of the table take longest, so they start first
+        pending = {info.name: pool.submit(answer_one, info) for info in reversed(backends)}
         return {info.name: pending[info.name].result() for info in backends}

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from handgrad.backends import BackendInfo
-from handgrad.bench.check.run import judge, measure
+from handgrad.bench.check.run import compare
 from handgrad.bench.check.schedule import SIZES, Comparison, Runner, Subject
-from handgrad.bench.doctor.crew import Crew
-from handgrad.errors import BackendUnavailableError, HandgradError
+from handgrad.bench.pool import Pool, outcome
 from handgrad.model.networks import network
-from handgrad.system.workers import WorkerTimeoutError, job_environment
+from handgrad.system.workers import job_environment
 
 _VARIANT = 7  # it has matmuls both ways, and an activation
 
@@ -22,20 +21,20 @@ class Launch:
     error: float | None = None
 
 
-def launch(crew: Crew, info: BackendInfo, device: str) -> Launch:
+def launch(pool: Pool, info: BackendInfo, device: str) -> Launch:
     batch, n, m = SIZES["small"]
     subject = Subject(str(_VARIANT), "small", network(_VARIANT, n, m), batch)
     comparison = Comparison(subject, Runner(info.name, device, info.precisions[0]), against="numpy")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}  # a CUDA build may start the GPU unasked
     environment = job_environment(threads=1, device=device) | hidden
-    try:
-        record = judge(comparison, *crew.call(measure, comparison, environment=environment))
-    except BackendUnavailableError as error:  # by custom, its message is "reason; remedy"
-        message = str(error).removeprefix(f"{info.name} cannot run: ")
-        reason, _, advice = message.rpartition("; ")
-        return Launch("refused", reason, advice) if reason else Launch("refused", message)
-    except HandgradError as error:
-        return Launch("hung" if isinstance(error, WorkerTimeoutError) else "broken", str(error))
-    if record.status == "ok":
-        return Launch("right", error=record.error)
-    return Launch("wrong", f"it gave wrong numbers: {record.reason}", error=record.error)
+    with pool.worker(environment) as worker:
+        fields = outcome(compare, worker, comparison)
+    reason, error = fields.get("reason", ""), fields.get("error")
+    if fields["status"] == "ok":
+        return Launch("right", error=error)
+    if "tensor" in fields:
+        return Launch("wrong", f"it gave wrong numbers: {reason}", error=error)
+    if fields["status"] == "skipped":  # by custom, the message is "cause; remedy"
+        cause, _, advice = reason.removeprefix(f"{info.name} cannot run: ").rpartition("; ")
+        return Launch("refused", cause, advice) if cause else Launch("refused", advice)
+    return Launch("hung" if fields["status"] == "timeout" else "broken", reason)

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import psutil
 
-from handgrad.bench.doctor.crew import Crew
+from handgrad.bench.pool import Pool
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import Builds, choose_builds, installed_builds
@@ -53,25 +54,19 @@ class Machine:
         return choose_builds([card.capability for card in self.cards if not card.problem], self.nvml.driver)
 
 
-def _listing(crew: Crew, ask: Callable[[], GpuInventory]) -> GpuInventory:
-    try:
-        return crew.call(ask)
-    except HandgradError as error:
-        return GpuInventory(problem=f"the query of the driver failed: {error}")
-
-
-def _version(crew: Crew, compiler: str) -> str | None:
-    try:
-        return crew.call(compiler_version, compiler)
-    except HandgradError as error:
-        return f"broken: {error}"
-
-
 def survey(timeout: float) -> Machine:
-    with Crew(2 + len(_COMPILERS), timeout) as crew:
-        listings = crew.map(partial(_listing, crew), (ask_nvml, ask_cuda))
-        compilers = dict(zip(_COMPILERS, crew.map(partial(_version, crew), _COMPILERS), strict=True))
-        nvml, cuda = listings
+    def ask(on_failure: Callable[[HandgradError], Any], *call: Any) -> Any:
+        try:
+            with pool.worker() as worker:
+                return worker.call(*call)
+        except HandgradError as error:
+            return on_failure(error)
+
+    with Pool(timeout, 2 + len(_COMPILERS)) as pool:
+        of_driver = partial(ask, lambda error: GpuInventory(problem=f"the query of the driver failed: {error}"))
+        inventories = pool.map(of_driver, (ask_nvml, ask_cuda))
+        versions = pool.map(partial(ask, "broken: {}".format, compiler_version), _COMPILERS)
+        (nvml, cuda), compilers = inventories, dict(zip(_COMPILERS, versions, strict=True))
     installed = installed_builds(sys.path)
     packages = [*_LIBRARIES, *(builds.plugin for builds in installed)]
     return Machine(

@@ -36,7 +36,7 @@ _LANES = 2  # the feed loads two chunks at once
 
 
 def matmul_rate(start: Start) -> float:
-    """FLOP a second. By JAX, since the GPU is XLA's, and may be too old for the torch of `suite.ceilings`."""
+    """FLOP a second. By JAX, since the GPU is XLA's, and may be too old for the torch of `timing.ceilings`."""
     precision, device = start.engine.precision, start.mesh.device
     tiles = 1 if device == "cpu" else 4 if precision.name == "fp32" else 8
     tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])

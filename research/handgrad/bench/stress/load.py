@@ -8,15 +8,15 @@ from typing import Any
 import psutil
 
 from handgrad.backends.base import is_out_of_memory
+from handgrad.bench.pool import Fields
 from handgrad.bench.stress import controls
-from handgrad.bench.stress.ballast import PIECE_BYTES, Ballast
 from handgrad.bench.stress.driving import run_for
+from handgrad.bench.stress.memory_test import PIECE_BYTES, MemoryTest
 from handgrad.bench.stress.presets import back_end_for, preset_for, preset_options
 from handgrad.bench.stress.records import Checks, Setup
 from handgrad.bench.stress.reference import ReferenceCheck
-from handgrad.bench.stress.request import OWN
+from handgrad.bench.stress.request import OWN, Assignment
 from handgrad.bench.stress.rounds import Rounds
-from handgrad.bench.stress.station import Assignment, Stretch
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
 from handgrad.model.precision import ITEMSIZES
@@ -74,7 +74,7 @@ class Load:
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
         self._deliveries = deliveries_of(self.start, self.schedule, self.rounds.orders())
         self._train(0, self.rounds.calls + 1)
-        self.ballast = Ballast(self.start.mesh, self._room())
+        self.memory_test = MemoryTest(self.start.mesh, self._room())
         return self._setup()
 
     def _room(self) -> int:
@@ -105,7 +105,7 @@ class Load:
             step_flops=cost.flops,
             step_bytes=cost.value_bytes + update_bytes + batch * (row_bytes + operand * net.n),
             row_bytes=row_bytes,
-            filled_bytes=self.ballast.nbytes,
+            filled_bytes=self.memory_test.nbytes,
         )
 
     def _train(self, seconds: float, least_calls: int = 1) -> tuple[int, float]:
@@ -113,16 +113,17 @@ class Load:
         self.rounds.verify()
         return done
 
-    def work(self, seconds: float, goes_on: bool) -> Stretch:
-        """If it `goes_on` from the last stretch, the time between the two counts as well."""
+    def work(self, seconds: float, goes_on: bool) -> Fields:
+        """Returns fields of a `Sample`. If it `goes_on` from the last stretch, the time between the two counts too."""
         if not goes_on:
             self._clocks = time.perf_counter(), time.process_time(), _disk_bytes()
         samples, waited = self._train(seconds)
-        self.ballast.check_some()
+        self.memory_test.check_some()
         before, self._clocks = self._clocks, (time.perf_counter(), time.process_time(), _disk_bytes())
         wall, cpu, disk = self._clocks
         read = None if disk is None or before[2] is None else disk - before[2]
-        return Stretch(wall - before[0], samples, waited, cpu - before[1], read)
+        times = {"seconds": wall - before[0], "cpu_seconds": cpu - before[1], "waited": waited}
+        return times | {"samples": samples, "disk_bytes": read}
 
     def catch_up(self, seconds: float) -> bool:
         """Repeats the steps that have had one run only. Returns whether there may be more."""
@@ -131,7 +132,7 @@ class Load:
 
     def finish(self) -> Checks:
         """The reference again, now that the device is hot."""
-        self.ballast.release()
+        self.memory_test.release()
         error, rounds = max(self._cold_error, self._reference.error()), self.rounds
         return Checks(
             *self._trial,
@@ -140,7 +141,7 @@ class Load:
             reference_network=str(self._reference.net),
             reference_error=error,
             reference_bound=self._reference.bound,
-            checked_bytes=self.ballast.checked_bytes,
+            checked_bytes=self.memory_test.checked_bytes,
         )
 
     def control(self, name: str) -> float | None:

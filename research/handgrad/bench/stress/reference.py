@@ -9,7 +9,7 @@ from handgrad.backends import open_backend
 from handgrad.backends.step import step_on
 from handgrad.bench.check.agreement import compute_reference, require_room_for_reference
 from handgrad.bench.check.cases import draw_case
-from handgrad.bench.stress.station import WrongResultError
+from handgrad.errors import WrongResultError
 from handgrad.model.networks.base import Network
 from handgrad.model.networks.own.source import Source
 from handgrad.model.networks.perceptron import Perceptron

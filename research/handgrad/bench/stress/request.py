@@ -8,6 +8,7 @@ from typing import Any
 
 from handgrad.backends import BACKENDS, backend_named, check_support
 from handgrad.bench.stress.presets import PRESETS
+from handgrad.bench.stress.records import Device
 from handgrad.errors import HandgradError, one_of
 from handgrad.model.networks import opened
 from handgrad.model.precision import require_training_precision
@@ -26,6 +27,17 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)  # of `train`; for presets, the back end and precision alone
     fill: float | None = None
     timeout: float = 600
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What one worker is to run."""
+
+    request: Request
+    workload: str
+    device: Device
+    has_triton: bool
+    host_fill_bytes: int  # what a CPU worker fills
 
 
 def request_of(

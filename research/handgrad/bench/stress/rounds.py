@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from handgrad.bench.stress.driving import first_calls, loop_of, whole_batches
-from handgrad.bench.stress.station import WrongResultError
+from handgrad.errors import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.training.feed import Chunk
 from handgrad.training.order import BatchIndices, Schedule

@@ -1,55 +1,62 @@
 """What runs in a worker. It keeps each back end from its check to its timing, so nothing compiles twice."""
 
+import contextlib
 import functools
 import gc
 import itertools
+import pickle
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from handgrad.backends import BACKENDS, arrays, open_backend
+from handgrad.backends import BACKENDS, arrays
 from handgrad.backends.base import Backend, out_of_memory_as_error
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.step import step_on
-from handgrad.bench.check.agreement import bound_for
 from handgrad.bench.check.cases import Case
-from handgrad.bench.check.schedule import Runner, Subject
-from handgrad.bench.suite.entries import Contender
+from handgrad.bench.check.schedule import Subject
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import Fields
 from handgrad.bench.timing.clock import take_samples
-from handgrad.bench.timing.measure import check_phases, load_workload, time_phases
+from handgrad.bench.timing.measure import Workload, check_workload, make_workload, open_cell, time_phases
+
+_opened = functools.cache(open_cell)
 
 
-@functools.cache
-def _opened(subject: Subject, runner: Runner) -> Backend:
-    return open_backend(runner.backend, subject.net, runner.precision, runner.device)
+def save_workload(subject: Subject, precision: str, path: Path) -> Path:
+    """The workloads of all the cases would not fit in memory together."""
+    with path.open("wb") as file:
+        pickle.dump(make_workload(subject.net, subject.batch, precision), file, pickle.HIGHEST_PROTOCOL)
+    return path
 
 
-def _backend(subject: Subject, contender: Contender) -> Backend:
-    backend = _opened(subject, contender.runner)
-    if contender.graph is not None:
-        backend.replays_graphs = contender.graph
-    return backend
+def _load_workload(path: Path) -> Workload:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
-def _free_the_card() -> None:
-    """The other workers need the room."""
+@contextlib.contextmanager
+def _using(cell: Cell, graph: bool | None) -> Iterator[Backend]:
+    """Afterwards it frees PyTorch's cached GPU memory, which the other workers need."""
+    backend = _opened(cell)
+    if graph is not None:
+        backend.replays_graphs = graph
+    with out_of_memory_as_error(backend.net, cell.batch):
+        yield backend
     if "torch" in sys.modules:
         gc.collect(1)
         sys.modules["torch"].cuda.empty_cache()
 
 
-def check(subject: Subject, contender: Contender, workload_path: Path) -> dict[str, Any]:
-    workload, backend = load_workload(workload_path), _backend(subject, contender)
-    info = BACKENDS[contender.runner.backend]
-    bound = bound_for(info, backend.precision)
-    with out_of_memory_as_error(subject.net, subject.batch):
-        fields = check_phases(backend, workload.checked, workload.reference, bound, passes=False)
-        if (
-            subject.net.dropout_sites and not info.by_hand
-        ):  # with its own masks, a baseline is another program to compile
+def check(cell: Cell, graph: bool | None, workload_path: Path) -> Fields:
+    workload = _load_workload(workload_path)
+    with _using(cell, graph) as backend:
+        fields = check_workload(cell, backend, workload, passes=False)
+        # A baseline is timed with its own dropout masks, which is another program to compile.
+        if backend.net.dropout_sites and not BACKENDS[cell.backend].by_hand:
             _first_step(backend, workload.timed)
-    _free_the_card()
-    return fields | {"error_bound": bound}
+    return fields
 
 
 def _first_step(backend: Backend, case: Case) -> None:
@@ -58,16 +65,15 @@ def _first_step(backend: Backend, case: Case) -> None:
         phases.wait(phases.step())
 
 
-def time_step(subject: Subject, contender: Contender, workload_path: Path, samples: int) -> dict[str, Any]:
-    case, backend = load_workload(workload_path).timed, _backend(subject, contender)
-    with out_of_memory_as_error(subject.net, subject.batch):
+def time_step(cell: Cell, graph: bool | None, workload_path: Path, samples: int) -> Fields:
+    case = _load_workload(workload_path).timed
+    with _using(cell, graph) as backend:
         fields = time_phases(backend, case, ("step",), samples)
-        compiled = isinstance(backend, CompiledBackend) or contender.runner.backend == "torch-compile"
-        if backend.device == "gpu" and compiled and not contender.graph:
+        compiled = isinstance(backend, CompiledBackend) or cell.backend == "torch-compile"
+        if backend.device == "gpu" and compiled and not graph:
             fields["workspace_bytes"] = _workspace_bytes(backend, case)
         if isinstance(backend, CompiledBackend):
             fields["call_ms"] = _call_samples(backend, case, samples)
-    _free_the_card()
     return fields
 
 

@@ -1,4 +1,4 @@
-"""Spreads cells over a Ray cluster: a station for each GPU, or for each node if no cell needs a GPU.
+"""Spreads cells over a Ray cluster: an actor for each GPU, or for each node if no cell needs a GPU.
 
 Records come back to this process, so the nodes need handgrad and no shared folder.
 """
@@ -8,13 +8,17 @@ import contextlib
 import logging
 import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
+from handgrad.bench.sweep.job import run_cell
 from handgrad.bench.sweep.record import Machine, SweepRecord
-from handgrad.bench.sweep.station import Station
+from handgrad.bench.timing.record import machine_fields
+from handgrad.bench.timing.timer import Timer
 from handgrad.errors import BackendUnavailableError, HandgradError
+from handgrad.system.hardware.host import allowed_cores
+from handgrad.system.words import Note
 
 try:
     import ray
@@ -24,108 +28,107 @@ except ImportError:
     raise BackendUnavailableError("--ray needs Ray; run pip install '.[ray]' in handgrad's folder") from None
 
 _START_SECONDS = 120
-_MOST_LOSSES = 3  # of stations under one cell, before the cell itself is blamed
+_MOST_LOSSES = 3  # of actors under one cell, before the cell itself is blamed
 
 
-@dataclass(frozen=True)
-class _Post:
-    """Where a station stands."""
+class SweepActor:
+    """It runs on a node, on the `share`-th run of `cores` among the cores that it may use."""
+
+    def __init__(self, timeout: float, cores: int, share: int) -> None:
+        allowed = allowed_cores()
+        self._timer = Timer(timeout, cores=allowed[share * cores :][:cores] or allowed[:cores])
+
+    def describe(self) -> tuple[Machine, int]:
+        return machine_fields(), len(self._timer.cores)
+
+    def run(self, cell: Cell) -> SweepRecord:
+        return run_cell(self._timer, cell)
+
+
+@dataclass
+class Slot:
+    """A share of a node: one GPU or none, and some cores. `actor` and `machine` are set once it has started."""
 
     node: str
     host: str
     share: int
     cores: int
-    cards: int
-
-
-@dataclass(frozen=True)
-class _Manned:
-    post: _Post
-    actor: Any
-    machine: Machine
-    cores: int
+    gpus: int
+    actor: Any = None
+    machine: Machine = field(default_factory=dict)
 
 
 class Cluster:
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, note: Note) -> None:
         _require_listener(address)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise HandgradError(f"cannot join a Ray cluster at {address}: {_last_line(error)}") from None
-        self._timeout = timeout
-        self._stations: list[_Manned] = []
-        self.absent: list[str] = []  # why a post has no station
+        self._timeout, self._note = timeout, note
+        self.has_gpu = any(node["Resources"].get("GPU", 0) >= 1 for node in _nodes())
 
-    @property
-    def has_gpu(self) -> bool:
-        return any(node["Resources"].get("GPU", 0) >= 1 for node in _nodes())
-
-    def open(self, on_cards: bool) -> list[tuple[Machine, int]]:
-        """Starts the stations, and describes each. A node's cores are divided among its GPUs."""
-        posts = []
+    def open(self, on_gpus: bool) -> list[Slot]:
+        """Starts an actor in each slot, and returns those that answer. A node's cores are divided among its GPUs."""
+        slots = []
         for node in _nodes():
-            count, cores = int(node["Resources"].get("GPU", 0)) if on_cards else 1, int(node["Resources"].get("CPU", 0))
-            for share in range(min(count, cores)):
-                place = node["NodeID"], node["NodeManagerHostname"], share
-                posts.append(_Post(*place, cores // min(count, cores), int(on_cards)))
-        self._stations = self._man(posts)
-        if not self._stations:
-            raise BackendUnavailableError(" ".join(["no node of the cluster can run a cell.", *self.absent[:1]]))
-        return [(station.machine, station.cores) for station in self._stations]
+            cores = int(node["Resources"].get("CPU", 0))
+            count = min(cores, int(node["Resources"].get("GPU", 0)) if on_gpus else 1)
+            slots += [
+                Slot(node["NodeID"], node["NodeManagerHostname"], k, cores // count, int(on_gpus)) for k in range(count)
+            ]
+        self._slots = self._start(slots)
+        if not self._slots:
+            raise BackendUnavailableError("no node of the cluster can run a cell")
+        return self._slots
 
-    def _man(self, posts: Sequence[_Post]) -> list[_Manned]:
-        actors = [
-            ray.remote(Station)
-            .options(
-                num_cpus=post.cores,
-                num_gpus=post.cards,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False),
+    def _start(self, slots: Sequence[Slot]) -> list[Slot]:
+        for slot in slots:
+            on_node = NodeAffinitySchedulingStrategy(slot.node, soft=False)
+            actors = ray.remote(SweepActor).options(
+                num_cpus=slot.cores, num_gpus=slot.gpus, scheduling_strategy=on_node
             )
-            .remote(self._timeout, post.cores, post.share, post.node)
-            for post in posts
-        ]
-        answers = [actor.describe.remote() for actor in actors]
+            slot.actor = actors.remote(self._timeout, slot.cores, slot.share)
+        answers = [slot.actor.describe.remote() for slot in slots]
         ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS)
-        stations = []
-        for post, actor, answer in zip(posts, actors, answers, strict=True):
+        started = []
+        for slot, answer in zip(slots, answers, strict=True):
             try:
-                stations.append(_Manned(post, actor, *ray.get(answer, timeout=1)))
+                slot.machine, slot.cores = ray.get(answer, timeout=1)
+                started.append(slot)
             except RayError as error:
                 busy = isinstance(error, TimeoutError)
                 cause = f"its cores or GPU were not free within {_START_SECONDS} s" if busy else _last_line(error)
-                self.absent.append(f"A worker on {post.host} could not start: {cause}")
-                ray.kill(actor)
-        return stations
+                self._note(f"A worker on {slot.host} could not start: {cause}")
+                ray.kill(slot.actor)
+        return started
 
     def run_all(self, cells: Sequence[Cell]) -> Iterator[SweepRecord]:
-        """A cell whose station is lost goes back in the queue, and the station is started again if its node lives."""
-        queue, idle = collections.deque(cells), list(self._stations)
-        running: dict[Any, tuple[_Manned, Cell]] = {}
+        """A cell whose actor is lost goes back in the queue, and the actor is started again if its node lives."""
+        queue, idle = collections.deque(cells), list(self._slots)
+        running: dict[Any, tuple[Slot, Cell]] = {}
         losses: collections.Counter[Cell] = collections.Counter()
         while queue or running:
             while queue and idle:
-                station, cell = idle.pop(), queue.popleft()
-                running[station.actor.run.remote(cell)] = station, cell
+                slot, cell = idle.pop(), queue.popleft()
+                running[slot.actor.run.remote(cell)] = slot, cell
             if not running:
                 raise BackendUnavailableError("every node of the cluster has been lost; the same command resumes")
             (answer,), _ = ray.wait(list(running))
-            station, cell = running.pop(answer)
+            slot, cell = running.pop(answer)
             try:
-                record = ray.get(answer)
+                yield replace(ray.get(answer), node=slot.node)
+                idle.append(slot)
             except RayError as error:
                 losses[cell] += 1
                 if losses[cell] < _MOST_LOSSES:
                     queue.appendleft(cell)
                 else:
                     reason = f"{_MOST_LOSSES} of Ray's workers were lost while running it: {_last_line(error)}"
-                    place: dict[str, Any] = {"host": station.post.host, "node": station.post.node}
-                    yield SweepRecord(**vars(cell), **station.machine, **place, status="failed", reason=reason)
-                ray.kill(station.actor)
-                idle += self._man([station.post])
-            else:
-                idle.append(station)
-                yield record
+                    place = {"host": slot.host, "node": slot.node, **slot.machine}
+                    yield SweepRecord.of(cell, place | {"status": "failed", "reason": reason})
+                ray.kill(slot.actor)
+                idle += self._start([slot])
 
     def close(self) -> None:
         ray.shutdown()

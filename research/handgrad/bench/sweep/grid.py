@@ -3,55 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing.bench import default_runner, require_timeable
-from handgrad.bench.timing.record import TimingRecord
+from handgrad.bench.config import Cell, NetworkSpec, default_runner, require_timeable, spec_of
 from handgrad.errors import HandgradError
 from handgrad.model.networks import DEFAULT_M, DEFAULT_N, parse_network, takes_n
-from handgrad.model.networks.base import Network
 from handgrad.model.networks.own.source import Source
-from handgrad.system.words import count, figure
 
 Axes = Mapping[str, Sequence[Any]]
 MOST_CELLS = 100_000
 _DEFAULTS: Axes = {"n": [DEFAULT_N], "m": [DEFAULT_M], "batch": [256], "backend": list(BACKENDS)}
-
-
-@dataclass(frozen=True)
-class Cell:
-    network: str
-    n: int
-    m: int | None
-    batch: int
-    backend: str
-    device: str
-    precision: str
-    threads: int
-
-    @classmethod
-    def of(cls, record: TimingRecord) -> "Cell":
-        return cls(*(getattr(record, field.name) for field in fields(cls)))
-
-    @property
-    def net(self) -> Network:
-        return parse_network(self.network, self.n, self.m)
-
-    @property
-    def runner(self) -> Runner:
-        return Runner(self.backend, self.device, self.precision)
-
-    @property
-    def reference(self) -> str:
-        """A derivation is checked against autograd, and autodiff against the derivation. Neither has to compile."""
-        return "torch" if BACKENDS[self.backend].by_hand else "numpy"
-
-    def __str__(self) -> str:
-        threads = count(self.threads, "thread")
-        return f"{self.net}, batch {self.batch}, {self.backend}, {self.device.upper()} {self.precision}, {threads}"
 
 
 @dataclass(frozen=True)
@@ -77,10 +41,13 @@ class Grid:
         if not (ways and sizes):
             raise HandgradError(f"the grid has no cell: {left_out[-1 if ways else 0]}")
         exclusions = [[(key, set(values)) for key, values in axes.items()] for axes in self.exclusions]
-        combinations = itertools.product(ways, sizes, self._axis("batch"))
+        combinations = (
+            Cell(**vars(spec), batch=batch, **vars(runner), threads=threads)
+            for (runner, threads), spec, batch in itertools.product(ways, sizes, self._axis("batch"))
+        )
         cells = [
             cell
-            for cell in (Cell(name, n, m, batch, *way) for way, (name, n, m), batch in combinations)
+            for cell in combinations
             if not any(all(_on_axis(cell, key) in values for key, values in axes) for axes in exclusions)
         ]
         if not cells:
@@ -90,7 +57,7 @@ class Grid:
     def _axis(self, key: str) -> Sequence[Any]:
         return self.axes.get(key) or _DEFAULTS.get(key, [None])
 
-    def _ways(self, has_gpu: bool, cores: int, left_out: list[str]) -> Iterator[tuple[str, str, str, int]]:
+    def _ways(self, has_gpu: bool, cores: int, left_out: list[str]) -> Iterator[tuple[Runner, int]]:
         for name, device, threads, precision in itertools.product(
             *map(self._axis, ("backend", "device", "threads", "precision"))
         ):
@@ -102,15 +69,15 @@ class Grid:
             except HandgradError as error:
                 left_out.append(str(error))
             else:
-                yield name, runner.device, runner.precision, threads or cores
+                yield runner, threads or cores
 
-    def _sizes(self, left_out: list[str]) -> Iterator[tuple[str, int, int | None]]:
+    def _sizes(self, left_out: list[str]) -> Iterator[NetworkSpec]:
         """A network ignores an axis that it does not have, so that one grid can hold any networks."""
         for name in self._axis("network"):
             free = ("n",) * takes_n(name) if isinstance(name, Source) else parse_network(name).free_sizes
             for n, m in itertools.product(*(self._axis(key) if key in free else [None] for key in ("n", "m"))):
                 try:
-                    yield name, parse_network(name, n, m).n, m
+                    yield spec_of(parse_network(name, n, m))
                 except HandgradError as error:
                     left_out.append(str(error))
 
@@ -118,7 +85,3 @@ class Grid:
 def _on_axis(cell: Cell, key: str) -> Any:
     """A perceptron's n comes from its name, and not from the axis."""
     return None if key == "n" and not takes_n(cell.network) else getattr(cell, key)
-
-
-def outcome(record: TimingRecord) -> str:
-    return f"{Cell.of(record)}: {f'{figure(record.median())} ms' if record.status == 'ok' else record.status}"

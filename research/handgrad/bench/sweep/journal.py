@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import Machine, SweepRecord, attached, differences
 from handgrad.errors import HandgradError
 from handgrad.system.folders import alone_in, replace_file
@@ -48,14 +48,14 @@ class Journal:
         wanted = set(cells)
 
         def runs_again(record: SweepRecord) -> bool:
-            return Cell.of(record) in wanted and (record.status == "skipped" or (retry and record.has_failed))
+            return record.cell in wanted and (record.status == "skipped" or (retry and record.has_failed))
 
         if failures := [record for record in self.records if runs_again(record) and record.has_failed]:
             _append(self.path.with_name(RETRIED), failures)
         self.records = [record for record in self.records if not runs_again(record)]
         if (content := as_lines(self.records).encode()) != self._stored:
             replace_file(self.path, content)
-        done = set(map(Cell.of, self.records))
+        done = {record.cell for record in self.records}
         return [cell for cell in cells if cell not in done]
 
     def add(self, record: SweepRecord) -> None:

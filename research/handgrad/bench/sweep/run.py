@@ -1,74 +1,76 @@
 """Runs the cells that a folder lacks, on this machine or on a cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from handgrad.bench.sweep.grid import Cell, Grid, outcome
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import ProgressBar
+from handgrad.bench.sweep.grid import Grid
+from handgrad.bench.sweep.job import run_cell
 from handgrad.bench.sweep.journal import open_journal
 from handgrad.bench.sweep.record import Machine, SweepRecord
 from handgrad.bench.sweep.results import as_csv
-from handgrad.bench.sweep.station import Station
+from handgrad.bench.timing.record import machine_fields
+from handgrad.bench.timing.timer import Timer
 from handgrad.system.folders import write_files
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.words import Note, count
 
-Progress = Callable[[int], AbstractContextManager[Note]]  # of the number of cells
-
 
 @dataclass(frozen=True)
 class Site:
-    has_gpu: bool
-    stations: Sequence[tuple[Machine, int]]  # with the cores of each
-    run_all: Callable[[Sequence[Cell]], Iterator[SweepRecord]]
+    """Where the cells run: this machine, or a cluster."""
 
-    @property
-    def cores(self) -> int:
-        """What every station has, so that any can run any cell."""
-        return min(cores for _, cores in self.stations)
+    has_gpu: bool
+    machines: Sequence[Machine]
+    cores: int  # that a cell can have on any of them
+    run_all: Callable[[Sequence[Cell]], Iterator[SweepRecord]]
 
 
 @contextmanager
 def open_site(grid: Grid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
-        with closing(Station(timeout, note=note)) as station:
-            yield Site(bool(find_gpu()), [station.describe()], station.run_all)
+        with Timer(timeout, note) as timer:
+            yield Site(
+                bool(find_gpu()),
+                [machine_fields()],
+                len(timer.cores),
+                lambda cells: (run_cell(timer, cell) for cell in cells),
+            )
         return
     from handgrad.bench.sweep.cluster import Cluster
 
-    with closing(Cluster(address, timeout)) as cluster:
+    with closing(Cluster(address, timeout, note)) as cluster:
         has_gpu = cluster.has_gpu
         cells, _ = grid.cells(has_gpu, cores=max(grid.axes.get("threads", [1])))
-        try:
-            yield Site(has_gpu, cluster.open(has_gpu and any(c.device == "gpu" for c in cells)), cluster.run_all)
-        finally:
-            for reason in cluster.absent:
-                note(reason)
+        slots = cluster.open(has_gpu and any(cell.device == "gpu" for cell in cells))
+        yield Site(has_gpu, [slot.machine for slot in slots], min(slot.cores for slot in slots), cluster.run_all)
 
 
 def run_sweep(
-    cells: Sequence[Cell], site: Site, folder: Path, retry: bool, mix: bool, note: Note, progress: Progress
+    cells: Sequence[Cell], site: Site, folder: Path, retry: bool, mix: bool, note: Note, progress: ProgressBar
 ) -> list[SweepRecord]:
     """The record of each cell, whether from this run or an earlier one."""
     with open_journal(folder) as journal:
         if not mix:
-            journal.require_one_machine([machine for machine, _ in site.stations])
+            journal.require_one_machine(site.machines)
         journal.require_same_networks(cells)
         earlier_table, left = as_csv(journal.records), journal.resume(cells, retry)
         if done := len(cells) - len(left):
             note(f"{folder} already holds {done:,} of this sweep's {count(len(cells), 'cell')}.")
-        if others := len(set(map(Cell.of, journal.records)) - set(cells)):
+        if others := len({record.cell for record in journal.records} - set(cells)):
             note(f"{folder} also holds {count(others, 'cell')} of another grid, and `plot` will show them all.")
         try:
-            with progress(len(left)) as advance:
+            with progress("Sweeping", len(left)) as advance:
                 for record in site.run_all(left):
-                    journal.add(replace(record, network_digest=Cell.of(record).net.digest))
-                    advance(outcome(record))
+                    journal.add(record)
+                    advance(str(record))
         finally:
             if journal.records:
                 _write_table(as_csv(journal.records), earlier_table, folder, note)
-    by_cell = {Cell.of(record): record for record in journal.records}
+    by_cell = {record.cell: record for record in journal.records}
     return [by_cell[cell] for cell in cells]
 
 

@@ -1,9 +1,1 @@
-"""Timings of forward, backward and step.
-
-clock        takes the samples
-measure      checks one back end and then times it, inside its worker
-arithmetic   counts what autodiff computes
-bench        runs back ends one after another, each in a process of its own
-record       what is stored of each
-summary      records as tables
-"""
+"""Timings of forward, backward and step. A `Timer` gives the workers, and `measure` runs in them."""

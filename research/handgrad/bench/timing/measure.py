@@ -1,31 +1,26 @@
 """What runs in a worker: preparing a workload once, and checking and timing one back end on it."""
 
 import itertools
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from handgrad.backends import BACKENDS, open_backend
 from handgrad.backends.base import Backend, out_of_memory_as_error
 from handgrad.bench.check.agreement import Reference, bound_for, compute_reference
 from handgrad.bench.check.cases import Case, draw_case
-from handgrad.bench.check.schedule import Runner
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import Fields
 from handgrad.bench.timing.clock import SAMPLES, take_samples
 from handgrad.bench.timing.record import PHASES
 from handgrad.compiler.cost import step_cost
-from handgrad.errors import HandgradError
+from handgrad.errors import WrongResultError
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.model.recorder import record
 
 _FAR_PAST_ANY_CACHE = 2**30  # bytes
-
-
-class DisagreementError(HandgradError):
-    """A back end's result is outside its bound, so it is not timed."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Workload:
 
     @property
     def nbytes(self) -> int:
-        """At most."""
+        """An upper limit, since the two cases may share their arrays."""
         held = (self.checked.x, self.timed.x, self.checked.y, self.timed.y, *self.checked.params.values())
         return sum(array.nbytes for array in (*held, *self.reference.values.values()) if array is not None)
 
@@ -54,38 +49,27 @@ def make_workload(net: Network, batch: int, precision: str, against: str = "jax-
     return Workload(narrow[id(checked)], reference, narrow[id(timed)], autodiff_flops(net, batch))
 
 
-def save_workload(net: Network, batch: int, precision: str, path: Path) -> None:
-    workload = make_workload(net, batch, precision)
-    with path.open("wb") as file:
-        pickle.dump(workload, file, pickle.HIGHEST_PROTOCOL)
+def open_cell(cell: Cell) -> Backend:
+    return open_backend(cell.backend, cell.net, cell.precision, cell.device)
 
 
-def load_workload(path: Path) -> Workload:
-    with path.open("rb") as file:
-        return pickle.load(file)
+def require_backend(cell: Cell) -> None:
+    open_cell(cell)
 
 
-def require_backend(net: Network, runner: Runner) -> None:
-    open_backend(runner.backend, net, runner.precision, runner.device)
+def check_workload(cell: Cell, backend: Backend, workload: Workload, passes: bool = True) -> Fields:
+    bound = bound_for(BACKENDS[cell.backend], backend.precision)
+    return {"error_bound": bound} | check_phases(backend, workload.checked, workload.reference, bound, passes)
 
 
-def measure(net: Network, runner: Runner, workload_path: Path) -> dict[str, Any]:
-    return measure_on(net, runner, load_workload(workload_path))
-
-
-def measure_on(net: Network, runner: Runner, workload: Workload) -> dict[str, Any]:
-    """The fields of a TimingRecord that say how it went."""
-    backend = open_backend(runner.backend, net, runner.precision, runner.device)
-    info, batch = BACKENDS[runner.backend], len(workload.checked.x)
-    cost = step_cost(record(net, batch, backend.precision), backend.precision)
-    fields: dict[str, Any] = {
-        "step_flops": cost.flops if info.by_hand else workload.autodiff_flops,
-        "step_bytes": cost.least_bytes,
-        "error_bound": bound_for(info, backend.precision),
-    }
-    with out_of_memory_as_error(net, batch):
-        fields |= check_phases(backend, workload.checked, workload.reference, fields["error_bound"])
-        return fields | time_phases(backend, workload.timed)
+def check_and_time(cell: Cell, workload: Workload) -> Fields:
+    """The job of `bench` and `sweep`."""
+    backend = open_cell(cell)
+    cost = step_cost(record(backend.net, cell.batch, backend.precision), backend.precision)
+    flops = cost.flops if BACKENDS[cell.backend].by_hand else workload.autodiff_flops
+    with out_of_memory_as_error(backend.net, cell.batch):
+        fields = check_workload(cell, backend, workload) | time_phases(backend, workload.timed)
+    return fields | {"step_flops": flops, "step_bytes": cost.least_bytes}
 
 
 def check_phases(
@@ -105,15 +89,15 @@ def check_phases(
             worst["backward"] = reference.worst(*phases.read(loss, phases.backward()))
     for phase, (tensor, error) in worst.items():
         if not error <= bound:
-            raise DisagreementError(f"after {phase}, {tensor} is off by {error:.1e}, and the bound is {bound:.0e}")
+            raise WrongResultError(f"after {phase}, {tensor} is off by {error:.1e}, and the bound is {bound:.0e}")
     return {"first_call_ms": first_call_ms, "max_error": max(error for _, error in worst.values())}
 
 
-def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, count: int = SAMPLES) -> dict[str, Any]:
+def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, count: int = SAMPLES) -> Fields:
     """On a GPU, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
     copies = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
     turns = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(copies)]
-    fields: dict[str, Any] = {"graph_replay": turns[0].graph_replay, "calls_per_sample": {}}
+    fields: Fields = {"graph_replay": turns[0].graph_replay, "calls_per_sample": {}}
     with turns[0].settings():
         for name in names:
             calls = [getattr(phases, name) for phases in turns]

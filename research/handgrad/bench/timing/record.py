@@ -1,22 +1,26 @@
 """The timing record. Its fields are a stored format: add to them, and never rename or remove one."""
 
+import functools
 import statistics
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from handgrad import __version__
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import Fields
+from handgrad.system.hardware import summary
+from handgrad.system.words import figure
 
 PHASES = ("forward", "backward", "step")
 
 
+@functools.cache
+def machine_fields() -> Fields:
+    return {"hardware": summary.hardware(), "versions": summary.versions(), "handgrad_version": __version__}
+
+
 @dataclass(frozen=True)
-class TimingRecord:
-    network: str
-    n: int
-    m: int | None
-    batch: int
-    backend: str
-    device: str
-    precision: str
-    threads: int
+class TimingRecord(Cell):
     hardware: dict[str, Any]
     versions: dict[str, str | None]
     handgrad_version: str
@@ -35,12 +39,19 @@ class TimingRecord:
     step_flops: int | None = None  # what this back end's way of getting the gradient computes
     step_bytes: int | None = None  # the least that a step moves: the inputs read once, the results written once
 
+    @classmethod
+    def of(cls, cell: Cell, outcome: Fields) -> Self:
+        return cls(**vars(cell), network_digest=cell.net.digest, **machine_fields() | outcome)
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(*(getattr(self, each.name) for each in fields(Cell)))
+
     def samples(self, phase: str) -> list[float]:
         return getattr(self, f"{phase}_ms")
 
     def median(self, phase: str = "step") -> float:
         return statistics.median(self.samples(phase))
 
-    @property
-    def setting(self) -> str:
-        return f"{self.device.upper()} {self.precision}"
+    def __str__(self) -> str:
+        return f"{self.cell}: {f'{figure(self.median())} ms a step' if self.status == 'ok' else self.status}"

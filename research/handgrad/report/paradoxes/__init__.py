@@ -6,7 +6,7 @@ share of the gap that goes is the share that the cause explains.
 known/       one file for each paradox: its detector, its controls and its words
 surprise.py  what those files return
 probes.py    the measurements that they are written in, and controls.py those that several share
-lab.py       takes the measurements, in workers
+measuring.py takes the measurements, in workers
 finding.py   weighs them
 page.py      says what was found, with a plot for each
 """

@@ -3,13 +3,13 @@
 import functools
 from dataclasses import replace
 
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.measure import make_workload
 from handgrad.model.networks import VARIANTS, network
 from handgrad.model.networks.own.source import Source
 from handgrad.report.language import Text
-from handgrad.report.paradoxes.probes import Reading, Rig, Sampler, as_recorded, reading, timed
+from handgrad.report.paradoxes.probes import Fixture, Reading, Sampler, as_recorded, reading, timed
 from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
 from handgrad.report.timing_summary import arithmetic_ratio
 
@@ -79,21 +79,21 @@ def library(cell: Cell, backend: str | None = None) -> Cell:
     return replace(cell, network="2-2", n=2, m=None, batch=1, backend=name)
 
 
-def square_matmul(rig: Rig, side: int, as_asked: bool) -> Sampler:
+def square_matmul(fixture: Fixture, side: int, as_asked: bool) -> Sampler:
     """Without `as_asked`, JAX is left to choose the accuracy."""
-    a = rig.random(side, side)
-    if rig.cell.backend != "jax":
-        return rig.repeating(lambda: a @ a)
+    a = fixture.random(side, side)
+    if fixture.cell.backend != "jax":
+        return fixture.repeating(lambda: a @ a)
     import jax
 
     from handgrad.backends.jax_common import matmul
 
-    exact = functools.partial(matmul, precision=rig.unchecked.precision, device=rig.cell.device)
+    exact = functools.partial(matmul, precision=fixture.unchecked.precision, device=fixture.cell.device)
     multiply = jax.jit(exact if as_asked else jax.numpy.matmul)
-    sample = rig.repeating(lambda: multiply(a, a))
+    sample = fixture.repeating(lambda: multiply(a, a))
 
     def in_own_precision(count: int) -> list[float]:
-        with jax.enable_x64(rig.cell.precision == "fp64"):
+        with jax.enable_x64(fixture.cell.precision == "fp64"):
             return sample(count)
 
     return in_own_precision
@@ -105,9 +105,9 @@ def matmul_time(cell: Cell, flops: float, backend: str | None = None, as_asked: 
     return flops / (2 * side**3) * reading(square_matmul, library(cell, backend), side, as_asked)
 
 
-def large_sum(rig: Rig) -> Sampler:
-    piece = rig.random(2**20)
-    return rig.repeating(piece.repeat(PAST_ANY_CACHE // piece.nbytes).sum)
+def large_sum(fixture: Fixture) -> Sampler:
+    piece = fixture.random(2**20)
+    return fixture.repeating(piece.repeat(PAST_ANY_CACHE // piece.nbytes).sum)
 
 
 def memory_time(cell: Cell, nbytes: int) -> Reading:
@@ -128,11 +128,11 @@ def merged(cell: Cell, batches: int) -> Reading:
     return 1 / batches * timed(replace(cell, batch=batches * cell.batch))
 
 
-def at_rate_zero(rig: Rig, phase: str) -> Sampler:
+def at_rate_zero(fixture: Fixture, phase: str) -> Sampler:
     """The cell's variant with a dropout rate of 0, which has a reference of its own."""
-    cell = rig.cell
+    cell = fixture.cell
     net = network(int(cell.network), cell.n, dropout=0)
-    return as_recorded(Rig(cell, make_workload(net, cell.batch, cell.precision, cell.reference), net), phase)
+    return as_recorded(Fixture(cell, make_workload(net, cell.batch, cell.precision, cell.reference), net), phase)
 
 
 def without_dropout(cell: Cell, phase: str = "step") -> Reading:
@@ -141,7 +141,7 @@ def without_dropout(cell: Cell, phase: str = "step") -> Reading:
 
 def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
     """Those of AGAINST_AUTODIFF that can apply to these two."""
-    slow, fast, flops = Cell.of(autodiff), Cell.of(by_hand), by_hand.step_flops or 0
+    slow, fast, flops = autodiff.cell, by_hand.cell, by_hand.step_flops or 0
     tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
     if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):
         tests.append(Control(ARITHMETIC, timed(slow) - matmul_time(slow, extra), timed(fast), {"extra": extra / 1e9}))

@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends import BACKENDS, open_backend
+from handgrad.backends import open_backend
 from handgrad.backends.base import Backend, Inputs, Phases
-from handgrad.bench.check.agreement import bound_for
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import take_samples
-from handgrad.bench.timing.measure import Workload, check_phases, time_phases
+from handgrad.bench.timing.measure import Workload, check_workload, time_phases
 from handgrad.model.networks.base import Network
 
 Sampler = Callable[[int], list[float]]
-Method = Callable[..., Sampler]  # of a Rig, and the probe's options
+Method = Callable[..., Sampler]  # of a Fixture, and the probe's options
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def reading(method: Method, cell: Cell, *options: Any, in_new_process: bool = Fa
     return Reading(((1.0, Probe(method, cell, options, in_new_process)),))
 
 
-class Rig:
+class Fixture:
     """A cell's back end and inputs."""
 
     def __init__(self, cell: Cell, workload: Workload, net: Network | None = None) -> None:
@@ -62,8 +61,7 @@ class Rig:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        bound = bound_for(BACKENDS[self.cell.backend], self.unchecked.precision)
-        check_phases(self.unchecked, self.workload.checked, self.workload.reference, bound)
+        check_workload(self.cell, self.unchecked, self.workload)
         return self.unchecked
 
     def new_inputs(self) -> Inputs:
@@ -99,9 +97,9 @@ class Rig:
             return 1000 * ((time.perf_counter() if waits else returned) - start)
 
 
-def as_recorded(rig: Rig, phase: str) -> Sampler:
-    backend, names = rig.backend, ("forward", phase) if phase == "backward" else (phase,)
-    return lambda count: time_phases(backend, rig.case, names, count)[f"{phase}_ms"]
+def as_recorded(fixture: Fixture, phase: str) -> Sampler:
+    backend, names = fixture.backend, ("forward", phase) if phase == "backward" else (phase,)
+    return lambda count: time_phases(backend, fixture.case, names, count)[f"{phase}_ms"]
 
 
 def timed(cell: Cell, phase: str = "step") -> Reading:

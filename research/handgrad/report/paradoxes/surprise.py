@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, TypeVar
 
-from handgrad.bench.sweep.grid import Cell
+from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import SweepRecord, grouped
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.report.language import Text
@@ -66,7 +66,7 @@ def where(record: SweepRecord | Cell) -> str:
 def alike(records: Records, *apart_from: str) -> list[list[SweepRecord]]:
     """Groups whose cells differ only in these."""
     blanks: dict[str, Any] = dict.fromkeys(apart_from)
-    return grouped(records, lambda record: astuple(replace(Cell.of(record), **blanks)))
+    return grouped(records, lambda record: astuple(replace(record.cell, **blanks)))
 
 
 def slower_pairs(groups: Iterable[Records], is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Iterator[Pair]:
@@ -98,7 +98,7 @@ def between(pair: Pair, controls: Sequence[Control], **facts: Any) -> Surprise:
     slow, fast = pair
     facts |= {"other": where(fast), "precisions_differ": slow.precision != fast.precision}
     seen = slow.samples("step"), fast.samples("step")
-    return Surprise(Cell.of(slow), seen, timed(Cell.of(slow)), timed(Cell.of(fast)), controls, facts)
+    return Surprise(slow.cell, seen, timed(slow.cell), timed(fast.cell), controls, facts)
 
 
 def probed(

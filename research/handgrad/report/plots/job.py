@@ -5,13 +5,13 @@ import functools
 import io
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import closing
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.sweep.record import SweepRecord, is_from
-from handgrad.bench.sweep.station import Station
+from handgrad.bench.timing.record import machine_fields
+from handgrad.bench.timing.timer import Timer
 from handgrad.report.plots.accuracy import error_against_speed
 from handgrad.report.plots.curves import time_against
 from handgrad.report.plots.panels import NothingToDrawError, Records
@@ -36,18 +36,17 @@ def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
     """A report's records have none. They are measured now, if this is the machine that the records are from."""
     if all(record.ceilings for record in records):
         return list(records)
-    with closing(Station(note=note)) as station:
-        machine, _ = station.describe()
+    with Timer(note=note) as timer:
 
         @functools.cache
         def measured(device: str, precision: str, threads: int) -> dict[str, float] | None:
             note(f"Measuring the ceilings of the {device.upper()} in {precision}")
-            with station.alone(device):
-                return station.ceilings(device, precision, threads)
+            with timer.alone(device):
+                return timer.ceilings(device, precision, threads)
 
         return [
             dataclasses.replace(record, ceilings=measured(record.device, record.precision, record.threads))
-            if not record.ceilings and is_from(record, machine)
+            if not record.ceilings and is_from(record, machine_fields())
             else record
             for record in records
         ]

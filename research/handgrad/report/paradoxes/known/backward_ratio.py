@@ -1,11 +1,10 @@
 """Backward does not take twice as long as forward, as the usual count of matmuls says."""
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
 from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
 
 _NO_DX = Cause(
@@ -15,17 +14,17 @@ _NO_DX = Cause(
 )
 
 
-def backward_to_x(rig: Rig) -> Sampler:
+def backward_to_x(fixture: Fixture) -> Sampler:
     import torch
 
     from handgrad.backends.baselines.torch import TorchBackend
 
-    backend = rig.backend
+    backend = fixture.backend
     assert isinstance(backend, TorchBackend)
     with backend.settings():
-        params, x, *rest = backend.arguments(rig.new_inputs(), None)
+        params, x, *rest = backend.arguments(fixture.new_inputs(), None)
         loss = backend.loss_function(len(x))(params, x.requires_grad_(), *rest)
-    return rig.repeating(lambda: torch.autograd.grad(loss, [x, *params.values()], retain_graph=True))
+    return fixture.repeating(lambda: torch.autograd.grad(loss, [x, *params.values()], retain_graph=True))
 
 
 def _sides(record: SweepRecord) -> list[list[float]]:
@@ -41,7 +40,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     odd = [record for record in records if _is_short(record) or clearly_exceeds(*_sides(record)[::-1])]
     if not (record := strongest_record([r for r in odd if r.backend == "torch"] or odd, SweepRecord.median)):
         return None
-    cell, order = Cell.of(record), 1 if _is_short(record) else -1
+    cell, order = record.cell, 1 if _is_short(record) else -1
     whole, empty = (
         [2 * timed(each, "forward"), timed(each, "backward")][::order] for each in (cell, controls.smallest(cell))
     )

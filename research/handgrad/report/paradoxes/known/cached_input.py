@@ -2,11 +2,10 @@
 
 import math
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.timing.measure import in_turn
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
 from handgrad.report.paradoxes.surprise import (
     Cause,
     Control,
@@ -29,11 +28,11 @@ _CACHE = Cause(
 )
 
 
-def on_many_copies(rig: Rig, copies: int) -> Sampler:
-    steps = [rig.backend.phases(rig.new_inputs(), None).step for _ in range(copies)]
+def on_many_copies(fixture: Fixture, copies: int) -> Sampler:
+    steps = [fixture.backend.phases(fixture.new_inputs(), None).step for _ in range(copies)]
     for step in steps:
-        rig.one_call(step)
-    return rig.repeating(in_turn(steps))
+        fixture.one_call(step)
+    return fixture.repeating(in_turn(steps))
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
@@ -42,7 +41,7 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     )
     if not (record := strongest_record(sized, lambda r: (r.step_bytes or 0) / r.median())):
         return None
-    cell, nbytes = Cell.of(record), record.step_bytes or 1
+    cell, nbytes = record.cell, record.step_bytes or 1
     read, copies = controls.memory_time(cell, nbytes), math.ceil(controls.PAST_ANY_CACHE / nbytes)
     control = Control(_CACHE, read, reading(on_many_copies, cell, copies), {"copies": copies})
     return probed(cell, read, timed(cell), [control], measure, megabytes=nbytes / 1e6)

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading
 from handgrad.report.paradoxes.surprise import (
     Cause,
     Control,
@@ -24,21 +23,21 @@ _COPY = Cause(
 )
 
 
-def feeding(rig: Rig, copies: bool, steps: bool) -> Sampler:
-    backend, inputs = rig.backend, rig.new_inputs()
+def feeding(fixture: Fixture, copies: bool, steps: bool) -> Sampler:
+    backend, inputs = fixture.backend, fixture.new_inputs()
 
     def call() -> Any:
-        x = backend.convert(rig.case.x, backend.precision.operand, rig.case.x) if copies else inputs.x
+        x = backend.convert(fixture.case.x, backend.precision.operand, fixture.case.x) if copies else inputs.x
         return backend.step(replace(inputs, x=x), 0) if steps else x
 
-    return rig.repeating(call)
+    return fixture.repeating(call)
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
     on_card = (record for record in records if record.device == "gpu")
     if not (record := strongest_record(on_card, lambda r: r.batch * r.n / r.median())):
         return None
-    cell = Cell.of(record)
+    cell = record.cell
     fed, resident = (reading(feeding, cell, copies, True) for copies in (True, False))
     control = Control(_COPY, fed - reading(feeding, cell, True, False), resident)
     return probed(cell, fed, resident, [control], measure, times=2)

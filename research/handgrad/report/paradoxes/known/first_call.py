@@ -1,8 +1,7 @@
 """The first call is far slower than the rest."""
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
 from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
 
 _SET_UP = Cause(
@@ -18,13 +17,13 @@ _SET_UP = Cause(
 )
 
 
-def first_on_new_inputs(rig: Rig, is_warm: bool) -> Sampler:
-    backend = rig.backend if is_warm else rig.unchecked
+def first_on_new_inputs(fixture: Fixture, is_warm: bool) -> Sampler:
+    backend = fixture.backend if is_warm else fixture.unchecked
 
     def first_call() -> float:
-        inputs = rig.new_inputs()
-        rig.phases.wait(inputs.x)
-        return rig.one_call(lambda: backend.step(inputs, 0))
+        inputs = fixture.new_inputs()
+        fixture.phases.wait(inputs.x)
+        return fixture.one_call(lambda: backend.step(inputs, 0))
 
     if is_warm:
         first_call()
@@ -35,7 +34,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     slow_starters = (r for r in records if (r.first_call_ms or 0) >= max(10, 10 * max(r.samples("step"))))
     if not (record := strongest_record(slow_starters, lambda r: (r.first_call_ms or 0) / r.median())):
         return None
-    cell = Cell.of(record)
+    cell = record.cell
     control = Control(_SET_UP, reading(first_on_new_inputs, cell, True), timed(cell))
     cold = reading(first_on_new_inputs, cell, False, in_new_process=True)
     return Surprise(cell, ([record.first_call_ms or 0.0], record.samples("step")), cold, timed(cell), [control])

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.report.language import Text
@@ -38,7 +37,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     if not (found := strongest(candidates, lambda first, last, _: last.batch / first.batch)):
         return None
     first, last, best = found
-    cell, fast = Cell.of(last), last.batch / best.batch * timed(Cell.of(best))
+    cell, fast = last.cell, last.batch / best.batch * timed(best.cell)
     twice, eightfold = (replace(cell, batch=factor * cell.batch) for factor in (2, 8))
     at_no_rows = 4 / 3 * timed(twice) - 1 / 3 * timed(eightfold)
     tests = [

@@ -1,6 +1,5 @@
 """The GPU is slower than the CPU at a small size."""
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
@@ -26,7 +25,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     pair = strongest(slower_pairs(groups, lambda slow, fast: (slow.device, fast.device) == ("gpu", "cpu")))
     if not pair:
         return None
-    card, host = map(Cell.of, pair)
+    card, host = pair[0].cell, pair[1].cell
     batches = controls.batches_to_merge(pair[0])
     control = Control(controls.FIXED_COST, controls.merged(card, batches), timed(host), {"merged": batches})
     return between(pair, [control] if batches > 1 else [])

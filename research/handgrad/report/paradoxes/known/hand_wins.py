@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from handgrad.backends import BACKENDS
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import grouped
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
@@ -42,7 +41,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     pairs = slower_pairs(rivals, lambda _, fast: BACKENDS[fast.backend].by_hand)
     if not (pair := strongest(pairs, lambda slow, fast: slow.median() - fast.median())):
         return None
-    autodiff, by_hand = map(Cell.of, pair)
+    autodiff, by_hand = pair[0].cell, pair[1].cell
     tests = controls.against_autodiff(*pair)
     if by_hand.backend in ("cpp", "triton", "wmma", "cublas"):
         tests.append(Control(_KERNELS, timed(autodiff), timed(replace(by_hand, backend="jax"))))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.surprise import (
@@ -29,7 +28,7 @@ _DEFAULT = Cause(
 def detect(records: Records, measure: Measure) -> Surprise | None:
     if not (record := strongest_record(filter(controls.has_tf32, records), lambda r: r.step_flops or 0)):
         return None
-    cell, flops = replace(Cell.of(record), precision="fp32"), record.step_flops or 1
+    cell, flops = replace(record.cell, precision="fp32"), record.step_flops or 1
     true = controls.matmul_time(cell, flops, "torch")
     control = Control(_DEFAULT, true, controls.matmul_time(cell, flops, "jax"))
     return probed(cell, true, controls.matmul_time(cell, flops, "jax", as_asked=False), [control], measure)

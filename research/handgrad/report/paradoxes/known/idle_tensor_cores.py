@@ -4,7 +4,6 @@ import statistics
 from dataclasses import replace
 
 from handgrad.backends import BACKENDS
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.compiler.cost import step_cost
@@ -26,7 +25,7 @@ _MEMORY = Cause(
 def _is_thin(record: SweepRecord) -> bool:
     """Its matmuls come to less than those of a layer of so many units, forward and backward."""
     precision = PRECISIONS["fp32"]
-    cost = step_cost(recorder.record(Cell.of(record).net, record.batch, precision), precision)
+    cost = step_cost(recorder.record(record.cell.net, record.batch, precision), precision)
     return cost.matmul_flops < 4 * record.batch * record.n * _THIN_UNITS
 
 
@@ -34,7 +33,7 @@ def detect(records: Records, measure: Measure) -> Surprise | None:
     thin = (r for r in records if controls.has_tf32(r) and "tf32" in BACKENDS[r.backend].precisions and _is_thin(r))
     if not (record := strongest_record(thin, lambda r: r.batch * r.n / r.median())):
         return None
-    plain, cell = (replace(Cell.of(record), precision=name) for name in ("fp32", "tf32"))
+    plain, cell = (replace(record.cell, precision=name) for name in ("fp32", "tf32"))
     rates = [controls.matmul_time(each, 1, "torch") for each in (plain, cell)]
     matmul, on_tensor_cores, step, step_in_tf32 = measure([*rates, timed(plain), timed(cell)])
     if not clearly_exceeds(matmul, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):

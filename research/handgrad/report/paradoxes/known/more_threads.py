@@ -1,6 +1,5 @@
 """More threads take longer."""
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.surprise import (
@@ -20,7 +19,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     if not (pair := strongest(slower_pairs(alike(records, "threads"), lambda slow, fast: slow.threads > fast.threads))):
         return None
     batches = controls.batches_to_merge(pair[0])
-    many, few = (controls.merged(Cell.of(record), batches) for record in pair)
+    many, few = (controls.merged(record.cell, batches) for record in pair)
     tests = [Control(controls.FIXED_COST, many, few, {"merged": batches})] if batches > 1 else []
     return between(pair, tests, many=pair[0].threads, few=pair[1].threads)
 

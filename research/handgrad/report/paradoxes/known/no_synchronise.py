@@ -1,9 +1,8 @@
 """A clock around the call alone shows far too little."""
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.language import Text
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading, timed
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
 from handgrad.report.paradoxes.surprise import (
     Cause,
     Control,
@@ -24,17 +23,17 @@ _QUEUED = Cause(
 )
 
 
-def single_calls(rig: Rig, waits: bool) -> Sampler:
-    step = rig.backend.phases(rig.new_inputs(), None).step
-    rig.one_call(step)
-    return lambda count: [rig.one_call(step, waits) for _ in range(count)]
+def single_calls(fixture: Fixture, waits: bool) -> Sampler:
+    step = fixture.backend.phases(fixture.new_inputs(), None).step
+    fixture.one_call(step)
+    return lambda count: [fixture.one_call(step, waits) for _ in range(count)]
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
     queueing = (record for record in records if record.backend.startswith("jax") or record.device == "gpu")
     if not (record := strongest_record(queueing, SweepRecord.median)):
         return None
-    cell = Cell.of(record)
+    cell = record.cell
     control = Control(_QUEUED, timed(cell), reading(single_calls, cell, True))
     return probed(cell, timed(cell), reading(single_calls, cell, False), [control], measure, times=2)
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import timed
@@ -39,7 +38,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     """The control uses neither of the two widths, or it would only repeat the observation."""
     if not (pair := strongest(slower_pairs(alike(records, "n"), _is_odd_and_smaller))):
         return None
-    odd, larger = map(Cell.of, pair)
+    odd, larger = pair[0].cell, pair[1].cell
     unit = math.lcm(2 * _ROUND if odd.n > 2 * _ROUND else _ROUND, odd.m or 1)  # then a layer of n/16 is aligned too
     below, tests = odd.n // unit * unit, []
     if below:

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from handgrad.backends.compiled import compiler_needed
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.probes import Rig, Sampler, reading
+from handgrad.report.paradoxes.probes import Fixture, Sampler, reading
 from handgrad.report.paradoxes.surprise import (
     Cause,
     Control,
@@ -40,8 +39,8 @@ _BLOCKING = Cause(
 )
 
 
-def matmul_by(rig: Rig, way: str, rows: int, depth: int) -> Sampler:
-    a, b, out = rig.random(rows, depth), rig.random(depth, _COLUMNS), np.zeros((rows, _COLUMNS), np.float32)
+def matmul_by(fixture: Fixture, way: str, rows: int, depth: int) -> Sampler:
+    a, b, out = fixture.random(rows, depth), fixture.random(depth, _COLUMNS), np.zeros((rows, _COLUMNS), np.float32)
     call = {
         "numpy": functools.partial(np.matmul, a, b, out),
         "ijk": functools.partial(multiply.by_triple_loop, a, b, out, swapped=False),
@@ -51,14 +50,14 @@ def matmul_by(rig: Rig, way: str, rows: int, depth: int) -> Sampler:
     with compiler_needed():
         call()
     np.testing.assert_allclose(out, a.astype(float) @ b, atol=1e-2)
-    return rig.repeating(call)
+    return fixture.repeating(call)
 
 
 def detect(records: Records, measure: Measure) -> Surprise | None:
     """A record of `cpp` shows that there is a compiler."""
     if not (record := strongest_record((r for r in records if r.backend == "cpp"), lambda r: r.batch * r.n)):
         return None
-    cell, rows, depth = replace(Cell.of(record), threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_K)
+    cell, rows, depth = replace(record.cell, threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_K)
     by = {
         way: reading(matmul_by, controls.library(cell, "numpy"), way, rows, depth)
         for way in ("numpy", "ijk", "ikj", "blocked")

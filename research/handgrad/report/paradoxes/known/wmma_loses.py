@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from handgrad.bench.sweep.grid import Cell
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import timed
@@ -36,7 +35,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     )
     if not (pair := strongest(pairs)):
         return None
-    ours, theirs = map(Cell.of, pair)
+    ours, theirs = pair[0].cell, pair[1].cell
     tests = [controls.without_call_cost(ours, theirs)]
     # A layer's step is two matmuls. Its width is kept round, or alignment would be a second change.
     if units := 16 * round((pair[0].step_flops or 0) / (4 * ours.batch * ours.n) / 16):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from handgrad.bench.stress.station import WrongResultError
+from handgrad.errors import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.system.words import count
 from handgrad.training.mesh import DeviceMesh
@@ -27,7 +27,7 @@ def _wrong_words(piece: jax.Array, number: jax.Array, mask: jax.Array) -> jax.Ar
 _inverted = jax.jit(jnp.invert, donate_argnums=0)
 
 
-class Ballast:
+class MemoryTest:
     def __init__(self, mesh: DeviceMesh, nbytes: int) -> None:
         words = min(nbytes, PIECE_BYTES) // 4
         write = jax.jit(_pattern, static_argnums=0, out_shardings=mesh.sharding())

@@ -2,26 +2,26 @@
 
 import queue
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
-from handgrad.bench.stress import station
+from handgrad.bench.pool import Fields, Pool
+from handgrad.bench.stress import worker
 from handgrad.bench.stress.devices import Place
 from handgrad.bench.stress.log import Journal, Trial
 from handgrad.bench.stress.records import Controls, Failure, Sample
-from handgrad.bench.stress.station import Assignment, Stretch
+from handgrad.bench.stress.request import Assignment
 from handgrad.bench.stress.verdict import wanted_controls
-from handgrad.errors import HandgradError
+from handgrad.errors import HandgradError, WrongResultError
 from handgrad.system.hardware.sensors import SensorReading
 from handgrad.system.workers import Worker, WorkerTimeoutError
 
-# With it, a pool that is to be filled is one region, of the size that `training.budget` gives it.
-_WHOLE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc"}
+# With these, XLA's memory pool is one region, of the size that `training.budget` gives it.
+_PREALLOCATE = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc"}
 _LEAST_STRETCHES, _MOST_STRETCHES = 10, 2000  # of a stage; between these, a stretch is a second
 _PATIENCE_SECONDS = 60  # for a stretch, beyond the time of the set-up, which has taken five steps or more
 _SHOW_SECONDS = 0.5
@@ -46,33 +46,27 @@ class _Member:
     controls: dict[str, float | None] = field(default_factory=dict)
 
 
-class Crew:
-    def __init__(self, places: Sequence[Place], workload: str, fills: bool, journal: Journal, show: Show) -> None:
-        self._journal, self._show, self._workload = journal, show, workload
+class Coordinator:
+    """Call `begin`, `load` any number of times, `finish` and then `run_controls`."""
+
+    def __init__(self, pool: Pool, workload: str, journal: Journal, show: Show) -> None:
+        self._pool, self._journal, self._show, self._workload = pool, journal, show, workload
         self._trials = journal.log.workloads[workload]
+        self._cores_busy: float | None = None
+
+    def begin(self, places: Sequence[Place], assignment: Assignment) -> None:
+        def set_up(member: _Member) -> Iterator[Any]:
+            began = time.monotonic()
+            yield member.worker.call(worker.begin, replace(assignment, device=member.place.device))
+            member.patience = min(assignment.request.timeout, _PATIENCE_SECONDS + time.monotonic() - began)
+
+        filling = _PREALLOCATE if assignment.request.fill else {}
         self.members = [
-            _Member(place, trial, Worker(place.environment | (_WHOLE_POOL if fills else {}), place.cores))
+            _Member(place, trial, self._pool.worker(place.environment | filling, place.cores, place.device.name))
             for place, trial in zip(places, self._trials, strict=True)
         ]
-        self._cores = {core for place in places for core in place.cores}
-        self._cores_busy: float | None = None
-        self._timeout = 0.0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for member in self.members:
-            member.worker.close()
-
-    def begin(self, assignment: Assignment) -> None:
         self._timeout = assignment.request.timeout
-
-        def set_up(member: _Member) -> Iterator[Any]:
-            began, own = time.monotonic(), replace(assignment, device=member.place.device)
-            yield member.worker.call(station.begin, own, timeout=self._timeout)
-            member.patience = min(self._timeout, _PATIENCE_SECONDS + time.monotonic() - began)
-
+        self._cores = {core for place in places for core in place.cores}
         self._run("setting up", self.members, set_up, lambda _, setup: self._journal.add(setup))
 
     def load(self, workers: int, seconds: float) -> None:
@@ -81,19 +75,19 @@ class Crew:
         tick = min(max(1, seconds / _MOST_STRETCHES), max(0.1, seconds / _LEAST_STRETCHES), seconds)
         deadline = time.monotonic() + seconds
 
-        def stretches(member: _Member) -> Iterator[Stretch]:
+        def stretches(member: _Member) -> Iterator[Fields]:
             goes_on = False
             while not goes_on or time.monotonic() + tick / 2 < deadline:
-                yield member.worker.call(station.ask, "work", tick, goes_on, timeout=tick + member.patience)
+                yield member.worker.call(worker.ask, "work", tick, goes_on, timeout=tick + member.patience)
                 goes_on = True
 
-        def log(member: _Member, stretch: Stretch) -> None:
+        def log(member: _Member, stretch: Fields) -> None:
             if member.reading is None:
                 self._read_sensors(members)
-            member.cores_used = stretch.cpu_seconds / stretch.seconds
-            place = {"workload": self._workload, "device": member.place.device.name, "workers": len(members)}
-            readings = {"time": self._journal.now, "cores_busy": self._busy_share(members), "reading": member.reading}
-            self._journal.add(Sample(**place | vars(stretch) | readings))  # type: ignore[arg-type]
+            member.cores_used = stretch["cpu_seconds"] / stretch["seconds"]
+            readings: Fields = {"cores_busy": self._busy_share(members), "reading": member.reading}
+            device, now = member.place.device.name, self._journal.now
+            self._journal.add(Sample(self._workload, device, len(members), now, **stretch, **readings))
 
         psutil.cpu_percent(percpu=True)  # the next answer counts from here
         for member in members:
@@ -103,9 +97,9 @@ class Crew:
 
     def finish(self) -> None:
         def checks(member: _Member) -> Iterator[Any]:
-            while member.worker.call(station.ask, "catch_up", 1.0, timeout=1 + self._timeout):
+            while member.worker.call(worker.ask, "catch_up", 1.0, timeout=1 + self._timeout):
                 pass
-            yield member.worker.call(station.ask, "finish", timeout=self._timeout)
+            yield member.worker.call(worker.ask, "finish")
 
         self._run("checking", self.members, checks, lambda _, record: self._journal.add(record))
 
@@ -122,7 +116,7 @@ class Crew:
 
     def _control(self, name: str) -> None:
         def measure(member: _Member) -> Iterator[Any]:
-            yield member.worker.call(station.ask, "control", name, timeout=self._timeout)
+            yield member.worker.call(worker.ask, "control", name)
 
         members = [m for m in self.members if name in wanted_controls(replace(m.trial, controls=self._controls_of(m)))]
         self._run("running controls", members, measure, lambda member, value: member.controls.update({name: value}))
@@ -159,7 +153,7 @@ class Crew:
             events.put((member, _DONE))
 
         for member in members:
-            threading.Thread(target=follow, args=(member,), daemon=True).start()
+            self._pool.submit(follow, member)
         busy, show_at, read_at = len(members), 0.0, time.monotonic() + tick / 2
         while busy:
             if time.monotonic() >= read_at:
@@ -183,7 +177,7 @@ class Crew:
         if not isinstance(error, HandgradError | OSError):
             raise error
         reason = f"it hung: {error}" if isinstance(error, WorkerTimeoutError) else str(error)
-        if not isinstance(error, station.WrongResultError):
+        if not isinstance(error, WrongResultError):
             reason = f"it failed to start: {reason}" if member.trial.setup is None else f"{reason}, while {activity}"
         details = "".join(getattr(error, "__notes__", [])) or None
         member.worker.close()
