@@ -20,7 +20,7 @@ from matplotlib.figure import Figure as Canvas
 
 import handgrad
 from handgrad.bench.timing.record import machine_fields
-from handgrad.report.pages.colours import COLOURS
+from handgrad.report.style import COLOURS
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import find_gpu, nvml_handle

@@ -226,7 +226,7 @@ def test_with_no_card_every_preset_loads_the_cpu(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     log = read_log(tmp_path / "stress")
     assert [(t.workload, t.device.name) for t in log.trials if t.checks] == [(p, "CPU worker 0") for p in PRESETS]
-    assert log.header.cores == 1 and "Passed: " in done.stdout and "held back by" in done.stdout
+    assert log.header.cores == 1 and "Passed: " in done.stdout and "bottleneck" in done.stdout
 
 
 @pytest.mark.gpu

@@ -25,7 +25,14 @@ def test_ours_and_every_baseline_are_checked_and_timed(device, tmp_path):
         list(map(summary.label, records))
         == {
             "cpu": ["cpp", "torch", "torch-compile", "jax-autodiff"],
-            "gpu": ["triton", "torch", "torch in a graph", "torch-compile", "torch-compile in a graph", "jax-autodiff"],
+            "gpu": [
+                "triton",
+                "torch",
+                "torch in a CUDA graph",
+                "torch-compile",
+                "torch-compile in a CUDA graph",
+                "jax-autodiff",
+            ],
         }[device]
     )
     for record in records:

@@ -169,7 +169,7 @@ def test_a_wrong_price_is_named(options, cause, two):
 def test_the_command_keeps_an_earlier_page_and_gives_a_failed_machine_no_price(two, tmp_path):
     arguments = "compare", "rig", "cloud/", "--buy", "rig=2000", "--rent", "cloud/=2"
     done = cli(*arguments, cwd=tmp_path)
-    assert done.returncode == 0 and "Buying pays after" in done.stdout, done.stderr
+    assert done.returncode == 0 and "When buying becomes cheaper" in done.stdout, done.stderr
     first = (tmp_path / "comparison/compare.html").read_text()
     with (two[0] / LOG).open("a") as log:
         print(

@@ -6,15 +6,16 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
+from matplotlib.colors import to_rgb
 
 from handgrad import HandgradError
 from handgrad.bench.sweep.results import read_results, timed_results
-from handgrad.report.pages.colours import COLOURS
 from handgrad.report.plots.accuracy import error_against_speed
 from handgrad.report.plots.curves import time_against
 from handgrad.report.plots.passes import backward_over_forward
 from handgrad.report.plots.roofline import roofline
 from handgrad.report.plots.winners import winners
+from handgrad.report.style import COLOURS
 from handgrad.system.storage import as_lines
 from project import TESTS
 from support import cli
@@ -55,6 +56,17 @@ def test_the_map_names_the_winner_a_tie_and_unlike_precisions():
     words = [text.get_text().split("\n") for text in canvas.axes[0].texts]
     assert (words[0], words[1][-1], words[2]) == (["numpy", "CPU, fp32", "2.00×"], "≈", ["wmma", "GPU, fp16", "2.00×"])
     assert "The precisions differ" in canvas.get_suptitle()
+
+
+def test_the_legend_says_that_jax_is_hand_derived():
+    (canvas,) = time_against("n", [timed(1, n=n, backend=name) for n in (64, 128) for name in ("jax", "jax-autodiff")])
+    assert [text.get_text() for text in canvas.legends[0].get_texts()] == ["jax (hand-derived)", "jax-autodiff"]
+
+
+def test_no_back_end_is_too_pale_for_a_white_page():
+    for backend, colour in COLOURS.items():
+        red, green, blue = to_rgb(colour)
+        assert 0.3 * red + 0.59 * green + 0.11 * blue < 0.7, backend
 
 
 def test_the_roofline_the_ratio_and_the_error():

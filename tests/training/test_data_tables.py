@@ -76,7 +76,7 @@ def test_a_separator_can_be_given_where_the_guess_is_wrong(write, separator):
     found = load(write("93,00 cat\n12,50 dog\n7,25 cat\n"), separator=separator)
     assert (found.x.tolist(), found.schema.classes) == ([[93], [12.5], [7.25]], ["cat", "dog"])
     assert "--separator must be" in refusal(write(CLEAN), separator=",;")
-    assert "Took '|' for the separator" in load(write(SAVED_AS["bars"])).notes
+    assert "Took '|' as the separator" in load(write(SAVED_AS["bars"])).notes
 
 
 @pytest.mark.parametrize("parquet", [False, True])
@@ -147,7 +147,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         (CLEAN.replace("7", "-inf"), "line 4, column 'tail length': '-inf' is outside"),
         ("a,y\n$5,x\n$6,z\n", "line 2, column 'a': '$5' is not a plain number"),
         (RUSSIAN.replace("0,5", "0.5"), "line 4, column 'mass': '0.5' has another decimal mark"),
-        ("a;y\n1,234;x\n5;z\n", "line 2, column 1: '1,234' may be a fraction or thousands"),
+        ("a;y\n1,234;x\n5;z\n", "line 2, column 1: '1,234' may have a decimal mark or a"),
         (CLEAN.replace("пёс", '"пёс'), "line 3: a quote is opened and never closed"),
         (CLEAN.encode() + b"1,2,\xff\n", "line 5, is not utf-8"),
         (CLEAN.replace("кот", '"кот'), "line 2: a quote is opened and never closed"),
@@ -158,7 +158,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
             "row 10, the last, holds the totals",
         ),
         ("u,v,w,1\n" + ROWS, "line 1, has 4 cells"),
-        ("a;y\n" + "1;0\n2;1\n" * 2000 + "1.234;1\n", "line 4002: '1.234' may be a fraction or thousands"),
+        ("a;y\n" + "1;0\n2;1\n" * 2000 + "1.234;1\n", "line 4002: '1.234' may have a decimal mark or a"),
         ("a,a,y\n1,2,3\n", "calls both column 1 and column 2 'a'"),
         ("a,b,y\n", "no rows of data"),
         ("", "is empty"),
@@ -285,7 +285,7 @@ def test_what_may_be_a_slip_is_pointed_out(write, tmp_path):
     path = write("a,y\n" + "1,p\n2,q\n" * 10 + "30,Total\n", "part-1.csv")
     found = load(tmp_path)
     assert "only one row has the class 'Total'" in found.notes and "part-2.csv has more columns" in found.notes
-    assert "taken for 'a', 'y'" in load(write("1,p\n"), like=found.schema).notes
+    assert "taken to be 'a', 'y'" in load(write("1,p\n"), like=found.schema).notes
     assert "'y' is the name of a target and of a feature" in load(path, labels=path).notes
     assert "each of 'house', 'price'" in load(np.ones((1, 1)), "values", labels=write("house,price\n1,2.5\n")).notes
 

@@ -246,7 +246,7 @@ def test_the_command_prints_its_plan_and_keeps_it(tmp_path):
 
 
 def test_a_budget_that_nothing_meets_is_refused_before_training(train, tmp_path):
-    with pytest.raises(handgrad.DoesNotFitError, match="the least that would do") as refusal:
+    with pytest.raises(handgrad.DoesNotFitError, match="it needs at least") as refusal:
         train(DEEP, vram="512MiB", out=tmp_path, device="cpu")
     assert not (tmp_path / "run.json").exists()
     least = str(refusal.value).partition("would do is ")[2].partition(",")[0]

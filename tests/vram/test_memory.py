@@ -108,7 +108,7 @@ def test_the_command_answers_in_json_and_draws(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        (("10000-30000-10", "--vram", "512MiB"), 1, "the least that would do is"),
+        (("10000-30000-10", "--vram", "512MiB"), 1, "it needs at least"),
         (("7", "--backend", "cpp"), 2, "does not run on a GPU"),
         (("7", "--batch", "0"), 2, "batch must be at least 1"),
         (("7", "--card", "RTX 3061"), 2, "unknown GPU"),

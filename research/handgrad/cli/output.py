@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from handgrad.report.document import Bullets, Code, Paragraph, Part, Table
+from handgrad.report.document import Bullets, Code, Paragraph, Part, Table, filled
 
 
 def print_json(document: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ def save(files: Mapping[str, bytes], folder: Path) -> None:
 
 @contextmanager
 def libraries_print_to_stderr() -> Iterator[None]:
-    """Gloo and NCCL greet on standard output, where only results may go."""
+    """Gloo and NCCL print messages on standard output, where only results may go."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -54,7 +54,7 @@ def listed(heading: str, items: Sequence[str], most: int | None = None) -> list[
 
 def print_parts(parts: Iterable[Part]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    for part in parts:
+    for part in filled(parts):
         if isinstance(part, Table):
             _print_table(part)
         elif isinstance(part, Bullets):
@@ -74,7 +74,7 @@ def rich_table(part: Table) -> RichTable:
 
 
 def _print_table(part: Table) -> None:
-    """At its full width: a terminal that wraps a line loses less than a table that cuts its numbers short."""
+    """Uses the table's full width: a terminal that wraps a line loses less than a table that cuts its numbers short."""
     console = Console(markup=False, highlight=False, emoji=False, width=1000)
     if part.caption:
         console.print(part.caption, style="bold")

@@ -120,7 +120,7 @@ def stress(
     if as_json:
         print_json(summary.document(log) | {"report": str(out / page.PAGE)})
     else:
-        table = [summary.verdict_table(log)] if summary.worked(log) else []
-        print_parts([*summary.evidence(log), *table, *summary.scaling(log), *listed("Failed:", log.failures())])
+        table = summary.verdict_table(log)
+        print_parts([*summary.evidence(log), table, *summary.scaling(log), *listed("Failed:", log.failures())])
         print(f"{summary.outcome(log)} The page is {out / page.PAGE}")
     raise typer.Exit(130 if not log.is_whole else 1 if log.failures() else 0)

@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 
 from handgrad.bench.check.run import CheckRecord
-from handgrad.bench.check.schedule import SIZES, STEPS
 from handgrad.report.diagnosis import sentences
 from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.report.language import Text, title_in, with_local_digits
+from handgrad.report.style import backend_label
 
-_RUSSIAN = dict(
-    zip(
-        (*STEPS, *SIZES, "one tile"),
-        (
-            *("NumPy против автодифференцирования", "Процессор против NumPy", "GPU против процессора"),
-            *("малый", "неудобный", "пакет 1", "большой", "один блок"),
-        ),
-        strict=True,
-    )
-)
+_NAMES = {
+    "NumPy against autodiff": Text("NumPy against autodiff", "NumPy против автодифференцирования"),
+    "The CPU against NumPy": Text("The CPU against NumPy", "Процессор против NumPy"),
+    "The GPU against the CPU": Text("The GPU against the CPU", "GPU против процессора"),
+    "small": Text("small", "малый"),
+    "awkward": Text("awkward", "неудобный"),
+    "batch 1": Text("batch 1", "пакет 1"),
+    "large": Text("large", "большой"),
+    "one tile": Text("one tile", "один блок"),
+    "given": Text("your size", "ваш размер"),
+}
+_CAPTION = Text("{step}: the largest relative error at each size", "{step}: наибольшая относительная ошибка")
 _HEADER = Text("network|back end|precision|against|bound", "сеть|реализация|точность|эталон|допуск")
 _FAILURE = Text(
     "{backend} on the {device} in {precision}, {title} at batch {batch}{probe}: {reason}",
@@ -30,8 +32,8 @@ _AGREED = Text("All {count} comparisons agree.", "Все сравнения ({co
 
 
 def name_in(language: str, name: str) -> str:
-    """Of a step or a size."""
-    return _RUSSIAN.get(name, name) if language == "ru" else name
+    """The name that readers see for a step of the check, or for a size."""
+    return _NAMES[name](language) if name in _NAMES else name
 
 
 def _column(record: CheckRecord) -> str:
@@ -43,33 +45,26 @@ def _cell(records: list[CheckRecord], language: str) -> str:
         return "–"
     errors = [record.error for record in records if record.error is not None]
     worst = f"{max(errors):.1e}" if len(errors) == len(records) else ""
-    return (
-        worst
-        if all(record.status == "ok" for record in records)
-        else f"{worst} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
-    )
+    has_passed = all(record.status == "ok" for record in records)
+    return worst if has_passed else f"{worst} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
 
 
 def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[Table]:
-    """One table for each step: a row a back end, and a column a size."""
+    """One table for each step: a row for each back end, and a column for each size."""
     ran = [record for record in records if record.status != "skipped"]
     tables = []
     for step in dict.fromkeys(record.step for record in ran):
         rows: dict[tuple[str, ...], list[CheckRecord]] = {}
-        for record in (record for record in ran if record.step == step):
-            rows.setdefault((record.network, record.backend, record.precision, record.against), []).append(record)
-        columns = list(dict.fromkeys(_column(record) for record in ran if record.step == step))
-        body = [
-            [
-                *key,
-                *(_cell([r for r in row if _column(r) == column], language) for column in columns),
-                f"{row[0].bound:.0e}",
-            ]
-            for key, row in rows.items()
-        ]
+        for r in (own := [record for record in ran if record.step == step]):
+            rows.setdefault((r.network, backend_label(r.backend, language), r.precision, r.against), []).append(r)
+        columns, body = list(dict.fromkeys(map(_column, own))), []
+        for key, row in rows.items():
+            cells = (_cell([r for r in row if _column(r) == column], language) for column in columns)
+            body.append([*key, *cells, f"{row[0].bound:.0e}"])
         *keys, bound = _HEADER.split(language)
         header = [*keys, *(name_in(language, column) for column in columns), bound]
-        tables.append(with_local_digits(Table(header, body, 4, name_in(language, step)), language))
+        caption = _CAPTION(language, {"step": name_in(language, step)})
+        tables.append(with_local_digits(Table(header, body, 4, caption), language))
     return tables
 
 
@@ -84,7 +79,7 @@ def failures(records: Sequence[CheckRecord], language: str = "en") -> list[str]:
 
 
 def diagnoses(records: Sequence[CheckRecord], language: str = "en") -> list[Part]:
-    """They take the place of the failures that they explain."""
+    """A diagnosis is shown in place of the failures that it explains."""
     parts: list[Part] = []
     for record in (record for record in records if record.diagnosis):
         heading = _WRONG(language, {"title": title_in(language, record.title)})
@@ -101,7 +96,7 @@ def not_run(records: Sequence[CheckRecord]) -> list[str]:
 
 
 def never_ran(records: Sequence[CheckRecord], backends: Sequence[str]) -> list[str]:
-    """But for those that a wrong derivation kept from running."""
+    """Those of `backends` that never ran, unless a wrong derivation was the reason."""
     wrong = {record.network for record in records if record.diagnosis}
     ran = {record.backend for record in records if record.status != "skipped" or record.network in wrong}
     return [name for name in backends if name not in ran]

@@ -52,7 +52,7 @@ _OF = Text(" of ", ", ")
 
 
 def _times(finding: Finding, language: str) -> str:
-    """Such as 0.5, B or 2/B."""
+    """The factor as text, such as 0.5, B or 2/B."""
     short = f"{finding.factor:.6g}"
     factor = digits(f"{finding.factor:.11g}" if short == "1" else short, language).replace("-", "−")
     if finding.power == 1:
@@ -79,9 +79,8 @@ def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:
     loss, *gradients = findings
     if loss.kind == "undefined":
         return [_UNDEFINED(language)]
-    lines = [
-        _GRADIENT(language, {"tensor": f.tensor, "how": _how(f, language)}) for f in gradients if f.kind != "right"
-    ]
+    wrong = [finding for finding in gradients if finding.kind != "right"]
+    lines = [_GRADIENT(language, {"tensor": finding.tensor, "how": _how(finding, language)}) for finding in wrong]
     if lines and (right := [finding.tensor for finding in gradients if finding.kind == "right"]):
         lines.append(_RIGHT(language, {"names": ", ".join(right)}))
     if loss.kind == "right":

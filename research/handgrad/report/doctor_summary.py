@@ -1,9 +1,10 @@
 """The doctor's findings, for a terminal."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from handgrad.bench.doctor.findings import Findings
 from handgrad.report.document import Bullets, Paragraph, Part, Table
+from handgrad.report.style import backend_label
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import count, figure, under_quota
 
@@ -24,54 +25,52 @@ def machine_summary(found: Findings) -> list[Part]:
         *((name, version or "not found") for name, version in found["compilers"].items()),
         *((name, version or "not installed") for name, version in found["libraries"].items()),
     ]
-    rows = [
-        [name, _yes_or_no(answer), _device(answer, found), ", ".join(answer["precisions"])]
-        for name, answer in found["backends"].items()
-    ]
-    caption = "One tiny step of each back end, in its first precision, checked against float64"
+    rows = _backend_rows(found, lambda: next(_label(gpu) for gpu in found["cards"] if gpu["cuda_index"] == 0))
+    caption = "Each back end ran one tiny step in its first precision, which was checked against float64"
     return [
         Bullets([f"{name}: {value}" for name, value in facts]),
-        *_cards(found),
+        *_gpus(found),
         Table(("back end", "runs", "ran on", "precisions"), rows, text_columns=4, caption=caption),
-        *_reasons(found["backends"]),
+        _reasons(found["backends"]),
     ]
 
 
 def card_summary(found: Findings) -> list[Part]:
-    card = found["card"]
+    gpu = found["card"]
 
     def amount(key: str, unit: str) -> str:
-        return f"{figure(card[key])} {unit}" if card[key] else _UNKNOWN
+        return f"{figure(gpu[key])} {unit}" if gpu[key] else _UNKNOWN
 
     rows = [
-        ["memory", gibibytes(card["memory_bytes"])],
-        ["capability", _capability(card)],
-        ["multiprocessors", str(card["multiprocessors"])],
-        ["tensor cores", _joined(card["tensor_cores"])],
+        ["memory", gibibytes(gpu["memory_bytes"])],
+        ["capability", _capability(gpu)],
+        ["multiprocessors", str(gpu["multiprocessors"])],
+        ["tensor cores", _joined(gpu["tensor_cores"])],
         ["boost clock", amount("boost_mhz", "MHz")],
         ["bandwidth", amount("bandwidth_gb_s", "GB/s")],
         ["peak fp32", amount("fp32_tflops", "TFLOP/s")],
     ]
-    sources = [f"Source: {card['source']}."]
-    if card["fp32_tflops"]:
+    sources = [f"Source: {gpu['source']}."]
+    if gpu["fp32_tflops"]:
         sources.append("Peak fp32 is the number of cores × 2 × the boost clock.")
-    if card["tensor_cores"]:
-        rows.append(["peak 16-bit tensor, fp32 sums", amount("tensor_tflops", "TFLOP/s")])
-        sources.append(f"The tensor rate is {card['tensor_source']}.")
-    if card["variant"]:
-        sources.append(f"The figures are for {card['variant']}.")
-    if found["backends"].get("wmma", {}).get("available") and not card["tensor_cores"]:
-        sources.append("With no tensor cores, it gets none of their speed from wmma or from fp16.")
-    places = {"cpu": "CPU", "gpu": "the GPU", None: ""}
-    backends = [
-        [name, _yes_or_no(answer), places[answer["device"]], ", ".join(answer["precisions"])]
-        for name, answer in found["backends"].items()
-    ]
+    if gpu["tensor_cores"]:
+        rows.append(["peak 16-bit tensor, fp32 accumulation", amount("tensor_tflops", "TFLOP/s")])
+        sources.append(f"The tensor rate is {gpu['tensor_source']}.")
+    if gpu["variant"]:
+        sources.append(f"The figures are for {gpu['variant']}.")
+    if found["backends"].get("wmma", {}).get("available") and not gpu["tensor_cores"]:
+        sources.append("It has no tensor cores, so wmma and fp16 do not give it their speed.")
+    backends = _backend_rows(found, lambda: "the GPU")
     return [
-        Table(("", card["name"]), rows, text_columns=2, caption="Datasheet figures, not measured"),
+        Table(("", gpu["name"]), rows, text_columns=2, caption="Datasheet figures, not measured"),
         Paragraph(" ".join(sources)),
-        Table(("back end", "runs", "on", "precisions"), backends, 4, "By its capability; nothing was launched"),
-        *_reasons(found["backends"]),
+        Table(
+            ("back end", "runs", "on", "precisions"),
+            backends,
+            4,
+            "Judged by its compute capability; nothing was launched",
+        ),
+        _reasons(found["backends"]),
         Paragraph(_builds(found)),
     ]
 
@@ -88,58 +87,55 @@ def _builds(found: Findings) -> str:
     return f"{text} The set-up makes this choice by itself."
 
 
-def _cards(found: Findings) -> list[Part]:
+def _gpus(found: Findings) -> list[Part]:
     if not found["cards"]:
         return [Paragraph("No NVIDIA GPU was found.")]
     rows, notes = [], []
-    for card in found["cards"]:
-        offered = {None: "not offered", 0: "0, which runs use"}.get(card["cuda_index"], str(card["cuda_index"]))
-        memory = gibibytes(card["memory_bytes"]) if card["memory_bytes"] else _UNKNOWN
-        facts = [card["name"] or _UNKNOWN, memory, _capability(card), _joined(card["tensor_cores"])]
-        rows.append([_UNKNOWN if card["index"] is None else str(card["index"]), *facts, offered])
-        if card["problem"]:
-            notes.append(f"{_label(card)}: {card['problem']}.")
-        if card["cuda_index"] != 0 and card["could_run"]:
-            notes.append(f"{_label(card)} was not tried. By its capability, it could run {_joined(card['could_run'])}.")
+    for gpu in found["cards"]:
+        offered = {None: "not offered", 0: "0 (handgrad uses this one)"}.get(gpu["cuda_index"], str(gpu["cuda_index"]))
+        memory = gibibytes(gpu["memory_bytes"]) if gpu["memory_bytes"] else _UNKNOWN
+        facts = [gpu["name"] or _UNKNOWN, memory, _capability(gpu), _joined(gpu["tensor_cores"])]
+        rows.append([_UNKNOWN if gpu["index"] is None else str(gpu["index"]), *facts, offered])
+        if gpu["problem"]:
+            notes.append(f"{_label(gpu)}: {gpu['problem']}.")
+        if gpu["cuda_index"] != 0 and gpu["could_run"]:
+            notes.append(f"{_label(gpu)} was not tried. By its capability, it could run {_joined(gpu['could_run'])}.")
     if fault := found["visible_devices_fault"]:
         notes.append(f"In CUDA_VISIBLE_DEVICES, {fault}.")
-    offered_numbers = [(card["index"], card["cuda_index"]) for card in found["cards"] if card["cuda_index"] is not None]
-    is_mixed = len({card["name"] for card in found["cards"]}) > 1
+    offered_numbers = [(gpu["index"], gpu["cuda_index"]) for gpu in found["cards"] if gpu["cuda_index"] is not None]
+    is_mixed = len({gpu["name"] for gpu in found["cards"]}) > 1
     if is_mixed and found["device_order"] != "PCI_BUS_ID" and any(ours != cudas for ours, cudas in offered_numbers):
-        notes.append(
-            "CUDA counts from the fastest GPU. With CUDA_DEVICE_ORDER=PCI_BUS_ID it counts as nvidia-smi does."
-        )
-    header = ("card", "name", "memory", "capability", "tensor cores", "CUDA's number")
-    table = Table(header, rows, text_columns=6, caption="Cards, numbered as nvidia-smi does")
-    return [table, Bullets(notes)] if notes else [table]
+        notes.append("CUDA numbers the fastest GPU first. Set CUDA_DEVICE_ORDER=PCI_BUS_ID for nvidia-smi's order.")
+    header = ("GPU", "name", "memory", "capability", "tensor cores", "CUDA's number")
+    return [Table(header, rows, text_columns=6, caption="GPUs, numbered as nvidia-smi does"), Bullets(notes)]
 
 
-def _reasons(backends: Mapping[str, Findings]) -> list[Part]:
+def _reasons(backends: Mapping[str, Findings]) -> Bullets:
     """Back ends with the same cause share a line."""
     sharing: dict[str, list[str]] = {}
     for name, answer in backends.items():
         if answer["reason"]:
             text = answer["reason"] + f". Remedy: {answer['remedy']}" * bool(answer["remedy"])
             sharing.setdefault(text, []).append(name)
-    return [Bullets([f"{_joined(names)}: {text}." for text, names in sharing.items()])] if sharing else []
+    return Bullets([f"{_joined(names)}: {text}." for text, names in sharing.items()])
 
 
-def _device(answer: Findings, found: Findings) -> str:
-    if answer["device"] == "gpu":
-        return next(_label(card) for card in found["cards"] if card["cuda_index"] == 0)
-    return "CPU" if answer["device"] else ""
+def _backend_rows(found: Findings, gpu_name: Callable[[], str]) -> list[list[str]]:
+    rows = []
+    for name, answer in found["backends"].items():
+        device = gpu_name() if answer["device"] == "gpu" else (answer["device"] or "").upper()
+        rows.append(
+            [backend_label(name), "yes" if answer["available"] else "no", device, ", ".join(answer["precisions"])]
+        )
+    return rows
 
 
-def _label(card: Findings) -> str:
-    return card["name"] if card["index"] is None else f"GPU {card['index']}"
+def _label(gpu: Findings) -> str:
+    return gpu["name"] if gpu["index"] is None else f"GPU {gpu['index']}"
 
 
-def _capability(card: Findings) -> str:
-    return (card["capability"] or _UNKNOWN) + f" ({card['generation']})" * bool(card["generation"])
-
-
-def _yes_or_no(answer: Findings) -> str:
-    return "yes" if answer["available"] else "no"
+def _capability(gpu: Findings) -> str:
+    return (gpu["capability"] or _UNKNOWN) + f" ({gpu['generation']})" * bool(gpu["generation"])
 
 
 def _joined(names: Iterable[str] | None) -> str:

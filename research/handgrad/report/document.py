@@ -1,6 +1,6 @@
 """The parts of a document. They hold plain text, which the terminal, HTML and Markdown each escape in their own way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -29,7 +29,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Figure:
-    name: str  # of its file, without the ending
+    name: str  # of its file, without the extension
     png: bytes
     caption: str
 
@@ -41,3 +41,13 @@ Part = Paragraph | Bullets | Code | Table | Figure
 class Section:
     title: str
     parts: Sequence[Part]
+
+
+def filled(parts: Iterable[Part]) -> list[Part]:
+    """Leaves out empty lists and tables."""
+    return [p for p in parts if (p.items if isinstance(p, Bullets) else p.rows if isinstance(p, Table) else True)]
+
+
+def sections_of(parts: Mapping[str, Iterable[Part]]) -> list[Section]:
+    """A section for each title that has something to show."""
+    return [Section(title, shown) for title, own in parts.items() if (shown := filled(own))]

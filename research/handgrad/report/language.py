@@ -17,7 +17,7 @@ class Text:
     ru: str
 
     def __call__(self, language: str, facts: Mapping[str, Any] | None = None) -> str:
-        """With `facts` in its fields. A float gets three significant digits."""
+        """Fills the text's fields from `facts`. A float gets three significant digits."""
         filling = {name: number(v, language) if isinstance(v, float) else v for name, v in (facts or {}).items()}
         return getattr(self, language).format(**filling)
 
@@ -36,15 +36,13 @@ def digits(english: str, language: str) -> str:
 
 def with_local_digits(table: Table, language: str) -> Table:
     words = table.text_columns
-    return replace(
-        table, rows=[[*row[:words], *(digits(cell, language) for cell in row[words:])] for row in table.rows]
-    )
+    rows = [[*row[:words], *(digits(cell, language) for cell in row[words:])] for row in table.rows]
+    return replace(table, rows=rows)
 
 
 def title_in(language: str, title: str) -> str:
-    """A network's, such as `variant 7 (n = 64)`."""
+    """Translates a network's title, such as `variant 7 (n = 64)`."""
     if language == "en" or ".py (n = " in title:
         return title
-    return re.sub("^mlp", "перцептрон", title.replace("variant", "вариант")).replace(
-        "squared loss", "квадратичная ошибка"
-    )
+    title = title.replace("variant", "вариант").replace("squared loss", "квадратичная ошибка")
+    return re.sub("^mlp", "перцептрон", title)

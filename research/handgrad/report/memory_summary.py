@@ -2,6 +2,7 @@
 
 from handgrad.bench.estimate.job import USABLE, MemoryEstimate
 from handgrad.report.document import Code, Paragraph, Part, Table
+from handgrad.report.style import backend_label
 from handgrad.vram.amounts import GIB, in_gib
 
 _PARTS = {
@@ -14,14 +15,15 @@ _PARTS = {
     "tensor_bytes": "= tensors",
     "reserve": "the allocator's reserve",
     "reserved_bytes": "= reserved",
-    "context": "the context",
+    "context": "the CUDA context",
     "total_bytes": "= total",
 }
+_UNSPLIT = "With no micro-batches, recomputation or CPU offload"
 _BAR = 40  # characters
 
 
 def title(estimate: MemoryEstimate) -> str:
-    way = "a plain PyTorch loop" if estimate.backend == "torch" else estimate.backend
+    way = "a plain PyTorch loop" if estimate.backend == "torch" else backend_label(estimate.backend)
     return f"{estimate.network}: {way} in {estimate.precision}, {estimate.optimizer}"
 
 
@@ -37,12 +39,12 @@ def summary(estimate: MemoryEstimate) -> list[Part]:
         Code(_bars(estimate)),
         Code(_verdicts(estimate)),
     ]
-    if estimate.backend in ("torch", "jax-autodiff", "cublas") and not all(card["fits"] for card in estimate.cards):
+    if estimate.backend in ("torch", "jax-autodiff", "cublas") and not all(gpu["fits"] for gpu in estimate.cards):
         parts.append(Paragraph("With --backend jax, triton or wmma, handgrad train can fit smaller GPUs."))
     if estimate.budget_bytes:
         place = f"{in_gib(estimate.budget_bytes)}" + (f" of the {estimate.card}" if estimate.card else "")
-        largest = f"the largest batch is {estimate.largest_batch:,}" if estimate.largest_batch else "no batch fits"
-        parts.append(Paragraph(f"In {place} it {estimate.verdict}. Unsplit, {largest}."))
+        largest = f"up to {estimate.largest_batch:,} rows fit" if estimate.largest_batch else "not even one row fits"
+        parts.append(Paragraph(f"In {place} it {estimate.verdict}. {_UNSPLIT}, {largest} in a batch."))
     return parts
 
 
@@ -50,21 +52,18 @@ def _breakdown(estimate: MemoryEstimate) -> Table:
     predicted, measured = vars(estimate) | estimate.breakdown, estimate.measured or {}
     rows = [[words, f"{predicted[key] / GIB:,.3f}"] for key, words in _PARTS.items()]
     if not measured:
-        return Table(["alive at the peak", "GiB"], rows, 1)
+        return Table(["in use at the peak", "GiB"], rows, 1)
     for row, key in zip(rows, _PARTS, strict=True):
-        row += (
-            [f"{measured[key] / GIB:,.3f}", f"{predicted[key] / measured[key] - 1:+.1%}"]
-            if key in measured
-            else [""] * 2
-        )
-    return Table(["alive at the peak", "predicted, GiB", "measured", "error"], rows, 1)
+        known = measured.get(key)
+        row += [f"{known / GIB:,.3f}", f"{predicted[key] / known - 1:+.1%}"] if known else ["", ""]
+    return Table(["in use at the peak", "predicted, GiB", "measured, GiB", "error"], rows, 1)
 
 
 def _bars(estimate: MemoryEstimate) -> str:
     most = max(point["total_bytes"] for point in estimate.curve)
     labels = [(f"{point['batch']:,}", f"{point['total_bytes'] / GIB:,.2f}") for point in estimate.curve]
     left, right = (max(5, *map(len, column)) for column in zip(*labels, strict=True))
-    lines = [f"{'batch':>{left}}  {'GiB':>{right}}  in all, unsplit"]
+    lines = [f"{'batch':>{left}}  {'GiB':>{right}}  total memory. {_UNSPLIT}"]
     for (batch, size), point in zip(labels, estimate.curve, strict=True):
         lines.append(f"{batch:>{left}}  {size:>{right}}  {'#' * max(1, round(_BAR * point['total_bytes'] / most))}")
     return "\n".join(lines)
@@ -72,8 +71,8 @@ def _bars(estimate: MemoryEstimate) -> str:
 
 def _verdicts(estimate: MemoryEstimate) -> str:
     """Not a table, since a plan is a long line that the terminal may wrap."""
-    lines = [f" GPU  largest batch  verdict, for {USABLE:.0%} of the GPU"]
-    for card in estimate.cards:
-        largest = f"{card['largest_batch']:,}" if card["largest_batch"] else "none"
-        lines.append(f"{card['size_gb']:>2} GB  {largest:>13}  {card['verdict']}")
+    lines = [f" GPU  largest batch  verdict, if {USABLE:.0%} of the GPU's memory is free"]
+    for gpu in estimate.cards:
+        largest = f"{gpu['largest_batch']:,}" if gpu["largest_batch"] else "none"
+        lines.append(f"{gpu['size_gb']:>2} GB  {largest:>13}  {gpu['verdict']}")
     return "\n".join(lines)

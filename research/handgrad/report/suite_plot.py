@@ -6,7 +6,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.suite.run import SuiteRecord
-from handgrad.report.pages.colours import COLOURS
+from handgrad.report.style import COLOURS, backend_label
 from handgrad.report.suite_summary import matches
 from handgrad.system.figures import png_of, tidy
 
@@ -20,9 +20,9 @@ def speed_ups(records: Sequence[SuiteRecord]) -> bytes:
     panels = dict(zip(shapes, canvas.subplots(len(shapes), sharex=True, squeeze=False)[:, 0], strict=True))
     width, size = 0.8 / len(backends), 8 if len(backends) == 1 else 6.5
     for (backend, shape), group in groups.items():
-        offset = width * (backends.index(backend) + 0.5) - 0.4
+        name, offset = backend_label(backend), width * (backends.index(backend) + 0.5) - 0.4
         places = [networks.index(match.ours.network) + offset for match in group]
-        bars = panels[shape].bar(places, [m.speed_up for m in group], width, color=COLOURS[backend], label=backend)
+        bars = panels[shape].bar(places, [m.speed_up for m in group], width, color=COLOURS[backend], label=name)
         panels[shape].bar_label(bars, fmt="%.2f", fontsize=size, padding=1, bbox={"color": "white", "pad": 0})
     for shape, panel in panels.items():
         panel.axhline(1, color="black", linewidth=0.8)
@@ -33,5 +33,5 @@ def speed_ups(records: Sequence[SuiteRecord]) -> bytes:
     first, machine = panels[shapes[0]], records[0].hardware
     canvas.legend(*first.get_legend_handles_labels(), loc="outside lower right", ncols=len(backends), frameon=False)
     canvas.supxlabel("network", fontsize="medium")
-    canvas.suptitle(f"The best baseline's step ÷ ours, in {records[0].precision} on the {machine[records[0].device]}")
+    canvas.suptitle(f"Speed-up over the best baseline, in {records[0].precision} on the {machine[records[0].device]}")
     return png_of(canvas)

@@ -1,4 +1,4 @@
-"""Each of our steps against the best baseline's and against the floor."""
+"""Each of our steps against the best baseline's and against the roofline's floor."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.suite.entries import contenders
 from handgrad.bench.suite.run import SuiteRecord
 from handgrad.report.document import Paragraph, Part, Table
+from handgrad.report.style import backend_label
 from handgrad.system.words import figure
 
 
@@ -26,11 +27,11 @@ class Match:
 
 
 def label(record: SuiteRecord) -> str:
-    return record.backend + (" in a graph" if record.graph_replay and not BACKENDS[record.backend].by_hand else "")
+    return record.backend + (" in a CUDA graph" if record.graph_replay and not BACKENDS[record.backend].by_hand else "")
 
 
 def matches(records: Sequence[SuiteRecord]) -> dict[tuple[str, str], list[Match]]:
-    """By our back end and the shape. A case counts only if every baseline was timed, since any might have been best."""
+    """Grouped by our back end and the shape. A case needs every baseline timed, since any might have been best."""
     found: dict[tuple[str, str], list[Match]] = {}
     for ours in (record for record in records if BACKENDS[record.backend].by_hand):
         case = [record for record in records if (record.network, record.shape) == (ours.network, ours.shape)]
@@ -63,29 +64,28 @@ def _row(match: Match) -> list[str]:
 
 
 def tables(records: Sequence[SuiteRecord]) -> list[Part]:
-    header = ["network", "best baseline", "its µs", "our µs", "called µs", "speed-up", "÷ floor", "error"]
+    header = ["network", "best baseline", "its µs", "our µs", "µs as called", "speed-up", "÷ floor", "error"]
     header += ["our MiB", "compile's MiB"]
     parts: list[Part] = []
     means = []
     for (backend, shape), group in matches(records).items():
-        caption = f"{backend}, {group[0].ours.setting}, {shape}"
+        caption = f"{backend_label(backend)}, {group[0].ours.setting}, {shape}"
         parts.append(Table(header, [_row(match) for match in group], 2, caption))
         speed_ups = [match.speed_up for match in group]
         microseconds = 1000 * statistics.geometric_mean(match.ours.median() for match in group)
         figures = [figure(microseconds), f"{statistics.geometric_mean(speed_ups):.2f}", f"{min(speed_ups):.2f}"]
-        means.append([backend, shape, str(len(group)), *figures])
+        means.append([backend_label(backend), shape, str(len(group)), *figures])
     ceilings = records[0].ceilings or {}
     return [
         *parts,
-        Table(["back end", "shape", "cases", "our µs", "speed-up", "least"], means, 2, "Geometric means"),
+        Table(["back end", "shape", "cases", "our µs", "speed-up", "worst speed-up"], means, 2, "Geometric means"),
         Paragraph(
-            f"The floors come from this run's ceilings: {figure(ceilings['bytes_per_second'] / 1e9)} GB/s copying, "
-            f"and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large matmul."
+            f"A floor is the least time that this run's roofline allows: {figure(ceilings['bytes_per_second'] / 1e9)} "
+            f"GB/s in a copy, and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large matmul."
         ),
     ]
 
 
 def missing(records: Sequence[SuiteRecord]) -> list[str]:
-    return [
-        f"{r.backend}, network {r.network}, {r.shape}, {r.status}: {r.reason}." for r in records if r.status != "ok"
-    ]
+    lacking = [record for record in records if record.status != "ok"]
+    return [f"{r.backend}, network {r.network}, {r.shape}, {r.status}: {r.reason}." for r in lacking]

@@ -7,6 +7,7 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Table
 from handgrad.report.language import Text, with_local_digits
+from handgrad.report.style import backend_label
 from handgrad.system.words import figure
 
 _SAME_ARITHMETIC = 1.1  # counts within this ratio differ only in how the elementwise work is spelled
@@ -30,13 +31,8 @@ def timed(records: Sequence[TimingRecord]) -> list[TimingRecord]:
     return [record for record in records if record.status == "ok"]
 
 
-def _label(record: TimingRecord) -> list[str]:
-    return [record.backend, record.setting]
-
-
-def eager_baseline(record: TimingRecord, records: Sequence[TimingRecord]) -> TimingRecord | None:
-    """PyTorch eager on the same device at the same precision."""
-    return next((r for r in timed(records) if r.backend == "torch" and r.setting == record.setting), None)
+def _label(record: TimingRecord, language: str) -> list[str]:
+    return [backend_label(record.backend, language), record.setting]
 
 
 def arithmetic_ratio(record: TimingRecord, other: TimingRecord) -> float | None:
@@ -46,19 +42,18 @@ def arithmetic_ratio(record: TimingRecord, other: TimingRecord) -> float | None:
 
 
 def _against_eager(record: TimingRecord, records: Sequence[TimingRecord], language: str) -> list[str]:
-    if (baseline := eager_baseline(record, records)) is None:
+    baseline = next((r for r in timed(records) if r.backend == "torch" and r.setting == record.setting), None)
+    if baseline is None:
         return ["–", "–"]
     ratio = arithmetic_ratio(record, baseline)
-    return [
-        f"{figure(baseline.median() / record.median())}×",
-        f"{ratio:.2f}×" if ratio else Text("same", "та же")(language),
-    ]
+    arithmetic = f"{ratio:.2f}×" if ratio else Text("same", "та же")(language)
+    return [f"{figure(baseline.median() / record.median())}×", arithmetic]
 
 
 def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Table:
     rows = [
         [
-            *_label(record),
+            *_label(record, language),
             *(figure(record.median(phase)) for phase in PHASES),
             *_against_eager(record, records, language),
             figure(record.first_call_ms or 0),
@@ -82,7 +77,7 @@ def samples_table(records: Sequence[TimingRecord], phase: str, language: str) ->
         samples = record.samples(phase)
         mean, spread = statistics.mean(samples), statistics.stdev(samples)
         statistic = [figure(mean), figure(record.median(phase)), f"{spread / mean:.1%}"]
-        rows.append([*_label(record), *statistic, *map(figure, samples), str(record.calls_per_sample[phase])])
+        rows.append([*_label(record, language), *statistic, *map(figure, samples), str(record.calls_per_sample[phase])])
     count = max((len(record.samples(phase)) for record in timed(records)), default=0)
     *statistic, calls = Text("mean|median|spread|calls", "среднее|медиана|разброс|вызовов").split(language)
     header = [*_LABEL.split(language), *statistic, *(str(i + 1) for i in range(count)), calls]
@@ -96,7 +91,7 @@ def rates_table(records: Sequence[TimingRecord], language: str) -> Table:
         flops, nbytes, seconds = record.step_flops or 0, record.step_bytes or 0, record.median() / 1000
         gradient = Text("autodiff|by hand", "автоматически|вручную").split(language)[BACKENDS[record.backend].by_hand]
         rates = (flops / 1e9, flops / 1e9 / seconds, nbytes / 1e6, nbytes / 1e9 / seconds)
-        rows.append([*_label(record), gradient, *map(figure, rates)])
+        rows.append([*_label(record, language), gradient, *map(figure, rates)])
     rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|GFLOP|GFLOP/с|МБ|ГБ/с").split(language)
     caption = Text("One step", "Один шаг")(language)
     return with_local_digits(Table([*_LABEL.split(language), *rest], rows, 3, caption), language)

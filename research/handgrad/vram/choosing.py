@@ -41,7 +41,7 @@ def choose(run: Run, budget: int, wishes: Wishes, host_budget: int | None = None
 
 def why_not(run: Run, wishes: Wishes) -> str:
     least = min(run.footprint(_with_rows(run, form, _rows(run, wishes)[0])).total_bytes for form in _forms(run, wishes))
-    reason = f"the least that would do is {at_least(least)}, of which {in_gib(context_bytes(run.job))} is the context"
+    reason = f"it needs at least {at_least(least)}, of which {in_gib(context_bytes(run.job))} is the CUDA context"
     limits = ["with --no-stream"] if wishes.streams is False else []
     limits += [f"with --micro-batch {wishes.micro_batch}"] if wishes.micro_batch else []
     if not run.may_use_blocks:

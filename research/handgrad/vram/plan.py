@@ -12,7 +12,7 @@ KINDS = {
     OPTIMIZER: "the optimizer's state",
     WEIGHTS: "the fp32 weights",
     COPIES: "their 16-bit copies",
-    GRADIENTS: "the sums of gradients",
+    GRADIENTS: "the accumulated gradients",
 }
 UNCUT = 2**31  # columns of a block that no layer is wider than
 BLOCKS_A_CALL = 16  # at most, in a pass whose blocks all live on the GPU. Otherwise each has a call of its own
@@ -55,7 +55,7 @@ class MemoryPlan:
             means.append(f"layers in blocks of {self.block_columns:,} columns" if is_cut else "one layer at a time")
         if self.on_host:
             *others, last = (KINDS[kind] for kind in self.on_host)
-            means.append(f"in host memory, {', '.join(others)}{' and ' * bool(others)}{last}")
+            means.append(f"CPU offload of {', '.join(others)}{' and ' * bool(others)}{last}")
         return means
 
     def __str__(self) -> str:

@@ -1,7 +1,1 @@
-"""The main job: check a network, time it on every back end, and write the result up.
-
-job        what is run, and where it is written
-sections   what the report says
-texts      its sentences, in both languages
-plots      its figures
-"""
+"""The `report` command's job: check a network, time it on every back end, and write the result up."""

@@ -7,9 +7,9 @@ from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.check.schedule import Comparison, Runner, schedule, subjects_like
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.model.networks.base import Network
-from handgrad.report.assignment.sections import Findings, sections
+from handgrad.report import render
+from handgrad.report.assignment.sections import sections
 from handgrad.report.language import Text, title_in
-from handgrad.report.pages import render
 from handgrad.report.paradoxes.finding import Finding
 from handgrad.system.folders import write_files
 from handgrad.system.hardware.gpu import find_gpu
@@ -19,14 +19,9 @@ _TITLE = Text("handgrad: {net}, batch {batch}", "handgrad: {net}, пакет {ba
 _FRAMEWORKS = ("torch", "torch-compile", "jax-autodiff", "jax")
 
 
-def _tensor_core_precision() -> str:
-    card = find_gpu()
-    return "fp16" if card and card.capability < 80 else "bf16"
-
-
 def report_runners(precision: str | None = None) -> list[Runner]:
     """The CPU in fp32, PyTorch on the GPU in fp32, and the GPU at the tensor cores' precision."""
-    narrow = precision or _tensor_core_precision()
+    narrow = precision or ("fp16" if (gpu := find_gpu()) and gpu.capability < 80 else "bf16")
     return [
         *(Runner(name, "cpu", "fp32") for name in ("numpy", *_FRAMEWORKS, "cpp")),
         Runner("torch", "gpu", "fp32"),
@@ -49,7 +44,7 @@ def write_report(
 ) -> Path | None:
     """Returns the subfolder that an earlier report has moved to, if there was one."""
     title = _TITLE(language, {"net": title_in(language, str(net)), "batch": timings[0].batch})
-    body = sections(Findings(net, checks, timings, paradoxes, language))
+    body = sections(net, checks, timings, paradoxes, language)
     records = {"results.jsonl": as_lines(timings), "checks.jsonl": as_lines(checks)}
     if paradoxes:
         records["findings.jsonl"] = as_lines(paradoxes)

@@ -9,22 +9,18 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Figure
 from handgrad.report.language import Text, digits, number
-from handgrad.report.pages.colours import COLOURS
+from handgrad.report.style import COLOURS, backend_label
 from handgrad.report.timing_summary import PHASE_NAMES
 from handgrad.system.figures import png_of, tidy
 
 
-def _finish(canvas: Canvas, name: str, caption: str) -> Figure:
-    return Figure(name, png_of(canvas), caption)
-
-
-def _rows(records: Sequence[TimingRecord], panels: int) -> tuple[Canvas, list[Axes], list[float]]:
+def _rows(records: Sequence[TimingRecord], panels: int, language: str) -> tuple[Canvas, list[Axes], list[float]]:
     """Panels side by side that share one labelled row for each record, with a rule between groups."""
     canvas = Canvas(figsize=(10, 1.1 + 0.3 * len(records)), layout="constrained")
     axes = list(canvas.subplots(1, panels, sharey=True, squeeze=False)[0])
     settings = list(dict.fromkeys(record.setting for record in records))
     places = [index + 0.6 * settings.index(record.setting) for index, record in enumerate(records)]
-    axes[0].set_yticks(places, [f"{record.backend}, {record.setting}" for record in records])
+    axes[0].set_yticks(places, [f"{backend_label(r.backend, language)}, {r.setting}" for r in records])
     axes[0].set_ylim(places[-1] + 0.7, -0.7)
     for panel in axes:
         tidy(panel, "x")
@@ -38,67 +34,64 @@ def _rows(records: Sequence[TimingRecord], panels: int) -> tuple[Canvas, list[Ax
 def _log_dots(
     panel: Axes, records: Sequence[TimingRecord], places: list[float], values: list[float], language: str
 ) -> None:
-    """Dots, since on a logarithmic axis the length of a bar means nothing."""
+    """Draws dots, since on a logarithmic axis the length of a bar means nothing."""
     panel.scatter(values, places, s=70, c=[COLOURS[r.backend] for r in records], edgecolors="black", linewidths=0.6)
     for value, place in zip(values, places, strict=True):
-        panel.annotate(
-            number(value, language), (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9
-        )
+        words = number(value, language)
+        panel.annotate(words, (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
     panel.set_xscale("log")
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: digits(f"{value:,.12g}", language)))
     panel.xaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _log_limits(values: Sequence[float]) -> tuple[float, float]:
-    """At least a decade, with room on the right for the labels."""
+    """The axis spans at least a decade, with room on the right for the labels."""
     span = max(max(values) / min(values), 8)
     return min(values) / span**0.1, min(values) * span**1.28
 
 
 def medians(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, len(PHASES))
+    canvas, axes, places = _rows(records, len(PHASES), language)
     limits = _log_limits([record.median(phase) for record in records for phase in PHASES])
     for panel, phase in zip(axes, PHASES, strict=True):
         _log_dots(panel, records, places, [record.median(phase) for record in records], language)
         label = Text("median time (ms)", "медиана времени (мс)")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label, xlim=limits)
     caption = Text(
-        "Median times; further left is faster. Rules separate rows that differ in device or precision.",
+        "Median times; further left is faster. Lines separate rows that differ in device or precision.",
         "Медианы времени; левее — быстрее. Линии разделяют строки с разным устройством или точностью.",
     )
-    return _finish(canvas, "times", caption(language))
+    return Figure("times", png_of(canvas), caption(language))
 
 
 def samples(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, len(PHASES))
+    canvas, axes, places = _rows(records, len(PHASES), language)
     for panel, phase in zip(axes, PHASES, strict=True):
         for record, place in zip(records, places, strict=True):
             offsets = [100 * (sample / record.median(phase) - 1) for sample in record.samples(phase)]
-            colour = COLOURS[record.backend]
-            panel.scatter(
-                offsets, [place] * len(offsets), s=26, c=colour, edgecolors="black", linewidths=0.4, alpha=0.8
-            )
+            colour, heights = COLOURS[record.backend], [place] * len(offsets)
+            panel.scatter(offsets, heights, s=26, c=colour, edgecolors="black", linewidths=0.4, alpha=0.8)
         label = Text("distance from the row's median (%)", "отклонение от медианы (%)")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label)
     caption = Text(
         "The ten samples of each row, against their own median.",
         "Десять замеров каждой строки относительно их медианы.",
     )
-    return _finish(canvas, "samples", caption(language))
+    return Figure("samples", png_of(canvas), caption(language))
 
 
 def rates(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, 2)
+    canvas, axes, places = _rows(records, 2, language)
     amounts: dict[Text, Callable[[TimingRecord], int | None]] = {
         Text("arithmetic (GFLOP/s)", "арифметика (GFLOP/с)"): lambda record: record.step_flops,
-        Text("least traffic (GB/s)", "наименьший обмен с памятью (ГБ/с)"): lambda record: record.step_bytes,
+        Text("minimum memory traffic (GB/s)", "наименьший обмен с памятью (ГБ/с)"): lambda record: record.step_bytes,
     }
     for panel, (label, amount) in zip(axes, amounts.items(), strict=True):
         values = [(amount(record) or 0) / record.median() / 1e6 for record in records]
         _log_dots(panel, records, places, values, language)
         panel.set(xlabel=label(language), xlim=_log_limits(values))
     caption = Text(
-        "Rates over one step, each row by its own arithmetic and its own precision's bytes.",
+        "Rates over one step. Each row counts its own arithmetic, and the bytes of its own precision.",
         "Скорости за один шаг: у каждой строки своя арифметика и байты её точности.",
     )
-    return _finish(canvas, "rates", caption(language))
+    return Figure("rates", png_of(canvas), caption(language))

@@ -25,9 +25,9 @@ NETWORK = Text("The network", "Сеть")
 CHECK = Text("Gradient check", "Проверка градиентов")
 SIZE = Text("{size} is {net} at batch {batch}", "«{size}» — {net}, пакет {batch}")
 CHECK_METHOD = Text(
-    "Each figure is the largest ‖got − reference‖ / ‖reference‖ over the loss and the gradients, against float64 on "
-    "the same rounded inputs. The sizes: {sizes}. Under “one tile”, only the first, the last or one random tile of 128 "
-    "rows of the large batch carries any error, so a dropped tile cannot hide.",
+    "Each number is the largest ‖result − reference‖ / ‖reference‖ over the loss and the gradients, against float64 "
+    "on the same rounded inputs. The sizes: {sizes}. Under “one tile”, only the first, the last or one random tile "
+    "of 128 rows of the large batch carries any error, so a dropped tile cannot hide.",
     "Каждое число — наибольшее ‖результат − эталон‖ / ‖эталон‖ по функции потерь и градиентам; эталон вычислен во "
     "float64 на тех же округлённых входах. Размеры: {sizes}. В столбце «один блок» ошибку несёт только первый, "
     "последний или один случайный блок из 128 строк большого пакета, поэтому пропущенный блок не останется "

@@ -45,7 +45,7 @@ class ComparedWorkload:
 
 
 def read_machines(paths: Sequence[Path]) -> list[StressedMachine]:
-    """Each is named by its folder, or by its whole path where folders have one name."""
+    """A machine is named after its folder, or after the whole path if two folders have the same name."""
     logs = [read_log(path) for path in paths]
     wholes = [Path(os.path.abspath(path.parent if path.name == LOG else path)) for path in paths]
     if twice := [path for index, path in enumerate(paths) if wholes[index] in wholes[:index]]:
@@ -93,7 +93,7 @@ def workloads_of(machines: Sequence[StressedMachine]) -> list[ComparedWorkload]:
 
 
 def _differing(subject: str, values: Mapping[str, str | None]) -> list[str]:
-    """`values` is by machine. One with no value has no part in it."""
+    """A warning if the machines' `values` differ. A machine with no value is left out."""
     holders: dict[str, list[str]] = {}
     for name, value in values.items():
         if value:
@@ -124,9 +124,8 @@ def warnings_of(machines: Sequence[StressedMachine]) -> list[str]:
     seconds = {name: header.seconds / len(header.workloads) for name, header in headers.items()}
     if max(seconds.values()) >= _UNLIKE_TIMES * min(seconds.values()):
         found += _differing("The time of a workload", {name: f"{each:,g} s" for name, each in seconds.items()})
-    found += _differing(
-        "The filled share of memory", {name: f"{100 * (h.fill or 0):g}%" for name, h in headers.items()}
-    )
+    fills = {name: f"{100 * (header.fill or 0):g}%" for name, header in headers.items()}
+    found += _differing("The filled share of memory", fills)
     for name, header in headers.items():
         if type(cores := header.hardware.get("cores")) is int and header.cores < cores:
             found.append(f"{name} was kept to {header.cores} of its {cores} cores.")

@@ -9,13 +9,13 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
+from handgrad.report import render
 from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine, warnings_of, workloads_of
 from handgrad.report.compare.prices import Prices, break_evens, costs, price_warnings
-from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
-from handgrad.report.pages import render
-from handgrad.report.pages.colours import series_colour
+from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
 from handgrad.report.stress.page import machine_facts
 from handgrad.report.stress.summary import shown, span
+from handgrad.report.style import series_colour
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.words import figure
 
@@ -41,7 +41,7 @@ def _rate_table(workload: ComparedWorkload) -> Table:
         ]
         for entry in workload.entries
     ]
-    header = ["machine", "held back by", "samples/s", "spread", "÷ best", "TFLOP/s", "mJ/sample"]
+    header = ["machine", "bottleneck", "samples/s", "spread", "÷ best", "TFLOP/s", "mJ/sample"]
     return Table(header, rows, 2, f"{workload.name}: {workload.network}")
 
 
@@ -56,27 +56,16 @@ class MachineComparison:
         return [*map(_rate_table, self.workloads)]
 
     def cost_tables(self) -> list[Part]:
-        parts: list[Part] = []
-        if self.costs:
-            rows = [[c.workload, c.network, c.machine, c.way, figure(c.per_million_samples)] for c in self.costs]
-            parts.append(Table(["workload", "network", "machine", "", "cost"], rows, 4, "A million samples"))
-        if self.break_evens:
-            rows = [
-                [b.workload, b.bought, b.rented, "never" if b.hours is None else figure(b.hours)]
-                for b in self.break_evens
-            ]
-            parts.append(Table(["workload", "to buy", "and not rent", "hours of work"], rows, 3, "Buying pays after"))
-        if self.costs and self.prices.buy:
-            power = (
-                f"its GPUs' electricity costs {self.prices.electricity:g} a kWh"
-                if self.prices.electricity
-                else "electricity is left out"
-            )
-            parts.append(
-                Paragraph(
-                    f"A bought machine's price is spread over {self.prices.hours:,.0f} hours of work, and {power}."
-                )
-            )
+        costs = [[c.workload, c.network, c.machine, c.way, figure(c.per_million_samples)] for c in self.costs]
+        hours = [[b.workload, b.bought, b.rented, figure(b.hours) if b.hours else "never"] for b in self.break_evens]
+        parts: list[Part] = [
+            Table(["workload", "network", "machine", "", "cost"], costs, 4, "The cost of a million samples"),
+            Table(["workload", "bought", "rented", "hours of work"], hours, 3, "When buying becomes cheaper"),
+        ]
+        if costs and self.prices.buy:
+            rate, life = self.prices.electricity, f"{self.prices.hours:,.0f} hours of work"
+            power = f"its GPUs' electricity costs {rate:g} a kWh" if rate else "electricity is left out"
+            parts.append(Paragraph(f"A bought machine's price is spread over {life}, and {power}."))
         return parts
 
     def _figure(self) -> Figure:
@@ -87,22 +76,17 @@ class MachineComparison:
             panel = canvas.add_subplot(rows, columns, index + 1)
             for place, entry in enumerate(workload.entries):
                 shade = series_colour(names.index(entry.machine))
-                look: dict[str, Any] = (
-                    {"color": shade} if entry.passed else {"fill": False, "hatch": "///", "edgecolor": shade}
-                )
-                panel.barh(place, entry.samples_per_second, 0.6, **look)
+                hatched: dict[str, Any] = {} if entry.passed else {"fill": False, "hatch": "///", "edgecolor": shade}
+                panel.barh(place, entry.samples_per_second, 0.6, color=shade, **hatched)
                 panel.plot(entry.spread, [place] * 2, color="black", marker="|", linewidth=1)
             labels = [textwrap.fill(entry.machine[-48:], 24) for entry in workload.entries]
             panel.set_yticks(range(len(labels)), labels, parse_math=False)
-            panel.set_title(
-                textwrap.fill(f"{workload.name}: {workload.network}"[:100], 50), fontsize=10, parse_math=False
-            )
+            title = textwrap.fill(f"{workload.name}: {workload.network}"[:100], 50)
+            panel.set_title(title, fontsize=10, parse_math=False)
             panel.set(xlabel="samples/s", ylim=(most - 0.4, -0.6))
             panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
             tidy(panel, label_size=8)
-        caption = (
-            "All of a machine's workers together; longer is faster. A line is the spread, and hatching did not pass."
-        )
+        caption = "Each bar sums a machine's workers, and its line shows the spread. A hatched bar failed its checks."
         return Figure("compare-rates", png_of(canvas), caption)
 
     def _machine_table(self) -> Table:
@@ -110,30 +94,25 @@ class MachineComparison:
         for own, machine in zip(facts, self.machines, strict=True):
             for title, prices in (("price", self.prices.buy), ("rent an hour", self.prices.rent)):
                 own |= {title: f"{prices[machine.name]:,.12g}"} if machine.name in prices else {}
-        rows = [
-            [name, *(own.get(name, "") for own in facts)] for name in dict.fromkeys(n for own in facts for n in own)
-        ]
+        names = dict.fromkeys(name for own in facts for name in own)
+        rows = [[name, *(own.get(name, "") for own in facts)] for name in names]
         return Table(["", *(machine.name for machine in self.machines)], rows, len(rows[0]))
 
     def files(self) -> dict[str, bytes]:
         sections: dict[str, list[Part]] = {
-            "Warnings": [Bullets(self.warnings)] if self.warnings else [],
+            "Warnings": [Bullets(self.warnings)],
             "Throughput": [self._figure(), *self.rate_tables()] if self.workloads else [],
             "Costs": self.cost_tables(),
             "Machines": [self._machine_table()],
         }
-        filled = [Section(title, parts) for title, parts in sections.items() if parts]
-        return render.files("compare", "Machines side by side", filled, "en")
+        return render.files("compare", "Machines side by side", sections_of(sections), "en")
 
     def document(self) -> dict[str, Any]:
-        lists: dict[str, Sequence[Any]] = {
-            "workloads": self.workloads,
-            "costs": self.costs,
-            "break_even": self.break_evens,
-        }
         return {
             "passed": self.passed,
             "warnings": self.warnings,
-            **{name: list(map(asdict, records)) for name, records in lists.items()},
+            "workloads": list(map(asdict, self.workloads)),
+            "costs": list(map(asdict, self.costs)),
+            "break_even": list(map(asdict, self.break_evens)),
             "machines": {machine.name: asdict(machine.log.header) for machine in self.machines},
         }

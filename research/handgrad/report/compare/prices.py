@@ -65,36 +65,24 @@ def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMach
     return prices
 
 
-def _running_cost(entry: MachineResult, prices: Prices) -> float:
-    """For an hour."""
+def _hourly_electricity(entry: MachineResult, prices: Prices) -> float:
     return prices.electricity * (entry.watts or 0) / 1000
 
 
 def _priced(workload: ComparedWorkload, prices: dict[str, float]) -> list[MachineResult]:
-    """Wrong numbers have no price."""
+    """The entries that have a price. A machine that failed its checks gets none."""
     return [entry for entry in workload.entries if entry.passed and entry.machine in prices]
 
 
 def costs(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[RunPrice]:
     found = []
     for workload in workloads:
-        hourly = [
-            *(
-                (e, "bought", prices.buy[e.machine] / prices.hours + _running_cost(e, prices))
-                for e in _priced(workload, prices.buy)
-            ),
-            *((e, "rented", prices.rent[e.machine]) for e in _priced(workload, prices.rent)),
-        ]
-        found += [
-            RunPrice(
-                workload.name,
-                workload.network,
-                entry.machine,
-                way,
-                price * _MILLION_IN_AN_HOUR / entry.samples_per_second,
-            )
-            for entry, way, price in hourly
-        ]
+        for way, listed in (("bought", prices.buy), ("rented", prices.rent)):
+            for entry in _priced(workload, listed):
+                price = listed[entry.machine]
+                hourly = price / prices.hours + _hourly_electricity(entry, prices) if way == "bought" else price
+                cost = hourly * _MILLION_IN_AN_HOUR / entry.samples_per_second
+                found.append(RunPrice(workload.name, workload.network, entry.machine, way, cost))
     return found
 
 
@@ -105,7 +93,7 @@ def break_evens(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[B
         for bought in _priced(workload, prices.buy):
             for rented in _priced(workload, prices.rent):
                 rent = prices.rent[rented.machine] * bought.samples_per_second / rented.samples_per_second
-                saved = rent - _running_cost(bought, prices)
+                saved = rent - _hourly_electricity(bought, prices)
                 hours = prices.buy[bought.machine] / saved if saved > 0 else None
                 found.append(BreakEven(workload.name, bought.machine, rented.machine, hours))
     return found

@@ -7,9 +7,9 @@ from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.model.networks.own.source import is_file_name
+from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number
-from handgrad.report.pages import render
 from handgrad.report.paradoxes.finding import Finding, gap, medians
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.surprise import Cause

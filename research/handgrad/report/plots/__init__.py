@@ -1,1 +1,1 @@
-"""Figures of a folder's timing records. Each other module draws one kind, on the panels of `panels.py`."""
+"""Figures of a folder's timing records. Each kind of figure has a module, and `panels.py` lays them out."""

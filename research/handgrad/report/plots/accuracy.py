@@ -15,9 +15,9 @@ _KEYS = (*SIZES, "device", "threads", "machine")
 
 
 def error_against_speed(records: Records) -> Iterator[Canvas]:
-    """For each network, at the largest size that was timed in two precisions."""
+    """Draws each network at the largest size that was timed in two precisions."""
     cases = panels.by((record for record in records if record.max_error), _KEYS)
-    cases = sorted((group for group in cases if panels.varying(group, ["precision"])), key=_elements)
+    cases = sorted((g for g in cases if panels.varying(g, ["precision"])), key=lambda g: g[0].batch * g[0].n)
     largest = {panels.label(group[0], (key for key in _KEYS if key not in ("n", "batch"))): group for group in cases}
     if not largest:
         raise NothingToDrawError("no case was timed in two precisions on one device")
@@ -25,17 +25,8 @@ def error_against_speed(records: Records) -> Iterator[Canvas]:
     legend = {name: Line2D([], [], color=line.get_color(), lw=5) for name, line in panels.backend_legend(drawn).items()}
     for name in (name for name in PRECISIONS if any(record.precision == name for record in drawn)):
         legend[name] = Line2D([], [], linestyle="", marker=_MARKERS[name], markersize=9, color="white", mec="black")
-    return panels.pages(
-        "Error against speed. The reference is float64, on inputs already rounded to the precision",
-        list(largest.values()),
-        _KEYS,
-        _draw,
-        legend,
-    )
-
-
-def _elements(group: Records) -> int:
-    return group[0].batch * group[0].n
+    title = "Error against speed. The reference is float64, on inputs already rounded to the precision"
+    return panels.pages(title, list(largest.values()), _KEYS, _draw, legend)
 
 
 def _draw(panel: Axes, group: Records) -> None:

@@ -38,7 +38,7 @@ def time_against(size: str, records: Records) -> Iterator[Canvas]:
 
     legend = panels.backend_legend(records)
     legend |= {name: Line2D([], [], color="#444444", linestyle=dash) for name, dash in dashes.items()}
-    title = f"Time against {size}: the median, in a band from the least sample to the greatest"
+    title = f"Time against {size}: a line is the median, and its band spans all the samples"
     return panels.pages(title, groups, keys, draw, legend)
 
 

@@ -33,7 +33,7 @@ _MOST_PAGES = 10
 
 
 def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
-    """A report's records have none. They are measured now, if this is the machine that the records are from."""
+    """A report's records lack the roofline's ceilings. They are measured now, if the records are from this machine."""
     if all(record.ceilings for record in records):
         return list(records)
     with Timer(note=note) as timer:
@@ -53,7 +53,7 @@ def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
 
 
 def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
-    """The files, and why any kind is missing. `records` are all ok."""
+    """Returns the files, and why any kind of figure is missing. All of `records` must have the status ok."""
     files: dict[str, bytes] = {}
     not_drawn = []
     for kind, draw in _KINDS.items():

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.sweep.record import SweepRecord, grouped, machine_name
-from handgrad.report.pages.colours import COLOURS
+from handgrad.report.style import COLOURS, backend_label
 from handgrad.system.figures import tidy
 from handgrad.system.words import count
 
@@ -67,7 +67,7 @@ def look(backend: str) -> dict[str, Any]:
 
 def backend_legend(records: Records) -> Legend:
     present = {record.backend for record in records}
-    return {name: Line2D([], [], linestyle="", **look(name)) for name in BACKENDS if name in present}
+    return {backend_label(name): Line2D([], [], linestyle="", **look(name)) for name in BACKENDS if name in present}
 
 
 def logarithmic(axis: Axis, values: Sequence[float]) -> None:

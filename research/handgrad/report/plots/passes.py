@@ -13,7 +13,7 @@ from handgrad.report.plots.panels import WAYS, Records
 
 
 def backward_over_forward(records: Records) -> Iterator[Canvas]:
-    """Along whichever of the sizes has the most values."""
+    """The x axis is whichever of the sizes has the most values."""
     across = max(("network", "batch", "n", "m"), key=lambda key: len({getattr(record, key) for record in records}))
     keys = WAYS if across == "network" else ("network", *WAYS)
     values = panels.values_along(records, across)
@@ -36,6 +36,13 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
         panel.grid(axis="x", which="minor", color="#e8e8e8")
         panel.set(xlim=(-0.5, len(values) - 0.5), xlabel=across, ylabel="backward ÷ forward (medians)")
 
-    legend = panels.backend_legend(records) | {"the usual rule": rule}
+    legend = panels.backend_legend(records) | {"2, the rule of thumb": rule}
     size = (min(12.0, max(4.2, 1 + 0.5 * len(values))), 3.1)
-    return panels.pages("Backward ÷ forward: a mark for each size", panels.by(records, keys), keys, draw, legend, size)
+    return panels.pages(
+        "The time of the backward pass ÷ that of the forward pass, with a mark for each size",
+        panels.by(records, keys),
+        keys,
+        draw,
+        legend,
+        size,
+    )

@@ -15,8 +15,8 @@ def roofline(records: Records) -> Iterator[Canvas]:
     usable = [record for record in records if record.ceilings and record.step_flops and record.step_bytes]
     if not usable:
         raise NothingToDrawError("the records hold no ceilings, and this is not the machine to measure them on")
-    legend = panels.backend_legend(usable) | {"ceiling": Line2D([], [], color="#444444")}
-    title = "Roofline, by each back end's own arithmetic. A step on inputs that stay in cache can pass the slope"
+    legend = panels.backend_legend(usable) | {"measured roof": Line2D([], [], color="#444444")}
+    title = "Roofline. Each back end counts its own FLOPs. A step whose inputs stay in cache can exceed the memory roof"
     return panels.pages(title, panels.by(usable, WAYS), WAYS, _draw, legend)
 
 
@@ -35,4 +35,4 @@ def _draw(panel: Axes, group: Records) -> None:
     panels.logarithmic(panel.xaxis, corners)
     least, most = min(*rates, bandwidth * corners[0]), max(peak, *rates)
     panels.logarithmic(panel.yaxis, [least, most * max(2, (most / least) ** 0.08)])  # with room for the words
-    panel.set(xlabel="arithmetic ÷ least traffic (FLOP/byte)", ylabel="rate of a step (GFLOP/s)")
+    panel.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="rate of a step (GFLOP/s)")

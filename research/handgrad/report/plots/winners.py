@@ -9,15 +9,15 @@ from matplotlib.patches import Rectangle
 
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import are_apart
-from handgrad.report.pages.colours import COLOURS
 from handgrad.report.plots import panels
 from handgrad.report.plots.panels import SIZES, NothingToDrawError, Records
+from handgrad.report.style import COLOURS, backend_label
 
 _MOST_ACROSS, _MOST_DOWN = 24, 40
 
 
 def winners(records: Records) -> Iterator[Canvas]:
-    """Devices compete. So do precisions, unless some back end was timed in several: then each has its panels."""
+    """Devices compete with each other. So do precisions, unless some back end was timed in more than one."""
     has_precisions = any(panels.varying(group, ["precision"]) for group in panels.by(records, ["backend", "device"]))
     places = [*SIZES, "threads", "machine", *["precision"] * has_precisions]
     contests = [group for group in panels.by(records, places) if len(group) > 1]
@@ -27,8 +27,7 @@ def winners(records: Records) -> Iterator[Canvas]:
     axes = panels.varying(rivals, ("batch", "n", "network", "threads", "m"))
     across, down = list(dict.fromkeys([*axes, "batch", "network"]))[:2]
     keys = [key for key in panels.varying(rivals, places) if key not in (across, down)]
-    groups, named = panels.by(rivals, keys), panels.varying(rivals, {"device", "precision"} - {*places})
-    named.sort()
+    groups, named = panels.by(rivals, keys), panels.varying(rivals, sorted({"device", "precision"} - {*places}))
 
     def draw(panel: Axes, group: Records) -> None:
         columns, rows = panels.values_along(group, across), panels.values_along(group, down)
@@ -39,7 +38,8 @@ def winners(records: Records) -> Iterator[Canvas]:
             panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=COLOURS[best.backend], edgecolor="white"))
             lead = f"{second.median() / best.median():.2f}×"
             lead = lead if are_apart(second.samples("step"), best.samples("step")) else "≈"
-            words = "\n".join(filter(None, [best.backend, panels.label(best, named), lead]))
+            name = backend_label(best.backend).replace(" ", "\n")
+            words = "\n".join(filter(None, [name, panels.label(best, named), lead]))
             if is_legible:
                 panel.text(x, y, words, ha="center", va="center", fontsize=7.5, color=_ink_on(COLOURS[best.backend]))
         panel.grid(False)
@@ -49,7 +49,7 @@ def winners(records: Records) -> Iterator[Canvas]:
             axis.set_ticks(range(0, len(values), every), [str(value or "–") for value in values[::every]])
 
     wide, tall = (max(len(panels.values_along(group, key)) for group in groups) for key in (across, down))
-    size = 0.9 + 0.85 * min(wide, _MOST_ACROSS), 0.9 + (0.5 if named else 0.38) * min(tall, _MOST_DOWN)
+    size = 0.9 + 0.95 * min(wide, _MOST_ACROSS), 0.9 + (0.62 if named else 0.48) * min(tall, _MOST_DOWN)
     title = "The fastest step, and its lead over the next (≈: within the noise)"
     title += ". The precisions differ" * ("precision" in named)
     return panels.pages(title, groups, keys, draw, panels.backend_legend(rivals), size)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from handgrad.bench.stress.log import Log
 from handgrad.bench.stress.records import Header
-from handgrad.report.document import Bullets, Paragraph, Part, Section, Table
-from handgrad.report.pages import render
+from handgrad.report import render
+from handgrad.report.document import Bullets, Paragraph, Part, Table, sections_of
 from handgrad.report.stress import plots, summary
+from handgrad.report.style import backend_label
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import under_quota
 
@@ -18,7 +19,7 @@ def machine_facts(header: Header) -> dict[str, str]:
     models = [device.model for device in header.devices if device.is_card]
     memory = header.hardware.get("memory_bytes")
     facts = {
-        "cards": ", ".join(f"{models.count(model)} × {model}" for model in dict.fromkeys(models)) or "none",
+        "GPUs": ", ".join(f"{models.count(model)} × {model}" for model in dict.fromkeys(models)) or "none",
         "CPU": header.hardware.get("cpu"),
         "cores used": f"{header.cores}{under_quota(header.cpu_quota)}",
         "workers": len(header.devices),
@@ -33,40 +34,23 @@ def machine_facts(header: Header) -> dict[str, str]:
 
 
 def _workloads(log: Log) -> Table:
-    rows = [
-        [
-            s.workload,
-            s.device,
-            s.network,
-            s.backend,
-            s.precision,
-            s.optimizer,
-            "streamed" if s.streams else "resident",
-            f"{s.batch:,}",
-        ]
-        for trial in log.trials
-        if (s := trial.setup)
-    ]
+    rows = []
+    for s in filter(None, (trial.setup for trial in log.trials)):
+        way = backend_label(s.backend), s.precision, s.optimizer, "streamed" if s.streams else "resident"
+        rows.append([s.workload, s.device, s.network, *way, f"{s.batch:,}"])
     return Table(["workload", "device", "network", "back end", "precision", "optimizer", "data", "batch"], rows, 7)
 
 
-def _filled(*parts: Part) -> list[Part]:
-    return [part for part in parts if not isinstance(part, Table) or part.rows]
-
-
 def files(log: Log) -> dict[str, bytes]:
-    failures = [Bullets(log.failures())] if log.failures() else []
-    cards = [[device.name, device.model] for device in log.header.devices if device.is_card]
+    gpus = [[device.name, device.model] for device in log.header.devices if device.is_card]
     sections: dict[str, Sequence[Part]] = {
-        "Result": _filled(Paragraph(summary.outcome(log)), *failures, summary.verdict_table(log)),
+        "Result": [Paragraph(summary.outcome(log)), Bullets(log.failures()), summary.verdict_table(log)],
         "Evidence": summary.evidence(log),
         "Over time": plots.over_time(log),
-        "Sensors": _filled(summary.sensor_table(log)),
+        "Sensors": [summary.sensor_table(log)],
         "Scaling": [*plots.scaling(log), *summary.scaling(log)],
-        "Checks": _filled(summary.check_table(log)),
-        "Workloads": _filled(_workloads(log)),
-        "Machine": [Table(["", ""], [*cards, *map(list, machine_facts(log.header).items())], 2)],
+        "Checks": [summary.check_table(log)],
+        "Workloads": [_workloads(log)],
+        "Machine": [Table(["", ""], [*gpus, *map(list, machine_facts(log.header).items())], 2)],
     }
-    return render.files(
-        "stress", "Load test", [Section(title, parts) for title, parts in sections.items() if parts], "en"
-    )
+    return render.files("stress", "Load test", sections_of(sections), "en")

@@ -13,7 +13,7 @@ from handgrad.bench.stress.log import Log, Trial
 from handgrad.bench.stress.records import Sample
 from handgrad.bench.stress.scaling import stages_of
 from handgrad.report.document import Figure
-from handgrad.report.pages.colours import SERIES_COLOURS, series_colour
+from handgrad.report.style import SERIES_COLOURS, series_colour
 from handgrad.system.figures import png_of, tidy
 
 OVER_TIME, SCALING = "stress-over-time", "stress-scaling"
@@ -25,7 +25,7 @@ def _times(value: float | None, factor: float) -> float | None:
 
 
 def _link_rate(sample: Sample) -> float | None:
-    """GB/s: a lane carries 0.25 in the first generation, and about twice as much in each later one."""
+    """The link's rate in GB/s. A lane carries 0.25 in PCIe 1, and about twice as much in each later generation."""
     generation, lanes = sample.reading.pcie_generation, sample.reading.pcie_lanes
     return lanes * 2.0 ** (min(generation, 10) - 3) if generation and lanes else None
 
@@ -34,10 +34,10 @@ _ROWS: dict[str, Callable[[Sample], float | None]] = {
     "samples/s": lambda s: s.rate,
     "data wait, %": lambda s: 100 * s.waited / s.seconds,
     "utilisation, %": lambda s: _times(s.reading.utilisation, 100),
-    "°C": lambda s: s.reading.celsius,
-    "W": lambda s: s.reading.watts,
+    "temperature, °C": lambda s: s.reading.celsius,
+    "power, W": lambda s: s.reading.watts,
     "mJ/sample": lambda s: _times(s.reading.watts, 1000 / s.rate) if s.rate else None,
-    "clock, MHz\n(× if limited)": lambda s: s.reading.clock_mhz,
+    "clock, MHz\n(× if throttled)": lambda s: s.reading.clock_mhz,
     "PCIe link, GB/s": _link_rate,
     "cores used": lambda s: s.cpu_seconds / s.seconds,
 }
@@ -56,16 +56,12 @@ def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
     top = 0.0
     for index, trial in enumerate(trials):
         samples = _all_samples(trial)
-        times, values = (
-            [s.time - began for s in samples],
-            [math.nan if (v := _ROWS[row](s)) is None else v for s in samples],
-        )
+        times = [s.time - began for s in samples]
+        values = [math.nan if (v := _ROWS[row](s)) is None else v for s in samples]
         top = max([top, *(value for value in values if not math.isnan(value))])
         panel.plot(times, values, linewidth=1.2, marker="." * (len(samples) <= _MOST_MARKERS), **_look(index))
         if row.startswith("clock"):
-            limited = [
-                value if sample.reading.throttles else math.nan for sample, value in zip(samples, values, strict=True)
-            ]
+            limited = [value if s.reading.throttles else math.nan for s, value in zip(samples, values, strict=True)]
             panel.plot(times, limited, "x", markersize=5, color=series_colour(index))
         if trial.failures and times:
             panel.axvline(times[-1], color=series_colour(index), linestyle=":")
@@ -73,9 +69,7 @@ def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
         end = max(sample.time for trial in trials for sample in _all_samples(trial))
         panel.axvspan(min(fewer) - began, end - began, color="#f0f0f0", zorder=0)
     panel.set_ylim(0, 105 if row.endswith("%") else 1.15 * top or 1)
-    panel.yaxis.set_major_formatter(
-        ticker.EngFormatter(sep="") if row == "samples/s" else ticker.StrMethodFormatter("{x:,g}")
-    )
+    panel.yaxis.set_major_formatter(ticker.EngFormatter(sep="") if row == "samples/s" else "{x:,g}")
     tidy(panel, label_size=8)
 
 
@@ -101,13 +95,8 @@ def over_time(log: Log) -> list[Figure]:
     canvas.align_ylabels()
     devices = log.header.devices
     lines = [Line2D([], [], **_look(index)) for index in range(len(devices))]
-    canvas.legend(
-        lines,
-        [d.name for d in devices],
-        loc="outside upper center",
-        ncols=min(len(devices), int(canvas.get_figwidth() / 1.8)),
-        frameon=False,
-    )
+    columns = min(len(devices), int(canvas.get_figwidth() / 1.8))
+    canvas.legend(lines, [d.name for d in devices], loc="outside upper center", ncols=columns, frameon=False)
     caption = "Each device over time. Readings that no sensor gave are left out."
     caption += " In the shaded part, workers stop one after another." * (len(devices) > 1)
     caption += " A dotted line marks a failure." * any(trial.failures for trial in log.trials)
@@ -115,24 +104,17 @@ def over_time(log: Log) -> list[Figure]:
 
 
 def scaling(log: Log) -> list[Figure]:
-    curves = {
-        name: stages for name, trials in log.workloads.items() if (stages := stages_of(trials)) and stages[0].kept
-    }
+    curves = {name: s for name, trials in log.workloads.items() if (s := stages_of(trials)) and s[0].kept}
     if not curves:
         return []
     canvas = Canvas((6.5, 3.6), layout="constrained")
     panel, most = canvas.subplots(), max(stages[-1].workers for stages in curves.values())
-    panel.plot([1, most], [1, most], color="#888888", linestyle="--", linewidth=1, label="no loss")
+    panel.plot([1, most], [1, most], color="#888888", linestyle="--", linewidth=1, label="ideal scaling")
     for index, (name, stages) in enumerate(curves.items()):
         speed_ups = [stage.samples_per_second / stages[0].samples_per_second for stage in stages]
-        panel.plot(
-            [stage.workers for stage in stages],
-            speed_ups,
-            marker="os^Dv"[index % 5],
-            color=series_colour(index),
-            label=name,
-        )
-    panel.set(xlabel="workers", ylabel="speed-up over one", ylim=(0, None))
+        workers = [stage.workers for stage in stages]
+        panel.plot(workers, speed_ups, marker="os^Dv"[index % 5], color=series_colour(index), label=name)
+    panel.set(xlabel="workers", ylabel="speed-up over one worker", ylim=(0, None))
     panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     for text in panel.legend(frameon=False).get_texts():
         text.set_parse_math(False)

@@ -32,24 +32,21 @@ def outcome(log: Log) -> str:
     if failures := log.failures():
         return f"FAILED: {count(len(failures), 'fault')}." if log.is_whole or failures[1:] else "NOT FINISHED."
     steps = sum(trial.checks.steps for trial in log.trials if trial.checks)
-    places = count(len(log.header.devices), "card" if log.header.devices[0].is_card else "CPU worker")
+    places = count(len(log.header.devices), "GPU" if log.header.devices[0].is_card else "CPU worker")
     return f"Passed: {count(steps, 'step')} on {places}, each checked bit for bit."
 
 
 def live_table(trials: Sequence[Trial]) -> Table:
-    """Of each device's latest stretch. It fits 80 columns."""
-    on_cards, rows = any(trial.device.is_card for trial in trials), []
-    header = ["", "samples/s", "wait", "cores", *["busy", "°C", "W", "MHz", "clock limit"] * on_cards]
+    """Each device's latest readings, in 80 columns."""
+    on_gpus, rows = any(trial.device.is_card for trial in trials), []
+    header = ["", "samples/s", "wait", "cores", *["busy", "°C", "W", "MHz", "throttling"] * on_gpus]
     for trial in trials:
         row = [trial.device.name, "FAILED" if trial.failures else ""]
         if trial.stages and not trial.failures:
             last = trial.stages[min(trial.stages)][-1]
             row[1:] = figure(last.rate), f"{last.waited / last.seconds:.0%}", f"{last.cpu_seconds / last.seconds:.1f}"
             now = last.reading
-            row += [
-                shown(now.utilisation, ".0%"),
-                *(shown(value, ",.0f") for value in (now.celsius, now.watts, now.clock_mhz)),
-            ]
+            row += [shown(now.utilisation, ".0%"), *(shown(v, ",.0f") for v in (now.celsius, now.watts, now.clock_mhz))]
             row.append(UNKNOWN if now.throttles is None else ", ".join(now.throttles) or "none")
         rows.append([*row, *[""] * len(header)][: len(header)])
     return Table(header, rows, 1)
@@ -64,11 +61,11 @@ def verdict_table(log: Log) -> Table:
         ]
         for trial in worked(log)
     ]
-    return Table(["workload", "device", "held back by", "samples/s", "spread", "TFLOP/s", "data wait"], rows, 3)
+    return Table(["workload", "device", "bottleneck", "samples/s", "spread", "TFLOP/s", "data wait"], rows, 3)
 
 
 def evidence(log: Log) -> list[Part]:
-    """Of the slowest device, among those that have one verdict in a workload."""
+    """Where several devices share a workload's verdict, the evidence is that of the slowest."""
     alike: dict[tuple[str, str], list[Trial]] = {}
     for trial in worked(log):
         if not log.faults(trial):
@@ -99,7 +96,7 @@ def sensor_table(log: Log) -> Table:
                 shown(trial.per_second("cpu_seconds"), ".1f"),
             ]
         )
-    header = "workload|device|clock limits|PCIe|busy|most °C|W|mJ/sample|MHz|memory MHz|GiB used|cores"
+    header = "workload|device|throttling|PCIe|busy|peak °C|W|mJ/sample|MHz|memory MHz|GiB used|cores"
     return Table(header.split("|"), rows, 4)
 
 
@@ -113,7 +110,7 @@ def check_table(log: Log) -> Table:
         for trial in log.trials
         if (checks := trial.checks) and trial.setup
     ]
-    header = "workload|device|against float64|error|bound|steps|rounds repeated|filled|read back"
+    header = "workload|device|checked against float64|error|bound|steps|rounds repeated|memory filled|read back"
     return Table(header.split("|"), rows, 3)
 
 
@@ -124,17 +121,13 @@ def scaling(log: Log) -> list[Part]:
         alone = stages[0].samples_per_second if stages and stages[0].workers == 1 else 0
         for stage in stages:
             speed_up = shown(stage.samples_per_second / alone if alone else None, ".2f")
-            rows.append(
-                [name, str(stage.workers), figure(stage.samples_per_second), speed_up, shown(stage.kept, ".0%")]
-            )
+            rate, kept = figure(stage.samples_per_second), shown(stage.kept, ".0%")
+            rows.append([name, str(stage.workers), rate, speed_up, kept])
         if capacity := capacity_of(trials, log.header.cores, log.header.cpu_quota):
             estimates.append(f"{name}: about {capacity.cards:,.{int(capacity.cards < 10)}f}, since {capacity.reason}.")
-    table = Table(["workload", "workers", "samples/s", "speed-up", "the first keeps"], rows, 1)
-    fed: list[Part] = [
-        Paragraph("Such GPUs that this host could feed, leaving slots and power aside:"),
-        Bullets(estimates),
-    ]
-    return [*[table] * bool(rows), *(fed if estimates else [])]
+    table = Table(["workload", "workers", "samples/s", "speed-up", "first worker's rate ÷ alone"], rows, 1)
+    heading = Paragraph("How many such GPUs this host could supply with data, if it had the slots and the power:")
+    return [table, heading, Bullets(estimates)] if estimates else [table]
 
 
 def _trial_document(log: Log, trial: Trial) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def _as_before(names: list[str], file: str, request: ReadRequest, like: Schema, 
     if own := names if by_name else next((layout for layout in layouts if len(layout) == len(names)), None):
         features = matched(wanted, own, file, "the training data")
         if not by_name and is_named(like.columns):
-            request.note(f"{file} names no columns, so they were taken for {listed(own)}.")
+            request.note(f"{file} names no columns, so they were taken to be {listed(own)}.")
         if not holds_targets:
             return Choice(features, [])
         if had_targets and _lacks_targets(own, like):

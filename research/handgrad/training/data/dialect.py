@@ -120,7 +120,7 @@ def _separator(head: bytes, path: Path, request: ReadRequest) -> str:
             to_beat = max(to_beat, even)
     best = max(scores, key=lambda s: (scores[s], s in "\t;,"), default="\t")
     if len(scores) > 1 or best not in "\t;,":
-        request.note(f"Took {best!r} for the separator in {path}; --separator chooses another.")
+        request.note(f"Took {best!r} as the separator in {path}; --separator chooses another.")
     return best
 
 
@@ -183,7 +183,9 @@ def _decimal(rows: list[TextRecord], kinds: list[bool | None], separator: str, p
 
 
 def fraction_or_thousands(path: Path, cell: str) -> HandgradError:
-    return HandgradError(f"{path}, {cell} may be a fraction or thousands; give --decimal , or --decimal .")
+    return HandgradError(
+        f"{path}, {cell} may have a decimal mark or a thousands separator; give --decimal , or --decimal ."
+    )
 
 
 def late_doubt(text: bytes, dialect: Dialect) -> re.Match[bytes] | None:

@@ -80,6 +80,6 @@ def format_of(path: Path) -> Format:
         return "cifar"
     if is_bin and head[0] < 20:
         raise HandgradError(
-            f"{path} is cut short, or is not CIFAR: {size:,} bytes are no whole number of records of 3,073 or 3,074"
+            f"{path} is cut short, or is not CIFAR: {size:,} bytes do not divide into records of 3,073 or 3,074"
         )
     return "text"

@@ -104,7 +104,7 @@ def _by_name(files: list[Path], note: Note) -> tuple[SplitItems, SplitItems]:
         return found if len(found) < len(files) else set()
 
     if unused := having(_VALIDATION_WORDS):
-        note(f"Left out {listed(sorted(file.name for file in unused))}, which by name is for validation.")
+        note(f"Left out {listed(sorted(file.name for file in unused))}, whose name marks it as validation data.")
         files = [file for file in files if file not in unused]
     main, test = SplitItems(), SplitItems()
     tests, labels = having(_TEST_WORDS), having(_LABEL_WORDS)

@@ -69,7 +69,7 @@ def find_table(
         if header:
             header = TextRecord(header.line, [*header.cells, ""][:width])
     if not header:
-        request.note(f"{path} has no header, so its first row is data; --header says otherwise.")
+        request.note(f"{path} has no header, so its first row is data; --header overrides this.")
         return None, [record for record in sample if record.line >= first.line or len(record.cells) == width]
     body = [record for record in sample if record.line > header.line]
     if not any(record.distinct for record in body):
@@ -107,7 +107,7 @@ def _header(rows: list[TextRecord], numeric: list[int], path: Path, request: Rea
     like = request.like
     if like and is_named(like.columns) and {name_key(f.name) for f in like.features} <= {*map(name_key, first.cells)}:
         if first.numbers:
-            request.note(f"Took {path}, line {first.line + 1}, for a header, as in training; else give --no-header.")
+            request.note(f"Took {path}, line {first.line + 1}, as a header, as in training; if not, give --no-header.")
         return first
     named = {*TARGET_NAMES, name_key(request.source.target or "y")}
     if like:
@@ -121,7 +121,7 @@ def _header(rows: list[TextRecord], numeric: list[int], path: Path, request: Rea
     counted = [cell for cell in first.cells if is_numberlike(cell)]
     counts_up = len(counted) > 2 and counted == [*map(str, range(len(counted)))] and fresh == words  # as pandas writes
     if counts_up and (len(counted) > 5 or any(not row.cells[place].isdigit() for row in below for place in numeric)):
-        request.note(f"Took 0, 1, 2 and so on in {path}, line {first.line + 1}, for a header; else give --no-header.")
+        request.note(f"Took 0, 1, 2 and so on in {path}, line {first.line + 1}, as a header; if not, give --no-header.")
         return first
     if strays := [(place, cell) for place, cell in words if place in numeric]:
         raise HandgradError(

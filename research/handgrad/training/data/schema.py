@@ -52,7 +52,9 @@ class Schema:
             "columns": _are_names(schema.columns),
         }
         if wrong := [name for name, passed in checks.items() if not passed]:
-            raise HandgradError(f"the saved description of the data is malformed: its {wrong[0]} are no list of names")
+            raise HandgradError(
+                f"the saved description of the data is malformed: its {wrong[0]} are not a list of names"
+            )
         if not {feature.name for feature in schema.features} <= set(schema.columns):
             raise HandgradError("the saved description of the data is malformed: a feature is not among its columns")
         return schema

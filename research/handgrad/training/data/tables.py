@@ -151,7 +151,7 @@ def _features(converter: Converter, origin: Origin, request: ReadRequest) -> lis
     for k, column in enumerate(converter.columns):
         words, names = column_words(column.name), column.categories.names
         for spelling, name, times in [] if column.is_free_text else column.categories.respelt()[:3]:
-            note(f"In {words}, took {shortened(spelling)} for {shortened(name)} in {count(times, 'row')}.")
+            note(f"In {words}, read {shortened(spelling)} as {shortened(name)} in {count(times, 'row')}.")
         if not (like or column.is_free_text) and (alike := column.categories.kept_apart()):
             note(f"In {words}, kept {listed(alike)} apart, since letter case matters in so short a name.")
         if column.is_label and column.name in names and not column.name.isdigit():

@@ -69,7 +69,7 @@ def as_classes(targets: Targets, request: ReadRequest) -> Encoded:
         classes = in_order(names)
         _require_classes(classes, int(present.sum()), targets)
         if len(codes) >= _ROWS_TO_JUDGE_BY and (lone := _lone_classes(codes, names)):
-            request.note(f"In {targets.origin}, only one row has the class {listed(lone)}. Is it a slip, or a footer?")
+            request.note(f"In {targets.origin}, only one row has the class {listed(lone)}. Is it a typo, or a footer?")
         if all(whole_number_in(name) is not None for name in classes) and classes != [*map(str, range(len(classes)))]:
             request.note(f"Numbered the labels {listed(classes)} as the classes 0 to {len(classes) - 1}.")
     places = places_among(names, classes)
@@ -103,7 +103,7 @@ def _codes(targets: Targets, request: ReadRequest) -> tuple[np.ndarray, list[str
                 raise HandgradError(f"{targets.origin} has more than {MOST_CLASSES:,} different labels; {NO_CLASSES}")
         codes[rows] = np.nan_to_num(labels, nan=-1)
     for spelling, name, times in categories.respelt()[:3]:
-        request.note(f"Took the label {shortened(spelling)} for {shortened(name)} in {count(times, 'row')}.")
+        request.note(f"Read the label {shortened(spelling)} as {shortened(name)} in {count(times, 'row')}.")
     return codes, categories.names if targets.spellings is None else targets.spellings
 
 

@@ -14,7 +14,7 @@ def _markdown_text(text: str) -> str:
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("handgrad.report.pages"),
+    loader=jinja2.PackageLoader("handgrad.report"),
     autoescape=jinja2.select_autoescape(["html.jinja"]),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -29,11 +29,8 @@ _TEMPLATES.filters |= {
 
 
 def files(stem: str, title: str, sections: Sequence[Section], language: str) -> dict[str, bytes]:
-    """`stem`.html, and `stem`.md with the figures that it refers to."""
+    """Returns `stem`.html, and `stem`.md with the figures that it refers to."""
     facts = {"title": title, "sections": sections, "language": language}
     pages = {f"{stem}.{kind}": _TEMPLATES.get_template(f"page.{kind}.jinja").render(facts) for kind in ("html", "md")}
-    return {name: text.encode(errors="replace") for name, text in pages.items()} | _figure_files(sections)
-
-
-def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
-    return {f"{part.name}.png": part.png for section in sections for part in section.parts if isinstance(part, Figure)}
+    figures = {f"{p.name}.png": p.png for section in sections for p in section.parts if isinstance(p, Figure)}
+    return {name: text.encode(errors="replace") for name, text in pages.items()} | figures

@@ -1,1 +1,0 @@
-"""What all pages and figures share: their two renderings, and their colours."""
