@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 import handgrad
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing.record import machine_fields
+from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import json_lines
@@ -67,7 +68,7 @@ def picture(records: list[Record]) -> bytes:
         panel.minorticks_off()
         tidy(panel)
         panel.legend(frameon=False)
-    way = "{backend} in {precision} on the ".format(**records[0]) + records[0]["device"].upper()
+    way = f"{backend_label(records[0]['backend'])} in {records[0]['precision']} on the {records[0]['device'].upper()}"
     canvas.suptitle(f"Fashion-MNIST, 784-256-10, Adam, {way}: the median and range of the runs", fontsize=11)
     return png_of(canvas)
 

@@ -1,4 +1,4 @@
-"""Compiles the programs of `train` for an H100, which need not be present, and sets their memory beside `sizing`'s.
+"""Compiles the programs of `train` for an H100, which need not be present, and sets their memory beside `vram`'s.
 
 python experiments/scripts/compile_for_gpu.py draw SEED COUNT [BACKEND ...] > FILE
 python experiments/scripts/compile_for_gpu.py table FILE
@@ -111,13 +111,13 @@ def engine_of(job: Job) -> Backend:
 
 
 @functools.cache
-def absent_card() -> NamedSharding:
+def absent_gpu() -> NamedSharding:
     topology = get_topology_desc("h100", "cuda", target_config=H100_TARGET, topology="1x1x1")
     return NamedSharding(Mesh(np.array(topology.devices), (AXIS,)), PartitionSpec())
 
 
 def on_gpu(shape: tuple[int, ...] = (), dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=absent_card())
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=absent_gpu())
 
 
 def bytes_of(tree: Any) -> int:

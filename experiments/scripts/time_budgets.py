@@ -20,7 +20,7 @@ from matplotlib.figure import Figure as Canvas
 
 import handgrad
 from handgrad.bench.timing.record import machine_fields
-from handgrad.report.style import COLOURS
+from handgrad.report.style import COLOURS, backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import find_gpu, nvml_handle
@@ -32,7 +32,7 @@ from handgrad.vram.plan import MemoryPlan
 EPOCHS, SAMPLED = 3, 97  # every 97th weight is compared
 
 
-def watching_the_card() -> Callable[[], int | None]:
+def watching_the_gpu() -> Callable[[], int | None]:
     """Gives the peak rise in what the driver counts. Nothing else may use the GPU meanwhile.
 
     A pool and a context only grow, so a few readings are enough, and more might hold up the run's calls to the driver.
@@ -62,7 +62,7 @@ def watching_the_card() -> Callable[[], int | None]:
 
 
 def trained(files: Files, sizes: list[int], options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    peak = watching_the_card()
+    peak = watching_the_gpu()
     result = train_unsaved(files, sizes, **options)
     record = options | {"plan": result.plan, "peak_card_bytes": peak()}
     record["peak_tensor_bytes"] = (sys.modules["jax"].devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
@@ -89,7 +89,8 @@ def picture(records: list[dict[str, Any]]) -> bytes:
     panel.xaxis.set_major_formatter("{x:g}")
     panel.margins(0.15, 0.25)
     panel.set(xlabel="peak memory as the driver counts it, GiB", ylabel="a step, ms", ylim=(0, None))
-    panel.set_title("{network} at batch {batch:,}, {backend} in {precision}: {hardware[gpu]}".format(**records[0]))
+    facts = records[0] | {"backend": backend_label(records[0]["backend"])}
+    panel.set_title("{network} at batch {batch:,}, {backend} in {precision}: {hardware[gpu]}".format(**facts), size=10)
     tidy(panel)
     return png_of(canvas)
 

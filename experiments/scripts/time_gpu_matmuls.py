@@ -30,7 +30,7 @@ def one_matmul(backend: CudaBackend, transposed: bool) -> Plan[Grid]:
     ops = Recorder()
     value = ops.matmul(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
     tiling = backend.target.tile("matmul", out.shape, SIZE_K, Factors())
-    assert tiling.split_k == 1, "this GPU would split the sums, and `out` has room for one part"
+    assert tiling.split_k == 1, "this GPU would use split-K, and `out` has room for one partial sum"
     stage = Stage("matmul", 0, out.shape, SIZE_K, tiling, {value: (a, b)}, body=[value])
     stage.writes.append(Write("store", value, out))
     return Plan({"step": [stage]}, {"a": a.buffer, "b": b.buffer}, {}, WORKSPACE_BYTES, out.buffer.nbytes)

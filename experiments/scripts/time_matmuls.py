@@ -21,7 +21,7 @@ from handgrad.system.workers import Worker, job_environment
 
 LIBRARIES = ("cpp", "numpy", "torch", "jax")
 ROUNDS, SAMPLES_A_ROUND = 25, 2
-Matmul = tuple[int, int, int, str]  # rows, depth, columns, and which operand lies transposed
+Matmul = tuple[int, int, int, str]  # M, K, N, and which operand is transposed
 MATMULS: dict[str, Matmul] = {
     "square": (2048, 2048, 2048, ""),
     **{f"x w, {hidden} units": (1024, 4096, hidden, "") for hidden in (256, 512, 1024)},

@@ -132,7 +132,7 @@ def test_cards_keep_their_numbers_whatever_cuda_offers(described, monkeypatch):
     assert [card["tensor_cores"] for card in found["cards"]] == [[], [], None, ["fp16", "int8", "bf16", "tf32"], None]
     assert (found["driver"]["version"], found["driver"]["cuda_version"]) == ("580.95", "12.4")
     assert found["builds"]["cuda"] == 12
-    _, table, notes, _ = summary.machine_summary(found)
+    _, table, notes, *_ = summary.machine_summary(found)
     assert table.rows[4] == ["4", "unknown", "unknown", "unknown", "unknown", "not offered"]
     for phrase in ("GPU 2: NVML cannot open it", "'x' does not name one GPU", "CUDA_DEVICE_ORDER=PCI_BUS_ID"):
         assert phrase in " ".join(notes.items)
@@ -238,7 +238,7 @@ def test_vector_instructions(info, named, tmp_path, monkeypatch):
         ("gtx 1080ti", ["Datasheet figures", "6.1 (Pascal)", "484 GB/s", "11.3 TFLOP/s", "TechPowerUp", "[cuda12]"]),
         ("GTX 650 Ti", ["3.0 (Kepler)", "No build serves this GPU"]),
         ("h100", ["989 TFLOP/s", "fp8", "[gpu]", "older driver"]),
-        ("gtx 1660", ["With no tensor cores"]),
+        ("gtx 1660", ["It has no tensor cores"]),
         ("mx150", ["bandwidth unknown"]),
         ("L40", ["recalled, and not checked"]),
     ],

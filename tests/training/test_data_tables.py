@@ -91,7 +91,7 @@ def test_text_is_encoded_and_gaps_are_counted(write, parquet):
     for found in (first, again):
         np.testing.assert_array_equal(found.x, expected)
         assert found.y[:, 0].tolist() == [1, 0, 1, 0]
-        for words in ("Encoded column 'island'", "missing in 2 rows", "Dropped 1 row", "'Male' for 'male' in 1 row"):
+        for words in ("Encoded column 'island'", "missing in 2 rows", "Dropped 1 row", "'Male' as 'male' in 1 row"):
             assert words in found.notes
     assert "Converting" in first.notes and "converted copy" in again.notes
     assert first.dataset.locate(3, 5) == f"{path}, row 5, column 'sex'"

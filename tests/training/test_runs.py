@@ -118,7 +118,7 @@ def test_more_epochs_can_be_added_to_a_finished_run(unbroken, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "already has weights.safetensors; go on with --resume"),
+        ({}, "already has weights.safetensors; continue it with --resume"),
         ({"resume": True, "batch": 8}, "has --batch 16, not 8"),
         ({"resume": True, "seed": 1}, "has --seed 0, not 1"),
         ({"resume": True, "epochs": 1}, "already past --epochs 1"),
@@ -143,7 +143,7 @@ def test_overwrite_moves_the_run_aside_and_two_runs_cannot_share_a_folder(unbrok
 
 def test_a_disk_that_fills_leaves_the_last_checkpoint_whole(unbroken, tmp_path):
     folder, limits = shutil.copytree(unbroken.folder, tmp_path / "run"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match=r"cannot save the run in .*too large.*last checkpoint is whole"):
+    with pytest.raises(OSError, match=r"cannot save the run in .*too large.*will use its last checkpoint"):
         try:
             resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
             handgrad.train(2, out=folder, resume=True, epochs=3, quiet=True)

@@ -150,7 +150,7 @@ def test_in_fp16_a_step_that_overflows_is_skipped_and_counted(train):
 def test_a_feature_of_70_000_is_named_in_fp16_unless_it_is_standardised(train):
     x, y = handgrad.mlp([4, 2]).sample(64)
     x[:, 2] += 70_000
-    with pytest.raises(handgrad.HandgradError, match=r"'column 3' reaches [67]\d,\d\d\d.*fp16 ends at 65,504"):
+    with pytest.raises(handgrad.HandgradError, match=r"'column 3' reaches [67]\d,\d\d\d.*fp16 goes up to only 65,504"):
         train("4-2", x, y, precision="fp16", standardize=False)
     assert np.isfinite(train("4-2", x, y, precision="fp16", epochs=1).loss)
 
@@ -202,7 +202,7 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
         ("mlp", {"samples": 10}, "does not go with --data"),
         ("mlp", {"test": np.ones((4, 32)), "test_labels": np.ones(4), "held_out": 0.1}, "takes the place of"),
         ("mlp", {"test": [[1.0]]}, "test must be a path or a NumPy"),
-        ("mlp", {"backend": "numpy", "devices": 2}, "numpy runs outside JAX"),
+        ("mlp", {"backend": "numpy", "devices": 2}, "numpy runs on only one device"),
         ("mlp", {"devices": 999}, "needs 999 in a process"),
         ("mlp", {"rank": 0}, "go together"),
         ("mlp", {"coordinator": "nowhere", "processes": 2, "rank": 0}, "must be HOST:PORT"),

@@ -79,7 +79,7 @@ def train(
     if as_json:
         return print_json({name: value for name, value in vars(result).items() if name != "params"})
     measure = f"RMS error {result.rmse:.4g}" if result.accuracy is None else f"Accuracy {result.accuracy:.2%}"
-    rows = f"{result.scored_rows:,} {result.scored_on} rows"
+    rows = f"{result.scored_rows:,} {result.scored_on.replace('held-out', 'validation')} rows"
     return print(f"{measure} and loss {result.loss:.4g} on {rows}. The run is in {result.folder}")
 
 

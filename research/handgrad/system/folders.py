@@ -12,7 +12,7 @@ from handgrad.errors import HandgradError
 
 
 def require_writable(folder: Path) -> None:
-    """Asked before the minutes of timing, and not after them."""
+    """Creates the folder. Jobs call this first, so that they do not fail after minutes of work."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -23,16 +23,14 @@ def require_writable(folder: Path) -> None:
 
 @contextmanager
 def alone_in(folder: Path, job: str) -> Iterator[None]:
-    """The lock is the operating system's, so it goes with a process that is killed."""
+    """Locks the folder for one job. The operating system releases the lock if the process is killed."""
     from filelock import FileLock, Timeout
 
     require_writable(folder)
     try:
         lock = FileLock(folder / f".{job}.lock").acquire(timeout=0)
     except Timeout:
-        raise HandgradError(
-            f"another {job} is writing into {folder}; wait for it, or choose another with --out"
-        ) from None
+        raise HandgradError(f"another {job} is writing into {folder}; wait for it, or choose another --out") from None
     with lock:
         yield
 
@@ -58,11 +56,11 @@ def write_files(files: Mapping[str, bytes], folder: Path) -> Path | None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which then takes the place of `path` whole or not at all, even in a power cut."""
-    yard = path.with_name(f".{path.name}.unfinished")  # a folder, since a writer may make temporary files of its own
-    yard.mkdir(exist_ok=True)
+    """Yields a file to write, which then replaces `path` atomically, even in a power cut."""
+    staging = path.with_name(f".{path.name}.unfinished")  # a folder, since a writer may make temporary files of its own
+    staging.mkdir(exist_ok=True)
     try:
-        (unfinished := yard / path.name).touch()
+        (unfinished := staging / path.name).touch()
         usual_mode = unfinished.stat().st_mode
         yield unfinished
         with suppress(OSError):  # not every file system has modes
@@ -70,7 +68,7 @@ def replacing(path: Path) -> Iterator[Path]:
         _flush(unfinished, os.O_RDWR)
         unfinished.replace(path)
     finally:
-        shutil.rmtree(yard, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     with suppress(OSError):  # Windows and some network file systems cannot flush a folder
         _flush(path.parent, os.O_RDONLY)
 

@@ -6,7 +6,7 @@ Note = Callable[[str], object]  # tells the user a sentence while a job runs
 
 
 def figure(value: float) -> str:
-    """Three significant digits, and no exponent."""
+    """The number with three significant digits, and no exponent."""
     if not value > 0:
         return "0"
     exponent = int(f"{value:.2e}".partition("e")[2])  # after rounding, which may carry into the next place

@@ -1,9 +1,4 @@
-"""Trains a network on a data set, and predicts with what it has learnt.
-
-`start` and `course` set a run up, and `loop` drives it: `order` says which rows come next, `feed` brings them to the
-devices, and `update` takes the steps. Where `budget` finds the GPU too small, `pieces` or `blocks` takes them instead.
-`folder` stores a run, and `prediction` uses one.
-"""
+"""Trains a network on a data set (see `job.py`), and predicts with what it has learnt (see `prediction.py`)."""
 
 from handgrad.backends import disable_preallocation
 

@@ -34,20 +34,20 @@ _PREALLOCATE, _ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_A
 class Fit:
     plan: MemoryPlan
     most_scored: int | None = None
-    budget: int | None = None  # with the two below, None where nothing is predicted
+    budget: int | None = None  # in bytes, as is `predicted`; both are None where nothing is predicted
     predicted: int | None = None
 
 
 def run_of(problem: Problem, settings: Settings) -> Run:
-    """PyTorch's back ends have no model of their own in `train`, so autodiff in JAX stands in."""
-    data, card = problem.data, find_gpu()
+    """The run as the memory model sees it. PyTorch's back ends are not modelled, so JAX's autodiff stands in."""
+    data, gpu = problem.data, find_gpu()
     job = Job(
         problem.net,
         min(settings.batch or 0, problem.split.training),
         settings.optimizer,
         PRECISIONS[settings.precision or BACKENDS[settings.backend].precisions[0]],
         settings.backend if settings.backend in MODELLED else "jax-autodiff",
-        card.limits if card else H100,
+        gpu.limits if gpu else H100,
     )
     size = DataSize(feed.row_bytes(data), feed.stored_bytes(data), problem.split.training)
     return Run(job, size, settings.devices or 1)
@@ -55,17 +55,17 @@ def run_of(problem: Problem, settings: Settings) -> Run:
 
 @contextlib.contextmanager
 def pool_sized(problem: Problem, settings: Settings, processes: int) -> Iterator[None]:
-    """For JAX to start in. A pool that the run may fill is taken at once, so that it is one region."""
-    card, has_own_pool = find_gpu(), any(name in os.environ for name in (*_FRACTIONS, _ALLOCATOR))
+    """Sizes XLA's pool, if JAX starts inside this context. A pool that may fill is preallocated, as one region."""
+    gpu, has_own_pool = find_gpu(), any(name in os.environ for name in (*_FRACTIONS, _ALLOCATOR))
     is_planned = settings.backend in MODELLED and settings.device != "cpu"
-    if not card or not is_planned or (not settings.vram and (has_own_pool or processes > 1)):
+    if not gpu or not is_planned or (not settings.vram and (has_own_pool or processes > 1)):
         yield
         return
     run = run_of(problem, settings)
     room, context = free_gpu_memory() - _LATE_CONTEXT, context_bytes(run.job)
     room = max(LEAST_POOL, min(room, settings.vram - context) if settings.vram else room)
     plan = cheapest(run, room + context, Wishes(settings.stream, settings.micro_batch))
-    wanted = {_FRACTIONS[0]: repr(room / card.memory_bytes)}
+    wanted = {_FRACTIONS[0]: repr(room / gpu.memory_bytes)}
     if plan and plan.on_host and _HOST_POOL not in os.environ:
         wanted[_HOST_POOL] = str(math.ceil(free_memory() / GIB))
     if plan and _GROWTH * run.footprint(plan).reserved_bytes > room:
@@ -81,7 +81,7 @@ def pool_sized(problem: Problem, settings: Settings, processes: int) -> Iterator
 
 
 def unusable_options(settings: Settings, mesh: DeviceMesh) -> dict[str, str]:
-    """With the reason for each."""
+    """The options that do not suit these devices or this back end, with the reason for each."""
     faults = {}
     if settings.vram and settings.backend not in (MODELLED if mesh.device == "gpu" else ("jax", "jax-autodiff")):
         faults["vram"] = (
@@ -94,13 +94,13 @@ def unusable_options(settings: Settings, mesh: DeviceMesh) -> dict[str, str]:
 
 
 def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: MemoryPlan | None, display: Display) -> Fit:
-    """`earlier` is the plan of a run that goes on. It is kept if it fits, so that the bits are an unbroken run's."""
+    """`earlier` is the plan of a resumed run. It is kept if it fits, so that resuming does not change any bit."""
     run = run_of(problem, settings)
     on_gpu = mesh.device == "gpu" and (mesh.processes == 1 or bool(settings.vram))
-    # A CPU reads the data where it lies, and several processes must all choose alike.
+    # A CPU reads the data in place, and several processes must all choose alike.
     streams = True if settings.stream is None and (not on_gpu or mesh.processes > 1) else settings.stream
     micro_batch = settings.micro_batch if (settings.micro_batch or 0) < run.job.batch else None
-    budget = _card_budget(settings, mesh, context_bytes(run.job), display) if on_gpu else settings.vram
+    budget = _gpu_budget(settings, mesh, context_bytes(run.job), display) if on_gpu else settings.vram
     if budget is None:
         return Fit(MemoryPlan(bool(streams), micro_batch))
     if settings.backend not in MODELLED:
@@ -114,15 +114,15 @@ def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: Memo
     return Fit(plan, run.most_scored(plan, budget), budget, run.footprint(plan).total_bytes)
 
 
-def _card_budget(settings: Settings, mesh: DeviceMesh, context: int, display: Display) -> int:
-    """As the driver would count it, were this run alone in its process."""
+def _gpu_budget(settings: Settings, mesh: DeviceMesh, context: int, display: Display) -> int:
+    """The bytes that the run may use, as the driver would count them if nothing else were in this process."""
     pool = mesh.local[0].memory_stats() or {}
     reachable = pool.get("pool_bytes", 0) + free_gpu_memory()
     room = min(pool.get("bytes_limit") or reachable, reachable) - pool.get("bytes_in_use", 0)
     if settings.vram and pool.get("bytes_limit", 0) + context > max(settings.vram, context) + LEAST_POOL:
         display.note(
-            f"JAX was already running, with a pool that may reach {in_gib(pool['bytes_limit'])}. The run's arrays keep "
-            "to --vram; for the process to, call train before any other use of JAX."
+            f"JAX was already running, with a pool that may reach {in_gib(pool['bytes_limit'])}. The run's arrays stay "
+            "within --vram. To limit the whole process, call train before any other use of JAX."
         )
     budget = room + context
     if not settings.vram:

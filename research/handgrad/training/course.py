@@ -25,7 +25,7 @@ def schedule_of(start: Start) -> Schedule:
 def deliveries_of(
     start: Start, schedule: Schedule, orders: Iterable[BatchIndices] | None = None
 ) -> Generator[feed.Delivery, None, None]:
-    """Of all that the run has left to do, or of `orders`, which may not ask for the test set."""
+    """Delivers the rows for the rest of the run, or for `orders`, which must not ask for the test set."""
     data, mesh, history = start.problem.data, start.mesh, start.history
     if orders is None:
         orders = schedule.orders(range(len(history.epochs), start.description.epochs), history.current.steps)
@@ -38,15 +38,12 @@ def deliveries_of(
 
 def announce(start: Start, schedule: Schedule, display: Display) -> None:
     problem, settings, history, fit = start.problem, start.description, start.history, start.fit
-    place = (
-        count(start.mesh.size, f"{start.mesh.device.upper()} device")
-        if start.mesh.size > 1
-        else f"the {start.mesh.device.upper()}"
-    )
+    device = start.mesh.device.upper()
+    place = count(start.mesh.size, f"{device} device") if start.mesh.size > 1 else f"the {device}"
     display.note(
         f"Training {problem.net} on {count(problem.split.training, 'row')}, and scoring it on "
-        f"{count(schedule.scored_rows, f'{schedule.scored_on} row')}: {settings.backend} in {settings.precision} on "
-        f"{place}, {settings.optimizer} at {settings.lr:g}, batch {schedule.batch:,}."
+        f"{count(schedule.scored_rows, f'{schedule.scored_set} row')}: {settings.backend} in {settings.precision} on "
+        f"{place}, {settings.optimizer} with a learning rate of {settings.lr:g}, batch {schedule.batch:,}."
     )
     if start.mesh.device == "gpu":
         size = gibibytes(feed.stored_bytes(problem.data))
@@ -57,6 +54,5 @@ def announce(start: Start, schedule: Schedule, display: Display) -> None:
     elif fit.plan.splits:
         display.note(f"The plan: {fit.plan}.")
     if start.checkpoint:
-        display.note(
-            f"Resuming after {count(len(history.epochs), 'epoch')} and {count(history.current.steps, 'step')}."
-        )
+        epochs, steps = count(len(history.epochs), "epoch"), count(history.current.steps, "step")
+        display.note(f"Resuming after {epochs} and {steps}.")

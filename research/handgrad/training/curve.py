@@ -6,11 +6,11 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.system.figures import png_of, tidy
 from handgrad.training.history import History
 
-_TRAINING, _SCORED = "#56B4E9", "#D55E00"
+_TRAINING, _SCORED = "#0072B2", "#D55E00"
 _MOST_MARKERS = 40
 
 
-def curve_picture(history: History, title: str, scored_on: str) -> bytes:
+def curve_picture(history: History, title: str, scored_set: str) -> bytes:
     epochs, canvas = history.epochs, Canvas(figsize=(9, 3.6), layout="constrained")
     left, right = canvas.subplots(1, 2, sharex=True)
     ends, points = range(1, len(epochs) + 1), []
@@ -21,8 +21,8 @@ def curve_picture(history: History, title: str, scored_on: str) -> bytes:
             points.append((number + (done + rows / 2) / sum(epoch.loss_rows), total / rows))
             done += rows
     look = {"color": _SCORED, "marker": "o" if len(epochs) <= _MOST_MARKERS else "", "markersize": 4}
-    left.plot(*zip(*points, strict=True), color=_TRAINING, linewidth=1, label="batches, as they are learnt")
-    left.plot(ends, [epoch.loss for epoch in epochs], **look, label=f"{scored_on} rows")
+    left.plot(*zip(*points, strict=True), color=_TRAINING, linewidth=1, label="training batches")
+    left.plot(ends, [epoch.loss for epoch in epochs], **look, label=f"{scored_set} rows")
     left.legend(frameon=False)
     left.set_ylabel("loss")
     low, high = min(loss for _, loss in points), max(loss for _, loss in points)
@@ -30,10 +30,10 @@ def curve_picture(history: History, title: str, scored_on: str) -> bytes:
         left.set_yscale("log")
     if epochs[0].accuracy is None:
         right.plot(ends, [epoch.rmse for epoch in epochs], **look)
-        right.set_ylabel(f"RMS error on {scored_on} rows")
+        right.set_ylabel(f"RMS error on {scored_set} rows")
     else:
         right.plot(ends, [100 * (epoch.accuracy or 0) for epoch in epochs], **look)
-        right.set_ylabel(f"accuracy on {scored_on} rows, %")
+        right.set_ylabel(f"accuracy on {scored_set} rows, %")
     for panel in (left, right):
         panel.set(xlabel="epoch", xlim=(0, 1.02 * len(epochs)))
         panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))

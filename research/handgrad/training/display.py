@@ -13,7 +13,7 @@ from handgrad.training.history import Epoch, History
 from handgrad.training.mesh import DeviceMesh
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 30
-_LOG_EPOCHS = 20
+_LOG_EPOCHS = 20  # a run prints the scores of about this many epochs
 
 
 class Display:

@@ -1,4 +1,4 @@
-"""Brings each order's rows to the devices: from a copy that stays there, or through a ring of buffers."""
+"""The data loader. Rows come from a copy that stays on the devices, or are prefetched through a ring of buffers."""
 
 import functools
 from collections import deque
@@ -16,12 +16,12 @@ from handgrad.training.order import BatchIndices
 from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
 
 _LOADING = 2  # the chunk that is asked for, and the next
-_PIECE_BYTES, _MOST_PIECES = 2**22, 20  # of what one thread gathers at a time; each takes turns at Python's lock
+_PIECE_BYTES, _MOST_PIECES = 2**22, 20  # of what one thread gathers at a time; each piece needs the GIL once
 _XLA_ALIGNMENT = 64  # on a CPU, it copies an array that starts elsewhere
 
 
 class Chunk(NamedTuple):
-    """On the devices, as the data set stores it. Step k's batch is x[picks[k]], within each device's share."""
+    """Rows on the devices, in the data set's own types. Step k's batch is x[picks[k]], within each device's shard."""
 
     x: Any
     y: Any
@@ -36,7 +36,7 @@ def matrices(data: Dataset) -> list[Rows]:
 
 
 def row_forms(data: Dataset) -> list[tuple[int, np.dtype[Any]]]:
-    """The width of x, and of y, and a type that also holds the test set's."""
+    """The width and the type of x, and of y. The type also holds the test set's values."""
     parts = [matrices(part) for part in (data, data.test) if part]
     return [(same[0].width, np.result_type(*(rows.dtype for rows in same))) for same in zip(*parts, strict=True)]
 
@@ -55,12 +55,12 @@ def _chunk(arrays: list[Any], picks: Any) -> Chunk:
 
 
 def _placed(mesh: DeviceMesh, picks: np.ndarray) -> Any:
-    axes = (None, AXIS) if mesh.shares(picks.shape[1]) > 1 else ()
+    axes = (None, AXIS) if mesh.shards(picks.shape[1]) > 1 else ()
     return mesh.put(picks.astype(np.int32), *axes)
 
 
 def gather(rows: Rows, indices: np.ndarray, out: np.ndarray, pool: ThreadPoolExecutor, then: Any = None) -> None:
-    """out[i] = row indices[i]. `then(start, stop)` follows each piece, on the caller's thread."""
+    """out[i] = row indices[i]. `then(start, stop)` is called after each piece, on the caller's thread."""
     size = max(1, _PIECE_BYTES // out[0].nbytes, -(-len(indices) // _MOST_PIECES))
 
     def piece(start: int) -> tuple[int, int]:
@@ -74,7 +74,7 @@ def gather(rows: Rows, indices: np.ndarray, out: np.ndarray, pool: ThreadPoolExe
             then(start, stop)
 
 
-def gatherers() -> ThreadPoolExecutor:
+def gather_pool() -> ThreadPoolExecutor:
     """Two cores are left for the threads that launch and copy."""
     return ThreadPoolExecutor(min(max(2, cpu_count() - 2), 16), "handgrad-gather")
 
@@ -82,8 +82,8 @@ def gatherers() -> ThreadPoolExecutor:
 def resident(data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices]) -> Generator[Delivery, None, None]:
     """Each device has the whole data set, and is sent only row numbers."""
     if mesh.device == "cpu":
-        require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream does without,")
-    with gatherers() as pool:
+        require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream avoids,")
+    with gather_pool() as pool:
         held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.test) if part]
     for order in orders:
         ready: Future[Chunk] = Future()
@@ -97,7 +97,7 @@ def _with_piece(whole: Any, piece: Any, start: Any) -> Any:
 
 
 def _upload(rows: Rows, mesh: DeviceMesh, pool: ThreadPoolExecutor) -> Any:
-    """In pieces, so that the host never holds it all. They are of one size, so the last may overlap."""
+    """Copies in pieces, so that the host never holds all the rows. The pieces are equal, so the last may overlap."""
     size = min(len(rows), max(1, UPLOAD_BYTES // (rows.width * rows.dtype.itemsize)))
     whole, piece = mesh.zeros((len(rows), rows.width), rows.dtype), np.empty((size, rows.width), rows.dtype)
     for start in (*range(0, len(rows) - size, size), len(rows) - size):
@@ -114,37 +114,37 @@ class _HostBuffer:
         raw = np.empty(nbytes + _XLA_ALIGNMENT, np.uint8)
         self._mesh, self._host = mesh, raw[-raw.ctypes.data % _XLA_ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
 
-    def load(self, rows: Rows, indices: np.ndarray, is_shared: bool, pool: ThreadPoolExecutor) -> Any:
+    def load(self, rows: Rows, indices: np.ndarray, is_sharded: bool, pool: ThreadPoolExecutor) -> Any:
         filled = self._host[: len(indices)]
         gather(rows, indices, filled, pool)
-        sharding = self._mesh.sharding(AXIS) if is_shared else self._mesh.sharding()
+        sharding = self._mesh.sharding(AXIS) if is_sharded else self._mesh.sharding()
         return jax.make_array_from_process_local_data(sharding, filled).block_until_ready()
 
 
 class _PinnedBuffer:
-    """Pinned host memory and its twin on the GPU. Each piece is sent as soon as it is gathered.
+    """Pinned host memory, and a buffer of the same shape on the GPU. Each piece is sent as soon as it is gathered.
 
-    The twin is XLA's, and is written behind its back: JAX's own copies reach a third of the bus's rate.
+    XLA owns the GPU's buffer, and we write to it directly, because JAX's own copies reach a third of PCIe's rate.
     """
 
     def __init__(self, mesh: DeviceMesh, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         from handgrad_native.pinned import PinnedRows
 
-        self._host, self._twin = PinnedRows(shape, dtype), mesh.zeros(shape, dtype)
+        self._host, self._on_gpu = PinnedRows(shape, dtype), mesh.zeros(shape, dtype)
 
-    def load(self, rows: Rows, indices: np.ndarray, is_shared: bool, pool: ThreadPoolExecutor) -> Any:
-        send = functools.partial(self._host.send, self._twin.unsafe_buffer_pointer())
+    def load(self, rows: Rows, indices: np.ndarray, is_sharded: bool, pool: ThreadPoolExecutor) -> Any:
+        send = functools.partial(self._host.send, self._on_gpu.unsafe_buffer_pointer())
         try:
             gather(rows, indices, self._host.array, pool, send)
         finally:
             self._host.wait()
-        return self._twin
+        return self._on_gpu
 
 
 def streamed(
     data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices], most_rows: int, count: int = SLOTS
 ) -> Generator[Delivery, None, None]:
-    """Of `count` slots. Asking for chunk k starts filling the slot of chunk k + 1 − count, which must be done with."""
+    """Prefetches into `count` slots. Asking for chunk k overwrites chunk k + 1 − count, which must be finished."""
     parts = [matrices(part) for part in (data, data.test) if part]
     kind = _PinnedBuffer if mesh.device == "gpu" and mesh.size == 1 else _HostBuffer
     forms = [((most_rows, width), dtype) for width, dtype in row_forms(data)]
@@ -152,16 +152,16 @@ def streamed(
     slots = [[kind(mesh, *form) for form in forms] for _ in range(count)]
 
     @functools.cache
-    def in_order(steps: int, share: int, shares: int) -> Any:
-        return _placed(mesh, np.tile(np.arange(steps * share).reshape(steps, share), (1, shares)))
+    def in_order(steps: int, shard: int, shards: int) -> Any:
+        return _placed(mesh, np.tile(np.arange(steps * shard).reshape(steps, shard), (1, shards)))
 
     def load(order: BatchIndices, slot: list[Any]) -> Chunk:
-        shares, total = mesh.own_shares(order.rows), mesh.shares(order.rows.shape[1])
+        shards, total = mesh.own_shards(order.rows), mesh.shards(order.rows.shape[1])
         pairs = zip(slot, parts[order.of_test], strict=True)
-        arrays = [buffer.load(rows, shares.ravel(), total > 1, pool) for buffer, rows in pairs]
-        return _chunk(arrays, in_order(*shares[0].shape, total))
+        arrays = [buffer.load(rows, shards.ravel(), total > 1, pool) for buffer, rows in pairs]
+        return _chunk(arrays, in_order(*shards[0].shape, total))
 
-    with gatherers() as pool, ThreadPoolExecutor(_LOADING, "handgrad-feed") as loaders:
+    with gather_pool() as pool, ThreadPoolExecutor(_LOADING, "handgrad-feed") as loaders:
         ahead: deque[Delivery] = deque()
         for turn, order in enumerate(orders):
             ahead.append((order, loaders.submit(load, order, slots[turn % count])))

@@ -11,7 +11,7 @@ from handgrad.errors import DivergedError
 
 _POINTS = 20  # of the training loss, in an epoch
 _MOST_SKIPS = 10  # in a row, in fp16
-_BLOWN_UP = 1000  # an epoch's loss over the first step's, or over 1
+_BLOWN_UP = 1000  # a run has diverged if an epoch's loss is this many times the first step's, and as many times 1
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Epoch:
     steps: int = 0
     skipped_steps: int = 0
     rows: int = 0
-    seconds: float = 0.0  # of its steps, with their compiling and their waiting for data
+    seconds: float = 0.0  # of its steps, including compilation and the wait for data
     waited: float = 0.0
     loss_sums: list[float] = field(default_factory=lambda: [0.0] * _POINTS)  # over the rows of each equal part
     loss_rows: list[int] = field(default_factory=lambda: [0] * _POINTS)
@@ -86,7 +86,7 @@ class History:
             epoch.skipped_steps += is_skipped
 
     def end_epoch(self, loss: float, measure: float, classifies: bool) -> None:
-        """With the means of the scorer's two sums."""
+        """`loss` and `measure`, which is the accuracy or the squared error, are means over the scored rows."""
         epoch, first = self.current, self.first_loss or 0
         if not any(epoch.loss_rows):
             raise self._diverged("every step of the epoch overflowed fp16", ", or bf16")

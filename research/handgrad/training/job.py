@@ -71,7 +71,7 @@ def train(
     if not isinstance(out, str | os.PathLike):
         raise HandgradError(f"out must be a path, not {out!r}")
     if resume and overwrite:
-        raise HandgradError("--resume goes on with a run and --overwrite starts anew, so give only one")
+        raise HandgradError("--resume continues a run and --overwrite starts anew, so give only one")
     given = {name: value for name, value in options_of(net).items() if value is not None}
     if twice := [name for name, value in given.items() if options.get(name) not in (None, value)]:
         raise HandgradError(f"{twice[0]} = {options[twice[0]]!r} contradicts {net}")
@@ -82,9 +82,8 @@ def train(
             if rank == 0:
                 stack.enter_context(alone_in(folder.path, "run"))
                 _require_free(folder, resume or overwrite)
-            start = prepare(
-                options | given | {"data": data, "labels": labels}, folder if resume else None, processes, display
-            )
+            options |= given | {"data": data, "labels": labels}
+            start = prepare(options, folder if resume else None, processes, display)
         except HandgradError:
             agree(processes, None)
             raise
@@ -102,7 +101,7 @@ def train(
 def _require_free(folder: RunFolder, may_be_taken: bool) -> None:
     if (files := folder.files()) and not may_be_taken:
         raise HandgradError(
-            f"{folder.path} already has {files[0]}; go on with --resume, move that run aside with --overwrite, "
+            f"{folder.path} already has {files[0]}; continue it with --resume, move that run aside with --overwrite, "
             "or choose another --out"
         )
 
@@ -119,7 +118,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
                 describe()
                 folder.save(*state, history)
         except OSError as error:
-            kept = "its last checkpoint is whole, for --resume" if folder.has_checkpoint else "it has no checkpoint"
+            kept = "--resume will use its last checkpoint" if folder.has_checkpoint else "it has no checkpoint"
             raise OSError(f"cannot save the run in {folder.path}: {error.strerror or error}; {kept}") from None
 
     if writes:
@@ -142,8 +141,8 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     if writes:
         from handgrad.training.curve import curve_picture
 
-        title = f"{problem.net}: {settings.optimizer} at {settings.lr:g}, batch {schedule.batch:,}"
-        replace_file(folder.path / PICTURE, curve_picture(history, title, schedule.scored_on))
+        title = f"{problem.net}: {settings.optimizer}, learning rate {settings.lr:g}, batch {schedule.batch:,}"
+        replace_file(folder.path / PICTURE, curve_picture(history, title, schedule.scored_set))
     last = history.epochs[-1]
     assert last.loss is not None
     return TrainingResult(
@@ -151,7 +150,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
         loss=last.loss,
         accuracy=last.accuracy,
         rmse=last.rmse,
-        scored_on=schedule.scored_on,
+        scored_on=schedule.scored_set.replace("validation", "held-out"),
         rows=len(problem.data.x),
         training_rows=problem.split.training,
         scored_rows=schedule.scored_rows,

@@ -1,4 +1,4 @@
-"""Drives a run. The host stays one call ahead of the devices, and the feed further still."""
+"""Drives a run. The host stays one call ahead of the devices, and the data loader further still."""
 
 import contextlib
 import signal
@@ -40,7 +40,7 @@ class TrainingLoop:
 
     _running: tuple[BatchIndices, Any] | None = None
     _scores: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    _since: float = 0.0  # when the time that no epoch has been given yet began
+    _since: float = 0.0  # the time up to here has been counted
 
     def run(self, deliveries: Iterable[Delivery]) -> State:
         """Ends with a checkpoint, also after Ctrl-C, and returns the state in it."""
@@ -54,10 +54,8 @@ class TrainingLoop:
                 self._start(order, self._receive(order, delivery))
                 if interrupted.is_set():
                     break
-                pause = (
-                    max(_SOONEST_SAVE, _WORK_PER_SAVE * save_seconds) if self.save_every is None else self.save_every
-                )
-                if time.perf_counter() - saved_at >= pause:
+                by_cost = max(_SOONEST_SAVE, _WORK_PER_SAVE * save_seconds)
+                if time.perf_counter() - saved_at >= (by_cost if self.save_every is None else self.save_every):
                     save_seconds, saved_at = self._save(), time.perf_counter()
             self._settle()
             last = self.trainer.whole(self.state)
@@ -65,7 +63,7 @@ class TrainingLoop:
         return last
 
     def _receive(self, order: BatchIndices, delivery: Future[Chunk]) -> Chunk:
-        """Rows that arrive while the last call runs are queued behind it. Only the devices' idle time is waiting."""
+        """Rows that arrive while the last call runs are queued behind it. Only idle devices count as waiting."""
         while self._is_busy() and not delivery.done():
             wait([delivery], _POLL_SECONDS)
         if not delivery.done():
@@ -124,9 +122,8 @@ class TrainingLoop:
 def _deferred_interrupt() -> Iterator[threading.Event]:
     """In mid-call there is no state to save, so the first Ctrl-C only sets the event, and is raised at the end."""
     event = threading.Event()
-    if threading.current_thread() is not threading.main_thread() or (
-        signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield event
         return
 

@@ -1,4 +1,4 @@
-"""The devices that train together, in one process or several. Each holds all the weights, and a share of a batch."""
+"""The device mesh for data parallelism, in one process or several. A device has all weights and a shard of a batch."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from handgrad.backends.jax_common import gpu_device
 from handgrad.errors import HandgradError, whole_number
 from handgrad.system.words import count
 
-AXIS = "shares"
+AXIS = "data"
 # XLA otherwise picks among kernels by timing them, and a resumed run could round differently from an unbroken one.
 SAME_BITS = {
     "xla_gpu_autotune_level": 0,
@@ -55,7 +55,7 @@ def join_processes(coordinator: str | None, processes: int | None, rank: int | N
 
 
 def ask_for_cpu_devices(devices: int) -> None:
-    """Once JAX has started it is too late, and `DeviceMesh` says so."""
+    """This has no effect once JAX has started, and `DeviceMesh` then reports that devices are missing."""
     if jax.config.values["jax_num_cpu_devices"] < devices and 1 < devices <= _MOST_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
@@ -78,12 +78,10 @@ class DeviceMesh:
         if remainder:
             raise HandgradError(f"--devices {size} counts over all processes, so {processes} must divide it")
         if size > 1 and not runs_inside_jax(backend, device):
-            raise HandgradError(
-                f"{backend} runs outside JAX, so on one device; --devices needs jax, cpp, triton, wmma or cublas"
-            )
+            raise HandgradError(f"{backend} runs on only one device; --devices needs jax, cpp, triton, wmma or cublas")
         if each > 1 and backend in ("triton", "wmma", "cublas"):
             raise HandgradError(
-                f"{backend} drives one GPU a process; start one for each GPU, with CUDA_VISIBLE_DEVICES, "
+                f"{backend} drives one GPU per process; start a process for each GPU, with CUDA_VISIBLE_DEVICES, "
                 "--coordinator, --processes and --rank"
             )
         if device == "gpu":
@@ -98,24 +96,24 @@ class DeviceMesh:
         self.size, self.device, self.processes = size, device, processes
         self.mesh = Mesh(np.array(found).ravel(), (AXIS,))
         self.local = self.mesh.local_devices
-        # Of (shape, value, type). jnp.full alone would make the array on JAX's default device first.
+        # full(shape, value, type). jnp.full alone would make the array on JAX's default device first.
         self.full = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.sharding())
 
-    def shares(self, batch: int) -> int:
+    def shards(self, batch: int) -> int:
         """A last batch that the devices cannot split evenly is done whole by each."""
         return 1 if batch % self.size else self.size
 
-    def own_shares(self, rows: np.ndarray) -> np.ndarray:
-        """From [steps, batch], this process's [shares, steps, batch ÷ shares]."""
-        shares = rows.reshape(len(rows), self.shares(rows.shape[1]), -1).swapaxes(0, 1)
-        first = list(self.mesh.devices).index(self.local[0]) if len(shares) > 1 else 0
-        return shares[first : first + len(self.local)]
+    def own_shards(self, rows: np.ndarray) -> np.ndarray:
+        """Cuts [steps, batch] into this process's [shards, steps, batch ÷ shards]."""
+        shards = rows.reshape(len(rows), self.shards(rows.shape[1]), -1).swapaxes(0, 1)
+        first = list(self.mesh.devices).index(self.local[0]) if len(shards) > 1 else 0
+        return shards[first : first + len(self.local)]
 
     def sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def put(self, tree: Any, *axes: str | None) -> Any:
-        """Of arrays that every process has whole."""
+        """Shards or replicates arrays of which every process has a whole copy."""
         sharding = self.sharding(*axes)
         if self.processes == 1:
             return jax.device_put(tree, sharding)
@@ -125,7 +123,7 @@ class DeviceMesh:
         return self.full(shape, 0, dtype).block_until_ready()
 
     def spread(self, function: Callable[..., Any], specs: Any, donated: tuple[int, ...] = ()) -> Callable[..., Any]:
-        """Compiles a function of one device's shares, whose results are the same on every device."""
+        """Compiles a function of one device's shards, whose results are the same on every device."""
         if self.size > 1:
             function = jax.shard_map(
                 function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False

@@ -1,4 +1,4 @@
-"""A step in micro-batches. Each piece's loss and gradient are means over its rows, so it weighs rows ÷ batch."""
+"""Gradient accumulation. A micro-batch's loss and gradient are means over its rows, so it weighs rows ÷ batch."""
 
 import functools
 from collections.abc import Callable
@@ -28,16 +28,16 @@ from handgrad.training.update import (
 )
 
 Sums = tuple[Any, dict[str, Any]]  # of the loss and of the gradients, in fp32
-_Add = Callable[[Sums, dict[str, Any], Scaling, Chunk, BatchIndices], Sums]  # uses the sums up
+_Add = Callable[[Sums, dict[str, Any], Scaling, Chunk, BatchIndices], Sums]  # the sums are donated
 
 
 def _added(sums: Sums, result: Sums, weight: Any) -> Sums:
     return jax.tree.map(lambda total, part: total + weight * part.astype(jnp.float32), sums, result)
 
 
-def piece_program(engine: Backend, seed: int, weight: float, is_shared: bool = False) -> Callable[..., Sums]:
+def piece_program(engine: Backend, seed: int, weight: float, is_sharded: bool = False) -> Callable[..., Sums]:
     """The weight is a constant, so that cuBLAS can add a matmul to its sum in place."""
-    gradient = gradient_inside_jax(engine, seed, is_shared)
+    gradient = gradient_inside_jax(engine, seed, is_sharded)
 
     def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, step: Any, first_row: Any) -> Sums:
         return _added(sums, gradient(params, *batch_of(engine.net, scaling, chunk, 0), step, first_row), weight)
@@ -46,7 +46,7 @@ def piece_program(engine: Backend, seed: int, weight: float, is_shared: bool = F
 
 
 def finish_program(optimizer: Any) -> Callable[[State, Sums], tuple[State, Sums, Any]]:
-    """The update. It also clears the sums, so that their memory never returns to the allocator."""
+    """The optimizer's update. It also clears the sums, so that their memory never returns to the allocator."""
 
     def finish(state: State, sums: Sums) -> tuple[State, Sums, Any]:
         state, loss = apply_if_finite(optimizer, state, *sums)
@@ -57,12 +57,12 @@ def finish_program(optimizer: Any) -> Callable[[State, Sums], tuple[State, Sums,
 
 def _inside_jax(engine: Backend, seed: int, mesh: DeviceMesh) -> _Add:
     @functools.cache
-    def compiled(specs: Chunk, weight: float, is_shared: bool) -> Callable[..., Sums]:
-        whole, program = PartitionSpec(), piece_program(engine, seed, weight, is_shared)
+    def compiled(specs: Chunk, weight: float, is_sharded: bool) -> Callable[..., Sums]:
+        whole, program = PartitionSpec(), piece_program(engine, seed, weight, is_sharded)
         return mesh.spread(program, (*[whole] * 3, specs, *[whole] * 2), donated=(0,))
 
     def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Sums:
-        call = compiled(specs_of(chunk), order.count / order.batch, mesh.shares(order.count) > 1)
+        call = compiled(specs_of(chunk), order.count / order.batch, mesh.shards(order.count) > 1)
         return call(sums, params, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
 
     return add

@@ -1,7 +1,7 @@
-"""Which rows are held out, and the order of the others in each epoch.
+"""Which rows are for validation, and the order of the others in each epoch.
 
-Both are functions of the seed, in memory that grows with the root of the number of rows. A resumed run depends on
-these bits, and NumPy does not promise to keep its own, so never change them.
+Both are functions of the seed, in memory that grows with the square root of the number of rows. A resumed run
+depends on these bits, and NumPy does not promise to keep its own, so never change them.
 """
 
 import math
@@ -17,7 +17,7 @@ _ROUNDS = 8
 
 
 class Permutation:
-    """Of 0 … size − 1: a Feistel network on a square of side ⌈√size⌉, applied again to what lands past the size."""
+    """A permutation of 0 … size − 1: a Feistel network on a square of side ⌈√size⌉, with cycle walking."""
 
     def __init__(self, size: int, seed: int, stream: int) -> None:
         self._size, self._side = size, math.isqrt(size - 1) + 1
@@ -44,16 +44,16 @@ class Permutation:
 class Split:
     def __init__(self, rows: int, validation: int, seed: int) -> None:
         self.validation, self.training = validation, rows - validation
-        self._deal = Permutation(rows, seed, 0)
+        self._permutation = Permutation(rows, seed, 0)
 
     def training_rows(self, places: np.ndarray) -> np.ndarray:
-        return self._deal(places + self.validation) if self.validation else places
+        return self._permutation(places + self.validation) if self.validation else places
 
     def validation_rows(self, places: np.ndarray) -> np.ndarray:
-        return self._deal(places)
+        return self._permutation(places)
 
     def is_training(self, rows: np.ndarray) -> np.ndarray:
-        return self._deal(rows, inverse=True) >= self.validation
+        return self._permutation(rows, inverse=True) >= self.validation
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class BatchIndices:
 
     @property
     def steps(self) -> int:
-        """Those that it ends."""
+        """The number of steps that this call completes."""
         return self.count // self.rows.shape[1] if self.ends_step else 0
 
 
@@ -86,7 +86,7 @@ class Schedule:
     batch: int
     seed: int
     steps_at_once: int  # at most
-    shares: int = 1  # the devices
+    shards: int = 1  # the devices
     micro_batch: int | None = None  # with it, `steps_at_once` is 1
     most_scored: int | None = None  # rows of a call, if fewer than training takes
 
@@ -95,8 +95,8 @@ class Schedule:
         return -(-self.split.training // self.batch)
 
     @property
-    def scored_on(self) -> str:
-        return "test" if self.test_rows else "held-out" if self.split.validation else "training"
+    def scored_set(self) -> str:
+        return "test" if self.test_rows else "validation" if self.split.validation else "training"
 
     @property
     def scored_rows(self) -> int:
@@ -135,11 +135,9 @@ class Schedule:
 
     def _scoring(self) -> Iterator[BatchIndices]:
         most = self.most_scored or self.rows_per_call
-        size = -(-even_piece(self.scored_rows, most) // self.shares) * self.shares
+        size = -(-even_piece(self.scored_rows, most) // self.shards) * self.shards
         for start in range(0, self.scored_rows, size):
             places = np.arange(start, min(start + size, self.scored_rows))
-            rows = self.split.validation_rows(places) if self.scored_on == "held-out" else places
-            is_last = start + size >= self.scored_rows
-            yield BatchIndices(
-                np.resize(rows, (1, size)), len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last
-            )
+            rows = self.split.validation_rows(places) if self.scored_set == "validation" else places
+            padded, is_last = np.resize(rows, (1, size)), start + size >= self.scored_rows
+            yield BatchIndices(padded, len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last)

@@ -1,4 +1,4 @@
-"""What stands between the data and the network: missing numbers are filled in, and columns are standardised."""
+"""Preprocessing: missing numbers are filled in, and columns are standardised."""
 
 from typing import Any, NamedTuple
 
@@ -66,5 +66,5 @@ def require_in_range(x: Survey, scaling: Scaling, schema: Schema, precision: Pre
         if abs(scaled[column := int(abs(scaled).argmax())]) > limit:
             raise HandgradError(
                 f"the feature {schema.feature_at(column).name!r} reaches {extremes[column]:,g}, and {precision.name} "
-                f"ends at {limit:,g}; add --standardize, or train in bf16 or fp32"
+                f"goes up to only {limit:,g}; add --standardize, or train in bf16 or fp32"
             )

@@ -1,4 +1,4 @@
-"""How well the weights do on rows that they have not learnt from: by the plain formula, in fp32, with no dropout."""
+"""Evaluation on the validation or test rows: by the plain formula, in fp32, with no dropout."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Score = Callable[[dict[str, Any], Scaling, Chunk, BatchIndices], Any]
 
 
 def scorer(engine: Backend, mesh: DeviceMesh) -> Score:
-    """Gives two sums over an order's rows: of the loss, and of right answers or squared errors in users' units."""
+    """The scorer gives two sums over its rows: of the loss, and of right answers or unscaled squared errors."""
     net = engine.net
     on_tensor_cores = engine.device == "gpu" and engine.precision.name != "fp32"  # or scoring would outlast training
     plain = JaxPlain(PRECISIONS["tf32" if on_tensor_cores else "fp32"], engine.device, None)

@@ -62,9 +62,7 @@ def prepare(
         mesh = DeviceMesh(settings.backend, engine.device, settings.devices or 1, processes)
     settings = replace(problem.settings, precision=engine.precision.name, device=engine.device)
     if (batch := settings.batch or 0) % mesh.size:
-        raise HandgradError(
-            f"{mesh.size} devices cannot share a batch of {batch}; use {-(-batch // mesh.size) * mesh.size}"
-        )
+        raise HandgradError(f"{mesh.size} devices cannot share a batch of {batch}; use {batch + -batch % mesh.size}")
     for name, fault in unusable_options(settings, mesh).items():
         if given.get(name) is not None:
             raise HandgradError(fault)
@@ -83,7 +81,7 @@ def prepare(
     fit = fitted(problem, settings, mesh, saved.plan if saved and is_alike else plan, display)
     description = replace(description, plan=fit.plan)
     if saved and replace(saved.plan, streams=fit.plan.streams) != fit.plan:
-        display.note(f"The saved run's plan was: {saved.plan}. So it goes on with other rounding errors.")
+        display.note(f"The saved run's plan was: {saved.plan}. The new plan will round differently.")
     if checkpoint:
         history, scaling = checkpoint.history(), checkpoint.scaling(problem.net)
         if settings.epochs < len(history.epochs) + bool(history.current.steps):
@@ -106,7 +104,7 @@ def _require_same_run(saved: Description, wanted: Description, display: Display)
             change = f"{name if name == 'network' else flag(name)} {'unset' if before is None else before}, not {now}"
             if name in FIXED:
                 raise HandgradError(f"the saved run has {change}; {remedy}")
-            display.note(f"The saved run had {change}, so it goes on with other rounding errors.")
+            display.note(f"The saved run had {change}, so it will now round differently.")
 
 
 def _fitted_scaling(problem: Problem, engine: Backend, display: Display) -> Scaling:

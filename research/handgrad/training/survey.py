@@ -12,7 +12,7 @@ from handgrad.errors import HandgradError
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.data import Rows
 
-_BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for Python's lock and take three times as long
+_BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for the GIL and take three times as long
 _STRIPES = 64  # fixed, so that the sums do not depend on the number of cores
 
 Locate = Callable[[int, int], str]  # a row and a column, in the user's terms
@@ -34,14 +34,13 @@ class Survey:
         return np.sqrt(self.squares / np.maximum(self.count, 1))
 
     def __add__(self, other: "Survey") -> "Survey":
-        """Chan's rule, which loses nothing to a mean that is large beside the deviation."""
+        """Chan's parallel variance formula, which stays accurate when the mean is much larger than the deviation."""
         count, step = self.count + other.count, other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         squares = self.squares + other.squares + step * step * self.count * share
         least, most = np.fmin(self.least, other.least), np.fmax(self.most, other.most)
-        return Survey(
-            count, self.mean + step * share, squares, least, most, self.incomplete_rows + other.incomplete_rows
-        )
+        incomplete_rows = self.incomplete_rows + other.incomplete_rows
+        return Survey(count, self.mean + step * share, squares, least, most, incomplete_rows)
 
 
 def read_block(rows: Rows, start: int, stop: int, locate: Locate) -> tuple[np.ndarray, int]:

@@ -1,4 +1,4 @@
-"""What takes a run's steps and scores it, by its plan."""
+"""Chooses, by a run's memory plan, the functions that take its steps and score it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from handgrad.training.update import State, advancer, optimizer_of
 
 @dataclass(frozen=True)
 class Trainer:
-    """The form of the state is its own affair."""
+    """Only the trainer knows the form of its state. `whole` converts that for a checkpoint."""
 
     first_state: Callable[[], Any]
     advance: Callable[..., tuple[Any, Any]]  # as `update.Advance`

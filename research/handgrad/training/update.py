@@ -33,9 +33,8 @@ class State(NamedTuple):
     optimizer: Any
 
 
-Advance = Callable[
-    [State, Scaling, Chunk, BatchIndices], tuple[State, Any]
-]  # uses the state up, and gives each step's loss
+# It donates the state, and returns the new one with each step's loss.
+Advance = Callable[[State, Scaling, Chunk, BatchIndices], tuple[State, Any]]
 
 
 def optimizer_of(settings: Settings) -> Any:
@@ -70,23 +69,23 @@ def advancer(engine: Backend, settings: Settings, mesh: DeviceMesh) -> Advance:
     return build(engine, optimizer_of(settings), settings.seed, mesh)
 
 
-def gradient_inside_jax(engine: Backend, seed: int, is_shared: bool) -> Callable[..., Any]:
+def gradient_inside_jax(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any]:
     """The loss and the gradients of rows that start at `first_row` of a step's batch, averaged over the devices."""
     gradient = training_pass(engine)
 
     def of_rows(params: Any, x: Any, y: Any, step: Any, first_row: Any = 0) -> Any:
         # Past the barrier, the program is the same whether the data is streamed or not, and so are its bits.
         x, y = jax.lax.optimization_barrier((x.astype(DTYPES[engine.precision.operand]), y))
-        own_row = jnp.uint32(len(x) * jax.lax.axis_index(AXIS) if is_shared else 0)
+        own_row = jnp.uint32(len(x) * jax.lax.axis_index(AXIS) if is_sharded else 0)
         result = gradient(params, x, y, dropout_keys(engine.net, seed, step, first_row + own_row))
-        return jax.lax.pmean(jax.tree.map(lambda a: a.astype(jnp.float32), result), AXIS) if is_shared else result
+        return jax.lax.pmean(jax.tree.map(lambda a: a.astype(jnp.float32), result), AXIS) if is_sharded else result
 
     return of_rows
 
 
-def steps_program(engine: Backend, optimizer: Any, seed: int, is_shared: bool = False) -> Callable[..., Any]:
+def steps_program(engine: Backend, optimizer: Any, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
     """All the steps of a call are one XLA program."""
-    gradient = gradient_inside_jax(engine, seed, is_shared)
+    gradient = gradient_inside_jax(engine, seed, is_sharded)
 
     def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, steps: Any) -> Any:
         def step(k: Any, carried: tuple[State, Any]) -> tuple[State, Any]:
@@ -103,19 +102,19 @@ def steps_program(engine: Backend, optimizer: Any, seed: int, is_shared: bool = 
 
 def _inside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -> Advance:
     @functools.cache
-    def compiled(specs: Chunk, is_shared: bool) -> Callable[..., Any]:
-        whole, program = PartitionSpec(), steps_program(engine, optimizer, seed, is_shared)
+    def compiled(specs: Chunk, is_sharded: bool) -> Callable[..., Any]:
+        whole, program = PartitionSpec(), steps_program(engine, optimizer, seed, is_sharded)
         return mesh.spread(program, (whole, whole, specs, whole, whole), donated=(0,))
 
     def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
-        call = compiled(specs_of(chunk), mesh.shares(order.rows.shape[1]) > 1)
+        call = compiled(specs_of(chunk), mesh.shards(order.rows.shape[1]) > 1)
         return call(state, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.steps))
 
     return advance
 
 
 def dropout_keys(net: Network, seed: int, step: Any, first_row: Any) -> Any:
-    """A mask hashes key + row, so a share that starts at `first_row` gets the masks of the whole batch."""
+    """A mask hashes key + row, so a shard that starts at `first_row` gets the masks of the whole batch."""
     if not net.dropout_sites:
         return None
     keys = jnp.array(dropout.keys_of_halves(step, jnp.uint32(seed), net.dropout_sites, jnp.uint32))

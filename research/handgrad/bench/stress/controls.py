@@ -81,7 +81,7 @@ def loader_rate(start: Start, schedule: Schedule, first_step: int) -> float:
                 break
         return samples / (time.perf_counter() - began)
 
-    with feed.gatherers() as pool, ThreadPoolExecutor(_LANES) as lanes:
+    with feed.gather_pool() as pool, ThreadPoolExecutor(_LANES) as lanes:
         return sum(lanes.map(lane, range(_LANES)))
 
 

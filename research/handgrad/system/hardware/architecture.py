@@ -29,5 +29,5 @@ def tensor_types(name: str, capability: int) -> list[str]:
 
 
 def fp32_cores(capability: int) -> int:
-    """In one multiprocessor, from Kepler on."""
+    """The fp32 cores in one multiprocessor (SM), from Kepler on."""
     return 192 if capability < 50 else 64 if capability in (60, 70, 75, 80) else 128

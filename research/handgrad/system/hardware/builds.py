@@ -22,7 +22,7 @@ class Builds:
     pip_has_nvcc: bool
 
     def serves(self, capability: int | None, driver: str | None = None) -> bool:
-        """What is unknown does not count against it."""
+        """An unknown capability or driver is assumed to be served."""
         branch = (driver or "").partition(".")[0]
         driver_suits = not branch.isdecimal() or int(branch) >= self.least_driver
         return driver_suits and (capability is None or capability >= self.least_capability)
@@ -79,6 +79,6 @@ def why_unserved(capability: int | None, driver: str | None) -> tuple[str, str] 
 
 
 def installed_builds(folders: Iterable[str]) -> list[Builds]:
-    """Those whose JAX plug-in is in these folders of packages."""
+    """The builds whose JAX plug-in is in these folders of packages."""
     names = {(package.name or "").lower().replace("_", "-") for package in metadata.distributions(path=list(folders))}
     return [builds for builds in _NEWEST_FIRST if builds.plugin in names]

@@ -41,28 +41,28 @@ def card_named(name: object) -> Card:
     key, sizes = _parse(name)
     models = _models()
     # The socket counts only where it changes the figures, and there the table names it.
-    cards = models.get(key) or models.get(_SOCKET.sub("", key))
-    if not cards:
+    gpus = models.get(key) or models.get(_SOCKET.sub("", key))
+    if not gpus:
         raise HandgradError(f"unknown GPU {name!r}; {_suggestion(key)}")
-    for card in cards:
-        if sizes <= {card.memory_bytes // _GIB}:
-            return card
+    for gpu in gpus:
+        if sizes <= {gpu.memory_bytes // _GIB}:
+            return gpu
     # "RTX 3060 6GB" is how a laptop's owner would put it.
-    nearest = [*cards, *models.get(f"{key}laptop", [])]
-    raise HandgradError(f"no GPU {name!r} of that size; the nearest are {', '.join(card.name for card in nearest)}")
+    nearest = [*gpus, *models.get(f"{key}laptop", [])]
+    raise HandgradError(f"no GPU {name!r} of that size; the nearest are {', '.join(gpu.name for gpu in nearest)}")
 
 
 def capability_of(name: str) -> int | None:
-    """None for a GPU that the table lacks."""
+    """Returns None for a GPU that the table lacks."""
     try:
         return card_named(name).capability
     except HandgradError:
         return None
 
 
-def datasheet_of(card: Card) -> Datasheet:
-    """For a result of `card_named`."""
-    return read_datasheet(card, _rows()[card])
+def datasheet_of(gpu: Card) -> Datasheet:
+    """`gpu` must be a result of `card_named`."""
+    return read_datasheet(gpu, _rows()[gpu])
 
 
 def _parse(name: str) -> tuple[str, set[int]]:
@@ -82,8 +82,8 @@ def _rows() -> dict[Card, dict[str, str]]:
         capability = int(row["capability"])
         shared_bytes = 1024 * (_SHARED_KIB[capability] if capability >= 70 else 48)
         for size in map(int, row["sizes"].split("/")):
-            card = Card(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
-            rows[card] = row
+            gpu = Card(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
+            rows[gpu] = row
     return rows
 
 
@@ -91,11 +91,11 @@ def _rows() -> dict[Card, dict[str, str]]:
 def _models() -> dict[str, list[Card]]:
     """For each key of `_parse`, the model's GPUs, smallest first."""
     models: dict[str, list[Card]] = {}
-    for card, row in _rows().items():
+    for gpu, row in _rows().items():
         keys = [_parse(name)[0] for name in (row["model"], *row["other_names"].split("/")) if name]
         for key in dict.fromkeys([*keys, *(_SERIES.sub("", key) for key in keys)]):
-            models.setdefault(key, []).append(card)
-    return {key: sorted(cards, key=lambda card: card.memory_bytes) for key, cards in models.items()}
+            models.setdefault(key, []).append(gpu)
+    return {key: sorted(gpus, key=lambda gpu: gpu.memory_bytes) for key, gpus in models.items()}
 
 
 def _suggestion(key: str) -> str:

@@ -25,12 +25,12 @@ _UNLIMITED = 2**62  # version 1 writes about 2⁶³
 
 
 def memory_left(root: Path = Path("/")) -> int | None:
-    """Under the tightest of its group and those above it. None where there is no limit to read."""
+    """The bytes left under the tightest limit of this group and its parents, or None if there is no limit."""
     return min((max(0, limit - _held(folder, files)) for limit, folder, files in _limits(root)), default=None)
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """In cores' worth of time, under the tightest of its group and those above it. None where there is none to read."""
+    """The tightest CPU quota of this group and its parents, in cores, or None if there is no quota."""
     quotas = []
     for folder, version in _groups(root, "cpu"):
         with contextlib.suppress(OSError, ValueError):  # no such group here, or a quota of "max"
@@ -42,7 +42,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 @functools.cache
 def _limits(root: Path) -> list[tuple[int, Path, _MemoryFiles]]:
-    """Read once, since a large step asks for the free memory at every call."""
+    """The limits are read once, since a large step asks for the free memory at every call."""
     found = []
     for folder, version in _groups(root, "memory"):
         files = _MEMORY_FILES[version]
@@ -64,7 +64,7 @@ def _groups(root: Path, controller: str) -> Iterator[tuple[Path, int]]:
 
 
 def _held(folder: Path, files: _MemoryFiles) -> int:
-    """Without the page cache, which gives way. A sandbox may show a limit and nothing else."""
+    """The bytes in use, without the page cache, which can be reclaimed. A sandbox may show only the limit."""
     try:
         counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         return int((folder / files.usage).read_text()) - sum(int(counts[key]) for key in files.page_cache)

@@ -35,19 +35,19 @@ class Datasheet:
     variant: str | None  # which of the GPUs of this name the figures describe
 
 
-def read_datasheet(card: Card, row: Mapping[str, str]) -> Datasheet:
+def read_datasheet(gpu: Card, row: Mapping[str, str]) -> Datasheet:
     def number(column: str) -> float | None:
         return float(row[column]) if row[column] else None
 
     def tflops(per_clock: float | None) -> float | None:
-        return round(card.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
+        return round(gpu.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
 
     clock = number("boost_mhz")
     is_laptop = row["model"].endswith("Laptop")
     return Datasheet(
         boost_mhz=clock,
         bandwidth_gb_s=number("bandwidth_gb_s"),
-        fp32_tflops=tflops(2 * fp32_cores(card.capability)),
+        fp32_tflops=tflops(2 * fp32_cores(gpu.capability)),
         tensor_tflops=number("tensor_tflops") or tflops(number("tensor_per_clock")),
         source=_SOURCES[row["source"]],
         tensor_source=_TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,

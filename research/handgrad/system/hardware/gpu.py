@@ -47,14 +47,14 @@ def start_cuda() -> str | None:
 
 
 def software_remedy(problem: str) -> str | None:
-    """For those answers of `start_cuda` that no GPU or driver would change."""
+    """The remedy for those problems of `start_cuda` that no GPU or driver would solve."""
     if problem == _NOT_LINUX:
         return "use Linux, or WSL 2 on Windows"
     return "run pip install cuda-bindings" if problem.startswith(_NO_BINDINGS) else None
 
 
 def cuda_devices() -> list[Any]:
-    """Those that CUDA offers, in its order, once it has started. Asking about them makes no context."""
+    """The devices that CUDA offers, in its order. CUDA must have started, and no context is made."""
     from handgrad_native.driver import call, cuda
 
     return [call(cuda.cuDeviceGet, ordinal) for ordinal in range(call(cuda.cuDeviceGetCount))]
@@ -67,7 +67,7 @@ def _text(function: str, device: Any) -> str:
 
 
 def bus_address(device: Any) -> str:
-    """CUDA and NVML number GPUs differently, and both know a GPU by this."""
+    """The PCI address. CUDA and NVML number GPUs differently, but both know a GPU by its address."""
     return _text("cuDeviceGetPCIBusId", device)
 
 
@@ -93,21 +93,21 @@ def _look() -> Card | str:
 
 
 def find_gpu() -> Card | None:
-    card = _look()
-    return card if isinstance(card, Card) else None
+    gpu = _look()
+    return gpu if isinstance(gpu, Card) else None
 
 
 def require_gpu() -> Card:
-    card = _look()
-    if isinstance(card, str):
-        remedy = software_remedy(card)
+    gpu = _look()
+    if isinstance(gpu, str):
+        remedy = software_remedy(gpu)
         advice = f"For a GPU, {remedy}" if remedy else "Run on a machine with an NVIDIA GPU and its driver"
-        raise BackendUnavailableError(f"no GPU: {card}. {advice}")
-    return card
+        raise BackendUnavailableError(f"no GPU: {gpu}. {advice}")
+    return gpu
 
 
 def free_gpu_memory() -> int:
-    """In bytes, as the driver counts it."""
+    """The free bytes, as the driver counts them."""
     from handgrad_native.driver import call, cuda, gpu_context
 
     with gpu_context():
@@ -115,7 +115,7 @@ def free_gpu_memory() -> int:
 
 
 def nvml_handle() -> Any:
-    """Of the GPU that runs use, whatever NVML's number for it is."""
+    """NVML's handle of the GPU that runs use, whatever NVML's number for it is."""
     import pynvml
 
     require_gpu()

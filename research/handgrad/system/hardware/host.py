@@ -49,7 +49,7 @@ def cpu_name() -> str:
 
 
 def vector_instructions() -> list[str] | None:
-    """Those that matter to arithmetic. None where the system does not tell."""
+    """The CPU's SIMD extensions, or None if the system does not list them."""
     flags = _cpu_fact("flags", "Features")  # x86's label, and Arm's
     return None if flags is None else [name for flag, name in _VECTOR_FLAGS.items() if flag in flags.split()]
 
@@ -60,7 +60,7 @@ def free_memory() -> int:
 
 
 def own_memory() -> int:
-    """This process's, without mapped files: those are the page cache's."""
+    """This process's resident bytes, without mapped files, which belong to the page cache."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 

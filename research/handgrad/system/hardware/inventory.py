@@ -77,32 +77,27 @@ def ask_nvml() -> GpuInventory:
 
 
 def ask_cuda() -> GpuInventory:
-    """In CUDA's order. The driver itself applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so nothing is guessed."""
+    """Lists the GPUs in CUDA's order. The driver itself applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
     if problem := start_cuda():
         return GpuInventory(problem=problem)
     from handgrad_native.driver import call, cuda
 
     def read_gpu(ordinal: int, device: Any) -> ListedCard:
-        card, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
-        return ListedCard(None, card.name, f"GPU-{identity}", card.capability, card.memory_bytes, cuda_index=ordinal)
+        gpu, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
+        return ListedCard(None, gpu.name, f"GPU-{identity}", gpu.capability, gpu.memory_bytes, cuda_index=ordinal)
 
     return GpuInventory([read_gpu(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
 
 
 def join_listings(nvml: GpuInventory, cuda: GpuInventory) -> list[ListedCard]:
     """NVML's GPUs, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
-    offered = {card.uuid: card for card in cuda.cards}
+    offered = {gpu.uuid: gpu for gpu in cuda.cards}
 
-    def joined(card: ListedCard) -> ListedCard:
-        if (twin := offered.pop(card.uuid, None)) is None:
-            return card
-        return replace(
-            card,
-            name=card.name or twin.name,
-            capability=twin.capability,
-            memory_bytes=card.memory_bytes or twin.memory_bytes,
-            cuda_index=twin.cuda_index,
-        )
+    def joined(gpu: ListedCard) -> ListedCard:
+        if (twin := offered.pop(gpu.uuid, None)) is None:
+            return gpu
+        name, memory = gpu.name or twin.name, gpu.memory_bytes or twin.memory_bytes
+        return replace(gpu, name=name, capability=twin.capability, memory_bytes=memory, cuda_index=twin.cuda_index)
 
-    numbered = [joined(card) for card in nvml.cards]
+    numbered = [joined(gpu) for gpu in nvml.cards]
     return [*numbered, *offered.values()]

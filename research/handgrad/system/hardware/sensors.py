@@ -5,7 +5,6 @@ older than the call), or because the GPU has fallen off the bus.
 """
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,23 +62,19 @@ def _ask(names: str, *args: Any) -> Any:
     return None
 
 
-def _if_known(value: Any, convert: Callable[[Any], Any]) -> Any:
-    return None if value is None else convert(value)
-
-
-def _throttles(bits: int) -> list[str]:
-    return list(dict.fromkeys(name for bit, name in _THROTTLES.items() if bits & bit))
+def _throttles(bits: int | None) -> list[str] | None:
+    return None if bits is None else list(dict.fromkeys(name for bit, name in _THROTTLES.items() if bits & bit))
 
 
 def card_count() -> int | None:
-    """Of all that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says."""
+    """The number of GPUs that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
     return _ask("GetCount")
 
 
 class Sensors:
-    """Of the GPU at a PCI address. With no address, as for a CPU, all is unknown."""
+    """The sensors of the GPU at a PCI address. With no address, as for a CPU, every reading is unknown."""
 
     def __init__(self, address: str | None) -> None:
         self._handle = _ask("GetHandleByPciBusId", address.encode()) if address and card_count() else None
@@ -88,10 +83,10 @@ class Sensors:
         return None if self._handle is None else _ask(names, self._handle, *args)
 
     def _watts(self, name: str) -> float | None:
-        return _if_known(self._get(name), lambda milliwatts: milliwatts / 1000)
+        return (milliwatts := self._get(name)) and milliwatts / 1000
 
     def number(self) -> int | None:
-        """The GPU's in nvidia-smi."""
+        """The GPU's index in nvidia-smi."""
         return self._get("GetIndex")
 
     def settings(self) -> CardSettings:
@@ -104,16 +99,16 @@ class Sensors:
         )
 
     def read(self) -> SensorReading:
-        percents = self._get("GetUtilizationRates")
+        percents, memory = self._get("GetUtilizationRates"), self._get("GetMemoryInfo")
         return SensorReading(
-            utilisation=_if_known(percents, lambda known: known.gpu / 100),
-            memory_utilisation=_if_known(percents, lambda known: known.memory / 100),
-            used_bytes=_if_known(self._get("GetMemoryInfo"), lambda memory: memory.used),
+            utilisation=percents and percents.gpu / 100,
+            memory_utilisation=percents and percents.memory / 100,
+            used_bytes=memory and memory.used,
             celsius=self._get("GetTemperatureV GetTemperature", pynvml.NVML_TEMPERATURE_GPU),
             watts=self._watts("GetPowerUsage"),
             clock_mhz=self._get("GetClockInfo", pynvml.NVML_CLOCK_SM),
             memory_clock_mhz=self._get("GetClockInfo", pynvml.NVML_CLOCK_MEM),
-            throttles=_if_known(self._get("GetCurrentClocksEventReasons GetCurrentClocksThrottleReasons"), _throttles),
+            throttles=_throttles(self._get("GetCurrentClocksEventReasons GetCurrentClocksThrottleReasons")),
             pcie_generation=self._get("GetCurrPcieLinkGeneration"),
             pcie_lanes=self._get("GetCurrPcieLinkWidth"),
         )

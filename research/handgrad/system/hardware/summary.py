@@ -14,15 +14,15 @@ from handgrad_native.cache import BuildError, run_tool
 
 
 def hardware() -> dict[str, Any]:
-    card = find_gpu()
+    gpu = find_gpu()
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": cpu_name(),
         "cores": cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
-        "gpu": card and card.name,
-        "capability": card and card.capability_text,
-        "gpu_memory_bytes": card and card.memory_bytes,
+        "gpu": gpu and gpu.name,
+        "capability": gpu and gpu.capability_text,
+        "gpu_memory_bytes": gpu and gpu.memory_bytes,
     }
 
 
@@ -37,14 +37,14 @@ def _driver_version() -> str | None:
 
 
 def package_version(name: str) -> str | None:
-    """From the installed metadata, so the package is not imported."""
+    """Reads the installed metadata, so the package is not imported."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(name)
     return None
 
 
 def compiler_version(name: str) -> str | None:
-    """Of "c++" or "nvcc"."""
+    """`name` is "c++" or "nvcc"."""
     with contextlib.suppress(BuildError):
         if name == "nvcc":
             return nvcc.version(nvcc.find_nvcc())
@@ -53,7 +53,7 @@ def compiler_version(name: str) -> str | None:
 
 
 def versions() -> dict[str, str | None]:
-    """None for what is not installed."""
+    """A version is None if that software is not installed."""
     packages = {name: package_version(name) for name in ("numpy", "jax", "torch", "triton")}
     compilers = {name: compiler_version(name) for name in ("c++", "nvcc")}
     return {"python": platform.python_version(), **packages, **compilers, "driver": _driver_version()}

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from handgrad.system.hardware.inventory import ListedCard
 
 
-def fault_in(setting: str, cards: Sequence[ListedCard]) -> str | None:
+def fault_in(setting: str, gpus: Sequence[ListedCard]) -> str | None:
     """An entry is a number, or as much of a UUID as tells one GPU from the rest."""
     if not setting.strip():
         return "it is empty, which hides every GPU"
     for entry in map(str.strip, setting.split(",")):
         if number := re.match(r"\+?([0-9]{1,9})", entry):
-            names_one = int(number[1]) < len(cards)
+            names_one = int(number[1]) < len(gpus)
         else:
-            owners = sum((card.uuid or "").startswith(entry) for card in cards)
+            owners = sum((gpu.uuid or "").startswith(entry) for gpu in gpus)
             names_one = entry.startswith("MIG-") or (entry.startswith("GPU-") and owners == 1)
         if not names_one:
             return f"{entry!r} does not name one GPU, so CUDA ignores it and all that follows"

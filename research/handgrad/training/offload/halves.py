@@ -16,7 +16,7 @@ _HALF_UNIT = np.uint32(2**15)
 
 
 def parted(weights: Any, precision: Precision) -> dict[str, Any]:
-    """By their kinds of state, from a NumPy or a JAX array."""
+    """Splits a NumPy or JAX array of fp32 weights into what is stored, by the kind of state."""
     if precision.operand == "fp32":
         return {WEIGHTS: weights}
     if precision.operand == "fp16":

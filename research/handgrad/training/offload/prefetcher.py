@@ -10,7 +10,7 @@ from handgrad.training.mesh import DeviceMesh
 
 
 class Key(NamedTuple):
-    kind: str  # of `sizing.plan.KINDS`
+    kind: str  # one of `vram.plan.KINDS`
     name: str
     block: int = 0
 
@@ -27,17 +27,17 @@ class Task(NamedTuple):
 
 class Prefetcher:
     def __init__(self, mesh: DeviceMesh, lives_on_host: Callable[[Key], bool]) -> None:
-        self._card, self._host = mesh.sharding(), mesh.sharding().with_memory_kind("pinned_host")
+        self._gpu, self._host = mesh.sharding(), mesh.sharding().with_memory_kind("pinned_host")
         self.lives_on_host = lives_on_host
         self._leaving: Blocks = {}
 
     def put(self, key: Key, block: Any) -> Any:
-        """In its home."""
+        """Places a block where it lives: in pinned host memory if it is offloaded, and otherwise on the GPU."""
         away = self._moved({key: block}, self._host).get(key, block)
-        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a, self._card), away)
+        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a, self._gpu), away)
 
     def run(self, state: Blocks, tasks: Iterable[Task]) -> None:
-        """The GPU holds the travelling blocks of three tasks at most."""
+        """The GPU holds the offloaded blocks of three tasks at most."""
         arriving: Blocks = {}
         has_room = False  # whether the task before the last is known to have ended
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
@@ -54,7 +54,7 @@ class Prefetcher:
 
     def _fetched(self, state: Blocks, keys: Iterable[Key]) -> Blocks:
         found = {key: state[key] for key in keys if key in state}
-        return found | self._moved(found, self._card)
+        return found | self._moved(found, self._gpu)
 
     def _keep(self, state: Blocks, written: Mapping[Key, Any]) -> bool:
         """Waits for the last task's blocks to have left, and says whether it had any."""
@@ -63,7 +63,7 @@ class Prefetcher:
         return bool(jax.tree.leaves(jax.block_until_ready(left)))
 
     def _moved(self, blocks: Mapping[Key, Any], place: Any) -> Blocks:
-        """Those that live on the host, but for a count of steps, which stays on the GPU.
+        """Copies the offloaded ones of `blocks` to `place`. The optimizer's step count always stays on the GPU.
 
         XLA deals its copies to four streams in turn. With Adam's two moments each way, two streams then only fetch
         and two only send, and no copy waits behind one that goes the other way.

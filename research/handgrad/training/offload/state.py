@@ -36,13 +36,13 @@ def every_block(net: Network, columns: int) -> list[Place]:
 
 
 def _for_each(places: list[Place], job: Callable[[str, int, range], None]) -> None:
-    """Side by side, as long as the blocks under way are no more than half of all."""
+    """Runs the jobs in a thread pool, with at most half of a matrix's blocks under way at a time."""
     with ThreadPoolExecutor(max(1, min(cpu_count(), _MOST_THREADS, max(index for _, index, _ in places) // 2))) as pool:
         list(pool.map(job, *zip(*places, strict=True)))
 
 
 def in_blocks(whole: State, net: Network, precision: Precision, columns: int, prefetcher: Prefetcher) -> Blocks:
-    """From arrays on the host."""
+    """Cuts a state of host arrays into blocks, and places each where it lives."""
     state: Blocks = {}
     one_copy = threading.Lock()
 
@@ -63,7 +63,7 @@ def in_blocks(whole: State, net: Network, precision: Precision, columns: int, pr
 
 
 def made_whole(state: Blocks, net: Network, precision: Precision, columns: int) -> State:
-    """On the host, in the form that a run without blocks has."""
+    """Joins the blocks into host arrays, in the form that a run without blocks has."""
     places, kinds = every_block(net, columns), needed_kinds(precision)
 
     def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:

@@ -33,7 +33,7 @@ _Compiled = tuple[Passes, list[Callable[..., Any]]]
 
 
 class BlockTrainer:
-    """Its state is a dict of blocks. Between two steps, its sums of gradients are zero or absent."""
+    """Its state is a dict of blocks. Between two steps, its accumulated gradients are zero or absent."""
 
     def __init__(self, engine: Backend, settings: Settings, plan: MemoryPlan, mesh: DeviceMesh) -> None:
         assert plan.block_columns
@@ -76,7 +76,7 @@ class BlockTrainer:
 
     @contextlib.contextmanager
     def _taken(self, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
-        """The batch by name, and its dropout keys. On leaving, the chunk's buffers are free to be filled again."""
+        """Yields the batch's arrays by name, and its dropout keys. On exit, the chunk's buffers may be reused."""
         inputs, keys = self._batch(scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
         yield dict(inputs), keys
         jax.block_until_ready(inputs)
@@ -189,9 +189,8 @@ class BlockTrainer:
                 del state[gradient], written[gradient]
             return written
 
+        kinds = (*needed_kinds(self._engine.precision), OPTIMIZER, GRADIENTS)
         sizes = {name: math.prod(shape) for name, shape in self._net.shapes.items()}
         for name, index, _ in sorted(every_block(self._net, self._columns), key=lambda place: sizes[place[0]]):
-            keys = tuple(
-                Key(kind, name, index) for kind in (*needed_kinds(self._engine.precision), OPTIMIZER, GRADIENTS)
-            )
+            keys = tuple(Key(kind, name, index) for kind in kinds)
             yield Task(keys, functools.partial(run, keys))
