@@ -82,7 +82,7 @@ def plan(lent: Sequence[Builds], has_nvcc: bool) -> Plan:
     if not names:
         notes.append("nvidia-smi is missing, or lists no GPU. If there is one, install its driver and delete .venv.")
     notes += [
-        f"Card {index}, {name}, {card_note(capabilities[index], driver, builds, bool(borrowed))}."
+        f"GPU {index}, {name}, {card_note(capabilities[index], driver, builds, bool(borrowed))}."
         for index, name in names.items()
     ]
 

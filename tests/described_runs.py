@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from handgrad.bench.stress.log import journal_in
 from handgrad.bench.stress.records import Checks, Controls, Device, End, Header, Sample, Setup
-from handgrad.system.hardware.sensors import CardSettings, SensorReading
+from handgrad.system.hardware.sensors import GpuSettings, SensorReading
 
-SETTINGS = CardSettings(700, 700, 1980, 5, 16)
+SETTINGS = GpuSettings(700, 700, 1980, 5, 16)
 READING = SensorReading(1.0, 0.4, 2**33, 60, 500, 1980, 2619, [], 5, 16)
 CEILINGS = {"flops_per_second": 750e12, "bytes_per_second": 3e12}
 

@@ -89,7 +89,7 @@ def picture(records: list[dict[str, Any]]) -> bytes:
     panel.xaxis.set_major_formatter("{x:g}")
     panel.margins(0.15, 0.25)
     panel.set(xlabel="peak memory as the driver counts it, GiB", ylabel="a step, ms", ylim=(0, None))
-    facts = records[0] | {"backend": backend_label(records[0]["backend"])}
+    facts: dict[str, Any] = records[0] | {"backend": backend_label(records[0]["backend"])}
     panel.set_title("{network} at batch {batch:,}, {backend} in {precision}: {hardware[gpu]}".format(**facts), size=10)
     tidy(panel)
     return png_of(canvas)

@@ -11,7 +11,7 @@ import pytest
 
 import handgrad
 from handgrad.backends.baselines.inductor import requoted
-from handgrad.system.hardware import gpu as card
+from handgrad.system.hardware import gpu as gpu_module
 from handgrad_native import cache, cxx
 from support import cli, python
 
@@ -61,7 +61,7 @@ def test_a_bare_machine_reports_checks_trains_and_sizes(bare):
 
 
 def test_another_system_is_told_that_a_card_needs_linux(monkeypatch):
-    monkeypatch.setattr(card, "_look", card._look.__wrapped__)
+    monkeypatch.setattr(gpu_module, "_look", gpu_module._look.__wrapped__)
     monkeypatch.setitem(sys.modules, "handgrad_native.driver", None)
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(handgrad.BackendUnavailableError, match=r"only under Linux.*WSL 2"):

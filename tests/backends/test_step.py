@@ -11,7 +11,7 @@ import torch
 
 import handgrad
 from handgrad.backends import arrays
-from handgrad.system.hardware import gpu as card
+from handgrad.system.hardware import gpu as gpu_module
 from handgrad_native.script import script_runner
 from support import default_runners, runners, step_of
 
@@ -195,7 +195,7 @@ def test_a_traced_call_is_refused():
     [(30, []), (61, []), (75, ["wmma fp16"]), (86, ["triton fp16", "wmma fp16", "wmma bf16"])],
 )
 def test_an_old_card_gets_a_reason_and_a_remedy(capability, usable, monkeypatch):
-    monkeypatch.setattr(card, "_look", lambda: card.Card("Described GPU", capability, 20, 65_536, 2**32))
+    monkeypatch.setattr(gpu_module, "_look", lambda: gpu_module.Gpu("Described GPU", capability, 20, 65_536, 2**32))
     for choice in ("triton fp16", "wmma fp16", "wmma bf16"):
         if choice in usable:
             assert callable(handgrad.value_and_grad(NET, *choice.split()))

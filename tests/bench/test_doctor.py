@@ -13,11 +13,11 @@ from handgrad.bench.doctor.machine import Host, Machine, survey
 from handgrad.cli.app import app
 from handgrad.errors import HandgradError
 from handgrad.report import doctor_summary as summary
-from handgrad.system.hardware import gpu as card_module
+from handgrad.system.hardware import gpu as gpu_module
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import CUDA_12, CUDA_13
-from handgrad.system.hardware.gpu import Card
-from handgrad.system.hardware.inventory import GpuInventory, ListedCard
+from handgrad.system.hardware.gpu import Gpu
+from handgrad.system.hardware.inventory import GpuInventory, ListedGpu
 from handgrad.system.hardware.visibility import fault_in
 from support import cli
 
@@ -42,7 +42,7 @@ def shadowed(folder, modules):
 
 
 def machine_with(*capabilities, driver="580.95", installed=(CUDA_13,), nvcc="release 13.0", **changes):
-    cards = [ListedCard(i, f"Card {i}", f"GPU-{i}{i}", number, cuda_index=i) for i, number in enumerate(capabilities)]
+    cards = [ListedGpu(i, f"GPU {i}", f"GPU-{i}{i}", number, cuda_index=i) for i, number in enumerate(capabilities)]
     box = Host("Linux", "CPU", 2, None, None, 2**33, 2**33)
     nvml = GpuInventory(cards, driver=driver)
     return replace(
@@ -195,7 +195,7 @@ def test_when_the_first_kernel_dies_each_back_end_has_a_reason_and_the_rest_run(
         ("wmma", machine_with(70, installed=[CUDA_12]), "CUDA 12 toolkit"),
         ("triton", machine_with(75), "use wmma in fp16"),
         ("triton", machine_with(61, 86), "CUDA_VISIBLE_DEVICES=GPU-11"),
-        ("wmma", machine_with(86, cards=[ListedCard(0, capability=86)], visible_devices="1"), "unset CUDA_VISIBLE"),
+        ("wmma", machine_with(86, cards=[ListedGpu(0, capability=86)], visible_devices="1"), "unset CUDA_VISIBLE"),
         ("wmma", machine_with(), "fit an NVIDIA GPU"),
     ],
 )
@@ -216,7 +216,7 @@ def test_pytorch_keeps_off_a_card_older_than_its_machine_code(capability, device
 
     from handgrad.backends.baselines.torch import TorchBackend
 
-    monkeypatch.setattr(card_module, "_look", lambda: Card("Described GPU", capability, 20, 65_536, 2**32))
+    monkeypatch.setattr(gpu_module, "_look", lambda: Gpu("Described GPU", capability, 20, 65_536, 2**32))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_70", "sm_90a", "sm_100", "compute_120"])
     assert TorchBackend.can_use_gpu() == device

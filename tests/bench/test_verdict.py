@@ -12,8 +12,8 @@ from handgrad.bench.stress.scaling import capacity_of, stages_of
 from handgrad.bench.stress.verdict import verdict_of, wanted_controls
 from handgrad.model.precision import PRECISIONS
 from handgrad.report.stress import page, summary
-from handgrad.system.hardware.catalogue import card_named
-from handgrad.system.hardware.sensors import CardSettings, SensorReading
+from handgrad.system.hardware.catalogue import gpu_named
+from handgrad.system.hardware.sensors import GpuSettings, SensorReading
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import Job
 from handgrad.vram.plan import MemoryPlan
@@ -85,7 +85,7 @@ def test_controls_run_only_where_they_can_tell_something(tmp_path):
 
 
 def test_a_missing_sensor_is_unknown_everywhere(tmp_path):
-    log = write_run(tmp_path, {"a": [load(700e3, NO_SENSORS)]}, CardSettings())
+    log = write_run(tmp_path, {"a": [load(700e3, NO_SENSORS)]}, GpuSettings())
     assert summary.sensor_table(log).rows[0][2:-1] == ["unknown"] * 9
     assert summary.live_table(log.trials).rows[0][4:] == ["unknown"] * 5
     (result,) = summary.document(log)["results"]
@@ -132,13 +132,13 @@ def test_a_card_that_failed_has_no_verdict_and_no_scaling(tmp_path):
     ],
 )
 def test_the_back_end_suits_the_card(name, given, chosen):
-    assert back_end_for(card_named(name), *given, has_triton=True) == chosen
-    assert back_end_for(card_named(name), None, None, has_triton=False)[0] == "jax"
+    assert back_end_for(gpu_named(name), *given, has_triton=True) == chosen
+    assert back_end_for(gpu_named(name), None, None, has_triton=False)[0] == "jax"
 
 
 @pytest.mark.parametrize("name", ["GTX 1050 2GB", "GTX 1060 3GB", "GTX 1060 6GB", "T4", "RTX 3060", "H100"])
 def test_every_preset_fits_the_card_with_a_second_copy_of_its_weights(name):
-    card = card_named(name)
+    card = gpu_named(name)
     backend, precision = back_end_for(card, None, None, has_triton=True)
     for preset in (preset_for(each, card, precision) for each in PRESETS):
         net = mlp([*preset.widths, 16])

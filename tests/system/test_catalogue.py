@@ -8,15 +8,15 @@ import pytest
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import catalogue
 from handgrad.system.hardware.architecture import tensor_types
-from handgrad.system.hardware.catalogue import card_named, datasheet_of
-from handgrad.system.hardware.gpu import Card
+from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
+from handgrad.system.hardware.gpu import Gpu
 
 GIB = 2**30
 
 
 def refusal(name):
     with pytest.raises(HandgradError) as caught:
-        card_named(name)
+        gpu_named(name)
     return str(caught.value)
 
 
@@ -54,25 +54,25 @@ def refusal(name):
     ],
 )
 def test_names_as_people_and_nvidia_smi_write_them(typed, taken):
-    assert card_named(typed).name == taken
+    assert gpu_named(typed).name == taken
 
 
 @pytest.mark.parametrize(
     "card",
     [
-        Card("GTX 650 Ti 1GB", 30, 4, 49_152, GIB),
-        Card("GTX 1060 3GB", 61, 9, 49_152, 3 * GIB),
-        Card("GTX 1060 6GB", 61, 10, 49_152, 6 * GIB),
-        Card("V100 16GB", 70, 80, 98_304, 16 * GIB),
-        Card("T4 16GB", 75, 40, 65_536, 16 * GIB),
-        Card("A100 40GB", 80, 108, 166_912, 40 * GIB),
-        Card("H100 SXM 80GB", 90, 132, 232_448, 80 * GIB),
-        Card("RTX 5080 16GB", 120, 84, 101_376, 16 * GIB),
+        Gpu("GTX 650 Ti 1GB", 30, 4, 49_152, GIB),
+        Gpu("GTX 1060 3GB", 61, 9, 49_152, 3 * GIB),
+        Gpu("GTX 1060 6GB", 61, 10, 49_152, 6 * GIB),
+        Gpu("V100 16GB", 70, 80, 98_304, 16 * GIB),
+        Gpu("T4 16GB", 75, 40, 65_536, 16 * GIB),
+        Gpu("A100 40GB", 80, 108, 166_912, 40 * GIB),
+        Gpu("H100 SXM 80GB", 90, 132, 232_448, 80 * GIB),
+        Gpu("RTX 5080 16GB", 120, 84, 101_376, 16 * GIB),
     ],
     ids=lambda card: card.name,
 )
 def test_figures(card):
-    assert card_named(card.name) == card
+    assert gpu_named(card.name) == card
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_figures(card):
     [("V100", 14.1), ("T4", 8.1), ("A100", 19.5), ("RTX 3090", 35.6), ("RTX 4090", 82.6), ("H100", 67)],
 )
 def test_the_derived_fp32_rate_is_the_published_one(name, published):
-    assert datasheet_of(card_named(name)).fp32_tflops == pytest.approx(published, rel=0.01)
+    assert datasheet_of(gpu_named(name)).fp32_tflops == pytest.approx(published, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_the_derived_fp32_rate_is_the_published_one(name, published):
     [("RTX 2060", "RTX 2080 Ti"), ("RTX 3060", "RTX 3090"), ("RTX 4060", "RTX 4090"), ("RTX A6000", "A40")],
 )
 def test_cards_of_one_design_have_one_ratio_of_tensor_rate_to_fp32(derived, quoted):
-    first, second = (datasheet_of(card_named(name)) for name in (derived, quoted))
+    first, second = (datasheet_of(gpu_named(name)) for name in (derived, quoted))
     assert first.tensor_tflops / first.fp32_tflops == pytest.approx(second.tensor_tflops / second.fp32_tflops, rel=0.01)
 
 
@@ -102,9 +102,9 @@ def test_every_card_with_tensor_cores_has_a_rate_and_its_source():
 def test_no_row_hides_another():
     for row in csv.DictReader(Path(catalogue.__file__).with_name("cards.csv").read_text().splitlines()):
         for name in filter(None, [row["model"], *row["other_names"].split("/")]):
-            assert card_named(name).name.rpartition(" ")[0] == row["model"]
+            assert gpu_named(name).name.rpartition(" ")[0] == row["model"]
             for size in row["sizes"].split("/"):
-                card = card_named(f"{name} {size}GB")
+                card = gpu_named(f"{name} {size}GB")
                 assert (card.name, card.multiprocessors) == (f"{row['model']} {size}GB", int(row["multiprocessors"]))
 
 
@@ -140,7 +140,7 @@ def test_what_names_no_card_is_refused_in_one_line_with_an_example(name):
 def test_a_lookup_imports_only_the_standard_library():
     script = (
         "import sys; before = set(sys.modules)\n"
-        "from handgrad.system.hardware.catalogue import card_named; card_named('T4')\n"
+        "from handgrad.system.hardware.catalogue import gpu_named; gpu_named('T4')\n"
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -6,7 +6,7 @@ import pytest
 from handgrad.bench.stress import devices
 from handgrad.bench.stress.devices import OfferedCard, choose_places
 from handgrad.errors import BackendUnavailableError, HandgradError
-from handgrad.system.hardware.sensors import CardSettings, SensorReading, Sensors
+from handgrad.system.hardware.sensors import GpuSettings, SensorReading, Sensors
 
 ADDRESSES = [b"0000:01:00.0", b"0000:02:00.0", b"0000:0A:00.0"]
 CLOCKS = {pynvml.NVML_CLOCK_SM: 1410, pynvml.NVML_CLOCK_MEM: 2619}
@@ -63,7 +63,7 @@ def test_every_reading_arrives_in_its_unit(errors):
     sensors = Sensors("0000:02:00.0")
     assert sensors.number() == 1
     assert sensors.read() == SensorReading(0.97, 0.41, 2**33, 71, 698.5, 1410, 2619, ["power cap"], 3, 4)
-    assert sensors.settings() == CardSettings(500, 700, 1980, 5, 16)
+    assert sensors.settings() == GpuSettings(500, 700, 1980, 5, 16)
 
 
 def test_an_old_driver_is_asked_by_the_old_names(errors):
@@ -78,7 +78,7 @@ def test_a_missing_sensor_is_unknown_and_spoils_no_other(errors, code):
     errors["GetPowerUsage"] = getattr(pynvml, f"NVML_ERROR_{code}")
     assert [name for name, value in vars(sensors.read()).items() if value is None] == ["watts"]
     errors |= dict.fromkeys((*ANSWERS, "GetClockInfo"), errors["GetPowerUsage"])
-    assert (sensors.read(), sensors.settings()) == (SensorReading(), CardSettings())
+    assert (sensors.read(), sensors.settings()) == (SensorReading(), GpuSettings())
 
 
 def test_an_address_that_nvml_does_not_know(errors):

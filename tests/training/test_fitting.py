@@ -249,7 +249,7 @@ def test_a_budget_that_nothing_meets_is_refused_before_training(train, tmp_path)
     with pytest.raises(handgrad.DoesNotFitError, match="it needs at least") as refusal:
         train(DEEP, vram="512MiB", out=tmp_path, device="cpu")
     assert not (tmp_path / "run.json").exists()
-    least = str(refusal.value).partition("would do is ")[2].partition(",")[0]
+    least = str(refusal.value).partition("at least ")[2].partition(",")[0]
     assert train(DEEP, vram=least, device="cpu", backend="jax", epochs=1, samples=20).batch == 16
 
 

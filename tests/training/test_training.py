@@ -13,7 +13,7 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.training import update
 from handgrad.training.data import arrays
 from handgrad.training.history import History
-from handgrad.training.order import Schedule, Split
+from handgrad.training.schedule import Schedule, Split
 from handgrad.vram import feeding
 from support import NAMES, as_param, build, default_runners, runners
 
@@ -35,7 +35,7 @@ def by_torch(net, x, y, optimizer):
     """The run of PLAINLY, from autograd and torch.optim."""
     params = {name: torch.from_numpy(values) for name, values in net.init(5).items()}
     rule, step = TORCH_RULES[optimizer](params.values()), handgrad.value_and_grad(net, "torch", device="cpu")
-    for order in Schedule(Split(len(x), 0, 5), 0, 16, 5, steps_at_once=1).orders(range(2)):
+    for order in Schedule(Split(len(x), 0, 5), 0, 16, 5, steps_at_once=1).batches(range(2)):
         if order.trains:
             _, grads = step(params, x[order.rows[0]], y[order.rows[0]], seed=5 * 2**32 + order.first_step)
             for name, param in params.items():

@@ -15,7 +15,7 @@ from handgrad.training.data import DataSource, Rows, read
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import DeviceMesh
-from handgrad.training.order import Permutation, Schedule, Split
+from handgrad.training.schedule import Permutation, Schedule, Split
 
 
 @given(st.integers(1, 5000), st.integers(0, 2**32 - 1), st.integers(0, 1000))
@@ -42,7 +42,7 @@ def test_a_schedule_trains_on_each_row_once_an_epoch_and_scores_the_others(rows,
     split = Split(rows, data.draw(st.integers(1, rows - 1)), seed=rows)
     batch, at_once, shares = (data.draw(st.integers(1, most)) for most in (split.training, 9, 4))
     schedule = Schedule(split, 0, batch, 3, at_once, shares)
-    orders = list(schedule.orders(range(1)))
+    orders = list(schedule.batches(range(1)))
 
     def rows_of(orders, trains):
         return [row for order in orders if order.trains == trains for row in order.rows.ravel()[: order.count]]
@@ -53,7 +53,7 @@ def test_a_schedule_trains_on_each_row_once_an_epoch_and_scores_the_others(rows,
     assert [order.ends_epoch for order in orders] == [False] * (len(orders) - 1) + [True]
     assert max(order.rows.size for order in orders) < schedule.rows_per_call + shares
     done = data.draw(st.integers(0, schedule.steps_per_epoch))
-    assert rows_of(schedule.orders(range(1), done), True) == learnt[done * batch :]
+    assert rows_of(schedule.batches(range(1), done), True) == learnt[done * batch :]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -65,7 +65,7 @@ def test_rows_sorted_by_class_arrive_once_an_epoch_paired_and_mixed(streams, dev
     np.save(tmp_path / "x.npy", numbers.repeat(5, axis=1))
     data, mesh = read(DataSource(tmp_path / "x.npy", numbers), "values", print), DeviceMesh("jax", device, 1)
     schedule = Schedule(Split(10_007, 0, 0), 0, 100, 0, 3)
-    orders = (order for order in schedule.orders(range(2)) if order.trains)
+    orders = (order for order in schedule.batches(range(2)) if order.trains)
     deliveries = feed.streamed(data, mesh, orders, 300) if streams else feed.resident(data, mesh, orders)
     batches, running = [], None
 
@@ -126,5 +126,5 @@ def test_rows_that_arrive_during_a_call_are_queued_behind_it(arrives_in_time, ev
     trainer = SimpleNamespace(advance=lambda *_: (seen.append("start"), Running()), whole=lambda state: state)
     schedule = Schedule(Split(8, 0, 0), 0, 4, 0, 1)
     loop = TrainingLoop(schedule, trainer, None, None, History(), False, False, lambda *_: None, lambda _: None, None)
-    loop.run(zip(schedule.orders(range(1)), (first, late), strict=False))
+    loop.run(zip(schedule.batches(range(1)), (first, late), strict=False))
     assert seen == events

@@ -8,7 +8,7 @@ import numpy as np
 
 from handgrad.training import loop
 from handgrad.training.history import History
-from handgrad.training.order import BatchIndices, Schedule, Split
+from handgrad.training.schedule import BatchIndices, Schedule, Split
 
 
 class Loss:

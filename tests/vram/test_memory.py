@@ -16,7 +16,7 @@ from handgrad.compiler.gpu.planner import plan as plan_kernels
 from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.model.precision import PRECISIONS
-from handgrad.system.hardware.catalogue import card_named
+from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.training import budget, trainer
 from handgrad.training.display import Display
 from handgrad.training.problem import pose
@@ -156,7 +156,7 @@ def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(run, mebibytes):
     try:
         plan = choose(run, room, Wishes())
     except handgrad.DoesNotFitError as refusal:
-        least = amount("vram", str(refusal).partition("would do is ")[2].partition(",")[0])
+        least = amount("vram", str(refusal).partition("at least ")[2].partition(",")[0])
         assert least > room and not choosing.cheapest(run, least - GIB // 99, Wishes())
         plan, room = choose(run, least, Wishes()), least
     assert run.footprint(plan).total_bytes <= room
@@ -206,7 +206,7 @@ SIDES = st.integers(1, 300) | st.integers(1, 40_000)
 def test_a_matmuls_workspace_is_bounded(rows, depth, columns, flips_left, flips_right, precision):
     left = Factor((depth, rows) if flips_left else (rows, depth), flips_left)
     right = Factor((columns, depth) if flips_right else (depth, columns), flips_right)
-    for limits in (H100, card_named("RTX 3050").limits):
+    for limits in (H100, gpu_named("RTX 3050").limits):
         job = Job(WIDE, 1, "sgd", PRECISIONS[precision], "triton", limits)
         for target in (TritonTarget(limits, precision), *[CudaTarget(limits)] * (precision == "bf16")):
             arena = plan_kernels(record_matmul(left, right), job.precision, target, split=False).arena_bytes
@@ -216,7 +216,7 @@ def test_a_matmuls_workspace_is_bounded(rows, depth, columns, flips_left, flips_
 def test_the_pool_is_the_budget_less_the_context(monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
-    card = card_named("RTX 3090")
+    card = gpu_named("RTX 3090")
     monkeypatch.setattr(budget, "find_gpu", lambda: card)
     monkeypatch.setattr(budget, "free_gpu_memory", lambda: 20 * GIB)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
@@ -231,7 +231,7 @@ def test_the_pool_is_the_budget_less_the_context(monkeypatch):
 
 
 def test_data_that_will_be_streamed_does_not_take_the_card(monkeypatch):
-    monkeypatch.setattr(budget, "find_gpu", lambda: card_named("RTX 3060 12GB"))
+    monkeypatch.setattr(budget, "find_gpu", lambda: gpu_named("RTX 3060 12GB"))
     monkeypatch.setattr(budget, "free_gpu_memory", lambda: 11 * GIB)
     monkeypatch.setattr(budget.feed, "stored_bytes", lambda _: 100 * GIB)
     problem = pose(settled({"network": "784-256-10", "samples": 300}), {}, Display(quiet=True).note)

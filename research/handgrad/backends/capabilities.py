@@ -2,7 +2,7 @@
 
 from handgrad.errors import BackendUnavailableError
 from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
-from handgrad.system.hardware.gpu import Card
+from handgrad.system.hardware.gpu import Gpu
 
 _LEAST = {
     "triton": 80,  # below that, Triton emits no tensor-core instructions
@@ -22,7 +22,7 @@ def best_for_old_card(capability: int) -> str:
     return "wmma in fp16" if capability >= least_capability("wmma", "fp16") else "jax in fp32"
 
 
-def require_capability(backend: str, precision: str, card: Card) -> Card:
+def require_capability(backend: str, precision: str, card: Gpu) -> Gpu:
     if card.capability < (least := least_capability(backend, precision)):
         raise BackendUnavailableError(
             f"{backend} in {precision} needs capability {dotted(least)}, and the {card.name} has "

@@ -12,7 +12,7 @@ import numpy as np
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad.training.data import Dataset, Rows
 from handgrad.training.mesh import AXIS, DeviceMesh
-from handgrad.training.order import BatchIndices
+from handgrad.training.schedule import BatchIndices
 from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
 
 _LOADING = 2  # the chunk that is asked for, and the next
@@ -79,16 +79,16 @@ def gather_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(max(2, cpu_count() - 2), 16), "handgrad-gather")
 
 
-def resident(data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices]) -> Generator[Delivery, None, None]:
+def resident(data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices]) -> Generator[Delivery, None, None]:
     """Each device has the whole data set, and is sent only row numbers."""
     if mesh.device == "cpu":
         require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream avoids,")
     with gather_pool() as pool:
         held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.test) if part]
-    for order in orders:
+    for indices in batches:
         ready: Future[Chunk] = Future()
-        ready.set_result(_chunk(held[order.of_test], _placed(mesh, order.rows)))
-        yield order, ready
+        ready.set_result(_chunk(held[indices.of_test], _placed(mesh, indices.rows)))
+        yield indices, ready
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -142,7 +142,7 @@ class _PinnedBuffer:
 
 
 def streamed(
-    data: Dataset, mesh: DeviceMesh, orders: Iterable[BatchIndices], most_rows: int, count: int = SLOTS
+    data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices], most_rows: int, count: int = SLOTS
 ) -> Generator[Delivery, None, None]:
     """Prefetches into `count` slots. Asking for chunk k overwrites chunk k + 1 − count, which must be finished."""
     parts = [matrices(part) for part in (data, data.test) if part]
@@ -155,16 +155,16 @@ def streamed(
     def in_order(steps: int, shard: int, shards: int) -> Any:
         return _placed(mesh, np.tile(np.arange(steps * shard).reshape(steps, shard), (1, shards)))
 
-    def load(order: BatchIndices, slot: list[Any]) -> Chunk:
-        shards, total = mesh.own_shards(order.rows), mesh.shards(order.rows.shape[1])
-        pairs = zip(slot, parts[order.of_test], strict=True)
+    def load(indices: BatchIndices, slot: list[Any]) -> Chunk:
+        shards, total = mesh.own_shards(indices.rows), mesh.shards(indices.rows.shape[1])
+        pairs = zip(slot, parts[indices.of_test], strict=True)
         arrays = [buffer.load(rows, shards.ravel(), total > 1, pool) for buffer, rows in pairs]
         return _chunk(arrays, in_order(*shards[0].shape, total))
 
     with gather_pool() as pool, ThreadPoolExecutor(_LOADING, "handgrad-feed") as loaders:
         ahead: deque[Delivery] = deque()
-        for turn, order in enumerate(orders):
-            ahead.append((order, loaders.submit(load, order, slots[turn % count])))
+        for turn, indices in enumerate(batches):
+            ahead.append((indices, loaders.submit(load, indices, slots[turn % count])))
             if len(ahead) == _LOADING:
                 yield ahead.popleft()
         yield from ahead

@@ -13,8 +13,10 @@ from handgrad.backends.base import out_of_memory_as_error
 from handgrad.errors import HandgradError
 from handgrad.model.networks.base import Network
 from handgrad.system.folders import alone_in, replace_file
-from handgrad.training.course import announce, deliveries_of, schedule_of
+from handgrad.system.hardware.host import gibibytes
+from handgrad.system.words import count
 from handgrad.training.display import Display
+from handgrad.training.feed import stored_bytes
 from handgrad.training.folder import PICTURE, RunFolder
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
@@ -24,6 +26,7 @@ from handgrad.training.settings import FIXED, ROUNDING
 from handgrad.training.start import Start, prepare
 from handgrad.training.trainer import trainer_of
 from handgrad.training.update import State
+from handgrad.vram.amounts import in_gib
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,8 @@ def _require_free(folder: RunFolder, may_be_taken: bool) -> None:
 
 def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> TrainingResult:
     problem, settings, mesh, history = start.problem, start.description, start.mesh, start.history
-    schedule = schedule_of(start)
-    announce(start, schedule, display)
+    schedule = start.schedule
+    _announce(start, display)
     describe = functools.cache(lambda: folder.describe(settings, start.scaling))
 
     def save(state: State, history: History) -> None:
@@ -123,7 +126,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
 
     if writes:
         folder.tidy()
-    trainer, deliveries = trainer_of(start), deliveries_of(start, schedule)
+    trainer, deliveries = trainer_of(start), start.deliveries(schedule)
     with display.training(mesh, settings.epochs, schedule.steps_per_epoch) as show, contextlib.closing(deliveries):
         loop = TrainingLoop(
             schedule,
@@ -163,3 +166,25 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
         history=history.table(),
         params={name: np.array(params[name]) for name in problem.net.shapes},
     )
+
+
+def _announce(start: Start, display: Display) -> None:
+    problem, settings, history, fit = start.problem, start.description, start.history, start.fit
+    schedule, device = start.schedule, start.mesh.device.upper()
+    place = count(start.mesh.size, f"{device} device") if start.mesh.size > 1 else f"the {device}"
+    display.note(
+        f"Training {problem.net} on {count(problem.split.training, 'row')}, and scoring it on "
+        f"{count(schedule.scored_rows, f'{schedule.scored_set} row')}: {settings.backend} in {settings.precision} on "
+        f"{place}, {settings.optimizer} with a learning rate of {settings.lr:g}, batch {schedule.batch:,}."
+    )
+    if start.mesh.device == "gpu":
+        size = gibibytes(stored_bytes(problem.data))
+        display.note(f"The data, {size}, {'is streamed to' if fit.plan.streams else 'stays on'} the GPU.")
+    if fit.budget and fit.predicted:
+        rehearsal = ", as it would be on a GPU" if start.mesh.device == "cpu" else ""
+        display.note(f"The plan for {in_gib(fit.budget)}{rehearsal}: {fit.plan}. It needs {in_gib(fit.predicted)}.")
+    elif fit.plan.splits:
+        display.note(f"The plan: {fit.plan}.")
+    if start.checkpoint:
+        epochs, steps = count(len(history.epochs), "epoch"), count(history.current.steps, "step")
+        display.note(f"Resuming after {epochs} and {steps}.")

@@ -14,8 +14,8 @@ import numpy as np
 
 from handgrad.training.feed import Chunk, Delivery
 from handgrad.training.history import History
-from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.trainer import Trainer
 from handgrad.training.update import State
 
@@ -48,10 +48,10 @@ class TrainingLoop:
         saved_at = time.perf_counter()
         with contextlib.ExitStack() as stack:
             interrupted = None
-            for order, delivery in deliveries:
+            for indices, delivery in deliveries:
                 if interrupted is None:  # the first delivery may have had the whole data set to copy
                     interrupted, self._since = stack.enter_context(_deferred_interrupt()), time.perf_counter()
-                self._start(order, self._receive(order, delivery))
+                self._start(indices, self._receive(indices, delivery))
                 if interrupted.is_set():
                     break
                 by_cost = max(_SOONEST_SAVE, _WORK_PER_SAVE * save_seconds)
@@ -62,7 +62,7 @@ class TrainingLoop:
             self.save(last, self.history)
         return last
 
-    def _receive(self, order: BatchIndices, delivery: Future[Chunk]) -> Chunk:
+    def _receive(self, indices: BatchIndices, delivery: Future[Chunk]) -> Chunk:
         """Rows that arrive while the last call runs are queued behind it. Only idle devices count as waiting."""
         while self._is_busy() and not delivery.done():
             wait([delivery], _POLL_SECONDS)
@@ -70,39 +70,42 @@ class TrainingLoop:
             start = time.perf_counter()
             self._settle()  # the devices are idle meanwhile, and while rows are being copied this can take long
             delivery.result()
-            self.history.current.waited += (time.perf_counter() - start) * order.trains
+            self.history.current.waited += (time.perf_counter() - start) * indices.trains
         return delivery.result()
 
     def _is_busy(self) -> bool:
         outcomes = jax.tree.leaves(self._running[1]) if self._running else []
         return any(hasattr(outcome, "is_ready") and not outcome.is_ready() for outcome in outcomes)
 
-    def _start(self, order: BatchIndices, chunk: Chunk) -> None:
-        if self._running and self._running[0].trains != order.trains:
+    def _start(self, indices: BatchIndices, chunk: Chunk) -> None:
+        if self._running and self._running[0].trains != indices.trains:
             self._settle()  # so that no time of scoring counts as training
-        if order.trains:
-            self.state, outcome = self.trainer.advance(self.state, self.scaling, chunk, order)
+        if indices.trains:
+            self.state, outcome = self.trainer.advance(self.state, self.scaling, chunk, indices)
         else:
-            outcome = self.trainer.score(self.state, self.scaling, chunk, order)
+            outcome = self.trainer.score(self.state, self.scaling, chunk, indices)
         self._settle()
-        self._running = order, outcome
+        self._running = indices, outcome
 
     def _settle(self) -> None:
         """Waits for the running call, and enters it in the history."""
         if self._running is None:
             return
-        (order, outcome), self._running = self._running, None
+        (indices, outcome), self._running = self._running, None
         # Every device must have finished with its rows, and np.asarray waits for the first alone.
         jax.block_until_ready(outcome)
-        has_news, history = order.steps or not order.trains, self.history  # within a step, there is no loss to fetch
+        has_news, history = (
+            indices.steps or not indices.trains,
+            self.history,
+        )  # within a step, there is no loss to fetch
         values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
         since, self._since = self._since, time.perf_counter()
-        if order.trains:
+        if indices.trains:
             history.current.seconds += self._since - since
-            history.add_steps(values[: order.steps], order.batch, self.schedule.steps_per_epoch, self.may_skip)
+            history.add_steps(values[: indices.steps], indices.batch, self.schedule.steps_per_epoch, self.may_skip)
         else:
             self._scores += values
-        if order.ends_epoch:
+        if indices.ends_epoch:
             loss, measure = (self._scores / self.schedule.scored_rows).tolist()
             history.end_epoch(loss, measure, self.classifies)
             self._scores[:] = 0

@@ -13,8 +13,8 @@ from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import runs_inside_jax
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import SAME_BITS, DeviceMesh
-from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
 from handgrad.training.settings import Settings
 from handgrad.training.update import (
     Advance,
@@ -61,9 +61,9 @@ def _inside_jax(engine: Backend, seed: int, mesh: DeviceMesh) -> _Add:
         whole, program = PartitionSpec(), piece_program(engine, seed, weight, is_sharded)
         return mesh.spread(program, (*[whole] * 3, specs, *[whole] * 2), donated=(0,))
 
-    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Sums:
-        call = compiled(specs_of(chunk), order.count / order.batch, mesh.shards(order.count) > 1)
-        return call(sums, params, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
+    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Sums:
+        call = compiled(specs_of(chunk), indices.count / indices.batch, mesh.shards(indices.count) > 1)
+        return call(sums, params, scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row))
 
     return add
 
@@ -72,9 +72,9 @@ def _outside_jax(engine: Backend, seed: int, mesh: DeviceMesh) -> _Add:
     gradient = gradient_outside_jax(engine, seed)
     added = jax.jit(_added, donate_argnums=0, compiler_options=SAME_BITS)
 
-    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Sums:
-        result = gradient(params, scaling, chunk, 0, order.first_step, order.first_row)
-        return added(sums, mesh.put(result), np.float32(order.count / order.batch))
+    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Sums:
+        result = gradient(params, scaling, chunk, 0, indices.first_step, indices.first_row)
+        return added(sums, mesh.put(result), np.float32(indices.count / indices.batch))
 
     return add
 
@@ -90,10 +90,10 @@ def accumulator(engine: Backend, settings: Settings, mesh: DeviceMesh) -> Advanc
     )
     sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in engine.net.shapes.items()}
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         nonlocal sums
-        sums = add(sums, state.params, scaling, chunk, order)
-        if not order.ends_step:
+        sums = add(sums, state.params, scaling, chunk, indices)
+        if not indices.ends_step:
             return state, sums[0][None]
         state, sums, loss = finish(*state, sums)
         return state, loss

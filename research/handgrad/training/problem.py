@@ -19,7 +19,7 @@ from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
 from handgrad.training.data.reading import synthetic
-from handgrad.training.order import Split
+from handgrad.training.schedule import Split
 from handgrad.training.settings import DIALECT, FILES, Settings, flag
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)

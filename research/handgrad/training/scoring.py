@@ -13,8 +13,8 @@ from handgrad.backends.baselines.jax_autodiff import JaxPlain
 from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, DeviceMesh
-from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
 from handgrad.training.update import batch_of, specs_of
 
 Score = Callable[[dict[str, Any], Scaling, Chunk, BatchIndices], Any]
@@ -45,4 +45,4 @@ def scorer(engine: Backend, mesh: DeviceMesh) -> Score:
     def compiled(specs: Chunk) -> Callable[..., Any]:
         return mesh.spread(sums, (PartitionSpec(), PartitionSpec(), specs, PartitionSpec()))
 
-    return lambda params, scaling, chunk, order: compiled(specs_of(chunk))(params, scaling, chunk, order.count)
+    return lambda params, scaling, chunk, indices: compiled(specs_of(chunk))(params, scaling, chunk, indices.count)

@@ -1,6 +1,6 @@
 """Where a run starts from: its options, its data and its back end, and the checkpoint if it resumes one."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
 from handgrad.errors import HandgradError
 from handgrad.model.networks.own.network import Predictor
+from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset
 from handgrad.training.data.arrays import missing_words
@@ -20,8 +21,10 @@ from handgrad.training.history import History
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
 from handgrad.training.scaling import Scaling, fit_scaling, require_in_range
+from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.settings import FILES, FITTING, FIXED, ROUNDING, flag, settled
 from handgrad.training.survey import Survey, survey
+from handgrad.vram.feeding import steps_at_once
 from handgrad.vram.plan import MemoryPlan
 
 
@@ -35,6 +38,26 @@ class Start:
     history: History
     checkpoint: RunFolder | None
     fit: Fit
+
+    @property
+    def schedule(self) -> Schedule:
+        split, test, plan = self.problem.split, self.problem.data.test, self.fit.plan
+        batch, seed = min(self.description.batch or 0, split.training), self.description.seed
+        test_rows, at_once = len(test.x) if test else 0, 1 if plan.splits else steps_at_once(self.problem.net, batch)
+        return Schedule(split, test_rows, batch, seed, at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored)
+
+    def deliveries(
+        self, schedule: Schedule, batches: Iterable[BatchIndices] | None = None
+    ) -> Generator[feed.Delivery, None, None]:
+        """Delivers the rows for the rest of the run, or for `batches`, which must not ask for the test set."""
+        data, mesh, history = self.problem.data, self.mesh, self.history
+        if batches is None:
+            batches = schedule.batches(range(len(history.epochs), self.description.epochs), history.current.steps)
+        else:
+            data = replace(data, test=None)
+        if self.fit.plan.streams:
+            return feed.streamed(data, mesh, batches, schedule.rows_per_call + mesh.size - 1, self.fit.plan.slots)
+        return feed.resident(data, mesh, batches)
 
 
 def prepare(

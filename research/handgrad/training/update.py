@@ -21,8 +21,8 @@ from handgrad.model.networks.base import Network
 from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
-from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
 from handgrad.training.settings import Settings
 
 _MOMENTUM = 0.9
@@ -106,9 +106,9 @@ def _inside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) ->
         whole, program = PartitionSpec(), steps_program(engine, optimizer, seed, is_sharded)
         return mesh.spread(program, (whole, whole, specs, whole, whole), donated=(0,))
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
-        call = compiled(specs_of(chunk), mesh.shards(order.rows.shape[1]) > 1)
-        return call(state, scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.steps))
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        call = compiled(specs_of(chunk), mesh.shards(indices.rows.shape[1]) > 1)
+        return call(state, scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
 
     return advance
 
@@ -140,10 +140,10 @@ def _outside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -
     def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
         return apply_if_finite(optimizer, State(params, moments), loss, grads)
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         losses = []
-        for k in range(order.steps):
-            result = gradient(state.params, scaling, chunk, k, order.first_step + k)
+        for k in range(indices.steps):
+            result = gradient(state.params, scaling, chunk, k, indices.first_step + k)
             state, loss = apply(*state, *mesh.put(result))
             losses.append(loss)
             del result  # or these gradients would stay beside the next step's

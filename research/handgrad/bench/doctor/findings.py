@@ -11,8 +11,8 @@ from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import Prospect, prospect, prospects
 from handgrad.system.hardware.architecture import dotted, generation, tensor_types
 from handgrad.system.hardware.builds import CUDA_12, NVCC_12, Builds, choose_builds, why_unserved
-from handgrad.system.hardware.catalogue import card_named, datasheet_of
-from handgrad.system.hardware.inventory import ListedCard
+from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
+from handgrad.system.hardware.inventory import ListedGpu
 from handgrad.system.hardware.visibility import fault_in
 
 Findings = dict[str, Any]
@@ -43,7 +43,7 @@ def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
 
 
 def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
-    card = card_named(name)
+    card = gpu_named(name)
     builds = choose_builds([card.capability])
     return {
         "version": __version__,
@@ -82,7 +82,7 @@ def _design(name: str | None, capability: int | None) -> Findings:
     return {"capability": dotted(capability), "generation": generation(capability), "tensor_cores": types}
 
 
-def _listed(card: ListedCard, machine: Machine) -> Findings:
+def _listed(card: ListedGpu, machine: Machine) -> Findings:
     could_run = card.capability and {
         name: p.precisions for name, p in prospects(card.capability).items() if p.available
     }

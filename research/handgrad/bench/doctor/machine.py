@@ -14,7 +14,7 @@ from handgrad.bench.pool import Pool
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import Builds, choose_builds, installed_builds
-from handgrad.system.hardware.inventory import GpuInventory, ListedCard, ask_cuda, ask_nvml, join_listings
+from handgrad.system.hardware.inventory import GpuInventory, ListedGpu, ask_cuda, ask_nvml, join_inventories
 from handgrad.system.hardware.summary import compiler_version, package_version
 
 _COMPILERS = ("c++", "nvcc")
@@ -35,7 +35,7 @@ class Host:
 @dataclass(frozen=True)
 class Machine:
     host: Host
-    cards: list[ListedCard]
+    cards: list[ListedGpu]
     nvml: GpuInventory
     cuda: GpuInventory
     visible_devices: str | None
@@ -45,7 +45,7 @@ class Machine:
     installed: list[Builds]
 
     @property
-    def gpu_in_use(self) -> ListedCard | None:
+    def gpu_in_use(self) -> ListedGpu | None:
         return next((card for card in self.cards if card.cuda_index == 0), None)
 
     @property
@@ -79,7 +79,7 @@ def survey(timeout: float) -> Machine:
             memory_bytes=psutil.virtual_memory().total,
             free_bytes=host.free_memory(),
         ),
-        cards=join_listings(nvml, cuda),
+        cards=join_inventories(nvml, cuda),
         nvml=nvml,
         cuda=cuda,
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),

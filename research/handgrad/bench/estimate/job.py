@@ -10,8 +10,8 @@ from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.model.networks import open_network
 from handgrad.model.networks.base import Network
 from handgrad.model.precision import precision_named, require_training_precision
-from handgrad.system.hardware.catalogue import card_named
-from handgrad.system.hardware.gpu import Card, require_gpu
+from handgrad.system.hardware.catalogue import gpu_named
+from handgrad.system.hardware.gpu import Gpu, require_gpu
 from handgrad.vram.amounts import GIB, amount
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import H100, MOMENTS, Job
@@ -74,7 +74,7 @@ def memory(
         net, usual_samples = EXAMPLES[str(net).strip().lower()]
         samples = samples or usual_samples
     network = net if isinstance(net, Network) else open_network(net)
-    named = None if card is None else card_named(card)
+    named = None if card is None else gpu_named(card)
     budget = None if vram is None else amount("vram", vram)
     if named:
         if budget and budget > named.memory_bytes:
@@ -119,7 +119,7 @@ def _described(verdict: FitVerdict) -> dict[str, Any]:
     return {"fits": verdict.fits, "plan": plan, "verdict": verdict.words, "largest_batch": verdict.largest_batch}
 
 
-def _job(net: Network, batch: int, optimizer: object, precision: str | None, backend: str, card: Card | None) -> Job:
+def _job(net: Network, batch: int, optimizer: object, precision: str | None, backend: str, card: Gpu | None) -> Job:
     info = backend_named(backend)
     if info.name not in (*MODELLED, "torch"):
         fault = "has no model of its memory" if "gpu" in info.devices else "does not run on a GPU"

@@ -47,7 +47,6 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
 
     One call that scores follows. It adds to the context and must fit in the pool, but is no part of those figures.
     """
-    from handgrad.training.course import deliveries_of, schedule_of
     from handgrad.training.display import Display
     from handgrad.training.problem import options_of
     from handgrad.training.start import prepare
@@ -70,10 +69,10 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
     }
     start = prepare(options, None, 1, Display(quiet=True), plan)
     trainer, scaling = trainer_of(start), start.mesh.put(start.scaling)
-    state, schedule = trainer.first_state(), schedule_of(start)
-    orders = list(schedule.orders(range(_CALLS)))
+    state, schedule = trainer.first_state(), start.schedule
+    orders = list(schedule.batches(range(_CALLS)))
     orders = [order for order in orders if order.trains] + orders[-1:]
-    with contextlib.closing(deliveries_of(start, schedule, orders)) as deliveries:
+    with contextlib.closing(start.deliveries(schedule, orders)) as deliveries:
         for order, delivery in deliveries:
             if order.trains:
                 state, outcome = trainer.advance(state, scaling, delivery.result(), order)

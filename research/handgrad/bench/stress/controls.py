@@ -18,13 +18,12 @@ from handgrad.bench.stress.reference import narrowed
 from handgrad.bench.timing.clock import median_seconds
 from handgrad.model.precision import DTYPES
 from handgrad.training import feed
-from handgrad.training.course import deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.feed import Delivery
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import SAME_BITS
-from handgrad.training.order import Schedule
 from handgrad.training.problem import options_of
+from handgrad.training.schedule import Schedule
 from handgrad.training.start import Start, prepare
 from handgrad.training.trainer import Trainer, trainer_of
 
@@ -94,7 +93,7 @@ def _rate(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> float:
 def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> float:
     """Samples a second, from one call's rows over and over. It uses the state up."""
     held = []
-    for order, delivery in deliveries_of(start, schedule, first_calls(whole_batches(schedule), 1)):
+    for order, delivery in start.deliveries(schedule, first_calls(whole_batches(schedule), 1)):
         delivery.result()
         held.append((order, delivery))
     return _rate(loop_of(start, schedule, trainer, state), itertools.cycle(held))
@@ -107,6 +106,6 @@ def empty_step_seconds(start: Start, schedule: Schedule) -> float:
     options |= options_of(narrowed(start.problem.net, _EMPTY_WIDTH))
     options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}
     empty = prepare(options, None, 1, Display(quiet=True))
-    trainer, course = trainer_of(empty), replace(schedule_of(empty), steps_at_once=steps)
-    with contextlib.closing(deliveries_of(empty, course, whole_batches(course))) as deliveries:
+    trainer, course = trainer_of(empty), replace(empty.schedule, steps_at_once=steps)
+    with contextlib.closing(empty.deliveries(course, whole_batches(course))) as deliveries:
         return batch / _rate(loop_of(empty, course, trainer, trainer.first_state()), deliveries)

@@ -10,7 +10,7 @@ from handgrad.bench.stress.records import Device
 from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, describe_device, find_gpu, require_gpu
 from handgrad.system.hardware.host import allowed_cores, cpu_name
-from handgrad.system.hardware.sensors import Sensors, card_count
+from handgrad.system.hardware.sensors import Sensors, gpu_count
 from handgrad.system.workers import job_environment
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -69,7 +69,7 @@ def choose_places(
 
 def _expected_cards() -> int:
     """All that nvidia-smi lists, unless the user has hidden some."""
-    return 0 if _VISIBLE in os.environ else card_count() or 0
+    return 0 if _VISIBLE in os.environ else gpu_count() or 0
 
 
 def _numbers(text: str) -> list[int]:

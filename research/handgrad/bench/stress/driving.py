@@ -12,7 +12,7 @@ import numpy as np
 from handgrad.training.feed import Delivery
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
-from handgrad.training.order import BatchIndices, Schedule
+from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
 
@@ -53,7 +53,7 @@ def loop_of(
 def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[BatchIndices]:
     """Without end. An epoch's last, smaller batch is left out, since it would need a program of its own."""
     for epoch in itertools.count():
-        orders = schedule.orders(range(epoch, epoch + 1), 0 if epoch else first_step)
+        orders = schedule.batches(range(epoch, epoch + 1), 0 if epoch else first_step)
         yield from itertools.takewhile(lambda order: order.trains and order.batch == schedule.batch, orders)
 
 

@@ -24,7 +24,6 @@ from handgrad.model.recorder import record
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed
-from handgrad.training.course import deliveries_of, schedule_of
 from handgrad.training.display import Display
 from handgrad.training.start import prepare
 from handgrad.training.trainer import trainer_of
@@ -65,14 +64,14 @@ class Load:
                 f"{self.start.problem.net} fits only in blocks, and the checks need its weights on the GPU twice; "
                 f"choose a smaller network{', or a larger --fill' * bool(assignment.request.fill)}"
             )
-        self.schedule, self._trainer = schedule_of(self.start), trainer_of(self.start)
+        self.schedule, self._trainer = self.start.schedule, trainer_of(self.start)
 
     def warm_up(self) -> Setup:
         """A round and a call compile all that the load will run, and show how much memory that takes."""
         self._reference = ReferenceCheck(self.start, self.schedule.batch)
         self._cold_error = self._reference.error()
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
-        self._deliveries = deliveries_of(self.start, self.schedule, self.rounds.orders())
+        self._deliveries = self.start.deliveries(self.schedule, self.rounds.orders())
         self._train(0, self.rounds.calls + 1)
         self.memory_test = MemoryTest(self.start.mesh, self._room())
         return self._setup()

@@ -8,7 +8,7 @@ import numpy as np
 from handgrad.backends import BACKENDS
 from handgrad.model.precision import ITEMSIZES, PRECISIONS
 from handgrad.system.hardware.architecture import tensor_types
-from handgrad.system.hardware.gpu import Card
+from handgrad.system.hardware.gpu import Gpu
 
 _CLASSES = 16
 _WIDE_FROM = 5 * 2**30  # bytes of a GPU that holds the wide layers five times over
@@ -42,7 +42,7 @@ _ON_CPU = {
 PRESETS = tuple(_ON_CARD)
 
 
-def preset_for(name: str, card: Card | None, precision: str) -> Preset:
+def preset_for(name: str, card: Gpu | None, precision: str) -> Preset:
     """Cards of 5 GiB or more get the same networks, so that their samples can be compared."""
     if card is None:
         return _ON_CPU[name]
@@ -70,7 +70,7 @@ def preset_options(preset: Preset) -> dict[str, Any]:
     }
 
 
-def back_end_for(card: Card | None, backend: str | None, precision: str | None, has_triton: bool) -> tuple[str, str]:
+def back_end_for(card: Gpu | None, backend: str | None, precision: str | None, has_triton: bool) -> tuple[str, str]:
     """With its precision: what is not given is the one that loads the device most. Triton needs capability 8.0."""
     if card is None or not tensor_types(card.name, card.capability):
         heaviest = "fp32"

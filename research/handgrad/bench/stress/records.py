@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, ClassVar
 
-from handgrad.system.hardware.sensors import CardSettings, SensorReading
+from handgrad.system.hardware.sensors import GpuSettings, SensorReading
 
 _LEAST, _MOST = 1e-9, 1e30  # so that no quotient of a damaged file's figures overflows
 
@@ -30,7 +30,7 @@ class Device(Record):
     name: str  # "card 2", as nvidia-smi numbers it, or "CPU worker 2"
     model: str
     is_card: bool
-    settings: CardSettings = field(default_factory=CardSettings)
+    settings: GpuSettings = field(default_factory=GpuSettings)
 
 
 @dataclass(frozen=True)

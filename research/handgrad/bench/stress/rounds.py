@@ -18,8 +18,8 @@ from handgrad.bench.stress.driving import first_calls, loop_of, whole_batches
 from handgrad.errors import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.training.feed import Chunk
-from handgrad.training.order import BatchIndices, Schedule
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
 from handgrad.training.update import State, optimizer_of

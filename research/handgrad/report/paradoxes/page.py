@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
@@ -13,6 +14,7 @@ from handgrad.report.language import Text, digits, number
 from handgrad.report.paradoxes.finding import Finding, gap, medians
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.surprise import Cause
+from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.storage import as_lines
 
@@ -155,7 +157,15 @@ def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language
     return Figure(f"paradox-{finding.paradox}", png_of(canvas), _CAPTION(language))
 
 
+def _labelled(finding: Finding, language: str) -> Finding:
+    """The facts name a back end as in "jax (CPU fp32)", and a page says that jax is hand-derived."""
+    start = backend_label("jax", language).replace(")", ", ")
+    names = {key: fact.replace("jax (", start) for key, fact in finding.facts.items() if isinstance(fact, str)}
+    return replace(finding, facts=finding.facts | names)
+
+
 def sections(findings: Sequence[Finding], language: str, heading: Text = _TITLE) -> list[Section]:
+    findings = [_labelled(finding, language) for finding in findings]
     machine = ", ".join(filter(None, map(findings[0].hardware.get, ("gpu", "cpu"))))
     summary = [*overview(findings, language), Paragraph(_METHOD(language, {"machine": machine}))]
     if absent := [PARADOXES[each.paradox].title(language) for each in findings if each.verdict == "absent"]:

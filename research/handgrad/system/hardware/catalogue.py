@@ -14,7 +14,7 @@ from pathlib import Path
 
 from handgrad.errors import HandgradError
 from handgrad.system.hardware.datasheet import Datasheet, read_datasheet
-from handgrad.system.hardware.gpu import Card
+from handgrad.system.hardware.gpu import Gpu
 
 _GIB = 2**30
 # The most that a block may ask for, by capability, from the CUDA programming guide. Before 7.0 it is 48.
@@ -31,7 +31,7 @@ _SOCKET = re.compile(r"sxm|pcie")
 _SERIES = re.compile(r"^(?:gtx|gt|rtx)(?=a?\d)")
 
 
-def card_named(name: object) -> Card:
+def gpu_named(name: object) -> Gpu:
     """The GPU that a person or nvidia-smi calls `name`; with no size in the name, the smallest sold.
 
     The result's name always ends in the size taken. Spelling is loose, but a near miss is only ever suggested.
@@ -55,13 +55,13 @@ def card_named(name: object) -> Card:
 def capability_of(name: str) -> int | None:
     """Returns None for a GPU that the table lacks."""
     try:
-        return card_named(name).capability
+        return gpu_named(name).capability
     except HandgradError:
         return None
 
 
-def datasheet_of(gpu: Card) -> Datasheet:
-    """`gpu` must be a result of `card_named`."""
+def datasheet_of(gpu: Gpu) -> Datasheet:
+    """`gpu` must be a result of `gpu_named`."""
     return read_datasheet(gpu, _rows()[gpu])
 
 
@@ -75,22 +75,22 @@ def _parse(name: str) -> tuple[str, set[int]]:
 
 
 @functools.cache
-def _rows() -> dict[Card, dict[str, str]]:
+def _rows() -> dict[Gpu, dict[str, str]]:
     """A row stands for one GPU of each of its sizes."""
     rows = {}
     for row in csv.DictReader(Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()):
         capability = int(row["capability"])
         shared_bytes = 1024 * (_SHARED_KIB[capability] if capability >= 70 else 48)
         for size in map(int, row["sizes"].split("/")):
-            gpu = Card(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
+            gpu = Gpu(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
             rows[gpu] = row
     return rows
 
 
 @functools.cache
-def _models() -> dict[str, list[Card]]:
+def _models() -> dict[str, list[Gpu]]:
     """For each key of `_parse`, the model's GPUs, smallest first."""
-    models: dict[str, list[Card]] = {}
+    models: dict[str, list[Gpu]] = {}
     for gpu, row in _rows().items():
         keys = [_parse(name)[0] for name in (row["model"], *row["other_names"].split("/")) if name]
         for key in dict.fromkeys([*keys, *(_SERIES.sub("", key) for key in keys)]):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from handgrad.system.hardware.architecture import fp32_cores
-from handgrad.system.hardware.gpu import Card
+from handgrad.system.hardware.gpu import Gpu
 
 _SOURCES = {
     "TechPowerUp": "TechPowerUp's GPU database, December 2025",
@@ -35,7 +35,7 @@ class Datasheet:
     variant: str | None  # which of the GPUs of this name the figures describe
 
 
-def read_datasheet(gpu: Card, row: Mapping[str, str]) -> Datasheet:
+def read_datasheet(gpu: Gpu, row: Mapping[str, str]) -> Datasheet:
     def number(column: str) -> float | None:
         return float(row[column]) if row[column] else None
 

@@ -14,7 +14,7 @@ _NOT_LINUX = "handgrad uses a GPU only under Linux"
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     capability: int  # 86 for compute capability 8.6
     multiprocessors: int
@@ -71,13 +71,13 @@ def bus_address(device: Any) -> str:
     return _text("cuDeviceGetPCIBusId", device)
 
 
-def describe_device(device: Any) -> Card:
+def describe_device(device: Any) -> Gpu:
     from handgrad_native.driver import call, cuda
 
     def attribute(name: str) -> int:
         return call(cuda.cuDeviceGetAttribute, getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
 
-    return Card(
+    return Gpu(
         name=_text("cuDeviceGetName", device),
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
@@ -87,17 +87,17 @@ def describe_device(device: Any) -> Card:
 
 
 @functools.cache
-def _look() -> Card | str:
+def _look() -> Gpu | str:
     """The GPU, or why there is none."""
     return start_cuda() or describe_device(cuda_devices()[0])
 
 
-def find_gpu() -> Card | None:
+def find_gpu() -> Gpu | None:
     gpu = _look()
-    return gpu if isinstance(gpu, Card) else None
+    return gpu if isinstance(gpu, Gpu) else None
 
 
-def require_gpu() -> Card:
+def require_gpu() -> Gpu:
     gpu = _look()
     if isinstance(gpu, str):
         remedy = software_remedy(gpu)

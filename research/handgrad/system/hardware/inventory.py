@@ -14,7 +14,7 @@ from handgrad.system.hardware.gpu import cuda_devices, describe_device, start_cu
 
 
 @dataclass(frozen=True)
-class ListedCard:
+class ListedGpu:
     """None is a reading that the GPU or its driver does not give."""
 
     index: int | None  # nvidia-smi's
@@ -30,7 +30,7 @@ class ListedCard:
 
 @dataclass(frozen=True)
 class GpuInventory:
-    cards: list[ListedCard] = field(default_factory=list)
+    cards: list[ListedGpu] = field(default_factory=list)
     problem: str | None = None  # why the library could not be asked
     driver: str | None = None
     cuda_version: str | None = None  # the newest that the driver supports
@@ -44,16 +44,16 @@ def ask_nvml() -> GpuInventory:
         with contextlib.suppress(pynvml.NVMLError):
             return function(*args)
 
-    def read_gpu(index: int) -> ListedCard:
+    def read_gpu(index: int) -> ListedGpu:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError as error:  # the count includes GPUs that are lost or forbidden
-            return ListedCard(index, problem=f"NVML cannot open it ({error})")
+            return ListedGpu(index, problem=f"NVML cannot open it ({error})")
         name = reading(pynvml.nvmlDeviceGetName, handle)
         version = reading(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
         memory = reading(pynvml.nvmlDeviceGetMemoryInfo, handle)
         mode = reading(pynvml.nvmlDeviceGetComputeMode, handle)
-        return ListedCard(
+        return ListedGpu(
             index=index,
             name=name,
             uuid=reading(pynvml.nvmlDeviceGetUUID, handle),
@@ -82,18 +82,18 @@ def ask_cuda() -> GpuInventory:
         return GpuInventory(problem=problem)
     from handgrad_native.driver import call, cuda
 
-    def read_gpu(ordinal: int, device: Any) -> ListedCard:
+    def read_gpu(ordinal: int, device: Any) -> ListedGpu:
         gpu, identity = describe_device(device), uuid.UUID(bytes=call(cuda.cuDeviceGetUuid, device).bytes)
-        return ListedCard(None, gpu.name, f"GPU-{identity}", gpu.capability, gpu.memory_bytes, cuda_index=ordinal)
+        return ListedGpu(None, gpu.name, f"GPU-{identity}", gpu.capability, gpu.memory_bytes, cuda_index=ordinal)
 
     return GpuInventory([read_gpu(ordinal, device) for ordinal, device in enumerate(cuda_devices())])
 
 
-def join_listings(nvml: GpuInventory, cuda: GpuInventory) -> list[ListedCard]:
+def join_inventories(nvml: GpuInventory, cuda: GpuInventory) -> list[ListedGpu]:
     """NVML's GPUs, and then those that only CUDA knows: all of them if NVML is broken, or a slice made by MIG."""
     offered = {gpu.uuid: gpu for gpu in cuda.cards}
 
-    def joined(gpu: ListedCard) -> ListedCard:
+    def joined(gpu: ListedGpu) -> ListedGpu:
         if (twin := offered.pop(gpu.uuid, None)) is None:
             return gpu
         name, memory = gpu.name or twin.name, gpu.memory_bytes or twin.memory_bytes

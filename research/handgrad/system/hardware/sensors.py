@@ -43,7 +43,7 @@ class SensorReading:
 
 
 @dataclass(frozen=True)
-class CardSettings:
+class GpuSettings:
     """A stored format."""
 
     power_limit_watts: float | None = None
@@ -66,7 +66,7 @@ def _throttles(bits: int | None) -> list[str] | None:
     return None if bits is None else list(dict.fromkeys(name for bit, name in _THROTTLES.items() if bits & bit))
 
 
-def card_count() -> int | None:
+def gpu_count() -> int | None:
     """The number of GPUs that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -77,7 +77,7 @@ class Sensors:
     """The sensors of the GPU at a PCI address. With no address, as for a CPU, every reading is unknown."""
 
     def __init__(self, address: str | None) -> None:
-        self._handle = _ask("GetHandleByPciBusId", address.encode()) if address and card_count() else None
+        self._handle = _ask("GetHandleByPciBusId", address.encode()) if address and gpu_count() else None
 
     def _get(self, names: str, *args: Any) -> Any:
         return None if self._handle is None else _ask(names, self._handle, *args)
@@ -89,8 +89,8 @@ class Sensors:
         """The GPU's index in nvidia-smi."""
         return self._get("GetIndex")
 
-    def settings(self) -> CardSettings:
-        return CardSettings(
+    def settings(self) -> GpuSettings:
+        return GpuSettings(
             power_limit_watts=self._watts("GetEnforcedPowerLimit"),
             default_power_limit_watts=self._watts("GetPowerManagementDefaultLimit"),
             most_clock_mhz=self._get("GetMaxClockInfo", pynvml.NVML_CLOCK_SM),

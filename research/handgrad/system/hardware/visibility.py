@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from handgrad.system.hardware.inventory import ListedCard
+from handgrad.system.hardware.inventory import ListedGpu
 
 
-def fault_in(setting: str, gpus: Sequence[ListedCard]) -> str | None:
+def fault_in(setting: str, gpus: Sequence[ListedGpu]) -> str | None:
     """An entry is a number, or as much of a UUID as tells one GPU from the rest."""
     if not setting.strip():
         return "it is empty, which hides every GPU"

@@ -23,8 +23,8 @@ from handgrad.training.offload.halves import needed_kinds, parted, rejoined
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher, Task
 from handgrad.training.offload.state import BLOCK, every_block, in_blocks, made_whole
 from handgrad.training.offload.tasks import pass_program
-from handgrad.training.order import BatchIndices
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
 from handgrad.training.settings import Settings
 from handgrad.training.update import State, apply_if_finite, batch_of, dropout_keys, optimizer_of
 from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, MemoryPlan, operand_kind
@@ -58,26 +58,28 @@ class BlockTrainer:
     def whole(self, state: Blocks) -> State:
         return made_whole(state, self._net, self._engine.precision, self._columns)
 
-    def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[Blocks, Any]:
-        with self._taken(scaling, chunk, order) as (inputs, keys):
-            self._prefetcher.run(state, self._tasks(self._program(order.count, True), inputs, keys, order.ends_step))
-        if not order.ends_step:
+    def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[Blocks, Any]:
+        with self._taken(scaling, chunk, indices) as (inputs, keys):
+            self._prefetcher.run(
+                state, self._tasks(self._program(indices.count, True), inputs, keys, indices.ends_step)
+            )
+        if not indices.ends_step:
             return state, [self._loss]
-        pieces = self._floats(order.batch / self._piece_rows)
+        pieces = self._floats(indices.batch / self._piece_rows)
         self._prefetcher.run(state, self._update_tasks(state, pieces))
         loss, self._loss = self._loss, self._zero
         return state, [loss / pieces]
 
-    def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Any:
+    def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Any:
         """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the GPU."""
-        with self._taken(scaling, chunk, order) as (values, _):
-            self._prefetcher.run(state, self._tasks(self._program(order.rows.shape[1], False), values, None, False))
-        return self._scores(values["losses"], values["residuals"], values.get("y"), scaling, order.count)
+        with self._taken(scaling, chunk, indices) as (values, _):
+            self._prefetcher.run(state, self._tasks(self._program(indices.rows.shape[1], False), values, None, False))
+        return self._scores(values["losses"], values["residuals"], values.get("y"), scaling, indices.count)
 
     @contextlib.contextmanager
-    def _taken(self, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
+    def _taken(self, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
         """Yields the batch's arrays by name, and its dropout keys. On exit, the chunk's buffers may be reused."""
-        inputs, keys = self._batch(scaling, chunk, np.uint32(order.first_step % 2**32), np.uint32(order.first_row))
+        inputs, keys = self._batch(scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row))
         yield dict(inputs), keys
         jax.block_until_ready(inputs)
 

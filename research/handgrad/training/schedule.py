@@ -110,7 +110,7 @@ class Schedule:
     def rows_per_call(self) -> int:
         return self.micro_batch or self.steps_per_call * self.batch
 
-    def orders(self, epochs: range, steps_done: int = 0) -> Iterator[BatchIndices]:
+    def batches(self, epochs: range, steps_done: int = 0) -> Iterator[BatchIndices]:
         """`steps_done` is within the first of `epochs`, which count from 0."""
         for epoch in epochs:
             yield from self._training(epoch, steps_done if epoch == epochs.start else 0)
