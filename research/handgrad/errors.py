@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class HandgradError(Exception):
@@ -46,6 +46,10 @@ def one_of(kind: str, value: object, choices: Iterable[str]) -> str:
     names = list(choices)
     if isinstance(value, str) and value in names:
         return value
-    close = difflib.get_close_matches(str(value).lower(), names, n=1)
+    raise HandgradError(unknown(kind, value, names))
+
+
+def unknown(kind: str, value: object, names: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(value).lower(), list(names), n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    raise HandgradError(f"unknown {kind} {value!r}{hint}; choose from {', '.join(names)}")
+    return f"unknown {kind} {value!r}{hint}; choose from {', '.join(names)}"

@@ -8,7 +8,7 @@ from handgrad import HandgradError
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.config import read_grid
 from project import TESTS
-from support import cli
+from support import cli_in_process
 
 
 @pytest.fixture
@@ -44,12 +44,17 @@ def test_names(grid_of):
     assert len(grid_of("", "network=all").axes["network"]) == 18
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1251"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1251"])
 def test_files_as_editors_save_them(grid_of, encoding):
     assert grid_of("# сеть\r\nnetwork: 7\t# да\r\nn:\r\n\t- 64\r\n", encoding=encoding).axes == {
         "network": ["7"],
         "n": [64],
     }
+
+
+def test_utf_16_is_refused_with_the_remedy(grid_of):
+    with pytest.raises(HandgradError, match="save the file as UTF-8"):
+        grid_of("network: 7", encoding="utf-16")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +63,7 @@ def test_files_as_editors_save_them(grid_of, encoding):
         ("bacth: 1", r"line 2: unknown key 'bacth' \(did you mean 'batch'"),
         ("n: 1\nn: 2", "line 3: n is given twice"),
         ("backend:\n- cpp\n- tritn", "line 4: unknown back end 'tritn' .did you mean 'triton'"),
-        ("batch: 1e-3", "whole number, not 0.001"),
+        ("batch: 1e-3", "whole number, not '1e-3'"),
         ("batch: 1:30", "must be a number"),
         ("batch: 1.000", "thousands"),
         ("batch: 1,024", "has a comma"),
@@ -67,22 +72,26 @@ def test_files_as_editors_save_them(grid_of, encoding):
         ("batch:", "batch has no value"),
         ("batch: []", "batch has no value"),
         ("batch: [[1]]", "single value"),
-        ("batch: &a [*a]", "single value"),
+        ("batch: &a [*a]", "recursive"),
         ("batch: [1", "line 2: this is not YAML"),
-        ("batch: " + "[" * 5000, "not YAML"),
-        ("batch: \x01", "not YAML"),
+        ("batch: " + "[" * 2000, "nested too deeply"),
+        ("batch: \x01", "line 2: it holds a control character"),
         ("---\nn: 4", "single document"),
-        ("n: {from: 8}", "both ends"),
+        ("n: {from: 8}", "`to` of n is missing"),
         ("n: {from: 8, to: 4}", "must rise"),
-        ("n: {from: 8, to: 9, times: 1}", "must rise"),
+        ("n: {from: 8, to: 9, times: 1}", "`times` of n must be above 1"),
         ("n: {from: 8, to: 9, time: 2}", "did you mean 'times'"),
-        ("n: {from: 8, to: 1e9, times: 1.0001}", "more than 1,000 steps"),
+        ("n: {from: 8, to: 1e9, times: 1.0001}", "at most 1,000 steps"),
         ("n: &r {from: 1e3, to: 1e9, times: 1.02}\nbatch: *r", "cells .* and the limit is 100,000"),
         ("exclude: [{backnd: cpp}]", "did you mean 'backend'"),
+        ("exclude:\n- n: 8\n- n: [8, x]", "line 4: n must be a number"),
+        ("exclude: [cpp]", "line 2: expected `key: value`"),
+        ("batch: 1e999999999", "at most 2147483647"),
+        ("batch: nan", "must be a number"),
         ("exclude: [{}]", "exclude everything"),
         ("exclude: {network: 7}", "leave no cell"),
         ("backend: cpp\nprecision: bf16", "no cell: cpp does not run in bf16"),
-        ("format_version: 2", "format version is '2'"),
+        ("format_version: 2", "format_version must be '1', not '2'"),
         ("#" * 2**17, "larger than 128 KiB"),
     ],
     ids=lambda text: text[:30],
@@ -126,8 +135,8 @@ def test_the_sample_of_format_1():
 
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tmp_path):
     (tmp_path / "a.yaml").write_text("network: 7\nbackend: numpy")
-    done = cli("sweep", "a.yaml", "n=32,64", "--dry-run", "--json", cwd=tmp_path)
+    done = cli_in_process("sweep", "a.yaml", "n=32,64", "--dry-run", "--json", cwd=tmp_path)
     assert [cell["n"] for cell in json.loads(done.stdout)["cells"]] == [32, 64]
-    done = cli("sweep", "a.yaml", "n=0", cwd=tmp_path)
+    done = cli_in_process("sweep", "a.yaml", "n=0", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "handgrad: the override of n: n must be at least 1, not 0\n")
     assert [path.name for path in tmp_path.iterdir()] == ["a.yaml"]

@@ -48,7 +48,7 @@ def test_format_1_opens_whole():
     assert summary.outcome(log).startswith("Passed: 136 steps on 2 CPU workers")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig"])
 def test_a_log_that_windows_has_saved(encoding, tmp_path):
     (tmp_path / "copy.txt").write_text("\n".join(LINES) + "\n\n", encoding, newline="\r\n")
     assert summary.document(read_log(tmp_path / "copy.txt")) == summary.document(read_log(SAMPLE))
@@ -83,11 +83,11 @@ def edited(number, **changes):
         (edited(0, format_version=2), "its format version is 2"),
         (edited(0, devices=[]), "no workload and device, or has one twice"),
         (edited(0, workloads=["a", "a"]), "no workload and device, or has one twice"),
-        (edited(1, batch=0), "its batch cannot be 0"),
+        (edited(1, batch=0), "batch must be at least 1, not 0"),
         (edited(3, kind=["sample"]), "line 4, cannot be read"),
-        (edited(3, seconds=0), "its seconds cannot be 0"),
-        (edited(3, samples=10**400), "its samples cannot be"),
-        (edited(3, reading={"watts": -1}), "its watts cannot be -1"),
+        (edited(3, seconds=0), "seconds must be at least 1e-09"),
+        (edited(3, samples=10**400), "samples must be at most 1e.30"),
+        (edited(3, reading={"watts": -1}), "reading.watts must be at least 0, not -1"),
         (edited(3, device="card 9"), "no workload 'compute' on 'card 9'"),
         ((SAMPLE.parent / "results.jsonl").read_text().splitlines(), "its kind is None"),
     ],

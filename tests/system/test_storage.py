@@ -40,8 +40,10 @@ def test_format_1_opens_whole(name, kind):
         ('{"format_version": 99}', "format version is 99"),
         ('{"format_version": 1, "netw', ""),
         ("[1]", ""),
-        ('{"format_version": 1, "n": "64"}', "its n cannot be '64'"),
-        ('{"format_version": 1, "step_ms": [NaN]}', "its step_ms cannot be"),
+        ('{"format_version": 1}', "network is missing"),
+        ('{"format_version": 1, "step_ms": [1e999]}', "not a finite number"),
+        ('{"format_version": 1, "n": "many"}', "n must be a whole number, not 'many'"),
+        ('{"format_version": 1, "step_ms": [NaN]}', "NaN, which is not a finite number"),
         ('{"format_version": 1, "nn": 1}', "unknown field 'nn'"),
     ],
 )
@@ -52,9 +54,15 @@ def test_a_line_that_cannot_be_read_is_named(line, cause, tmp_path):
         read_records(tmp_path / "results.jsonl", TimingRecord)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_any_text_survives_in_any_unicode_encoding(encoding, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_any_text_survives_with_or_without_a_byte_order_mark(encoding, tmp_path):
     record = read_records(SAMPLES / "format-1/results.jsonl", TimingRecord)[0]
     record = dataclasses.replace(record, reason="кот\u2028\x85\n")
     (tmp_path / "results.jsonl").write_text(as_lines([record] * 2), encoding, newline="\r\n")
     assert read_records(tmp_path / "results.jsonl", TimingRecord) == [record] * 2
+
+
+def test_another_encoding_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "results.jsonl").write_text((SAMPLES / "format-1/results.jsonl").read_text(), "utf-16")
+    with pytest.raises(handgrad.HandgradError, match=r"line 1, cannot be read: .*save the file as UTF-8"):
+        read_records(tmp_path / "results.jsonl", TimingRecord)

@@ -125,7 +125,7 @@ class RunFolder:
 
     def history(self) -> History:
         name = self._optimizer_file()
-        return parse_record(self._metadata(name, "history"), History, f"the history in {self.path / name}")
+        return parse_record(self._metadata(name, "history").encode(), History, f"the history in {self.path / name}")
 
     def _optimizer_file(self) -> str:
         if not re.fullmatch(_OPTIMIZER, name := self._metadata(WEIGHTS, "optimizer")):

@@ -1,63 +1,79 @@
 """All that decides a run. The fields are the options of `handgrad.train`, and the contents of run.json."""
 
 import dataclasses
-import math
-import numbers
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
 from handgrad.backends import backend_named, check_support, device_named
-from handgrad.errors import HandgradError, one_of, whole_number
+from handgrad.errors import HandgradError, one_of
 from handgrad.model.precision import require_training_precision
+from handgrad.system.validation import adapter_of, checked_by, message_of
 from handgrad.vram.amounts import amount
 
 DEFAULT_RATES = {"adam": 1e-3, "adamw": 1e-3, "momentum": 1e-2, "sgd": 1e-2}
 FILES = ("data", "labels", "test", "test_labels")
 DIALECT = ("header", "separator", "decimal", "encoding")  # how a table is written
 
+_Size = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
+_Number = Annotated[StrictFloat, Field(ge=0, allow_inf_nan=False)]
+_Share = Annotated[_Number, Field(lt=1)]
+_Text = Annotated[
+    str, checked_by(lambda text: ",".join(map(str, text)) if isinstance(text, list | tuple) else str(text))
+]
+_Path = Annotated[str, checked_by(os.path.abspath)]
+_Network = Annotated[str, checked_by(lambda name: name if isinstance(name, str) else str(name))]  # keeps a user's code
+_Optimizer = Annotated[str, checked_by(lambda name: one_of("optimizer", str(name).lower(), DEFAULT_RATES))]
+_Loss = Annotated[
+    str, checked_by(lambda name: one_of("loss", str(name).replace("-", "_"), ("cross_entropy", "squared")))
+]
+
 
 @dataclass(frozen=True)
 class Settings:
     """None leaves the choice to the data or the machine. A saved run holds what was chosen."""
 
-    network: str
-    n: int | None = None
-    m: int | None = None
-    dropout: float | None = None
-    loss: str | None = None
+    network: _Network
+    n: _Size | None = None
+    m: _Size | None = None
+    dropout: _Share | None = None
+    loss: _Loss | None = None
 
-    data: str | None = None  # the four of FILES: a path, or None if there is none or it was an array
-    labels: str | None = None
-    test: str | None = None
-    test_labels: str | None = None
-    target: str | None = None
-    ignore: str | None = None
-    categorical: str | None = None
-    header: bool | None = None
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    samples: int | None = None  # rows of synthetic data
-    held_out: float | None = None
-    standardize: bool | None = None
+    data: _Path | None = None  # the four of FILES: a path, or None if there is none or it was an array
+    labels: _Path | None = None
+    test: _Path | None = None
+    test_labels: _Path | None = None
+    target: _Text | None = None
+    ignore: _Text | None = None
+    categorical: _Text | None = None
+    header: StrictBool | None = None
+    separator: _Text | None = None
+    decimal: _Text | None = None
+    encoding: _Text | None = None
+    samples: _Size | None = None  # rows of synthetic data
+    held_out: _Share | None = None
+    standardize: StrictBool | None = None
 
-    epochs: int = 10
-    batch: int | None = None
-    optimizer: str = "adam"
-    lr: float | None = None
-    weight_decay: float | None = None
-    seed: int = 0
+    epochs: _Size = 10
+    batch: _Size | None = None
+    optimizer: _Optimizer = "adam"
+    lr: Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)] | None = None
+    weight_decay: _Number | None = None
+    seed: Annotated[StrictInt, Field(ge=0, le=2**32 - 1)] = 0
 
-    backend: str = "jax"
-    precision: str | None = None
-    device: str | None = None
-    devices: int | None = None
-    stream: bool | None = None
-    vram: int | None = None  # bytes
-    micro_batch: int | None = None
-    save_every: float | None = None
+    backend: _Text = "jax"
+    precision: _Text | None = None
+    device: Annotated[str, checked_by(device_named)] | None = None
+    devices: _Size | None = None
+    stream: StrictBool | None = None
+    vram: Annotated[int, checked_by(functools.partial(amount, "vram"))] | None = None  # bytes
+    micro_batch: _Size | None = None
+    save_every: _Number | None = None
 
     @property
     def dialect(self) -> dict[str, Any]:
@@ -79,48 +95,21 @@ def flag(option: str) -> str:
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are not None, in the types of Settings."""
-    given = {one_of("option", name, OPTIONS): value for name, value in options.items()}
-    return {name: _checked(name, value) for name, value in given.items() if value is not None}
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name in ("n", "m", "samples", "epochs", "batch", "devices", "micro_batch"):
-        return whole_number(name, value)
-    if name == "network" and isinstance(value, str):  # a user's carries its code
-        return value
-    if name == "vram":
-        return amount(name, value)
-    if name == "seed":
-        return whole_number(name, value, least=0, most=2**32 - 1)
-    if name in ("dropout", "held_out", "lr", "weight_decay", "save_every"):
-        return _real(name, value)
-    if name in ("header", "standardize", "stream"):
-        if not isinstance(value, bool):
-            raise HandgradError(f"{name} must be True or False, not {value!r}")
-        return value
-    if name in FILES:
-        return os.path.abspath(value)
-    if name == "optimizer":
-        return one_of(name, str(value).lower(), DEFAULT_RATES)
-    if name == "loss":
-        return one_of(name, str(value).replace("-", "_"), ("cross_entropy", "squared"))
-    if name == "device":
-        return device_named(value)
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-def _real(name: str, value: Any) -> float:
-    limit = 1 if name in ("dropout", "held_out") else math.inf
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 <= value < limit or (name == "lr" and value == 0):
-        rule = "from 0 up to but not including 1" if limit == 1 else "above 0" if name == "lr" else "of 0 or more"
-        raise HandgradError(f"{name} must be a number {rule}, not {value!r}")
-    return float(value)
+    """Returns the options that are not None, in the types of Settings."""
+    given = {
+        one_of("option", name, OPTIONS): value.item() if isinstance(value, np.generic) else value
+        for name, value in options.items()
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        settings = adapter_of(Settings).validate_python({"network": "", **given})
+    except ValidationError as error:
+        raise HandgradError(message_of(error.errors()[0])) from None
+    return {name: getattr(settings, name) for name in given}
 
 
 def settled(options: Mapping[str, Any]) -> Settings:
-    """With the choices that need no data."""
+    """Checks the options, and makes the choices that need no data."""
     settings = Settings(**checked_options(options))
     check_support(backend_named(settings.backend), settings.precision, settings.device)
     require_training_precision(settings.precision)

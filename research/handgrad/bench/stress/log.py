@@ -18,13 +18,12 @@ from handgrad.bench.stress.records import (
     End,
     Failure,
     Header,
-    OfTrial,
-    Record,
+    LogRecord,
     Sample,
     Setup,
 )
 from handgrad.errors import HandgradError
-from handgrad.system.storage import as_json, parse_record, whole_lines
+from handgrad.system.storage import as_json, numbered_lines, parse_record
 
 LOG = "stress.jsonl"
 _SYNC_SECONDS = 5  # an overloaded machine may lose power, and the last readings say why
@@ -97,11 +96,11 @@ class Log:
         self.workloads = {name: [Trial(name, device) for device in header.devices] for name in header.workloads}
         self._trials = {(t.workload, t.device.name): t for trials in self.workloads.values() for t in trials}
 
-    def add(self, record: Record) -> None:
+    def add(self, record: LogRecord) -> None:
         if isinstance(record, End):
             self.end = record
             return
-        if not isinstance(record, OfTrial):
+        if isinstance(record, Header):
             raise ValueError("it starts a second run")
         if (trial := self._trials.get((record.workload, record.device))) is None:
             raise ValueError(f"the run has no workload {record.workload!r} on {record.device!r}")
@@ -115,7 +114,7 @@ class Log:
             trial.stages.setdefault(record.workers, []).append(record)
         elif isinstance(record, Checks):
             trial.checks = record
-        elif isinstance(record, Controls):
+        else:
             trial.controls = record
 
     @property
@@ -153,11 +152,11 @@ class Journal:
     def now(self) -> float:
         return time.monotonic() - self._began
 
-    def add(self, record: Record) -> None:
+    def add(self, record: LogRecord) -> None:
         self.log.add(record)
         self._write(record)
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: LogRecord) -> None:
         fields = as_json(record)
         line = {"format_version": fields["format_version"], "kind": type(record).__name__.lower()} | fields
         self._file.write(json.dumps(line, allow_nan=False) + "\n")
@@ -177,14 +176,11 @@ def read_log(folder: Path) -> Log:
     """Of a run that may have been killed, or may still be going."""
     path = folder if folder.is_file() else folder / LOG
     try:
-        content = path.read_bytes()
+        lines = numbered_lines(path)
     except OSError as error:
         raise HandgradError(f"cannot read {path}: {error.strerror}; name the --out folder of handgrad stress") from None
     log = None
-    for number, line in enumerate(whole_lines(content, path), start=1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number},"
+    for place, line in lines:
         record = parse_record(line, KINDS, place)
         try:
             if log:

@@ -1,44 +1,146 @@
 """Reads a sweep's file and its `key=value` overrides.
 
-YAML gives only the structure. Each value is read by its key's own rule, since YAML would take the layer sizes
+YAML gives only the structure, and pydantic reads each value from its text. YAML's own rules would take the layer sizes
 1024-10-10 for a date, 0100 for 64 and 1e3 for text.
 """
 
-import functools
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
 from handgrad.bench.sweep.grid import Axes, Grid
-from handgrad.errors import HandgradError, one_of, whole_number
+from handgrad.errors import HandgradError, one_of, unknown
 from handgrad.model.networks import VARIANTS, parse_network
 from handgrad.model.networks.own.source import is_file_name, read_source, require_distinct
 from handgrad.model.precision import precision_named
-from handgrad.system.storage import decoded
+from handgrad.system.validation import adapter_of, as_value_error, message_of
 
-CONFIG_VERSION = "1"
 _MOST_BYTES, _MOST_VALUES, _MOST_EXCLUSIONS = 2**17, 1000, 100
-_SIZES = ("n", "m", "batch", "threads")
-_NAMES: dict[str, Callable[[str], str]] = {
-    "network": lambda text: parse_network(text).name,
-    "backend": lambda text: backend_named(text).name,
-    "device": device_named,
-    "precision": lambda text: precision_named(text).name,
-}
-_ALL = {"network": list(map(str, VARIANTS)), "backend": list(BACKENDS)}
-_AXES = (*_NAMES, *_SIZES)
-_KEYS = (*_AXES, "exclude", "format_version")
 
 
-class _PlacedError(HandgradError):
-    """Its message says where the fault is."""
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a single value is needed here, not a list or a mapping")
+    if "," in value:
+        raise ValueError(f"{value!r} has a comma; write a list as [a, b], and a number as 4096 or 1.5")
+    return value.strip()
+
+
+def _size_text(value: Any) -> str:
+    if re.fullmatch(r"0\d\d", text := _text(value)):  # YAML splits [1,024] into 1 and 024
+        raise ValueError(f"{text} looks like part of a number that has a comma; write 1024, not 1,024")
+    if re.fullmatch(r"\d{1,3}\.000", text):
+        raise ValueError(f"{text} may or may not mean thousands; leave out the point")
+    return text
+
+
+_Size = Annotated[
+    Decimal, Field(ge=1, le=2**31 - 1, decimal_places=0), BeforeValidator(_size_text), AfterValidator(int)
+]
+
+
+class _Range(BaseModel, extra="forbid"):
+    """from · timesᵏ, rounded, as far as `to`."""
+
+    first: _Size = Field(alias="from")
+    to: _Size
+    times: Annotated[Decimal, Field(gt=1, le=2**31), BeforeValidator(_text)] = Decimal(2)
+
+
+def _sizes(item: Any, _: Path) -> list[Any]:
+    if not isinstance(item, dict):
+        return [adapter_of(_Size).validate_python(item)]
+    span = _Range.model_validate(item)
+    steps = (round(span.first * span.times**k) for k in range(_MOST_VALUES + 1))
+    if not 0 < len(values := list(itertools.takewhile(lambda value: value <= span.to, steps))) <= _MOST_VALUES:
+        raise ValueError(f"a range must rise from `from` to `to`, in at most {_MOST_VALUES:,} steps")
+    return values
+
+
+def _networks(item: Any, folder: Path) -> list[str]:
+    if is_file_name(text := _text(item)):
+        return [read_source(str(folder / os.path.expanduser(text)))]
+    return list(map(str, VARIANTS)) if text.lower() == "all" else [parse_network(text).name]
+
+
+def _backends(item: Any, _: Path) -> list[str]:
+    return list(BACKENDS) if (name := _text(item).lower()) == "all" else [backend_named(name).name]
+
+
+def _devices(item: Any, _: Path) -> list[str]:
+    return [device_named(_text(item).lower())]
+
+
+def _precisions(item: Any, _: Path) -> list[str]:
+    return [precision_named(_text(item).lower()).name]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value != "" else []
+
+
+@as_value_error()
+def _joined(lists: list[list[Any]]) -> list[Any]:
+    require_distinct(itertools.chain(*lists))
+    if len(values := list(dict.fromkeys(itertools.chain(*lists)))) > _MOST_VALUES:
+        raise ValueError(f"an axis may have at most {_MOST_VALUES:,} values")
+    return values
+
+
+def _read_by(read: Callable[[Any, Path], list[Any]]) -> AfterValidator:
+    """`read` gives the values of one item of an axis, and looks for files from a folder."""
+    return AfterValidator(as_value_error()(lambda item, info: read(item, info.context)))
+
+
+_AXIS = Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_joined)  # one item, or a list of them
+_Sizes = Annotated[list[Annotated[Any, _read_by(_sizes)]], *_AXIS]
+
+
+class _Axes(BaseModel, extra="forbid"):
+    network: Annotated[list[Annotated[Any, _read_by(_networks)]], *_AXIS] = []
+    backend: Annotated[list[Annotated[Any, _read_by(_backends)]], *_AXIS] = []
+    device: Annotated[list[Annotated[Any, _read_by(_devices)]], *_AXIS] = []
+    precision: Annotated[list[Annotated[Any, _read_by(_precisions)]], *_AXIS] = []
+    n: _Sizes = []
+    m: _Sizes = []
+    batch: _Sizes = []
+    threads: _Sizes = []
+
+
+def _given_axes(axes: _Axes) -> Axes:
+    if not axes.model_fields_set:
+        raise ValueError("an exclusion is empty, and would exclude everything")
+    return {key: values for key, values in axes if values}
+
+
+class _SweepFile(_Axes):
+    exclude: Annotated[
+        list[Annotated[_Axes, AfterValidator(_given_axes)]],
+        Field(max_length=_MOST_EXCLUSIONS),
+        BeforeValidator(_as_list),
+    ] = []
+    format_version: Literal["1"] = "1"
+
+
+class _Loader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """YAML would silently keep the last value of a key that is given twice."""
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"{key.value} is given twice; keep one, and for several values write {key.value}: [a, b]"
+                raise ConstructorError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
 
 
 def read_grid(path: Path, overrides: Sequence[str] = ()) -> Grid:
@@ -49,159 +151,60 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> Grid:
         raise HandgradError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MOST_BYTES:
         raise HandgradError(f"{path} is larger than {_MOST_BYTES // 1024} KiB, the limit for a sweep's file")
-    # Only a comment can hold other than ASCII, so one in an old code page does no harm.
-    root = _compose(decoded(content, errors="replace"), f"{path}, line {{}}")
-    settings = {key: _setting(key, node, path.parent) for key, node in _entries(root, _KEYS).items()} if root else {}
-    settings |= _overridden(overrides)
-    if "network" not in settings:
-        raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    return Grid({key: settings[key] for key in _AXES if key in settings}, settings.get("exclude", []))
-
-
-def _overridden(overrides: Sequence[str]) -> dict[str, Any]:
-    settings = {}
+    # A comment in an old code page does no harm, so bytes that are not UTF-8 are replaced.
+    settings = _read(content.decode("utf-8-sig", "replace"), path.parent, lambda line: f"{path}, line {line}")
+    overridden: dict[str, Any] = {}
     for override in overrides:
         key, _, text = (part.strip() for part in override.partition("="))
         if not text:
             raise HandgradError(f"{override!r} is not of the form key=value, such as batch=256 or n=64,128")
-        if one_of("key", key, _KEYS) in settings:
+        if one_of("key", key, _SweepFile.model_fields) in overridden:
             raise HandgradError(f"{key} is overridden twice; give one list, such as {key}=a,b")
-        node = _compose(text if text[0] == "[" else f"[{text}]", f"the override of {key}")
-        settings[key] = _setting(key, node, Path())
-    return settings
+        listed = text if text[0] == "[" or key == "format_version" else f"[{text}]"
+        overridden |= _read(f"{key}: {listed}", Path(), lambda _: f"the override of {key}")  # noqa: B023 (called at once)
+    if "network" not in (settings := settings | overridden):
+        raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
+    return Grid({key: settings[key] for key in _Axes.model_fields if key in settings}, settings.get("exclude", []))
 
 
-def _compose(text: str, place: str) -> Any:
-    """Every node's mark is named `place`, with `{}` at its end for the line."""
+def _read(text: str, folder: Path, place: Callable[[int], str]) -> dict[str, Any]:
+    """Returns the keys that the text gives. `place` names a line of it in a message."""
     try:
-        loader = yaml.BaseLoader(text.expandtabs(4))
-        loader.name = place
-        return loader.get_single_node()
+        loader = _Loader(text.expandtabs(4))
+        root = loader.get_single_node()
+        file = _SweepFile.model_validate(loader.construct_document(root) if root else {}, context=folder)
+        return {key: getattr(file, key) for key in file.model_fields_set}
+    except ValidationError as errors:
+        error = min(errors.errors(), key=lambda each: each["type"] == "missing")
+        line, cause = _line_of(root, error["loc"]), _cause_of(error)
     except yaml.MarkedYAMLError as error:
-        assert error.problem_mark is not None
+        line = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise HandgradError(f"{_place(error.problem_mark)}: this is not YAML: {cause}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise HandgradError(f"{place.removesuffix(', line {}')}: this is not YAML: {cause}") from None
+        cause = cause if isinstance(error, ConstructorError) else f"this is not YAML: {cause}"
+    except yaml.reader.ReaderError as error:
+        line, cause = text.count("\n", 0, error.position), "it holds a control character; save the file as UTF-8 text"
+    except RecursionError:
+        line, cause = 0, "its lists or mappings are nested too deeply"
+    raise HandgradError(f"{place(line + 1)}: {cause}")
 
 
-def _place(mark: Any) -> str:
-    return f"{mark.name[:-2]}{mark.line + 1}" if mark.name.endswith("{}") else mark.name
+def _line_of(node: Any, path: Sequence[str | int]) -> int:
+    """Counted from 0. A single item counts as a list of one, so an index may have no node."""
+    mark = node.start_mark
+    for step in path:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            mark = (node := node.value[step]).start_mark
+        elif isinstance(node, yaml.MappingNode):
+            mark, node = next(((key.start_mark, value) for key, value in node.value if key.value == step), (mark, node))
+    return mark.line
 
 
-@contextmanager
-def _at(node: yaml.Node) -> Iterator[None]:
-    try:
-        yield
-    except _PlacedError:
-        raise
-    except HandgradError as error:
-        raise _PlacedError(f"{_place(node.start_mark)}: {error}") from None
-
-
-def _entries(node: yaml.Node, keys: Iterable[str]) -> dict[str, yaml.Node]:
-    with _at(node):
-        if not isinstance(node, yaml.MappingNode):
-            raise HandgradError(f"expected `key: value`, with a space after the colon, for any of {', '.join(keys)}")
-    entries: dict[str, yaml.Node] = {}
-    for key, value in node.value:
-        with _at(key):
-            if (name := one_of("key", _text("a key", key), keys)) in entries:
-                raise HandgradError(f"{name} is given twice; keep one, and for several values write {name}: [a, b]")
-        entries[name] = value
-    return entries
-
-
-def _items(node: yaml.Node) -> list[yaml.Node]:
-    return node.value if isinstance(node, yaml.SequenceNode) else [node]
-
-
-def _text(name: str, node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise HandgradError(f"{name} must be a single value here")
-    if "," in node.value:
-        raise HandgradError(
-            f"{name} has a comma in {node.value!r}; write a list as [a, b], and a number as 4096 or 1.5"
-        )
-    return node.value.strip()
-
-
-def _setting(key: str, node: yaml.Node, folder: Path) -> Any:
-    """A network's file is looked for from `folder`."""
-    with _at(node):
-        if key == "format_version":
-            if (version := _text(key, node)) != CONFIG_VERSION:
-                raise HandgradError(f"its format version is {version!r}, and this handgrad reads {CONFIG_VERSION}")
-            return version
-        if key != "exclude":
-            return _axis(key, node, folder)
-        if len(_items(node)) > _MOST_EXCLUSIONS:
-            raise HandgradError(f"there are more than {_MOST_EXCLUSIONS} exclusions; one may list many values")
-        return [] if node.value == "" else [_exclusion(item, folder) for item in _items(node)]
-
-
-def _exclusion(node: yaml.Node, folder: Path) -> Axes:
-    axes = {key: _axis(key, value, folder) for key, value in _entries(node, _AXES).items()}
-    if not axes:
-        raise HandgradError("an exclusion is empty, and would exclude everything")
-    return axes
-
-
-@functools.lru_cache(64)  # aliases can name one long list many times
-def _axis(key: str, node: yaml.Node, folder: Path) -> list[Any]:
-    values: dict[Any, None] = {}
-    with _at(node):
-        if not node.value:
-            raise HandgradError(f"{key} has no value")
-        for item in _items(node):
-            with _at(item):
-                more = _values(key, item, folder)
-                if key == "network":
-                    require_distinct([*values, *more])
-                values |= dict.fromkeys(more)
-            if len(values) > _MOST_VALUES:
-                raise HandgradError(f"{key} has more than {_MOST_VALUES:,} values")
-    return list(values)
-
-
-def _values(key: str, node: yaml.Node, folder: Path) -> list[Any]:
-    if key in _SIZES:
-        return _geometric_range(key, node) if isinstance(node, yaml.MappingNode) else [_size(key, node)]
-    if key == "network" and is_file_name(_text(key, node)):
-        return [read_source(str(folder / os.path.expanduser(_text(key, node))))]
-    text = _text(key, node).lower()
-    return _ALL[key] if text == "all" and key in _ALL else [_NAMES[key](text)]
-
-
-def _number(name: str, node: yaml.Node) -> Decimal:
-    text = _text(name, node)
-    if not re.fullmatch(r"[-+]?(\d{1,20}(_\d{1,20}){0,5}(\.\d{0,20})?|\.\d{1,20})([eE][-+]?\d{1,2})?", text):
-        raise HandgradError(f"{name} must be a number, not {text!r}")
-    return Decimal(text)
-
-
-def _size(name: str, node: yaml.Node) -> int:
-    number = _number(name, node)
-    if re.fullmatch(r"0\d\d", node.value):
-        raise HandgradError(f"{name} is {node.value}, as if it has a comma for thousands; write 1024, not 1,024")
-    if re.fullmatch(r"\d{1,3}\.000", node.value):
-        raise HandgradError(f"{name} is {node.value}, which may or may not mean thousands; leave out the point")
-    return whole_number(name, int(number) if number == int(number) else float(number))
-
-
-def _geometric_range(key: str, node: yaml.Node) -> list[int]:
-    """from · timesᵏ, rounded, as far as `to`."""
-    entries = _entries(node, ("from", "to", "times"))
-    if not {"from", "to"} <= entries.keys():
-        raise HandgradError(f"a range needs both ends, as in {key}: {{from: 64, to: 4096, times: 2}}")
-    first, last = (_size(f"`{end}` of {key}", entries[end]) for end in ("from", "to"))
-    times = _number(f"`times` of {key}", entries["times"]) if "times" in entries else Decimal(2)
-    if last < first or times <= 1:
-        raise HandgradError(f"the range of {key} must rise: `to` at least `from`, and `times` above 1")
-    values: list[int] = []
-    while (value := round(first * times ** len(values))) <= last:
-        if len(values) == _MOST_VALUES:
-            raise HandgradError(f"the range of {key} has more than {_MOST_VALUES:,} steps")
-        values.append(value)
-    return values
+def _cause_of(error: Mapping[str, Any]) -> str:
+    *outer, name = [step for step in error["loc"] if isinstance(step, str)] or [""]
+    in_range = bool(outer) and outer[-1] != "exclude"
+    keys = ("from", "to", "times") if in_range else (_Axes if outer or name == "exclude" else _SweepFile).model_fields
+    if error["type"] == "model_type":
+        return f"expected `key: value`, with a space after the colon, for any of {', '.join(keys)}"
+    if error["type"] == "extra_forbidden":
+        return unknown("key", name, keys)
+    return message_of(error, f"`{name}` of {outer[-1]}" if in_range else name)

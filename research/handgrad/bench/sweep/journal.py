@@ -9,7 +9,7 @@ from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import Machine, SweepRecord, attached, differences
 from handgrad.errors import HandgradError
 from handgrad.system.folders import alone_in, replace_file
-from handgrad.system.storage import as_lines, parse_records
+from handgrad.system.storage import as_lines, read_records
 
 RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
 
@@ -18,7 +18,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS
         self._stored = self.path.read_bytes() if self.path.exists() else b""
-        self.records = parse_records(self._stored, SweepRecord, self.path)
+        self.records = read_records(self.path, SweepRecord) if self._stored else []
         if any(record.host is None for record in self.records):
             raise HandgradError(f"{self.path} is not from a sweep; give the sweep a folder of its own with --out")
 

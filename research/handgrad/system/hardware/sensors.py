@@ -6,9 +6,12 @@ older than the call), or because the GPU has fallen off the bus.
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import pynvml
+from pydantic import Field
+
+from handgrad.system.validation import Amount, Count
 
 POWER_CAP, POWER_BRAKE, HEAT, SLOWDOWN = "power cap", "power brake", "heat", "hardware slowdown"
 # The bits of nvmlClocksEventReasons. Bit 0 says that the GPU is idle, which holds nothing back.
@@ -30,27 +33,27 @@ _THROTTLES = {
 class SensorReading:
     """A stored format. Utilisation is over the last 1/6 to 1 s, and from Ampere on, power is mostly a mean over 1 s."""
 
-    utilisation: float | None = None  # the share of the time in which any kernel ran
-    memory_utilisation: float | None = None  # and in which the memory was read or written
-    used_bytes: int | None = None
-    celsius: float | None = None
-    watts: float | None = None
-    clock_mhz: float | None = None
-    memory_clock_mhz: float | None = None
+    utilisation: Amount | None = None  # the share of the time in which any kernel ran
+    memory_utilisation: Amount | None = None  # and in which the memory was read or written
+    used_bytes: Count | None = None
+    celsius: Annotated[float, Field(ge=-1e30, le=1e30)] | None = None
+    watts: Amount | None = None
+    clock_mhz: Amount | None = None
+    memory_clock_mhz: Amount | None = None
     throttles: list[str] | None = None
-    pcie_generation: int | None = None  # an idle GPU lowers its link
-    pcie_lanes: int | None = None
+    pcie_generation: Count | None = None  # an idle GPU lowers its link
+    pcie_lanes: Count | None = None
 
 
 @dataclass(frozen=True)
 class GpuSettings:
     """A stored format."""
 
-    power_limit_watts: float | None = None
-    default_power_limit_watts: float | None = None
-    most_clock_mhz: float | None = None
-    most_pcie_generation: int | None = None  # that the GPU and its slot allow together
-    most_pcie_lanes: int | None = None
+    power_limit_watts: Amount | None = None
+    default_power_limit_watts: Amount | None = None
+    most_clock_mhz: Amount | None = None
+    most_pcie_generation: Count | None = None  # that the GPU and its slot allow together
+    most_pcie_lanes: Count | None = None
 
 
 def _ask(names: str, *args: Any) -> Any:
