@@ -1,9 +1,12 @@
 """handgrad's Triton kernels. All of it is private.
 
-templates/   the kernels, with gaps for the loads and the row-wise expressions of one stage
-device       the functions that those kernels call
-tiles        tile sizes, by rule, from a stage's shape and the GPU's limits
-source       fills the templates, and imports the result
+matmul       the tiled matmul: split-K, persistent, with prologues and sums along K
+thin_matmul  a matmul with few columns and its weight gradient, from one read of x
+rowwise      elementwise work and sums, and the two matmuls over groups of columns
+interface    the sizes and the callbacks that a generated entry kernel passes to those
+device       the functions that the generated callbacks call
+tiles        chooses tile sizes, by rule, from a stage's shape and the GPU's limits
+source       describes a generated kernel, and imports it
 compiler     compiles for a GPU, which need not be present
 interpreter  runs on the CPU, for checks
 """

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from handgrad_kernels.source import Kernel, import_kernel
+from handgrad_kernels.source import TritonKernel, import_kernel
 from handgrad_native.cache import is_writable, run_tool
 
 # Triton appends pointers to scratch memory to every kernel's parameters. Ours use none, so those stay null.
@@ -26,7 +26,7 @@ _MOST_WARPS = 16
 
 @dataclass(frozen=True)
 class Box:
-    """What one copy through a descriptor moves. Triton may cut a tile into several."""
+    """This is what one TMA copy moves. Triton may cut a tile into several."""
 
     shape: tuple[int, ...]
     swizzle: int  # a CUtensorMapSwizzle
@@ -55,7 +55,7 @@ class _Source(ASTSource):
 
 
 def stack_bytes(cubin: bytes) -> int:
-    """Of each thread, for the registers that spill."""
+    """Returns the size of each thread's stack, which holds the registers that spill."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -64,7 +64,7 @@ def stack_bytes(cubin: bytes) -> int:
 
 
 @functools.cache
-def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
+def _compile(kernel: TritonKernel, capability: int, folder: Path) -> Binary:
     """Now and then Triton's layouts give each thread a copy of much of a tile. More warps then divide it.
 
     A matmul's tiles are chosen for its warps, and their rules bound its registers.
@@ -76,7 +76,7 @@ def _compile(kernel: Kernel, capability: int, folder: Path) -> Binary:
     return binary
 
 
-def _compile_for(warps: int, kernel: Kernel, capability: int, folder: Path) -> Binary:
+def _compile_for(warps: int, kernel: TritonKernel, capability: int, folder: Path) -> Binary:
     parameters = kernel.parameters
     signature = {p.name: f"tensordesc<{p.kind[1:]}{list(p.window.box)}>" if p.window else p.kind for p in parameters}
     matrices = [index for index, kind in enumerate(signature.values()) if kind.startswith(("*f", "*bf"))]
@@ -95,8 +95,8 @@ def _compile_for(warps: int, kernel: Kernel, capability: int, folder: Path) -> B
     return Binary(compiled.asm["cubin"], 32 * facts.num_warps, facts.shared, boxes)
 
 
-def compile_kernels(kernels: Sequence[Kernel], capability: int, folder: Path) -> list[Binary]:
-    """Side by side, since most of the time is spent outside Python. Pointers must be aligned to 16 bytes."""
+def compile_kernels(kernels: Sequence[TritonKernel], capability: int, folder: Path) -> list[Binary]:
+    """Compiles them in threads, since most of the time is spent outside Python. Pointers must be 16-byte aligned."""
     if not is_writable(Path(triton.knobs.cache.dir)):  # in the user's home, unless TRITON_CACHE_DIR is set
         triton.knobs.cache.dir = str(folder / "triton")
     for kernel in kernels:

@@ -10,28 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from handgrad_kernels.source import Kernel, import_kernel
+from handgrad_kernels.source import Parameter, TritonKernel, import_kernel
 
 ENVIRONMENT = {"TRITON_INTERPRET": "1"}
 
 
 def interpret(
-    launches: Sequence[tuple[Kernel, Sequence[tuple[int, int]]]], values: list[np.ndarray | int], folder: Path
+    launches: Sequence[tuple[TritonKernel, Sequence[tuple[int, int]]]], values: list[np.ndarray | int], folder: Path
 ) -> list[np.ndarray | int]:
     """Runs the launches, and returns `values` as they left them.
 
     An argument (index, offset) stands for `values[index]`: a key, or an array and a number of bytes into it.
     """
     import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime.interpreter import TensorHandle, interpreter_semantic
 
-    def argument(kind: str, index: int, offset: int) -> Any:
-        value, dtype = values[index], tl.str_to_ty(kind, None)
+    def argument(parameter: Parameter, index: int, offset: int) -> Any:
+        value, dtype = values[index], tl.str_to_ty(parameter.kind, None)
         word = value if isinstance(value, int) else value.ctypes.data + offset
-        return tl.tensor(TensorHandle(np.array([word], np.uint64), dtype), dtype)
+        tensor = tl.tensor(TensorHandle(np.array([word], np.uint64), dtype), dtype)
+        if window := parameter.window:
+            return interpreter_semantic.make_tensor_descriptor(tensor, window.shape, (window.pitch, 1), window.box)
+        return tensor
 
     with np.errstate(all="ignore"):  # lanes past a matrix's edge compute on garbage, and are masked afterwards
         for kernel, slots in launches:
-            arguments = [argument(p.kind, *slot) for p, slot in zip(kernel.parameters, slots, strict=True)]
-            import_kernel(kernel, folder)[(kernel.blocks,)](*arguments)
+            arguments = [argument(p, *slot) for p, slot in zip(kernel.parameters, slots, strict=True)]
+            import_kernel(kernel, folder)[(kernel.ctas,)](*arguments)
     return values

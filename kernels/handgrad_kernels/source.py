@@ -1,24 +1,18 @@
-"""Fills the kernel templates, and imports the result. Triton reads a kernel's text from its file."""
+"""Describes a generated kernel, and imports it. Triton reads a kernel's text from its file."""
 
 import functools
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("handgrad_kernels"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+# Read as text, since generating code must not import Triton.
+DEVICE_FUNCTIONS = re.findall(r"^def ([a-z]\w*)", Path(__file__).with_name("device.py").read_text("utf-8"), re.M)
 
 
 @dataclass(frozen=True)
@@ -34,26 +28,22 @@ class Window:
 class Parameter:
     name: str
     kind: str  # Triton's name of its type, such as "*bf16"
-    window: Window | None = None  # with one, a compiled kernel gets a descriptor of it in place of the pointer
+    window: Window | None = None  # with one, the kernel gets a TMA descriptor of it in place of the pointer
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One launch. Every size and stride is a constant in `source`, so the parameters are only pointers and keys."""
+class TritonKernel:
+    """This is one launch. Sizes and strides are constants in `source`, so its parameters are only pointers and keys."""
 
     name: str
     source: str
     parameters: tuple[Parameter, ...]
-    blocks: int
+    ctas: int
     warps: int
 
 
-def render(template: str, **gaps: Any) -> str:
-    return _TEMPLATES.get_template(f"{template}.py.jinja").render(gaps)
-
-
 @functools.cache
-def import_kernel(kernel: Kernel, folder: Path) -> Any:
+def import_kernel(kernel: TritonKernel, folder: Path) -> Any:
     name = f"handgrad_kernel_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
     path = folder / f"{name}.py"
     if not path.exists():

@@ -1,5 +1,6 @@
-"""Tile sizes, chosen by rule from a stage's shape and the GPU's limits. Nothing is timed at run time."""
+"""Chooses tile sizes by rule, from a stage's shape and the GPU's limits. Nothing is timed at run time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from handgrad_native.blocks import Limits, ceil_div, cover, share
@@ -7,254 +8,298 @@ from handgrad_native.blocks import Limits, ceil_div, cover, share
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _EPILOGUE_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
 _TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
-# Without tensor cores, a thread loads its operands for a whole step into registers. Deeper steps spill.
-_DEEPEST_IN_FP32 = 32
+_MOST_K_IN_FP32 = 32  # without tensor cores, a thread holds a whole step's operands in registers, and more would spill
 # Rows that straddle cache lines slow an H100's matmul by about 5% for each such operand.
 USES_WORTH_A_COPY = 8192
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A block takes `columns` columns of `block_rows` rows, `rows` at a time, and `block_k` terms of each sum,
-    `depth` at a time. A tile's sides are powers of two, and may overhang the matrix."""
+    """A CTA takes `block_n` columns of `rows_per_cta` rows, `block_m` rows at a time. It adds `k_per_cta` terms of each
+    sum, `block_k` at a time. A tile's sides are powers of two, and may overhang the matrix."""
 
-    whole: tuple[int, int, int]  # the stage's rows, columns and depth
-    rows: int
-    columns: int
-    size_k: int
-    block_rows: int
+    whole: tuple[int, int, int]  # the stage's M, N and K
+    block_m: int
+    block_n: int
     block_k: int
+    rows_per_cta: int
+    k_per_cta: int
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles
-    descriptors: bool = False  # whether a matmul loads its tiles through TMA
+    uses_tma: bool = False
     pieces: int = 1  # that a thin matmul cuts each warp's stretch of a row into
     looks_ahead: bool = False  # whether a left operand that passes through registers is made one step early
-    skipped: tuple[int, int] = (0, 0)  # the columns, and blocks of them, that other tiles of the same stage cover
-    apart: bool = False  # whether each of several matmuls has blocks of its own
+    skipped: tuple[int, int] = (0, 0)  # the columns, and the tiles across, that other CTAs of the same stage cover
+    apart: bool = False  # whether each of several matmuls has CTAs of its own
 
     @property
-    def turns(self) -> int:
-        """The tiles that a block makes, one after another."""
-        return self.block_rows // self.rows
+    def tiles_per_cta(self) -> int:
+        return self.rows_per_cta // self.block_m
 
     @property
-    def steps(self) -> int:
-        return self.block_k // self.size_k
+    def k_steps(self) -> int:
+        return self.k_per_cta // self.block_k
 
     @property
     def is_small(self) -> bool:
         """A matmul gets tiles this low only when it is so small that launching and waiting cost more than its work."""
-        return self.rows < 64
+        return self.block_m < 64
 
     @property
     def computes_once(self) -> bool:
-        """Whether work on a matmul's left tiles is done by one block of columns, or is too little to matter."""
+        """Tells whether only one CTA in a row of tiles would run a prologue, or its work is too little to matter."""
         return (self.column_blocks == 1 and not any(self.skipped)) or self.is_small
 
     @property
     def side_rows(self) -> int:
-        """The blocks of one row of tiles divide a side sum among them, and each takes this many rows."""
-        sharers = 1 << max(0, (self.whole[1] // self.columns).bit_length() - 1)
-        return max(_LEAST_DOT, self.rows // sharers)
+        """The CTAs of one row of tiles divide a sum along K among them, and each takes this many rows."""
+        sharers = 1 << max(0, (self.whole[1] // self.block_n).bit_length() - 1)
+        return self.block_m if self.computes_once else max(_LEAST_DOT, self.block_m // sharers)
 
     def with_narrow_edge(self) -> "list[Tiles]":
-        """A matmul's tiles, and if its last few columns would waste most of a tile, narrow ones for those."""
-        (rows, columns, size_k), full = self.whole, self.whole[1] // self.columns
-        rest = columns % self.columns
-        width = cover(rest, _LEAST_DOT, self.columns)
-        if full < 2 or not rest or 4 * width > self.columns or self.is_small or self.turns > 1:
+        """Returns a matmul's tiles, and narrow ones for its last few columns if those would waste most of a tile."""
+        (m, n, k), full = self.whole, self.whole[1] // self.block_n
+        rest = n % self.block_n
+        width = cover(rest, _LEAST_DOT, self.block_n)
+        if full < 2 or not rest or 4 * width > self.block_n or self.is_small or self.tiles_per_cta > 1:
             return [self]
-        stages = min(self.steps, self.stages * (2 * self.rows + self.columns) // (2 * self.rows + width), 8)
-        edge = replace(self, whole=(rows, rest, size_k), columns=width, stages=stages, skipped=(columns - rest, full))
-        return [replace(self, whole=(rows, columns - rest, size_k)), edge]
+        stages = min(self.k_steps, self.stages * (2 * self.block_m + self.block_n) // (2 * self.block_m + width), 8)
+        edge = replace(self, whole=(m, rest, k), block_n=width, stages=stages, skipped=(n - rest, full))
+        return [replace(self, whole=(m, n - rest, k)), edge]
 
     def holding(self, count: int) -> "Tiles":
-        """For a matmul whose epilogue loads, or sums over the rows, `count` tiles. In a block that walks, each takes a
-        register for every two elements, and past 64 for a thread they spill. The blocks stay as they are.
+        """Refits a matmul whose epilogue loads, or sums over the rows, `count` tiles. In a persistent kernel each takes
+        a register for every two elements, and past 64 registers a thread they spill. The CTAs stay as they are.
         """
-        if self.turns == 1 or self.rows <= 64 or count * self.rows * self.columns // 2 <= 64 * 32 * self.warps:
+        registers = count * self.block_m * self.block_n // 2
+        if self.tiles_per_cta == 1 or self.block_m <= 64 or registers <= 64 * 32 * self.warps:
             return self
-        size_k = 2 * self.size_k if self.steps % 2 == 0 else self.size_k
-        return replace(self, rows=self.rows // 2, size_k=size_k, stages=min(self.stages, 4))
+        block_k = 2 * self.block_k if self.k_steps % 2 == 0 else self.block_k
+        return replace(self, block_m=self.block_m // 2, block_k=block_k, stages=min(self.stages, 4))
 
     def one_each(self) -> "Tiles":
-        """For row-wise work with no sums over rows. A large pass is then up to a tenth faster than in a few blocks."""
-        return replace(self, block_rows=self.rows, stages=1)
+        """Gives each tile its own CTA. Large row-wise work with no sums over the rows is then up to a tenth faster."""
+        return replace(self, rows_per_cta=self.block_m, stages=1)
+
+    # The planner's `Tiling` protocol.
 
     @property
-    def sums_late(self) -> bool:
-        """Whether a tile's rows lie in different threads, so that summing them at every step would cost shuffles."""
-        return self.columns * self.size_k < 8 * 32 * self.warps
+    def size_k(self) -> int:
+        return self.block_k
 
     @property
     def row_blocks(self) -> int:
-        return ceil_div(self.whole[0], self.block_rows)
+        return ceil_div(self.whole[0], self.rows_per_cta)
 
     @property
     def column_blocks(self) -> int:
-        return ceil_div(self.whole[1], self.columns)
+        return ceil_div(self.whole[1], self.block_n)
 
     @property
     def split_k(self) -> int:
-        return ceil_div(self.whole[2], self.block_k)
+        return ceil_div(self.whole[2], self.k_per_cta)
 
     @property
-    def blocks(self) -> int:
+    def ctas(self) -> int:
         return self.row_blocks * self.column_blocks * self.split_k
 
 
-def rowwise_tiles(rows: int, columns: int, parts: int, limits: Limits) -> Tiles:
+def rowwise_tiles(m: int, n: int, partials: int, limits: Limits) -> Tiles:
     """Small stages get small tiles, to spread over the GPU: most of their time is spent waiting for loads."""
-    least = 8 if parts >= 256 else 32 if rows == 1 or parts >= 16 else 256
-    elements = cover(ceil_div(rows * columns, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
-    width = cover(columns, 1, min(elements, 1024) if rows == 1 or parts >= 16 else 1024)
-    if columns <= 512 and rows >= 16 * columns and elements == _TILE_ELEMENTS:  # tall blocks leave fewer parts
-        width = min(width, 64)
-    while width > 128 and rows > 1 and 8 * (-columns % width) > columns:  # blocks past the edge would have no work
-        width //= 2
-    height = cover(
-        rows,
-        1,
-        max(1, elements // width // (2 if elements == _TILE_ELEMENTS and (parts > 1 or width == 64 < columns) else 1)),
-    )
-    # Work that starts from parts usually ends in sums over rows, and each block adds a part to those.
-    blocks = (2 if parts > 1 else 4) * limits.multiprocessors // ceil_div(columns, width)
-    block_rows = share(rows, blocks, height)
-    return Tiles((rows, columns, 1), height, width, 1, block_rows, 1, stages=3 if block_rows >= 4 * height else 1)
+    least = 8 if partials >= 256 else 32 if m == 1 or partials >= 16 else 256
+    elements = cover(ceil_div(m * n, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
+    block_n = cover(n, 1, min(elements, 1024) if m == 1 or partials >= 16 else 1024)
+    if n <= 512 and m >= 16 * n and elements == _TILE_ELEMENTS:  # tall tiles leave fewer partial sums
+        block_n = min(block_n, 64)
+    while block_n > 128 and m > 1 and 8 * (-n % block_n) > n:  # threads past the edge would have no work
+        block_n //= 2
+    if elements == _TILE_ELEMENTS and (partials > 1 or block_n == 64 < n):
+        elements //= 2
+    block_m = cover(m, 1, max(1, elements // block_n))
+    # Work that starts from partial sums usually ends in sums over the rows, and each CTA adds a partial sum to those.
+    ctas = (2 if partials > 1 else 4) * limits.multiprocessors // ceil_div(n, block_n)
+    rows_per_cta = share(m, ctas, block_m)
+    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, stages=3 if rows_per_cta >= 4 * block_m else 1)
 
 
-def group_dot_tiles(rows: int, groups: int, size: int, limits: Limits) -> Tiles:
+def group_dot_tiles(m: int, groups: int, size: int, limits: Limits) -> Tiles:
     """A tile holds whole rows of x if it can, so that the weight gradient can follow without a second read."""
     most = 2 * _TILE_ELEMENTS
-    size_k = cover(size, 1, most)
-    width = cover(groups, 1, most // size_k)
-    warps = 8 if size_k * width > 2048 else 4
-    height = cover(ceil_div(rows, limits.multiprocessors), 1, max(1, 2048 * warps // (width * size_k)))
-    blocks = 8 // warps * limits.multiprocessors // ceil_div(groups, width)
-    block_rows, block_k = share(rows, blocks, height), share(size, 1, size_k)
-    stages = min(3, block_rows // height, limits.shared_bytes // 50_000 + 1) if block_k == size_k else 1
-    return Tiles((rows, groups, size), height, width, size_k, block_rows, block_k, warps, stages)
+    block_k = cover(size, 1, most)
+    block_n = cover(groups, 1, most // block_k)
+    warps = 8 if block_k * block_n > 2048 else 4
+    block_m = cover(ceil_div(m, limits.multiprocessors), 1, max(1, 2048 * warps // (block_n * block_k)))
+    ctas = 8 // warps * limits.multiprocessors // ceil_div(groups, block_n)
+    rows_per_cta, k_per_cta = share(m, ctas, block_m), share(size, 1, block_k)
+    stages = min(3, rows_per_cta // block_m, limits.shared_bytes // 50_000 + 1) if k_per_cta == block_k else 1
+    return Tiles((m, groups, size), block_m, block_n, block_k, rows_per_cta, k_per_cta, warps, stages)
 
 
-def thin_matmul_tiles(rows: int, columns: int, size_k: int, limits: Limits) -> Tiles | None:
-    """For 16-bit operands. None if the weight gradient does not fit in registers, or two tiles in shared memory.
+def thin_matmul_tiles(m: int, n: int, k: int, limits: Limits) -> Tiles | None:
+    """Tiles 16-bit operands. Returns None unless the weight gradient fits in registers, and two tiles in shared memory.
 
-    Each block stores a whole gradient, which for a small batch costs more than reading x again.
+    Each CTA stores a whole gradient, which for a small batch costs more than reading x again.
     """
-    length = cover(size_k, 64, 2**31)
-    pieces = 4 if length > 2048 else 1
-    height, width = _LEAST_DOT // pieces, cover(columns, _LEAST_DOT // pieces, 2**31)
-    warps = 4 if length * width <= 16_384 and length <= 1024 else 8
-    fills_card = rows >= 32 * limits.multiprocessors
-    if warps == 4 and fills_card and length == 1024 and limits.shared_bytes > 200_000:
-        height, warps = 32, 8  # half as many blocks, and so half as many parts to add up
-    stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * height * length))
-    if length * width > 32_768 or width > (32 if fills_card else 16) or stages < 2:
+    block_k = cover(k, 64, 2**31)
+    pieces = 4 if block_k > 2048 else 1
+    block_m, block_n = _LEAST_DOT // pieces, cover(n, _LEAST_DOT // pieces, 2**31)
+    warps = 4 if block_k * block_n <= 16_384 and block_k <= 1024 else 8
+    fills_gpu = m >= 32 * limits.multiprocessors
+    if warps == 4 and fills_gpu and block_k == 1024 and limits.shared_bytes > 200_000:
+        block_m, warps = 32, 8  # half as many CTAs, and so half as many partial sums to add up
+    stages = min(3, (limits.shared_bytes - 24 * 1024) // (2 * block_m * block_k))
+    if block_k * block_n > 32_768 or block_n > (32 if fills_gpu else 16) or stages < 2:
         return None
-    block_rows = share(rows, 8 // warps * limits.multiprocessors, height)
-    stages = min(stages, block_rows // height)
-    return Tiles((rows, columns, size_k), height, width, length, block_rows, length, warps, stages, pieces=pieces)
+    rows_per_cta = share(m, 8 // warps * limits.multiprocessors, block_m)
+    stages = min(stages, rows_per_cta // block_m)
+    return Tiles((m, n, k), block_m, block_n, block_k, rows_per_cta, block_k, warps, stages, pieces=pieces)
 
 
-def group_outer_tiles(groups: int, size: int, rows: int, limits: Limits) -> Tiles:
-    width = cover(size, 1, 1024)
-    height = cover(groups, 1, 1024 // width)
-    size_k = cover(rows, 1, _TILE_ELEMENTS // (height * width))
-    blocks = 4 * limits.multiprocessors // (ceil_div(groups, height) * ceil_div(size, width))
-    return Tiles((groups, size, rows), height, width, size_k, height, share(rows, blocks, size_k))
+def group_outer_tiles(groups: int, size: int, batch: int, limits: Limits) -> Tiles:
+    block_n = cover(size, 1, 1024)
+    block_m = cover(groups, 1, 1024 // block_n)
+    block_k = cover(batch, 1, _TILE_ELEMENTS // (block_m * block_n))
+    ctas = 4 * limits.multiprocessors // (ceil_div(groups, block_m) * ceil_div(size, block_n))
+    return Tiles((groups, size, batch), block_m, block_n, block_k, block_m, share(batch, ctas, block_k))
 
 
-def _walking_tiles(rows: int, columns: int, size_k: int, limits: Limits, count: int) -> Tiles | None:
-    """For 16-bit matmuls that wait for memory, and have several tiles for each block that the GPU can hold.
+@dataclass(frozen=True)
+class MatmulProblem:
+    """One kernel makes `count` matmuls of [m, k] by [k, n] side by side, with `rights` different right operands."""
 
-    A block then makes one tile after another, and loads the next during the epilogue of the last.
-    """
-    width = cover(columns, _LEAST_DOT, 2**31)
-    if size_k > 256 and count * width == 64:
-        height, step, warps, stages = 64, 128, 4, 3
-    elif size_k > 256 and count * width == 128:
-        height, step, warps, stages = 128, 64, 8, 6 - count
-    elif size_k <= 64 and count == 1 and columns > 64:
-        height, width, step, warps, stages = 128, 128, cover(size_k, _LEAST_DOT, 64), 8, 3
+    m: int
+    n: int
+    k: int
+    precision: str
+    limits: Limits
+    count: int
+    rights: int
+    left_is_computed: bool  # whether a left operand could come from a prologue
+    copies: int = 1  # how many such problems share the GPU
+
+    @property
+    def operand_bytes(self) -> int:
+        return 2 if self.precision in ("fp16", "bf16") else 4
+
+    @property
+    def widest(self) -> int:
+        roomy = self.operand_bytes == 2 and self.limits.shared_bytes > 200_000
+        return 64 if self.precision == "fp32" else 256 if roomy else 128
+
+    def tile_count(self, block_m: int, block_n: int) -> int:
+        return self.copies * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
+
+    def fills_gpu(self, block_m: int, block_n: int) -> bool:
+        return 2 * self.tile_count(block_m, block_n) > self.limits.multiprocessors
+
+    def largest_tile(self) -> tuple[int, int, int]:
+        """Returns the BLOCK_M, BLOCK_N and BLOCK_K that the regimes start from."""
+        block_m = cover(self.m, _LEAST_DOT, 64 if self.precision == "fp32" else 128)
+        block_n = cover(self.n, _LEAST_DOT, max(32, self.widest // cover(self.count, 1, 8)))
+        # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run up to 40% slower.
+        half, whole = (ceil_div(self.tile_count(block_m, n), self.limits.multiprocessors) for n in (128, 256))
+        if block_n == 256 and self.fills_gpu(block_m, block_n) and 0.7 * half < whole:
+            block_n = 128
+        return block_m, block_n, 128 // self.operand_bytes
+
+    def fitted(
+        self, block_m: int, block_n: int, block_k: int, split_k: int = 1, warps: int = 0, stages: int = 4
+    ) -> Tiles:
+        """Cuts a regime's BLOCK_K and pipeline down to what the registers and the shared memory hold."""
+        if self.left_is_computed and (block_m, block_n, block_k) == (128, 256, 64) and self.n <= block_n:
+            block_m, block_k, warps, stages = 64, 32, 4, 5  # one CTA runs its prologue while another multiplies
+        if self.left_is_computed and self.count > 1:  # mirroring a tile takes BLOCK_K² values of shared memory
+            block_k = min(block_k, 128)
+        block_k = cover(self.k, _LEAST_DOT, min(block_k, _MOST_K_IN_FP32) if self.precision == "fp32" else block_k)
+        bytes_per_k = (self.count * block_m + self.rights * block_n) * self.operand_bytes
+        room = (self.limits.shared_bytes - _EPILOGUE_BYTES) // bytes_per_k  # in terms of the sum
+        while min(3 if block_k <= 64 else 4, ceil_div(self.k, block_k)) * block_k > room and block_k > _LEAST_DOT:
+            block_k //= 2
+        k_per_cta, accumulators = share(self.k, split_k, block_k), self.count * block_m * block_n
+        warps = warps or (8 if accumulators >= 128 * 128 else 4)
+        stages = max(1, min(stages, k_per_cta // block_k, room // block_k))
+        tma = self.limits.has_tma and self.operand_bytes == 2
+        tiles = Tiles((self.m, self.n, self.k), block_m, block_n, block_k, block_m, k_per_cta, warps, stages, tma)
+        return replace(tiles, looks_ahead=tma and accumulators == 128 * 256 and self.n > block_n)
+
+
+def _apart(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """Two half tiles load a third more than one whole tile. With a long K, paired matmuls better meet in memory."""
+    if p.count == 1 or p.n < p.widest or p.k < 6144 or p.left_is_computed:
+        return None
+    return replace(matmul_tiles(replace(p, count=1, rights=1, copies=p.count)), apart=True)
+
+
+def _persistent(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """The matmul waits for memory, and has several tiles per CTA. A CTA loads its next tile during an epilogue."""
+    if not p.limits.has_tma or p.widest < 256:
+        return None
+    block_n = cover(p.n, _LEAST_DOT, 2**31)
+    if p.k > 256 and p.count * block_n == 64:
+        block_m, block_k, warps, stages = 64, 128, 4, 3
+    elif p.k > 256 and p.count * block_n == 128:
+        block_m, block_k, warps, stages = 128, 64, 8, 6 - p.count
+    elif p.k <= 64 and p.count == 1 and p.n > 64:
+        block_m, block_n, block_k, warps, stages = 128, 128, cover(p.k, _LEAST_DOT, 64), 8, 3
     else:
         return None
-    places, across = 8 // warps * limits.multiprocessors, ceil_div(columns, width)
-    block_rows = share(rows, places // across, height) if across <= ceil_div(places, 8) else 8 * height
-    tiles = Tiles((rows, columns, size_k), height, width, step, block_rows, share(size_k, 1, step), warps, stages, True)
-    busy_share = ceil_div(rows, height) * across / (ceil_div(tiles.blocks, places) * places * tiles.turns)
-    return tiles if tiles.turns >= 3 and busy_share >= 0.9 else None
+    resident, grid_n = 8 // warps * p.limits.multiprocessors, ceil_div(p.n, block_n)
+    rows_per_cta = share(p.m, resident // grid_n, block_m) if grid_n <= ceil_div(resident, 8) else 8 * block_m
+    tiles = Tiles((p.m, p.n, p.k), block_m, block_n, block_k, rows_per_cta, share(p.k, 1, block_k), warps, stages, True)
+    busy_share = p.tile_count(block_m, block_n) / (ceil_div(tiles.ctas, resident) * resident * tiles.tiles_per_cta)
+    return tiles if tiles.tiles_per_cta >= 3 and busy_share >= 0.9 else None
 
 
-def matmul_tiles(
-    rows: int,
-    columns: int,
-    size_k: int,
-    precision: str,
-    limits: Limits,
-    count: int,
-    rights: int,
-    left_is_computed: bool,
-) -> Tiles:
-    """Tiles for `count` matmuls that one kernel makes side by side, with `rights` different right operands."""
-    operand_bytes, cores = 2 if precision in ("fp16", "bf16") else 4, limits.multiprocessors
-    may_walk = operand_bytes == 2 and limits.has_tma and limits.shared_bytes > 200_000
-    if may_walk and (walking := _walking_tiles(rows, columns, size_k, limits, count)):
-        return walking
-    widest = 64 if precision == "fp32" else 256 if operand_bytes == 2 and limits.shared_bytes > 200_000 else 128
-    # Two half tiles load a third more than one whole tile. After long sums, it costs less to meet in memory.
-    apart = count > 1 and columns >= widest and size_k >= 6144 and not left_is_computed
-    copies, count, rights = (count, 1, 1) if apart else (1, count, rights)
-    width = cover(columns, _LEAST_DOT, max(32, widest // cover(count, 1, 8)))
-    height = cover(rows, _LEAST_DOT, 64 if precision == "fp32" else 128)
-    step, split, warps, stages = 128 // operand_bytes, 1, 0, 4
+def _split_k(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """There are too few tiles to fill the GPU, and K is long. Several CTAs share K, and each leaves a partial sum."""
+    if p.fills_gpu(block_m, block_n) or p.k < 2048:
+        return None
+    cores = p.limits.multiprocessors
+    if block_n == 256 and p.k * p.tile_count(block_m, block_n) < 2048 * cores:
+        block_n = 128 if p.m > 64 else 64  # large partial sums would cost more than a short loop saves
+    if p.count * block_n < 256:
+        block_m, block_k = min(block_m, 64), 2 * block_k
+    return p.fitted(block_m, block_n, block_k, split_k=min(cores // p.tile_count(block_m, block_n), p.k // 512))
 
-    def tile_count(width: int) -> int:
-        return copies * ceil_div(rows, height) * ceil_div(columns, width)
 
-    def stage_bytes() -> int:
-        return (count * height + rights * width) * step * operand_bytes
+def _latency_bound(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """There are too few tiles, and K is short. Waiting costs most, so tiles are small and each step loads much."""
+    if p.fills_gpu(block_m, block_n):
+        return None
+    if 4 * p.tile_count(block_m, block_n) <= p.limits.multiprocessors:
+        block_n, block_k = min(block_n, 64) if p.n > 128 else block_n, 4 * block_k
+    while block_m > _LEAST_DOT and not p.fills_gpu(block_m, block_n):
+        block_m //= 2
+    return p.fitted(block_m, block_n, block_k)
 
-    if 2 * tile_count(width) > cores:
-        # A last wave of few tiles costs as much as a full one. Half tiles waste less of it, and run up to 40% slower.
-        if width == 256 and 0.7 * ceil_div(tile_count(128), cores) < ceil_div(tile_count(256), cores):
-            width = 128
-        # Where the epilogue takes as long as the loop, several blocks share a multiprocessor and cover for each other.
-        if count == 1 and size_k <= 512:
-            height, width, warps, stages = min(height, 64 if size_k <= 64 else 128), min(width, 128), 4, 3
-        elif 64 < count * columns <= 128 and tile_count(width) > cores:
-            height, warps, stages = (64, 8, 4) if count == 1 else (64, 4, 3)
-    elif size_k >= 2048:  # too few tiles to fill the GPU, and long sums: blocks share them, each leaving a part
-        if width == 256 and size_k * tile_count(width) < 2048 * cores:  # large parts would cost more than short sums
-            width = 128 if rows > 64 else 64
-        split = min(cores // tile_count(width), size_k // 512)
-        if count * width < 256:
-            height, step = min(height, 64), 2 * step
-            split = min(cores // tile_count(width), size_k // 512)
-    else:  # or short sums: waiting costs most, so tiles are small and each step loads much
-        if 4 * tile_count(width) <= cores:
-            width, step = min(width, 64) if columns > 128 else width, 4 * step
-        while height > _LEAST_DOT and 2 * tile_count(width) <= cores:
-            height //= 2
-    if left_is_computed and height == 128 and columns <= width == 256 and step == 64:
-        height, step, warps, stages = 64, 32, 4, 5  # one block computes its operand while another multiplies
-    if left_is_computed and count > 1:  # mirroring a tile takes step × step values of shared memory
-        step = min(step, 128)
-    if precision == "fp32":
-        step = min(step, _DEEPEST_IN_FP32)
-    step, room = cover(size_k, _LEAST_DOT, step), limits.shared_bytes - _EPILOGUE_BYTES
-    while min(3 if step <= 64 else 4, ceil_div(size_k, step)) * stage_bytes() > room and step > _LEAST_DOT:
-        step //= 2
-    block_k, descriptors = share(size_k, split, step), limits.has_tma and operand_bytes == 2
-    return Tiles(
-        (rows, columns, size_k),
-        height,
-        width,
-        step,
-        height,
-        block_k,
-        warps=warps or (8 if count * height * width >= 128 * 128 else 4),
-        stages=max(1, min(stages, block_k // step, room // stage_bytes())),
-        descriptors=descriptors,
-        looks_ahead=descriptors and count * height * width == 128 * 256 and columns > width,
-        apart=apart,
-    )
+
+def _short_k(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """The epilogue takes as long as the main loop, so several CTAs share a multiprocessor and cover for each other."""
+    if p.count > 1 or p.k > 512:
+        return None
+    return p.fitted(min(block_m, 64 if p.k <= 64 else 128), min(block_n, 128), block_k, warps=4, stages=3)
+
+
+def _narrow_n(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:
+    """There is more than one wave of narrow tiles. Low ones let several CTAs share a multiprocessor."""
+    if not 64 < p.count * p.n <= 128 or p.tile_count(block_m, block_n) <= p.limits.multiprocessors:
+        return None
+    warps, stages = (8, 4) if p.count == 1 else (4, 3)
+    return p.fitted(64, block_n, block_k, warps=warps, stages=stages)
+
+
+# Each regime takes the problem and its largest tile, and returns None if it does not apply. The first that does wins.
+MATMUL_REGIMES: dict[str, Callable[[MatmulProblem, int, int, int], Tiles | None]] = {
+    "paired matmuls apart": _apart,
+    "persistent": _persistent,
+    "split-K": _split_k,
+    "latency-bound": _latency_bound,
+    "short K": _short_k,
+    "narrow N": _narrow_n,
+    "compute-bound": MatmulProblem.fitted,
+}
+
+
+def matmul_tiles(problem: MatmulProblem) -> Tiles:
+    largest = problem.largest_tile()
+    return next(tiles for regime in MATMUL_REGIMES.values() if (tiles := regime(problem, *largest)))

@@ -118,7 +118,7 @@ def test_blocks_that_walk_past_the_last_row(runner, name, batch, n):
     backend.target = TritonTarget(replace(backend.target.limits, multiprocessors=3), runner.precision)
     if backend.target.limits.capability != 90:
         pytest.skip("blocks walk on Hopper")
-    assert any(stage.matmuls and stage.tiling.turns > 1 for stage in backend.plan(batch, False).phases["step"])
+    assert any(stage.matmuls and stage.tiling.tiles_per_cta > 1 for stage in backend.plan(batch, False).phases["step"])
     assert_backend_agrees(backend, batch)
 
 

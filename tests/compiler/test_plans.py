@@ -1,6 +1,7 @@
 """Properties of the stages that the planner cuts, at sizes too large to run here."""
 
 import itertools
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -90,8 +91,9 @@ def test_x_is_copied_once_if_its_rows_straddle_lines_and_are_used_often(sizes, r
 def test_two_matmuls_whose_blocks_walk_share_no_launch():
     net = handgrad.network(ROOT / "examples/gated.py", 1024)
     launches = generate_plan(plan(record(net, 65536, BF16), BF16, TRITON, False), BF16, H100)["step"]
-    walks = [kernel.source.count("for turn in") for kernel, _ in launches]
-    assert max(walks) == 1 and sum(walks) >= 2
+    sizes = re.compile(r" matmul\(.*?BLOCK_M=(\d+).*?ROWS_PER_CTA=(\d+)", re.DOTALL)
+    persistent = [sum(tile != rows for tile, rows in sizes.findall(kernel.source)) for kernel, _ in launches]
+    assert max(persistent) == 1 and sum(persistent) >= 2
 
 
 def test_a_deep_perceptron_keeps_each_launch_within_4_kib_of_arguments():

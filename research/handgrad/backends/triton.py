@@ -22,7 +22,7 @@ from handgrad.model.recorder import Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
 from handgrad_kernels import interpreter, tiles
-from handgrad_kernels.source import Kernel
+from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits
 from handgrad_native.cache import cache_folder
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from handgrad_kernels.compiler import Binary
     from handgrad_native.driver import Launch
 
-# The interpreter's time goes by the number of blocks, so it plans for a GPU of few multiprocessors.
+# The interpreter's time goes by the number of CTAs, so it plans for a GPU of few multiprocessors.
 _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_448)
 
 
@@ -43,7 +43,7 @@ class TritonTarget(Target[Tiles]):
 
     def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Tiles:
         if kind == "matmul":
-            return tiles.matmul_tiles(*shape, size_k, self.precision, self.limits, **vars(factors))
+            return tiles.matmul_tiles(tiles.MatmulProblem(*shape, size_k, self.precision, self.limits, **vars(factors)))
         choose = {
             "rowwise": tiles.rowwise_tiles,
             "thin_matmul": tiles.thin_matmul_tiles,
@@ -71,7 +71,7 @@ class TritonTarget(Target[Tiles]):
     def keeps_row_sums(self, stage: Stage[Tiles]) -> bool:
         """A kernel with a prologue, whose accumulators fill half the registers, would spill in a long epilogue."""
         tiling, computes = stage.tiling, any(isinstance(left, Prologue) for left, _ in stage.matmuls.values())
-        sums_of_a_thread = len(stage.matmuls) * tiling.rows * tiling.columns // (32 * tiling.warps)
+        sums_of_a_thread = len(stage.matmuls) * tiling.block_m * tiling.block_n // (32 * tiling.warps)
         return tiling.column_blocks == 1 and not (computes and sums_of_a_thread >= 128)
 
     def repacks(self, operand: Tensor, terms: int) -> bool:
@@ -88,7 +88,7 @@ def gpu_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "di
     """Compiles the kernels of each phase, and lays out their arguments. No GPU has to be present."""
     from handgrad_kernels.compiler import compile_kernels
 
-    def binaries(kernels: Sequence[Kernel]) -> "list[Binary]":
+    def binaries(kernels: Sequence[TritonKernel]) -> "list[Binary]":
         return compile_kernels(kernels, limits.capability, cache_folder())
 
     phases = generate_plan(
@@ -116,7 +116,7 @@ def _laid_out(launches: Launches, binaries: "list[Binary]", limits: Limits) -> "
             else:
                 words.append(slot)
         words += [0] * HIDDEN_PARAMETERS
-        sizes = (kernel.blocks, binary.threads, binary.shared_bytes)
+        sizes = (kernel.ctas, binary.threads, binary.shared_bytes)
         compiled.append(Launch(binary.cubin, kernel.name, *sizes, words, limits.overlaps_launches))
     return compiled
 

@@ -1,8 +1,10 @@
-"""Prints stages into the Triton templates. Sizes and strides are printed too, so only ragged edges get masks.
+"""Generates the callbacks and the entry kernels for the plain kernels in `handgrad_kernels`.
 
-launches    which stages share a kernel
-stage       one stage's gaps in its template
-operands    the tiles of a matmul's loop
-addresses   pointers, masks and descriptors
-formulas    elementwise work as Triton expressions
+Sizes and strides are constants in the generated code, so only ragged edges get masks.
+
+launches    decides which stages share a launch, and writes its entry kernel
+stage       writes one stage's epilogue, and its call of a plain kernel
+operands    writes the callbacks that load or compute a matmul's tiles
+module      collects a launch's functions and parameters, and writes loads and stores
+formulas    writes elementwise ops as Triton expressions
 """

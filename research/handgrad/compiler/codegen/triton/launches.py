@@ -1,32 +1,46 @@
-"""Prints a plan as launches. The stages of a level share a launch where they can, since each costs microseconds."""
+"""Generates a plan's launches. The stages of a level share a launch where they can, since each costs microseconds."""
 
 import itertools
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.codegen.triton.stage import StageGenerator
+from handgrad.compiler.codegen.triton.module import KernelModule
+from handgrad.compiler.codegen.triton.stage import CallbackGenerator
 from handgrad.compiler.gpu.plan import Plan, Stage
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.precision import Precision
-from handgrad_kernels.source import Kernel, Parameter, render
+from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits
 from handgrad_native.words import Slot
 
-Launches = list[tuple[Kernel, list[Slot]]]  # each kernel, with the slot of each of its parameters
+Launches = list[tuple[TritonKernel, list[Slot]]]  # each kernel, with the slot of each of its parameters
 
-# Every block of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
-# elements rides along with a matmul: more would want several blocks on each multiprocessor.
+# Every CTA of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
+# elements rides along with a matmul: more would want several CTAs on each multiprocessor.
 _LIGHT = 2**20
+_HEADER = """from collections import namedtuple
+
+import triton
+import triton.language as tl
+
+from handgrad_kernels.device import *
+from handgrad_kernels.interface import Callbacks, KernelConfig
+from handgrad_kernels.matmul import MatmulOptions, matmul
+from handgrad_kernels.rowwise import group_outer, rowwise
+from handgrad_kernels.thin_matmul import thin_matmul
+
+Args = namedtuple("Args", "{}")"""
 
 
 def generate_plan(
     plan: Plan[Tiles],
     precision: Precision,
     limits: Limits,
-    shared_bytes: Callable[[list[Kernel]], list[int]] | None = None,
+    shared_bytes: Callable[[list[TritonKernel]], list[int]] | None = None,
 ) -> dict[str, Launches]:
     """With `shared_bytes`, which says what kernels take once compiled, any that takes too much gets shorter pipelines.
 
@@ -55,7 +69,7 @@ def generate_plan(
 def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
     def held(index: int) -> int:
         tiles = group[index].tiling
-        return (tiles.stages - 1) * (tiles.rows + tiles.columns) * tiles.size_k
+        return (tiles.stages - 1) * (tiles.block_m + tiles.block_n) * tiles.block_k
 
     if not held(largest := max(range(len(group)), key=held)):
         raise BackendUnavailableError("Triton's kernels for this size exceed the GPU's shared memory; use wmma or jax")
@@ -64,9 +78,9 @@ def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
 
 
 def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
-    """A matmul whose blocks walk fills the GPU and its shared memory, so no launch has two."""
+    """A persistent matmul fills the GPU and its shared memory, so no launch has two."""
     groups: dict[int, list[Stage[Tiles]]] = {}
-    alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.turns > 1][1:]
+    alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.tiles_per_cta > 1][1:]
     for stage in level:
         if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
@@ -86,7 +100,7 @@ def _refitted(stage: Stage[Tiles]) -> Stage[Tiles]:
 
 
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
-    """Each matmul that has blocks of its own, and then its narrow edge if it has one. The edge takes no side sums."""
+    """Splits off each matmul that has CTAs of its own, and then any narrow edge. The edge takes no sums along K."""
     if stage.kind != "matmul":
         return [stage]
     if stage.tiling.apart and len(stage.matmuls) > 1:
@@ -100,15 +114,17 @@ def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
 
 def _generate_launch(
     stages: list[Stage[Tiles]], slots: Slots, precision: Precision, limits: Limits
-) -> tuple[Kernel, list[Slot]]:
-    printed, blocks = [], 0
-    parameters: dict[Parameter, Slot] = {}
-    for index, stage in enumerate(stages):
-        generator, name = StageGenerator(stage, slots, precision), f"stage_{index}"
-        source, first, blocks = generator.source(name), blocks, blocks + stage.tiling.blocks
-        names = ", ".join(parameter.name for parameter in generator.memory.parameters)
-        printed.append({"name": name, "source": source, "parameters": names, "first": first, "end": blocks})
-        parameters |= generator.memory.parameters
-    name, names = stages[0].kind, ", ".join(parameter.name for parameter in parameters)
-    source = render("module", name=name, stages=printed, parameters=names, overlaps=limits.overlaps_launches)
-    return Kernel(name, source, tuple(parameters), blocks, stages[0].tiling.warps), list(parameters.values())
+) -> tuple[TritonKernel, list[Slot]]:
+    """The stages do not depend on each other, and each runs on its own range of CTAs."""
+    module, body, ctas = KernelModule(slots), "", 0
+    for stage in stages:
+        call = CallbackGenerator(stage, module, precision).kernel_call(f"pid - {ctas}" if ctas else "pid")
+        test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.ctas}:"
+        body += f"\n{test}\n{textwrap.indent(call, '    ')}" if len(stages) > 1 else f"\n{call}"
+        ctas += stage.tiling.ctas
+    name, names = f"{stages[0].kind}_kernel", [parameter.name for parameter in module.parameters]
+    body = "pdl_wait()\n" * limits.overlaps_launches + f"args = Args({', '.join(names)})\npid = tl.program_id(0){body}"
+    entry = f"@triton.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
+    source = "\n\n\n".join([_HEADER.format(" ".join(names)), *module.functions.values(), entry])
+    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, stages[0].tiling.warps)
+    return kernel, list(module.parameters.values())

@@ -1,9 +1,9 @@
-"""The body of a matmul's loop: it loads each tile once, and computes operands and side sums from those tiles."""
+"""Writes the callbacks of a matmul's main loop. Each loads one tile, or computes it from the tiles that it loads."""
 
 from dataclasses import dataclass, replace
 
-from handgrad.compiler.codegen.triton.addresses import TYPES, Addresses, Axis
-from handgrad.compiler.codegen.triton.formulas import elementwise
+from handgrad.compiler.codegen.triton.formulas import elementwise, variable_names
+from handgrad.compiler.codegen.triton.module import Axis, KernelModule, UniqueNames
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor
 from handgrad.model.recorder import Value
 from handgrad_kernels.tiles import Tiles
@@ -11,7 +11,7 @@ from handgrad_kernels.tiles import Tiles
 
 @dataclass(frozen=True)
 class _Span:
-    """`tile` neighbouring indices from `start` on."""
+    """These are `tile` neighbouring indices from `start` on."""
 
     start: str
     tile: int
@@ -22,84 +22,71 @@ class _Span:
         return _Span(start, tile, f"< {size}" if size % block else None)
 
 
-class LoopGenerator:
-    def __init__(self, stage: Stage[Tiles], memory: Addresses, operand: str, widen: str, role: str = "") -> None:
-        """`role` starts the names that it makes. That of "side_" takes only this block's share of the rows."""
-        self._memory, self._operand, self._widen, tiles = memory, operand, widen, stage.tiling
-        self._tiles, self._role = tiles, role
-        top, height = ("side_top", tiles.side_rows) if role == "side_" else ("top", tiles.rows)
-        self._rows = _Span.over(top, stage.shape[0], height, tiles.block_rows)
-        self._columns = _Span.over("left", stage.shape[1], tiles.columns, tiles.columns)
-        self._size_k = _Span.over("first", stage.size_k, tiles.size_k, tiles.block_k)
-        self._names: dict[str, str] = {}
-        self.reads_tiles = False  # whether any tile passes through registers
-        self.lines: list[str] = []
+class OperandLoader:
+    """Generates one callback. Its tiles are [height, BLOCK_K], or without a height, [BLOCK_K, BLOCK_N]."""
 
-    def left(self, source: Tensor | Prologue) -> str:
+    def __init__(self, stage: Stage[Tiles], module: KernelModule, widen: str, height: int | None = None) -> None:
+        self._stage, self._module, self._widen, tiles = stage, module, widen, stage.tiling
+        along_k = _Span.over("off_k", stage.size_k, tiles.block_k, tiles.k_per_cta)
+        self._spans = along_k, _Span.over("off_n", stage.shape[1], tiles.block_n, tiles.block_n)
+        if height:
+            self._spans = _Span.over("off_m", stage.shape[0], height, tiles.rows_per_cta), along_k
+        self._variables = UniqueNames()  # by the text that each is set to
+
+    def callback(self, source: Tensor | Prologue, transposed: bool = False) -> str:
+        """Returns the callback's name. A prologue gives zeros past the end of K, as a load does."""
         if isinstance(source, Tensor):
-            return self._tile(source, self._rows, self._size_k)
-        return f"narrow({self._inside(source, transposed=False)}, {TYPES[self._operand]})"
+            stem, result = f"load_{source.buffer.name}", self._tile(source.T if transposed else source, *self._spans)
+        else:
+            self._names = variable_names(replace(self._stage, body=_in_order(source.value, source)))
+            rows, along_k = map(self._axis, self._spans, (0, 1))
+            stem, result = "prologue", self._evaluate(source.value, source, transposed, (rows.name, along_k.name))
+            result = f"tl.where({along_k.mask}, {result}, 0.0)" if along_k.mask else result
+        lines = [f"{name} = {text}" for text, name in self._variables.items()]
+        return self._module.function(stem, ", ".join(span.start for span in self._spans), [*lines, f"return {result}"])
 
-    def right(self, tensor: Tensor) -> str:
-        return self._tile(tensor, self._size_k, self._columns)
-
-    def side_term(self, total: Value, formula: Prologue) -> dict[str, object]:
-        """The plain sum of an operand is left to the tensor cores, as its matmul with ones."""
-        transposed = total.op == "column_sum"
-        if (tensor := formula.loads.get(formula.value)) and self._tiles.computes_once and not self._tiles.is_small:
-            return {"term": self.left(tensor.T if transposed else tensor), "is_operand": True}
-        return {"term": self._inside(formula, transposed), "is_operand": False}
-
-    def _inside(self, formula: Prologue, transposed: bool) -> str:
-        """A [rows, depth] tile of the formula, with zeros past the end of the depth."""
-        self.reads_tiles = True
-        rows, size_k = self._axis(self._rows, 0), self._axis(self._size_k, 1)
-        name = self._evaluate(formula.value, formula, transposed, (rows.name, size_k.name))
-        return f"tl.where({size_k.mask}, {name}, 0.0)" if size_k.mask else name
-
-    def _evaluate(self, value: Value, formula: Prologue, transposed: bool, place: tuple[str, str]) -> str:
+    def _evaluate(self, value: Value, formula: Prologue, transposed: bool, at: tuple[str, str]) -> str:
         if tensor := formula.loads.get(value):
             tensor = tensor.T if transposed else tensor
             if min(tensor.shape) > 1:
-                return self._let(f"{self._tile(tensor, self._rows, self._size_k)}.to(tl.float32)")
-            axes = (self._axis(self._rows, 0), self._axis(self._size_k, 1))
-            terms = [(axis, step) for axis, step in zip(axes, tensor.broadcast_strides, strict=True) if step]
-            return self._let(f"{self._memory.load(tensor, terms)}.to(tl.float32)")
+                loaded = self._tile(tensor, *self._spans)
+            else:
+                axes = map(self._axis, self._spans, (0, 1))
+                terms = [(axis, step) for axis, step in zip(axes, tensor.broadcast_strides, strict=True) if step]
+                loaded = self._module.load(tensor, terms)
+            return self._variables.of(f"{loaded}.to(tl.float32)", self._names[value])
         if value.op == "transpose":
-            return self._evaluate(value.args[0], formula, not transposed, place)
-        names = {arg: self._evaluate(arg, formula, transposed, place) for arg in value.args}
-        text = elementwise(value, names, formula.loads, place[::-1] if transposed else place, self._memory)
-        return f"({text})" if value.op == "number" else self._let(text)
-
-    def _let(self, text: str, stem: str = "term") -> str:
-        if text not in self._names:
-            self._names[text] = f"{self._role}{stem}{len(self._names)}"
-            self.lines.append(f"{self._names[text]} = {text}")
-        return self._names[text]
+            return self._evaluate(value.args[0], formula, not transposed, at)
+        names = {arg: self._evaluate(arg, formula, transposed, at) for arg in value.args}
+        text = elementwise(value, names, formula.loads, at[::-1] if transposed else at, self._module)
+        return text if value.op == "number" else self._variables.of(text, self._names[value])
 
     def _axis(self, span: _Span, dimension: int) -> Axis:
-        along = ("[:, None]", "[None, :]")[dimension]
-        name = self._let(f"{span.start} + tl.arange(0, {span.tile}){along}{self._widen}", "index")
+        along, stem = (("[:, None]", "rows"), ("[None, :]", "columns"))[dimension]
+        name = self._variables.of(f"{span.start} + tl.arange(0, {span.tile}){along}{self._widen}", stem)
         return Axis(name, span.tile, span.bound and f"({name} {span.bound})")
 
     def _tile(self, tensor: Tensor, rows: _Span, columns: _Span) -> str:
         """Loads rows as they lie in memory, and then transposes, mirrors or splits the tile on the chip."""
         window, width = tensor.window, tensor.shape[1]
-        step = tensor.strides[0 if tensor.is_column_major else 1]
-        self.reads_tiles |= window is not None and step != 1
-        if window and step == -1:
+        if window and tensor.strides[0 if tensor.is_column_major else 1] == -1:
             lines, along = (columns, rows) if tensor.is_column_major else (rows, columns)
             start = f"{window.shape[1] - along.tile} - {along.start}"
             tile = self._tile(window, lines, replace(along, start=start, bound=along.bound and ">= 0"))
-            return self._let(f"mirrored({tile}.T, 0)" if tensor.is_column_major else f"mirrored({tile}, 1)", "tile")
+            return f"mirrored({tile}.T, 0)" if tensor.is_column_major else f"mirrored({tile}, 1)"
         if tensor.is_column_major:
-            return self._let(f"{self._tile(tensor.T, columns, rows)}.T", "tile")
+            return f"{self._tile(tensor.T, columns, rows)}.T"
         if window and tensor.strides[1] == 2:
             both = _Span(f"2 * {columns.start}", 2 * columns.tile, columns.bound and f"< {2 * width}")
             pairs = f"{self._tile(window, rows, both)}.reshape({rows.tile}, {columns.tile}, 2)"
-            return f"{self._let(f'tl.split({pairs})', 'halves')}[{tensor.offset % 2}]"
-        if window and self._tiles.descriptors:
-            descriptor = self._memory.descriptor(window, (rows.tile, columns.tile))
-            return self._let(f"{descriptor}.load([{rows.start}, {columns.start}])", "tile")
+            return f"tl.split({pairs})[{tensor.offset % 2}]"
+        if window and self._stage.tiling.uses_tma:
+            return f"{self._module.descriptor(window, (rows.tile, columns.tile))}.load([{rows.start}, {columns.start}])"
         terms = list(zip((self._axis(rows, 0), self._axis(columns, 1)), tensor.strides, strict=True))
-        return self._let(self._memory.load(tensor, terms), "tile")
+        return self._module.load(tensor, terms)
+
+
+def _in_order(value: Value, formula: Prologue) -> list[Value]:
+    """Lists the values of a prologue, each after its arguments."""
+    before = [] if value in formula.loads else [earlier for arg in value.args for earlier in _in_order(arg, formula)]
+    return list(dict.fromkeys([*before, value]))

@@ -1,165 +1,205 @@
-"""Fills one stage's template."""
+"""Writes one stage's callbacks, and the call that passes them to a plain kernel."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from handgrad.compiler.codegen.expressions import Slots, value_names
-from handgrad.compiler.codegen.triton.addresses import TYPES, Addresses, Axis, Terms, mask_of, with_padding
-from handgrad.compiler.codegen.triton.formulas import elementwise
-from handgrad.compiler.codegen.triton.operands import LoopGenerator
+from handgrad.compiler.codegen.triton.formulas import elementwise, variable_names
+from handgrad.compiler.codegen.triton.module import TYPES, Axis, KernelModule, Terms, mask_of, with_padding
+from handgrad.compiler.codegen.triton.operands import OperandLoader
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
 from handgrad.model.precision import Precision
 from handgrad.model.recorder import MOVES, ROW_REDUCTIONS, Value
-from handgrad_kernels.source import render
 from handgrad_kernels.tiles import Tiles
 
 
-@dataclass(frozen=True)
-class _Sum:
-    """A sum over a block's rows, which the template accumulates and then stores."""
-
-    name: str
-    term: str
-    width: int
-    store: Callable[[str], str]
+def _tuple(items: Iterable[object]) -> str:
+    texts = [str(item) for item in items]
+    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
-class StageGenerator:
-    def __init__(self, stage: Stage[Tiles], slots: Slots, precision: Precision) -> None:
-        self.stage, self.precision, self.names = stage, precision, value_names(stage)
-        self.memory = Addresses(slots)
-        tiles = stage.tiling
-        self.rows = Axis.over("rows", stage.shape[0], tiles.rows, tiles.block_rows)
-        self.columns = Axis.over("columns", stage.shape[1], tiles.columns, tiles.columns)
+def _record(name: str, fields: Mapping[str, object]) -> str:
+    """Returns the text that makes a named tuple, with four fields on each line."""
+    texts = [f"{field}={value}," for field, value in fields.items()]
+    lines = [" ".join(texts[start : start + 4]) for start in range(0, len(texts), 4)]
+    return "\n        ".join([f"{name}(", *lines]) + "\n    )"
+
+
+def _passes_registers(source: Tensor | Prologue) -> bool:
+    return isinstance(source, Prologue) or source.is_rearranged
+
+
+class CallbackGenerator:
+    def __init__(self, stage: Stage[Tiles], module: KernelModule, precision: Precision) -> None:
+        self.stage, self.module, self.precision, self.names = stage, module, precision, variable_names(stage)
+        self.rows, self.columns = self._axis("rows", 0), self._axis("columns", 1)
         # 32-bit offsets are faster, and do while no buffer, with a tile's overhang, reaches 2³¹ elements.
-        self.widen = ".to(tl.int64)" if any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors()) else ""
+        self.is_large = any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors())
+        self.callbacks: dict[str, str] = {}  # the fields of `handgrad_kernels.interface.Callbacks`
 
-    def source(self, name: str) -> str:
-        stage = self.stage
-        gaps = {"matmul": self._matmul, "thin_matmul": self._thin_matmul}.get(stage.kind, self._groups)()
-        computed = [value for value in stage.body if value not in stage.matmuls and value not in stage.side_sums]
-        lines = {value: f"{self.names[value]} = {self._expression(value)}" for value in computed}
-        fixed = [value for value in computed if value.shape[0] == 1 < stage.shape[0]]  # the same for every row
-        writes = [self._row_write(write) for write in stage.writes if write.how not in ("column_sum", "outer")]
-        column_sums = [self._column_sum(i, write) for i, write in enumerate(stage.writes) if write.how == "column_sum"]
-        outer_sums = [self._outer_sum(i, write) for i, write in enumerate(stage.writes) if write.how == "outer"]
-        return render(
-            "rowwise" if stage.kind == "group_dot" else stage.kind,
-            name=name,
-            parameters=", ".join(parameter.name for parameter in self.memory.parameters),
-            descriptors=self.memory.descriptors,
-            tiles=stage.tiling,
-            widen=self.widen,
-            operand=TYPES[self.precision.operand],
-            fixed=[lines[value] for value in fixed],
-            body=[line for value, line in lines.items() if value not in fixed] + writes,
-            column_sums=column_sums,
-            outer_sums=outer_sums,
-            **gaps,
-        )
+    def kernel_call(self, pid: str) -> str:
+        """Adds the stage's callbacks to the module, and returns the statement that runs the stage."""
+        stage, tiles, options = self.stage, self.stage.tiling, []
+        if stage.kind == "matmul":
+            options.append(self._matmul_loaders())
+        elif stage.kind == "thin_matmul":
+            options.append(self._thin_loaders())
+        elif stage.matmuls:
+            self._group_loaders()
+        self._epilogue()
+        sizes = ("block_m", "block_n", "block_k", "rows_per_cta", "k_per_cta", "split_k", "stages", "warps")
+        config = {"M": stage.shape[0], "GRID_M": tiles.row_blocks, "GRID_N": tiles.column_blocks}
+        config |= {size.upper(): getattr(tiles, size) for size in sizes}
+        index = {"INDEX": "tl.int64" if self.is_large else "tl.int32"}
+        arguments = [
+            pid,
+            "args",
+            _record("KernelConfig", config | index),
+            _record("Callbacks", self.callbacks),
+            *options,
+        ]
+        kernel = "rowwise" if stage.kind == "group_dot" else stage.kind
+        return f"{kernel}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
 
-    # Matmuls
+    def _axis(self, name: str, dimension: int) -> Axis:
+        """Returns a tile of indices along M, N or K."""
+        tiles = self.stage.tiling
+        tile = (tiles.block_m, tiles.block_n, tiles.block_k)[dimension]
+        per_cta = (tiles.rows_per_cta, tiles.block_n, tiles.k_per_cta)[dimension]
+        return Axis.over(name, (*self.stage.shape, self.stage.size_k)[dimension], tile, per_cta)
 
-    def _matmul(self) -> dict[str, Any]:
+    # The operands
+
+    def _matmul_loaders(self) -> str:
+        """Returns the `MatmulOptions` that go with the callbacks."""
         stage, tiles = self.stage, self.stage.tiling
-        loop, ahead, side = (
-            LoopGenerator(stage, self.memory, self.precision.operand, self.widen, role)
-            for role in ("", "next_", "side_")
-        )
-        on_chip = any(isinstance(a, Prologue) or a.is_rearranged for a, _ in stage.matmuls.values())
-        lefts = ahead if tiles.looks_ahead and on_chip else loop
-        matmuls = [
-            {"name": self.names[value], "a": lefts.left(a), "b": loop.right(b)}
-            for value, (a, b) in stage.matmuls.items()
-            if value in self.names
-        ]
-        side_sums = [
-            {"name": self.names[value], **(loop if tiles.computes_once else side).side_term(value, formula)}
-            for value, formula in stage.side_sums.items()
-            if value in self.names
-        ]
-        left = next(iter(stage.matmuls.values()))[0]
-        return {
-            "matmuls": matmuls,
-            "side_sums": side_sums,
-            "loop_lines": loop.lines,
-            "ahead_lines": ahead.lines,
-            "side_lines": side.lines,
-            "side_rows": tiles.side_rows if side.lines else tiles.rows,
-            "reads_tiles": loop.reads_tiles or ahead.reads_tiles,
-            "over_batch": left.value.op == "transpose" if isinstance(left, Prologue) else left.is_column_major,
-            "input_precision": "tf32" if self.precision.name == "tf32" else "ieee",
+        loader = functools.partial(OperandLoader, stage, self.module, ".to(tl.int64)" * self.is_large)
+        pairs = [pair for value, pair in stage.matmuls.items() if value in self.names]
+        lefts, rights = zip(*((loader(tiles.block_m).callback(a), loader().callback(b)) for a, b in pairs), strict=True)
+        self.callbacks |= {"LOAD_A": _tuple(lefts), "LOAD_B": _tuple(rights)}
+        sides = {total: self._side_terms(formula) for total, formula in stage.side_sums.items() if total in self.names}
+        if sides:
+            loads = (loader(tiles.side_rows).callback(terms, v.op == "column_sum") for v, terms in sides.items())
+            self.callbacks["LOAD_SIDE"] = _tuple(loads)
+        shared = [*itertools.chain(*pairs), *(sides.values() if tiles.computes_once else ())]
+        left = pairs[0][0]
+        options = {
+            "OPERAND": TYPES[self.precision.operand],
+            "PRECISION": '"tf32"' if self.precision.name == "tf32" else '"ieee"',
+            "K_IS_BATCH": left.value.op == "transpose" if isinstance(left, Prologue) else left.is_column_major,
+            "LOOK_AHEAD": tiles.looks_ahead and any(_passes_registers(a) for a, _ in pairs),
+            "READS_TILES": any(map(_passes_registers, shared)),
+            "SIDE_M": tiles.side_rows,
+            "SHARES_SIDE": not tiles.computes_once,
+            "SIDE_BY_DOT": tuple(isinstance(terms, Tensor) for terms in sides.values()),
+            "EDGE": tiles.skipped,
         }
+        return _record("MatmulOptions", options)
 
-    def _only_matmul(self) -> tuple[str, Tensor, Tensor]:
-        ((value, (a, b)),) = self.stage.matmuls.items()
+    def _side_terms(self, formula: Prologue) -> Tensor | Prologue:
+        """Returns a plain tensor if the tensor cores are to take the sum."""
+        tensor, tiles = formula.loads.get(formula.value), self.stage.tiling
+        return tensor if tensor and tiles.computes_once and not tiles.is_small else formula
+
+    def _plain_loaders(self, a: tuple[str, Terms], b: tuple[str, Terms]) -> None:
+        """Each operand is given as the parameters of its callback, and its offsets in terms of those."""
+        for field, tensor, (parameters, terms) in zip(("LOAD_A", "LOAD_B"), self._operands(), (a, b), strict=True):
+            lines = [f"return {self.module.load(tensor, terms)}"]
+            self.callbacks[field] = _tuple([self.module.function(f"load_{tensor.buffer.name}", parameters, lines)])
+
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        ((a, b),) = self.stage.matmuls.values()
         assert isinstance(a, Tensor)
-        return self.names[value], a, b
+        return a, b
 
-    def _thin_matmul(self) -> dict[str, Any]:
-        (name, x, w), stage, tiles = self._only_matmul(), self.stage, self.stage.tiling
-        samples = Axis.over("samples", stage.shape[0], tiles.rows, tiles.block_rows)
-        inputs = Axis.over("inputs", stage.size_k, tiles.size_k, tiles.size_k)
-        return {
-            "name_of_matmul": name,
-            "x": self.memory.load(x, [(samples, x.strides[0]), (inputs, 1)]),
-            "w": self.memory.load(w, self._weight_terms(w)),
-        }
+    def _thin_loaders(self) -> str:
+        x, w = self._operands()
+        x_terms = [(self._axis("rows", 0), x.strides[0]), (self._axis("columns", 2), 1)]
+        self._plain_loaders(("rows, columns", x_terms), ("rows, columns", self._weight_terms(w)))
+        return f"PIECES={self.stage.tiling.pieces}"
+
+    def _group_loaders(self) -> None:
+        (x, other), is_dot = self._operands(), self.stage.kind == "group_dot"
+        samples, groups, members = map(self._axis, ("samples", "groups", "members"), (0, 1, 2) if is_dot else (2, 0, 1))
+        size = self.stage.size_k if is_dot else self.stage.shape[1]
+        x_terms = [(samples, x.strides[0]), (groups, size * x.strides[1]), (members, x.strides[1])]
+        terms = list(zip((groups, members) if is_dot else (samples, groups), other.broadcast_strides, strict=True))
+        self._plain_loaders(("samples, groups, members", x_terms), ("samples, groups, members", terms))
 
     def _weight_terms(self, tensor: Tensor) -> Terms:
-        """Of the weights of a thin matmul, or their gradient."""
-        stage, tiles = self.stage, self.stage.tiling
-        sources = Axis.over("sources", stage.size_k, tiles.size_k, tiles.size_k)
-        units = Axis.over("units", stage.shape[1], tiles.columns, tiles.columns)
-        return list(zip((sources, units), tensor.strides, strict=True))
+        """Returns the offsets into the weights of a thin matmul, or into a weight gradient."""
+        dimensions = (2, 1) if self.stage.kind == "thin_matmul" else (1, 2)
+        return list(zip(map(self._axis, ("rows", "columns"), dimensions), tensor.strides, strict=True))
 
-    def _groups(self) -> dict[str, Any]:
-        stage = self.stage
-        if not stage.matmuls:
-            return {"matmul": None}
-        (name, x, other), (samples, groups, members) = self._only_matmul(), self._group_axes()
-        size = stage.size_k if stage.kind == "group_dot" else stage.shape[1]
-        x_terms = [(samples, x.strides[0]), (groups, size * x.strides[1]), (members, x.strides[1])]
-        other_axes = (groups, members) if stage.kind == "group_dot" else (samples, groups)
-        other_terms = list(zip(other_axes, other.broadcast_strides, strict=True))
-        return {"matmul": {"name": name, "a": self.memory.load(x, x_terms), "b": self.memory.load(other, other_terms)}}
+    # The epilogue
 
-    def _group_axes(self) -> tuple[Axis, Axis, Axis]:
-        """The axes of x as [samples, groups, members]."""
-        tiles = self.stage.tiling
-        names = ("samples", "groups", "members") if self.stage.kind == "group_dot" else ("groups", "members", "samples")
-        sides, blocks = (tiles.rows, tiles.columns, tiles.size_k), (tiles.block_rows, tiles.columns, tiles.block_k)
-        axes = {name: Axis.over(name, *sizes) for name, *sizes in zip(names, tiles.whole, sides, blocks, strict=True)}
-        return axes["samples"], axes["groups"], axes["members"]
+    def _epilogue(self) -> None:
+        stage, names = self.stage, self.names
+        made = [value for value in (*stage.matmuls, *stage.side_sums) if value in names]
+        # A number is written where it is used, unless it is stored or meets only other numbers and so must be a tile.
+        tiles = {write.value for write in stage.writes}
+        tiles |= {arg for value in stage.body if all(a.op == "number" for a in value.args) for arg in value.args}
+        lines = {}
+        for value in (value for value in stage.body if value not in made):
+            if value.op == "number" and value not in tiles and value not in stage.loads:
+                names[value] = self._expression(value)
+            else:
+                lines[value] = f"{names[value]} = {self._expression(value)}"
+        fixed = [value for value in lines if value.shape[0] == 1 < stage.shape[0]]  # the same in every row
+        first = [lines.pop(value) for value in fixed]
+        if fixed and stage.kind != "matmul":
+            shared = _tuple(names[value] for value in fixed)
+            self.callbacks["SETUP"] = self.module.function("setup", "columns", [*first, f"return {shared}"])
+            first = [f"{shared} = fixed"]
+        sums, outers = ([write for write in stage.writes if write.how == how] for how in ("column_sum", "outer"))
+        body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
+        body += [self._row_write(write) for write in stage.writes if write.how not in ("column_sum", "outer")]
+        body.append(f"return {_tuple(names[write.value] for write in sums + outers)}")
+        last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
+        self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
+        self._finish(sums, outers)
 
-    # Row-wise work
+    def _finish(self, sums: list[Write], outers: list[Write]) -> None:
+        """Adds the callbacks that store a CTA's partial sums over the rows."""
+        if sums:
+            lines = [
+                self.module.store(w.tensor, self._column_terms(w), "pid_m", f"tl.sum(sums[{i}], 0, keep_dims=True)")
+                for i, w in enumerate(sums)
+            ]
+            self.callbacks["FINISH"] = self.module.function("finish", "sums, columns, pid_m", lines)
+            self.callbacks["SUM_WIDTHS"] = _tuple(self.columns.tile if self._column_terms(w) else 1 for w in sums)
+        if outers:
+            dw = "dw.permute(0, 2, 1)" if self.stage.kind == "thin_matmul" else "tl.sum(dw, 0, keep_dims=True)"
+            lines = [self.module.store(w.tensor, self._weight_terms(w.tensor), "pid_m", dw) for w in outers]
+            stores = (self.module.function("store_dw", "dw, rows, columns, pid_m", [line]) for line in lines)
+            self.callbacks["STORE_DW"] = _tuple(stores)
 
     def _expression(self, value: Value) -> str:
         if tensor := self.stage.loads.get(value):
             return self._load_value(value, tensor)
         if value.op in ROW_REDUCTIONS:
             return self._along_row(value.op, value.args[0])
-        return elementwise(value, self.names, self.stage.loads, ("rows", "columns"), self.memory)
+        return elementwise(value, self.names, self.stage.loads, ("rows", "columns"), self.module)
 
     def _descriptor(self, tensor: Tensor) -> str | None:
-        """For a whole tile of 16-bit values in a matmul's epilogue, which TMA moves beside other work."""
+        """In a matmul's epilogue, TMA moves whole tiles of 16-bit values while other work goes on."""
         stage, tiles = self.stage, self.stage.tiling
         whole = tensor.shape == stage.shape and tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor
-        if whole and tensor.buffer.dtype != "fp32" and tiles.descriptors and not tiles.is_small:
-            return self.memory.descriptor(tensor, (tiles.rows, tiles.columns))
+        if whole and tensor.buffer.dtype != "fp32" and tiles.uses_tma and not tiles.is_small:
+            return self.module.descriptor(tensor, (tiles.block_m, tiles.block_n))
         return None
 
     def _load_value(self, value: Value, tensor: Tensor) -> str:
-        fits_registers = self.stage.tiling.columns <= 128  # beside the sums, since such a tile arrives all at once
+        fits_registers = self.stage.tiling.block_n <= 128  # beside the sums, since such a tile arrives all at once
         if value.op not in MOVES and fits_registers and (descriptor := self._descriptor(tensor)):
-            return f"{descriptor}.load([top, left]).to(tl.float32)"
+            return f"{descriptor}.load([off_m, off_n]).to(tl.float32)"
         rows, height = self.rows, tensor.shape[0]
         if value.op not in MOVES and tensor.shape == self.stage.shape and self._is_mirrored(tensor):
-            # Each vector is loaded as it lies, and then turned round.
+            # Each vector is loaded as it lies, and then reversed.
             vectors = [(replace(self.columns, name="columns // 8"), -8), (Axis("columns % 8", 8), 1)]
-            loaded = self.memory.load(replace(tensor, offset=tensor.offset - 7), [(rows, tensor.strides[0]), *vectors])
+            loaded = self.module.load(replace(tensor, offset=tensor.offset - 7), [(rows, tensor.strides[0]), *vectors])
             return f"flip_vectors({loaded}).to(tl.float32)"
         if value.op == "shift":
             moved = f"(rows - {value.detail})"
@@ -171,7 +211,7 @@ class StageGenerator:
         terms = [(rows, tensor.strides[0])] * (height > 1 or rows is not self.rows)
         terms += [(with_padding(self.columns, tensor), tensor.strides[1])] * (tensor.shape[1] > 1)
         elements = min(math.prod(axis.tile for axis, _ in terms), self.rows.tile * self.columns.tile)
-        return self.memory.load_value(tensor, terms, elements)
+        return self.module.load_value(tensor, terms, elements)
 
     def _is_mirrored(self, tensor: Tensor) -> bool:
         is_whole = (
@@ -179,45 +219,25 @@ class StageGenerator:
         )
         return is_whole and tensor.strides[1] == -1 and tensor.window is not None
 
-    def _inside(self, value: Value, axes: Sequence[Axis], outside: str = "0.0") -> str:
-        """`value` with the tile's overhang blanked. The overhang holds garbage, or what the formula makes of zeros."""
-        mask = mask_of(axes)
-        return f"tl.where({mask}, {self.names[value]}, {outside})" if mask else self.names[value]
-
     def _along_row(self, op: str, value: Value) -> str:
+        """The columns past the end of the matrix hold garbage, or what the formula makes of zeros."""
         function, outside = ("tl.sum", "0.0") if op == "row_sum" else ("tl.max", '-float("inf")')
-        return f"{function}({self._inside(value, [self.columns], outside)}, 1, keep_dims=True)"
+        name, mask = self.names[value], self.columns.mask
+        return f"{function}({f'tl.where({mask}, {name}, {outside})' if mask else name}, 1, keep_dims=True)"
 
     def _column_terms(self, write: Write) -> list[tuple[Axis, int]]:
-        """None if the value is one column of a wider stage."""
+        """Returns no terms if the value is one column of a wider stage."""
         columns = with_padding(self.columns, write.tensor)
         return [(columns, write.tensor.strides[1])] * (write.value.shape[1] == self.stage.shape[1])
 
     def _row_write(self, write: Write) -> str:
         tensor = write.tensor.T if write.how == "side_sum" and write.value.op == "column_sum" else write.tensor
         if write.how == "store" and (descriptor := self._descriptor(tensor)):
-            return f"{descriptor}.store([top, left], narrow({self.names[write.value]}, {TYPES[tensor.buffer.dtype]}))"
-        rows = [(self.rows, tensor.strides[0])]
-        if write.how == "side_sum":
-            height = self.rows.tile
-            rows = [
-                (Axis.over("side_rows", self.stage.shape[0], height, self.stage.tiling.block_rows), tensor.strides[0])
-            ]
+            return (
+                f"{descriptor}.store([off_m, off_n], narrow({self.names[write.value]}, {TYPES[tensor.buffer.dtype]}))"
+            )
+        rows = [(self._axis("side_rows" if write.how == "side_sum" else "rows", 0), tensor.strides[0])]
         if write.how in ROW_REDUCTIONS:
-            return self.memory.store(tensor, rows, "column_block", self._along_row(write.how, write.value))
+            return self.module.store(tensor, rows, "pid_n", self._along_row(write.how, write.value))
         columns = self._column_terms(write) if write.how == "store" else []
-        return self.memory.store(tensor, rows + columns, "k_block", self.names[write.value])
-
-    def _column_sum(self, index: int, write: Write) -> _Sum:
-        terms = self._column_terms(write)
-        store = self.memory.store(write.tensor, terms, "row_block", "{}")
-        width = self.columns.tile if terms else 1
-        return _Sum(f"sum{index}", self._inside(write.value, [self.rows]), width, store.format)
-
-    def _outer_sum(self, index: int, write: Write) -> _Sum:
-        if self.stage.kind == "thin_matmul":
-            terms = self._weight_terms(write.tensor)
-        else:
-            terms = list(zip(self._group_axes()[1:], write.tensor.strides, strict=True))
-        store = self.memory.store(write.tensor, terms, "row_block", "{}")
-        return _Sum(f"sum{index}", self._inside(write.value, [self.rows]), self.columns.tile, store.format)
+        return self.module.store(tensor, rows + columns, "pid_k", self.names[write.value])

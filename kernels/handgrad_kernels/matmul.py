@@ -1,0 +1,171 @@
+"""Matmuls of one shape, and their epilogue. A CTA makes one tile of each matmul, over its share of K."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from handgrad_kernels.device import INTERPRETED, dot, narrow
+from handgrad_kernels.interface import Callbacks, KernelConfig, inside, zero_sums
+
+_BAND = tl.constexpr(16)  # tiles, down or across; the CTAs that run together then cover about a square
+
+
+class MatmulOptions(NamedTuple):
+    OPERAND: tl.dtype
+    PRECISION: str  # the `input_precision` of `tl.dot`
+    K_IS_BATCH: bool  # whether K runs over the batch, as it does in a weight gradient
+    LOOK_AHEAD: bool  # whether the next step's A is computed while the tensor cores work on this step's
+    READS_TILES: bool  # whether a tile that the tensor cores read also passes through registers
+    SIDE_M: int  # the rows of each sum along K that one CTA takes
+    SHARES_SIDE: bool  # whether the CTAs of a row of tiles divide those rows, and so load tiles of their own for them
+    SIDE_BY_DOT: Any  # for each sum along K, whether the tensor cores take it, as a matmul with ones
+    EDGE: Any  # the column, and the tile, at which these CTAs start; not (0, 0) for the narrow tiles at the edge
+
+
+@triton.jit
+def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
+    pid_k = pid // (config.GRID_M * config.GRID_N)
+    pid_m, pid_n = _tile_of(pid % (config.GRID_M * config.GRID_N), config.GRID_M, config.GRID_N)
+    off_m, off_n = pid_m * config.BLOCK_M, pid_n * config.BLOCK_N + options.EDGE[0]
+    pid_n += options.EDGE[1]
+    if config.ROWS_PER_CTA == config.BLOCK_M:
+        terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
+        sums: tl.tuple = ()
+        for i in tl.static_range(len(terms)):
+            sums += (inside(terms[i], rows, config),)
+    else:
+        # A persistent kernel. The CTAs go down the rows together, so that the last rows stay in L2. This loop and the
+        # loop over K become one pipeline, and whatever was hoisted out of them would take registers from the matmul.
+        TILES_PER_CTA: tl.constexpr = config.ROWS_PER_CTA // config.BLOCK_M
+        sums = zero_sums(config.BLOCK_M // 2, fn.SUM_WIDTHS)
+        for tile in tl.range(0, TILES_PER_CTA, num_stages=config.STAGES, flatten=True, disable_licm=True):
+            off_m = (tile * config.GRID_M + pid_m) * config.BLOCK_M
+            terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
+            updated: tl.tuple = ()
+            for i in tl.static_range(len(sums)):
+                updated += (_add_row_pairs(sums[i], inside(terms[i], rows, config)),)
+            sums = updated
+        columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
+    if fn.FINISH is not None:
+        fn.FINISH(args, sums, columns, pid_m)
+
+
+@triton.jit
+def _one_tile(
+    args: tl.tuple,
+    off_m: tl.tensor,
+    off_n: tl.tensor,
+    pid_n: tl.tensor,
+    pid_k: tl.tensor,
+    config: KernelConfig,
+    fn: Callbacks,
+    options: MatmulOptions,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Runs the main loop and the epilogue. Returns the terms of the sums over rows, and the tile's indices."""
+    K_STEPS: tl.constexpr = config.K_PER_CTA // config.BLOCK_K
+    off_side = off_m + pid_n * options.SIDE_M % config.BLOCK_M
+    acc = zero_sums(config.BLOCK_M, (config.BLOCK_N,) * len(fn.LOAD_A))
+    side: tl.tuple = ()
+    for i in tl.static_range(len(fn.LOAD_SIDE)):
+        side += (tl.zeros((options.SIDE_M, 16 if options.SIDE_BY_DOT[i] else config.BLOCK_K), tl.float32),)
+    if options.LOOK_AHEAD:
+        next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
+    for step in tl.range(0, K_STEPS, num_stages=config.STAGES):
+        off_k = _k_offset(step, pid_k, config, options)
+        a: tl.tuple = ()
+        b: tl.tuple = ()
+        for i in tl.static_range(len(acc)):
+            a += (next_a[i] if options.LOOK_AHEAD else fn.LOAD_A[i](args, off_m, off_k),)
+            b += (fn.LOAD_B[i](args, off_k, off_n),)
+        if len(side) > 0 and not options.SHARES_SIDE:
+            terms = _load_each(fn.LOAD_SIDE, args, off_m, off_k)
+        updated: tl.tuple = ()
+        for i in tl.static_range(len(acc)):
+            updated += (dot(narrow(a[i], options.OPERAND), b[i], acc[i], options.PRECISION),)
+        acc = updated
+        if len(side) > 0:
+            if options.SHARES_SIDE:
+                terms = _load_each(fn.LOAD_SIDE, args, off_side, off_k)
+            side = _add_side_terms(side, terms, options)
+        if options.LOOK_AHEAD:
+            off_k = _k_offset(tl.minimum(step + 1, K_STEPS - 1), pid_k, config, options)
+            next_a = _load_ahead(args, off_m, off_k, fn, options)
+        if options.READS_TILES:
+            acc = _wait_for_last(acc)
+    for i in tl.static_range(len(side)):
+        acc += (_any_column(side[i]) if options.SIDE_BY_DOT[i] else tl.sum(side[i], 1, keep_dims=True),)
+    rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
+    side_rows = off_side + tl.arange(0, options.SIDE_M)[:, None].to(config.INDEX)
+    columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
+    return fn.EPILOGUE(args, acc, rows, columns, pid_n, pid_k, off_m, off_n, side_rows), rows, columns
+
+
+@triton.jit
+def _tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a CTA's (row, column) among the tiles, such that CTAs which run together find their operands in L2."""
+    if grid_n <= _BAND:
+        row, column = pid // grid_n, pid % grid_n
+    else:
+        top, within = pid // (_BAND * grid_n) * _BAND, pid % (_BAND * grid_n)
+        height = tl.minimum(grid_m - top, _BAND)
+        row, column = top + within % height, within // height
+    return row, column
+
+
+@triton.jit
+def _k_offset(step: tl.tensor, pid_k: tl.tensor, config: KernelConfig, options: MatmulOptions) -> tl.tensor:
+    K_STEPS: tl.constexpr = config.K_PER_CTA // config.BLOCK_K
+    if options.K_IS_BATCH:  # all CTAs go back from the end of the batch together, since its last rows are still in L2
+        return ((K_STEPS - 1 - step) * config.SPLIT_K + pid_k) * config.BLOCK_K
+    return (pid_k * K_STEPS + step) * config.BLOCK_K
+
+
+@triton.jit
+def _load_each(loads: tl.tuple, args: tl.tuple, off_m: tl.tensor, off_k: tl.tensor) -> tl.tuple:
+    tiles: tl.tuple = ()
+    for i in tl.static_range(len(loads)):
+        tiles += (loads[i](args, off_m, off_k),)
+    return tiles
+
+
+@triton.jit
+def _load_ahead(args: tl.tuple, off_m: tl.tensor, off_k: tl.tensor, fn: Callbacks, options: MatmulOptions) -> tl.tuple:
+    return [narrow(tile, options.OPERAND) for tile in _load_each(fn.LOAD_A, args, off_m, off_k)]
+
+
+@triton.jit
+def _add_side_terms(sums: tl.tuple, terms: tl.tuple, options: MatmulOptions) -> tl.tuple:
+    updated: tl.tuple = ()
+    for i in tl.static_range(len(sums)):
+        if options.SIDE_BY_DOT[i]:
+            ones = narrow(tl.full((terms[i].shape[1], 16), 1.0, tl.float32), options.OPERAND)
+            updated += (dot(terms[i], ones, sums[i], "ieee"),)
+        else:
+            updated += (sums[i] + terms[i],)
+    return updated
+
+
+@triton.jit
+def _wait_for_last(acc: tl.tuple) -> tl.tuple:
+    """Returns `acc` once the last of its matmuls, and so all before it, have finished.
+
+    On Hopper a matmul runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
+    that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.
+    """
+    if not INTERPRETED:
+        last = tl.inline_asm_elementwise("", "=f,0", [acc[len(acc) - 1]], tl.float32, False, 1)
+        acc = acc[: len(acc) - 1] + (last,)  # noqa: RUF005 (Triton has no starred items)
+    return acc
+
+
+@triton.jit
+def _any_column(a: tl.tensor) -> tl.tensor:
+    """Returns one of a matmul's equal columns. The reshape sheds a layout that the epilogue would inherit."""
+    return tl.sum(tl.sum(a.reshape(a.shape[0], 2, a.shape[1] // 2), 1), 1, keep_dims=True) / a.shape[1]
+
+
+@triton.jit
+def _add_row_pairs(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`sums` has half the rows. In a matmul's result one thread holds rows r and r + 8, so nothing moves."""
+    return sums + tl.sum(terms.reshape(terms.shape[0] // 16, 2, 8, terms.shape[1]), 1).reshape(sums.shape)
