@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("support", "exports", "gpu_builds", "lone_matmul", "stand_in", "training_runs")
+pytest.register_assert_rewrite("support", "gpu_builds", "lone_matmul", "native_builds", "stand_in", "training_runs")
 
 # These hold tests of a minute or more. They start first, so that no process ends the run alone.
 LONGEST = ("test_manual.py", "test_wheel.py")

@@ -1,16 +1,20 @@
 """Compiles kernels for GPUs that are not here."""
 
-from handgrad.backends.cuda import CudaTarget, build_launches
+from dataclasses import replace
+
+from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.planner import plan
 from handgrad.model.precision import PRECISIONS
 from handgrad.model.recorder import record
 from handgrad_kernels.compiler import compile_kernels
+from handgrad_native import nvcc
 from handgrad_native.blocks import Limits
 from handgrad_native.cache import cache_folder
+from native_builds import in_namespaces
 
 CARDS = {
     80: Limits(80, 108, 166_912),
@@ -34,11 +38,26 @@ def triton_binaries(net, batch, precision, limits, only=""):
     return zip(kernels, compile_kernels(kernels, limits.capability, cache_folder()), strict=True)
 
 
-def cuda_launches(net, batch, operand, capability, wanted, target=CudaTarget):
+def cuda_kernels(net, batch, operand, capability, wanted=lambda kind: True, target=CudaTarget):
+    """The step's kernels, not yet compiled."""
     limits = Limits(capability, 40, WMMA_CARDS[capability])
     steps = planned(net, batch, operand, target(limits))
     groups = [group for group in grouped(steps.phases["step"]) if wanted(group[0].kind)]
-    launches = build_launches(groups, Slots(steps), operand, limits, capability)
-    assert launches
-    assert all(launch.shared_bytes <= limits.shared_bytes and len(launch.words) <= 512 for launch in launches)
-    return launches
+    kernels = [generate_kernel(group, Slots(steps), limits) for group in groups]
+    assert kernels
+    assert all(kernel.shared_bytes <= limits.shared_bytes and len(kernel.words) <= 512 for kernel in kernels)
+    return kernels
+
+
+def numbered(kernels):
+    """Gives CUDA kernels names of their own, so that they can share a translation unit."""
+    for index, kernel in enumerate(kernels):
+        name = f"{kernel.name}_{index}"
+        yield replace(kernel, name=name, source=kernel.source.replace(f"{kernel.name}(", f"{name}("))
+
+
+def cuda_cubin(kernels, operand, capability):
+    """One build for all, since nvcc takes longer over its headers than over a kernel."""
+    distinct = {kernel.source: kernel for kernel in kernels}.values()
+    source = in_namespaces([kernel.source for kernel in numbered(distinct)])
+    return nvcc.build_cubin(source, operand, capability).read_bytes()

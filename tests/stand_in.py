@@ -1,7 +1,9 @@
 """Runs the generated CUDA kernels on the CPU, with the headers of tests/cuda_on_cpu in place of CUDA's."""
 
 import ctypes
+import functools
 
+from gpu_builds import numbered
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cuda import CudaTarget
 from handgrad.bench.check.agreement import compute_reference
@@ -12,33 +14,40 @@ from handgrad.compiler.codegen.expressions import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.cache import build as build_native
 from handgrad_native.words import Arguments
+from native_builds import in_namespaces
 from project import TESTS
 
 STAND_IN = TESTS / "cuda_on_cpu"
 COMMAND = ["g++", "-O1", "-march=native", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
 COMMAND += ["-fvisibility=hidden", "-fsanitize=alignment", "-fno-sanitize-recover", "-DOPERAND=__half", f"-I{STAND_IN}"]
 ENTRY = """
-extern "C" __attribute__((visibility("default"))) int start(const Stages* stages, int blocks, int threads, int bytes) {
+extern "C" __attribute__((visibility("default")))
+int start_{0}(const Stages* stages, int blocks, int threads, int bytes) {{
     shared_limit = kMostSharedBytes;
-    run_on_fibers(KERNEL, blocks, threads, bytes, *stages);
+    run_on_fibers({0}, blocks, threads, bytes, *stages);
     return cudaGetLastError();
-}
+}}
 """
 
 
 class OnFibers:
     def __init__(self, kernels):
-        self.kernels = [(kernel, Arguments(kernel.words)) for kernel in kernels]
+        self.kernels = [(kernel, Arguments(kernel.words)) for kernel in numbered(kernels)]
+
+    @functools.cached_property
+    def library(self):
+        sources = [kernel.source + ENTRY.format(kernel.name) for kernel, _ in self.kernels]
+        identity = "".join(path.read_text() for path in sorted(STAND_IN.iterdir()))
+        source = "#include <cuda_runtime.h>\n" + in_namespaces(sources)
+        return ctypes.CDLL(build_native(COMMAND, identity, source, (".cpp", ".so")))
 
     def bind(self, values):
         for _, arguments in self.kernels:
             arguments.fill(values)
 
     def run(self, stream):
-        identity = "".join(path.read_text() for path in sorted(STAND_IN.iterdir()))
         for kernel, arguments in self.kernels:
-            source = "#include <cuda_runtime.h>\n" + kernel.source + ENTRY.replace("KERNEL", kernel.name)
-            start = ctypes.CDLL(build_native(COMMAND, identity, source, (".cpp", ".so"))).start
+            start = self.library[f"start_{kernel.name}"]
             assert start(ctypes.c_void_p(arguments.address), kernel.blocks, kernel.threads, kernel.shared_bytes) == 0
 
 

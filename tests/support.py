@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import subprocess
 import sys
 from unittest import mock
@@ -20,6 +21,12 @@ from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 
 NAMES = [*map(str, VARIANTS), "mlp", "mlp-squared"]
+# A test that costs seconds for each network takes a sample. Between them, these call every op.
+EVERY_OP = ["2", "8", "11", "13", "18", "mlp"]
+# These add the other ways in which kernels read their operands: transposed weights, shifted sums and strided columns.
+EVERY_LAYOUT = [*EVERY_OP, "1", "7", "16", "17"]
+# `cublas` shares its kernels with `wmma`. These give it matmuls with each layout of operands, and a step with none.
+FOR_CUBLAS = ["8", "13", "17", "mlp"]
 COMPILED = ("cpp", "triton", "wmma", "cublas")
 
 
@@ -52,6 +59,21 @@ def default_runners(*backends):
     """Each back end on each of its devices, in its default precision."""
     infos = [BACKENDS[name] for name in backends or BACKENDS]
     return [as_param(Runner(info.name, device, info.precisions[0])) for info in infos for device in info.devices]
+
+
+def other_precisions(*backends):
+    """All that `default_runners` leaves out."""
+    return [each for each in runners(*backends) if each not in default_runners(*backends)]
+
+
+def paired(*groups, quick=EVERY_OP):
+    """Runs a test for each name with each runner of its group. `make test` takes only the quick names."""
+    cases = []
+    for names, group in groups:
+        for runner, name in itertools.product(group, names):
+            marks = runner.marks if name in quick else [*runner.marks, pytest.mark.exhaustive]
+            cases.append(pytest.param(name, *runner.values, id=f"{runner.id}-{name}", marks=marks))
+    return pytest.mark.parametrize(("name", "runner"), cases)
 
 
 def step_of(net, runner):

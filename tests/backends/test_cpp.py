@@ -15,7 +15,7 @@ from handgrad.bench.check.cases import draw_case
 from handgrad.model.networks.v15_penalty import Penalty
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.multiply import multiply
-from support import NAMES, build, cli, python
+from support import EVERY_OP, build, cli, python, sampled
 
 GUARD = -12345.0
 VIEWS = {
@@ -84,14 +84,14 @@ def step_error(net, batch, threads):
     return compute_reference(net, case).worst(*first)[1]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@sampled(*EVERY_OP)
 @pytest.mark.parametrize("threads", [1, 16])
 def test_any_number_of_threads_on_weights_that_fit_the_cache_and_that_do_not(name, threads):
     assert step_error(build(name, 192, 6), 1001, threads) < 1e-5
     assert step_error(build(name, 110_000 if name in ("6", "8", "14", "18") else 2000, 125), 50, threads) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["1", "2", "14", "mlp"])
+@sampled("2", "mlp", names=["1", "2", "14", "mlp"])
 def test_the_short_way_in_gives_what_the_general_way_does(name):
     net = build(name)
     step, params, (x, y) = handgrad.value_and_grad(net, "cpp"), net.init(), net.sample(37)

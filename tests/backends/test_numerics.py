@@ -13,7 +13,7 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.model.networks.plain import Plain
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
-from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, python, runners, step_of
+from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, paired, python, runners, step_of
 
 on_gpu = pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="fp16"))
 
@@ -104,8 +104,7 @@ print(f"{losses['jax']:.5f} {losses['torch']:.5f}")
     assert first.stdout == second.stdout
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("runner", default_runners(*COMPILED))
+@paired((NAMES, default_runners(*COMPILED)))
 def test_nothing_reads_memory_that_it_has_not_written(name, runner, monkeypatch):
     """Nor writes past its allocations: each is NaN at first, and has a guard on either side."""
     kind, allocations = memory.TorchMemory if runner.device == "gpu" else memory.HostMemory, []

@@ -6,15 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-import exports
 import handgrad
-from gpu_builds import CARDS, cuda_launches, planned, triton_binaries
+from gpu_builds import CARDS, cuda_cubin, cuda_kernels, planned, triton_binaries
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.export.programs import programs
 from handgrad.model.networks.own.spelling import identifier, parameter_identifiers
 from handgrad_native.blocks import Limits
+from native_builds import GXX, assert_passes, compiled, run
 from own_support import FILES, edited, own
 from stand_in import assert_agrees_on_stand_in
 from support import as_param, assert_agrees, runners, sampled
@@ -42,9 +42,16 @@ def test_torch_compile_traces_the_whole_loss(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("runner", runners("triton", "wmma", "cublas", "torch-compile", device="gpu", precision="bf16"))
-def test_on_a_card(name, runner):
+@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+def test_on_a_gpu(name, runner):
     assert_agrees(own(name, 135), 37, runner)
+    assert_agrees(own(name, 1056), 4100, runner)
+
+
+@pytest.mark.parametrize("name", ["odd_names", "softplus_classes", "tied_autoencoder"])
+@pytest.mark.parametrize("runner", runners("cublas", "torch-compile", device="gpu", precision="bf16"))
+def test_on_a_gpu_through_its_libraries(name, runner):
+    """One network for each kind of target. The two tests above run all networks through the parts that are ours."""
     assert_agrees(own(name, 1056), 4100, runner)
 
 
@@ -65,7 +72,8 @@ def test_the_kernels_compile_for_an_h100():
     net = own("odd_names", 1024)
     for _, binary in triton_binaries(net, 4096, "bf16", CARDS[90]):
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= CARDS[90].shared_bytes
-    cuda_launches(own("gated", 1024), 4096, "bf16", 90, "matmul".__eq__)
+    kernels = cuda_kernels(own("gated", 1024), 4096, "bf16", 90, "matmul".__eq__)
+    assert b"matmul_kernel" in cuda_cubin(kernels, "bf16", 90)
 
 
 def test_under_jax_transformations():
@@ -86,8 +94,8 @@ def test_the_exported_python_agrees_with_its_own_autograd(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["odd_names", "softplus_classes"])
 def test_the_exported_cpp_passes_its_trials(name, tmp_path):
-    built = exports.compiled(tmp_path, exports.GXX, "nn.cpp", programs(own(name), 24)["nn.cpp"])
-    exports.assert_passes(exports.run(built, "--batch 37"))
+    built = compiled(tmp_path, [*GXX, "-Og"], "nn.cpp", programs(own(name), 24)["nn.cpp"])
+    assert_passes(run(built, "--batch 37"))
 
 
 def test_a_docstring_stays_text_in_the_exports(tmp_path):

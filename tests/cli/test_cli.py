@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from support import cli
+from support import cli, cli_in_process
 
 NO_CARD = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -15,7 +15,7 @@ def test_list_names_every_network():
 
 
 def test_show_gives_the_formula_the_shapes_the_derivation_and_our_reading():
-    text = " ".join(cli("show", 12, "--n", 64).stdout.split())
+    text = " ".join(cli_in_process("show", 12, "--n", 64).stdout.split())
     for piece in ("FC2(σ z) + mean(z)", "w1 [64, 4]", "dw1 = xᵀ dz", "before the sigmoid", "def backward"):
         assert piece in text
 
@@ -47,10 +47,15 @@ def test_a_console_without_greek_letters():
     ],
 )
 def test_bad_input_is_named_in_a_line_or_two(arguments, status, cause, tmp_path):
-    done = cli(*arguments.split(), cwd=tmp_path)
+    done = cli_in_process(*arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert cause in done.stderr and len(done.stderr.splitlines()) <= 2
     assert not list(tmp_path.iterdir())
+
+
+def test_a_process_of_its_own_ends_with_the_same_status_and_message(tmp_path):
+    done = cli("show", 19, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (2, "", cli_in_process("show", 19).stderr)
 
 
 def test_check_prints_errors_beside_bounds_and_says_what_it_could_not_run():

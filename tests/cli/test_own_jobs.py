@@ -18,7 +18,7 @@ from handgrad.system.storage import read_records
 from own_support import EXAMPLE, FILES, edited, own
 from pages import Page, in_browser
 from project import TESTS
-from support import cli
+from support import cli, cli_in_process
 from training_runs import PLANS, assert_same_run, train_with
 
 GUIDE = (EXAMPLE.parent.parent / "docs" / "own-network.md").read_text(encoding="utf-8")
@@ -34,7 +34,7 @@ def blocks(language):
 def run_line(line, folder):
     program, *arguments = shlex.split(line)
     assert program == "handgrad"
-    return cli(*arguments, cwd=folder)
+    return cli_in_process(*arguments, cwd=folder)
 
 
 def test_the_walk_through_finds_its_mistakes(tmp_path):

@@ -8,15 +8,18 @@ import pytest
 import triton
 
 import handgrad
-from gpu_builds import CARDS, WMMA_CARDS, cuda_launches, planned, triton_binaries
+from gpu_builds import CARDS, WMMA_CARDS, cuda_cubin, cuda_kernels, planned, triton_binaries
 from handgrad.backends.cublas import CublasTarget
+from handgrad.backends.cuda import CudaTarget, build_launches
 from handgrad.backends.triton import TritonTarget, gpu_launches
+from handgrad.compiler.codegen.cuda.launches import grouped
+from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.model.precision import PRECISIONS
 from handgrad_kernels.compiler import RESERVED_STACK, stack_bytes
 from handgrad_native import nvcc
 from handgrad_native.blocks import Limits
-from support import NAMES, build
+from support import NAMES, build, exhaustive, sampled
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
@@ -30,7 +33,7 @@ def machine_code(cubin, folder):
 
 
 @pytest.mark.parametrize("capability", CARDS)
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "tf32"])
+@pytest.mark.parametrize("precision", ["bf16", exhaustive("fp16"), exhaustive("tf32")])
 def test_triton_matmuls_use_tensor_cores(capability, precision, tmp_path):
     for kernel, binary in triton_binaries(build("12", 2048), 8192, precision, CARDS[capability], "matmul"):
         assert ("HGMMA" if capability == 90 else "HMMA") in machine_code(binary.cubin, tmp_path)[kernel.name]
@@ -43,25 +46,27 @@ def test_triton_keeps_fp32_off_the_tensor_cores(tmp_path):
         assert "FFMA" in code and not re.search("HG?MMA", code)
 
 
+@pytest.mark.exhaustive
 def test_small_fp32_matmuls_do_not_spill():
     for _, binary in triton_binaries(handgrad.mlp([765, 54, 50, 67]), 78, "fp32", CARDS[90], "matmul"):
         assert stack_bytes(binary.cubin) < RESERVED_STACK / 4
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_whose_stack_is_too_large_gets_more_warps():
     for _, binary in triton_binaries(handgrad.network(7, n=2200), 15, "fp32", CARDS[90], "rowwise"):
         assert stack_bytes(binary.cubin) <= RESERVED_STACK
 
 
-@pytest.mark.parametrize("shared_bytes", [65_536, 101_376])
+@pytest.mark.parametrize("shared_bytes", [65_536, exhaustive(101_376)])
 @pytest.mark.parametrize(("name", "precision"), [("2", "fp16"), ("13", "bf16"), ("4", "tf32")])
 def test_triton_tiles_fit_a_small_shared_memory(name, precision, shared_bytes):
     for _, binary in triton_binaries(build(name, 4096), 4096, precision, Limits(86, 28, shared_bytes), "matmul"):
         assert 0 < binary.shared_bytes <= shared_bytes
 
 
-@pytest.mark.parametrize("capability", CARDS)
-@pytest.mark.parametrize("name", ["3", "7", "13", "17", "18"])
+@pytest.mark.parametrize("capability", [each if each == 90 else exhaustive(each) for each in CARDS])
+@sampled("7", "18", names=["3", "7", "13", "17", "18"])
 def test_work_on_tiles_fits_every_card(name, capability):
     for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("matmul", "thin")):
         assert binary.shared_bytes <= CARDS[capability].shared_bytes
@@ -70,10 +75,10 @@ def test_work_on_tiles_fits_every_card(name, capability):
 @pytest.mark.parametrize(
     ("name", "batch", "n", "capability"),
     [
-        ("10", 8192, 8192, 90),
-        pytest.param("10", 8192, 4352, 90, marks=pytest.mark.exhaustive),
-        pytest.param("13", 4096, 1024, 90, marks=pytest.mark.exhaustive),
         ("13", 64, 512, 86),
+        exhaustive("10", 8192, 8192, 90),
+        exhaustive("10", 8192, 4352, 90),
+        exhaustive("13", 4096, 1024, 90),
     ],
 )
 def test_shared_launches_narrow_edges_and_mirrors_fit_the_card(name, batch, n, capability):
@@ -89,18 +94,20 @@ def test_kernels_that_cannot_fit_are_refused():
         generate_plan(steps, PRECISIONS["bf16"], CARDS[86], lambda kernels: [2**20] * len(kernels))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@sampled("2", "8", "11", "13", "mlp")
 def test_every_network_compiles_in_triton(name):
     limits = list(CARDS.values())[NAMES.index(name) % len(CARDS)]
     for _, binary in triton_binaries(build(name), 37, "bf16", limits):
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= limits.shared_bytes
 
 
-@pytest.mark.parametrize("capability", WMMA_CARDS)
+@pytest.mark.parametrize("capability", [each if each in (75, 90) else exhaustive(each) for each in WMMA_CARDS])
 def test_wmma_matmuls_use_tensor_cores(capability, tmp_path):
     operand = "fp16" if capability in (75, 86, 100) else "bf16"
-    for launch in cuda_launches(build("12", 8192), 8192, operand, capability, "matmul".__eq__):
-        code = machine_code(launch.cubin, tmp_path)[launch.kernel]
+    kernels = cuda_kernels(build("12", 8192), 8192, operand, capability, "matmul".__eq__)
+    codes = machine_code(cuda_cubin(kernels, operand, capability), tmp_path)
+    assert len(codes) == len({kernel.source for kernel in kernels})
+    for code in codes.values():
         assert re.search(r"HMMA\.\d+\.F32" + (r"\.BF16" if operand == "bf16" else " "), code)
         assert ("LDGSTS" in code, "UTMALDG" in code) == (capability not in (75, 90), capability == 90)  # cp.async, TMA
         assert "LDSM" in code and not re.search(r"\bMOVM|\bSTL", code)  # no slow load of a fragment, and no spill
@@ -124,7 +131,7 @@ template __global__ void one_matmul<true, false>(float*);
 """
 
 
-@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize("capability", [90, exhaustive(80), exhaustive(120)])
 def test_bf16_fragments_lie_as_fp16_fragments_do(capability, tmp_path):
     """Then the two builds differ only in the type that the tensor-core instruction names."""
     fp16, bf16 = (
@@ -137,13 +144,20 @@ def test_bf16_fragments_lie_as_fp16_fragments_do(capability, tmp_path):
     assert len(fp16) == 3 and "HMMA" in str(fp16) and fp16 == bf16
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in ("2", "8") else pytest.mark.exhaustive) for n in NAMES]
-)
-def test_every_network_compiles_in_cuda(name):
-    capability, operand = (75, "fp16") if NAMES.index(name) % 2 else (120, "bf16")
-    cuda_launches(build(name, 2080), 300, operand, capability, lambda kind: True)
+def test_the_back_ends_own_build_gives_each_launch_its_kernel():
+    limits = Limits(120, 40, WMMA_CARDS[120])
+    steps = planned(build("8", 2080), 300, "bf16", CudaTarget(limits))
+    launches = build_launches(grouped(steps.phases["step"]), Slots(steps), "bf16", limits, 120)
+    assert launches and all(launch.kernel.encode() in launch.cubin for launch in launches)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("capability", "operand", "names"), [(120, "bf16", NAMES[::2]), (75, "fp16", NAMES[1::2])])
+def test_every_network_compiles_in_cuda(capability, operand, names):
+    kernels = [kernel for name in names for kernel in cuda_kernels(build(name, 2080), 300, operand, capability)]
+    assert b"matmul_kernel" in cuda_cubin(kernels, operand, capability)
 
 
 def test_the_kernels_beside_cublas_compile_in_fp32():
-    cuda_launches(build("14", 2080), 300, "fp32", 75, "matmul".__ne__, CublasTarget)
+    kernels = cuda_kernels(build("14", 2080), 300, "fp32", 75, "matmul".__ne__, CublasTarget)
+    assert b"group_dot_kernel" in cuda_cubin(kernels, "fp32", 75)

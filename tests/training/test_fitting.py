@@ -23,7 +23,7 @@ from handgrad.training.offload import halves
 from handgrad.training.offload.prefetcher import Key, Prefetcher, Task
 from handgrad.vram.plan import BLOCKS_A_CALL, MemoryPlan
 from project import TESTS
-from support import bound_of, build, cli, default_runners, runners, sampled
+from support import bound_of, build, cli, cli_in_process, default_runners, runners, sampled
 from training_runs import OPTIONS, PLANS, assert_same_run, train_with
 
 EVERY_BACK_END = [
@@ -239,7 +239,7 @@ def test_a_state_of_ten_times_the_pool_trains_and_matches(train, tmp_path):
 @pytest.mark.exhaustive
 def test_the_command_prints_its_plan_and_keeps_it(tmp_path):
     arguments = ("train", "64-8000-10", "--batch", 2048, "--samples", 2560, "--device", "cpu", "--out", tmp_path)
-    done = cli(*arguments, "--vram", "0.85GB", "--epochs", 1, "--json")
+    done = cli_in_process(*arguments, "--vram", "0.85GB", "--epochs", 1, "--json")
     plan = json.loads(done.stdout)["plan"]
     assert f"micro-batches of {plan['micro_batch']:,} rows" in done.stderr
     assert json.loads((tmp_path / "run.json").read_text())["plan"] == plan

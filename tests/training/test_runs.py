@@ -23,7 +23,7 @@ import handgrad
 from handgrad.system import folders
 from handgrad.vram import feeding
 from project import TESTS
-from support import cli
+from support import cli, cli_in_process
 
 SAMPLE = TESTS / "samples" / "format-1" / "run"
 PLANTS = SAMPLE.with_name("plants.csv")
@@ -175,7 +175,7 @@ def test_prediction_takes_the_scaling_the_columns_and_the_classes_from_the_run(t
     names, *rows = csv.reader(io.StringIO(PLANTS.read_text()))
     lines = [";".join(row[-2::-1]).replace(".", ",") for row in ([name.upper() for name in names], rows[0], rows[3])]
     (tmp_path / "new.csv").write_text("\r\n".join(lines), "utf-8-sig")
-    done = cli("predict", SAMPLE, tmp_path / "new.csv")
+    done = cli_in_process("predict", SAMPLE, tmp_path / "new.csv")
     got, (header, *expected) = done.stdout.split(), SAMPLE.with_name("predictions.csv").read_text().split()
     assert [line[:-3][:12] for line in got] == [line[:-3][:12] for line in (header, expected[0], expected[3])]
 
@@ -190,16 +190,17 @@ def test_prediction_names_the_reading_options_that_it_takes_from_the_run(tmp_pat
 def test_the_commands_print_json_and_keep_names_as_text(tmp_path):
     lines = [f"{k % 3 + k / 100},{['=1+1', '-1', 'кот'][k % 3]}" for k in range(30)]
     (tmp_path / "data.csv").write_text("\n".join(["size,kind", *lines]), "utf-8")
-    done = cli(*["train", "1-32-3", "--data", "data.csv", "--epochs", "100", "--lr", "0.03", "--json"], cwd=tmp_path)
+    command = ["train", "1-32-3", "--data", "data.csv", "--epochs", "100", "--lr", "0.03", "--json"]
+    done = cli_in_process(*command, cwd=tmp_path)
     result = json.loads(done.stdout)
     assert (result["rows"], result["features"], result["accuracy"]) == (30, 1, 1) and result["loss"] < 0.1
     assert "samples/s" in done.stderr and "data wait" in done.stderr and "RAM" in done.stderr
-    assert cli("predict", "run", "data.csv", "--out", "kinds.csv", cwd=tmp_path).returncode == 0
+    assert cli_in_process("predict", "run", "data.csv", "--out", "kinds.csv", cwd=tmp_path).returncode == 0
     written = (tmp_path / "kinds.csv").read_text("utf-8")
     assert [row[0] for row in csv.reader(io.StringIO(written))][:4] == ["\ufeffprediction", "'=1+1", "-1", "кот"]
-    rows = json.loads(cli("predict", "run", "data.csv", "--json", cwd=tmp_path).stdout)["predictions"]
+    rows = json.loads(cli_in_process("predict", "run", "data.csv", "--json", cwd=tmp_path).stdout)["predictions"]
     assert [row["prediction"] for row in rows] == ["=1+1", "-1", "кот"] * 10
-    assert cli("predict", "run", "data.csv", "--out", "data.csv", cwd=tmp_path).returncode == 2
+    assert cli_in_process("predict", "run", "data.csv", "--out", "data.csv", cwd=tmp_path).returncode == 2
 
 
 def edit_description(**changes):

@@ -31,7 +31,7 @@ from handgrad.vram.plan import KINDS, UNCUT, MemoryPlan
 from handgrad.vram.run import Run
 from handgrad.vram.verdicts import Question
 from handgrad.vram.xla_step import scoring_footprint
-from support import NAMES, build, cli, python
+from support import NAMES, build, cli_in_process, python
 
 WIDE = handgrad.mlp([10_000, 30_000, 10])
 
@@ -98,7 +98,7 @@ def test_a_card_is_a_budget():
 
 
 def test_the_command_answers_in_json_and_draws(tmp_path):
-    done = cli("memory", "cifar10", "--vram", "2GB", "--plot", tmp_path / "m.png", "--json")
+    done = cli_in_process("memory", "cifar10", "--vram", "2GB", "--plot", tmp_path / "m.png", "--json")
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["fits"], answer["data_bytes"]) == (0, True, 60_000 * 3076)
     assert answer["tensor_bytes"] < answer["reserved_bytes"] < answer["total_bytes"]
@@ -116,7 +116,7 @@ def test_the_command_answers_in_json_and_draws(tmp_path):
     ],
 )
 def test_the_command_says_what_is_wrong(arguments, status, words):
-    done = cli("memory", *arguments)
+    done = cli_in_process("memory", *arguments)
     assert done.returncode == status and words in " ".join((done.stdout + done.stderr).split())
 
 

@@ -1,0 +1,62 @@
+"""Builds C++ with each of the toolchains, and runs exported programs."""
+
+import platform
+import re
+import shutil
+import subprocess
+
+import pytest
+
+GXX = ["g++", "-O2", "-march=native", "-pthread", "-Wall", "-Werror"]
+SANITIZED = ["g++", "-O1", "-g1", "-pthread", "-fno-sanitize-recover=all"]
+TOOLCHAINS = {
+    "address-undefined-native": [*SANITIZED, "-fsanitize=address,undefined", "-march=native"],
+    "address-undefined-portable": [*SANITIZED, "-fsanitize=address,undefined"],
+    "thread": [*SANITIZED, "-fsanitize=thread", "-march=native"],
+    "avx2": [*GXX, "-march=x86-64-v3"],
+    "neon": ["aarch64-linux-gnu-g++", "-O2", "-pthread", "-Wall", "-Werror", "-static"],
+    "clang": ["clang++", "-std=c++17", *GXX[1:]],
+}
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 targets, and emulates Arm")
+
+
+def in_namespaces(sources):
+    """One translation unit, with each source in a namespace: part0, part1 and so on. Headers are compiled once."""
+    include = re.compile(r"^#include .*\n", re.MULTILINE)
+    headers = dict.fromkeys(line for source in sources for line in include.findall(source))
+    parts = (f"namespace part{index} {{\n{include.sub('', source)}}}\n" for index, source in enumerate(sources))
+    return "".join([*headers, *parts])
+
+
+def written(folder, file, text):
+    (folder / file).write_text(text, encoding="utf-8")
+    return folder / file
+
+
+def compiled(folder, command, file, text):
+    written(folder, file, text)
+    done = subprocess.run([*command, file], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return [folder / "a.out"]
+
+
+def built_with(toolchain, folder, text, *flags):
+    """The command that runs the program."""
+    assert shutil.which(TOOLCHAINS[toolchain][0]), "see .ci/run for the packages to install"
+    program = compiled(folder, [*TOOLCHAINS[toolchain], *flags], "nn.cpp", text)
+    # Without address randomisation, since ThreadSanitizer cannot map its memory under newer kernels' layouts.
+    return {"neon": ["qemu-aarch64"], "thread": ["setarch", "-R"]}.get(toolchain, []) + program
+
+
+def run(program, arguments="", **options):
+    return subprocess.run([*program, *arguments.split()], capture_output=True, text=True, timeout=600, **options)
+
+
+def assert_passes(done, devices=1):
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    errors = re.findall(r"error (\S+), bound (\S+)", done.stdout)
+    assert len(errors) >= 4 * devices and all(float(error) <= float(bound) for error, bound in errors)
+    losses = [list(map(float, line.split(" > "))) for line in re.findall(r"the loss: (.+)", done.stdout)]
+    assert len(losses) == devices and all(curve[-1] < curve[0] for curve in losses)
+    times = re.findall(r"(forward|backward), ms: ([^(]+)", done.stdout)
+    assert [(name, len(ten.split())) for name, ten in times] == [("forward", 10), ("backward", 10)] * devices
