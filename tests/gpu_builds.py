@@ -8,8 +8,8 @@ from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.lowering import step_program
 from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import record
 from handgrad_kernels.compiler import compile_kernels
 from handgrad_native import nvcc
 from handgrad_native.blocks import Limits
@@ -26,7 +26,7 @@ WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 10
 
 
 def planned(net, batch, precision, target):
-    return plan(record(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
+    return plan(step_program(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
 
 
 def triton_binaries(net, batch, precision, limits, only=""):

@@ -4,7 +4,7 @@ import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.compiler.gpu.plan import Buffer, Factors, Plan, Stage, Tensor, Write
-from handgrad.model.recorder import Recorder
+from handgrad.model.ir import Value
 
 GUARD = -12345.0
 LAYOUTS = [(False, False), (True, False), (False, True)]
@@ -29,8 +29,7 @@ def multiply(backend, a, b, layout, offset, padding):
     guarded = np.full((tiling.split_k, rows + 2, columns + 2), GUARD, np.float32)
     buffer = Buffer("out", "results", "fp32", guarded.size)
     out = Tensor(buffer, (rows, columns), (columns + 2, 1), columns + 3, len(guarded), guarded[0].size, "sum")
-    ops = Recorder()
-    value = ops.matmul(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
+    value = Value("matmul", (), (rows, columns))
     stage = Stage("matmul", 0, value.shape, size_k, tiling, {value: (tensor_a, tensor_b)}, body=[value])
     stage.writes.append(Write("store", value, out))
     plan = Plan({"step": [stage]}, {"a": tensor_a.buffer, "b": tensor_b.buffer}, {"out": buffer}, 0, buffer.nbytes)

@@ -33,7 +33,7 @@ COMPILED = ("cpp", "triton", "wmma", "cublas")
 def build(name, n=135, m=5):
     if name.startswith("mlp"):
         return handgrad.mlp([n, n // 4, n // 8 + 1, m + 2], "squared" if name == "mlp-squared" else None)
-    return handgrad.network(int(name), n - n % 2 if VARIANTS[int(name)].needs_even_n else n, m)
+    return handgrad.network(int(name), n - n % 2 if name in ("10", "17") else n, m)
 
 
 def sampled(*quick, names=NAMES):

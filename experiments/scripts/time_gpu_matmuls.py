@@ -12,28 +12,10 @@ import handgrad
 from handgrad.backends import arrays, open_backend
 from handgrad.backends.cuda import CudaBackend
 from handgrad.bench.timing.clock import take_samples
-from handgrad.compiler.gpu.plan import Buffer, Factors, Plan, Stage, Tensor, Write
-from handgrad.model.recorder import Recorder
+from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 from handgrad.system.hardware import summary
-from handgrad_native.tiling import Grid
 
 ROWS, SIZE_K, COLUMNS = SIZES = 8192, 8192, 1024
-WORKSPACE_BYTES = 2**25
-
-
-def one_matmul(backend: CudaBackend, transposed: bool) -> Plan[Grid]:
-    """out = a b, where a lies transposed as x does in a weight gradient."""
-    operand = backend.precision.operand
-    a = Tensor(Buffer("a", "a", operand, ROWS * SIZE_K), (ROWS, SIZE_K), (1, ROWS) if transposed else (SIZE_K, 1))
-    b = Tensor(Buffer("b", "b", operand, SIZE_K * COLUMNS), (SIZE_K, COLUMNS), (COLUMNS, 1))
-    out = Tensor(Buffer("out", "results", "fp32", ROWS * COLUMNS), (ROWS, COLUMNS), (COLUMNS, 1))
-    ops = Recorder()
-    value = ops.matmul(ops.call("input", (), a.shape, "a"), ops.call("input", (), b.shape, "b"))
-    tiling = backend.target.tile("matmul", out.shape, SIZE_K, Factors())
-    assert tiling.split_k == 1, "this GPU would use split-K, and `out` has room for one partial sum"
-    stage = Stage("matmul", 0, out.shape, SIZE_K, tiling, {value: (a, b)}, body=[value])
-    stage.writes.append(Write("store", value, out))
-    return Plan({"step": [stage]}, {"a": a.buffer, "b": b.buffer}, {}, WORKSPACE_BYTES, out.buffer.nbytes)
 
 
 def samples_of(name: str, precision: str, transposed: bool) -> list[float]:
@@ -41,8 +23,9 @@ def samples_of(name: str, precision: str, transposed: bool) -> list[float]:
     assert isinstance(backend, CudaBackend)
     torch.manual_seed(0)
     a, b = (torch.randn(shape, device="cuda").to(arrays.torch_dtype(precision)) for shape in (SIZES[:2], SIZES[1:]))
-    arena, out = torch.empty(WORKSPACE_BYTES // 4, device="cuda"), torch.zeros(ROWS, COLUMNS, device="cuda")
-    program = backend.programs(one_matmul(backend, transposed))["step"]
+    plan = backend.plan_program(matmul_program(Factor(SIZES[:2], transposed), Factor(SIZES[1:], False)))
+    arena, out = torch.empty(plan.arena_bytes // 4, device="cuda"), torch.zeros(ROWS, COLUMNS, device="cuda")
+    program = backend.programs(plan)["step"]
     program.bind([tensor.data_ptr() for tensor in (arena, out, a, b)])
     program.run(0)
     expected = (a.T if transposed else a).double() @ b.double()

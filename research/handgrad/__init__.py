@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from handgrad.backends.step import value_and_grad
     from handgrad.bench.estimate.job import memory
     from handgrad.bench.sweep.results import load_results
+    from handgrad.model.contract import Shapes
+    from handgrad.model.network import Network, Saved
     from handgrad.model.networks import mlp, network
-    from handgrad.model.networks.own.definition import Network
+    from handgrad.model.ops import Matrices, Matrix, Ops
     from handgrad.training.job import train
     from handgrad.training.prediction import predict
 
@@ -24,7 +26,12 @@ __all__ = [
     "DivergedError",
     "DoesNotFitError",
     "HandgradError",
+    "Matrices",
+    "Matrix",
     "Network",
+    "Ops",
+    "Saved",
+    "Shapes",
     "load_results",
     "loss_fn",
     "memory",
@@ -37,7 +44,9 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without NumPy.
 _HOMES = {
-    "Network": "model.networks.own.definition",
+    **dict.fromkeys(("Matrices", "Matrix", "Ops"), "model.ops"),
+    **dict.fromkeys(("Network", "Saved"), "model.network"),
+    "Shapes": "model.contract",
     "load_results": "bench.sweep.results",
     "loss_fn": "backends.loss",
     "memory": "bench.estimate.job",

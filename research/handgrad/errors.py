@@ -1,6 +1,7 @@
 """The errors that users see, and the argument checks that raise them."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Iterable
 
@@ -40,6 +41,18 @@ def checked_seed(seed: object) -> int:
     if type(seed) is int and 0 <= seed < 2**64:  # at every step, so the usual case is kept short
         return seed
     return whole_number("seed", seed, least=0, most=2**64 - 1)
+
+
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise HandgradError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def checked_rate(rate: object) -> float:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
+        raise HandgradError(f"dropout must be a number from 0 up to but not including 1, not {rate!r}")
+    return float(rate)
 
 
 def one_of(kind: str, value: object, choices: Iterable[str]) -> str:

@@ -19,7 +19,6 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import PROBES, draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing.measure import check_phases
-from handgrad.model.networks import VARIANTS
 from handgrad_native.blocks import Limits
 from support import (
     COMPILED,
@@ -106,7 +105,7 @@ def test_torch_compile_on_the_cpu(name, precision):
 
 @paired((NAMES, default_runners("numpy", "cpp", "triton", "wmma")), (FOR_CUBLAS, default_runners("cublas")))
 def test_the_smallest_size(name, runner):
-    net = build(name, VARIANTS[int(name)].least_n(), 1) if name.isdigit() else build(name, 4, 1)
+    net = (usual := build(name)).source.near(1, usual, {"m": 1}) if name.isdigit() else build(name, 4, 1)
     assert_agrees(net, 1, runner)
 
 

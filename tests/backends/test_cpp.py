@@ -12,7 +12,6 @@ import handgrad
 from handgrad.backends.cpp import source_of
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
-from handgrad.model.networks.v15_penalty import Penalty
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.multiply import multiply
 from support import EVERY_OP, build, cli, python, sampled
@@ -120,24 +119,6 @@ def test_a_network_is_one_source_at_every_size():
 
 def test_a_deep_perceptron_is_printed():
     assert source_of(handgrad.mlp([4] * 100)).count("matmul(team") == 2 * (3 * 99 - 1)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda ops, x: x - ops.column_sum(x), "mixes rows"),
-        (lambda ops, x: x[::-1], "mixes rows"),
-        (lambda ops, x: x * float(x.shape[1]), "only in shapes"),
-        (lambda ops, x: x if x.shape[1] % 2 else -x, "branches on a size"),
-    ],
-)
-def test_a_derivation_that_cannot_be_printed_is_refused(change, cause):
-    class Changed(Penalty):
-        def forward(self, ops, p, x, y):
-            return super().forward(ops, p, change(ops, x), y)
-
-    with pytest.raises(handgrad.HandgradError, match=cause):
-        source_of(Changed(64, 1, 0))
 
 
 @pytest.mark.parametrize(("backend", "threads", "cause"), [("cpp", 0, "at least 1"), ("numpy", 2, "only cpp")])

@@ -10,7 +10,7 @@ from handgrad.backends import arrays, memory
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Runner
-from handgrad.model.networks.plain import Plain
+from handgrad.model.arrays import ArrayOps
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, paired, python, runners, step_of
@@ -34,7 +34,7 @@ def test_small_errors_survive_fp16_at_a_large_batch(runner):
     net, fp16 = handgrad.network(12, n=64), PRECISIONS["fp16"]
     params = {name: fp16.round(values) for name, values in net.init().items()}
     x = fp16.round(net.sample(65536)[0])
-    case = Case(params, x, net.predict(Plain(), params, x) - np.float32(1e-3))
+    case = Case(params, x, net.run_predict(ArrayOps(), params, x) - np.float32(1e-3))
     loss, grads = step_of(net, runner)(params, x, case.y)
     assert compute_reference(net, case).worst(loss, grads)[1] <= bound_of(runner)
     assert all((grad != 0).all() for grad in grads.values())

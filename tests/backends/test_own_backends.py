@@ -11,8 +11,9 @@ from gpu_builds import CARDS, cuda_cubin, cuda_kernels, planned, triton_binaries
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.schedule import Runner
+from handgrad.compiler.cpu.general import generalised
 from handgrad.compiler.export.programs import programs
-from handgrad.model.networks.own.spelling import identifier, parameter_identifiers
+from handgrad.compiler.identifiers import identifier, parameter_identifiers
 from handgrad_native.blocks import Limits
 from native_builds import GXX, assert_passes, compiled, run
 from own_support import FILES, edited, own
@@ -88,7 +89,7 @@ def test_under_jax_transformations():
 def test_the_exported_python_agrees_with_its_own_autograd(name):
     program = {"__name__": "nn"}
     exec(programs(own(name), 24)["nn.py"], program)
-    assert program["agrees_with_autograd"](program["Sizes"](batch=7))
+    assert program["agrees_with_autograd"](program["Sizes"](7, *generalised(own(name))[1].values()))
 
 
 @pytest.mark.exhaustive

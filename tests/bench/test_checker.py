@@ -12,8 +12,8 @@ from handgrad.bench.check import run, schedule
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import PROBES, draw_case
 from handgrad.errors import DoesNotFitError
-from handgrad.model.networks.v07_tied_branches import TiedBranches
 from handgrad.model.precision import PRECISIONS
+from handgrad.model.variants.v07_tied_branches import TiedBranches
 from handgrad.report import check_summary as summary
 from support import build
 
@@ -43,22 +43,23 @@ def test_a_missing_or_misshapen_gradient_fails():
 
 class UntiedBranches(TiedBranches):
     def backward(self, ops, p, x, saved, dloss):
-        without_second_use = super().backward(ops, p, x, saved | {"s": 0 * saved["s"]}, dloss)
+        u, v, s, h, error = saved
+        without_second_use = super().backward(ops, p, x, (u, v, 0 * s, h, error), dloss)
         return super().backward(ops, p, x, saved, dloss) | {"w1": without_second_use["w1"]}
 
 
 class SteeperBranches(TiedBranches):
     def backward(self, ops, p, x, saved, dloss):
-        h, dout = saved["h"], 2 * dloss * saved["error"]
-        excess = 0.01 * dout * p["w2"][: self.hidden].T * h * (1 - h)
+        u, _, _, h, error = saved
+        excess = 0.01 * (2 * dloss * error) @ u.T * h * (1 - h)
         grads = super().backward(ops, p, x, saved, dloss)
-        return grads | {"w1": grads["w1"] + ops.matmul(x.T, excess)}
+        return grads | {"w1": grads["w1"] + x.T @ excess}
 
 
 @pytest.mark.parametrize(("wrong", "precision"), [(UntiedBranches, BF16), (SteeperBranches, FP32)])
 @pytest.mark.parametrize("autodiff", ["torch", "jax-autodiff"])
 def test_a_wrong_derivation_fails(wrong, precision, autodiff):
-    net = wrong(135, 5, 0.1)
+    net = handgrad.network(wrong, 135)
     case = draw_case(net, 37, precision)
     tensor, error = compute_reference(net, case, autodiff).worst(*result_of(net, case))
     assert tensor == "w1" and error > precision.bound

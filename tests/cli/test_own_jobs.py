@@ -12,6 +12,7 @@ import handgrad
 from handgrad.bench.check import run, schedule
 from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.sweep.results import read_results, runnable_results, timed_results
+from handgrad.model.primitives import FUNCTIONS
 from handgrad.report.assignment import job
 from handgrad.report.paradoxes.controls import smallest
 from handgrad.system.storage import read_records
@@ -54,9 +55,7 @@ def test_the_walk_throughs_commands(line, tmp_path):
 
 
 def test_the_reference_lists_every_function():
-    from handgrad.model.networks.own.placeholders import Derivation, Formula
-
-    public = {name for kind in (Derivation, Formula, handgrad.Network) for name in dir(kind) if name[0] != "_"}
+    public = {*FUNCTIONS, *(name for name in dir(handgrad.Ops) if name[0] != "_")}
     assert public <= set(re.findall(r"`(\w+)", GUIDE.partition("## Reference")[2]))
 
 

@@ -155,7 +155,7 @@ def test_a_deep_perceptron_on_few_rows_raises_no_false_alarm(tmp_path):
 @pytest.mark.parametrize("name", ["1", "10", "17", "18", "mlp"])
 def test_every_relus_bias_is_moved_clear_of_its_kink(name):
     net = build(name)
-    places = ", ".join(str(list(net.shapes).index(bias)) for bias in net.relu_biases)
+    places = ", ".join(str(list(net.shapes).index(bias)) for bias in biases.split())
     assert places and f"kReluBiases{{{places}}};" in programs(net, 8)["nn_tensor.cu"]
 
 
@@ -179,4 +179,4 @@ def test_the_command_keeps_earlier_files(tmp_path):
     for file in ("nn.py", "nn.cpp", "nn_tensor.cu"):
         assert "--batch 256 --n 48 --m 6" in (tmp_path / file).read_text(encoding="utf-8")
     done = cli_in_process("export", 8, "--n", 50, "--out", tmp_path / "new")
-    assert done.returncode == 2 and "does not divide" in done.stderr and not (tmp_path / "new").exists()
+    assert done.returncode == 2 and "m must divide n" in done.stderr and not (tmp_path / "new").exists()

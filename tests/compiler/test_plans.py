@@ -15,10 +15,9 @@ from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.lowering import step_program
 from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import record
 from handgrad_native.blocks import Limits
-from project import ROOT
 from support import NAMES, build
 
 BF16 = PRECISIONS["bf16"]
@@ -27,7 +26,7 @@ TRITON = TritonTarget(H100, "bf16")
 
 
 def stages_of(net, batch, target, split=False):
-    return list(itertools.chain(*plan(record(net, batch, BF16), BF16, target, split).phases.values()))
+    return list(itertools.chain(*plan(step_program(net, batch, BF16), BF16, target, split).phases.values()))
 
 
 @settings(max_examples=200)
@@ -79,7 +78,7 @@ def test_many_parts_are_added_up_once():
 
 def test_the_saved_activations_borrow_the_gradients_memory():
     """h and dz are 16 MiB each, and only dz is needed once dw1 is being written."""
-    assert plan(record(build("9", 8192), 8192, BF16), BF16, TRITON, False).arena_bytes < 19 * 2**20
+    assert plan(step_program(build("9", 8192), 8192, BF16), BF16, TRITON, False).arena_bytes < 19 * 2**20
 
 
 @pytest.mark.parametrize(("sizes", "reads"), [([10000, 30000, 10], 1), ([9984, 30000, 10], 2), ([10000, 3000, 10], 2)])
@@ -88,16 +87,34 @@ def test_x_is_copied_once_if_its_rows_straddle_lines_and_are_used_often(sizes, r
     assert sum(tensor.buffer.home == "x" for stage in stages for tensor in stage.reads()) == reads
 
 
+class TwoSources(handgrad.Network):
+    """Its two matmuls are of one level, and have different widths, so they are not paired."""
+
+    def shapes(self, n):
+        return {"u": (n, 128), "v": (n, 64)}
+
+    def predict(self, f, p, x):
+        return f.row_sum(f.tanh(x @ p["u"])) + f.row_sum(f.tanh(x @ p["v"]))
+
+    def forward(self, ops, p, x, y):
+        saved = {name: ops.tanh(x @ w) for name, w in p.items()}
+        error = ops.row_sum(saved["u"]) + ops.row_sum(saved["v"]) - y
+        return error**2, (saved, error)
+
+    def backward(self, ops, p, x, saved, dloss):
+        return {name: x.T @ (2 * dloss * saved[1] * (1 - h**2)) for name, h in saved[0].items()}
+
+
 def test_two_matmuls_whose_blocks_walk_share_no_launch():
-    net = handgrad.network(ROOT / "examples/gated.py", 1024)
-    launches = generate_plan(plan(record(net, 65536, BF16), BF16, TRITON, False), BF16, H100)["step"]
+    net = handgrad.network(TwoSources, 1024)
+    launches = generate_plan(plan(step_program(net, 65536, BF16), BF16, TRITON, False), BF16, H100)["step"]
     sizes = re.compile(r" matmul\(.*?BLOCK_M=(\d+).*?ROWS_PER_CTA=(\d+)", re.DOTALL)
     persistent = [sum(tile != rows for tile, rows in sizes.findall(kernel.source)) for kernel, _ in launches]
     assert max(persistent) == 1 and sum(persistent) >= 2
 
 
 def test_a_deep_perceptron_keeps_each_launch_within_4_kib_of_arguments():
-    planned = plan(record(handgrad.mlp([64] * 30 + [10]), 8192, BF16), BF16, CudaTarget(H100), False)
+    planned = plan(step_program(handgrad.mlp([64] * 30 + [10]), 8192, BF16), BF16, CudaTarget(H100), False)
     assert (
         300 < max(len(generate_kernel(g, Slots(planned), H100).words) for g in grouped(planned.phases["step"])) <= 512
     )

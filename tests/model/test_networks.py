@@ -6,9 +6,8 @@ import pytest
 import handgrad
 from handgrad.bench.timing.arithmetic import autodiff_flops
 from handgrad.compiler.cost import step_cost
-from handgrad.model.networks.plain import Plain
+from handgrad.model.arrays import ArrayOps
 from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import record
 from support import NAMES, build, python
 
 # At n = 100 and m = 5. Each wk has its bk, as wide as its last axis, unless the test says otherwise.
@@ -90,7 +89,7 @@ def test_the_loss_is_the_assignments(variant):
 @pytest.mark.parametrize("variant", [5, 7, 13])
 def test_the_derivation_halves_the_arithmetic(variant):
     net, fp32 = handgrad.network(variant, n=8192), PRECISIONS["fp32"]
-    assert step_cost(record(net, 8192, fp32), fp32).flops / autodiff_flops(net, 8192) == pytest.approx(0.5, abs=0.01)
+    assert step_cost(net, 8192, fp32).flops / autodiff_flops(net, 8192) == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +97,8 @@ def test_the_derivation_halves_the_arithmetic(variant):
     [
         (19, {}, "unknown network 19"),
         (True, {}, "unknown network True"),
-        (8, {"n": 100}, "m = 32 does not divide n = 100.*n = 96 or 128.*m = 25 or 50"),
-        (10, {"n": 33}, "even n.*n = 32 and n = 34"),
+        (8, {"n": 100}, "m must divide n.*n = 96 or 128.*m = 25 or 50"),
+        (10, {"n": 33}, "n must be even.*n = 32 or 34"),
         (4, {"n": 31}, "nearest size that works is n = 32"),
         (11, {"n": 8}, "m ≤ n"),
         (7, {"n": 64.5}, "n must be a whole number"),
@@ -130,11 +129,11 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated():
 def test_the_synthetic_task_can_be_learnt(name):
     net = build(name, 64, 4)
     params, step, (x, y) = net.init(), handgrad.value_and_grad(net, "numpy"), net.sample(512, seed=1000)
-    before = net.loss(Plain(), params, x, y)
+    before = net.run_loss(ArrayOps(), params, x, y)
     for seed in range(400):
         _, grads = step(params, *net.sample(64, seed), seed)
         params = {key: params[key] - 0.003 * np.sign(grads[key]) for key in params}
-    assert net.loss(Plain(), params, x, y) < 0.8 * before
+    assert net.run_loss(ArrayOps(), params, x, y) < 0.8 * before
 
 
 def test_importing_and_using_numpy_loads_no_framework():

@@ -8,6 +8,7 @@ import pytest
 
 import handgrad
 from handgrad.bench.check.schedule import subjects_named
+from handgrad.model import roles
 from handgrad.model.networks import parse_network
 from own_support import EXAMPLE, edited, own
 from support import cli, python
@@ -29,10 +30,18 @@ MISTAKES = [
     (DZA, "dza = dh if a else 0", "use if_positive"),
     (DZA, "dza = dh * (a == 1)", "use if_positive"),
     (DZA, "dza = dh.sum(0)", "a matrix has no .sum; use row_sum or column_sum"),
-    (DZA, "dza = ops.gelu(dh)", "ops has no gelu; it has abs, column_sum"),
+    (DZA, "dza = ops.gelu(dh)", "ops has no gelu; it has abs, column_index, column_sum"),
     (DZA, "dza = dh[:, 0]", "a[:, k:k + 1]"),
     (DZA, "dza = dh[:, 99:]", "is empty"),
     (DZA, "dza = dh[:3]", "some rows of the batch"),
+    (DZA, "dza = dh[::-1]", "some rows of the batch"),
+    (DZA, "dza = ops.shift_rows(dh, 1, 5)", "takes weights or their gradient, not [B, 16]"),
+    (DZA, "dza = dh.reshape(4, 4)", "only a parameter can be reshaped"),
+    (DZA, 'dza = dh * p["ba"].reshape(3, 5)', "[1, 16] cannot be reshaped to [3, 5]"),
+    (DZA, 'dza = dh * p["wo"].reshape(1, 16)', "wo is used as [16, 1] and as [1, 16]"),
+    (DZA, "dza = ops.dropout(dh, 1.5)", "dropout must be a number from 0"),
+    (DZA, 'dza = ops.group_dot(x, p["wa"][:2])', "do not fit for group_dot: [B, 40] and [2, 16]"),
+    (PLAIN, "return f.dropout_mask(h, 0.1)", "is for forward and backward; in predict, use f.dropout"),
     (DZA, "dza = dh * x", "do not fit for *: [B, 16] and [B, 40]"),
     (DZA, "dza = dh @ dh.T", "mixes the rows of the batch"),
     (DZA, "dza = dh - ops.column_sum(dh)", "mixes the rows of the batch"),
@@ -51,7 +60,8 @@ MISTAKES = [
     (PLAIN, 'return h @ p["wo"]', "the plain loss has no slope in bo", "def predict"),
     (PLAIN, 'return f.if_positive(p["bo"], h, 0) @ p["wo"]', "the plain loss has no slope in bo", "def predict"),
     (BO, "", "backward gives no gradient of bo", "        return {\n"),
-    (BO, BO + ' "x": dh,', "a gradient of 'x', which shapes does not name", "        return {\n"),
+    (BO, BO + ' "h": dh,', "a gradient of 'h', which shapes does not name", "        return {\n"),
+    (BO, BO + ' "x": dh,', "the gradient of x is [B, 16], and must be [B, 40]", "dh = dout @"),
     (BO, '"bo": dout,', "the gradient of bo is [B, 1], and must be [1, 1]; sum it with column_sum", "dout = 2 * d"),
     (BO, '"bo": ops.column_sum(error) / x.shape[0],', "the gradient of bo lacks the factor dloss"),
     (BO, '"bo": ops.column_sum(dout) * dloss,', "dloss to the power 2"),
@@ -171,8 +181,9 @@ def test_a_class_needs_no_file():
 def test_parameters_are_drawn_by_their_use_and_not_their_names():
     params = own("gated", 4096).init()
     assert [round(float(params[name].std()) * 64, 1) for name in ("wa", "ba")] == [1.0, 0.5]
-    assert own("odd_names").is_bias("t1") and own("layer_norm").fan_in("v") == 70
-    assert (own("leaky_layers").relu_biases, own("leaky_layers").loose_kinks) == (("fc0.bias",), 1)
+    assert "t1" in roles.fan_ins(own("odd_names").traced.predict)[1] and own("layer_norm").fan_in("v") == 70
+    movable, loose = roles.kinks(own("leaky_layers").traced.predict)
+    assert (list(movable), len(loose)) == (["fc0.bias"], 1)
 
 
 def test_writing_a_network_imports_no_framework():

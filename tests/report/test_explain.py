@@ -74,7 +74,7 @@ def test_one_call_is_timed_with_or_without_its_work(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_smallest_network_is_legal_and_has_the_same_parameters(name):
     net = build(name)
-    cell = controls.smallest(Cell(net.name, net.n, net.free_sizes.get("m"), 9, "numpy", "cpu", "fp32", 1))
+    cell = controls.smallest(Cell(net.name, net.n, net.sizes.get("m"), 9, "numpy", "cpu", "fp32", 1))
     assert list(cell.net.shapes) == list(net.shapes) and cell.net.parameter_count < 1000
 
 

@@ -14,7 +14,7 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
+from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.training import loop
 from handgrad.training.folder import RunFolder
@@ -126,7 +126,7 @@ def test_tritons_matmul_alone_is_right(flips):
     engine, random = open_backend("triton", DEEP, "fp16", "cpu"), np.random.default_rng(0)
     a, b = (random.standard_normal(shape).astype(DTYPES["fp16"]) for shape in ((37, 21), (21, 10)))
     stored = [np.ascontiguousarray(matrix.T if flip else matrix) for matrix, flip in zip((a, b), flips, strict=True)]
-    recording = record_matmul(*(Factor(matrix.shape, flip) for matrix, flip in zip(stored, flips, strict=True)))
+    recording = matmul_program(*(Factor(matrix.shape, flip) for matrix, flip in zip(stored, flips, strict=True)))
     planned = plan_kernels(recording, engine.precision, engine.target, split=False)
     arena, results = (
         np.full(nbytes // 4 + 1, np.nan, np.float32) for nbytes in (planned.arena_bytes, planned.results_bytes)
@@ -134,7 +134,7 @@ def test_tritons_matmul_alone_is_right(flips):
     program = engine.programs(planned)["step"]
     program.bind([arena, results, *stored])
     program.run(0)
-    got = results[planned.results["matmul"].offset // 4 :][:370].reshape(37, 10)
+    got = results[planned.results["out"].offset // 4 :][:370].reshape(37, 10)
     np.testing.assert_allclose(got, a.astype(np.float32) @ b.astype(np.float32), atol=1e-4)
 
 

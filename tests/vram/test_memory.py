@@ -13,7 +13,7 @@ from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.estimate.measuring import take_steps
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
+from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.catalogue import gpu_named
@@ -209,7 +209,7 @@ def test_a_matmuls_workspace_is_bounded(rows, depth, columns, flips_left, flips_
     for limits in (H100, gpu_named("RTX 3050").limits):
         job = Job(WIDE, 1, "sgd", PRECISIONS[precision], "triton", limits)
         for target in (TritonTarget(limits, precision), *[CudaTarget(limits)] * (precision == "bf16")):
-            arena = plan_kernels(record_matmul(left, right), job.precision, target, split=False).arena_bytes
+            arena = plan_kernels(matmul_program(left, right), job.precision, target, split=False).arena_bytes
             assert arena <= block_step.matmul_workspace(job, left, right)
 
 

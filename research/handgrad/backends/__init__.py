@@ -7,7 +7,7 @@ from importlib import import_module
 
 from handgrad.backends.base import Backend
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS, precision_named
 from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
@@ -86,6 +86,9 @@ def open_backend(
     check_support(info, precision, device)
     if device is None and (len(info.devices) == 1 or info.interpreted_on_cpu):
         device = info.devices[-1]
+    if info.by_hand and not net.traced.derivation:
+        others = ", ".join(other.name for other in BACKENDS.values() if not other.by_hand)
+        raise BackendUnavailableError(f"{name} cannot run {net.name}, which has no forward and backward; use {others}")
     disable_preallocation()
     try:
         if device == "gpu":

@@ -5,13 +5,13 @@ from typing import Any
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 
 _LIBRARIES = {"numpy": "NumPy", "jax": "JAX", "torch": "torch"}
 
 
 def check_network(net: object) -> None:
-    if not isinstance(net, Network):
+    if type(net) is not Network or "traced" not in vars(net):
         raise HandgradError(f"net must come from handgrad.network or handgrad.mlp, not be {net!r}")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from handgrad.errors import DoesNotFitError
 from handgrad.model import dropout
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 
 Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes of the parameters
@@ -84,8 +84,7 @@ class Backend(ABC):
         """With no seed, an autodiff back end draws its dropout masks in its own library's way."""
 
     def dropout_keys(self, seed: int | None) -> np.ndarray:
-        """uint32 [sites, 2]."""
-        return np.array(dropout.site_keys(seed or 0, self.net.dropout_sites), np.uint32).reshape(-1, 2)
+        return dropout.key_array(seed or 0, self.net.dropout_sites)
 
 
 class AutodiffBackend(Backend):

@@ -1,34 +1,37 @@
-"""What `cpp`, `triton` and `wmma` share: they record the derivation, plan it, build its kernels and run those."""
+"""What `cpp`, `triton`, `wmma` and `cublas` share: they plan a program, build its kernels, and bind and run those."""
 
 import functools
-import math
 import os
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
+
+from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.memory import HOST, Memory, gpu_memory
-from handgrad.compiler.gpu.plan import Plan, Target, TilingT
+from handgrad.compiler.gpu.plan import Buffer, Plan, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
-from handgrad.errors import BackendUnavailableError
+from handgrad.compiler.lowering import lowered, step_program
+from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model import dropout
-from handgrad.model.networks.base import Network
-from handgrad.model.precision import Precision
-from handgrad.model.recorder import record
+from handgrad.model.ir import Program
+from handgrad.model.network import Network
+from handgrad.model.precision import DTYPES, Precision
 from handgrad_native.cache import BuildError
 from handgrad_native.script import Script
 
 T = TypeVar("T")
 
 
-class Program(Protocol):
+class Executable(Protocol):
     def bind(self, values: Sequence[Any]) -> None:
-        """Takes the call's values, in the order of `generators.expressions.Slots`."""
+        """Takes the call's values, in the order of `codegen.expressions.Slots`."""
 
     def run(self, stream: int) -> None: ...
 
@@ -39,7 +42,7 @@ class Program(Protocol):
 @dataclass(frozen=True)
 class _Built:
     plan: Plan[Any]
-    programs: dict[str, Program]
+    programs: dict[str, Executable]
 
 
 @contextmanager
@@ -54,6 +57,15 @@ def cached_by_batch(method: Callable[..., T]) -> Callable[..., T]:
     """Holds the method's object weakly: in a cycle, its native memory would wait for the garbage collector."""
     weak: Any = weakref.WeakMethod(method)
     return functools.lru_cache(32)(lambda *args: weak()(*args))
+
+
+def _cut(results: Any, buffer: Buffer, shape: tuple[int, ...]) -> Any:
+    """One output, from the float32 vector that holds them all."""
+    part = results[buffer.offset // 4 : -(-(buffer.offset + buffer.nbytes) // 4)]
+    if buffer.dtype != "fp32":
+        dtype = arrays.torch_dtype(buffer.dtype) if arrays.kind_of(part) == "torch" else DTYPES[buffer.dtype]
+        part = part.view(dtype)[: buffer.elements]
+    return part.reshape(shape)
 
 
 def _renew_locks() -> None:
@@ -72,7 +84,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
-        self._shapes, self.replays_graphs = net.shapes, device == "gpu"
+        self.replays_graphs = device == "gpu"
         if device == "gpu":
             self.direct_kind = "torch"
         self._built = cached_by_batch(self._build)
@@ -80,18 +92,49 @@ class CompiledBackend(Backend, Generic[TilingT]):
         _open_backends.add(self)
 
     @abstractmethod
-    def programs(self, plan: Plan[TilingT]) -> dict[str, Program]:
+    def programs(self, plan: Plan[TilingT]) -> dict[str, Executable]:
         """One for each phase of the plan."""
 
+    def plan_program(self, program: Program, split: bool = False) -> Plan[TilingT]:
+        return plan(program, self.precision, self.target, split)
+
     def plan(self, batch: int, split: bool) -> Plan[TilingT]:
-        return plan(record(self.net, batch, self.precision), self.precision, self.target, split)
+        """Of the network's step."""
+        return self.plan_program(step_program(self.net, batch, self.precision), split)
+
+    def compile(self, program: Program) -> Callable[..., dict[str, Any]]:
+        """Any program as `run(inputs, seed=0)`, from arrays by name to arrays by name. A scalar may be a number.
+
+        An input that an output is aliased to may be overwritten, so the caller must not use it again.
+        """
+        planned = self.plan_program(program := lowered(program))
+        with compiler_needed():
+            executable = self.programs(planned)["step"]
+
+        def run(inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
+            given = {name: np.reshape(a, (1, 1)) if np.isscalar(a) else a for name, a in inputs.items()}
+            memory = self.memory(max(given.values(), key=arrays.on_gpu))
+            held = {name: memory.convert(given[name], buffer.dtype) for name, buffer in planned.inputs.items()}
+            for name, array in held.items():
+                if (shape := program.inputs[name].shape) != tuple(array.shape):
+                    raise HandgradError(f"{name} has shape {list(array.shape)}, and must have {list(shape)}")
+            with self.lock:
+                results = self._run(
+                    planned, executable, memory, held.values(), dropout.site_words(seed, program.dropout_sites)
+                )
+            return {
+                name: held[buffer.home] if buffer.home in held else _cut(results, buffer, program.outputs[name].shape)
+                for name, buffer in planned.results.items()
+            }
+
+        return run
 
     def _build(self, batch: int, split: bool) -> _Built:
         planned = self.plan(batch, split)
         with compiler_needed():
             return _Built(planned, self.programs(planned))
 
-    def step_program(self, batch: int) -> tuple[Plan[Any], Program]:
+    def step_executable(self, batch: int) -> tuple[Plan[Any], Executable]:
         """Shared by all callers, who hold `lock` from binding it until they have started it."""
         built = self._built(batch, False)
         return built.plan, built.programs["step"]
@@ -115,27 +158,35 @@ class CompiledBackend(Backend, Generic[TilingT]):
         """How a program is told of an array."""
         return memory.address(array)
 
-    def _values(self, memory: Memory, arena: Any, results: Any, inputs: Inputs, seed: int) -> list[Any]:
-        held = (arena, results, inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values())
-        return [self.reference(memory, array) for array in held] + dropout.site_words(seed, self.net.dropout_sites)
+    def _arguments(self, inputs: Inputs, seed: int) -> tuple[list[Any], list[int]]:
+        held = [inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values()]
+        return held, dropout.site_words(seed, self.net.dropout_sites)
+
+    def _values(
+        self, planned: Plan[Any], memory: Memory, held: Iterable[Any], keys: list[int]
+    ) -> tuple[Any, Any, list[Any]]:
+        """A new arena and a new vector of results, and what an executable is bound to."""
+        arena, results = memory.empty(planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
+        return arena, results, [self.reference(memory, array) for array in (arena, results, *held)] + keys
+
+    def _run(
+        self, planned: Plan[Any], executable: Executable, memory: Memory, held: Iterable[Any], keys: list[int]
+    ) -> Any:
+        _arena, results, values = self._values(planned, memory, held, keys)
+        executable.bind(values)
+        executable.run(memory.stream())
+        memory.hand_over()
+        return results
 
     def read(self, planned: Plan[Any], results: Any) -> Result:
         """Cuts the vector of results, in any library, into the loss and the gradients."""
-
-        def cut(name: str, shape: tuple[int, ...]) -> Any:
-            start = planned.results[name].offset // 4
-            return results[start : start + math.prod(shape)].reshape(shape)
-
-        return cut("loss", ()), {name: cut(name, shape) for name, shape in self._shapes.items()}
+        grads = {name: _cut(results, planned.results[name], shape) for name, shape in self.net.shapes.items()}
+        return _cut(results, planned.results["loss"], ()), grads
 
     def step(self, inputs: Inputs, seed: int) -> Result:
-        memory = self.memory(inputs.x)
         with self.lock:
-            planned, program = self.step_program(inputs.x.shape[0])
-            arena, results = memory.empty(planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
-            program.bind(self._values(memory, arena, results, inputs, seed))
-            program.run(memory.stream())
-            memory.hand_over()
+            planned, executable = self.step_executable(inputs.x.shape[0])
+            results = self._run(planned, executable, self.memory(inputs.x), *self._arguments(inputs, seed))
         return self.read(planned, results)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
@@ -146,9 +197,9 @@ class CompiledBackend(Backend, Generic[TilingT]):
         def prepared(split: bool) -> tuple[_Built, Any, Any]:
             """Programs of its own, bound once to memory of their own."""
             built = self._build(inputs.x.shape[0], split)
-            arena, results = memory.empty(built.plan.arena_bytes // 4), memory.empty(built.plan.results_bytes // 4)
+            arena, results, values = self._values(built.plan, memory, *self._arguments(inputs, seed or 0))
             for program in built.programs.values():
-                program.bind(self._values(memory, arena, results, inputs, seed or 0))
+                program.bind(values)
             return built, arena, results
 
         def phase(name: str) -> Callable[[], Any]:

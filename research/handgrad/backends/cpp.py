@@ -2,20 +2,23 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
-from handgrad.backends.compiled import CompiledBackend, Program, compiler_needed
+from handgrad.backends.compiled import CompiledBackend, Executable, compiler_needed
 from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
-from handgrad.compiler.codegen.cpp.shapes import generate_shapes
+from handgrad.compiler.codegen.cpp.shapes import generate_sizes
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.cpu.general import General, record_for_all_sizes
+from handgrad.compiler.cpu.general import General, general_program, general_step, generalised
 from handgrad.compiler.cpu.listing import Listing, list_phases
 from handgrad.compiler.gpu.arena import place_in_order
-from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.gpu.plan import Plan, Tensor
 from handgrad.compiler.gpu.store import boundary_tensors
-from handgrad.model.networks.base import Network
-from handgrad.model.precision import PRECISIONS, Precision
-from handgrad.model.recorder import record
+from handgrad.compiler.lowering import step_program
+from handgrad.errors import HandgradError
+from handgrad.model.ir import Program
+from handgrad.model.network import Network
+from handgrad.model.precision import Precision
 from handgrad.model.sizes import evaluate
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad_native import cpu, cxx
@@ -24,17 +27,40 @@ from handgrad_native.words import Word
 _PHASES = ("step", "forward", "backward")  # in the order of cpu/entry.hpp
 
 
+@dataclass(frozen=True)
+class _Listed:
+    """A program as C++, which holds its own scratch memory."""
+
+    general: General
+    listings: dict[str, Listing]
+
+    @functools.cached_property
+    def source(self) -> str:
+        general, listings = self.general, self.listings
+        includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
+        counts = f"constexpr int kFreeSizes = {len(general.sizes)}, kGradients = {len(general.gradients)};"
+        model = generate_cpu_model(general, listings)
+        return "\n".join([includes, generate_sizes(general), model, counts, '#include "cpu/entry.hpp"', ""])
+
+
 @functools.lru_cache(64)
-def _listed(net: Network) -> tuple[General, dict[str, Listing]]:
-    general = record_for_all_sizes(net, PRECISIONS["fp32"])
-    return general, list_phases(general, _PHASES)
+def _listed(net: Network) -> _Listed:
+    general = general_step(generalised(net)[0])
+    return _Listed(general, list_phases(general, _PHASES))
 
 
 def source_of(net: Network) -> str:
-    general, listings = _listed(net)
-    includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
-    entry = f'constexpr int kFreeSizes = {len(general.sizes)};\n#include "cpu/entry.hpp"\n'
-    return "\n".join([includes, generate_shapes(general), generate_cpu_model(general, listings), entry])
+    return _listed(net).source
+
+
+@dataclass(frozen=True, kw_only=True)
+class CppPlan(Plan[Any]):
+    """It has no stages: the steps are in the source."""
+
+    source: str
+    sizes: list[int]  # the value of each of the source's free sizes
+    tensors: list[Tensor | None]  # the loss, x and y, then the other inputs, and then the other outputs
+    dropout_sites: int
 
 
 class CppBackend(CompiledBackend[Any]):
@@ -43,40 +69,59 @@ class CppBackend(CompiledBackend[Any]):
     def __init__(self, net: Network, precision: Precision, device: str, threads: int | None = None) -> None:
         super().__init__(net, precision, device)
         self.threads = threads or cpu_count()
+        self._models: dict[str, cpu.Model] = {}  # by their source
         with compiler_needed():
             cxx.find_compiler()
 
-    @functools.cached_property
-    def _model(self) -> cpu.Model:
-        return cpu.Model(source_of(self.net), self.threads)
-
     def _scratch_floats(self, batch: int, split: bool) -> int:
-        """Roughly. Blocks that fit the cache take next to nothing."""
-        general, listings = _listed(self.net)
-
-        def total(terms: list[Any]) -> int:
-            return sum(evaluate(term, {"batch": batch, **self.net.free_sizes}) for term in terms)
-
-        shared, row = map(total, listings["step"].floats(general.batch))
-        saved = total([math.prod(value.shape) for value in listings["backward"].saved]) if split else 0
+        """An estimate. Blocks of rows that fit the cache take next to nothing."""
+        listed, sizes = _listed(self.net), {"batch": batch, **generalised(self.net)[1]}
+        shared, row = (
+            sum(evaluate(tuple(terms), sizes)) for terms in listed.listings["step"].floats(listed.general.batch)
+        )
+        saved = sum(math.prod(evaluate(value.shape, sizes)) for value in listed.listings["backward"].saved) * split
         return saved if shared <= cpu.MOST_SHARED_FLOATS else shared // 2 + batch * (row - self.net.n)
 
-    def plan(self, batch: int, split: bool) -> Plan[Any]:
-        """Only the inputs and results: the steps are in the printed model, which also holds its own scratch memory."""
+    def plan(self, batch: int, split: bool) -> CppPlan:
         require_memory(4 * self._scratch_floats(batch, split), "the step")
-        inputs, results = boundary_tensors(record(self.net, batch, self.precision), self.precision.operand)
-        return Plan(
-            phases={phase: [] for phase in (_PHASES[1:] if split else _PHASES[:1])},
-            inputs={name: tensor.buffer for name, tensor in inputs.items()},
-            results={name: tensor.buffer for name, tensor in results.items()},
-            arena_bytes=0,
-            results_bytes=place_in_order(tensor.buffer for tensor in results.values()),
-        )
+        sizes = [batch, *generalised(self.net)[1].values()]
+        return _plan(step_program(self.net, batch, self.precision), _listed(self.net), sizes, split)
 
-    def programs(self, plan: Plan[Any]) -> dict[str, Program]:
-        slots, x = Slots(plan), plan.inputs["x"]
-        words: list[Word] = [x.elements // self.net.n, *self.net.free_sizes.values()]
-        words += map(slots.address, (plan.results["loss"], x, plan.inputs.get("y", x)))
-        words += (slots.address(buffers[name]) for buffers in (plan.inputs, plan.results) for name in self.net.shapes)
-        words += [plan.keys_in_memory, *map(slots.key, range(self.net.dropout_sites)), 0]
-        return {phase: cpu.CpuProgram(self._model, [_PHASES.index(phase), *words]) for phase in plan.phases}
+    def plan_program(self, program: Program, split: bool = False) -> CppPlan:
+        if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:
+            raise HandgradError("cpp holds every input and output in fp32")
+        general = general_program(program)
+        return _plan(program, _Listed(general, list_phases(general, _PHASES)), [1], split)
+
+    def programs(self, plan: Plan[Any]) -> dict[str, Executable]:
+        assert isinstance(plan, CppPlan)
+        if plan.source not in self._models:
+            self._models[plan.source] = cpu.Model(plan.source, self.threads)
+        slots = Slots(plan)
+        words: list[Word] = [*plan.sizes]
+        for tensor in plan.tensors:
+            words += [slots.start(tensor), *tensor.shape] if tensor else [0, 0, 0]
+        words += [plan.keys_in_memory, *map(slots.key, range(plan.dropout_sites)), 0]
+        return {
+            phase: cpu.CpuProgram(self._models[plan.source], [_PHASES.index(phase), *words]) for phase in plan.phases
+        }
+
+
+def _plan(program: Program, listed: _Listed, sizes: list[int], split: bool) -> CppPlan:
+    """The source's inputs and outputs are those of `program` in order, though they may have other names."""
+    inputs, results = boundary_tensors(program, "fp32")
+    ours = dict(zip(listed.general.program.inputs, inputs.values(), strict=True))
+    outputs = dict(zip(listed.general.program.outputs, results.values(), strict=True))
+    loss = outputs.pop("loss", None)
+    buffers = {name: tensor.buffer for name, tensor in results.items()}
+    return CppPlan(
+        phases={phase: [] for phase in (_PHASES[1:] if split else _PHASES[:1])},
+        inputs={name: tensor.buffer for name, tensor in inputs.items()},
+        results=buffers,
+        arena_bytes=0,
+        results_bytes=place_in_order(buffers.values()),
+        source=listed.source,
+        sizes=sizes,
+        tensors=[loss, ours.pop("x", None), ours.pop("y", None), *ours.values(), *outputs.values()],
+        dropout_sites=program.dropout_sites,
+    )

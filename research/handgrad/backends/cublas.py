@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from handgrad.backends.compiled import Program, compiler_needed
+from handgrad.backends.compiled import Executable, compiler_needed
 from handgrad.backends.cuda import CudaBackend, CudaTarget
 from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Factors, Plan, Stage, StageKind, Tensor
-from handgrad.model.networks.base import Network
+from handgrad.model.ir import Program
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import Shape
+from handgrad.model.primitives import Shape
 from handgrad_native import cublas
 from handgrad_native.driver import Launch
 from handgrad_native.tiling import Grid
@@ -58,14 +59,14 @@ class CublasBackend(CudaBackend):
             cublas.library()
         self._workspace_bytes = self.target.limits.cublas_workspace
 
-    def plan(self, batch: int, split: bool) -> Plan[Grid]:
+    def plan_program(self, program: Program, split: bool = False) -> Plan[Grid]:
         """cuBLAS's workspace ends the arena, so that it allocates nothing at a call."""
-        planned = super().plan(batch, split)
+        planned = super().plan_program(program, split)
         return replace(planned, arena_bytes=planned.arena_bytes + self._workspace_bytes)
 
-    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
+    def programs(self, plan: Plan[Grid]) -> dict[str, Executable]:
         slots, workspace = Slots(plan), Slot(0, plan.arena_bytes - self._workspace_bytes)
-        programs: dict[str, Program] = {}
+        programs: dict[str, Executable] = {}
         for phase, stages in plan.phases.items():
             groups = grouped(stages)
             launches = iter(self.launches([group for group in groups if group[0].kind != "matmul"], slots))

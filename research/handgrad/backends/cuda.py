@@ -11,9 +11,9 @@ from handgrad.compiler.codegen.cuda.launches import generate_kernel
 from handgrad.compiler.codegen.cuda.stage import is_aligned
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Factors, Stage, StageKind, Target, Tensor
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import Shape
+from handgrad.model.primitives import Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad_native import nvcc, tiling

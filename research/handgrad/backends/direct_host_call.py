@@ -31,7 +31,7 @@ class DirectHostCall:
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
         """The program, the floats of the results, and each result's slice and shape."""
-        plan, program = self._backend.step_program(batch)
+        plan, program = self._backend.step_executable(batch)
         views = [
             (slice(start := plan.results[name].offset // 4, start + math.prod(shape)), shape)
             for name, shape in {"loss": (), **self._shapes}.items()

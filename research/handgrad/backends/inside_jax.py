@@ -12,8 +12,8 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax import JaxBackend, JaxOps
 from handgrad.backends.jax_common import JittedBackend
 from handgrad.backends.xla_call import as_jax_function
-from handgrad.model.ops import Matrix
-from handgrad.model.precision import DTYPES
+from handgrad.model.arrays import Array
+from handgrad.model.precision import DTYPES, Precision
 
 Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, dropout keys), in any types
 
@@ -30,14 +30,14 @@ def passes(engine: Backend) -> tuple[Pass, Pass]:
 
 
 def training_pass(engine: Backend) -> Pass:
-    """The second of `passes`. On a GPU it settles what XLA would choose by estimates of time, so that `sizing` can
+    """The second of `passes`. On a GPU it settles what XLA would choose by estimates of time, so that `vram` can
     tell its memory."""
     if not isinstance(engine, JittedBackend) or engine.device != "gpu":
         return passes(engine)[1]
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         if isinstance(engine, JaxBackend):
-            loss, grads = _MaskingOps(engine, keys).step(params, x, y)
+            loss, grads = engine.with_keys(keys, _MaskingOps).step(params, x, y)
         else:
             loss, grads = engine.pure_step(params, x, y, keys)
         return engine.read(loss, jax.tree.map(_stored_if_vector, grads), x.shape[0])
@@ -48,15 +48,16 @@ def training_pass(engine: Backend) -> Pass:
 class _MaskingOps(JaxOps):
     """Keeps one byte for each slope of a ReLU. Left to itself, XLA mostly keeps the four of its input."""
 
-    def __init__(self, backend: Backend, keys: Any) -> None:
-        super().__init__(backend, keys)
-        self._relus: list[Matrix] = []
+    def __init__(self, precision: Precision, device: str, keys: Any) -> None:
+        super().__init__(precision, device, keys)
+        self._relus: list[Array] = []
 
-    def relu(self, a: Matrix) -> Matrix:
-        self._relus.append(super().relu(a))
-        return self._relus[-1]
+    def function(self, name: str, z: Array) -> Array:
+        result = super().function(name, z)
+        self._relus += [result] * (name == "relu")
+        return result
 
-    def if_positive(self, test: Matrix, then: Matrix, otherwise: Matrix) -> Matrix:
+    def if_positive(self, test: Array, then: Array, otherwise: Array) -> Array:
         if not any(test is relu for relu in self._relus):
             return super().if_positive(test, then, otherwise)
         return jnp.where(jax.lax.optimization_barrier(test > 0), then, otherwise)

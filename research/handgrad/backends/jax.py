@@ -2,47 +2,34 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from handgrad.backends.array_ops import ArrayOps
-from handgrad.backends.base import Backend, Result
-from handgrad.backends.jax_common import JittedBackend, matmul
-from handgrad.model.ops import Matrix
+from handgrad.backends.array_step import ArrayStep
+from handgrad.backends.base import Result
+from handgrad.backends.jax_common import JaxArrayOps, JittedBackend, matmul
+from handgrad.model.arrays import Array
 from handgrad.model.precision import DTYPES
 
 
-class JaxOps(ArrayOps):
-    xp = jnp
+class JaxOps(JaxArrayOps):
+    """All values are in the type of sums, and a matmul rounds its operands."""
 
-    def __init__(self, backend: Backend, keys: Any) -> None:
-        super().__init__(backend.net, backend.precision, keys)
-        self.device = backend.device
-
-    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    def matmul(self, a: Array, w: Array) -> Array:
         operand = DTYPES[self.precision.operand]
-        return tuple(
-            matmul(a.astype(operand), b.astype(operand), self.precision, self.device, self.dtype) for a, b in pairs
-        )
+        return matmul(a.astype(operand), w.astype(operand), self.precision, self.device, self.dtype)
 
-    # XLA fuses these sums with their matmuls. As einsums they would be batched matmuls of width 1.
-
-    def group_dot(self, x: Matrix, w: Matrix) -> Matrix:
+    def group_dot(self, x: Array, w: Array) -> Array:
+        """XLA fuses this sum with its products, even where the groups share their weights."""
         return (x.reshape(x.shape[0], -1, w.shape[1]) * w[None]).sum(2)
-
-    def group_outer(self, x: Matrix, dz: Matrix) -> Matrix:
-        return (x.reshape(*dz.shape, -1) * dz[:, :, None]).sum(0)
-
-    def apply(self, function: str, a: Matrix) -> Matrix:
-        return jax.nn.sigmoid(a) if function == "sigmoid" else super().apply(function, a)
 
 
 class JaxBackend(JittedBackend):
+    def with_keys(self, keys: Any, ops: type[JaxOps] = JaxOps) -> ArrayStep:
+        return ArrayStep(self.net, self.precision, ops(self.precision, self.device, keys))
+
     def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
-        return JaxOps(self, keys).step(params, x, y)
+        return self.with_keys(keys).step(params, x, y)
 
     def pure_forward(self, params: Any, x: Any, y: Any, keys: Any) -> tuple[Any, Any]:
-        return JaxOps(self, keys).forward(params, x, y)
+        return self.with_keys(keys).forward(params, x, y)
 
     def pure_backward(self, params: Any, x: Any, y: Any, keys: Any, saved: Any) -> Any:
-        return JaxOps(self, keys).backward(params, x, saved)
+        return self.with_keys(keys).backward(params, x, y, saved)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.networks.base import Network
-from handgrad.model.precision import Precision
+from handgrad.model.arrays import ArrayOps, functions_of
+from handgrad.model.network import Network
+from handgrad.model.precision import DTYPES, Precision
 from handgrad.system.hardware.builds import ASK_DOCTOR
 
 
@@ -29,6 +30,15 @@ def matmul(a: jax.Array, b: jax.Array, precision: Precision, device: str, result
         a, b = (jax.lax.reduce_precision(operand, exponent_bits=8, mantissa_bits=10) for operand in (a, b))
     accuracy = {"fp64": "highest", "fp32": "highest", "tf32": "tensorfloat32"}.get(precision.name, "default")
     return jnp.matmul(a, b, precision=accuracy, preferred_element_type=result_type)
+
+
+class JaxArrayOps(ArrayOps):
+    xp = jnp
+    functions = functions_of("jax", jax=jax, jnp=jnp)
+
+    def __init__(self, precision: Precision, device: str, keys: Any) -> None:
+        super().__init__(keys, DTYPES[precision.sums])
+        self.precision, self.device = precision, device
 
 
 class JittedBackend(Backend):

@@ -13,7 +13,7 @@ from handgrad.backends.inside_jax import Pass, passes, runs_inside_jax
 from handgrad.backends.jax_common import gpu_device
 from handgrad.errors import HandgradError, checked_seed
 from handgrad.model import dropout
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 
 _INSIDE_JAX = ("jax", "cpp", "triton", "wmma")
 

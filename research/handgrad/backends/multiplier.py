@@ -10,8 +10,7 @@ from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax_common import matmul
 from handgrad.backends.xla_call import as_jax_function
-from handgrad.compiler.gpu.planner import plan
-from handgrad.compiler.offload.lone_matmul import Factor, record_matmul
+from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 
 Operand = tuple[Any, bool]  # a matrix in the type of operands, and whether to transpose it
 Multiply = Callable[[Operand, Operand], Any]
@@ -27,10 +26,10 @@ def multiplier(engine: Backend) -> Multiply:
     @functools.cache
     def built(left: Factor, right: Factor) -> Callable[[Any, Any], Any]:
         assert isinstance(engine, CompiledBackend)
-        recording = record_matmul(left, right)
-        planned, script = engine.script_of(plan(recording, engine.precision, engine.target, split=False), "step")
+        program = matmul_program(left, right)
+        planned, script = engine.script_of(engine.plan_program(program), "step")
         call = as_jax_function(script, planned.arena_bytes, planned.results_bytes)
-        start, (rows, columns) = planned.results["matmul"].offset // 4, recording.grads["matmul"].shape
+        start, (rows, columns) = planned.results["out"].offset // 4, program.outputs["out"].shape
         return lambda a, b: call(a, b)[start : start + rows * columns].reshape(rows, columns)
 
     def by_kernels(*operands: Operand) -> Any:

@@ -11,7 +11,7 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.direct_host_call import DirectHostCall
 from handgrad.backends.micro_batches import step_in_pieces
 from handgrad.errors import checked_seed, whole_number
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 
 
 def value_and_grad(

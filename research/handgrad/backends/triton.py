@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from handgrad.backends.capabilities import require_capability
-from handgrad.backends.compiled import CompiledBackend, Program
+from handgrad.backends.compiled import CompiledBackend, Executable
 from handgrad.backends.memory import Memory
+from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import Shape
+from handgrad.model.primitives import Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
 from handgrad_kernels import interpreter, tiles
@@ -127,7 +128,8 @@ def _interpreter_process() -> Worker:
 
 
 class _Interpreted:
-    def __init__(self, launches: Launches) -> None:
+    def __init__(self, launches: Launches, plan: Plan[Tiles]) -> None:
+        self._written = {0, 1, *(Slots(plan).address(buffer).index for buffer in plan.results.values())}
         self._launches = [(kernel, [(slot.index, slot.offset) for slot in slots]) for kernel, slots in launches]
 
     def bind(self, values: Sequence[Any]) -> None:
@@ -135,8 +137,8 @@ class _Interpreted:
 
     def run(self, stream: int) -> None:
         after = _interpreter_process().call(interpreter.interpret, self._launches, self._values, cache_folder())
-        for array, written in zip(self._values[:2], after, strict=False):  # the arena and the results
-            np.copyto(array, written)
+        for index in self._written:  # the arena, the results, and each input that an output overwrites
+            np.copyto(self._values[index], after[index])
 
     def script(self) -> NoReturn:
         raise BackendUnavailableError("Triton's interpreter needs Python")
@@ -157,10 +159,10 @@ class TritonBackend(CompiledBackend[Tiles]):
     def reference(self, memory: Memory, array: Any) -> Any:
         return array if self.device == "cpu" else memory.address(array)
 
-    def programs(self, plan: Plan[Tiles]) -> dict[str, Program]:
+    def programs(self, plan: Plan[Tiles]) -> dict[str, Executable]:
         subject = plan, self.precision, self.target.limits
         if self.device == "cpu":
-            return {phase: _Interpreted(launches) for phase, launches in generate_plan(*subject).items()}
+            return {phase: _Interpreted(launches, plan) for phase, launches in generate_plan(*subject).items()}
         from handgrad_native.driver import Graph
 
         return {phase: Graph(launches) for phase, launches in gpu_launches(*subject).items()}

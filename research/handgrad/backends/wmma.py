@@ -1,11 +1,11 @@
 """`wmma`: CUDA, with the matmuls on tensor cores through the WMMA interface."""
 
-from handgrad.backends.compiled import Program
+from handgrad.backends.compiled import Executable
 from handgrad.backends.cuda import CudaBackend, CudaTarget
 from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Plan
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad_native.driver import Graph
 from handgrad_native.tiling import Grid
@@ -17,5 +17,5 @@ class WmmaBackend(CudaBackend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device, CudaTarget)
 
-    def programs(self, plan: Plan[Grid]) -> dict[str, Program]:
+    def programs(self, plan: Plan[Grid]) -> dict[str, Executable]:
         return {phase: Graph(self.launches(grouped(stages), Slots(plan))) for phase, stages in plan.phases.items()}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
 from handgrad.bench.check.schedule import Runner
 from handgrad.errors import BackendUnavailableError, HandgradError
+from handgrad.model.network import Network
 from handgrad.model.networks import parse_network
-from handgrad.model.networks.base import Network
 from handgrad.model.precision import precision_named
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.words import count
@@ -26,7 +26,7 @@ class NetworkSpec:
 
 
 def spec_of(net: Network) -> NetworkSpec:
-    return NetworkSpec(net.name, net.n, net.free_sizes.get("m"))
+    return NetworkSpec(net.name, net.n, net.sizes.get("m"))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""The arithmetic and the memory traffic of a recorded program."""
+"""The arithmetic and the memory traffic of a training step."""
 
 import math
 from dataclasses import dataclass
 
+from handgrad.compiler.lowering import scoring_program, step_program
+from handgrad.model.ir import Value
+from handgrad.model.network import Network
 from handgrad.model.precision import ITEMSIZES, Precision
-from handgrad.model.recorder import ARITHMETIC, SUMS, Recording, Value
+from handgrad.model.primitives import ARITHMETIC, SUMS
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,16 @@ def _flops(value: Value) -> int:
     return math.prod(value.shape) if value.op in ARITHMETIC else 0
 
 
-def step_cost(recording: Recording, precision: Precision) -> Cost:
+def step_cost(net: Network, batch: int, precision: Precision) -> Cost:
+    """Of the derivation. Without one, the step counts as three times the plain formula, by the usual rule."""
+    program, passes = (
+        (step_program(net, batch, precision, as_written=True), 1)
+        if net.traced.derivation
+        else (scoring_program(net, batch), 3)
+    )
     operand, sums = ITEMSIZES[precision.operand], ITEMSIZES[precision.sums]
-    read = sum(math.prod(value.shape) * (sums if name == "y" else operand) for name, value in recording.inputs.items())
-    written = sums * (1 + sum(math.prod(grad.shape) for grad in recording.grads.values()))
-    calls = recording.forward + recording.backward
-    largest = sums * max(math.prod(value.shape) for value in calls if value.op in ARITHMETIC)
-    matmuls = sum(_flops(value) for value in calls if value.op == "matmul")
-    return Cost(sum(map(_flops, calls)), matmuls, read + written, read + written + largest)
+    read = sum(math.prod(value.shape) * (sums if name == "y" else operand) for name, value in program.inputs.items())
+    moved = read + sums * (1 + net.parameter_count)
+    largest = sums * max(math.prod(value.shape) for value in program.values if value.op in ARITHMETIC)
+    matmuls = sum(_flops(value) for value in program.values if value.op == "matmul")
+    return Cost(passes * sum(map(_flops, program.values)), passes * matmuls, moved, moved + largest)

@@ -10,6 +10,8 @@ restate `mix` and `keep`. Stored runs depend on these bits: never change them.
 
 from typing import Any
 
+import numpy as np
+
 _WORD = 0xFFFFFFFF
 
 
@@ -24,6 +26,11 @@ def site_keys(seed: int, sites: int) -> list[tuple[int, int]]:
     """The (row key, column key) of each site. `seed` may come from `from_row`."""
     keys = keys_of_halves(seed & _WORD, seed >> 32 & _WORD, sites, int)
     return [((row_key + (seed >> 64)) & _WORD, column_key) for row_key, column_key in keys]
+
+
+def key_array(seed: int, sites: int) -> np.ndarray:
+    """`site_keys` as uint32 [sites, 2]."""
+    return np.array(site_keys(seed, sites), np.uint32).reshape(-1, 2)
 
 
 def from_row(seed: int, first_row: int) -> int:

@@ -1,51 +1,62 @@
-"""Sizes that are known only at run time, and the arithmetic that a derivation does with them.
+"""Sizes that are known only at run time, and the arithmetic that a network does with them.
 
 There is no algebra here. A symbol carries its values at a dozen legal choices of the sizes, and two formulas that
 agree at all of those are one symbol. So `(hidden + 1) − 1` is `hidden`, and `n % m` is 0 where m must divide n.
+Every such conclusion, and the answer to every comparison, is kept as an assumption that other sizes must meet too.
 """
 
 from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from handgrad.errors import HandgradError
+from handgrad.errors import HandgradError, whole_number
 
 Samples = tuple[Any, ...]
-_OPERATORS = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-}
+SAMPLES = 12
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC |= {"//": operator.floordiv, "%": operator.mod}
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_PROBES = 400
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Any) -> Any:
         if not isinstance(other, Symbol | numbers.Real):
             return NotImplemented
-        args = (other, self) if reflected else (self, other)
-        samples = tuple(map(_OPERATORS[op], *map(self.samples_of, args)))
-        if len(set(samples)) == 1:
-            return samples[0]
-        return self.table.setdefault(samples, Symbol(samples, self.table, "", op, args))
+        args: tuple[Any, Any] = (other, self) if reflected else (self, other)
+        if op in ("//", "%") and not (all(map(is_whole, args)) and args[0] >= 0 and args[1] > 0):
+            raise HandgradError(f"Python and C++ agree on {op} only for whole numbers that are not negative")
+        samples = tuple(map(_ARITHMETIC[op], *map(self.samples_of, args)))
+        made = Symbol(samples, self.table, "", op, args)
+        result = samples[0] if len(set(samples)) == 1 else self.table.symbols.setdefault(_key(samples), made)
+        if result is not made:
+            self.table.assume("==", made, result)
+        self.table.observe()
+        return result
 
     return method
 
 
-def _comparison(holds: Callable[[Any, Any], bool]) -> Callable[[Symbol, Any], bool]:
+def _comparison(op: str) -> Callable[[Symbol, Any], bool]:
     def method(self: Symbol, other: Any) -> bool:
-        answers = set(map(holds, self.samples, self.samples_of(other)))
+        answers = set(map(_COMPARISONS[op], self.samples, self.samples_of(other)))
         if len(answers) > 1:
-            raise HandgradError("the derivation branches on a size, so no one program can serve every size")
-        return answers.pop()
+            raise HandgradError("the network branches on a size, so no one program can serve every size")
+        self.table.assume(op if all(answers) else _OPPOSITES[op], self, other)
+        return all(answers)
 
     return method
+
+
+def _key(samples: Samples) -> tuple[Any, ...]:
+    return (type(samples[0]), *samples)
 
 
 @dataclass(eq=False, repr=False)
@@ -53,47 +64,85 @@ class Symbol:
     """A free size, or `op` of two `args`. A result that is the same at all sizes is a plain number instead."""
 
     samples: Samples
-    table: dict[Samples, Symbol]  # every symbol so far, each after its arguments
+    table: SymbolTable
     name: str = ""
     op: str = ""
     args: tuple[Any, ...] = ()
 
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __add__, __sub__, __mul__, __truediv__, __floordiv__, __mod__ = map(_operator, _ARITHMETIC)
+    __radd__, __rsub__, __rmul__, __rtruediv__, __rfloordiv__, __rmod__ = (_operator(op, True) for op in _ARITHMETIC)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """The compiler may treat a size as unlike every number. If the network asks, the answer must stay true."""
+        if isinstance(other, numbers.Real | Symbol) and other is not self and self.table.is_network_running():
+            return _comparison("==")(self, other)
+        return other is self
 
     def __neg__(self) -> Any:
         return 0 - self
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
     def __bool__(self) -> bool:
-        return _comparison(operator.ne)(self, 0)
+        return _comparison("!=")(self, 0)
 
     def __index__(self) -> int:
-        raise HandgradError("a derivation may use a size only in shapes, slices and + - * / // %")
+        raise HandgradError("a size that is known only at run time can be used only with + - * / // %")
 
     __float__ = __int__ = __index__
 
     def samples_of(self, number: Any) -> Samples:
         return number.samples if isinstance(number, Symbol) else (number,) * len(self.samples)
 
-    @property
-    def is_whole(self) -> bool:
-        return isinstance(self.samples[0], int)
+
+@dataclass(eq=False)
+class SymbolTable:
+    symbols: dict[Samples, Symbol] = field(default_factory=dict)  # each after its arguments
+    assumptions: list[Symbol] = field(default_factory=list)  # comparisons that hold at the samples
+    observe: Callable[[], object] = bool  # the tracer sets these two while the network's own code runs
+    is_network_running: Callable[[], bool] = bool
+
+    def free(self, name: str, samples: Iterable[int]) -> Symbol:
+        made = Symbol(tuple(samples), self, name)
+        return self.symbols.setdefault(_key(made.samples), made)
+
+    def assume(self, op: str, left: Symbol, right: Any) -> None:
+        self.assumptions.append(Symbol((True,) * SAMPLES, self, "", op, (left, right)))
+
+    def conditions(self) -> list[Symbol]:
+        """The assumptions that can fail, less those that follow from earlier ones. Random sizes tell which."""
+        draw, names = random.Random(0), [symbol.name for symbol in self.symbols.values() if not symbol.op]
+        probes = [{name: int(2 ** draw.uniform(0, 6 + 20 * (k % 2))) for name in names} for k in range(_PROBES)]
+        kept = []
+        for assumption in self.assumptions:
+            passing = [probe for probe in probes if holds(assumption, probe)]
+            if len(passing) < len(probes) or (assumption.op == "!=" and assumption.args[1] != 0):
+                kept.append(assumption)
+            probes = passing
+        return kept
 
 
-def free_symbols(samples: Mapping[str, Samples]) -> dict[str, Any]:
-    table: dict[Samples, Symbol] = {}
-    return {name: table.setdefault(values, Symbol(values, table, name)) for name, values in samples.items()}
+def is_whole(size: Any) -> bool:
+    return isinstance(size.samples[0] if isinstance(size, Symbol) else size, numbers.Integral)
 
 
-def evaluate(size: Any, free: Mapping[str, int]) -> Any:
-    if not isinstance(size, Symbol):
-        return size
-    return _OPERATORS[size.op](*(evaluate(arg, free) for arg in size.args)) if size.op else free[size.name]
+def checked_size(name: str, size: Any, least: int = 1) -> Any:
+    return size if isinstance(size, Symbol) and is_whole(size) and size >= least else whole_number(name, size, least)
+
+
+def evaluate(thing: Any, free: Mapping[str, int]) -> Any:
+    """A number, a symbol or a tuple of such, with numbers for the `free` sizes."""
+    if isinstance(thing, tuple):
+        return getattr(type(thing), "_make", tuple)(evaluate(part, free) for part in thing)
+    if not isinstance(thing, Symbol):
+        return thing
+    if not thing.op:
+        return free.get(thing.name, thing)
+    return (_ARITHMETIC.get(thing.op) or _COMPARISONS[thing.op])(*evaluate(thing.args, free))
+
+
+def holds(assumption: Symbol, free: Mapping[str, int]) -> bool:
+    try:
+        return evaluate(assumption, free)
+    except ZeroDivisionError:
+        return False

@@ -1,13 +1,11 @@
 """A network in words: what `list`, `show` and the report say of it."""
 
-import inspect
+import re
 import textwrap
 from dataclasses import dataclass
 
-from handgrad.model.networks import DEFAULT_MLP, VARIANTS, parse_network
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own.source import Source
-from handgrad.model.networks.variant import Variant
+from handgrad.model.network import Network
+from handgrad.model.variants import SUMMARIES, formula_of
 from handgrad.report import russian
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.report.language import Text, digits, title_in
@@ -25,6 +23,12 @@ _READING = Text(
     "Задание не определяет обычную функцию потерь и не говорит, есть ли у слоёв смещение. "
     "Мы берём Σ (out − y)² / B и даём смещение каждому полносвязному слою.",
 )
+_READINGS = {
+    "11": "The unshifted layer (k = 0) is one of the m.",
+    "12": "The mean is taken before the sigmoid.",
+    "15": "The penalty is averaged over rows, like the loss.",
+    "16": "Both branches end in the one FC2, and the last two smoothed columns are sums of fewer terms.",
+}
 _OWN_CONVENTIONS = Text(
     "x is [B, n], one sample a row. predict is in the code below.",
     "x имеет размер [B, n], по одному примеру в строке. Метод predict приведён в коде ниже.",
@@ -48,31 +52,37 @@ class Description:
     code: str
 
 
-def _describe_own(net: Network, source: Source, language: str) -> Description:
-    words = _OWN_CONVENTIONS(language), "", net.shapes, net.parameter_count, printable(source.derivation)
-    return Description(str(source), str(net), net.formula, *words, code=printable(source.text).strip())
-
-
 def describe(net: Network, language: str = "en") -> Description:
-    if isinstance(net.name, Source):
-        return _describe_own(net, net.name, language)
-    kind, is_variant = type(net), isinstance(net, Variant)
-    formula, reading, derivation = net.formula, net.reading, inspect.cleandoc(kind.__doc__ or "")
-    if language == "ru":
+    """The code is the network's whole file, so that a copy of it runs as a network of one's own."""
+    source = net.source
+    assert source is not None
+    formula, derivation, reading, code = (
+        formula_of(net),
+        printable(source.derivation),
+        "",
+        printable(source.text).strip(),
+    )
+    if net.family != "own":
+        code = re.sub(
+            r'    """.*?"""\n\n', "", code, count=1, flags=re.DOTALL
+        )  # that is the derivation, shown above it
+        code = code.replace('target = "labels"', f'target = "{net.target}"')
+    if net.family == "variant":
+        reading = f"{_READING(language)} {(russian.READINGS if language == 'ru' else _READINGS).get(net.name, '')}"
+    if language == "ru" and net.family != "own":
         equations = next(block for block in derivation.split("\n\n") if "   " in block)  # they stand in columns
-        prose = textwrap.fill(russian.DERIVATIONS[net.name if is_variant else "mlp"], 110)
+        prose = textwrap.fill(russian.DERIVATIONS[str(source)], 110)
         formula, derivation = map(russian.phrases_translated, (formula, f"{prose}\n\n{equations}"))
-        reading = reading and russian.READINGS[net.name]
     return Description(
-        network=net.name,
-        title=title_in(language, str(net)),
+        network=str(net.name),
+        title=str(net) if net.family == "own" else title_in(language, str(net)),
         formula=formula,
-        conventions=_CONVENTIONS(language),
-        reading=f"{_READING(language)} {reading}".strip() if is_variant else "",
+        conventions=(_OWN_CONVENTIONS if net.family == "own" else _CONVENTIONS)(language),
+        reading=reading.strip(),
         shapes=net.shapes,
         parameters=net.parameter_count,
         derivation=derivation,
-        code="\n".join(textwrap.dedent(inspect.getsource(method)) for method in (kind.forward, kind.backward)).strip(),
+        code=code,
     )
 
 
@@ -92,9 +102,4 @@ def description_parts(about: Description, language: str = "en") -> list[Part]:
 
 
 def catalogue() -> list[dict[str, str]]:
-    rows = [
-        {"network": str(number), "formula": variant.formula, "sizes": variant.size_rule()}
-        for number, variant in VARIANTS.items()
-    ]
-    formula = parse_network(DEFAULT_MLP).formula
-    return [*rows, {"network": "mlp", "formula": formula, "sizes": f"any, such as {DEFAULT_MLP}"}]
+    return [{"network": name, "formula": formula, "sizes": sizes} for name, (formula, sizes) in SUMMARIES.items()]

@@ -20,7 +20,8 @@ from safetensors.numpy import save_file
 
 from handgrad import __version__
 from handgrad.errors import HandgradError
-from handgrad.model.networks.base import Network, Shapes
+from handgrad.model.contract import Shapes
+from handgrad.model.network import Network
 from handgrad.system.folders import replace_file, replacing, set_aside
 from handgrad.system.storage import as_json, parse_record
 from handgrad.training.data import Schema

@@ -11,7 +11,7 @@ import numpy as np
 
 from handgrad.backends.base import out_of_memory_as_error
 from handgrad.errors import HandgradError
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.system.folders import alone_in, replace_file
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import count

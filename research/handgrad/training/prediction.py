@@ -14,11 +14,9 @@ import numpy as np
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import out_of_memory_as_error
-from handgrad.backends.baselines.jax_autodiff import JaxPlain
+from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.errors import HandgradError, one_of
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own.network import Predictor
-from handgrad.model.precision import PRECISIONS
+from handgrad.model.network import Network
 from handgrad.system.spreadsheet import as_text
 from handgrad.system.words import Note
 from handgrad.training.data import DataSource, Schema, read
@@ -67,7 +65,7 @@ def predictions(
     require_fit(net := _stored_network(saved, path) or network_of(settings, schema), schema)
     if probabilities and not schema.classes:
         raise HandgradError(f"{net} predicts numbers, which have no probabilities")
-    engine = open_backend("jax", net, "fp32", settings.device)
+    engine = open_backend("jax-autodiff", net, "fp32", settings.device)
     params, scaling = folder.weights(net), folder.scaling(net)
     source = DataSource(as_input("data", data), target=settings.target, **settings.dialect)
     kept = {name: value for name, value in saved.dialect.items() if value is not None and name not in given}
@@ -79,7 +77,7 @@ def predictions(
 
     @jax.jit
     def outputs(params: Any, scaling: Scaling, x: Any) -> Any:
-        out = net.predict(JaxPlain(engine.precision, engine.device, None), params, scaling.inputs(x))
+        out = net.run_predict(JaxFormulaOps(engine.precision, engine.device, None), params, scaling.inputs(x))
         return jax.nn.softmax(out) if schema.classes else scaling.in_users_units(out)
 
     def blocks() -> Iterator[Columns]:
@@ -104,17 +102,7 @@ def _stored_network(saved: Description, path: Path) -> Network | None:
     """Rebuilds a user's network from its stored formula. No user code is run, so the folder may come from anyone."""
     if saved.formula is None:
         return None
-    place = str(path / DESCRIPTION)
-    net = Predictor.from_json(saved.network, saved.n, saved.formula, place)
-    params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in net.shapes.items()}
-    plain, x = JaxPlain(PRECISIONS["fp32"], "cpu", None), jax.ShapeDtypeStruct((3, net.n), np.float32)
-    try:
-        shape = jax.eval_shape(lambda params, x: net.predict(plain, params, x), params, x).shape
-    except Exception as error:
-        raise HandgradError(f"the formula in {place} cannot be computed: {error!r:.200}") from None
-    if shape != (3, net.outputs):
-        raise HandgradError(f"the formula in {place} does not give {net.outputs} outputs for each row")
-    return net
+    return Network.from_formula(saved.network, saved.n, saved.formula, str(path / DESCRIPTION))
 
 
 def _as_typed(option: str, value: str | bool) -> str:

@@ -10,11 +10,9 @@ import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model.networks import VARIANTS, mlp, opened, parse_network, sizes_named
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own.network import Predictor
-from handgrad.model.networks.own.source import Source as NetworkSource
-from handgrad.model.networks.variant import Variant
+from handgrad.model.network import Network
+from handgrad.model.networks import built_in_source, mlp, opened, parse_network, sizes_named
+from handgrad.model.source import NetworkSource
 from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
@@ -41,13 +39,10 @@ class Problem:
 
 
 def options_of(net: Any) -> dict[str, Any]:
-    if isinstance(net, Network) and net.digest:
-        return {"network": net.name, "n": net.n}
-    if isinstance(net, Variant):
-        m, dropout = net.m if net.uses_m else None, net.dropout if net.dropout_sites else None
-        return {"network": net.name, "n": net.n, "m": m, "dropout": dropout}
-    if isinstance(net, Network):
+    if type(net) is Network and net.family == "mlp":
         return {"network": net.name, "n": net.n, "loss": "cross_entropy" if net.target == "labels" else "squared"}
+    if type(net) is Network:
+        return {"network": net.name, "n": net.n, "m": net.sizes.get("m"), "dropout": net.sizes.get("dropout")}
     return {"network": opened(net)}
 
 
@@ -71,7 +66,7 @@ def task_of(settings: Settings) -> Task:
     if isinstance(sizes, int):
         if settings.loss == "cross_entropy":
             raise HandgradError(f"variant {sizes} has the squared loss; for classes, use layer sizes or mlp")
-        return VARIANTS[sizes].target
+        return built_in_source(sizes).target
     return mlp(sizes, settings.loss).target
 
 
@@ -138,9 +133,9 @@ def require_fit(net: Network, schema: Schema) -> None:
         faults.append(f"takes {count(net.n, 'input')}, but the data has {count(schema.width, 'feature')}{encoded}")
     if net.outputs != outputs:
         faults.append(f"gives {count(net.outputs, 'output')}, but the data has {targets}")
-    if isinstance(net, Variant):
+    if net.family == "variant":
         remedy = "leave out --n" if net.n != schema.width else "choose the targets with --target, or use layer sizes"
-    elif isinstance(net, Predictor):
+    elif net.family == "own":
         remedy = "change the sizes in that file" + ", or leave out --n" * (net.n != schema.width)
     else:
         remedy = "use " + "-".join([str(schema.width), *net.name.split("-")[1:-1], str(outputs)])

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from handgrad.errors import HandgradError
-from handgrad.model.networks.base import Network
+from handgrad.model import roles
+from handgrad.model.network import Network
 from handgrad.model.precision import DTYPES, Precision
 from handgrad.training.data import Schema
 from handgrad.training.survey import Survey
@@ -46,12 +47,14 @@ def fit_scaling(net: Network, schema: Schema, x: Survey, y: Survey | None, stand
     """One-hot columns stay 0 or 1, and a constant column is only shifted."""
     is_number = np.repeat([f.categories is None for f in schema.features], [f.width for f in schema.features])
     of_x = _where(is_number & standardize, x.mean, x.deviation)
+    out = roles.fitted_by_squares(net.traced.loss) if net.traced.loss else None
     if y is None:
         of_y = of_x if net.target == "input" else (np.zeros(net.outputs), np.ones(net.outputs))
-    elif net.ends_in_tanh:
+    elif out and out.op == "tanh":
         of_y = _where(standardize, y.most / 2 + y.least / 2, (y.most / 2 - y.least / 2) / _TANH_REACH)
     else:
-        of_y = _where(standardize and net.takes_scaled_targets, y.mean, y.deviation)
+        takes_any_value = out is not None and out.op not in ("sigmoid", "relu", "exp", "abs", "sqrt", "rsqrt")
+        of_y = _where(standardize and takes_any_value, y.mean, y.deviation)
     return Scaling(*(vector.astype(np.float32) for vector in (x.mean, *of_x, *of_y)))
 
 

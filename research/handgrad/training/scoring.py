@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from handgrad.backends.base import Backend
-from handgrad.backends.baselines.jax_autodiff import JaxPlain
+from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, DeviceMesh
@@ -24,16 +24,16 @@ def scorer(engine: Backend, mesh: DeviceMesh) -> Score:
     """The scorer gives two sums over its rows: of the loss, and of right answers or unscaled squared errors."""
     net = engine.net
     on_tensor_cores = engine.device == "gpu" and engine.precision.name != "fp32"  # or scoring would outlast training
-    plain = JaxPlain(PRECISIONS["tf32" if on_tensor_cores else "fp32"], engine.device, None)
+    plain = JaxFormulaOps(PRECISIONS["tf32" if on_tensor_cores else "fp32"], engine.device, None)
 
     def of_row(params: Any, scaling: Scaling, x: Any, y: Any) -> Any:
         x, y = x[None], None if y is None else y[None]
-        out = net.predict(plain, params, x)  # XLA shares this with the loss
+        out = net.run_predict(plain, params, x)  # XLA shares this with the loss
         if net.target == "labels":
             measure = (out.argmax(1) == y).sum()
         else:
             measure = jnp.square((out - (x if y is None else y)) * scaling.y_scale[None]).mean()
-        return jnp.array([net.loss(plain, params, x, y), measure], jnp.float32)
+        return jnp.array([net.run_loss(plain, params, x, y), measure], jnp.float32)
 
     def sums(params: Any, scaling: Scaling, chunk: Chunk, count: Any) -> Any:
         rows = jax.vmap(functools.partial(of_row, params, scaling))(*batch_of(net, scaling, chunk, 0))

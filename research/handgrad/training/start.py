@@ -10,7 +10,6 @@ import numpy as np
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
 from handgrad.errors import HandgradError
-from handgrad.model.networks.own.network import Predictor
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset
@@ -96,7 +95,7 @@ def prepare(
         schema=problem.data.schema.as_json(),
         fingerprint=problem.fingerprint,
         network_digest=problem.net.digest,
-        formula=problem.net.as_json() if isinstance(problem.net, Predictor) else None,
+        formula=problem.net.stored_formula() if problem.net.family == "own" else None,
     )
     if saved:
         _require_same_run(saved, description, display)

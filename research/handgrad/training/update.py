@@ -17,7 +17,7 @@ from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import runs_inside_jax, training_pass
 from handgrad.backends.step import step_on
 from handgrad.model import dropout
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh

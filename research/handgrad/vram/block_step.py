@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from handgrad.compiler.offload.lone_matmul import Factor, factor_windows
 from handgrad.compiler.offload.passes import Pass, Passes, block_width, is_matrix, scoring_passes, step_passes
-from handgrad.compiler.offload.windows import DEPTH, Axis, Window, operand_axes, operands
-from handgrad.model.networks.base import Network
+from handgrad.compiler.offload.windows import SUMMED, Axis, Window, operand_axes
+from handgrad.model.ir import Value
+from handgrad.model.network import Network
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import ARITHMETIC, MATMULS, MOVES, SUMS, Shape, Value
+from handgrad.model.primitives import ARITHMETIC, MATMULS, MOVES, SUMS, Shape
 from handgrad.vram import rates
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.plan import COPIES, GRADIENTS, OPTIMIZER, WEIGHTS, MemoryPlan, operand_kind
@@ -154,7 +155,7 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
         lies_whole = program.is_block(value, axis) or (axis is None and not program.is_cut(value))
         return (value, axis) in own.reads and lies_whole and (value.op == "input" or value in program.narrow)
 
-    users = Counter(w for v, axis in own.body for w in zip(operands(v), operand_axes(v, axis) or (), strict=False))
+    users = Counter(w for v, axis in own.body for w in zip(v.args, operand_axes(v, axis) or (), strict=False))
     temporary = sum(size * math.prod(v.shape) for v, axis in own.reads if program.is_cut(v) and axis != 1)
     flops = workspace = 0
     for value, axis in own.body:
@@ -162,7 +163,7 @@ def _demand(job: Job, program: Passes, own: Pass, stored_bytes: int) -> _Demand:
         if value.op == "matmul":
             windows = factor_windows(value, axis)
             temporary += 4 * elements + sum(size * math.prod(shape(*w)) for w, _ in windows if not is_an_array(*w))
-            flops += 2 * elements * (width if axis == DEPTH else operands(value)[0].shape[1])
+            flops += 2 * elements * (width if axis == SUMMED else value.args[0].shape[1])
             workspace = max(workspace, matmul_workspace(job, *(Factor(shape(*w), flips) for w, flips in windows)))
         elif value.op in SUMS | MATMULS and (axes := operand_axes(value, axis)):
             terms = math.prod(shape(value.args[0], axes[0]))

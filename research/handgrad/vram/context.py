@@ -6,7 +6,6 @@ The sizes were read on an H100 under CUDA 13. An older GPU needs less, which is 
 import functools
 
 from handgrad.compiler.offload.passes import is_matrix
-from handgrad.model.networks.perceptron import Perceptron
 from handgrad.vram import xla_step
 from handgrad.vram.amounts import MIB
 from handgrad.vram.feeding import steps_at_once
@@ -33,7 +32,7 @@ def context_bytes(job: Job) -> int:
 
 def _xla_starts_cublas(job: Job) -> bool:
     """Scoring goes through XLA with every back end, on as many rows as a call trains on."""
-    if not isinstance(job.net, Perceptron):  # only a perceptron's matmuls are followed closely enough to say no
+    if job.net.family != "mlp":  # only a perceptron's matmuls are followed closely enough to say no
         return True
     scores_rows = job.batch > 1 or steps_at_once(job.net, 1) > 1
     return (scores_rows and any(map(is_matrix, job.net.matrix_shapes.values()))) or xla_step.calls_cublas(job)

@@ -4,9 +4,8 @@ import functools
 from dataclasses import dataclass
 
 from handgrad.compiler.cost import step_cost
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import record
 
 SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
 UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the GPU
@@ -41,7 +40,7 @@ def even_piece(total: int, most: int) -> int:
 
 @functools.lru_cache(1024)
 def _step_bytes(net: Network, batch: int) -> int:
-    return step_cost(record(net, batch, PRECISIONS["fp32"]), PRECISIONS["fp32"]).value_bytes
+    return step_cost(net, batch, PRECISIONS["fp32"]).value_bytes
 
 
 def steps_at_once(net: Network, batch: int) -> int:

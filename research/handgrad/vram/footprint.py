@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad_native.blocks import Limits
 

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, replace
 
 from handgrad.compiler.cost import step_cost
-from handgrad.model.recorder import record
 from handgrad.vram import block_step, rates, xla_step
 from handgrad.vram.amounts import MIB
 from handgrad.vram.context import context_bytes
@@ -99,6 +98,6 @@ def _pool(peak: Footprint, is_in_doubt: bool = False, in_blocks: bool = False) -
 
 @functools.lru_cache(1024)
 def _piece_seconds(job: Job, accumulates: bool) -> float:
-    cost = step_cost(record(job.net, job.batch, job.precision), job.precision)
+    cost = step_cost(job.net, job.batch, job.precision)
     touched = cost.value_bytes + 12 * job.net.parameter_count * accumulates
     return max(rates.CALL_SECONDS, rates.gpu_seconds(job, cost.matmul_flops, touched))

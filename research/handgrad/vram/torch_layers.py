@@ -5,16 +5,18 @@ An argument is never rebound, since the real function holds it until it returns.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from handgrad.model.networks.plain import Plain
+from handgrad.model.arrays import ArrayOps
+from handgrad.model.primitives import joined_shape
 from handgrad.vram.torch_scratch import CUBLAS_LT_WORKSPACE, cublas_workspace
 from handgrad.vram.torch_tape import INT64, Tape, TapeTensor
 from handgrad.vram.torch_trace import Storage
 
 
-class ShapePlain(Plain):
+class ShapeOps(ArrayOps):
     def __init__(self, tape: Tape, operand: int, sums: int) -> None:
         """The item sizes of a matmul's operands and of the loss. They differ under autocast."""
         super().__init__()
@@ -48,12 +50,15 @@ class ShapePlain(Plain):
             self._keep_workspace("cuBLASLt", CUBLAS_LT_WORKSPACE)
         return self.tape.record(z, [b, a, w] if b else [a, w], derivative)
 
+    def function(self, name: str, z: TapeTensor) -> TapeTensor:
+        return getattr(self, name, self.abs)(z)
+
     def _keeping_result(self, z: TapeTensor) -> TapeTensor:
         """A function whose derivative needs its result, and not its argument."""
         h = z.like()
         return self.tape.record(h, [z], lambda _: [h.like()])
 
-    relu = sigmoid = tanh = _keeping_result
+    relu = sigmoid = tanh = sqrt = _keeping_result
 
     def abs(self, z: TapeTensor) -> TapeTensor:
         return self.tape.record(z.like(), [z], lambda _: [z.like()])
@@ -77,29 +82,25 @@ class ShapePlain(Plain):
         shape = a.shape
         return self.tape.record(self.tape.empty((), self.sums), [a], lambda grad: [grad.view(shape, "scattered")])
 
-    def softsign(self, z: TapeTensor) -> TapeTensor:
-        denominator = z.like().like()
-        return self.tape.record(z.like(), [z], lambda _: [z.like() + denominator.like()])
-
-    def join(self, *pieces: TapeTensor) -> TapeTensor:
+    def join(self, *pieces_and_axis: Any) -> TapeTensor:
+        pieces = pieces_and_axis[:-1]
         shapes = [piece.shape for piece in pieces]
-        shape = shapes[0][0], sum(columns for _, columns in shapes)
+        shape = joined_shape(shapes, pieces_and_axis[-1])
         joined = self.tape.empty(shape, max(piece.itemsize for piece in pieces))
         return self.tape.record(joined, pieces, lambda grad: [grad.view(shape) for shape in shapes])
 
-    def reverse_rows(self, a: TapeTensor) -> TapeTensor:
+    def flip(self, a: TapeTensor, axis: int) -> TapeTensor:
         return self.tape.record(a.like(a.kind), [a], lambda grad: [grad.like()])
 
-    def pad_columns(self, a: TapeTensor, zeros: int) -> TapeTensor:
-        rows, columns = a.shape
-        padded = self.tape.empty((rows, columns + zeros), a.itemsize)
-        return self.tape.record(padded, [a], lambda grad: [grad.view((rows, columns)).like()])
+    def shift(self, a: TapeTensor, detail: Any) -> TapeTensor:
+        shape = a.shape
+        return self.tape.record(self.tape.empty(detail[1], a.itemsize), [a], lambda grad: [grad.view(shape).like()])
 
     def arange(self, count: int) -> TapeTensor:
         return self.tape.empty((count,), INT64)
 
-    def dropout(self, a: TapeTensor, site: int, rate: float) -> TapeTensor:
-        if rate == 0:
+    def dropout(self, a: TapeTensor, detail: tuple[int, float]) -> TapeTensor:
+        if detail[1] == 0:
             return a
         mask = self.tape.empty(a.shape, 1)
         return self.tape.record(a.like(), [a], lambda grad: [self.tape.empty(mask.shape, grad.itemsize)])

@@ -1,10 +1,10 @@
 """The plain PyTorch loop's memory on a GPU, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
 
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import ITEMSIZES
 from handgrad.vram.context import context_bytes
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
-from handgrad.vram.torch_layers import ShapePlain
+from handgrad.vram.torch_layers import ShapeOps
 from handgrad.vram.torch_tape import INT64, Tape, TapeTensor
 from handgrad.vram.torch_trace import Trace, replay
 
@@ -18,13 +18,13 @@ def footprint(job: Job, steps: int = STEPS) -> Footprint:
 
 def takes_mse_loss(net: Network) -> bool:
     """Whether the loss is the squared error and nothing else, for which a PyTorch user calls `mse_loss`."""
-    return net.target != "labels" and net.has_usual_loss
+    return net.target != "labels" and not (net.source and net.source.has_loss)
 
 
 def trace_plain_loop(job: Job, steps: int = STEPS) -> Trace:
     net, tape = job.net, Tape(job.limits)
     operand, sums = ITEMSIZES[job.precision.operand], ITEMSIZES[job.precision.sums]
-    f = ShapePlain(tape, operand, sums)
+    f = ShapeOps(tape, operand, sums)
     params = {name: tape.parameter(shape, sums) for name, shape in net.shapes.items()}
     x = y = tape.empty((job.batch, net.n), sums, "batch")
     if net.target == "labels":
@@ -37,7 +37,9 @@ def trace_plain_loop(job: Job, steps: int = STEPS) -> Trace:
             assert param.node
             param.node.grad = None
         with f.autocast():
-            loss = f.mse_loss(net.predict(f, params, x), y) if takes_mse_loss(net) else net.loss(f, params, x, y)
+            loss = (
+                f.mse_loss(net.run_predict(f, params, x), y) if takes_mse_loss(net) else net.run_loss(f, params, x, y)
+            )
         tape.backward(loss)  # a GradScaler unscales in place, and adds only a few scalars
         moments = moments or [
             param.like("optimizer") for param in params.values() for _ in range(MOMENTS[job.optimizer])

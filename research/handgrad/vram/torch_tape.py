@@ -145,11 +145,6 @@ class TapeTensor:
         total = self.tape.empty(old[:axis] + old[axis + 1 :], self.itemsize)
         return self.tape.record(total, [self], lambda grad: [grad.view(old, "scattered")])
 
-    def mean(self, axis: int) -> "TapeTensor":
-        tape, old = self.tape, self.shape
-        mean = tape.empty(old[:axis] + old[axis + 1 :], self.itemsize)
-        return tape.record(mean, [self], lambda grad: [tape.empty(old, grad.itemsize)])
-
     @property
     def T(self) -> "TapeTensor":
         old = self.shape

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.plain import Plain
+from handgrad.model.arrays import ArrayOps
+from handgrad.model.network import Network
+from handgrad.model.primitives import joined_shape
 from handgrad.vram.xla_graph import Matmuls, Op, column_sum, loop, post_order, row_sum, stored
 
 Pull = Callable[[Op], Op]  # from a result's cotangent to an operand's
@@ -83,8 +84,6 @@ class _Array:
         shape = self.shape[:axis] + self.shape[axis:][1:]
         return _result(row_sum(self.op, math.prod(shape), self.op.itemsize), shape, (self, self.like))
 
-    mean = sum
-
 
 def _result(op: Op, shape: tuple[int, ...], *pulls: tuple[_Array, Pull]) -> _Array:
     return _Array(op, shape, [(a, pull) for a, pull in pulls if a.pulls or a.is_parameter])
@@ -98,7 +97,7 @@ def _scatter(values: Op, elements: int, itemsize: int) -> Op:
     return Op("call", (*ordered, totals), elements, itemsize)
 
 
-class _Tracer(Plain):
+class _Tracer(ArrayOps):
     def __init__(self, matmuls: Matmuls, trains: bool) -> None:
         super().__init__()
         self._matmuls, self._trains = matmuls, trains
@@ -118,11 +117,14 @@ class _Tracer(Plain):
             (a, lambda d: self._matmuls(d, w.op, (rows, columns, depth), itemsize, "NT")),
         )
 
+    def function(self, name: str, z: _Array) -> _Array:
+        return getattr(self, name, self.log)(z)
+
     def sigmoid(self, z: _Array) -> _Array:
         h = z.like(z.op, is_costly=True)
         return _result(h, z.shape, (z, lambda d: z.like(d, h)))
 
-    tanh = softsign = exp = sigmoid
+    tanh = exp = sigmoid
 
     def log(self, z: _Array) -> _Array:
         return _result(z.like(z.op, is_costly=True), z.shape, (z, lambda d: z.like(d, z.op)))
@@ -147,19 +149,20 @@ class _Tracer(Plain):
         zeros = self._zeros.setdefault((z.shape, z.op.itemsize), [])
         return _result(z.like(z.op), z.shape, (z, lambda d: z.like(d, z.op, *zeros)))
 
-    def dropout(self, a: _Array, site: int, rate: float) -> _Array:
+    def dropout(self, a: _Array, detail: Any) -> _Array:
         return _result(a.like(a.op), a.shape, (a, a.like)) if self._trains else a
 
-    def join(self, *pieces: _Array) -> _Array:
-        shape = pieces[0].shape[0], sum(piece.shape[1] for piece in pieces)
+    def join(self, *pieces_and_axis: Any) -> _Array:
+        pieces, axis = pieces_and_axis[:-1], pieces_and_axis[-1]
+        shape = joined_shape([piece.shape for piece in pieces], axis)
         joined = loop(math.prod(shape), pieces[0].op.itemsize, *(piece.op for piece in pieces))
         return _result(joined, shape, *((piece, piece.like) for piece in pieces))
 
-    def reverse_rows(self, a: _Array) -> _Array:
+    def flip(self, a: _Array, axis: int) -> _Array:
         return _result(a.like(a.op), a.shape, (a, a.like))
 
-    def pad_columns(self, a: _Array, zeros: int) -> _Array:
-        return a.moved((a.shape[0], a.shape[1] + zeros))
+    def shift(self, a: _Array, detail: Any) -> _Array:
+        return a.moved(detail[1])
 
     def arange(self, count: int) -> _Array:
         return _Array(loop(count, 4), (count,))
@@ -187,7 +190,7 @@ def _loss(net: Network, rows: int, inputs: dict[str, Op], tracer: _Tracer) -> tu
     narrow = {name: op if itemsize == 4 else loop(op.elements, itemsize, op) for name, op in inputs.items()}
     params = {name: _Array(narrow[name], shape, is_parameter=True) for name, shape in net.shapes.items()}
     y = _Array(inputs["y"], (rows, inputs["y"].elements // rows)) if "y" in inputs else None
-    return net.loss(tracer, params, _Array(inputs["x"], (rows, net.n)), y), params
+    return net.run_loss(tracer, params, _Array(inputs["x"], (rows, net.n)), y), params
 
 
 def plain_loss(net: Network, rows: int, inputs: dict[str, Op], matmuls: Matmuls) -> Op:

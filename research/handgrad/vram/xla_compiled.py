@@ -7,8 +7,8 @@ from typing import Any
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.lowering import step_program
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import record
 from handgrad.vram.footprint import Footprint, Job
 
 
@@ -34,7 +34,7 @@ def target_of(job: Job) -> Target[Any]:
 
 @functools.lru_cache(256)
 def _plan(job: Job) -> Plan[Any]:
-    return plan(record(job.net, job.batch, job.precision), job.precision, target_of(job), split=False)
+    return plan(step_program(job.net, job.batch, job.precision), job.precision, target_of(job), split=False)
 
 
 def script_call(job: Job) -> Footprint:

@@ -16,7 +16,6 @@ from collections import Counter
 from dataclasses import replace
 
 from handgrad.compiler.gpu.arena import ALIGNMENT, aligned
-from handgrad.model.networks.perceptron import Perceptron
 from handgrad.model.precision import ITEMSIZES
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.xla_autodiff import autodiff_step, plain_loss
@@ -73,7 +72,7 @@ def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
     if job.backend not in FUSED_BY_XLA:
         return script_call(job)
     updates = _updates(job, accumulates, in_place)
-    if not isinstance(job.net, Perceptron):
+    if job.net.family != "mlp":
         # Where branches meet, small choices of fusion that are not modelled decide which order XLA keeps.
         return temporaries(updates, job.limits, in_worst_order=True)
     # Padding matters where a weight's gradient is itself a column sum.

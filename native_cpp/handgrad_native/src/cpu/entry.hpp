@@ -1,6 +1,8 @@
 // What Python and XLA call. It is included after the generated `Sizes` and `CpuModel`.
 #pragma once
 
+#include <algorithm>
+
 enum Phase : Index { kStep, kForward, kBackward };
 
 struct Instance {
@@ -8,11 +10,18 @@ struct Instance {
     std::mutex one_call;
 };
 
+struct Argument {
+    float* data;
+    Index rows, columns;
+
+    operator Matrix() const { return {data, rows, columns}; }
+};
+
 // A row of 8-byte words.
 struct Call {
     Phase phase;
     Index free_sizes[kFreeSizes];
-    float *loss, *x, *y, *parameters[kParameters], *gradients[kParameters];
+    Argument loss, x, y, parameters[kParameters], gradients[kGradients];
     Index keys_are_addresses;
     std::uint64_t keys[kDropoutSites + 1];
 };
@@ -33,22 +42,21 @@ void close_instance(Instance* instance) { delete instance; }
 int run(Instance* instance, const Call* call) try {
     const std::lock_guard<std::mutex> guard(instance->one_call);
     const Sizes sizes = sizes_of(*call, std::make_index_sequence<kFreeSizes>());
-    const auto shapes = sizes.parameter_shapes();
-    Matrix parameters[kParameters], gradients[kParameters];
-    for (int k = 0; k < kParameters; ++k) {
-        parameters[k] = {call->parameters[k], shapes[k].rows, shapes[k].columns};
-        gradients[k] = {call->gradients[k], shapes[k].rows, shapes[k].columns};
-    }
+    Matrix parameters[kParameters], gradients[kGradients];
+    std::copy_n(call->parameters, kParameters, parameters);
+    std::copy_n(call->gradients, kGradients, gradients);
     DropoutKey keys[kDropoutSites + 1];
     for (int k = 0; k < kDropoutSites; ++k)
         std::memcpy(keys + k, call->keys_are_addresses ? reinterpret_cast<void*>(call->keys[k]) : call->keys + k, 8);
-    const Inputs inputs{
-        parameters, {call->x, sizes.batch, sizes.x_columns()}, {call->y, sizes.batch, sizes.y_columns()}, keys};
+    const Inputs inputs{parameters, call->x, call->y, keys};
+    float loss = 0;
     if (call->phase == kBackward)
         instance->model.backward(sizes, inputs, gradients);
     else
-        *call->loss = call->phase == kStep ? instance->model.step(sizes, inputs, gradients)
-                                           : instance->model.forward(sizes, inputs);
+        loss = call->phase == kStep ? instance->model.step(sizes, inputs, gradients)
+                                    : instance->model.forward(sizes, inputs);
+    if (call->loss.data && call->phase != kBackward)
+        *call->loss.data = loss;
     return 0;
 } catch (const std::bad_alloc&) {
     return 2;

@@ -1,5 +1,7 @@
-// The elementwise functions, on all lanes at once. Each passes NaN on.
+// The elementwise functions that have a fast form on all lanes at once. Each passes NaN on.
 #pragma once
+
+#include <cmath>
 
 #include "cpu/lanes.hpp"
 
@@ -24,12 +26,6 @@ INLINE Lanes bounded_exp(Lanes x) {
 }
 
 INLINE Lanes exp(Lanes x) { return x < -87.0f ? Lanes{} : bounded_exp(x); }
-
-INLINE Lanes log(Lanes x) {
-    for (int lane = 0; lane < kLanes; ++lane)
-        x[lane] = __builtin_logf(x[lane]);
-    return x;
-}
 
 INLINE Lanes sigmoid(Lanes x) { return 1.0f / (1.0f + bounded_exp(-x)); }
 

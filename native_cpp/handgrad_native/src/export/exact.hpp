@@ -70,34 +70,12 @@ inline Matrix operator/(const Matrix& a, const Matrix& b) {
     return a * chain(b, [](double v) { return Dual{1 / v, -1 / (v * v)}; });
 }
 
-inline Matrix exp(const Matrix& a) {
-    return chain(a, [](double v) { return Dual{std::exp(v), std::exp(v)}; });
-}
-
-inline Matrix log(const Matrix& a) {
-    return chain(a, [](double v) { return Dual{std::log(v), 1 / v}; });
-}
-
-inline Matrix abs(const Matrix& a) {
-    return chain(a, [](double v) { return Dual{std::abs(v), v < 0 ? -1.0 : 1.0}; });
-}
-
-inline Matrix tanh(const Matrix& a) {
-    return chain(a, [](double v) { return Dual{std::tanh(v), 1 - std::tanh(v) * std::tanh(v)}; });
-}
-
-inline Matrix sigmoid(const Matrix& a) {
-    return chain(a, [](double v) { return Dual{1 / (1 + std::exp(-v)), 0.5 / (1 + std::cosh(v))}; });
-}
-
 inline Matrix if_positive(const Matrix& test, const Matrix& then, const Matrix& otherwise) {
     const Matrix all = test + then + otherwise; // for its shape
     return {all.rows, all.columns, [&](Index i, Index j) { return (test(i, j).value > 0 ? then : otherwise)(i, j); }};
 }
 
 inline std::vector<Matrix> relu_inputs; // from the last reference_loss, in the order of kReluBiases
-
-inline Matrix relu(const Matrix& a) { return if_positive(a, a, 0); }
 
 inline Matrix matmul(const Matrix& a, const Matrix& b) {
     Matrix out(a.rows, b.columns, [](Index, Index) { return Dual{}; });

@@ -18,8 +18,6 @@ struct Place {
 
 DEVICE float splat(float value) { return value; }
 
-DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
-
 template <class Element> DEVICE float load(const Matrix<Element>& m, Place at) {
     return float(*m.at(at.row, at.column));
 }

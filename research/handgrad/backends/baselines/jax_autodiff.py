@@ -7,53 +7,37 @@ import jax
 import jax.numpy as jnp
 
 from handgrad.backends.base import AutodiffBackend, Inputs, Result
-from handgrad.backends.jax_common import JittedBackend, matmul
-from handgrad.model.networks.plain import Array, Plain
-from handgrad.model.precision import DTYPES, Precision
+from handgrad.backends.jax_common import JaxArrayOps, JittedBackend, matmul
+from handgrad.model.arrays import Array
 
 
-class JaxPlain(Plain):
-    """`keys` is our dropout keys, or one of JAX's random keys."""
-
-    xp = jnp
-
-    def __init__(self, precision: Precision, device: str, keys: Any) -> None:
-        super().__init__(keys)
-        self.precision, self.device, self.sums = precision, device, DTYPES[precision.sums]
-
-    def linear(self, a: Array, w: Array, b: Array) -> Array:
-        return matmul(a, w, self.precision, self.device) + b[None, :]
+class JaxFormulaOps(JaxArrayOps):
+    """The plain formula as a JAX user writes it. `keys` is our dropout keys, or one of JAX's random keys."""
 
     def matmul(self, a: Array, w: Array) -> Array:
         return matmul(a, w, self.precision, self.device)
 
-    def sigmoid(self, z: Array) -> Array:
-        return jax.nn.sigmoid(z)
-
-    def relu(self, z: Array) -> Array:
-        return jax.nn.relu(z)
-
-    def dropout(self, a: Array, site: int, rate: float) -> Array:
+    def dropout(self, a: Array, detail: tuple[int, float]) -> Array:
         if self.keys is None or self.keys.dtype == jnp.uint32:
-            return super().dropout(a, site, rate)
-        return jnp.where(
-            jax.random.bernoulli(jax.random.fold_in(self.keys, site), 1 - rate, a.shape), a / (1 - rate), 0
-        )
+            return super().dropout(a, detail)
+        site, rate = detail
+        keep = jax.random.bernoulli(jax.random.fold_in(self.keys, site), 1 - rate, a.shape)
+        return jnp.where(keep, a / (1 - rate), 0)
 
     def mean_squares(self, a: Array) -> Array:
-        return jnp.square(a.astype(self.sums)).sum() / a.shape[0]
+        return jnp.square(a.astype(self.dtype)).sum() / a.shape[0]
 
     def mean_sum(self, a: Array) -> Array:
-        return super().mean_sum(a.astype(self.sums))
+        return super().mean_sum(a.astype(self.dtype))
 
     def cross_entropy(self, logits: Array, labels: Array) -> Array:
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits.astype(self.sums)), labels[:, None], 1).mean()
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits.astype(self.dtype)), labels[:, None], 1).mean()
 
 
 class JaxAutodiffBackend(JittedBackend, AutodiffBackend):
     def _scaled_loss(self, x: Any, y: Any, keys: Any) -> Callable[[Any], Any]:
-        plain, scale = JaxPlain(self.precision, self.device, keys), self.loss_scale(x.shape[0])
-        return lambda params: self.net.loss(plain, params, x, y) * scale
+        plain, scale = JaxFormulaOps(self.precision, self.device, keys), self.loss_scale(x.shape[0])
+        return lambda params: self.net.run_loss(plain, params, x, y) * scale
 
     def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
         return jax.value_and_grad(self._scaled_loss(x, y, keys))(params)

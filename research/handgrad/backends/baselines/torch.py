@@ -13,8 +13,8 @@ from handgrad.backends import arrays
 from handgrad.backends.base import AutodiffBackend, Inputs, Phases, Result
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import dropout
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.plain import Array, Plain
+from handgrad.model.arrays import Array, ArrayOps, functions_of
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.builds import ASK_DOCTOR
 from handgrad.system.hardware.gpu import require_gpu
@@ -22,10 +22,11 @@ from handgrad.system.hardware.gpu import require_gpu
 LossFunction = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, keys)
 
 
-class TorchPlain(Plain):
+class TorchOps(ArrayOps):
     """With no keys, dropout is PyTorch's own."""
 
     xp = torch
+    functions = functions_of("torch", torch=torch)
 
     def __init__(self, sums: torch.dtype, device: torch.device, emulate_tf32: bool, keys: Any) -> None:
         super().__init__(keys)
@@ -43,28 +44,18 @@ class TorchPlain(Plain):
     def row_max(self, a: Array) -> Array:
         return a.amax(1, keepdim=True)
 
-    def sigmoid(self, z: Array) -> Array:
-        return torch.sigmoid(z)
+    def join(self, *pieces_and_axis: Any) -> Array:
+        return torch.cat(pieces_and_axis[:-1], pieces_and_axis[-1])
 
-    def relu(self, z: Array) -> Array:
-        return torch.relu(z)
-
-    def softsign(self, z: Array) -> Array:
-        return functional.softsign(z)
-
-    def join(self, *pieces: Array) -> Array:
-        return torch.cat(pieces, 1)
-
-    def reverse_rows(self, a: Array) -> Array:
-        return a.flip(0)
-
-    def pad_columns(self, a: Array, zeros: int) -> Array:
-        return functional.pad(a, (0, zeros))
+    def shift(self, a: Array, detail: Any) -> Array:
+        by, (rows, _) = detail
+        return functional.pad(a, (0, 0, max(by, 0), max(rows - by - a.shape[0], 0)))[max(-by, 0) :][:rows]
 
     def arange(self, count: int) -> Array:
         return torch.arange(count, device=self.device)
 
-    def dropout(self, a: Array, site: int, rate: float) -> Array:
+    def dropout(self, a: Array, detail: tuple[int, float]) -> Array:
+        site, rate = detail
         if self.keys is None:
             return functional.dropout(a, rate)
         keep = dropout.keep(self.arange(a.shape[0]), self.arange(a.shape[1]), self.keys[site], rate, int)
@@ -146,7 +137,7 @@ class TorchBackend(AutodiffBackend):
         emulate_tf32 = self.precision.name == "tf32" and self.device == "cpu"
 
         def scaled_loss(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
-            loss = net.loss(TorchPlain(sums, device, emulate_tf32, keys), params, x, y)
+            loss = net.run_loss(TorchOps(sums, device, emulate_tf32, keys), params, x, y)
             return loss if scale == 1 else loss * scale
 
         return scaled_loss

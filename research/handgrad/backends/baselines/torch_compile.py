@@ -15,7 +15,7 @@ from handgrad.backends.baselines.inductor import allow_spaces_in_paths, toolchai
 from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
 from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad_native import cxx

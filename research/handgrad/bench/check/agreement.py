@@ -13,32 +13,33 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends import BackendInfo, arrays, open_backend
-from handgrad.backends.array_ops import ArrayOps
+from handgrad.backends.array_step import ArrayStep
+from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.compiler.cost import step_cost
-from handgrad.model.networks.base import Network
-from handgrad.model.ops import Matrix
+from handgrad.model import dropout
+from handgrad.model.arrays import Array
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS, Precision
-from handgrad.model.recorder import record
 from handgrad.system.hardware.host import require_memory
 
 _FP64 = PRECISIONS["fp64"]
 REFERENCES = {"numpy": "NumPy", "jax-autodiff": "jax.grad", "torch": "torch autograd"}  # by the back end that gives it
 
 
-class _TermSizes(ArrayOps):
+class _TermSizes(NumpyOps):
     """Every sum becomes the root of the sum of its terms' squares."""
 
-    def matmuls(self, *pairs: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
-        return tuple(np.sqrt((a * a) @ (b * b)) for a, b in pairs)
+    def matmul(self, a: Array, w: Array) -> Array:
+        return np.sqrt((a * a) @ (w * w))
 
-    def group_outer(self, x: Matrix, dz: Matrix) -> Matrix:
+    def group_outer(self, x: Array, dz: Array) -> Array:
         return np.sqrt(super().group_outer(x * x, dz * dz))
 
-    def row_sum(self, a: Matrix) -> Matrix:
+    def row_sum(self, a: Array) -> Array:
         return np.linalg.norm(a, axis=1, keepdims=True)
 
-    def column_sum(self, a: Matrix) -> Matrix:
+    def column_sum(self, a: Array) -> Array:
         return np.linalg.norm(a, axis=0, keepdims=True)
 
 
@@ -67,25 +68,27 @@ class Reference:
 
 
 def compute_reference(net: Network, case: Case, source: str = "numpy") -> Reference:
-    """In float64 on the CPU, by one of REFERENCES."""
+    """In float64 on the CPU, by one of REFERENCES. Autograd stands in for a derivation that is not there yet."""
+    source = "torch" if source == "numpy" and not net.traced.derivation else source
     backend = open_backend(source, net, "fp64", "cpu")
     return reference_with(net, case, *backend.step(backend.place(case.params, case.x, case.y), case.seed))
 
 
 def reference_with(net: Network, case: Case, loss: Any, grads: Mapping[str, Any]) -> Reference:
     """These results of the case, with the sizes that errors in them are measured by."""
-    numpy = open_backend("numpy", net, "fp64", "cpu")
     values = {name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items()}
-    inputs, keys = numpy.place(case.params, case.x, case.y), numpy.dropout_keys(case.seed)
-    _, saved = ArrayOps(net, _FP64, keys).forward(inputs.params, inputs.x, inputs.y)
-    terms = _TermSizes(net, _FP64, keys).backward(inputs.params, inputs.x, saved)
+    terms = {}
+    if net.traced.derivation:
+        keys, inputs = dropout.key_array(case.seed, net.dropout_sites), (case.params, case.x, case.y)
+        _, saved = ArrayStep(net, _FP64, NumpyOps(keys, np.float64)).forward(*inputs)
+        terms = ArrayStep(net, _FP64, _TermSizes(keys, np.float64)).backward(*inputs, saved)
     scales = {name: float(max(np.linalg.norm(values[name]), np.linalg.norm(terms.get(name, 0)))) for name in values}
     return Reference(values, scales)
 
 
 def reference_bytes(net: Network, batch: int) -> int:
     """Roughly: the float64 inputs, results and largest intermediate, a second copy, and the float32 case."""
-    return int(2.5 * step_cost(record(net, batch, _FP64), _FP64).value_bytes)
+    return int(2.5 * step_cost(net, batch, _FP64).value_bytes)
 
 
 def require_room_for_reference(net: Network, batch: int) -> None:

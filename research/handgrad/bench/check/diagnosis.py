@@ -14,7 +14,7 @@ from handgrad.backends.step import value_and_grad
 from handgrad.bench.check.agreement import Reference, compute_reference, reference_with
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.patterns import Draws, Finding, pattern
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS
 
 _BATCHES = (24, 37, 53)

@@ -23,7 +23,7 @@ from handgrad.bench.check.patterns import Finding
 from handgrad.bench.check.schedule import STEPS, Comparison, Runner
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.errors import HandgradError
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory

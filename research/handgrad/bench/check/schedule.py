@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
-from handgrad.model.networks import VARIANTS, mlp, network, opened_all, parse_network
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own.source import Source
-from handgrad.model.networks.variant import Variant
+from handgrad.model.network import Network
+from handgrad.model.networks import VARIANTS, mlp, opened_all, parse_network
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}
@@ -51,9 +49,9 @@ def subjects_like(net: Network) -> list[Subject]:
 
 
 def _near(net: Network, n: int, m: int) -> Network:
-    if isinstance(net, Variant):
-        return network(net.number, n - n % 2 if net.needs_even_n else n, m)
-    return net.name.near(n, net) if isinstance(net.name, Source) else net
+    if net.family == "mlp" or not net.source:
+        return net
+    return net.source.near(n, net, {"m": m} if net.family == "variant" else None)
 
 
 def _mlp_subjects() -> list[Subject]:

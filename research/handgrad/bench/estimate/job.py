@@ -7,8 +7,8 @@ from typing import Any
 from handgrad.backends import backend_named, check_support
 from handgrad.backends.capabilities import require_capability
 from handgrad.errors import HandgradError, one_of, whole_number
+from handgrad.model.network import Network
 from handgrad.model.networks import open_network
-from handgrad.model.networks.base import Network
 from handgrad.model.precision import precision_named, require_training_precision
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.system.hardware.gpu import Gpu, require_gpu

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from handgrad.backends.arrays import torch_dtype
-from handgrad.backends.baselines.torch import TorchPlain
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.perceptron import Perceptron
+from handgrad.backends.baselines.torch import TorchOps
+from handgrad.model.network import Network
 from handgrad.vram.footprint import Job
 from handgrad.vram.torch_loop import STEPS, takes_mse_loss
 
@@ -21,7 +20,7 @@ def run_plain_loop(job: Job, device: str, steps: int = STEPS) -> None:
     """`device` is "cpu", or "gpu" or "cuda" for the first GPU. tf32 allocates as fp32 does, and runs as fp32."""
     net, place = job.net, torch.device("cuda" if device == "gpu" else device)
     operand, sums = torch_dtype(job.precision.operand), torch_dtype(job.precision.sums)
-    params, loss_of = _layers(net, place, sums) if isinstance(net, Perceptron) else _formula(net, place, sums)
+    params, loss_of = _layers(net, place, sums) if net.family == "mlp" else _formula(net, place, sums)
     x = y = torch.randn(job.batch, net.n, dtype=sums, device=place)
     if net.target == "labels":
         y = torch.randint(net.outputs, (job.batch,), device=place)
@@ -39,9 +38,9 @@ def run_plain_loop(job: Job, device: str, steps: int = STEPS) -> None:
         scaler.update()
 
 
-def _layers(net: Perceptron, device: torch.device, dtype: torch.dtype) -> tuple[Iterable[nn.Parameter], LossFunction]:
+def _layers(net: Network, device: torch.device, dtype: torch.dtype) -> tuple[Iterable[nn.Parameter], LossFunction]:
     model = nn.Sequential()
-    for inputs, outputs in itertools.pairwise(net.sizes):
+    for inputs, outputs in itertools.pairwise(net.sizes.values()):
         model.extend([nn.Linear(inputs, outputs, device=device, dtype=dtype), nn.ReLU()])
     del model[-1]
     if takes_mse_loss(net):
@@ -50,14 +49,14 @@ def _layers(net: Perceptron, device: torch.device, dtype: torch.dtype) -> tuple[
 
 
 def _formula(net: Network, device: torch.device, dtype: torch.dtype) -> tuple[Iterable[nn.Parameter], LossFunction]:
-    f = TorchPlain(dtype, device, emulate_tf32=False, keys=None)
+    f = TorchOps(dtype, device, emulate_tf32=False, keys=None)
     params = {
         name: nn.Parameter(torch.empty(shape, dtype=dtype, device=device).normal_(std=net.fan_in(name) ** -0.5))
         for name, shape in net.shapes.items()
     }
     if takes_mse_loss(net):
-        return params.values(), lambda x, y: functional.mse_loss(net.predict(f, params, x), y)
-    return params.values(), lambda x, y: net.loss(f, params, x, y)
+        return params.values(), lambda x, y: functional.mse_loss(net.run_predict(f, params, x), y)
+    return params.values(), lambda x, y: net.run_loss(f, params, x, y)
 
 
 def _optimizer(name: str, params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:

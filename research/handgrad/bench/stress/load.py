@@ -20,7 +20,6 @@ from handgrad.bench.stress.rounds import Rounds
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import record
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed
@@ -88,7 +87,7 @@ class Load:
     def _setup(self) -> Setup:
         settings, net, batch = self.start.description, self.start.problem.net, self.schedule.batch
         precision = self.start.engine.precision
-        cost, operand = step_cost(record(net, batch, precision), precision), ITEMSIZES[precision.operand]
+        cost, operand = step_cost(net, batch, precision), ITEMSIZES[precision.operand]
         row_bytes = feed.row_bytes(self.start.problem.data)
         cast_bytes = 6 * (operand == 2)  # in 16 bits, each weight is also read and written as a copy
         update_bytes = net.parameter_count * (update_traffic(settings.optimizer) + cast_bytes)

@@ -10,10 +10,8 @@ from handgrad.backends.step import step_on
 from handgrad.bench.check.agreement import compute_reference, require_room_for_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.errors import WrongResultError
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own.source import Source
-from handgrad.model.networks.perceptron import Perceptron
-from handgrad.model.networks.variant import Variant
+from handgrad.model.network import Network
+from handgrad.model.networks import mlp
 from handgrad.training.start import Start
 
 # The widths and the rows. On a GPU that is a tile for each multiprocessor, and still two seconds or so in float64.
@@ -23,20 +21,16 @@ _MOST_LAYERS = 3  # enough for every kind of matmul; rounding errors grow with t
 
 def narrowed(net: Network, width: int) -> Network:
     """The same layers, none much wider than that."""
-    if isinstance(net.name, Source):
-        return net.name.near(width, net) if width < net.n else net
-    if isinstance(net, Variant):
-        unit = 2 * net.m if net.uses_m else 2 * net.least_n()
-        return net.resized({"n": min(net.n, -(-width // unit) * unit)})
-    return net.resized({name: min(size, width) for name, size in net.free_sizes.items()})
+    if net.family == "mlp":
+        *layers, outputs = (min(size, width) for size in net.sizes.values())
+        return mlp([*layers[:_MOST_LAYERS], outputs], "cross_entropy" if net.target == "labels" else "squared")
+    return net.source.near(width, net) if net.source and width < net.n else net
 
 
 class ReferenceCheck:
     def __init__(self, start: Start, batch: int) -> None:
         (width, rows), precision = _MOST[start.mesh.device], start.engine.precision
         net = narrowed(start.problem.net, width)
-        if isinstance(net, Perceptron):
-            net = Perceptron((*net.sizes[:-1][:_MOST_LAYERS], net.outputs), net.target == "labels")
         require_room_for_reference(net, min(batch, rows))
         self.net, self.bound, self._device = net, precision.bound, start.mesh.local[0]
         self._case = draw_case(net, min(batch, rows), precision)

@@ -10,12 +10,12 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell, NetworkSpec, default_runner, require_timeable, spec_of
 from handgrad.errors import HandgradError
-from handgrad.model.networks import DEFAULT_M, DEFAULT_N, parse_network, takes_n
-from handgrad.model.networks.own.source import Source
+from handgrad.model.networks import parse_network, source_named, takes_n
+from handgrad.model.source import DEFAULT_N
 
 Axes = Mapping[str, Sequence[Any]]
 MOST_CELLS = 100_000
-_DEFAULTS: Axes = {"n": [DEFAULT_N], "m": [DEFAULT_M], "batch": [256], "backend": list(BACKENDS)}
+_DEFAULTS: Axes = {"n": [DEFAULT_N], "m": [None], "batch": [256], "backend": list(BACKENDS)}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Grid:
     def _sizes(self, left_out: list[str]) -> Iterator[NetworkSpec]:
         """A network ignores an axis that it does not have, so that one grid can hold any networks."""
         for name in self._axis("network"):
-            free = ("n",) * takes_n(name) if isinstance(name, Source) else parse_network(name).free_sizes
+            free = [*["n"] * takes_n(name), *(source.defaults if (source := source_named(name)) else ())]
             for n, m in itertools.product(*(self._axis(key) if key in free else [None] for key in ("n", "m"))):
                 try:
                     yield spec_of(parse_network(name, n, m))

@@ -6,7 +6,7 @@ from typing import Any
 
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
-from handgrad.model.networks.own.source import Source
+from handgrad.model.source import NetworkSource
 
 # The host's memory is not among them: its reported size varies from one boot to the next.
 _HARDWARE = ("system", "cpu", "cores", "gpu", "capability", "gpu_memory_bytes")
@@ -49,7 +49,7 @@ def grouped(records: Iterable[SweepRecord], key: Callable[[SweepRecord], Hashabl
 
 def attached(records: Iterable[SweepRecord], names: Iterable[str], remedy: str) -> list[SweepRecord]:
     """Each record of a user's network that is among `names` can then build it. That must be the one that was timed."""
-    sources = {str(name): name for name in names if isinstance(name, Source)}
+    sources = {str(name): name for name in names if isinstance(name, NetworkSource)}
     found = []
     for record in records:
         source = sources.get(record.network)

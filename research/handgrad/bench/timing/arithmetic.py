@@ -7,8 +7,8 @@ import jax
 import jax.extend
 import numpy as np
 
-from handgrad.backends.baselines.jax_autodiff import JaxPlain
-from handgrad.model.networks.base import Network
+from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
+from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS
 
 _ELEMENTWISE = {
@@ -36,8 +36,8 @@ def autodiff_flops(net: Network, batch: int) -> int:
     def floats(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, np.float32)
 
-    plain = JaxPlain(PRECISIONS["fp32"], "cpu", np.zeros((net.dropout_sites, 2), np.uint32))
+    plain = JaxFormulaOps(PRECISIONS["fp32"], "cpu", np.zeros((net.dropout_sites, 2), np.uint32))
     y = jax.ShapeDtypeStruct((batch,), np.int32) if net.target == "labels" else floats(batch, net.outputs)
-    step = jax.value_and_grad(lambda params, x, y: net.loss(plain, params, x, y))
+    step = jax.value_and_grad(lambda params, x, y: net.run_loss(plain, params, x, y))
     params = {name: floats(*shape) for name, shape in net.shapes.items()}
     return _count(jax.make_jaxpr(step)(params, floats(batch, net.n), y).jaxpr)

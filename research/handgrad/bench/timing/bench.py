@@ -9,7 +9,7 @@ from handgrad.bench.pool import Fields, ProgressBar, no_progress, outcome
 from handgrad.bench.timing.measure import check_and_time, require_backend
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.bench.timing.timer import Timer
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 
 
 def run_bench(

@@ -12,10 +12,9 @@ from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
 from handgrad.bench.timing.clock import median_seconds, time_calls
 from handgrad.compiler.cost import step_cost
+from handgrad.model.network import Network
 from handgrad.model.networks import mlp
-from handgrad.model.networks.base import Network
 from handgrad.model.precision import ITEMSIZES, PRECISIONS
-from handgrad.model.recorder import record
 
 _SIDES = {"cpu": (256, 512, 1024, 2048), "gpu": (2048, 4096, 8192)}
 _LONG_ENOUGH_SECONDS = 0.03
@@ -29,7 +28,7 @@ class Ceilings:
     def floor_ms(self, net: Network, batch: int, precision: str) -> float:
         """The longer of the derivation's matmuls and one read of x."""
         chosen = PRECISIONS[precision]
-        flops = step_cost(record(net, batch, chosen), chosen).matmul_flops
+        flops = step_cost(net, batch, chosen).matmul_flops
         x_bytes = batch * net.n * ITEMSIZES[chosen.operand]
         return 1000 * max(flops / self.flops_per_second, x_bytes / self.bytes_per_second)
 

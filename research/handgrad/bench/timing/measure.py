@@ -16,9 +16,9 @@ from handgrad.bench.timing.clock import SAMPLES, take_samples
 from handgrad.bench.timing.record import PHASES
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import WrongResultError
-from handgrad.model.networks.base import Network
+from handgrad.model import roles
+from handgrad.model.network import Network
 from handgrad.model.precision import DTYPES, PRECISIONS
-from handgrad.model.recorder import record
 
 _FAR_PAST_ANY_CACHE = 2**30  # bytes
 
@@ -41,7 +41,7 @@ def make_workload(net: Network, batch: int, precision: str, against: str = "jax-
     from handgrad.bench.timing.arithmetic import autodiff_flops
 
     checked = timed = draw_case(net, batch, PRECISIONS[precision])
-    if net.relu_biases or net.loose_kinks:
+    if any(roles.kinks(net.traced.predict)):
         timed = Case(checked.params, *net.sample(batch))
     reference, operand = compute_reference(net, checked, against), DTYPES[PRECISIONS[precision].operand]
     params = {name: values.astype(operand, copy=False) for name, values in checked.params.items()}
@@ -65,7 +65,7 @@ def check_workload(cell: Cell, backend: Backend, workload: Workload, passes: boo
 def check_and_time(cell: Cell, workload: Workload) -> Fields:
     """The job of `bench` and `sweep`."""
     backend = open_cell(cell)
-    cost = step_cost(record(backend.net, cell.batch, backend.precision), backend.precision)
+    cost = step_cost(backend.net, cell.batch, backend.precision)
     flops = cost.flops if BACKENDS[cell.backend].by_hand else workload.autodiff_flops
     with out_of_memory_as_error(backend.net, cell.batch):
         fields = check_workload(cell, backend, workload) | time_phases(backend, workload.timed)

@@ -1,40 +1,34 @@
 """Names for a derivation's values, and their equations in NumPy's notation: code in nn.py, and comments in C++."""
 
-import itertools
-import keyword
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from handgrad.compiler.codegen.infix import Text, binary, call, negated, number
-from handgrad.compiler.cpu.general import Cut, General
-from handgrad.model.recorder import ELEMENTWISE, Shape, Value
+from handgrad.compiler.cpu.general import General
+from handgrad.compiler.identifiers import RESERVED, take_name
+from handgrad.model import dropout
+from handgrad.model.ir import Cut, Value
+from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, Shape
 
+_LONGEST = 24  # characters, of a name that is made from other names
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
-# What the printed programs use themselves, and the short keywords of C++ that a derivation might take for a name.
-_TAKEN = """at block first_row gather gradients inputs keys load loss_value memory np p parameters matmul repeat
-roll_columns rows saved scatter shift_rows sizes stack store team auto bool case char const do double float int long new
-short this void"""
-_RESERVED = {*keyword.kwlist, *ELEMENTWISE, *_PREFIXES, *_TAKEN.split()}
-
-
-def take_name(wish: str, taken: set[str]) -> str:
-    """The first of wish, wish_2, … that is free, which then joins `taken`."""
-    choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
-    name = next(name for name in choices if name not in taken)
-    taken.add(name)
-    return name
 
 
 class Names:
     """Gives each thing one name, which no other thing has."""
 
     def __init__(self, general: General) -> None:
-        self._taken = {*_RESERVED, *general.sizes, *(symbol.name for symbol in general.derived_sizes)}
+        self._taken = {
+            *RESERVED - {"x", "y", "loss"},
+            *_PREFIXES,
+            *general.sizes,
+            *(symbol.name for symbol in general.derived_sizes),
+        }
         self._names: dict[Any, str] = {}
         for value, name in general.names.items():
             self.claim(value, name)
-        self._taken |= {f"d{name}" for name in general.recording.grads}
+        self._taken |= set(general.gradients)
 
     def claim(self, thing: Any, wish: str) -> str:
         if thing not in self._names:
@@ -54,11 +48,11 @@ class Names:
         if value.op == "transpose":
             return f"{self.stem(value.args[0])}_T"
         if value.op == "slice":
-            is_reversed = any(cut.step < 0 for cut in value.detail)
+            is_reversed = any(cut.step < 0 for cut in value.cuts)
             return self.stem(value.args[0]).removesuffix("_part") + ("_reversed" if is_reversed else "_part")
         words = list(dict.fromkeys(self._ingredients(value.args)))[:2]
         prefix = "of" if value.op in ELEMENTWISE - {"*"} else _PREFIXES.get(value.op)
-        return "_".join([prefix, *words] if prefix else words) or value.op
+        return "_".join([prefix, *words] if prefix else words)[:_LONGEST].rstrip("_") or value.op
 
     def _ingredients(self, args: Iterable[Value]) -> Iterable[str]:
         for arg in args:
@@ -90,10 +84,13 @@ def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
     )
 
 
-def formula(value: Value, names: Names, cpp: bool = False) -> Text:
-    """The value in terms of named ones. With `cpp`, for a C++ class of matrices that has the same functions."""
-    args = [Text(names[arg]) if arg in names else formula(arg, names, cpp) for arg in value.args]
-    rows, columns = (number(size, cpp) for size in value.shape)
+def formula(value: Value, names: Names, language: str = "numpy") -> Text:
+    """The value in terms of named ones: in "numpy", in "torch", or for a "cpp" class with the same functions."""
+    args = [Text(names[arg]) if arg in names else formula(arg, names, language) for arg in value.args]
+    cpp = language == "cpp"
+    sizes = [number(size, cpp) for size in value.shape]
+    if language == "torch" and (text := _in_torch(value, args, sizes)):
+        return text
     match value.op:
         case "+" | "-" | "*" | "/":
             return binary(value.op, *args)
@@ -107,18 +104,56 @@ def formula(value: Value, names: Names, cpp: bool = False) -> Text:
             return Text(names[value])
         case "transpose":
             return Text(f"{args[0].within()}.T{'()' * cpp}")
-        case "slice" if cpp:
-            return Text(args[0].within() + cpp_cuts(value.detail, value.args[0].shape))
         case "slice":
-            return Text(args[0].within() + numpy_cuts(value.detail, value.args[0].shape))
+            return Text(args[0].within() + (cpp_cuts if cpp else numpy_cuts)(value.cuts, value.args[0].shape))
         case "join":
             return call("join" if value.detail else "stack", *args)
         case "shift":
-            return call("shift_rows", *args, number(value.detail, cpp), rows)
+            return call("shift_rows", *args, value.detail, sizes[0])
         case "roll":
-            return call("roll_columns", *args, value.detail, columns)
+            return call("roll_columns", *args, value.detail, sizes[1])
         case "column_index":
-            return call(value.op, columns)
+            return call(value.op, sizes[1])
         case "dropout_keep":
-            return call(value.op, f"keys[{value.detail[0]}]", hex(value.detail[1]), rows, columns)
+            return call(value.op, f"keys[{value.detail[0]}]", hex(value.detail[1]), *sizes)
     return call(value.op, *args)
+
+
+_TORCH = {name: row.torch for name, row in FUNCTIONS.items()} | {
+    "if_positive": "torch.where({0} > 0, {1} * x.new_ones(()), {2})",
+    "row": "{0}[None]",
+    "reshape": "{0}.reshape({rows}, {columns})",
+    "row_sum": "{0}.sum(1, keepdim=True)",
+    "row_max": "{0}.amax(1, keepdim=True)",
+    "column_sum": "{0}.sum(0, keepdim=True)",
+    "group_dot": "({0}.reshape(batch, {columns}, -1) * {1}).sum(2)",
+    "shift": "functional.pad({0}, (0, 0, {detail}, {rows} - {detail} - len({0})))",
+    "roll": "torch.stack([{0}[:, k % {0}.shape[1]].roll({detail} * k) for k in range({columns})], 1)",
+    "cross_entropy": "functional.cross_entropy({0}, {1})",
+}
+
+
+def _in_torch(value: Value, args: list[Text], sizes: list[Text]) -> Text | None:
+    """None where NumPy's notation serves."""
+    op, detail = value.op, value.detail
+    if op in FUNCTIONS:
+        return Text(_TORCH[op].format(*args))
+    if op in _TORCH:
+        fields = dict(zip(("rows", "columns"), (size.within() for size in sizes), strict=False))
+        return Text(_TORCH[op].format(*(arg.within() for arg in args), detail=detail, **fields))
+    if op in ("mean_sum", "mean_squares"):
+        return binary("/", Text(f"{args[0].within()}{'.square()' * (op == 'mean_squares')}.sum()"), Text("batch"))
+    if op == "join":
+        return Text(f"torch.cat([{', '.join(map(str, args))}], dim={detail})")
+    if op == "dropout":
+        return call("dropout", *args, f"keys[{detail[0]}]", hex(dropout.threshold(detail[1])), detail[1])
+    if op == "slice" and (axes := [axis for axis, cut in enumerate(value.cuts) if cut.step < 0]):
+        shape = value.args[0].shape  # PyTorch has no negative steps
+        cuts = [
+            Cut(size - 1 - c.first, c.length, -c.step) if c.step < 0 else c
+            for c, size in zip(value.cuts, shape, strict=True)
+        ]
+        return Text(
+            f"{args[0].within()}.flip({', '.join(map(str, axes))})" + numpy_cuts(cuts, shape).replace("[:]", "")
+        )
+    return None

@@ -1,16 +1,12 @@
-"""What the generators share: names for values, arithmetic as infix text, and the slots of a call."""
+"""What the generators share: arithmetic as infix text, and the slots of a call."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from handgrad.compiler.gpu.plan import Buffer, Plan, Stage, Tensor
+from handgrad.compiler.gpu.plan import Buffer, Plan, Tensor
+from handgrad.model.ir import Value
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import Value
 from handgrad_native.words import Slot
-
-
-def value_names(stage: Stage[Any]) -> dict[Value, str]:
-    return {value: f"v{index}" for index, value in enumerate(stage.body)}
 
 
 def arithmetic(value: Value, names: Mapping[Value, str], functions: Mapping[str, str]) -> str:

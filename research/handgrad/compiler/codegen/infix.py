@@ -2,9 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from handgrad.model.sizes import Symbol
+from handgrad.model.sizes import Symbol, is_whole
 
-_RANKS = {"+": 0, "-": 0, "*": 1, "/": 1, "//": 1, "%": 1, "@": 1}
+_RANKS = {
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), -1),
+    "+": 0,
+    "-": 0,
+    "*": 1,
+    "/": 1,
+    "//": 1,
+    "%": 1,
+    "@": 1,
+}
 _NEGATED, _ATOM = 2, 3
 
 
@@ -32,13 +41,13 @@ def call(function: str, *args: object) -> Text:
     return Text(f"{function}({', '.join(map(str, args))})")
 
 
-def number(value: Any, cpp: bool = False, define: bool = False) -> Text:
-    """A number or a symbol. With `define`, a symbol's formula and not its name."""
+def number(value: Any, cpp: bool = False, define: bool = False, expand: bool = False) -> Text:
+    """A number or a symbol. With `define`, a symbol's formula and not its name; with `expand`, in free sizes alone."""
     if not isinstance(value, Symbol):
         return Text(repr(value), _NEGATED if value < 0 else _ATOM)
-    if value.name and not define:
+    if value.name and not (value.op and (define or expand)):
         return Text(value.name)
-    left, right = (number(arg, cpp) for arg in value.args)
-    if cpp and value.op == "/":  # on integers, C++ would round
+    left, right = (number(arg, cpp, expand=expand) for arg in value.args)
+    if cpp and value.op == "/" and is_whole(value.args[0]):  # on integers, C++ would round
         left = call("double", left) if isinstance(value.args[0], Symbol) else number(float(value.args[0]))
     return binary("/" if cpp and value.op == "//" else value.op, left, right)

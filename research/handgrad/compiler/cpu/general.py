@@ -1,96 +1,32 @@
-"""Records a derivation once for all its sizes, and notes what the derivation calls each value."""
+"""Traces a network once for all its sizes, where its code allows that, and gives its values their printed names."""
 
-import inspect
-import itertools
+import contextlib
+import functools
+import io
 import random
 import re
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from handgrad.compiler.patterns import untransposed
-from handgrad.model.networks.base import Network
-from handgrad.model.precision import Precision
-from handgrad.model.recorder import Recorder, Recording, Shape, Value, record
-from handgrad.model.sizes import Symbol, free_symbols
+from handgrad.compiler.identifiers import identifier, parameter_identifiers, take_name
+from handgrad.compiler.lowering import step_for_any_batch
+from handgrad.errors import HandgradError
+from handgrad.model.contract import Traced, batch_symbol, users_code
+from handgrad.model.ir import Program, Rewriter, Value, untransposed
+from handgrad.model.network import Network
+from handgrad.model.routine import Routine
+from handgrad.model.sizes import SAMPLES, Symbol, SymbolTable, evaluate, holds
 
-_SAMPLES = 12
-
-
-class Cut(NamedTuple):
-    """The indices first, first + step, …, which are `length` in all."""
-
-    first: Any
-    length: Any
-    step: int = 1
-
-
-def _cut(size: Any, part: slice) -> Cut:
-    step = part.step or 1
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def place(index: Any, default: Any) -> Any:
-        return default if index is None else min(max(index + size if index < 0 else index, low), high)
-
-    first, end = place(part.start, low if step > 0 else high), place(part.stop, high if step > 0 else low)
-    span = end - first if step > 0 else first - end
-    return Cut(first, (span + (abs(step) - 1)) // abs(step), step)
-
-
-class Variables:
-    """The local variables of some methods, gathered while those run."""
-
-    def __init__(self, *methods: Any) -> None:
-        self._codes = {method.__code__ for method in methods}
-        self._frames: dict[FrameType, None] = {}
-        self._seen: list[tuple[str, Any]] = []
-
-    def look(self) -> None:
-        """To be called often from within the methods, since a loop binds one name to many values."""
-        frame = inspect.currentframe()
-        while frame:
-            if frame.f_code in self._codes:
-                self._frames[frame] = None
-                self._seen += frame.f_locals.items()
-            frame = frame.f_back
-
-    def take(self) -> list[tuple[str, Any]]:
-        """Each (name, value). It lets go of the frames, which would keep every caller's arrays alive."""
-        found = [*self._seen, *(item for frame in self._frames for item in frame.f_locals.items())]
-        self._frames, self._seen = {}, []
-        return found
-
-
-class _GeneralRecorder(Recorder):
-    def __init__(self, variables: Variables) -> None:
-        super().__init__()
-        self._variables = variables
-        self.wishes: list[tuple[str, Any]] = []
-
-    def suggest_name(self, a: Value, name: str) -> None:
-        self.wishes.append((name, a))
-
-    def call(self, op: str, args: tuple[Value, ...], shape: Shape, detail: Hashable = None) -> Value:
-        self._variables.look()
-        return super().call(op, args, shape, detail)
-
-    def cut(self, a: Value, slices: tuple[slice, slice]) -> Value:
-        rows, columns = map(_cut, a.shape, slices)
-        return self.call("slice", (a,), (rows.length, columns.length), (rows, columns))
-
-    def matmuls(self, *pairs: tuple[Value, Value]) -> tuple[Value, ...]:
-        return tuple(Recorder.matmuls(self, pair)[0] for pair in pairs)
-
-    def relu(self, a: Value) -> Value:
-        return self.elementwise("relu", a)
+_MOST_DRAWS = 5000
 
 
 @dataclass(frozen=True)
 class General:
-    net: Network  # with symbols for sizes
+    """A program whose sizes may be symbols, and in which every name is an identifier."""
+
+    program: Program
     sizes: dict[str, Symbol]  # the batch, and then the network's free sizes
-    recording: Recording
     names: dict[Value, str]  # as in the derivation; two values may have the same
 
     @property
@@ -98,9 +34,18 @@ class General:
         return self.sizes["batch"]
 
     @property
+    def parameters(self) -> list[str]:
+        return [name for name in self.program.inputs if name not in ("x", "y")]
+
+    @property
+    def gradients(self) -> dict[str, Value]:
+        """Each output but the loss, under its printed name."""
+        return {f"d{name}": value for name, value in self.program.outputs.items() if name != "loss"}
+
+    @property
     def derived_sizes(self) -> list[Symbol]:
         """Those that have a name, each after the ones that it is made of."""
-        return [symbol for symbol in self.batch.table.values() if symbol.op and symbol.name]
+        return [symbol for symbol in self.batch.table.symbols.values() if symbol.op and symbol.name]
 
     def sizes_in(self, code: Iterable[str]) -> list[Symbol]:
         """The named sizes that some lines of code use."""
@@ -108,35 +53,103 @@ class General:
         return [size for size in (*self.sizes.values(), *self.derived_sizes) if size.name in words]
 
 
-def _legal_sizes(net: Network) -> Iterator[dict[str, int]]:
-    """Large enough that no layer has a single unit, which would look like broadcasting."""
-    draw = random.Random(0).randrange
-    while True:
-        sizes = {name: draw(3, 99) if index else draw(1000, 9000) for index, name in enumerate(net.free_sizes)}
-        if all(net.resized(sizes).size_conditions().values()):
-            yield {"batch": draw(10_000, 20_000), **sizes}
+def general_step(net: Network, is_fp16: bool = False) -> General:
+    """Of a network that `generalised` gave."""
+    program = step_for_any_batch(net, is_fp16)
+    batch = program.inputs["x"].shape[0]
+    names = {program.outputs["loss"].args[0].args[0]: "row_loss"}
+    names |= {value: identifier(value.name) for value in program.values if value.name and value.op != "number"}
+    for name in net.shapes if is_fp16 else ():  # then each gradient is a weighted one, divided by the weight
+        weighted = program.outputs[name].args[0]
+        names[untransposed(weighted)] = f"weighted_d{name}" + "_T" * (weighted.op == "transpose")
+    free = {size.name: size for size in (batch, *net.sizes.values()) if isinstance(size, Symbol)}
+    return General(program, free, with_ends(program, names))
 
 
-def record_for_all_sizes(net: Network, precision: Precision) -> General:
-    choices = list(itertools.islice(_legal_sizes(net), _SAMPLES))
-    sizes = free_symbols({name: tuple(choice[name] for choice in choices) for name in choices[0]})
-    net = net.for_printing().resized({name: sizes[name] for name in net.free_sizes})
-    variables = Variables(net.forward, net.backward)
-    recorder = _GeneralRecorder(variables)
-    recording = record(net, sizes["batch"], precision, recorder)
+def general_program(program: Program) -> General:
+    """Of any other program, whose sizes are numbers. Its inputs and outputs keep their order."""
+    words = parameter_identifiers([*program.inputs, *program.outputs])
+    program = _renamed(program, words)
+    return General(program, {"batch": batch_symbol()}, with_ends(program, {}))
 
-    names = {value: name for name, value in recording.inputs.items()}
-    outputs = {"loss": recording.loss, **{f"d{name}": grad for name, grad in recording.grads.items()}}
-    if precision.operand == "fp16":  # then each gradient is a weighted one, divided by the weight
-        for name, grad in recording.grads.items():
-            weighted = grad.args[0]
-            outputs[f"weighted_d{name}" + "_T" * (weighted.op == "transpose")] = untransposed(weighted)
-    attributes = {name: getattr(net, name, None) for name in ("hidden", "g", "outputs")}
-    saved = [(name, value) for value, name in recording.saved.items()]
-    for name, thing in (*outputs.items(), *attributes.items(), *recorder.wishes, *saved, *variables.take()):
-        if isinstance(thing, Value):
-            names.setdefault(thing, name)
-        elif isinstance(thing, Symbol) and thing.is_whole and all(name != other.name for other in thing.table.values()):
-            thing.name = thing.name or name
-    names.setdefault(recording.loss.args[0].args[0], "row_loss")
-    return General(net, sizes, recording, names)
+
+def with_ends(program: Program, names: Mapping[Value, str]) -> dict[Value, str]:
+    """The inputs and the outputs come first, so that they keep their names."""
+    ends = {value: name for name, value in program.inputs.items()}
+    for name, value in program.outputs.items():
+        ends.setdefault(value, name if name == "loss" else f"d{name}")
+    return ends | {value: name for value, name in names.items() if value not in ends}
+
+
+@functools.lru_cache(64)
+def generalised(net: Network) -> tuple[Network, dict[str, int]]:
+    """`net` with a symbol for each size that its code allows to be one, and the value of each such symbol."""
+    fixed = ["n"] if net.source and net.source.only_n else []
+    sizes = [name for name, size in net.sizes.items() if type(size) is int and name == identifier(name)]
+    sizes = [name for name in sizes if name not in fixed]
+    if not (found := _with_symbols(net, sizes)):
+        free: list[str] = []
+        for name in sizes if len(sizes) > 1 else ():
+            if more := _with_symbols(net, [*free, name]):
+                found, free = more, [*free, name]
+    found = found or net
+    values = {size.name: net.sizes[name] for name, size in found.sizes.items() if isinstance(size, Symbol)}
+    words = parameter_identifiers(net.shapes, values)
+    taken = {*values, *words.values(), *(f"d{word}" for word in words.values())}
+    for symbol in found.traced.predict.inputs["x"].shape[0].table.symbols.values():
+        symbol.name = take_name(identifier(symbol.name), taken) if symbol.op and symbol.name else symbol.name
+    programs = (program and _renamed(program, words) for program in _programs(found.traced))
+    traced = Traced({words[name]: shape for name, shape in found.shapes.items()}, *programs)  # type: ignore[arg-type]
+    return Network.of(net.name, found.sizes, traced, net.source), values
+
+
+def _with_symbols(net: Network, free: Sequence[str]) -> Network | None:
+    """None unless the network's code takes symbols for these sizes, and then does what it did with their values."""
+    if not (source := net.source) or not free:
+        return None
+    draw, choices = random.Random(0).uniform, list[dict[str, Any]]()
+    for _ in range(_MOST_DRAWS):  # large enough that no layer has a single unit, which would look like broadcasting
+        sizes = net.sizes | {name: int(2 ** (draw(10, 24) if name == "n" else draw(2, 9.9))) for name in free}
+        choices += [sizes] * source.allows(sizes)
+        if len(choices) == SAMPLES:
+            break
+    else:
+        return None
+    table = SymbolTable()
+    batch, printed = batch_symbol(table), {"n": "n0"} if net.family == "mlp" else {}
+    sizes = net.sizes | {name: table.free(printed.get(name, name), (c[name] for c in choices)) for name in free}
+    actual = {"batch": batch.samples[0]} | {printed.get(name, name): net.sizes[name] for name in free}
+    with contextlib.suppress(HandgradError), users_code(source.file), contextlib.redirect_stdout(io.StringIO()):
+        traced = source.tracer(sizes, batch).run(source.is_derived)
+        is_assumed_rightly = all(holds(each, actual) for each in table.assumptions)
+        if is_assumed_rightly and _steps(traced, actual) == _steps(net.traced, actual):
+            return Network.of(net.name, sizes, traced, source)
+    return None
+
+
+def _programs(traced: Traced) -> tuple[Program | None, ...]:
+    return traced.predict, traced.loss, traced.derivation
+
+
+def _steps(traced: Traced, sizes: Mapping[str, int]) -> list[Any]:
+    class AtSizes(Rewriter):
+        def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
+            return self.graph.add(value.op, args, *evaluate((value.detail, value.shape), sizes))
+
+    programs = [AtSizes(program).run() for program in _programs(traced) if program]
+    routines = [Routine(program, program.outputs.values()) for program in programs]
+    return [evaluate(tuple(traced.shapes.items()), sizes), *((each.steps, each.results) for each in routines)]
+
+
+def _renamed(program: Program, words: Mapping[str, str]) -> Program:
+    class Renamer(Rewriter):
+        def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
+            is_input = value.op == "input"
+            return super().rule(
+                replace(value, detail=words.get(value.detail, value.detail)) if is_input else value, args
+            )
+
+    new = Renamer(program).run()
+    if list(new.outputs) == ["out"]:  # that of predict, though a parameter may have this name too
+        return new
+    return replace(new, outputs={words.get(name, name): value for name, value in new.outputs.items()})

@@ -1,4 +1,4 @@
-"""Turns a general recording into straight-line code: matmuls, and loops of elementwise work between them.
+"""Turns a program into straight-line code: matmuls, and loops of elementwise work between them.
 
 The steps fall into three sections: what needs only the weights, what is done for each block of rows, and what needs
 the sums over the whole batch. A value is stored if a matmul, a view or a loop of another shape reads it, or if
@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from handgrad.compiler.cpu.general import Cut, General
-from handgrad.compiler.patterns import base
-from handgrad.errors import HandgradError
-from handgrad.model.recorder import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Recording, Shape, Value
+from handgrad.compiler.cpu.general import General
+from handgrad.model.ir import Cut, Value, base, needed
+from handgrad.model.primitives import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Shape
 
 _FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
 
@@ -128,25 +127,19 @@ def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[
     return list(order)
 
 
-def calls_needed(recording: Recording, results: Iterable[Value], given: Collection[Value]) -> list[Value]:
-    """What the results are made of, back to the inputs and the `given` values, in the derivation's order."""
-    needed = set(walk(results, given))
-    return [value for value in recording.forward + recording.backward if value in needed]
-
-
 def _is_constant(value: Value) -> bool:
     return value.op in ("number", "column_index") or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
 
 
 def list_phases(general: General, phases: Iterable[str]) -> dict[str, Listing]:
     """Any of "step", "forward" and "backward"."""
-    recording = general.recording
-    saved = {base(value) for value in recording.saved} - set(recording.inputs.values())
-    gradients = {f"d{name}": grad for name, grad in recording.grads.items()}
+    program, gradients = general.program, general.gradients
+    loss = {name: value for name, value in program.outputs.items() if name == "loss"}
+    saved = {base(value) for value in program.saved} - set(program.inputs.values())
     backward = _Lister(general, gradients, given=saved).run()
     listers = {
-        "step": lambda: _Lister(general, {"loss": recording.loss, **gradients}).run(),
-        "forward": lambda: _Lister(general, {"loss": recording.loss}, to_save=backward.saved).run(),
+        "step": lambda: _Lister(general, loss | gradients).run(),
+        "forward": lambda: _Lister(general, loss, to_save=backward.saved).run(),
         "backward": lambda: backward,
     }
     return {phase: listers[phase]() for phase in phases}
@@ -161,17 +154,17 @@ class _Lister:
         to_save: Collection[Value] = (),
     ) -> None:
         self.general, self.results, self.to_save = general, results, to_save
-        recording = general.recording
-        calls = calls_needed(recording, [*results.values(), *to_save], given)
+        program = general.program
+        calls = needed(program.values, [*results.values(), *to_save], given)
         self.saved = [value for value in calls if value in given]
-        self.views = {value: _memory(value, "input", name) for name, value in recording.inputs.items()}
+        self.views = {value: _memory(value, "input", name) for name, value in program.inputs.items()}
         self.views |= {value: _memory(value, "saved") for value in self.saved}
         self.calls = [value for value in calls if value not in self.views]
         self.copies: dict[Value, list[View]] = {}  # where else a value is wanted
         self.written: dict[View, tuple[Section, int]] = {}  # by which step
         self.sections: dict[Section, list[Value | Loop]] = {section: [] for section in Section}
         self.section: dict[Value, Section] = {}
-        for value in recording.forward + recording.backward:
+        for value in program.values:
             self.section[value] = self._section(value)
 
     def run(self) -> Listing:
@@ -182,13 +175,13 @@ class _Lister:
         for value in [value for value in reversed(self.calls) if value.op == "join"] + list(self._must_be_stored()):
             if value not in self.views:
                 self._route(value, _memory(value, "scratch"))
-        optional = [v for v in self.calls if v in self.general.recording.saved and v.op in ELEMENTWISE]
+        optional = [v for v in self.calls if v in self.general.program.saved and v.op in ELEMENTWISE]
         optional = [value for value in optional if value not in self.views]
         self.views |= {value: _memory(value, "scratch") for value in optional}
         for value in self.calls:
             if value.op in VIEWS:
                 source = self.views[value.args[0]]
-                self.views[value] = source.cut(value.detail, value) if value.detail else source.transposed(value)
+                self.views[value] = source.cut(value.cuts, value) if value.detail else source.transposed(value)
         for value in [*(value for value in self.copies if value not in self.calls), *self.calls]:
             self._schedule(value)
         listing = Listing(self.sections, self.views, self.saved)
@@ -226,9 +219,6 @@ class _Lister:
         batch, sections = self.general.batch, [self.section[arg] for arg in value.args]
         if Section.ROWS not in sections and batch not in value.shape:
             return max(sections, default=Section.WEIGHTS)
-        rows_moved = value.op in MOVES or (value.op == "slice" and value.detail[0] != Cut(0, batch))
-        if Section.TOTALS in sections or rows_moved or (value.shape[1] is batch and value.op != "transpose"):
-            raise HandgradError(f"the derivation's {value.op!r} mixes rows of the batch, which may only be summed")
         return Section.ROWS if batch in value.shape else Section.TOTALS
 
     def _schedule(self, value: Value) -> None:

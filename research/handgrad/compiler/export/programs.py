@@ -1,7 +1,6 @@
 """nn.py, nn.cpp and nn_tensor.cu for one network. The sizes that it has are only the programs' defaults."""
 
 import functools
-import inspect
 import re
 from typing import Any
 
@@ -10,19 +9,18 @@ import jinja2
 from handgrad import __version__
 from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
 from handgrad.compiler.codegen.cpp.gpu_model import generate_gpu_model, gpu_headers
-from handgrad.compiler.codegen.cpp.shapes import generate_shapes, size_copies
+from handgrad.compiler.codegen.cpp.shapes import functions_used, generate_sizes, shape_members, size_copies
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
-from handgrad.compiler.cpu.general import General, record_for_all_sizes
-from handgrad.compiler.cpu.listing import calls_needed, list_phases
+from handgrad.compiler.cpu.general import General, general_step, generalised, with_ends
+from handgrad.compiler.cpu.listing import list_phases
 from handgrad.compiler.export.single_file import joined, without_unused
 from handgrad.compiler.export.statements import assignments
-from handgrad.compiler.export.torch_loss import torch_loss
-from handgrad.model.networks.base import Network
-from handgrad.model.networks.own import roles
-from handgrad.model.networks.variant import Variant
-from handgrad.model.precision import PRECISIONS
-from handgrad.model.recorder import Value
+from handgrad.compiler.identifiers import identifier
+from handgrad.model import roles
+from handgrad.model.ir import Value, needed
+from handgrad.model.network import Network
+from handgrad.model.variants import formula_of
 from handgrad.system.words import printable
 
 _PASSES = ("forward", "backward")
@@ -47,29 +45,38 @@ def _includes(headers: list[str]) -> str:
 
 def programs(net: Network, batch: int) -> dict[str, str]:
     """Each file's text."""
-    general = record_for_all_sizes(net, PRECISIONS["fp32"])
+    title = {"variant": f"Variant {net.name}", "mlp": "A perceptron"}.get(net.family, str(net))
+    net, free_sizes = generalised(net)
+    general, source = general_step(net), net.source
+    assert source is not None
+    conditions = general.batch.table.conditions()
     about = {
-        "title": f"Variant {net.name}" if isinstance(net, Variant) else str(net) if net.digest else "A perceptron",
+        "title": title,
         "net": net,
-        "derivation": printable(
-            getattr(net.name, "derivation", inspect.cleandoc(type(net).__doc__ or ""))
-        ).splitlines(),
-        "defaults": {"batch": batch, **net.free_sizes},
+        "formula": formula_of(net),
+        "derivation": printable(source.derivation).splitlines(),
+        "defaults": {"batch": batch, **free_sizes},
+        "free_sizes": list(free_sizes),
+        "rules": {str(number(rule, expand=True)): number(rule, cpp=True, expand=True) for rule in conditions},
+        "functions": functions_used(general),
         "version": __version__,
     }
 
     def render(template: str, **more: Any) -> str:
         return _templates().get_template(f"{template}.jinja").render(about | more)
 
-    listings, kinks = list_phases(general, _PASSES), _kinks(general)
+    listings, kinks = list_phases(general, _PASSES), _kinks(net, general)
     on_cpu = [
         _includes(cpu_headers(listings)),
         render(
-            "network.hpp", shapes=generate_shapes(general), model=generate_cpu_model(general, listings), kinks=kinks
+            "network.hpp",
+            shapes=generate_sizes(general, shape_members(net)),
+            model=generate_cpu_model(general, listings),
+            kinks=kinks,
         ),
         render("reference.hpp", lines=_reference(general, list(kinks.values()))),
     ]
-    narrow = record_for_all_sizes(net, PRECISIONS["fp16"])
+    narrow = general_step(net, is_fp16=True)
     narrow_listings = list_phases(narrow, _PASSES)
     on_gpu = [
         _includes(["export/trials.hpp"]),
@@ -80,20 +87,20 @@ def programs(net: Network, batch: int) -> dict[str, str]:
         "} // namespace gpu",
     ]
     files = {
-        "nn.py": render("nn.py", **_python(general)),
+        "nn.py": render("nn.py", **_python(net, general)),
         "nn.cpp": render("opening.hpp", cuda=False) + joined([*on_cpu, _includes(["export/main.cpp"])]),
         "nn_tensor.cu": render("opening.hpp", cuda=True) + joined([*on_cpu, *on_gpu, _includes(["export/main.cu"])]),
     }
     return {name: without_unused(text, name.endswith(".py")) for name, text in files.items()}
 
 
-def _kinks(general: General) -> dict[int, Value]:
+def _kinks(net: Network, general: General) -> dict[int, Value]:
     """The input of each ReLU or the like, by the place among the parameters of the bias that moves it."""
-    recording, found = general.recording, {}
-    tests = roles.kink_inputs(calls_needed(recording, [recording.loss], ()))
-    for bias in general.net.relu_biases:
-        if moved := [test for test in tests if recording.inputs[bias] in map(_first_columns, roles.terms(test))]:
-            found[list(recording.grads).index(bias)] = moved[0]
+    program, found = general.program, {}
+    tests = roles.kink_inputs(needed(program.values, [program.outputs["loss"]]))
+    for bias in roles.kinks(net.traced.predict)[0]:
+        if moved := [test for test in tests if program.inputs[bias] in map(_first_columns, roles.terms(test))]:
+            found[general.parameters.index(bias)] = moved[0]
     return found
 
 
@@ -103,17 +110,31 @@ def _first_columns(term: Value) -> Value:
 
 
 def _reference(general: General, kinks: list[Value]) -> list[str]:
-    recording, names = general.recording, Names(general)
-    _, lines = assignments(recording, names, [recording.loss, *kinks], cpp=True)
-    body = [f"const Matrix& {name} = parameters[{index}];" for index, name in enumerate(recording.grads)]
+    program, names = general.program, Names(general)
+    _, lines = assignments(program, names, [program.outputs["loss"], *kinks], language="cpp")
+    body = [f"const Matrix& {name} = parameters[{index}];" for index, name in enumerate(general.parameters)]
     body += [f"const Matrix {name} = {text};" for name, text in lines]
     body += [f"relu_inputs = {{{', '.join(names[kink] for kink in kinks)}}};"] * bool(kinks)
     return [*size_copies(general, body), *body]
 
 
-def _python(general: General) -> dict[str, Any]:
-    net, recording, names = general.net, general.recording, Names(general)
-    saved = [value for value in recording.saved if value.op != "input" or value.detail == "y"]
+def _torch_loss(net: Network, general: General) -> list[str]:
+    """The plain formula, as the body of a function in which x, y and each parameter are variables."""
+    plain = net.traced.loss
+    assert plain is not None
+    named = {
+        value: identifier(value.name) for value in plain.values if value.name and value.op not in ("number", "row")
+    }
+    names = Names(General(plain, general.sizes, with_ends(plain, named)))
+    return [
+        *(f"{name} = {text}" for name, text in assignments(plain, names, [plain.outputs["loss"]], (), "torch")[1]),
+        "return loss",
+    ]
+
+
+def _python(net: Network, general: General) -> dict[str, Any]:
+    program, names = general.program, Names(general)
+    saved = list(program.saved)
 
     def shape(sizes: tuple[Any, ...]) -> str:
         return ", ".join(str(number(size)) for size in sizes)
@@ -123,19 +144,19 @@ def _python(general: General) -> dict[str, Any]:
         return [f"{', '.join(used)} = {', '.join(f'sizes.{name}' for name in used)}", *lines] if used else lines
 
     def body(results: list[Any], given: list[Any], ending: str) -> list[str]:
-        taken, lines = assignments(recording, names, results, given)
+        taken, lines = assignments(program, names, results, given)
         opening = [f'{names[value]} = saved["{names[value]}"]' for value in taken if value in given]
         for name in (value.detail for value in taken if value.op == "input" and value.detail in net.shapes):
             is_matrix = net.shapes[name] == net.matrix_shapes[name]
             opening.append(
                 f'{name} = p["{name}"]' + ("" if is_matrix else f".reshape({shape(net.matrix_shapes[name])})")
             )
-        if net.target == "labels" and recording.inputs["y"] in taken and not given:
+        if net.target == "labels" and program.inputs["y"] in taken and not given:
             opening.append("y = y.reshape(batch, 1)")
         return with_sizes([*opening, *(f"{name} = {text}" for name, text in lines), ending])
 
     to_save = ", ".join(f'"{names[value]}": {names[value]}' for value in saved)
-    gradients = ", ".join(f'"{name}": {names[grad]}' for name, grad in recording.grads.items())
+    gradients = ", ".join(f'"{name}": {names[program.outputs[name]]}' for name in net.shapes)
     parameters = ", ".join(net.shapes) + " = " + ", ".join(f'p["{name}"]' for name in net.shapes)
     shapes = [
         f'"{name}": (({shape(sizes)}{"," * (len(sizes) == 1)}), {number(net.fan_in(name))}),'
@@ -146,7 +167,7 @@ def _python(general: General) -> dict[str, Any]:
         "shapes": shapes,
         "x_columns": number(net.n),
         "outputs": number(net.outputs),
-        "forward": body([recording.loss, *saved], [], f"return loss.item(), {{{to_save}}}"),
-        "backward": body(list(recording.grads.values()), saved, f"return {{{gradients}}}"),
-        "torch_loss": with_sizes([parameters, *torch_loss(general)]),
+        "forward": body([program.outputs["loss"], *saved], [], f"return loss.item(), {{{to_save}}}"),
+        "backward": body(list(general.gradients.values()), saved, f"return {{{gradients}}}"),
+        "torch_loss": with_sizes([parameters, *_torch_loss(net, general)]),
     }

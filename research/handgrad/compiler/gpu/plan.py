@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, Protocol, TypeVar
 
+from handgrad.model.ir import Value
 from handgrad.model.precision import ITEMSIZES
-from handgrad.model.recorder import Shape, Value
+from handgrad.model.primitives import Shape
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
 
@@ -209,7 +210,7 @@ class Stage(Generic[TilingT]):
 class Plan(Generic[TilingT]):
     phases: dict[str, list[Stage[TilingT]]]  # "step" alone, or "forward" and "backward"
     inputs: dict[str, Buffer]
-    results: dict[str, Buffer]  # "loss", then each parameter's gradient: fp32, in one allocation
+    results: dict[str, Buffer]  # of each output: in one allocation, or else in the input that it overwrites
     arena_bytes: int
     results_bytes: int
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values

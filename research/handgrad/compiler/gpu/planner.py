@@ -1,27 +1,27 @@
-"""Cuts a recording into stages. It follows fixed rules, and neither searches nor rewrites.
+"""Cuts a program into stages. It follows fixed rules, and does not search.
 
 1. A matmul starts a stage of its own, after the stages so far, or beside the last matmul if it can.
-2. Elementwise work on what a stage holds in registers stays in that stage: it is the matmul's *epilogue*.
-3. A sum along a row stays in registers too if the row fits one tile. Any other sum is written in parts, which a
+2. Elementwise work on what a stage holds in registers stays in that stage: it is the matmul's epilogue.
+3. A sum along a row stays in registers too if the row fits one tile. Any other is written as partial sums, which a
    later stage adds up as it reads them.
 4. Elementwise work that depends only on memory belongs to no stage: whichever stage needs it computes it. That may
-   be a matmul, on the tiles of x as they arrive, for its left operand or for a *side sum* along its depth.
+   be a matmul, on the tiles of x as they arrive, for its left operand or for a sum along K (a side sum).
 5. What a later stage needs from an earlier one's registers is stored: the value that forward saved, if it follows
    from one, or else the value itself.
 6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
 
-The target says which of these its kernels can do.
+The target says which of these its kernels can do. Matmuls that share an operand are paired first.
 """
 
 import math
-from typing import Generic
+from typing import Any, Generic
 
-from handgrad.compiler import patterns
-from handgrad.compiler.gpu import arena
+from handgrad.compiler.gpu import arena, patterns
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, pieces, viewed
+from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, can_overwrite, pieces, viewed
+from handgrad.model.ir import Program, Value, untransposed
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Recording, Value
+from handgrad.model.primitives import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
@@ -31,32 +31,33 @@ _FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads
 _MANY_PARTIALS = 16  # more than these are added up once, and not again by each stage that needs their sum
 
 
-def plan(recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
+def plan(program: Program, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
     """The plan of a whole step, or if `split`, of a forward and a backward pass that run apart."""
-    return _Planner(recording, precision, target, split).run()
+    return _Planner(patterns.with_paired_matmuls(program), precision, target, split).run()
 
 
 class _Planner(Generic[TilingT]):
-    def __init__(self, recording: Recording, precision: Precision, target: Target[TilingT], split: bool) -> None:
-        self.recording, self.target, self.operand, self.split = recording, target, precision.operand, split
+    def __init__(self, program: Program, precision: Precision, target: Target[TilingT], split: bool) -> None:
+        self.program, self.target, self.operand, self.split = program, target, precision.operand, split
         self.stages: list[Stage[TilingT]] = []
         self.floor = 0  # the lowest level open to new work
         self.store = Store()
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
         self.partials: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
-        self.inputs, self.results = boundary_tensors(recording, self.operand)
-        self.outputs = {"loss": recording.loss, **recording.grads}
-        for name, value in recording.inputs.items():
+        self.inputs, self.results = boundary_tensors(program, self.operand)
+        self.outputs = program.outputs
+        for name, value in program.inputs.items():
             self.store.add(value, self.inputs[name], 0)
 
     def run(self) -> Plan[TilingT]:
-        self._place_all(self.recording.forward)
+        self._place_all(self.program.forward)
+        names = list(self.outputs)
         if self.split:
-            self._store_results(["loss"])
+            self._store_results([names.pop(0)])
         backward_level = self.floor = self._next_level() if self.split else 0
-        self._place_all(self.recording.backward)
-        self._store_results(list(self.recording.grads if self.split else self.outputs))
+        self._place_all(self.program.backward)
+        self._store_results(names)
         # Last to first, since a stage may ask an earlier one to store a value.
         for stage in sorted(self.stages, key=lambda stage: -stage.level):
             for write in stage.writes:
@@ -64,7 +65,10 @@ class _Planner(Generic[TilingT]):
         stages = sorted((stage for stage in self.stages if stage.writes), key=lambda stage: stage.level)
         forward = [stage for stage in stages if stage.level < backward_level]
         results = {name: tensor.buffer for name, tensor in self.results.items()}
-        results_bytes = arena.place_in_order(results.values())
+        for output, name in self.program.aliases.items():
+            if can_overwrite(self.inputs[name], self.results[output], stages):
+                results[output].home = name
+        results_bytes = arena.place_in_order(buffer for buffer in results.values() if buffer.home == "results")
         return Plan(
             phases={"forward": forward, "backward": stages[len(forward) :]} if self.split else {"step": stages},
             inputs={name: tensor.buffer for name, tensor in self.inputs.items()},
@@ -119,7 +123,7 @@ class _Planner(Generic[TilingT]):
         host, summed = patterns.host_matmul(value, calls), value.args[0]
         if host is None or self._has_place(host) or not self.target.takes_side_sums:
             return False
-        self._operand(patterns.untransposed(host.args[0]), host)
+        self._operand(untransposed(host.args[0]), host)
         leaves = {
             leaf: self._in_memory(leaf, None if leaf.shape == summed.shape else "fp32")
             for leaf in patterns.formula_leaves(summed)
@@ -133,7 +137,7 @@ class _Planner(Generic[TilingT]):
         return True
 
     def _place_beside_x(self, value: Value) -> bool:
-        """Rule 6."""
+        """Makes a weight gradient in the stage that holds its dz and whole rows of x, if there is one (rule 6)."""
         left, dz = value.args[:2]
         stage = self.homes.get(dz)
         if stage is None or stage.level < self.floor or dz.shape != stage.shape or len(value.args) > 2:
@@ -152,11 +156,11 @@ class _Planner(Generic[TilingT]):
             return "group_dot" if matmul.op == "group_dot" else "group_outer"
         x = self.store.readable(matmul.args[0], 0)
         thin = not self.split and x and x.window == x and self.target.holds_rows(matmul.shape, x.shape[1])
-        return "thin_matmul" if thin and patterns.has_row_gradient(matmul, self.recording.backward) else "matmul"
+        return "thin_matmul" if thin and patterns.has_row_gradient(matmul, self.program.backward) else "matmul"
 
     def _place_matmuls(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
-        kind, values, (left, right) = kind or self._kind_of(first), patterns.siblings(first), first.args[:2]
-        size_k = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
+        kind, values, (left, right) = kind or self._kind_of(first), self._pair_of(first), first.args[:2]
+        size_k: Any = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
         factors = Factors(len(values), len(set(first.args[1::2])), self._is_computed(left))
         stage = Stage(kind, 0, first.shape, size_k, self.target.tile(kind, first.shape, size_k, factors))
         ready = [earliest, self.floor]
@@ -181,14 +185,17 @@ class _Planner(Generic[TilingT]):
                 self._write_partials(stage, "store", value, value, stage.tiling.split_k)
         return stage
 
+    def _pair_of(self, matmul: Value) -> list[Value]:
+        return [value for value in self.program.values if (value.op, value.args) == (matmul.op, matmul.args)]
+
     def _is_computed(self, left: Value) -> bool:
         if copies := self.store.copies(left):
             return copies[0].tensor.is_rearranged
-        return bool(patterns.formula_leaves(patterns.untransposed(left)))
+        return bool(patterns.formula_leaves(untransposed(left)))
 
     def _formula(self, left: Value, stage: Stage[TilingT]) -> Prologue | None:
         """The left operand as a function of inputs, if the matmul is to compute it."""
-        value = patterns.untransposed(left)
+        value = untransposed(left)
         if stage.kind != "matmul" or value.op not in ELEMENTWISE or self.store.copies(value):
             return None
         leaves = patterns.formula_leaves(value)
@@ -202,7 +209,7 @@ class _Planner(Generic[TilingT]):
         terms = math.prod(matmul.shape) * matmul.args[0].shape[1]
         if matmul.op != "matmul" or not self.target.repacks(copy.tensor, terms):
             return copy
-        stored = self._stored(patterns.untransposed(value), self.operand)
+        stored = self._stored(untransposed(value), self.operand)
         return Copy(stored.tensor.T, stored.level) if value.op == "transpose" else stored
 
     def _store_results(self, names: list[str]) -> None:
@@ -296,7 +303,7 @@ class _Planner(Generic[TilingT]):
             return
         home = self.homes.get(value)
         if home and home is not stage and not self._readable(value, stage) and not self._follows(value, stage):
-            dtype = self.operand if value in self.recording.saved and value.shape[1] >= _WIDE else "fp32"
+            dtype = self.operand if value in self.program.saved and value.shape[1] >= _WIDE else "fp32"
             self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
         if tensor := self._readable(value.args[0] if value.op in MOVES else value, stage):
             stage.loads[value] = tensor
@@ -307,11 +314,11 @@ class _Planner(Generic[TilingT]):
 
     def _follows(self, value: Value, stage: Stage[TilingT]) -> bool:
         """Whether `stage` can compute an unsaved `value` from memory and from saved values."""
-        if value in self.recording.saved or value.op not in ELEMENTWISE:
+        if value in self.program.saved or value.op not in ELEMENTWISE:
             return False
         return all(
             arg not in self.homes
-            or arg in self.recording.saved
+            or arg in self.program.saved
             or self._readable(arg, stage)
             or self._follows(arg, stage)
             for arg in value.args

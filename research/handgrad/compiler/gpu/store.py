@@ -1,11 +1,13 @@
 """The planner's ledger of memory: which values have been stored, where, and from which level on."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from handgrad.compiler.gpu.plan import Buffer, Tensor
-from handgrad.model.recorder import VIEWS, Recording, Shape, Value
+from handgrad.compiler.gpu.plan import Buffer, Stage, Tensor
+from handgrad.model.ir import Program, Value
+from handgrad.model.primitives import MOVES, VIEWS, Shape
 
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 
@@ -64,19 +66,33 @@ def _faults(tensor: Tensor) -> tuple[bool, ...]:
     return bool(tensor.combine), tensor.buffer.dtype != "fp32", not tensor.window, straddles_lines(tensor)
 
 
-def boundary_tensors(recording: Recording, operand: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Where the inputs lie, and where the loss and the gradients go."""
-    # A buffer's name is printed into kernels, and a user's parameter may be called anything.
-    names = enumerate(recording.inputs | recording.grads)
-    labels = {name: name if re.fullmatch(r"[xy]|[wb][0-9]*", name) else f"p{k}" for k, name in names}
+def boundary_tensors(program: Program, operand: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Where the inputs lie, and where the outputs go."""
+    # A buffer's name is written into kernels, and a user's parameter may be called anything.
+    names = enumerate(program.inputs | program.outputs)
+    labels = {name: name if re.fullmatch(r"[xy]|[wb][0-9]*|loss", name) else f"p{k}" for k, name in names}
     inputs = {
-        name: _dense(labels[name], name, "fp32" if name == "y" else operand, value.shape)
-        for name, value in recording.inputs.items()
+        name: _dense(labels[name], name, program.dtypes.get(name, operand), value.shape)
+        for name, value in program.inputs.items()
     }
     results = {
-        name: _dense(f"d{labels[name]}", "results", "fp32", grad.shape) for name, grad in recording.grads.items()
+        name: _dense(
+            "d" * (name != "loss") + labels[name], "results", program.output_dtypes.get(name, "fp32"), value.shape
+        )
+        for name, value in program.outputs.items()
     }
-    return inputs, {"loss": _dense("loss", "results", "fp32", (1, 1)), **results}
+    return inputs, results
+
+
+def can_overwrite(old: Tensor, new: Tensor, stages: Sequence[Stage[Any]]) -> bool:
+    """Whether `old` is last read before `new` is written, or else only at the very place that is then written."""
+    writes = [(stage, write.tensor) for stage in stages for write in stage.writes if write.tensor.buffer is new.buffer]
+    for stage in (stage for stage in stages if stage.level >= min(writer.level for writer, _ in writes)):
+        if reads := [tensor for tensor in stage.reads() if tensor.buffer is old.buffer]:
+            in_place = [v for v, tensor in stage.loads.items() if tensor == old and v.op not in MOVES]
+            if writes != [(stage, new)] or stage.shape != old.shape or len(in_place) != len(reads):
+                return False
+    return old.buffer.dtype == new.buffer.dtype
 
 
 def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
@@ -84,7 +100,11 @@ def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
 
 
 def viewed(view: Value, source: Tensor) -> Tensor:
-    return source.T if view.op == "transpose" else source.cut(*view.detail)
+    return (
+        source.T
+        if view.op == "transpose"
+        else source.cut(*(range(c.first, c.first + c.length * c.step, c.step) for c in view.cuts))
+    )
 
 
 def pieces(value: Value, tensor: Tensor) -> list[tuple[Value, Tensor]]:

@@ -1,4 +1,4 @@
-"""Cuts a recording into passes that need one block of a wide layer's columns at a time.
+"""Cuts a program into passes that need one block of a wide layer's columns at a time.
 
 A matrix of weights is held in blocks of columns, and any other value whole. A value follows such blocks, or those of a
 wide matmul, along its sharding axis. A pass computes its targets window by window along that axis.
@@ -13,13 +13,15 @@ These values are stored, and each is the target of one pass. All others are comp
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from handgrad.compiler.offload.windows import DEPTH, OUTPUTS, Axis, Window, blocks_of, length, operand_axes, operands
-from handgrad.compiler.patterns import base
-from handgrad.model.networks.base import Network
+from handgrad.compiler.lowering import scoring_program, step_program
+from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, blocks_of, length, operand_axes
+from handgrad.model.ir import Program, Value, base, needed
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad.model.recorder import MATMULS, SUMS, Recorder, Recording, Shape, Value, placeholders, record
+from handgrad.model.primitives import MATMULS, SUMS, Shape
 
 
 @dataclass
@@ -72,45 +74,35 @@ def parameter_blocks(shape: Shape, columns: int) -> list[range]:
 
 def step_passes(net: Network, rows: int, precision: Precision, columns: int, recomputes: bool) -> Passes:
     """Its totals are "loss" and each parameter's gradient."""
-    recording = record(net, rows, precision)
-    seen = _Recomputation(recording, _dropped(recording) if recomputes else set())
-    for value in recording.backward:
+    program = step_program(net, rows, precision)
+    seen = _Recomputation(program, _dropped(program) if recomputes else set())
+    for value in program.backward:
         seen.in_backward(value)
-    totals = [_output("total", name, seen.in_backward(grad)) for name, grad in recording.grads.items()]
-    values = _needed([*recording.forward, *seen.copies.values()], [_output("total", "loss", recording.loss), *totals])
-    saved = {*recording.saved, *(seen.copies.get(value, value) for value in recording.saved)}
-    return _Cutter(net, values, saved, rows, columns).run()
+    totals = [_output("total", "loss", program.outputs["loss"])]
+    totals += [_output("total", name, seen.in_backward(program.outputs[name])) for name in net.shapes]
+    saved = {*program.saved, *(seen.copies.get(value, value) for value in program.saved)}
+    return _Cutter(net, _needed([*program.forward, *seen.copies.values()], totals), saved, rows, columns).run()
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
-    """Forward with no dropout. Its results are each row's "losses", and the network's "residuals"."""
-    ops = Recorder()
-    inputs = placeholders(net, rows, ops)
-    losses, residuals = net.without_dropout().losses_and_residuals(ops, inputs, inputs["x"], inputs.get("y"))
-    results = [_output("result", "losses", losses), _output("result", "residuals", residuals)]
-    return _Cutter(net, _needed(list(ops.calls.values()), results), set(), rows, columns).run()
+    """Its results are each row's "losses", and the network's "out"."""
+    program = scoring_program(net, rows)
+    results = [_output("result", name, value) for name, value in program.outputs.items()]
+    return _Cutter(net, _needed(program.values, results), set(), rows, columns).run()
 
 
 def _output(op: str, name: str, value: Value) -> Value:
-    return Value(op, (value,), value.shape, name, value.recorder)
+    return Value(op, (value,), value.shape, name)
 
 
-def _needed(values: list[Value], outputs: list[Value]) -> list[Value]:
+def _needed(values: Iterable[Value], outputs: list[Value]) -> list[Value]:
     """Those that the outputs depend on, in order, with each output right after its operand."""
-    needed = set(outputs)
-    named: dict[Value, list[Value]] = {}
-    for output in outputs:
-        named.setdefault(output.args[0], []).append(output)
-    ordered = [each for value in values for each in (value, *named.get(value, ()))]
-    for value in reversed(ordered):
-        if value in needed:
-            needed.update(operands(value))
-    return [value for value in ordered if value in needed]
+    return needed((each for value in values for each in (value, *(o for o in outputs if o.args[0] is value))), outputs)
 
 
-def _dropped(recording: Recording) -> set[Value]:
+def _dropped(program: Program) -> set[Value]:
     """Of L saved matrices, every √L-th is kept, and so is the last stretch, which backward needs at once."""
-    wide = [value for value in recording.forward if value in recording.saved and value.shape[1] > 1]
+    wide = [value for value in program.forward if value in program.saved and value.shape[1] > 1]
     stretch = math.isqrt(max(len(wide) - 1, 0)) + 1
     last_start = (len(wide) - 1) // stretch * stretch
     return {value for place, value in enumerate(wide[:last_start], start=1) if place % stretch}
@@ -119,9 +111,9 @@ def _dropped(recording: Recording) -> set[Value]:
 class _Recomputation:
     """Backward's values again, on copies of what forward has dropped. Each copy is made when it is first needed."""
 
-    def __init__(self, recording: Recording, dropped: set[Value]) -> None:
-        kept = set(recording.saved) - dropped if dropped else recording.forward
-        self._shared = {*recording.inputs.values(), *kept}
+    def __init__(self, program: Program, dropped: set[Value]) -> None:
+        kept = set(program.saved) - dropped if dropped else program.forward
+        self._shared = {*program.inputs.values(), *kept}
         self.copies: dict[Value, Value] = {}
 
     def in_backward(self, value: Value) -> Value:
@@ -134,7 +126,7 @@ class _Cutter:
     def __init__(self, net: Network, values: list[Value], saved: set[Value], rows: int, columns: int) -> None:
         self.values, self.rows, self.columns = values, rows, columns
         self.cut_names = {name for name, shape in net.matrix_shapes.items() if is_matrix(shape) and shape[1] > columns}
-        self.lefts = {base(operands(value)[0]) for value in values if value.op == "matmul"}
+        self.lefts = {base(value.args[0]) for value in values if value.op == "matmul"}
         self.stored = {v for v in values if v in saved or v in self.lefts or v.op in OUTPUTS or v.op == "input"}
         self.shard_axes: dict[Value, Axis] = {}
 
@@ -150,21 +142,21 @@ class _Cutter:
         for value, reader in last_readers.items():
             if value.op != "input" and value.op not in OUTPUTS:
                 reader.frees.append(value)
-        narrow = {value for value in self.lefts if value.op != "input" and self.shard_axes[value] != DEPTH}
+        narrow = {value for value in self.lefts if value.op != "input" and self.shard_axes[value] != SUMMED}
         return Passes(passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow))
 
     def _shard_axis(self, value: Value) -> Axis:
         """Applies rules 3 and 4."""
         is_cut = value.op in ("input", "total") and value.detail in self.cut_names
-        args = operands(value)
+        args = value.args
         shard_axes = [self.shard_axes[arg] if arg.op == "input" or arg not in self.stored else None for arg in args]
         if any(shard_axis is not None for shard_axis in shard_axes):
-            for axis in (1,) if is_cut else (1, 0, DEPTH):
+            for axis in (1,) if is_cut else (1, 0, SUMMED):
                 axes = operand_axes(value, axis)
                 if axes and all(
                     shard_axis in (None, needed) for shard_axis, needed in zip(shard_axes, axes, strict=True)
                 ):
-                    if axis == DEPTH:
+                    if axis == SUMMED:
                         self.stored.add(value)
                     return axis
             self.stored.update(arg for arg, shard_axis in zip(args, shard_axes, strict=True) if shard_axis is not None)
@@ -189,7 +181,7 @@ class _Cutter:
 
     def _include(self, into: Pass, value: Value, axis: Axis) -> None:
         axes = operand_axes(value, axis)
-        for window in [(value, None)] if axes is None else zip(operands(value), axes, strict=True):
+        for window in [(value, None)] if axes is None else zip(value.args, axes, strict=True):
             if window[0] in self.stored and window[0] is not value:
                 into.reads[window] = None
             elif window not in into.body:

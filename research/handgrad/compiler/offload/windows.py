@@ -1,35 +1,31 @@
 """Which part of its operands a window of a value needs. A window is a range along one axis, and all of the other."""
 
-from handgrad.model.recorder import ELEMENTWISE, ROW_REDUCTIONS, Value
+from handgrad.model.ir import Value
+from handgrad.model.primitives import ELEMENTWISE, ROW_REDUCTIONS
 
 Axis = int | None  # None is the whole value
 Window = tuple[Value, Axis]
-DEPTH = 2  # the axis that a matmul or a sum runs over: the value is then the sum, or the maximum, of its windows
+SUMMED = 2  # the axis that a matmul or a sum runs over: the value is then the sum, or the maximum, of its windows
 OUTPUTS = frozenset({"result", "total"})  # ops that only name their operand; a total is summed over micro-batches
-
-
-def operands(value: Value) -> tuple[Value, ...]:
-    """A matmul's arguments also hold the other pairs of its call."""
-    return value.args[2 * value.detail : 2 * value.detail + 2] if value.op == "matmul" else value.args
 
 
 def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
     """The axis of the same window in each operand, or None if the value must be computed whole, and then cut."""
-    args, op = operands(value), value.op
+    args, op = value.args, value.op
     if axis is None:
         return (None,) * len(args)
     if op == "matmul":
         return ((0, None), (None, 1), (1, 0))[axis]
     if op in ROW_REDUCTIONS:
-        return {0: (0,), DEPTH: (1,)}.get(axis)
+        return {0: (0,), SUMMED: (1,)}.get(axis)
     if op == "column_sum":
-        return {1: (1,), DEPTH: (0,)}.get(axis)
-    if axis == DEPTH or not args:
+        return {1: (1,), SUMMED: (0,)}.get(axis)
+    if axis == SUMMED or not args:
         return None
     if op == "transpose":
         return (1 - axis,)
     keeps_axis = (
-        (op == "slice" and value.detail[axis] == range(args[0].shape[axis]))
+        (op == "slice" and value.detail[axis] is None)
         or (op == "join" and value.detail != axis)
         or (op == "shift" and axis == 1)
     )
@@ -39,9 +35,9 @@ def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
 
 
 def length(value: Value, axis: int) -> int:
-    if axis != DEPTH:
+    if axis != SUMMED:
         return value.shape[axis]
-    return operands(value)[0].shape[0 if value.op == "column_sum" else 1]
+    return value.args[0].shape[0 if value.op == "column_sum" else 1]
 
 
 def blocks_of(width: int, columns: int) -> list[range]:

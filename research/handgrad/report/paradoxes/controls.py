@@ -3,11 +3,10 @@
 import functools
 from dataclasses import replace
 
-from handgrad.bench.config import Cell
+from handgrad.bench.config import Cell, spec_of
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.measure import make_workload
-from handgrad.model.networks import VARIANTS, network
-from handgrad.model.networks.own.source import Source
+from handgrad.model.networks import network
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import Fixture, Reading, Sampler, as_recorded, reading, timed
 from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
@@ -65,10 +64,9 @@ def has_tf32(record: SweepRecord) -> bool:
 
 def smallest(cell: Cell) -> Cell:
     """The same derivation with next to no work in it. A planner may make fewer or more launches of that."""
-    if isinstance(cell.network, Source):
-        return replace(cell, n=cell.network.near(2, cell.net).n, batch=1)
-    if cell.network.isdigit():
-        return replace(cell, n=2 * VARIANTS[int(cell.network)].least_n(), m=cell.m and 1, batch=1)
+    if (net := cell.net).family != "mlp" and net.source:
+        least = net.source.near(1, net, {"m": 1})
+        return replace(cell, **vars(spec_of(net.source.near(2 * least.n, least))), batch=1)
     sizes = [min(int(size), 2) for size in cell.network.split("-")]
     return replace(cell, network="-".join(map(str, sizes)), n=sizes[0], batch=1)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from handgrad.compiler.offload.passes import parameter_blocks
-from handgrad.model.networks.base import Network
+from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.offload.halves import needed_kinds, parted, rejoined

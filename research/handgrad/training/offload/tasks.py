@@ -11,10 +11,10 @@ from handgrad.backends.jax import JaxOps
 from handgrad.backends.multiplier import Multiply
 from handgrad.compiler.offload.lone_matmul import factor_windows
 from handgrad.compiler.offload.passes import Pass, Passes
-from handgrad.compiler.offload.windows import DEPTH, OUTPUTS, Axis, Window, operand_axes, operands
-from handgrad.model.ops import OPERATORS
+from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, operand_axes
+from handgrad.model.ir import Value
 from handgrad.model.precision import DTYPES
-from handgrad.model.recorder import Value
+from handgrad.model.routine import step_detail
 from handgrad.training.mesh import SAME_BITS
 
 # The arrays have new addresses at every call, so a CUDA graph would have to be updated each time, which is slower.
@@ -52,7 +52,7 @@ def pass_program(
         return targets, loss
 
     def on_block(width: int, checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
-        ops, found = JaxOps(engine, keys), dict[Window, Any]()
+        ops, found = JaxOps(engine.precision, engine.device, keys), dict[Window, Any]()
 
         def window(whole: Any, axis: Axis) -> Any:
             return whole if axis is None else jax.lax.dynamic_slice_in_dim(whole, start, width, axis)
@@ -70,7 +70,7 @@ def pass_program(
                 factors = factor_windows(value, axis)
                 found[value, axis] = multiply(*((found[w].astype(operand), flips) for w, flips in factors))
             else:
-                found[value, axis] = _computed(ops, value, [found[w] for w in zip(operands(value), axes, strict=True)])
+                found[value, axis] = _computed(ops, value, [found[w] for w in zip(value.args, axes, strict=True)])
             if (value, axis) in rounded_first:
                 rounded = jax.lax.optimization_barrier(found[value, axis].astype(operand))
                 found[value, axis] = rounded.astype(jnp.float32)
@@ -85,7 +85,7 @@ def pass_program(
                 part = weight * part + window(before, within)
                 loss = jnp.where(jnp.isfinite(part.sum()), loss, jnp.nan) if checks else loss
                 part = part if within is None else placed(before, part, within)
-            elif axis == DEPTH:
+            elif axis == SUMMED:
                 part = jnp.maximum(before, part) if value.op == "row_max" else before + part
             elif axis is not None:
                 part = placed(before, part, axis)
@@ -102,33 +102,9 @@ def _summed_factors(own: Pass) -> set[Window]:
         if (axes := operand_axes(value, axis)) and value.op == "matmul":
             factors.update(window for window, _ in factor_windows(value, axis))
         elif axes and value.op == "column_sum":
-            summed.update(zip(operands(value), axes, strict=True))
+            summed.update(zip(value.args, axes, strict=True))
     return factors & summed
 
 
 def _computed(ops: JaxOps, value: Value, args: list[Any]) -> Any:
-    op, detail = value.op, value.detail
-    match op:
-        case "number":
-            return detail
-        case "slice":
-            return args[0][tuple(map(_as_slice, detail, value.args[0].shape))]
-        case "join":
-            return ops.join(*args, axis=detail)
-        case "shift":
-            return ops.shift_rows(args[0], detail, value.shape[0])
-        case "roll":
-            return ops.roll_columns(args[0], detail, value.shape[1])
-        case "column_index":
-            return ops.column_index(value.shape[1])
-        case "dropout_keep":
-            site, threshold = detail
-            return ops.dropout_keep(value.shape, site, threshold / 2**32) if threshold else jnp.ones(value.shape)
-    return args[0] if op in OUTPUTS else (OPERATORS.get(op) or getattr(ops, op))(*args)
-
-
-def _as_slice(kept: range, size: int) -> slice:
-    """An axis that is kept whole may be a window here."""
-    if kept == range(size):
-        return slice(None)
-    return slice(kept.start, None if kept.stop < 0 else kept.stop, kept.step) if kept else slice(0)
+    return args[0] if value.op in OUTPUTS else ops.apply(value.op, args, step_detail(value))

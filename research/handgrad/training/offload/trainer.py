@@ -14,9 +14,9 @@ import numpy as np
 from handgrad.backends.base import Backend
 from handgrad.backends.multiplier import multiplier
 from handgrad.compiler.offload.passes import Pass, Passes, is_matrix, scoring_passes, step_passes
-from handgrad.compiler.offload.windows import DEPTH, Axis
+from handgrad.compiler.offload.windows import SUMMED, Axis
+from handgrad.model.ir import Value
 from handgrad.model.precision import DTYPES
-from handgrad.model.recorder import Value
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import SAME_BITS, DeviceMesh
 from handgrad.training.offload.halves import needed_kinds, parted, rejoined
@@ -74,7 +74,7 @@ class BlockTrainer:
         """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the GPU."""
         with self._taken(scaling, chunk, indices) as (values, _):
             self._prefetcher.run(state, self._tasks(self._program(indices.rows.shape[1], False), values, None, False))
-        return self._scores(values["losses"], values["residuals"], values.get("y"), scaling, indices.count)
+        return self._scores(values["losses"], values["out"], values.get("y", values.get("x")), scaling, indices.count)
 
     @contextlib.contextmanager
     def _taken(self, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
@@ -98,12 +98,11 @@ class BlockTrainer:
         rest = {OPTIMIZER: state.optimizer, GRADIENTS: jnp.zeros_like(total)}
         return parted(state.params[BLOCK], precision) | rest, loss
 
-    def _summed(self, losses: Any, residuals: Any, y: Any, scaling: Scaling, count: Any) -> Any:
+    def _summed(self, losses: Any, out: Any, y: Any, scaling: Scaling, count: Any) -> Any:
         if self._net.target == "labels":
-            labels = y[:, 0].astype(jnp.int32)
-            measure = (residuals + jax.nn.one_hot(labels, self._net.outputs)).argmax(1) == labels
+            measure = out.argmax(1) == y[:, 0].astype(jnp.int32)
         else:
-            measure = jnp.square(residuals * scaling.y_scale[None]).mean(1)
+            measure = jnp.square((out - y) * scaling.y_scale[None]).mean(1)
         rows = jnp.stack([losses[:, 0], measure.astype(jnp.float32)], 1)
         return jnp.where((jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
 
@@ -177,7 +176,7 @@ class BlockTrainer:
         if (value.op == "total" and value.detail == "loss") or (value.op != "total" and axis is None):
             return None
         shape = (value.shape[0], width) if program.is_block(value, axis) else value.shape
-        start = -math.inf if (value.op, axis) == ("row_max", DEPTH) else 0
+        start = -math.inf if (value.op, axis) == ("row_max", SUMMED) else 0
         return self._filled(shape, start, self._operand if value in program.narrow else DTYPES["fp32"])
 
     def _update_tasks(self, state: Blocks, pieces: Any) -> Iterator[Task]:

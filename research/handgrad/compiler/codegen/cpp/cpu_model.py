@@ -6,12 +6,13 @@ from typing import Any
 
 from handgrad.compiler.codegen.cpp.loop_body import LoopBody
 from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
-from handgrad.compiler.codegen.cpp.shapes import indented, size_text
+from handgrad.compiler.codegen.cpp.shapes import functions_used, indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import Listing, Loop, Section, View, is_narrow
-from handgrad.model.recorder import MOVES, Shape, Value
+from handgrad.model.ir import Value
+from handgrad.model.primitives import MOVES, Function, Shape
 from handgrad.model.sizes import Symbol
 
 
@@ -26,7 +27,13 @@ def generate_cpu_model(general: General, listings: Mapping[str, Listing]) -> str
     saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
     public = ["explicit CpuModel(ThreadPool& pool) : team(pool) {}", "", *methods]
     private = ["Team team;", "Batch batch_;", "Scratch saved_;", *saved]
-    return "\n".join(class_lines("CpuModel", public, private))
+    functions = [_on_each_lane(row) for row in functions_used(general) if not row.is_vectorized]
+    return "\n".join([*functions, *class_lines("CpuModel", public, private)])
+
+
+def _on_each_lane(row: Function) -> str:
+    loop = ["for (int lane = 0; lane < kLanes; ++lane)", f"    x[lane] = {row.c.format('x[lane]')};", "return x;"]
+    return "\n".join([f"INLINE Lanes {row.name}(Lanes x) {{", *indented(loop), "}", ""])
 
 
 def _sum_text(terms: Sequence[Any]) -> str:
@@ -89,18 +96,21 @@ class _CpuMethod(Method):
         first_row = ", first_row = block.top" * any("first_row" in line for line in self.code[Section.ROWS])
         block = ["Team& team = *block.team;", f"const Index rows = block.rows{first_row};", *self.code[Section.ROWS]]
         gives_loss = self.phase != "backward"
-        return [
-            "const Scratch::Scope scope(team.scratch);",
-            *["saved_.clear();"] * (self.phase == "forward"),
-            *["float loss_value;"] * gives_loss,
-            *self.opening,
-            *self.code[Section.WEIGHTS],
-            "",
+        blocks = [
             *self._for_the_blocks,
             f"const Index shared_floats = {_sum_text(shared)}, row_floats = {_sum_text(row)};",
             "batch_.for_each_block(team, inputs.x, shared_floats, row_floats, [&](Block& block) {",
             *indented(block),
             "});",
+        ]
+        return [
+            "const Scratch::Scope scope(team.scratch);",
+            *["saved_.clear();"] * (self.phase == "forward"),
+            *["float loss_value = 0;"] * gives_loss,
+            *self.opening,
+            *self.code[Section.WEIGHTS],
+            "",
+            *blocks * bool(self.code[Section.ROWS]),
             *self.code[Section.TOTALS],
             *["return loss_value;"] * gives_loss,
         ]

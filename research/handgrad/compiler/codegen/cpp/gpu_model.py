@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from handgrad.compiler.codegen.cpp.loop_body import LoopBody
 from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
-from handgrad.compiler.codegen.cpp.shapes import indented, size_text
+from handgrad.compiler.codegen.cpp.shapes import functions_used, indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import Listing, Loop, View
-from handgrad.model.recorder import Value
+from handgrad.model.ir import Value
 
 
 def gpu_headers(listings: Mapping[str, Listing]) -> list[str]:
@@ -31,7 +31,11 @@ def generate_gpu_model(general: General, listings: Mapping[str, Listing]) -> str
     saved = [f"{backward.type_of(backward.listing.views[v])} {names[v]}_;" for v in backward.listing.saved]
     private = ["Workspace forward_memory_, backward_memory_;", *saved]
     bodies = [line for generator in generators for line in generator.bodies]
-    return "\n".join([*bodies, *class_lines("GpuModel", methods, private)])
+    functions = [
+        f"DEVICE float {row.name}(float x) {{ return {(row.cuda or row.c).format('x')}; }}\n"
+        for row in functions_used(general)
+    ]
+    return "\n".join([*functions, *bodies, *class_lines("GpuModel", methods, private)])
 
 
 def _is_row_major(view: View) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import Text, binary, call, negated, number
 from handgrad.compiler.cpu.listing import Loop, View, Write
-from handgrad.model.recorder import ARITHMETIC, MOVES, Value
+from handgrad.model.ir import Value
+from handgrad.model.primitives import ARITHMETIC, MOVES
 from handgrad.model.sizes import Symbol
 
 

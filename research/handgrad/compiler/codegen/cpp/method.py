@@ -1,5 +1,6 @@
 """Prints one phase as a C++ method. A subclass says how memory is taken and how a step is started."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
@@ -7,7 +8,8 @@ from handgrad.compiler.codegen.cpp.shapes import indented, size_copies
 from handgrad.compiler.codegen.equations import Names, cpp_cuts, formula, numpy_cuts
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import Listing, Loop, Section, View
-from handgrad.model.recorder import VIEWS, Value
+from handgrad.model.ir import Value
+from handgrad.model.primitives import VIEWS
 
 _PURPOSES = {
     "forward": "The loss. What backward needs stays in the model.",
@@ -68,8 +70,8 @@ class Method(ABC):
                     lines, equations = [self.matmul(step)], [self._equation(step)]
                 self.code[section] += [f"// {equation}" for equation in equations] + lines
         body = self.body()
-        keys = [f"key{site}" for site in range(self.general.net.dropout_sites)]
-        used = [f"const DropoutKey {key} = inputs.keys[{site}];" for site, key in enumerate(keys) if key in str(body)]
+        sites = sorted({int(site) for site in re.findall(r"(?<=[ ({]key)[0-9]+\b", "\n".join(body))})
+        used = [f"const DropoutKey key{site} = inputs.keys[{site}];" for site in sites]
         gradients = "" if self.phase == "forward" else f", const {self.gradients_type}* gradients"
         result = "void" if self.phase == "backward" else "float"
         return [
@@ -123,7 +125,7 @@ class Method(ABC):
         if view.name:
             return view.name
         is_own = self.listing.views.get(view.value) is view
-        is_named = view.value in self.general.names and view.value not in self.general.recording.grads.values()
+        is_named = view.value in self.general.names and view.value not in self.general.gradients.values()
         if is_own and (view.source is None or is_named):
             return self.names[view.value]
         is_read = is_own and view.value.op in VIEWS
@@ -131,11 +133,11 @@ class Method(ABC):
         return self.names.claim((view.value, "view") if is_own else view, wish)
 
     def _origin(self, view: View, name: str) -> str:
-        parameters = list(self.general.recording.grads)
+        parameters = self.general.parameters
         if view.home == "input":
             return f"inputs.parameters[{parameters.index(name)}]" if name in parameters else f"inputs.{name}"
         if view.home == "result" and name != "loss":
-            return f"gradients[{parameters.index(name[1:])}]"
+            return f"gradients[{list(self.general.gradients).index(name)}]"
         if view.home != "saved":
             return self.new_matrix(view)
         if self.phase == "forward":

@@ -1,15 +1,14 @@
 """One stage as a struct: its fields are the kernel's arguments, and `run` is what a block does."""
 
-from handgrad.compiler.codegen.expressions import Slots, arithmetic, value_names
+from handgrad.compiler.codegen.expressions import Slots, arithmetic
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
-from handgrad.model.recorder import MOVES, ROW_REDUCTIONS, Value
+from handgrad.model.ir import Value
+from handgrad.model.primitives import FUNCTIONS, MOVES, ROW_REDUCTIONS
 from handgrad_native.blocks import Limits
 from handgrad_native.tiling import VECTOR, Grid, TileConfig, group_outer_over_x
 from handgrad_native.words import TensorMap, Word, float_word
 
-_FUNCTIONS = {name: f"op::{name}({{}})" for name in ("exp", "log", "abs", "sigmoid", "tanh")} | {
-    "if_positive": "op::if_positive({}, {}, {})"
-}
+_FUNCTIONS = {name: row.cuda or row.c for name, row in FUNCTIONS.items()} | {"if_positive": "{} > 0.0f ? {} : {}"}
 _HEADERS = {"matmul": ["matmul"], "group_dot": ["groups", "held_groups"], "group_outer": ["groups"], "rowwise": []}
 _PARTS = {None: "Partials::kOne", "sum": "Partials::kSum", "max": "Partials::kMax"}
 _ALONG_ROWS = {"row_sum": "Partials::kSum", "row_max": "Partials::kMax"}
@@ -62,7 +61,8 @@ def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
 
 class StageGenerator:
     def __init__(self, stage: Stage[Grid], slots: Slots, limits: Limits) -> None:
-        self._stage, self._slots, self._names = stage, slots, value_names(stage)
+        self._stage, self._slots = stage, slots
+        self._names = {value: f"v{k}" for k, value in enumerate(stage.body)}  # so that networks can share a build
         self.grid = stage.tiling
         if stage.kind == "group_outer":
             self.grid = group_outer_over_x(stage.size_k, stage.shape[0] * stage.shape[1], limits)

@@ -1,31 +1,32 @@
 """Writes elementwise ops as Triton expressions, and names their results."""
 
-import keyword
 from collections.abc import Mapping
 from typing import Any
 
-from handgrad.compiler.codegen.expressions import arithmetic, value_names
+from handgrad.compiler.codegen.expressions import arithmetic
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.gpu.plan import Stage, Tensor
-from handgrad.model.recorder import Value
+from handgrad.compiler.identifiers import identifier, take_name
+from handgrad.model.ir import Value, base
+from handgrad.model.primitives import FUNCTIONS
 from handgrad_kernels.source import DEVICE_FUNCTIONS
 
-_FUNCTIONS = {
-    "exp": "tl.exp({})",
-    "log": "tl.log({})",
-    "abs": "tl.abs({})",
-    "sigmoid": "sigmoid({})",
-    "tanh": "tanh({})",
-    "if_positive": "tl.where({} > 0, {}, {})",
-}
+_FUNCTIONS = {name: row.triton for name, row in FUNCTIONS.items()} | {"if_positive": "tl.where({} > 0, {}, {})"}
 # What a callback may name beside the derivation's values. Triton's interpreter adds `interpreter_semantic`.
 _LOCALS = "args acc fixed origin rows columns side_rows off_m off_n off_k pid_n pid_k tl float interpreter_semantic"
-_RESERVED = {*_LOCALS.split(), *DEVICE_FUNCTIONS, *keyword.kwlist}
+_RESERVED = {*_LOCALS.split(), *DEVICE_FUNCTIONS}
+_RESULTS = {"+": "added", "-": "difference", "*": "product", "/": "quotient", "number": "constant", "matmul": "result"}
 
 
 def variable_names(stage: Stage[Any]) -> dict[Value, str]:
-    """Returns the derivation's names. None of those ends in an underscore, so a reserved one is given that."""
-    return {value: f"{name}_" if name in _RESERVED else name for value, name in value_names(stage).items()}
+    """Returns the derivation's names. Any other value is named after its input, or after its op."""
+    taken, names = set(_RESERVED), {}
+    for value in sorted(stage.body, key=lambda value: not value.name):
+        wish = base(value).detail if base(value).op == "input" else ""
+        wish = value.name if value.name and value.op != "number" else wish
+        word = wish if wish in ("x", "y") else identifier(wish) if wish else _RESULTS.get(value.op, value.op)
+        names[value] = take_name(word, taken)
+    return names
 
 
 def elementwise(

@@ -7,7 +7,6 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.compiler.cost import step_cost
-from handgrad.model import recorder
 from handgrad.model.precision import PRECISIONS
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
@@ -25,7 +24,7 @@ _MEMORY = Cause(
 def _is_thin(record: SweepRecord) -> bool:
     """Its matmuls come to less than those of a layer of so many units, forward and backward."""
     precision = PRECISIONS["fp32"]
-    cost = step_cost(recorder.record(record.cell.net, record.batch, precision), precision)
+    cost = step_cost(record.cell.net, record.batch, precision)
     return cost.matmul_flops < 4 * record.batch * record.n * _THIN_UNITS
 
 

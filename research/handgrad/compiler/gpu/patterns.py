@@ -1,0 +1,97 @@
+"""Finds where one read of x can serve twice."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from handgrad.model.ir import Program, Value, base, needed, untransposed
+from handgrad.model.primitives import ELEMENTWISE, MATMULS, SUMS
+
+
+def with_paired_matmuls(program: Program) -> Program:
+    """Two matmuls of one shape whose left operands come from the same matrix are made side by side, by one kernel.
+
+    Each of a pair has the operands of both as its arguments, and its place in the pair as its detail.
+    """
+    new: dict[Value, Value] = {}
+
+    def copy(value: Value, args: Iterable[Value], detail: object) -> None:
+        new[value] = replace(value, args=tuple(new[arg] for arg in args), detail=detail)
+
+    for values in (program.forward, program.backward):
+        for first in (value for value in values if value not in new):
+            if first.op != "matmul" or not (found := _partner(first, [v for v in values if v not in new])):
+                copy(first, first.args, first.detail)
+                continue
+            *operands, second = found
+            for value in operands:
+                copy(value, value.args, value.detail)
+            for place, matmul in enumerate((first, second)):
+                copy(matmul, (*first.args, *second.args), place)
+    return program.renewed(new)
+
+
+def _partner(first: Value, later: list[Value]) -> list[Value]:
+    """The first matmul that could be made beside `first`, after what it still needs, which is all elementwise."""
+
+    def form(matmul: Value) -> object:
+        left, rows = matmul.args[0], untransposed(matmul.args[0])
+        return matmul.shape, left.shape, left is rows, {base(leaf) for leaf in formula_leaves(rows) or [rows]}
+
+    for second in later:
+        if second is not first and second.op == "matmul" and form(second) == form(first):
+            wanted = needed(later, [second])
+            if not any(value.op in MATMULS | SUMS for value in wanted[:-1]):
+                return wanted
+    return []
+
+
+def formula_leaves(value: Value) -> list[Value]:
+    """What `value` is an elementwise function of: views of inputs, and single rows or columns. Empty if it is not."""
+    found, seen, waiting = [], set(), [value]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            if node.op == "number" or (node.op in ELEMENTWISE and node.shape == value.shape):
+                waiting += node.args[::-1]
+            else:
+                found.append(node)
+    matrices = [leaf for leaf in found if leaf.shape == value.shape]
+    return found if matrices and min(value.shape) > 1 and all(base(m).op == "input" for m in matrices) else []
+
+
+def host_matmul(total: Value, calls: Sequence[Value]) -> Value | None:
+    """A later matmul that walks the matrix which `total` sums a function of, along the same axis, and could be now."""
+    later, leaves = calls[calls.index(total) :], formula_leaves(total.args[0])
+    for matmul in later:
+        if matmul.op == "matmul" and len(matmul.args) == 2 and not any(base(a) in later for a in matmul.args):
+            left = matmul.args[0]
+            along = "column_sum" if left.op == "transpose" else "row_sum"
+            if total.op == along and untransposed(left) in leaves and untransposed(left).shape == total.args[0].shape:
+                return matmul
+    return None
+
+
+def has_row_gradient(matmul: Value, backward: Iterable[Value]) -> bool:
+    """For `matmul` = x w, whether backward takes xᵀ dz of a dz that follows from it one row at a time."""
+    return len(matmul.args) == 2 and any(
+        len(later.args) == 2
+        and later.args[0].op == "transpose"
+        and later.args[0].args[0] is matmul.args[0]
+        and later.args[1].shape == matmul.shape
+        and _mixers(later.args[1]) == {matmul}
+        for later in backward
+        if later.op == "matmul"
+    )
+
+
+def _mixers(value: Value) -> set[Value]:
+    """The nearest values before `value` that are matmuls, or sums over the batch."""
+    found, seen, waiting = set(), set(), [value]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            if node.op in ("matmul", "group_dot", "group_outer", "column_sum"):
+                found.add(node)
+            else:
+                waiting += node.args
+    return found

@@ -1,0 +1,113 @@
+"""Turns a network's traced methods into the programs that run: a training step, and the scores of the plain formula."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any
+
+from handgrad.compiler.simplify import simplified
+from handgrad.model import dropout
+from handgrad.model.ir import Program, Rewriter, Value, with_sizes
+from handgrad.model.network import Network
+from handgrad.model.precision import Precision
+
+# fp16 is accurate from about 1e-5 to 65,504, and dz / B falls below that at large batches. So each row's loss is
+# weighted by this constant while gradients pass through fp16, and the 1/B follows in fp32. The value leaves room for
+# errors from about 1e-4 to 4,000.
+_FP16_ROW_WEIGHT = 8.0
+_FOLDED: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+@functools.lru_cache(256)
+def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_written: bool = False) -> Program:
+    """Its outputs are the mean "loss" and each parameter's gradient, and with `gives_dx` that of "x".
+
+    NumPy and XLA have their own ways with a thin matmul, so they take the step `as_written`, and not simplified.
+    """
+    traced = net.traced.derivation
+    assert traced is not None
+    batch, values = traced.inputs["x"].shape[0], list(traced.values)
+
+    def scaled(value: Value, factor: Any) -> Value:
+        values.append(Value("number", (), (1, 1), factor))
+        values.append(Value("*", (value, values[-1]), value.shape))
+        return values[-1]
+
+    values.append(total := Value("column_sum", (traced.outputs["loss"],), (1, 1)))
+    outputs = {"loss": scaled(total, 1 / batch)}
+    for name in [*net.shapes, *["x"] * gives_dx]:
+        outputs[name] = (
+            scaled(traced.outputs[name], 1 / (_FP16_ROW_WEIGHT * batch)) if is_fp16 else traced.outputs[name]
+        )
+    step = replace(traced, values=tuple(values), outputs=outputs)
+    step = _Lowering(step, net, _FP16_ROW_WEIGHT if is_fp16 else 1 / batch).run()
+    return step if as_written else simplified(step)
+
+
+@functools.lru_cache(256)
+def step_program(net: Network, batch: int, precision: Precision, **options: bool) -> Program:
+    return with_sizes(step_for_any_batch(net, precision.operand == "fp16", **options), {"batch": batch})
+
+
+def scoring_program(net: Network, batch: int) -> Program:
+    """The plain formula with no dropout. Its outputs are each row's "losses", and the network's "out"."""
+    predict, loss = net.traced.predict, net.traced.loss
+    assert loss is not None
+    values = (*loss.inputs.values(), *(v for v in (*predict.values, *loss.values) if v not in loss.inputs.values()))
+    both = replace(loss, values=values, outputs={"losses": loss.outputs["loss"], "out": predict.outputs["out"]})
+    return with_sizes(simplified(_Lowering(both, net, None).run()), {"batch": batch})
+
+
+def lowered(program: Program) -> Program:
+    """Of a program that `trace_program` gave."""
+    return simplified(_Lowering(program, None, 1).run())
+
+
+class _Lowering(Rewriter):
+    """Replaces the composite primitives, and computes what is made of numbers alone. With no `dloss`, it scores."""
+
+    def __init__(self, program: Program, net: Network | None, dloss: Any) -> None:
+        super().__init__(program)
+        self._shapes, self._dloss = net.matrix_shapes if net else {}, dloss
+
+    def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
+        add, op = self._add, value.op
+        if args and all(arg.op == "number" for arg in args):
+            return self._number(-args[0].detail if op == "negate" else _FOLDED[op](*(arg.detail for arg in args)))
+        match op:
+            case "input":
+                shape = self._shapes.get(value.detail) or (self.old.inputs.get(value.detail) or value).shape
+                return self.graph.add(op, (), value.detail, shape)
+            case "number" | "dloss":
+                return self._number(value.detail if op == "number" else self._dloss)
+            case "batch":
+                return self._number(self.old.inputs["x"].shape[0])
+            case "row" | "reshape":
+                return args[0]
+            case "dropout" if self._dloss is None:
+                return args[0]
+            case "dropout":
+                site, rate = value.detail
+                keep = self.graph.add("dropout_keep", (), (site, dropout.threshold(rate)), value.shape)
+                return add("if_positive", keep, add("*", args[0], 1 / (1 - rate)), 0)
+            case "one_hot":
+                return self._one_hot(args[0], value.detail)
+            case "mean_sum" | "mean_squares":
+                return add("row_sum", args[0] if op == "mean_sum" else add("*", args[0], args[0]))
+            case "cross_entropy":
+                shifted = add("-", args[0], add("row_max", args[0]))
+                right = add("row_sum", add("*", shifted, self._one_hot(args[1], shifted.shape[1])))
+                return add("-", add("log", add("row_sum", add("exp", shifted))), right)
+        return super().rule(value, args)
+
+    def _add(self, op: str, *operands: Any) -> Value:
+        return self.graph.add(op, tuple(a if isinstance(a, Value) else self._number(a) for a in operands))
+
+    def _number(self, number: Any) -> Value:
+        """A small whole number is written without a point in generated code."""
+        is_whole = isinstance(number, float) and number.is_integer() and abs(number) < 2**24
+        return self.graph.add("number", (), int(number) if is_whole else number)
+
+    def _one_hot(self, labels: Value, classes: Any) -> Value:
+        distance = self._add("abs", self._add("-", self.graph.add("column_index", shape=(1, classes)), labels))
+        return self._add("if_positive", distance, 0, 1)

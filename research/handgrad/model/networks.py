@@ -1,0 +1,146 @@
+"""Finds a network by what the user calls it: a variant's number, layer sizes, a file or a class."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from handgrad.errors import HandgradError, checked_rate, one_of, whole_number
+from handgrad.model.contract import MOST_CLASSES
+from handgrad.model.network import Network
+from handgrad.model.source import NetworkSource, Sizes, is_file_name, read_source, require_distinct, source_of_class
+
+_FOLDER = Path(__file__).with_name("variants")
+VARIANTS = {int(path.name[1:3]): path for path in sorted(_FOLDER.glob("v[0-9][0-9]_*.py"))}
+DEFAULT_MLP = "784-256-10"
+_NAMES = "a variant from 1 to 18, layer sizes such as 784-256-10, or a .py file of your own"
+
+
+def network(
+    variant: int | str | os.PathLike[str] | type[Network],
+    n: int | None = None,
+    m: int | None = None,
+    dropout: float | None = None,
+    **sizes: float,
+) -> Network:
+    """One of the assignment's 18 variants, on `n` inputs (1024). `m` (32) matters to 6, 8, 11 and 14, and `dropout`
+    (0.1) to 2.
+
+    Or a network of your own: a subclass of `handgrad.Network`, or the path of a .py file that has one, which is run.
+    The keywords of its `shapes` are keywords here.
+    """
+    if not isinstance(name := opened(variant), NetworkSource) and not _is_variant(name):
+        raise HandgradError(f"unknown network {variant!r}; the variants are 1 to 18, and a file's name ends in .py")
+    return parse_network(name, n, m, dropout, sizes=sizes)
+
+
+def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
+    """A perceptron with these layer sizes, input first.
+
+    `loss` is "cross_entropy" (`y` holds integer labels [B]) or "squared" (`y` is [B, outputs]). It defaults to
+    cross-entropy, or with a single output to the squared loss.
+    """
+    if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
+        raise HandgradError(f"sizes must be a list of layer sizes, such as [784, 256, 10], not {sizes!r}")
+    widths = tuple(whole_number("a layer size", size) for size in sizes)
+    if len(widths) < 2:
+        raise HandgradError(f"an mlp needs at least two sizes, its input and its output, not {list(widths)}")
+    classifies = widths[-1] > 1 if loss is None else one_of("loss", loss, ("cross_entropy", "squared")) != "squared"
+    if classifies:
+        whole_number("the number of classes", widths[-1], least=2, most=MOST_CLASSES)
+    layers = tuple((f"n{k}", width) for k, width in enumerate(widths) if k)
+    return _built_in(0, "labels" if classifies else "values", widths[0], layers)
+
+
+@functools.cache
+def built_in_source(number: int, target: str = "") -> NetworkSource:
+    """A variant's, or with 0 the perceptron's."""
+    read = read_source(str(VARIANTS.get(number, _FOLDER / "perceptron.py")))
+    source = NetworkSource(number or "mlp")
+    vars(source).update(vars(read), family="variant" if number else "mlp", target=target or read.target)
+    return source
+
+
+@functools.lru_cache(256, typed=True)
+def _built_in(number: int, target: str, n: int | None, sizes: tuple[tuple[str, Any], ...]) -> Network:
+    return built_in_source(number, target).at(n, dict(sizes))
+
+
+def opened(name: Any) -> str:
+    """A network as the user names it, for `parse_network`. A file's code is run."""
+    if isinstance(name, Network):
+        raise HandgradError(f"give the class {type(name).__name__} itself, and not an instance of it")
+    if isinstance(name, type) and issubclass(name, Network):
+        return source_of_class(name)
+    if isinstance(name, NetworkSource):
+        return name
+    text = os.fsdecode(name) if isinstance(name, os.PathLike) else str(name)
+    return read_source(text) if is_file_name(text) else text
+
+
+def opened_all(names: Iterable[str]) -> list[str]:
+    require_distinct(found := list(map(opened, names)))
+    return found
+
+
+def _is_variant(name: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,2}", name)) and int(name) in VARIANTS
+
+
+def source_named(name: str) -> NetworkSource | None:
+    """None for layer sizes."""
+    if isinstance(name, NetworkSource):
+        return name
+    return built_in_source(number) if isinstance(number := sizes_named(name), int) else None
+
+
+def takes_n(name: str) -> bool:
+    """Whether the network's width is free."""
+    return name.only_n is None if isinstance(name, NetworkSource) else name.strip().isdigit()
+
+
+def sizes_named(text: str) -> int | list[int]:
+    """What the command line names: a variant's number, or layer sizes. `mlp` stands for an example of those."""
+    name = DEFAULT_MLP if text.strip().lower() == "mlp" else text.strip()
+    if re.fullmatch(r"[0-9]{1,20}(-[0-9]{1,20})+", name):
+        return [int(size) for size in name.split("-")]
+    if not _is_variant(name):
+        raise HandgradError(f"unknown network {text!r}; give {_NAMES}")
+    return int(name)
+
+
+def parse_network(
+    text: str,
+    n: int | None = None,
+    m: int | None = None,
+    dropout: float | None = None,
+    loss: str | None = None,
+    sizes: Sizes | None = None,
+) -> Network:
+    """This opens no file, so it is safe for a name from a record. `open_network` is for one that the user gives.
+
+    `m` and `dropout` matter only to a network that has such a size. Each of `sizes` must be one that it has.
+    """
+    if (source := source_named(text)) is None:
+        net = mlp(sizes_named(text), loss)  # type: ignore[arg-type]
+        if n not in (None, net.n):
+            raise HandgradError(f"n = {n} contradicts {net}, whose first size is its n")
+        if sizes:
+            raise HandgradError(f"{net} has no size {next(iter(sizes))!r}; its name gives its sizes")
+        return net
+    usual = {"m": m if m is None else whole_number("m", m), "dropout": dropout and checked_rate(dropout)}
+    given = {name: size for name, size in usual.items() if size is not None and name in source.defaults}
+    given |= sizes or {}
+    if source.family != "own":
+        return _built_in(int(source), "", n if n is None else whole_number("n", n), tuple(given.items()))
+    if loss is not None:
+        raise HandgradError(f"{text} has a loss of its own, so it takes no --loss")
+    return source.at(n, given)
+
+
+def open_network(
+    name: Any, n: int | None = None, m: int | None = None, loss: str | None = None, sizes: Sizes | None = None
+) -> Network:
+    return parse_network(opened(name), n, m, None, loss, sizes)

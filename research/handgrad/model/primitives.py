@@ -1,0 +1,143 @@
+"""The table of primitives. A new elementwise function is one row of `FUNCTIONS`, and every back end then has it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = tuple[Any, Any]  # rows and columns, each a number or a Symbol
+SCALAR: Any = ()  # the shape of a whole batch's loss
+ShapeRule = Callable[[Sequence[Shape], Any], Any]  # of the operands' shapes and the detail; None refuses them
+
+
+def matrix_shape(shape: Sequence[Any]) -> Shape:
+    """A vector is one row."""
+    return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
+
+
+def _broadcast(shapes: Sequence[Shape], _: Any) -> Any:
+    if SCALAR in shapes:
+        return SCALAR
+    sizes = [{shape[axis] for shape in shapes} - {1} or {1} for axis in (0, 1)]
+    return None if any(len(choices) > 1 for choices in sizes) else tuple(choices.pop() for choices in sizes)
+
+
+def joined_shape(shapes: Sequence[Shape], axis: int) -> Any:
+    along, across = sum(shape[axis] for shape in shapes), shapes[0][1 - axis]
+    if any(shape[1 - axis] != across for shape in shapes):
+        return None
+    return (across, along) if axis else (along, across)
+
+
+def _sliced(shapes: Sequence[Shape], cuts: Any) -> Any:
+    return tuple(cut.length if cut else size for cut, size in zip(cuts, shapes[0], strict=True))
+
+
+def _matmul(shapes: Sequence[Shape], _: Any) -> Any:
+    return (shapes[0][0], shapes[1][1]) if shapes[0][1] == shapes[1][0] else None
+
+
+def _group_dot(shapes: Sequence[Shape], _: Any) -> Any:
+    (rows, columns), (weight_rows, size) = shapes
+    return (rows, columns // size) if columns % size == 0 and weight_rows in (1, columns // size) else None
+
+
+def _group_outer(shapes: Sequence[Shape], _: Any) -> Any:
+    (rows, columns), (other_rows, groups) = shapes
+    return (groups, columns // groups) if columns % groups == 0 and rows == other_rows else None
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """With no shape rule, the caller gives the shape. The kinds are listed below the table."""
+
+    name: str
+    kind: str
+    shape: ShapeRule | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    """An elementwise function of one matrix, as an expression in each language. `{0}` is its argument."""
+
+    name: str
+    numpy: str
+    jax: str
+    torch: str
+    triton: str  # may call the functions of handgrad_kernels.device
+    c: str  # standard C++, for a float or a double
+    slope: str  # its derivative in C++, for the exported programs' reference
+    cuda: str = ""  # a faster form than `c` on the GPU
+    is_vectorized: bool = False  # whether cpu/functions.hpp has a faster form than `c` on each lane
+    is_piecewise_linear: bool = False  # then f(c z) = c f(z) for c > 0, and its slope jumps at 0
+
+
+# fmt: off
+FUNCTIONS = {row.name: row for row in (
+    Function("exp", "np.exp({0})", "jnp.exp({0})", "torch.exp({0})", "tl.exp({0})", "std::exp({0})",
+             slope="std::exp({0})", cuda="__expf({0})", is_vectorized=True),
+    Function("log", "np.log({0})", "jnp.log({0})", "torch.log({0})", "tl.log({0})", "std::log({0})",
+             slope="1 / {0}"),
+    Function("abs", "np.abs({0})", "jnp.abs({0})", "torch.abs({0})", "tl.abs({0})", "std::fabs({0})",
+             slope="{0} < 0 ? -1.0 : 1.0", is_vectorized=True, is_piecewise_linear=True),
+    Function("relu", "np.maximum({0}, 0)", "jax.nn.relu({0})", "torch.relu({0})", "tl.where(-{0} > 0, 0.0, {0})",
+             "-{0} > 0 ? 0 : {0}",  # this way round, NaN stays NaN
+             slope="{0} > 0 ? 1.0 : 0.0", is_vectorized=True, is_piecewise_linear=True),
+    Function("sigmoid", "1 / (1 + np.exp(-{0}))", "jax.nn.sigmoid({0})", "torch.sigmoid({0})", "sigmoid({0})",
+             "1 / (1 + std::exp(-{0}))",
+             slope="0.5 / (1 + std::cosh({0}))", cuda="__fdividef(1.0f, 1.0f + __expf(-{0}))", is_vectorized=True),
+    Function("tanh", "np.tanh({0})", "jnp.tanh({0})", "torch.tanh({0})", "tanh({0})", "std::tanh({0})",
+             slope="1 - std::tanh({0}) * std::tanh({0})", is_vectorized=True),
+    Function("sqrt", "np.sqrt({0})", "jnp.sqrt({0})", "torch.sqrt({0})", "tl.sqrt({0})", "std::sqrt({0})",
+             slope="0.5 / std::sqrt({0})"),
+    Function("rsqrt", "1 / np.sqrt({0})", "jax.lax.rsqrt({0})", "torch.rsqrt({0})", "tl.rsqrt({0})",
+             "1 / std::sqrt({0})", slope="-0.5 / ({0} * std::sqrt({0}))"),
+    Function("sin", "np.sin({0})", "jnp.sin({0})", "torch.sin({0})", "tl.sin({0})", "std::sin({0})",
+             slope="std::cos({0})"),
+    Function("cos", "np.cos({0})", "jnp.cos({0})", "torch.cos({0})", "tl.cos({0})", "std::cos({0})",
+             slope="-std::sin({0})"),
+    Function("erf", "np.vectorize(math.erf, [{0}.dtype])({0})", "jax.lax.erf({0})", "torch.erf({0})", "tl.erf({0})",
+             "std::erf({0})", slope="std::exp(-{0} * {0}) * 2 / std::sqrt(std::acos(-1.0))"),
+)}
+# fmt: on
+
+PRIMITIVES = {
+    row.name: row
+    for row in (
+        *(Primitive(name, "arithmetic", _broadcast) for name in (*"+-*/", "negate", "if_positive", *FUNCTIONS)),
+        Primitive("input", "input"),  # the detail is its name
+        Primitive("number", "generated", lambda *_: (1, 1)),
+        Primitive("column_index", "generated"),
+        Primitive("dropout_keep", "generated"),  # the detail is (site, threshold)
+        Primitive("transpose", "view", lambda shapes, _: shapes[0][::-1]),
+        Primitive("slice", "view", _sliced),  # the detail is a Cut for each axis, or None for all of it
+        Primitive("shift", "move"),
+        Primitive("roll", "move"),
+        Primitive("join", "join", joined_shape),
+        Primitive("row_sum", "sum", lambda shapes, _: (shapes[0][0], 1)),
+        Primitive("row_max", "sum", lambda shapes, _: (shapes[0][0], 1)),
+        Primitive("column_sum", "sum", lambda shapes, _: (1, shapes[0][1])),
+        Primitive("matmul", "matmul", _matmul),
+        Primitive("group_dot", "matmul", _group_dot),
+        Primitive("group_outer", "matmul", _group_outer),
+        # The compiler replaces these by those above.
+        Primitive("row", "composite", lambda shapes, _: shapes[0]),  # a vector of parameters, as one row
+        Primitive("reshape", "composite"),
+        Primitive("dropout", "composite", _broadcast),  # the detail is (site, rate)
+        Primitive("one_hot", "composite", lambda shapes, classes: (shapes[0][0], classes)),
+        *(Primitive(name, "composite", lambda *_: (1, 1)) for name in ("batch", "dloss")),
+        *(Primitive(name, "composite", lambda *_: SCALAR) for name in ("mean_sum", "mean_squares", "cross_entropy")),
+    )
+}
+
+
+def _of_kind(kind: str) -> frozenset[str]:
+    return frozenset(name for name, row in PRIMITIVES.items() if row.kind == kind)
+
+
+ARITHMETIC = _of_kind("arithmetic")
+ELEMENTWISE = ARITHMETIC | _of_kind("generated")  # each element follows from those at its place, or from that place
+VIEWS = _of_kind("view")  # the same memory, under other strides
+MOVES = _of_kind("move")  # the same memory, under a map of rows that strides cannot express
+SUMS = _of_kind("sum")
+ROW_REDUCTIONS = SUMS - {"column_sum"}
+MATMULS = _of_kind("matmul")
