@@ -17,8 +17,7 @@ from handgrad.system.hardware import gpu as gpu_module
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import CUDA_12, CUDA_13
 from handgrad.system.hardware.gpu import Gpu
-from handgrad.system.hardware.inventory import GpuInventory, ListedGpu
-from handgrad.system.hardware.visibility import fault_in
+from handgrad.system.hardware.inventory import GpuInventory, ListedGpu, fault_in
 from support import cli
 
 SEGFAULT = "import ctypes; ctypes.string_at(0)"

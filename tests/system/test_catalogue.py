@@ -8,7 +8,8 @@ import pytest
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import catalogue
 from handgrad.system.hardware.architecture import tensor_types
-from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
+from handgrad.system.hardware.catalogue import gpu_named
+from handgrad.system.hardware.datasheet import datasheet_of
 from handgrad.system.hardware.gpu import Gpu
 
 GIB = 2**30
@@ -93,7 +94,7 @@ def test_cards_of_one_design_have_one_ratio_of_tensor_rate_to_fp32(derived, quot
 
 
 def test_every_card_with_tensor_cores_has_a_rate_and_its_source():
-    for card in catalogue._rows():
+    for card in catalogue.rows():
         sheet = datasheet_of(card)
         has_tensor_cores = bool(tensor_types(card.name, card.capability))
         assert bool(sheet.tensor_tflops) == bool(sheet.tensor_source) == has_tensor_cores, card.name

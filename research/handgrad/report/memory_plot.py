@@ -25,7 +25,9 @@ def memory_picture(estimate: MemoryEstimate) -> bytes:
             panel.text(1.01, USABLE * size, f"{size} GB GPU", transform=place, va="center", fontsize=8)
     panel.axvline(estimate.batch, color="#555555", linestyle=":", label=f"batch {estimate.batch:,}")
     panel.set_xscale("log", base=4)
-    panel.set(xlabel="batch (rows)", ylabel="predicted memory with no micro-batches or offload (GiB)", ylim=(0, top))
+    panel.set(
+        xlabel="batch (rows)", ylabel="predicted memory (GiB),\nwith no micro-batches or CPU offload", ylim=(0, top)
+    )
     panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
     tidy(panel, grid=None)
     canvas.legend(loc="outside lower center", ncols=3, frameon=False)

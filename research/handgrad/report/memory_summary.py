@@ -28,7 +28,7 @@ def title(estimate: MemoryEstimate) -> str:
 
 
 def summary(estimate: MemoryEstimate) -> list[Part]:
-    under = " under its plan" * bool(estimate.plan)
+    under = " with the plan below" * bool(estimate.plan)
     data = "The data set" + (f", {in_gib(estimate.data_bytes)}," if estimate.data_bytes else "")
     parts: list[Part] = [
         Paragraph(

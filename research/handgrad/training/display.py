@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from handgrad.system.hardware.host import own_memory
 from handgrad.training.history import Epoch, History
 from handgrad.training.mesh import DeviceMesh
+from handgrad.training.schedule import Schedule
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 30
 _LOG_EPOCHS = 20  # a run prints the scores of about this many epochs
@@ -36,8 +37,8 @@ class Display:
             yield lambda done: bar.advance(task, done)
 
     @contextmanager
-    def training(self, mesh: DeviceMesh, epochs: int, steps_per_epoch: int) -> Iterator[Callable[[History], None]]:
-        shown_at, every = time.monotonic(), -(-epochs // _LOG_EPOCHS)
+    def training(self, mesh: DeviceMesh, epochs: int, schedule: Schedule) -> Iterator[Callable[[History], None]]:
+        shown_at, every, steps_per_epoch = time.monotonic(), -(-epochs // _LOG_EPOCHS), schedule.steps_per_epoch
         pause = _BAR_SECONDS if self._console.is_terminal else _LOG_SECONDS
 
         def show(history: History) -> None:
@@ -47,7 +48,7 @@ class Display:
                 return
             if not epoch.steps and (ended % every == 0 or ended == epochs):
                 last = history.epochs[-1]
-                self.note(f"Epoch {ended:,}/{epochs:,}: {_scores(last)}; {_pace(last, mesh)}")
+                self.note(f"Epoch {ended:,}/{epochs:,}: {_scores(last, schedule.scored_set)}; {_pace(last, mesh)}")
             elif epoch.steps and time.monotonic() - shown_at >= pause:
                 text = f"epoch {ended + 1:,}: {_pace(epoch, mesh)}"
                 bar.update(task, completed=ended * steps_per_epoch + epoch.steps, description=text)
@@ -62,10 +63,10 @@ class Display:
             yield show
 
 
-def _scores(epoch: Epoch) -> str:
+def _scores(epoch: Epoch, scored_set: str) -> str:
     measure = f"RMS error {epoch.rmse:.4g}" if epoch.accuracy is None else f"accuracy {epoch.accuracy:.2%}"
     skipped = f", {epoch.skipped_steps:,} of its steps skipped for overflow" if epoch.skipped_steps else ""
-    return f"training loss {epoch.training_loss:.4g}{skipped}; loss {epoch.loss:.4g}, {measure}"
+    return f"training loss {epoch.training_loss:.4g}{skipped}; {scored_set} loss {epoch.loss:.4g}, {measure}"
 
 
 def _pace(epoch: Epoch, mesh: DeviceMesh) -> str:

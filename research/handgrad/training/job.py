@@ -127,7 +127,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     if writes:
         folder.tidy()
     trainer, deliveries = trainer_of(start), start.deliveries(schedule)
-    with display.training(mesh, settings.epochs, schedule.steps_per_epoch) as show, contextlib.closing(deliveries):
+    with display.training(mesh, settings.epochs, schedule) as show, contextlib.closing(deliveries):
         loop = TrainingLoop(
             schedule,
             trainer,

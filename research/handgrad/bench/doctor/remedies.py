@@ -8,7 +8,7 @@ from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import prospect, uses_torch
 from handgrad.system.hardware.builds import ASK_DOCTOR, CUDA_13, NVCC_12, why_unserved
 from handgrad.system.hardware.gpu import software_remedy
-from handgrad.system.hardware.visibility import fault_in
+from handgrad.system.hardware.inventory import fault_in
 
 _ON_NVCC = ("wmma", "cublas")
 _NVCC_13 = "install the CUDA 13 toolkit, or run pip install '.[nvcc]' in handgrad's folder; NVCC chooses among several"

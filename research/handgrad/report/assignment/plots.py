@@ -23,7 +23,7 @@ def _rows(records: Sequence[TimingRecord], panels: int, language: str) -> tuple[
     axes[0].set_yticks(places, [f"{backend_label(r.backend, language)}, {r.setting}" for r in records])
     axes[0].set_ylim(places[-1] + 0.7, -0.7)
     for panel in axes:
-        tidy(panel, "x")
+        tidy(panel, "x", label_size=9)
         panel.tick_params(axis="y", length=0)
         for index in range(1, len(records)):
             if records[index].setting != records[index - 1].setting:

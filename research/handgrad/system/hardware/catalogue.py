@@ -13,7 +13,6 @@ import re
 from pathlib import Path
 
 from handgrad.errors import HandgradError
-from handgrad.system.hardware.datasheet import Datasheet, read_datasheet
 from handgrad.system.hardware.gpu import Gpu
 
 _GIB = 2**30
@@ -60,11 +59,6 @@ def capability_of(name: str) -> int | None:
         return None
 
 
-def datasheet_of(gpu: Gpu) -> Datasheet:
-    """`gpu` must be a result of `gpu_named`."""
-    return read_datasheet(gpu, _rows()[gpu])
-
-
 def _parse(name: str) -> tuple[str, set[int]]:
     """The model, in a form that all its spellings share, and the sizes in GiB that the name gives."""
     text = " ".join(name.lower().replace("_", " ").split())
@@ -75,23 +69,23 @@ def _parse(name: str) -> tuple[str, set[int]]:
 
 
 @functools.cache
-def _rows() -> dict[Gpu, dict[str, str]]:
+def rows() -> dict[Gpu, dict[str, str]]:
     """A row stands for one GPU of each of its sizes."""
-    rows = {}
+    found = {}
     for row in csv.DictReader(Path(__file__).with_name("cards.csv").read_text(encoding="utf-8").splitlines()):
         capability = int(row["capability"])
         shared_bytes = 1024 * (_SHARED_KIB[capability] if capability >= 70 else 48)
         for size in map(int, row["sizes"].split("/")):
             gpu = Gpu(f"{row['model']} {size}GB", capability, int(row["multiprocessors"]), shared_bytes, size * _GIB)
-            rows[gpu] = row
-    return rows
+            found[gpu] = row
+    return found
 
 
 @functools.cache
 def _models() -> dict[str, list[Gpu]]:
     """For each key of `_parse`, the model's GPUs, smallest first."""
     models: dict[str, list[Gpu]] = {}
-    for gpu, row in _rows().items():
+    for gpu, row in rows().items():
         keys = [_parse(name)[0] for name in (row["model"], *row["other_names"].split("/")) if name]
         for key in dict.fromkeys([*keys, *(_SERIES.sub("", key) for key in keys)]):
             models.setdefault(key, []).append(gpu)

@@ -6,9 +6,9 @@
 Where the row gives `tensor_tflops`, that is the tensor rate. An empty cell is unknown.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from handgrad.system.hardware import catalogue
 from handgrad.system.hardware.architecture import fp32_cores
 from handgrad.system.hardware.gpu import Gpu
 
@@ -35,20 +35,23 @@ class Datasheet:
     variant: str | None  # which of the GPUs of this name the figures describe
 
 
-def read_datasheet(gpu: Gpu, row: Mapping[str, str]) -> Datasheet:
-    def number(column: str) -> float | None:
-        return float(row[column]) if row[column] else None
+def datasheet_of(gpu: Gpu) -> Datasheet:
+    """`gpu` must come from the catalogue."""
+    row = catalogue.rows()[gpu]
+    clock, bandwidth, tensor_tflops, tensor_per_clock = (
+        float(row[name]) if row[name] else None
+        for name in ("boost_mhz", "bandwidth_gb_s", "tensor_tflops", "tensor_per_clock")
+    )
 
     def tflops(per_clock: float | None) -> float | None:
         return round(gpu.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
 
-    clock = number("boost_mhz")
     is_laptop = row["model"].endswith("Laptop")
     return Datasheet(
         boost_mhz=clock,
-        bandwidth_gb_s=number("bandwidth_gb_s"),
+        bandwidth_gb_s=bandwidth,
         fp32_tflops=tflops(2 * fp32_cores(gpu.capability)),
-        tensor_tflops=number("tensor_tflops") or tflops(number("tensor_per_clock")),
+        tensor_tflops=tensor_tflops or tflops(tensor_per_clock),
         source=_SOURCES[row["source"]],
         tensor_source=_TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,
         variant="one power limit, and each laptop sets its own" if is_laptop else row["variant"] or None,

@@ -4,8 +4,9 @@ A broken driver can crash or hang whoever asks it, so `ask_nvml` and `ask_cuda` 
 """
 
 import contextlib
+import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -101,3 +102,18 @@ def join_inventories(nvml: GpuInventory, cuda: GpuInventory) -> list[ListedGpu]:
 
     numbered = [joined(gpu) for gpu in nvml.cards]
     return [*numbered, *offered.values()]
+
+
+def fault_in(setting: str, gpus: Sequence[ListedGpu]) -> str | None:
+    """A fault in CUDA_VISIBLE_DEVICES, which CUDA does not report. An entry is a number or a UUID's unique prefix."""
+    if not setting.strip():
+        return "it is empty, which hides every GPU"
+    for entry in map(str.strip, setting.split(",")):
+        if number := re.match(r"\+?([0-9]{1,9})", entry):
+            names_one = int(number[1]) < len(gpus)
+        else:
+            owners = sum((gpu.uuid or "").startswith(entry) for gpu in gpus)
+            names_one = entry.startswith("MIG-") or (entry.startswith("GPU-") and owners == 1)
+        if not names_one:
+            return f"{entry!r} does not name one GPU, so CUDA ignores it and all that follows"
+    return None
