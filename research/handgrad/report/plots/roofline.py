@@ -16,7 +16,7 @@ def roofline(records: Records) -> Iterator[Canvas]:
     if not usable:
         raise NothingToDrawError("the records hold no ceilings, and this is not the machine to measure them on")
     legend = panels.backend_legend(usable) | {"measured roof": Line2D([], [], color="#444444")}
-    title = "Roofline. Each back end counts its own FLOPs. A step whose inputs stay in cache can exceed the memory roof"
+    title = "Roofline, by each back end's own FLOPs. A step can exceed the memory roof if its inputs stay in cache"
     return panels.pages(title, panels.by(usable, WAYS), WAYS, _draw, legend)
 
 
