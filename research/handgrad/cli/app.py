@@ -32,6 +32,8 @@ from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitEr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
+# With anyascii's spelling of these, a formula would change its meaning.
+_MATHS = {"σ": "sigma", "Σ": "sum", "ᵀ": "^T", "ᵏ": "^k", "²": "^2", "³": "^3", "⊙": "*", "·": "*"}
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its module differs by version
 
 
@@ -63,11 +65,14 @@ for info in app.registered_commands:  # the list of commands cuts no summary sho
     info.short_help, info.help = text.partition("\n\n")[0], text.replace("\n\nExample:", "\n\n\b\nExample:")
 
 
-def _transliterate(error: Any) -> tuple[str, int]:
-    """Spells in ASCII the characters that the terminal's encoding lacks."""
+def _transliterate(error: Any) -> tuple[str | bytes, int]:
+    """Spells in ASCII a character that the terminal's encoding lacks. A byte of a path goes back as it came."""
     from anyascii import anyascii
 
-    return anyascii(error.object[error.start : error.end]), error.end
+    character = error.object[error.start]
+    if "\udc80" <= character <= "\udcff":
+        return character.encode("ascii", "surrogateescape" if error.encoding == "ascii" else "replace"), error.start + 1
+    return _MATHS.get(character) or anyascii(character), error.start + 1
 
 
 def main() -> None:
