@@ -16,7 +16,7 @@ from handgrad_native.cache import BuildError
 from handgrad_native.script import STREAM, Script, script_runner
 from handgrad_native.words import Arguments, TensorMap, Word
 
-__all__ = ["CudaError", "Graph", "KernelNode", "Launch", "Replay", "call", "cuda", "gpu_context", "synchronize"]
+__all__ = ["CudaError", "CudaGraph", "KernelNode", "Launch", "Replay", "call", "cuda", "gpu_context", "synchronize"]
 
 
 class CudaError(Exception):
@@ -182,7 +182,7 @@ def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
     call(add, graph, [before], [after], [edge], 1)
 
 
-class Graph:
+class CudaGraph:
     """A chain of launches. New pointers are patched into the graph, so a new batch is never copied."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:

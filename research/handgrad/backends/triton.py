@@ -163,6 +163,6 @@ class TritonBackend(CompiledBackend[Tiles]):
         subject = plan, self.precision, self.target.limits
         if self.device == "cpu":
             return {phase: _Interpreted(launches, plan) for phase, launches in generate_plan(*subject).items()}
-        from handgrad_native.driver import Graph
+        from handgrad_native.driver import CudaGraph
 
-        return {phase: Graph(launches) for phase, launches in gpu_launches(*subject).items()}
+        return {phase: CudaGraph(launches) for phase, launches in gpu_launches(*subject).items()}

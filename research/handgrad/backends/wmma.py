@@ -7,7 +7,7 @@ from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.gpu.plan import Plan
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad_native.driver import Graph
+from handgrad_native.driver import CudaGraph
 from handgrad_native.tiling import Grid
 
 
@@ -18,4 +18,4 @@ class WmmaBackend(CudaBackend):
         super().__init__(net, precision, device, CudaTarget)
 
     def programs(self, plan: Plan[Grid]) -> dict[str, Executable]:
-        return {phase: Graph(self.launches(grouped(stages), Slots(plan))) for phase, stages in plan.phases.items()}
+        return {phase: CudaGraph(self.launches(grouped(own), Slots(plan))) for phase, own in plan.phases.items()}
