@@ -15,6 +15,8 @@ os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")  # catches [B, 1] −
 # The test processes fill the cores already. Pools of threads and of compilers on top of that only spin or idle.
 for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
     os.environ.setdefault(pool, "1")
+# Or torch.compile would try its compiler on each instruction set, for seconds, in every process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # A job that a shell put in the background starts with SIGINT ignored, and so would every command that a test stops.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -8,7 +8,9 @@ import subprocess
 import pytest
 
 GXX = ["g++", "-O2", "-march=native", "-pthread", "-Wall", "-Werror"]
-SANITIZED = ["g++", "-O1", "-g1", "-pthread", "-fno-sanitize-recover=all"]
+# Builds several times sooner, since a helper is then compiled once, and not again at each of its calls.
+UNOPTIMIZED = ["-O0", "-Dalways_inline=unused"]
+SANITIZED = ["g++", *UNOPTIMIZED, "-g1", "-pthread", "-fno-sanitize-recover=all"]
 TOOLCHAINS = {
     "address-undefined-native": [*SANITIZED, "-fsanitize=address,undefined", "-march=native"],
     "address-undefined-portable": [*SANITIZED, "-fsanitize=address,undefined"],

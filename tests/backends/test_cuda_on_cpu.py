@@ -5,7 +5,7 @@ import pytest
 from handgrad_native.blocks import Limits
 from lone_matmul import LAYOUTS, assert_exact
 from stand_in import StandIn, assert_agrees_on_stand_in
-from support import NAMES, build, sampled
+from support import EVERY_LAYOUT, NAMES, build, sampled
 
 
 @pytest.mark.exhaustive
@@ -14,7 +14,7 @@ def test_unaligned_rows(name):
     assert_agrees_on_stand_in(build(name), 37, Limits(75, 40, 65_536), passes=name in ("4", "8"))
 
 
-@sampled("12")
+@sampled("12", names=[*EVERY_LAYOUT, "4", "6", "12"])
 def test_vectors_large_tiles_and_many_parts(name):
     n, multiprocessors = (640, 132) if name in ("6", "8", "11", "14", "18") else (1280, 2)
     assert_agrees_on_stand_in(build(name, n, 5), 2300 if n == 640 else 530, Limits(80, multiprocessors, 232_448))

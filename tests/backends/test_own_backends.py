@@ -15,7 +15,7 @@ from handgrad.compiler.cpu.general import generalised
 from handgrad.compiler.export.programs import programs
 from handgrad.compiler.identifiers import identifier, parameter_identifiers
 from handgrad_native.blocks import Limits
-from native_builds import GXX, assert_passes, compiled, run
+from native_builds import GXX, UNOPTIMIZED, assert_passes, compiled, run
 from own_support import FILES, edited, own
 from stand_in import assert_agrees_on_stand_in
 from support import as_param, assert_agrees, runners, sampled
@@ -95,7 +95,7 @@ def test_the_exported_python_agrees_with_its_own_autograd(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["odd_names", "softplus_classes"])
 def test_the_exported_cpp_passes_its_trials(name, tmp_path):
-    built = compiled(tmp_path, [*GXX, "-Og"], "nn.cpp", programs(own(name), 24)["nn.cpp"])
+    built = compiled(tmp_path, GXX + UNOPTIMIZED, "nn.cpp", programs(own(name), 24)["nn.cpp"])
     assert_passes(run(built, "--batch 37"))
 
 

@@ -77,7 +77,7 @@ def test_the_back_end_under_sanitizers():
     runtimes = [
         run(["g++", f"-print-file-name={library}"]).stdout.strip() for library in ("libasan.so", "libstdc++.so")
     ]
-    compiler = "g++ -fsanitize=address,undefined -fno-sanitize-recover=all"
+    compiler = "g++ -Dalways_inline=unused -fno-inline -fsanitize=address,undefined -fno-sanitize-recover=all"
     sanitized = {"CXX": compiler, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     program = """
 import handgrad

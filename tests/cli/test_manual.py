@@ -18,6 +18,15 @@ from project import ROOT
 from support import python
 
 PAGES = [ROOT / "README.md", ROOT / "experiments/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The manual's `check` and `report` run at one small size, and so compile each back end once for both.
+AT_A_SMALL_SIZE = """
+handgrad() {
+    case $1 in
+        check | report) command handgrad "$@" --n 64 --batch 32 ;;
+        *) command handgrad "$@" ;;
+    esac
+}
+"""
 
 
 def text_of(page):
@@ -66,7 +75,8 @@ def test_the_readmes_python_runs():
 
 def run_in_a_shell(script, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(["bash", "-exc", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True)
+    command = ["bash", "-exc", AT_A_SMALL_SIZE + script]
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-2000:]
 
 

@@ -13,12 +13,11 @@ import handgrad
 from handgrad.compiler.export.programs import programs
 from handgrad_native import nvcc
 from handgrad_native.cache import SOURCES
-from native_builds import GXX, assert_passes, built_with, compiled, needs_x86, run, written
+from native_builds import GXX, UNOPTIMIZED, assert_passes, built_with, compiled, needs_x86, run, written
 from project import TESTS
 from support import EVERY_LAYOUT, EVERY_OP, NAMES, build, cli_in_process, sampled
 
 AWKWARD = {"mlp": "--n0 67 --n1 35 --n2 1 --n3 9", "mlp-squared": "--n0 67 --n1 35 --n2 18 --n3 1"}
-UNOPTIMIZED = [*GXX, "-Og"]  # builds in half the time
 exhaustive = pytest.mark.exhaustive
 
 
@@ -33,6 +32,12 @@ def awkward(name, batch=37):
     return f"--batch {batch} {sizes}" + " --m 5" * (name in ("6", "8", "11", "14"))
 
 
+def briefly_timed(text):
+    """Each of the ten times is then of one call, and not of 20 ms of calls."""
+    assert text.count("milliseconds(calls) < 20") == 1
+    return text.replace("milliseconds(calls) < 20", "milliseconds(calls) < 0")
+
+
 def python_program(folder, text):
     """Any warning is an error, and our own package cannot be imported."""
     path = written(folder, "nn.py", text)
@@ -40,11 +45,11 @@ def python_program(folder, text):
     return [sys.executable, "-W", "error", "-c", launcher]
 
 
-def on_fibers(folder, text, level="-Og"):
+def on_fibers(folder, text, flags=UNOPTIMIZED):
     text = re.sub(r"kernel<<<(.+)>>>\((\w+)\)", r"run_on_fibers(kernel, \1, \2)", text)
-    command = [*GXX, level, "-D_GLIBCXX_ASSERTIONS", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
+    command = [*GXX, *flags, "-D_GLIBCXX_ASSERTIONS", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
     command += ["-Wno-unknown-pragmas", "-Wno-sign-compare"]  # g++ would warn of these in the GPU's code
-    return compiled(folder, [*command, "-I", TESTS / "cuda_on_cpu"], "nn_tensor.cpp", text)
+    return compiled(folder, [*command, "-I", TESTS / "cuda_on_cpu"], "nn_tensor.cpp", briefly_timed(text))
 
 
 def test_python_stands_alone(tmp_path):
@@ -55,8 +60,9 @@ def test_python_stands_alone(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_python(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["nn.py", *awkward(name).split()])
+    path = written(tmp_path, "nn.py", briefly_timed(files_of(name)["nn.py"]))
     with pytest.raises(SystemExit) as ending:
-        runpy.run_path(str(written(tmp_path, "nn.py", files_of(name)["nn.py"])), run_name="__main__")
+        runpy.run_path(str(path), run_name="__main__")
     assert_passes(subprocess.CompletedProcess(sys.argv, ending.value.code, *capsys.readouterr()))
 
 
@@ -76,7 +82,8 @@ def test_cpp_is_whole_and_gets_no_warning(name, tmp_path):
 
 @sampled()
 def test_cuda_on_the_cpu(name, tmp_path):
-    assert_passes(run(on_fibers(tmp_path, files_of(name)["nn_tensor.cu"]), awkward(name, batch=530)), devices=2)
+    batch = 530 if name in EVERY_OP else 37  # the larger one gives each kernel several blocks of rows
+    assert_passes(run(on_fibers(tmp_path, files_of(name)["nn_tensor.cu"]), awkward(name, batch)), devices=2)
 
 
 @exhaustive
@@ -84,7 +91,7 @@ def test_cuda_on_the_cpu(name, tmp_path):
 @pytest.mark.parametrize(("toolchain", "name"), [("address-undefined-native", "6"), ("thread", "8"), ("neon", "14")])
 def test_the_trials_in_other_builds(toolchain, name, tmp_path):
     """tests/backends/test_toolchains.py does this for the kernels."""
-    program = built_with(toolchain, tmp_path, files_of(name)["nn.cpp"])
+    program = built_with(toolchain, tmp_path, briefly_timed(files_of(name)["nn.cpp"]))
     assert_passes(run(program, awkward(name, batch=2003) + " --threads 3"))
 
 
@@ -126,7 +133,7 @@ def test_a_wrong_slope_and_a_wrong_call_fail(file, tmp_path):
     before, slope, after = files_of("12")[file].rpartition("(1 - h)" if file == "nn.py" else "(1.0f - h_ij)")
     text = before + slope.replace("(1.0f", "(1.1f").replace("(1 ", "(1.1 ") + after
     builders = {"nn.py": python_program, "nn_tensor.cu": on_fibers}
-    program = builders[file](tmp_path, text) if file in builders else compiled(tmp_path, UNOPTIMIZED, file, text)
+    program = builders[file](tmp_path, text) if file in builders else compiled(tmp_path, GXX + UNOPTIMIZED, file, text)
     done = run(program)
     assert done.returncode == 1 and re.findall(r"(\w+): .*MISMATCH", done.stdout) == ["dw1", "db1"]
     for arguments, cause in [("--n 15", "n >= 16"), ("--batch 0", "whole number"), ("--size 3", "--size")]:
@@ -138,22 +145,22 @@ def test_a_wrong_slope_and_a_wrong_call_fail(file, tmp_path):
 @pytest.mark.parametrize("name", ["2", "mlp"])
 def test_a_fault_that_only_a_large_batch_shows_fails(name, tmp_path):
     text = files_of(name)["nn.cpp"]
-    program = compiled(tmp_path, UNOPTIMIZED, "nn.cpp", text.replace("!is_first_}", "false}"))
+    program = compiled(tmp_path, GXX + UNOPTIMIZED, "nn.cpp", text.replace("!is_first_}", "false}"))
     done = run(program, f"--batch 8192 --threads 2 {'--n 256' if name == '2' else '--n0 256 --n1 64'}")
     assert done.returncode == 1 and done.stdout.index("MISMATCH") > done.stdout.index("repeats")
 
 
 @exhaustive
 def test_a_deep_perceptron_on_few_rows_raises_no_false_alarm(tmp_path):
-    program = on_fibers(tmp_path, programs(handgrad.mlp([64, 256, 256, 256, 10]), 1)["nn_tensor.cu"], "-O1")
+    program = on_fibers(tmp_path, programs(handgrad.mlp([64, 256, 256, 256, 10]), 1)["nn_tensor.cu"], ["-O1"])
     for inputs, batch in [(256, 2), (500, 1), (500, 4), (600, 4), (768, 4)]:
         assert_passes(run(program, f"--n0 {inputs} --batch {batch}"), devices=2)
     done = run(program, "--n4 1")
     assert done.returncode == 2 and "n4 >= 2" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["1", "10", "17", "18", "mlp"])
-def test_every_relus_bias_is_moved_clear_of_its_kink(name):
+@pytest.mark.parametrize(("name", "biases"), [("1", "b1"), ("10", "b1"), ("17", "b2"), ("18", "b1"), ("mlp", "b1 b2")])
+def test_every_relus_bias_is_moved_clear_of_its_kink(name, biases):
     net = build(name)
     places = ", ".join(str(list(net.shapes).index(bias)) for bias in biases.split())
     assert places and f"kReluBiases{{{places}}};" in programs(net, 8)["nn_tensor.cu"]

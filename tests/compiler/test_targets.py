@@ -32,8 +32,11 @@ def machine_code(cubin, folder):
     return dict(zip(pieces[0::2], pieces[1::2], strict=True))
 
 
-@pytest.mark.parametrize("capability", CARDS)
-@pytest.mark.parametrize("precision", ["bf16", exhaustive("fp16"), exhaustive("tf32")])
+@pytest.mark.parametrize(
+    ("precision", "capability"),
+    [("bf16", capability) for capability in CARDS]
+    + [exhaustive(precision, capability) for precision in ("fp16", "tf32") for capability in (86, 90)],
+)
 def test_triton_matmuls_use_tensor_cores(capability, precision, tmp_path):
     for kernel, binary in triton_binaries(build("12", 2048), 8192, precision, CARDS[capability], "matmul"):
         assert ("HGMMA" if capability == 90 else "HMMA") in machine_code(binary.cubin, tmp_path)[kernel.name]
@@ -65,9 +68,14 @@ def test_triton_tiles_fit_a_small_shared_memory(name, precision, shared_bytes):
         assert 0 < binary.shared_bytes <= shared_bytes
 
 
-@pytest.mark.parametrize("capability", [each if each == 90 else exhaustive(each) for each in CARDS])
-@sampled("7", "18", names=["3", "7", "13", "17", "18"])
-def test_work_on_tiles_fits_every_card(name, capability):
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [("7", 90), ("18", 90), exhaustive("7", 80), exhaustive("13", 80), exhaustive("3", 120), exhaustive("17", 120)]
+    + [exhaustive(name, 90) for name in ("3", "13", "17")]
+    + [exhaustive(name, 86) for name in ("3", "7", "13", "17", "18")],
+)
+def test_work_on_tiles_fits_every_gpu(name, capability):
+    """All on 9.0, whose kernels differ most, and on 8.6, which has the least shared memory."""
     for _, binary in triton_binaries(build(name, 1024), 65536, "bf16", CARDS[capability], ("matmul", "thin")):
         assert binary.shared_bytes <= CARDS[capability].shared_bytes
 
