@@ -33,6 +33,7 @@ class _Listed:
 
     general: General
     listings: dict[str, Listing]
+    free_sizes: dict[str, int]
 
     @functools.cached_property
     def source(self) -> str:
@@ -45,8 +46,8 @@ class _Listed:
 
 @functools.lru_cache(64)
 def _listed(net: Network) -> _Listed:
-    general = general_step(generalised(net)[0])
-    return _Listed(general, list_phases(general, _PHASES))
+    symbolic, free_sizes = generalised(net)
+    return _Listed(general := general_step(symbolic), list_phases(general, _PHASES), free_sizes)
 
 
 def source_of(net: Network) -> str:
@@ -75,7 +76,7 @@ class CppBackend(CompiledBackend[Any]):
 
     def _scratch_floats(self, batch: int, split: bool) -> int:
         """An estimate. Blocks of rows that fit the cache take next to nothing."""
-        listed, sizes = _listed(self.net), {"batch": batch, **generalised(self.net)[1]}
+        sizes = {"batch": batch, **(listed := _listed(self.net)).free_sizes}
         shared, row = (
             sum(evaluate(tuple(terms), sizes)) for terms in listed.listings["step"].floats(listed.general.batch)
         )
@@ -84,14 +85,13 @@ class CppBackend(CompiledBackend[Any]):
 
     def plan(self, batch: int, split: bool) -> CppPlan:
         require_memory(4 * self._scratch_floats(batch, split), "the step")
-        sizes = [batch, *generalised(self.net)[1].values()]
-        return _plan(step_program(self.net, batch, self.precision), _listed(self.net), sizes, split)
+        return _plan(step_program(self.net, batch, self.precision), _listed(self.net), batch, split)
 
     def plan_program(self, program: Program, split: bool = False) -> CppPlan:
         if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:
             raise HandgradError("cpp holds every input and output in fp32")
         general = general_program(program)
-        return _plan(program, _Listed(general, list_phases(general, _PHASES)), [1], split)
+        return _plan(program, _Listed(general, list_phases(general, _PHASES), {}), 1, split)
 
     def programs(self, plan: Plan[Any]) -> dict[str, Executable]:
         assert isinstance(plan, CppPlan)
@@ -107,7 +107,7 @@ class CppBackend(CompiledBackend[Any]):
         }
 
 
-def _plan(program: Program, listed: _Listed, sizes: list[int], split: bool) -> CppPlan:
+def _plan(program: Program, listed: _Listed, batch: int, split: bool) -> CppPlan:
     """The source's inputs and outputs are those of `program` in order, though they may have other names."""
     inputs, results = boundary_tensors(program, "fp32")
     ours = dict(zip(listed.general.program.inputs, inputs.values(), strict=True))
@@ -121,7 +121,7 @@ def _plan(program: Program, listed: _Listed, sizes: list[int], split: bool) -> C
         arena_bytes=0,
         results_bytes=place_in_order(buffers.values()),
         source=listed.source,
-        sizes=sizes,
+        sizes=[batch, *listed.free_sizes.values()],
         tensors=[loss, ours.pop("x", None), ours.pop("y", None), *ours.values(), *outputs.values()],
         dropout_sites=program.dropout_sites,
     )

@@ -1,9 +1,9 @@
 """The config of a timing job, and the choice of its back end, device and precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
-from handgrad.bench.check.schedule import Runner
+from handgrad.bench.check.schedule import Runner, other_autodiff
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model.network import Network
 from handgrad.model.networks import parse_network
@@ -19,14 +19,15 @@ class NetworkSpec:
     network: str
     n: int
     m: int | None
+    sizes: dict[str, int | float] = field(default_factory=dict, hash=False, kw_only=True)  # any others, by name
 
     @property
     def net(self) -> Network:
-        return parse_network(self.network, self.n, self.m)
+        return parse_network(self.network, self.n, self.m, sizes=self.sizes)
 
 
 def spec_of(net: Network) -> NetworkSpec:
-    return NetworkSpec(net.name, net.n, net.sizes.get("m"))
+    return NetworkSpec(net.name, net.n, net.sizes.get("m"), sizes=net.named_sizes)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Cell(NetworkSpec):
     @property
     def reference(self) -> str:
         """A derivation is checked against autograd, and autodiff against the derivation. Neither has to compile."""
+        if not self.net.traced.derivation:
+            return other_autodiff(self.backend)
         return "torch" if BACKENDS[self.backend].by_hand else "numpy"
 
     @property

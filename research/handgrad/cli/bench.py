@@ -2,7 +2,22 @@
 
 import typer
 
-from handgrad.cli.options import BATCH, TIMEOUT, Backends, Batch, Device, Json, M, N, Net, Precision, Threads, Timeout
+from handgrad.cli.options import (
+    BATCH,
+    TIMEOUT,
+    Backends,
+    Batch,
+    Device,
+    Json,
+    M,
+    N,
+    Net,
+    Precision,
+    Size,
+    Threads,
+    Timeout,
+    named_sizes,
+)
 from handgrad.cli.output import listed, print_json, print_parts, progress
 from handgrad.errors import whole_number
 from handgrad.report.document import Paragraph
@@ -12,6 +27,7 @@ def bench(
     net: Net,
     n: N = None,
     m: M = None,
+    size: Size = None,
     batch: Batch = BATCH,
     backends: Backends = None,
     device: Device = None,
@@ -34,7 +50,7 @@ def bench(
 
     if threads:
         keep_to_cores(threads)
-    network = open_network(net, n, m)
+    network = open_network(net, n, m, sizes=named_sizes(size))
     chosen, device = chosen_backends(backends, device, precision)
     runners = [default_runner(info, device, precision, bool(find_gpu())) for info in chosen]
     records = run_bench(network, whole_number("batch", batch), runners, timeout, progress)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, TIMEOUT, Backends, Device, Json, M, Nets, Precision, Timeout
+from handgrad.cli.options import BATCH, TIMEOUT, Backends, Device, Json, M, Nets, Precision, Size, Timeout, named_sizes
 from handgrad.cli.output import listed, print_json, print_parts, progress
 from handgrad.errors import whole_number
 
@@ -13,6 +13,7 @@ def check(
     nets: Nets = None,
     n: Annotated[int | None, typer.Option("--n", help="With --m and --batch: one size, in place of the usual.")] = None,
     m: M = None,
+    size: Size = None,
     batch: Annotated[int | None, typer.Option(help=f"Rows in that one size.  [default: {BATCH}]")] = None,
     backends: Backends = None,
     device: Device = None,
@@ -40,7 +41,7 @@ def check(
         if (n, m, batch) == (None, None, None)
         else (whole_number("batch", BATCH if batch is None else batch), n, m)
     )
-    subjects = schedule.subjects_named(nets or [], given)
+    subjects = schedule.subjects_named(nets or [], given, named_sizes(size))
     comparisons, left_out = schedule.schedule(subjects, schedule.runners_of(chosen, device, precision), thorough)
     records = run.run_comparisons(comparisons, timeout, progress)
     not_run = summary.not_run(records) + left_out

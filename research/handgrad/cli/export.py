@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, Batch, Json, M, N, Net
+from handgrad.cli.options import BATCH, Batch, Json, M, N, Net, Size, named_sizes
 from handgrad.cli.output import print_json, save
 from handgrad.errors import whole_number
 
@@ -14,6 +14,7 @@ def export(
     net: Net,
     n: N = None,
     m: M = None,
+    size: Size = None,
     batch: Batch = BATCH,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("export"),
     as_json: Json = False,
@@ -25,7 +26,7 @@ def export(
     from handgrad.compiler.export.programs import programs
     from handgrad.model.networks import open_network
 
-    files = programs(open_network(net, n, m), whole_number("batch", batch))
+    files = programs(open_network(net, n, m, sizes=named_sizes(size)), whole_number("batch", batch))
     save({name: text.encode() for name, text in files.items()}, out)
     if as_json:
         return print_json({"files": [str(out / name) for name in files]})

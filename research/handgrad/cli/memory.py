@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, Batch, Json, Loss, M, N, TrainingPrecision
+from handgrad.cli.options import BATCH, Batch, Json, Loss, M, N, Size, TrainingPrecision, named_sizes
 from handgrad.cli.output import note, print_json, print_parts, save
 from handgrad.errors import HandgradError
 
@@ -29,6 +29,7 @@ def memory(
     card: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU as the budget, such as 'RTX 3060'.")] = None,
     n: N = None,
     m: M = None,
+    size: Size = None,
     loss: Loss = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run the job on this machine's GPU.")] = False,
     plot: Annotated[
@@ -45,12 +46,14 @@ def memory(
     from handgrad.report.memory_summary import summary
 
     is_example = net.strip().lower() in estimate.EXAMPLES
-    if is_example and (n, m, loss) != (None, None, None):
-        raise HandgradError(f"{net} is a ready example, so it takes no --n, --m or --loss; give layer sizes instead")
+    if is_example and (n, m, loss, size or None) != (None,) * 4:
+        raise HandgradError(
+            f"{net} is a ready example, so it takes no --n, --m, --size or --loss; give layer sizes instead"
+        )
     if plot and plot.suffix.lower() != ".png":
         raise HandgradError(f"--plot writes a PNG file, so its name must end in .png, which {plot} does not")
     found = estimate.memory(
-        net if is_example else open_network(net, n, m, loss and loss.replace("-", "_")),
+        net if is_example else open_network(net, n, m, loss and loss.replace("-", "_"), named_sizes(size)),
         batch=batch,
         optimizer=optimizer,
         precision=precision,

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from handgrad.errors import HandgradError
+
 
 def option(help: str, *flags: str, metavar: str | None = None) -> Any:
     """An option whose help text states the default itself."""
@@ -16,6 +18,10 @@ Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
 Nets = Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")]
 N = Annotated[int | None, typer.Option("--n", help="The input width of a variant or a .py file.  [default: 1024]")]
 M = Annotated[int | None, typer.Option("--m", help="Groups or shifts, in variants 6, 8, 11 and 14.  [default: 32]")]
+Size = Annotated[
+    list[str] | None,
+    option("Another size of the network, such as hidden=256. It can be repeated.", "--size", metavar="NAME=VALUE"),
+]
 Batch = Annotated[int, typer.Option(help="Rows in a batch.")]
 Backends = Annotated[str | None, typer.Option(help="Back ends, separated by commas.  [default: all]")]
 Device = Annotated[str | None, typer.Option(help="cpu or gpu.")]
@@ -34,3 +40,17 @@ Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
 Encoding = Annotated[str | None, option("A table's encoding, such as cp1251.")]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
 BATCH, TIMEOUT = 256, 600
+
+
+def named_sizes(texts: list[str] | None) -> dict[str, float]:
+    """What was given with --size."""
+    sizes: dict[str, float] = {}
+    for text in texts or []:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if name in sizes:
+            raise HandgradError(f"--size gives {name} twice")
+        try:
+            sizes[name] = int(value) if value.isdecimal() else float(value)
+        except ValueError:
+            raise HandgradError(f"--size takes a name and a number, such as hidden=256, not {text!r}") from None
+    return sizes

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, TIMEOUT, Batch, Json, Language, M, N, Net, Timeout
+from handgrad.cli.options import BATCH, TIMEOUT, Batch, Json, Language, M, N, Net, Size, Timeout, named_sizes
 from handgrad.cli.output import listed, note, print_json, print_parts, progress
 from handgrad.errors import one_of, whole_number
 
@@ -14,6 +14,7 @@ def report(
     net: Net,
     n: N = None,
     m: M = None,
+    size: Size = None,
     batch: Batch = BATCH,
     precision: Annotated[
         str | None, typer.Option(help="For tensor cores: fp16 or bf16.  [default: bf16 if it can]")
@@ -40,7 +41,7 @@ def report(
     from handgrad.system import storage
     from handgrad.system.folders import require_writable
 
-    network, language = open_network(net, n, m), one_of("language", lang, LANGUAGES)
+    network, language = open_network(net, n, m, sizes=named_sizes(size)), one_of("language", lang, LANGUAGES)
     runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
     require_room_for_reference(network, whole_number("batch", batch))
     require_writable(out)

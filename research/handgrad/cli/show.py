@@ -7,6 +7,8 @@ from handgrad.cli.options import (
     M,
     N,
     Net,
+    Size,
+    named_sizes,
 )
 from handgrad.cli.output import print_json, print_parts
 from handgrad.report.document import Paragraph, Table
@@ -25,7 +27,7 @@ def list_networks(as_json: Json = False) -> None:
     return print_parts([Table(["NET", "sizes", "out"], [[r["network"], r["sizes"], r["formula"]] for r in rows], 3)])
 
 
-def show(net: Net, n: N = None, m: M = None, as_json: Json = False) -> None:
+def show(net: Net, n: N = None, m: M = None, size: Size = None, as_json: Json = False) -> None:
     """Print a network's formula, shapes and derivation.
 
     Example: handgrad show 13 --n 512
@@ -33,7 +35,7 @@ def show(net: Net, n: N = None, m: M = None, as_json: Json = False) -> None:
     from handgrad.model.networks import open_network
     from handgrad.report.description import describe, description_parts
 
-    about = describe(open_network(net, n, m))
+    about = describe(open_network(net, n, m, sizes=named_sizes(size)))
     if as_json:
         return print_json(dataclasses.asdict(about))
     return print_parts([Paragraph(about.title), *description_parts(about)])

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console, Group
 from rich.live import Live
 
-from handgrad.cli.options import TIMEOUT, Decimal, Device, Encoding, Header, Json, M, N, Separator
+from handgrad.cli.options import TIMEOUT, Decimal, Device, Encoding, Header, Json, M, N, Separator, Size, named_sizes
 from handgrad.cli.output import listed, note, print_json, print_parts, rich_table
 from handgrad.report.document import Table
 
@@ -86,6 +86,7 @@ def stress(
     ] = None,
     n: N = None,
     m: M = None,
+    size: Size = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=10**6, help="Seconds after which a worker counts as hung.")
     ] = TIMEOUT,
@@ -96,6 +97,7 @@ def stress(
     Example: handgrad stress --seconds 600 --fill 90% --out my-pc
     """
     options = {"network": net} | {name: value for name, value in locals().items() if name in _OF_TRAINING}
+    options["size"] = named_sizes(size) or None
     from handgrad.bench.stress import job
     from handgrad.bench.stress.devices import choose_places
     from handgrad.bench.stress.log import LOG, journal_in

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import TIMEOUT, Device, Json, Nets, Threads, Timeout
+from handgrad.cli.options import TIMEOUT, Device, Json, Nets, Size, Threads, Timeout, named_sizes
 from handgrad.cli.output import listed, print_json, print_parts, progress, save
 
 
 def suite(
     nets: Nets = None,
     shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",
+    size: Size = None,
     backends: Annotated[str | None, typer.Option(help="Ours to time.  [default: triton; cpp on a CPU]")] = None,
     device: Device = None,
     precision: Annotated[str | None, typer.Option(help="[default: bf16; fp32 on a CPU]")] = None,
@@ -34,7 +35,7 @@ def suite(
         keep_to_cores(threads)
     contenders = entries.chosen_contenders(backends, device, precision)
     names = [shape.strip() for shape in shapes.split(",")]
-    subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device)
+    subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device, named_sizes(size))
     if out:
         require_writable(out)
     records: list[run.SuiteRecord] = []

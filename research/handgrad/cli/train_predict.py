@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import Decimal, Device, Encoding, Header, Json, Loss, M, Separator, TrainingPrecision, option
+from handgrad.cli.options import (
+    Decimal,
+    Device,
+    Encoding,
+    Header,
+    Json,
+    Loss,
+    M,
+    Separator,
+    Size,
+    TrainingPrecision,
+    named_sizes,
+    option,
+)
 from handgrad.cli.output import libraries_print_to_stderr, note, print_json
 
 
@@ -38,7 +51,10 @@ def train(
     device: Device = None,
     n: Annotated[int | None, option("The input width of a variant.  [default: the data's, or 1024]", "--n")] = None,
     m: M = None,
-    dropout: Annotated[float | None, option("The dropout rate of variant 2.  [default: 0.1]")] = None,
+    size: Size = None,
+    dropout: Annotated[
+        float | None, option("The dropout rate of variant 2, or of a network that has this size.  [default: 0.1]")
+    ] = None,
     loss: Loss = None,
     samples: Annotated[int | None, option("Rows of synthetic data.  [default: 10240]")] = None,
     standardize: Annotated[
@@ -72,6 +88,7 @@ def train(
     Example: handgrad train mlp --data penguins.csv --target species --out penguins
     """
     options = {name: value for name, value in locals().items() if name != "as_json"}
+    options["size"] = named_sizes(size) or None
     from handgrad.training import job
 
     with libraries_print_to_stderr():

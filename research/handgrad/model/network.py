@@ -119,6 +119,14 @@ class Network:
     _formula: Routine
     _loss: Any
 
+    @property
+    def named_sizes(self) -> dict[str, Any]:
+        """Those that records and runs keep by name: all but n and m, or of a variant only those that were changed."""
+        if self.family == "mlp" or not self.source:
+            return {}
+        usual = self.source.defaults if self.family == "variant" else {}
+        return {name: size for name, size in self.sizes.items() if name not in ("n", "m") and size != usual.get(name)}
+
     def run_predict(self, ops: ArrayOps, params: Arrays, x: Array) -> Array:
         return self._formula.run(ops, {**params, "x": x})[0]
 

@@ -51,7 +51,7 @@ def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
     if classifies:
         whole_number("the number of classes", widths[-1], least=2, most=MOST_CLASSES)
     layers = tuple((f"n{k}", width) for k, width in enumerate(widths) if k)
-    return _built_in(0, "labels" if classifies else "values", widths[0], layers)
+    return _built_in(0, "labels" if classifies else "values", (("n", widths[0]), *layers))
 
 
 @functools.cache
@@ -63,9 +63,9 @@ def built_in_source(number: int, target: str = "") -> NetworkSource:
     return source
 
 
-@functools.lru_cache(256, typed=True)
-def _built_in(number: int, target: str, n: int | None, sizes: tuple[tuple[str, Any], ...]) -> Network:
-    return built_in_source(number, target).at(n, dict(sizes))
+@functools.lru_cache(256)
+def _built_in(number: int, target: str, sizes: tuple[tuple[str, Any], ...]) -> Network:
+    return built_in_source(number, target).traced_at(dict(sizes))
 
 
 def opened(name: Any) -> str:
@@ -96,6 +96,11 @@ def source_named(name: str) -> NetworkSource | None:
     return built_in_source(number) if isinstance(number := sizes_named(name), int) else None
 
 
+def size_defaults(name: str) -> dict[str, Any]:
+    """The network's sizes besides n."""
+    return source.defaults if (source := source_named(name)) else {}
+
+
 def takes_n(name: str) -> bool:
     """Whether the network's width is free."""
     return name.only_n is None if isinstance(name, NetworkSource) else name.strip().isdigit()
@@ -123,6 +128,8 @@ def parse_network(
 
     `m` and `dropout` matter only to a network that has such a size. Each of `sizes` must be one that it has.
     """
+    sizes = dict(sizes or {})
+    n = sizes.pop("n", n)
     if (source := source_named(text)) is None:
         net = mlp(sizes_named(text), loss)  # type: ignore[arg-type]
         if n not in (None, net.n):
@@ -132,9 +139,9 @@ def parse_network(
         return net
     usual = {"m": m if m is None else whole_number("m", m), "dropout": dropout and checked_rate(dropout)}
     given = {name: size for name, size in usual.items() if size is not None and name in source.defaults}
-    given |= sizes or {}
+    given |= sizes
     if source.family != "own":
-        return _built_in(int(source), "", n if n is None else whole_number("n", n), tuple(given.items()))
+        return _built_in(int(source), "", tuple(source.sizes_at(n, given).items()))
     if loss is not None:
         raise HandgradError(f"{text} has a loss of its own, so it takes no --loss")
     return source.at(n, given)

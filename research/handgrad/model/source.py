@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from handgrad.errors import HandgradError, checked_rate, finite_number, one_of, whole_number
-from handgrad.model.contract import LineError, MethodTracer, Traced, batch_symbol, users_code
+from handgrad.model.contract import LineError, MethodTracer, batch_symbol, users_code
 from handgrad.model.network import TARGETS, Network
 from handgrad.model.sizes import Symbol
 
@@ -83,6 +83,15 @@ class NetworkSource(str):
         return self
 
     def at(self, n: int | None = None, given: Sizes | None = None) -> Network:
+        sizes = self.sizes_at(n, given)
+        if self.family != "own":
+            return self.traced_at(sizes)
+        if (key := tuple(sizes.items())) not in self._networks:
+            self._networks[key] = self.traced_at(sizes)
+        return self._networks[key]
+
+    def sizes_at(self, n: int | None, given: Sizes | None) -> dict[str, Any]:
+        """All the network's sizes, checked, with its defaults for those that are not given."""
         sizes = {"n": whole_number("n", self.only_n or DEFAULT_N if n is None else n), **self.defaults}
         if sizes["n"] != (self.only_n or sizes["n"]):
             raise HandgradError(f"n = {n} contradicts {self}, which has n = {self.only_n}")
@@ -93,13 +102,7 @@ class NetworkSource(str):
             sizes[name] = (
                 checked_rate(size) if name == "dropout" else (whole_number, finite_number)[is_real](name, size)
             )
-        if (net := self._networks.get(key := tuple(sizes.items()))) is None:
-            net = Network.of(
-                self if self.family == "own" else self._built_in_name(sizes), sizes, self._traced(sizes), self
-            )
-            if self.family == "own":
-                self._networks[key] = net
-        return net
+        return sizes
 
     def _built_in_name(self, sizes: Sizes) -> str:
         return "-".join(map(str, sizes.values())) if self.family == "mlp" else str(self)
@@ -109,25 +112,25 @@ class NetworkSource(str):
             return f"mlp {self._built_in_name(sizes or {})}".strip() + " (squared loss)" * (self.target != "labels")
         return "variant " * (self.family == "variant") + self + (f" ({_listed(sizes)})" if sizes else "")
 
-    def _traced(self, sizes: Sizes) -> Traced:
+    def traced_at(self, sizes: Sizes) -> Network:
         try:
             with self.running(sizes):
-                return self.tracer(sizes, batch_symbol()).run(self.is_derived)
+                traced = self.tracer(sizes, batch_symbol()).run(self.is_derived)
         except HandgradError as error:
             raise HandgradError(f"{error}{'' if self.allows(sizes) else self._nearest(sizes)}") from None
+        return Network.of(self if self.family == "own" else self._built_in_name(sizes), sizes, traced, self)
 
     @contextlib.contextmanager
     def running(self, sizes: Sizes) -> Iterator[None]:
         """A user is told the line of a mistake. In a built-in network, the only mistakes are sizes that do not work."""
-        try:
-            with (
-                users_code(self.file, self._found.line, f" (with {_listed(sizes)})")
-                if self.family == "own"
-                else contextlib.nullcontext()
-            ):
+        if self.family == "own":
+            with users_code(self.file, self._found.line, f" (with {_listed(sizes)})"):
                 yield
+            return
+        try:
+            yield
         except HandgradError as error:
-            raise error if self.family == "own" else HandgradError(f"{self.title(sizes)}: {error}") from None
+            raise HandgradError(f"{self.title(sizes)}: {error}") from None
 
     def instance(self, sizes: Sizes) -> Any:
         """Of the class, with each size as an attribute unless a method has that name."""
@@ -177,7 +180,8 @@ def _check_class(kind: type[Network]) -> None:
     one_of("target", kind.target, TARGETS)
     if kind.n is not None:
         whole_number("n", kind.n)
-    is_derived = any(getattr(kind, name) is not getattr(Network, name) for name in ("forward", "backward"))
+    own_names = {name for each in kind.__mro__ if each is not Network for name in vars(each)}
+    is_derived = any(difflib.get_close_matches(name, own_names, cutoff=0.85) for name in ("forward", "backward"))
     for name in _METHODS:
         method, ours = getattr(kind, name), getattr(Network, name)
         wanted = list(inspect.signature(ours).parameters)

@@ -12,6 +12,7 @@ _NAMES = {
     "NumPy against autodiff": Text("NumPy against autodiff", "NumPy против автодифференцирования"),
     "The CPU against NumPy": Text("The CPU against NumPy", "Процессор против NumPy"),
     "The GPU against the CPU": Text("The GPU against the CPU", "GPU против процессора"),
+    "One autodiff against the other": Text("One autodiff against the other", "Сравнение двух автодифференцирований"),
     "small": Text("small", "малый"),
     "awkward": Text("awkward", "неудобный"),
     "batch 1": Text("batch 1", "пакет 1"),

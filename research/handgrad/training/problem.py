@@ -42,7 +42,8 @@ def options_of(net: Any) -> dict[str, Any]:
     if type(net) is Network and net.family == "mlp":
         return {"network": net.name, "n": net.n, "loss": "cross_entropy" if net.target == "labels" else "squared"}
     if type(net) is Network:
-        return {"network": net.name, "n": net.n, "m": net.sizes.get("m"), "dropout": net.sizes.get("dropout")}
+        size = {name: size for name, size in net.named_sizes.items() if name != "dropout"} or None
+        return {"network": net.name, **{name: net.sizes.get(name) for name in ("n", "m", "dropout")}, "size": size}
     return {"network": opened(net)}
 
 
@@ -56,7 +57,7 @@ def network_of(settings: Settings, schema: Schema | None = None) -> Network:
     elif name.strip().lower() == "mlp":
         first, last = (schema.width, _outputs(schema)) if schema else (sizes[0], sizes[-1])
         name = f"{n or first}-{sizes[1]}-{last}"
-    return parse_network(name, n, settings.m, settings.dropout, settings.loss)
+    return parse_network(name, n, settings.m, settings.dropout, settings.loss, settings.size)
 
 
 def task_of(settings: Settings) -> Task:
@@ -100,7 +101,7 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
         data = synthetic(*net.sample(samples, settings.seed), net.outputs if task == "labels" else None)
     split = Split(len(data.x), _validation_rows(settings, data), settings.seed)
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
-    chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "loss")) | options_of(net)
+    chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "size", "loss")) | options_of(net)
     return Problem(replace(settings, **chosen, batch=batch), net, data, split)
 
 

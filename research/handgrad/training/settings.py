@@ -42,6 +42,7 @@ class Settings:
     n: _Size | None = None
     m: _Size | None = None
     dropout: _Share | None = None
+    size: dict[str, StrictInt | StrictFloat] | None = None  # the network's other sizes, by name
     loss: _Loss | None = None
 
     data: _Path | None = None  # the four of FILES: a path, or None if there is none or it was an array

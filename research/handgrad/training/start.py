@@ -120,7 +120,7 @@ def _require_same_run(saved: Description, wanted: Description, display: Display)
     if saved.network_digest and wanted.network_digest:
         if saved.network_digest != wanted.network_digest:
             raise HandgradError(f"{wanted.network} does not compute what the saved run's network did; {remedy}")
-        saved = replace(saved, network=wanted.network)  # the file may have been renamed
+        saved = replace(saved, network=wanted.network, m=wanted.m, dropout=wanted.dropout)  # the digest covers these
     for name in (*FIXED, *ROUNDING):
         if (before := getattr(saved, name)) != (now := getattr(wanted, name)):
             change = f"{name if name == 'network' else flag(name)} {'unset' if before is None else before}, not {now}"

@@ -7,10 +7,11 @@ from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
 from handgrad.model.network import Network
 from handgrad.model.networks import VARIANTS, mlp, opened_all, parse_network
+from handgrad.model.source import Sizes
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}
-STEPS = ("NumPy against autodiff", "The CPU against NumPy", "The GPU against the CPU")
+STEPS = ("NumPy against autodiff", "The CPU against NumPy", "The GPU against the CPU", "One autodiff against the other")
 _INTERPRETED_ELEMENTS = 2**18  # of x and the parameters: the most that Triton's interpreter does in a few seconds
 
 
@@ -40,6 +41,8 @@ class Comparison:
 
     @property
     def step(self) -> str:
+        if not self.subject.net.traced.derivation:
+            return STEPS[3]
         return STEPS[0 if self.against != "numpy" else 1 if self.runner.device == "cpu" else 2]
 
 
@@ -62,16 +65,20 @@ def _mlp_subjects() -> list[Subject]:
     ]
 
 
-def subjects_named(names: Sequence[str], given: tuple[int, int | None, int | None] | None = None) -> list[Subject]:
+def subjects_named(
+    names: Sequence[str], given: tuple[int, int | None, int | None] | None = None, sizes: Sizes | None = None
+) -> list[Subject]:
     """The networks as the command line names them, or all. `given` is one (batch, n, m) in place of SIZES."""
     subjects = []
     for name in opened_all(names) or [*map(str, VARIANTS), "mlp"]:
         if given:
             batch, n, m = given
-            net = mlp([n, 256, 10]) if name == "mlp" and n else parse_network(name, n, m)
+            net = parse_network(f"{n}-256-10" if name == "mlp" and n else name, n, m, sizes=sizes)
             subjects.append(Subject(str(net.name), "given", net, batch))
         else:
-            subjects += _mlp_subjects() if name == "mlp" else subjects_like(parse_network(name))
+            subjects += (
+                _mlp_subjects() if name == "mlp" and not sizes else subjects_like(parse_network(name, sizes=sizes))
+            )
     return list(dict.fromkeys(subjects))
 
 
@@ -97,17 +104,26 @@ def schedule(
     comparisons, left_out = [], []
     trusted = Runner("numpy", "cpu", "fp64")
     for subject in subjects:
-        comparisons += [Comparison(subject, trusted, against) for against in ("torch", "jax-autodiff")]
+        if is_derived := bool(subject.net.traced.derivation):
+            comparisons += [Comparison(subject, trusted, against) for against in ("torch", "jax-autodiff")]
+        else:
+            left_out.append(f"{subject.label} has no forward and backward, so there is no derivation to check yet.")
         for runner in runners:
             info = BACKENDS[runner.backend]
-            if runner == trusted:
+            if runner == trusted or (info.by_hand and not is_derived):
                 continue
             if reason := _too_slow(subject, runner, runners, thorough):
                 left_out.append(reason)
                 continue
             probes = PROBES if info.by_hand and subject.batch > 1024 else ()
-            comparisons += [Comparison(subject, runner, "numpy", probe) for probe in (None, *probes)]
+            against = "numpy" if is_derived else other_autodiff(runner.backend)
+            comparisons += [Comparison(subject, runner, against, probe) for probe in (None, *probes)]
     return comparisons, list(dict.fromkeys(left_out))
+
+
+def other_autodiff(backend: str) -> str:
+    """The reference for a network that has no derivation."""
+    return "jax-autodiff" if backend.startswith("torch") else "torch"
 
 
 def _too_slow(subject: Subject, runner: Runner, runners: Sequence[Runner], thorough: bool) -> str | None:

@@ -9,6 +9,7 @@ from handgrad.bench.check.schedule import Runner, Subject
 from handgrad.bench.config import chosen_backends, require_timeable
 from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.model.networks import VARIANTS, opened_all, parse_network, takes_n
+from handgrad.model.source import Sizes
 from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
 SHAPES = {  # (batch, n)
@@ -50,14 +51,16 @@ def _sizes(shape: str, device: str) -> tuple[int, int]:
     return SHAPES[device][one_of("shape", shape, [*SHAPES[device], "BATCHxN such as 8191x8200"])]
 
 
-def cases(names: Sequence[str], shapes: Sequence[str], device: str) -> tuple[list[Subject], list[str]]:
+def cases(
+    names: Sequence[str], shapes: Sequence[str], device: str, sizes: Sizes | None = None
+) -> tuple[list[Subject], list[str]]:
     """Each network at each shape, and why any is left out. An mlp takes only the batch from a shape."""
     subjects, left_out, names = [], [], opened_all(names)
     for shape in shapes:
         batch, n = _sizes(shape, device)
         for name in names or map(str, VARIANTS):
             try:
-                net = parse_network(name, n if takes_n(name) else None)
+                net = parse_network(name, n if takes_n(name) else None, sizes=sizes)
             except HandgradError as error:
                 if names:
                     raise

@@ -10,16 +10,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
 from handgrad.bench.sweep.grid import Axes, Grid
-from handgrad.errors import HandgradError, one_of, unknown
-from handgrad.model.networks import VARIANTS, parse_network
+from handgrad.errors import HandgradError, unknown
+from handgrad.model.networks import VARIANTS, parse_network, size_defaults
 from handgrad.model.precision import precision_named
 from handgrad.model.source import is_file_name, read_source, require_distinct
 from handgrad.system.validation import adapter_of, as_value_error, message_of
@@ -104,8 +104,12 @@ def _read_by(read: Callable[[Any, Path], list[Any]]) -> AfterValidator:
 _AXIS = Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_joined)  # one item, or a list of them
 _Sizes = Annotated[list[Annotated[Any, _read_by(_sizes)]], *_AXIS]
 
+_Reals = Annotated[list[Annotated[FiniteFloat, BeforeValidator(_text), AfterValidator(lambda real: [real])]], *_AXIS]
 
-class _Axes(BaseModel, extra="forbid"):
+
+class _Axes(BaseModel, extra="allow"):
+    """Any other key must be a size of one of the networks, which is known only once all of those are."""
+
     network: Annotated[list[Annotated[Any, _read_by(_networks)]], *_AXIS] = []
     backend: Annotated[list[Annotated[Any, _read_by(_backends)]], *_AXIS] = []
     device: Annotated[list[Annotated[Any, _read_by(_devices)]], *_AXIS] = []
@@ -119,7 +123,7 @@ class _Axes(BaseModel, extra="forbid"):
 def _given_axes(axes: _Axes) -> Axes:
     if not axes.model_fields_set:
         raise ValueError("an exclusion is empty, and would exclude everything")
-    return {key: values for key, values in axes if values}
+    return {key: values for key, values in axes if key in axes.model_fields_set}
 
 
 class _SweepFile(_Axes):
@@ -158,13 +162,42 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> Grid:
         key, _, text = (part.strip() for part in override.partition("="))
         if not text:
             raise HandgradError(f"{override!r} is not of the form key=value, such as batch=256 or n=64,128")
-        if one_of("key", key, _SweepFile.model_fields) in overridden:
+        if not key.isidentifier():
+            raise HandgradError(unknown("key", key, _SweepFile.model_fields))
+        if key in overridden:
             raise HandgradError(f"{key} is overridden twice; give one list, such as {key}=a,b")
         listed = text if text[0] == "[" or key == "format_version" else f"[{text}]"
         overridden |= _read(f"{key}: {listed}", Path(), lambda _: f"the override of {key}")  # noqa: B023 (called at once)
-    if "network" not in (settings := settings | overridden):
+    settings |= overridden
+    settings.pop("format_version", None)
+    sizes = {name: size for each in settings.get("network", []) for name, size in size_defaults(each).items()}
+    axes, *exclusions = (_with_sizes_read(each, sizes) for each in (settings, *settings.pop("exclude", [])))
+    if "network" not in axes:
         raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    return Grid({key: settings[key] for key in _Axes.model_fields if key in settings}, settings.get("exclude", []))
+    return Grid(axes, exclusions)
+
+
+class _Unread(NamedTuple):
+    """The value of a key that may be a network's own size."""
+
+    value: Any
+    place: str
+
+
+def _with_sizes_read(axes: Axes, sizes: Mapping[str, Any]) -> Axes:
+    """`sizes` has the default of each size that the networks have."""
+    read = dict(axes)
+    for key, unread in axes.items():
+        if isinstance(unread, _Unread):
+            if key not in sizes:
+                raise HandgradError(f"{unread.place}: {unknown('key', key, [*_SweepFile.model_fields, *sizes])}")
+            try:
+                read[key] = adapter_of(_Reals if isinstance(sizes[key], float) else _Sizes).validate_python(
+                    unread.value
+                )
+            except ValidationError as errors:
+                raise HandgradError(f"{unread.place}: {message_of(errors.errors()[0], key)}") from None
+    return read
 
 
 def _read(text: str, folder: Path, place: Callable[[int], str]) -> dict[str, Any]:
@@ -173,7 +206,14 @@ def _read(text: str, folder: Path, place: Callable[[int], str]) -> dict[str, Any
         loader = _Loader(text.expandtabs(4))
         root = loader.get_single_node()
         file = _SweepFile.model_validate(loader.construct_document(root) if root else {}, context=folder)
-        return {key: getattr(file, key) for key in file.model_fields_set}
+        settings = {key: value for key, value in file if key in file.model_fields_set}
+        for path, axes in [
+            ((), settings),
+            *((("exclude", k), axes) for k, axes in enumerate(settings.get("exclude", []))),
+        ]:
+            for key in [key for key in axes if key not in (_Axes if path else _SweepFile).model_fields]:
+                axes[key] = _Unread(axes[key], place(_line_of(root, (*path, key)) + 1))
+        return settings
     except ValidationError as errors:
         error = min(errors.errors(), key=lambda each: each["type"] == "missing")
         line, cause = _line_of(root, error["loc"]), _cause_of(error)

@@ -10,12 +10,12 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell, NetworkSpec, default_runner, require_timeable, spec_of
 from handgrad.errors import HandgradError
-from handgrad.model.networks import parse_network, source_named, takes_n
+from handgrad.model.networks import parse_network, size_defaults, takes_n
 from handgrad.model.source import DEFAULT_N
 
 Axes = Mapping[str, Sequence[Any]]
 MOST_CELLS = 100_000
-_DEFAULTS: Axes = {"n": [DEFAULT_N], "m": [None], "batch": [256], "backend": list(BACKENDS)}
+_DEFAULTS: Axes = {"n": [DEFAULT_N], "batch": [256], "backend": list(BACKENDS)}
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,17 @@ class Grid:
     def _sizes(self, left_out: list[str]) -> Iterator[NetworkSpec]:
         """A network ignores an axis that it does not have, so that one grid can hold any networks."""
         for name in self._axis("network"):
-            free = [*["n"] * takes_n(name), *(source.defaults if (source := source_named(name)) else ())]
-            for n, m in itertools.product(*(self._axis(key) if key in free else [None] for key in ("n", "m"))):
+            free = [*["n"] * takes_n(name), *size_defaults(name)]
+            for values in itertools.product(*map(self._axis, free)):
                 try:
-                    yield spec_of(parse_network(name, n, m))
+                    sizes = {key: size for key, size in zip(free, values, strict=True) if size is not None}
+                    yield spec_of(parse_network(name, sizes=sizes))
                 except HandgradError as error:
                     left_out.append(str(error))
 
 
 def _on_axis(cell: Cell, key: str) -> Any:
     """A perceptron's n comes from its name, and not from the axis."""
+    if key not in vars(cell):
+        return cell.net.sizes.get(key)
     return None if key == "n" and not takes_n(cell.network) else getattr(cell, key)

@@ -38,7 +38,7 @@ class Journal:
 
     def require_same_networks(self, cells: Sequence[Cell]) -> None:
         """Also at the widths that only the earlier records have, since a figure would join them in one curve."""
-        attached(self.records, [cell.network for cell in cells], "choose a new folder with --out")
+        self.records = attached(self.records, [cell.network for cell in cells], "choose a new folder with --out")
 
     def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
         """The cells that are left, which include those that were skipped, and with `retry` those that failed.

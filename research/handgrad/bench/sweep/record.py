@@ -4,8 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from handgrad.bench.config import spec_of
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
+from handgrad.model.networks import parse_network
 from handgrad.model.source import NetworkSource
 
 # The host's memory is not among them: its reported size varies from one boot to the next.
@@ -52,10 +54,15 @@ def attached(records: Iterable[SweepRecord], names: Iterable[str], remedy: str) 
     sources = {str(name): name for name in names if isinstance(name, NetworkSource)}
     found = []
     for record in records:
-        source = sources.get(record.network)
-        if source and source.at(source.only_n or record.n).digest != record.network_digest:
-            raise HandgradError(f"{source.file} has changed since it was timed at n = {record.n}; {remedy}")
-        found.append(replace(record, network=source) if source else record)
+        if source := sources.get(record.network):
+            sizes = {
+                name: size for name, size in record.sizes.items() if name in source.defaults or source.takes_any_size
+            }
+            net = parse_network(source, source.only_n or record.n, record.m, sizes=sizes)
+            if net.digest != record.network_digest:
+                raise HandgradError(f"{source.file} has changed since it was timed at n = {record.n}; {remedy}")
+            record = replace(record, **vars(spec_of(net)))  # with the sizes that the record leaves to their defaults
+        found.append(record)
     return found
 
 

@@ -48,7 +48,7 @@ def timed_results(folder: Path) -> list[SweepRecord]:
         try:
             check_support(backend_named(record.backend), record.precision, record.device)
             if record.network_digest is None:
-                parse_network(record.network, record.n, record.m)
+                parse_network(record.network, record.n, record.m, sizes=record.sizes)
             whole_number("n", record.n)
             whole_number("batch", record.batch), whole_number("threads", record.threads)
             if any(min(record.samples(phase) or [0]) <= 0 for phase in PHASES):
@@ -78,7 +78,8 @@ def _row(record: SweepRecord) -> dict[str, Any]:
     """What was run and its medians come first. A field that is a mapping becomes columns such as `hardware.gpu`."""
     fields = as_json(record)
     first = ("network", "n", "m", "batch", "backend", "device", "precision", "threads", "status")
-    row = {name: fields.pop(name) for name in first}
+    sizes = {f"sizes.{name}" if name in fields else name: size for name, size in fields.pop("sizes").items()}
+    row = {name: fields.pop(name) for name in first} | sizes
     row |= {f"{phase}_median_ms": record.median(phase) if record.samples(phase) else None for phase in PHASES}
     for name, value in fields.items():
         if isinstance(value, dict):

@@ -45,7 +45,7 @@ class TimingRecord(Cell):
 
     @property
     def cell(self) -> Cell:
-        return Cell(*(getattr(self, each.name) for each in fields(Cell)))
+        return Cell(**{each.name: getattr(self, each.name) for each in fields(Cell)})
 
     def samples(self, phase: str) -> list[float]:
         return getattr(self, f"{phase}_ms")

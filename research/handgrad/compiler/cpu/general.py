@@ -1,7 +1,6 @@
 """Traces a network once for all its sizes, where its code allows that, and gives its values their printed names."""
 
 import contextlib
-import functools
 import io
 import random
 import re
@@ -81,7 +80,6 @@ def with_ends(program: Program, names: Mapping[Value, str]) -> dict[Value, str]:
     return ends | {value: name for value, name in names.items() if value not in ends}
 
 
-@functools.lru_cache(64)
 def generalised(net: Network) -> tuple[Network, dict[str, int]]:
     """`net` with a symbol for each size that its code allows to be one, and the value of each such symbol."""
     fixed = ["n"] if net.source and net.source.only_n else []

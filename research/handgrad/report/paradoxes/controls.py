@@ -74,7 +74,7 @@ def smallest(cell: Cell) -> Cell:
 def library(cell: Cell, backend: str | None = None) -> Cell:
     """For a probe that needs only the library, and so is the same for every network."""
     name = backend or cell.backend.partition("-")[0]
-    return replace(cell, network="2-2", n=2, m=None, batch=1, backend=name)
+    return replace(cell, network="2-2", n=2, m=None, sizes={}, batch=1, backend=name)
 
 
 def square_matmul(fixture: Fixture, side: int, as_asked: bool) -> Sampler:

@@ -111,6 +111,7 @@ def _observation(finding: Finding, language: str) -> str:
     cell, (slow, fast) = finding.cell or {}, medians(finding.trials[0])
     network = _NETWORKS[not cell["network"].isdigit()](language, cell) + (f", m = {cell['m']}" if cell["m"] else "")
     network += f", n = {cell['n']}" * is_file_name(cell["network"])
+    network += "".join(f", {name} = {size}" for name, size in cell.get("sizes", {}).items())
     facts = finding.facts | {"slow": slow, "fast": fast}
     sentences = [f"{network}, {_BATCH(language, cell)}.", PARADOXES[finding.paradox].observation(language, facts)]
     return " ".join(sentences + [_UNLIKE(language)] * bool(facts.get("precisions_differ")))

@@ -1,7 +1,7 @@
 """What a paradox's file provides, and how its detector chooses among records."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from handgrad.bench.config import Cell
@@ -66,7 +66,7 @@ def where(record: SweepRecord | Cell) -> str:
 def alike(records: Records, *apart_from: str) -> list[list[SweepRecord]]:
     """Groups whose cells differ only in these."""
     blanks: dict[str, Any] = dict.fromkeys(apart_from)
-    return grouped(records, lambda record: astuple(replace(record.cell, **blanks)))
+    return grouped(records, lambda record: replace(record.cell, **blanks))
 
 
 def slower_pairs(groups: Iterable[Records], is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Iterator[Pair]:

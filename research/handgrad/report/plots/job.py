@@ -12,9 +12,10 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.bench.sweep.record import SweepRecord, is_from
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
+from handgrad.compiler.identifiers import identifier
 from handgrad.report.plots.accuracy import error_against_speed
 from handgrad.report.plots.curves import time_against
-from handgrad.report.plots.panels import NothingToDrawError, Records
+from handgrad.report.plots.panels import NothingToDrawError, Records, own_sizes, varying
 from handgrad.report.plots.passes import backward_over_forward
 from handgrad.report.plots.roofline import roofline
 from handgrad.report.plots.winners import winners
@@ -56,7 +57,11 @@ def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
     """Returns the files, and why any kind of figure is missing. All of `records` must have the status ok."""
     files: dict[str, bytes] = {}
     not_drawn = []
-    for kind, draw in _KINDS.items():
+    own = {
+        f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(time_against, key)
+        for key in varying(records, own_sizes(records))
+    }
+    for kind, draw in (own | _KINDS).items():
         try:
             pages = draw(records)
         except NothingToDrawError as error:

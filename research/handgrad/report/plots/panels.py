@@ -20,7 +20,7 @@ from handgrad.system.words import count
 Records = Sequence[SweepRecord]
 Legend = dict[str, Line2D]
 
-SIZES, WAYS = ("network", "n", "m", "batch"), ("device", "precision", "threads", "machine")
+WAYS = ("device", "precision", "threads", "machine")
 _MARKERS = dict(zip(BACKENDS, "osD^vPX<>", strict=True))  # so that no reader depends on colour alone
 _MOST_PANELS = 12
 _WORDS: dict[str, Callable[[Any], str]] = {
@@ -38,7 +38,18 @@ class NothingToDrawError(Exception):
 
 
 def value_of(record: SweepRecord, key: str) -> Any:
+    if key.startswith("sizes."):
+        return record.sizes.get(key.removeprefix("sizes."))
     return machine_name(record) if key == "machine" else getattr(record, key)
+
+
+def own_sizes(records: Records) -> list[str]:
+    """The keys of the sizes that networks have besides n and m."""
+    return list(dict.fromkeys(f"sizes.{name}" for record in records for name in record.sizes))
+
+
+def size_keys(records: Records) -> list[str]:
+    return ["network", "n", "m", *own_sizes(records), "batch"]
 
 
 def by(records: Iterable[SweepRecord], keys: Iterable[str]) -> list[list[SweepRecord]]:
@@ -51,13 +62,17 @@ def varying(records: Records, keys: Iterable[str]) -> list[str]:
 
 
 def values_along(records: Records, key: str) -> list[Any]:
-    values = list(dict.fromkeys(getattr(record, key) for record in records))
+    values = list(dict.fromkeys(value_of(record, key) for record in records))
     return values if key == "network" else sorted(values, key=lambda value: value or 0)
 
 
 def label(record: SweepRecord, keys: Iterable[str]) -> str:
     values = {key: value_of(record, key) for key in keys}
-    return ", ".join(_WORDS.get(key, str)(value) for key, value in values.items() if value is not None)
+    return ", ".join(_in_words(key, value) for key, value in values.items() if value is not None)
+
+
+def _in_words(key: str, value: Any) -> str:
+    return f"{key.removeprefix('sizes.')} = {value}" if key.startswith("sizes.") else _WORDS.get(key, str)(value)
 
 
 def look(backend: str) -> dict[str, Any]:
@@ -95,7 +110,11 @@ def pages(
     """A panel for each group, which has one value of each of `keys`. What all share goes under the title."""
     everything = [record for group in groups for record in group]
     changing = varying(everything, keys)
-    shared = [key for key in (*SIZES, *WAYS) if len({value_of(record, key) for record in everything} - {None}) == 1]
+    shared = [
+        key
+        for key in (*size_keys(everything), *WAYS)
+        if len({value_of(record, key) for record in everything} - {None}) == 1
+    ]
     heading = label(max(everything, key=lambda record: record.m is not None), shared)
     on_a_page = math.ceil(len(groups) / math.ceil(len(groups) / _MOST_PANELS))
     for first in range(0, len(groups), on_a_page):

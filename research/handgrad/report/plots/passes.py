@@ -14,7 +14,10 @@ from handgrad.report.plots.panels import WAYS, Records
 
 def backward_over_forward(records: Records) -> Iterator[Canvas]:
     """The x axis is whichever of the sizes has the most values."""
-    across = max(("network", "batch", "n", "m"), key=lambda key: len({getattr(record, key) for record in records}))
+    across = max(
+        ("network", "batch", "n", "m", *panels.own_sizes(records)),
+        key=lambda key: len({panels.value_of(record, key) for record in records}),
+    )
     keys = WAYS if across == "network" else ("network", *WAYS)
     values = panels.values_along(records, across)
     backends = [name for name in BACKENDS if any(record.backend == name for record in records)]
@@ -24,7 +27,7 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
         ratios = [record.median("backward") / record.median("forward") for record in group]
         for record, ratio in zip(group, ratios, strict=True):
             aside = 0.7 * ((backends.index(record.backend) + 0.5) / len(backends) - 0.5)
-            panel.plot(values.index(getattr(record, across)) + aside, ratio, **panels.look(record.backend))
+            panel.plot(values.index(panels.value_of(record, across)) + aside, ratio, **panels.look(record.backend))
         panel.axhline(2, color=rule.get_color(), linestyle="--", linewidth=1)
         panels.logarithmic(panel.yaxis, [*ratios, 0.5, 2])
         every = 1 + len(values) // 25

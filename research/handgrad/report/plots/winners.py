@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import are_apart
 from handgrad.report.plots import panels
-from handgrad.report.plots.panels import SIZES, NothingToDrawError, Records
+from handgrad.report.plots.panels import NothingToDrawError, Records
 from handgrad.report.style import COLOURS, backend_label
 
 _MOST_ACROSS, _MOST_DOWN = 24, 40
@@ -19,12 +19,12 @@ _MOST_ACROSS, _MOST_DOWN = 24, 40
 def winners(records: Records) -> Iterator[Canvas]:
     """Devices compete with each other. So do precisions, unless some back end was timed in more than one."""
     has_precisions = any(panels.varying(group, ["precision"]) for group in panels.by(records, ["backend", "device"]))
-    places = [*SIZES, "threads", "machine", *["precision"] * has_precisions]
+    places = [*panels.size_keys(records), "threads", "machine", *["precision"] * has_precisions]
     contests = [group for group in panels.by(records, places) if len(group) > 1]
     if not contests:
         raise NothingToDrawError("no case was timed on two back ends")
     rivals = [record for group in contests for record in group]
-    axes = panels.varying(rivals, ("batch", "n", "network", "threads", "m"))
+    axes = panels.varying(rivals, ("batch", "n", "network", "threads", "m", *panels.own_sizes(rivals)))
     across, down = list(dict.fromkeys([*axes, "batch", "network"]))[:2]
     keys = [key for key in panels.varying(rivals, places) if key not in (across, down)]
     groups, named = panels.by(rivals, keys), panels.varying(rivals, sorted({"device", "precision"} - {*places}))
@@ -34,7 +34,7 @@ def winners(records: Records) -> Iterator[Canvas]:
         is_legible = len(columns) <= _MOST_ACROSS and len(rows) <= _MOST_DOWN
         for contest in panels.by(group, [across, down]):
             best, second = sorted(contest, key=SweepRecord.median)[:2]
-            x, y = columns.index(getattr(best, across)), rows.index(getattr(best, down))
+            x, y = columns.index(panels.value_of(best, across)), rows.index(panels.value_of(best, down))
             panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=COLOURS[best.backend], edgecolor="white"))
             lead = f"{second.median() / best.median():.2f}×"
             lead = lead if are_apart(second.samples("step"), best.samples("step")) else "≈"

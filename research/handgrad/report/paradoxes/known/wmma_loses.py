@@ -40,7 +40,7 @@ def detect(records: Records, _: Measure) -> Surprise | None:
     # A layer's step is two matmuls. Its width is kept round, or alignment would be a second change.
     if units := 16 * round((pair[0].step_flops or 0) / (4 * ours.batch * ours.n) / 16):
         layer = f"{ours.n}-{units}"
-        slow, fast = (timed(cell) - timed(replace(cell, network=layer, m=None)) for cell in (ours, theirs))
+        slow, fast = (timed(cell) - timed(replace(cell, network=layer, m=None, sizes={})) for cell in (ours, theirs))
         tests.append(Control(_MATMULS, slow, fast, {"layer": layer}))
     return between(pair, tests)
 
