@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import handgrad
+from handgrad.backends import open_backend
 from handgrad.backends.cpp import source_of
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
@@ -49,9 +50,12 @@ def cases():
 
 
 def as_bytes(net, case):
-    words = [len(case.x), *net.free_sizes.values(), *dropout.site_words(case.seed, net.dropout_sites)]
-    arrays = [case.x, case.x if case.y is None else case.y, *case.params.values()]
-    return np.array(words, np.uint64).tobytes() + b"".join(array.astype(np.float32).tobytes() for array in arrays)
+    plan = open_backend("cpp", net, "fp32", "cpu").plan(len(case.x), split=False)
+    y = np.empty((0, 0)) if case.y is None else case.y.reshape(len(case.x), -1)
+    pieces = [np.array([*plan.sizes, *dropout.site_words(case.seed, plan.dropout_sites)], np.uint64)]
+    for matrix in map(np.atleast_2d, (case.x, y, *case.params.values())):
+        pieces += [np.array(matrix.shape, np.int64), matrix.astype(np.float32)]
+    return b"".join(piece.tobytes() for piece in pieces)
 
 
 @needs_x86

@@ -2,13 +2,16 @@
 // network's source. Each array is an allocation of its exact size, so a sanitizer watches its edges.
 
 template <class T> void read_into(T* values, std::size_t count) {
-    if (std::fread(values, sizeof(T), count, stdin) != count)
+    if (count > 0 && std::fread(values, sizeof(T), count, stdin) != count)
         std::abort();
 }
 
-inline std::vector<float> read_floats(Index count) {
-    std::vector<float> values(count);
-    read_into(values.data(), count);
+// Reads the shape and then the values, and points the argument at them.
+inline std::vector<float> read_matrix(Argument& argument) {
+    read_into(&argument.rows, 1);
+    read_into(&argument.columns, 1);
+    std::vector<float> values(argument.rows * argument.columns);
+    read_into(argument.data = values.data(), values.size());
     return values;
 }
 
@@ -18,31 +21,23 @@ inline void run_case(ThreadPool* pool) {
     Call call{};
     read_into(call.free_sizes, kFreeSizes);
     read_into(call.keys, kDropoutSites);
-    const Sizes sizes = sizes_of(call, std::make_index_sequence<kFreeSizes>());
-    std::vector<float> x = read_floats(sizes.batch * sizes.x_columns());
-    std::vector<float> y = read_floats(sizes.batch * sizes.y_columns());
-    call.x = x.data(), call.y = y.data();
+    const std::vector<float> x = read_matrix(call.x), y = read_matrix(call.y);
     std::vector<float> parameters[kParameters];
-    for (int k = 0; k < kParameters; ++k) {
-        const Shape shape = sizes.parameter_shapes()[k];
-        parameters[k] = read_floats(shape.rows * shape.columns);
-        call.parameters[k] = parameters[k].data();
-    }
+    for (int k = 0; k < kParameters; ++k)
+        parameters[k] = read_matrix(call.parameters[k]);
 
     Instance* instance = open_instance(pool);
-    for (const std::vector<Phase>& phases : {std::vector{kStep}, std::vector{kForward, kBackward}}) {
+    for (const bool is_split : {false, true}) {
         float loss = NAN;
-        call.loss = &loss;
+        call.loss = {&loss, 1, 1};
         std::vector<float> gradients[kParameters];
         for (int k = 0; k < kParameters; ++k) {
             gradients[k].assign(parameters[k].size(), NAN);
-            call.gradients[k] = gradients[k].data();
+            call.gradients[k] = {gradients[k].data(), call.parameters[k].rows, call.parameters[k].columns};
         }
-        for (const Phase phase : phases) {
-            call.phase = phase;
-            if (run(instance, &call) != 0)
-                std::abort();
-        }
+        const auto run_phase = [&](Phase phase) { return call.phase = phase, run(instance, &call); };
+        if (is_split ? run_phase(kForward) || run_phase(kBackward) : run_phase(kStep))
+            std::abort();
         std::fwrite(&loss, sizeof loss, 1, stdout);
         for (const std::vector<float>& gradient : gradients)
             std::fwrite(gradient.data(), sizeof(float), gradient.size(), stdout);
