@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor import findings
 from handgrad.bench.doctor.answers import answer
-from handgrad.bench.doctor.launch import Launch
+from handgrad.bench.doctor.launch import LaunchResult
 from handgrad.bench.doctor.machine import Host, Machine, survey
 from handgrad.cli.app import app
 from handgrad.errors import HandgradError
@@ -22,8 +22,8 @@ from support import cli
 
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 HANG = "import threading; threading.Event().wait()"
-RIGHT = Launch("right", error=1e-7)
-DEAD_KERNEL = Launch("broken", "no kernel image is available")
+RIGHT = LaunchResult("right", error=1e-7)
+DEAD_KERNEL = LaunchResult("broken", "no kernel image is available")
 
 
 def doctor(*args, **environment):
@@ -204,7 +204,7 @@ def test_the_remedy_fits_the_cause(backend, machine, remedy, monkeypatch):
 
 
 def test_wrong_numbers_on_the_card_fail_though_the_cpu_is_right():
-    found = after(Launch("wrong", "w1 is off"), "jax", machine_with(86))
+    found = after(LaunchResult("wrong", "w1 is off"), "jax", machine_with(86))
     assert (found.device, found.wrong_numbers, found.reason) == ("cpu", True, "w1 is off")
     assert "stock clocks" in found.remedy
 

@@ -1,5 +1,6 @@
 """`stress` with real workers on the CPU. No test here depends on how fast they are."""
 
+import functools
 import json
 import os
 import signal
@@ -24,9 +25,9 @@ from handgrad.errors import WrongResultError
 from handgrad.report.stress import summary
 from handgrad.training.mesh import DeviceMesh
 from project import TESTS
-from support import cli, python
+from support import cli, cli_in_process, python
 
-NO_CARD = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 TINY = ("8-8-2", "--batch", 32)
 FAULTS = {
     "no-start": "it failed to start: ImportError: no such library",
@@ -91,7 +92,7 @@ def test_a_stopped_run_leaves_its_log_and_no_worker(stop, tmp_path):
     with subprocess.Popen(
         [sys.executable, "-m", "handgrad", *arguments],
         stdout=subprocess.PIPE,
-        env=NO_CARD,
+        env=NO_GPU,
         start_new_session=True,
     ) as run:
         try:
@@ -177,30 +178,27 @@ def test_scaling_takes_every_count_of_a_few_workers():
         ("--batch 8", 2, "--batch goes with a network of your own"),
         ("mlp --data absent.csv", 2, "absent.csv"),
         ("--cards 0", 1, "no GPU"),
-        *(
-            pytest.param(*row, marks=pytest.mark.exhaustive)
-            for row in [
-                ("--seconds nan", 2, "--seconds must be"),
-                ("--presets ,", 2, "names no preset"),
-                ("19", 2, "unknown network '19'"),
-                ("7 --ignore a", 2, "--ignore needs --data"),
-                ("7 --batch 0", 2, "batch must be at least 1"),
-                ("--cards a", 2, "nvidia-smi's numbers"),
-                ("--cards 0 --workers 2", 2, "must agree"),
-                ("--workers 0", 2, "--workers must be at least 1"),
-                ("--cores 9999", 2, "--cores must be at most"),
-                ("--backend torch", 2, "not known to repeat its bits"),
-                ("--backend cpp --precision bf16", 2, "cpp does not run in bf16"),
-                ("--backend triton --device cpu", 2, "only interpreted"),
-                ("--backend wmma", 1, "no GPU"),
-                ("--precision fp64", 2, "does not run in fp64"),
-                ("--out /dev/null/run", 2, "cannot write into"),
-            ]
-        ),
+        ("--seconds nan", 2, "--seconds must be"),
+        ("--presets ,", 2, "names no preset"),
+        ("19", 2, "unknown network '19'"),
+        ("7 --ignore a", 2, "--ignore needs --data"),
+        ("7 --batch 0", 2, "batch must be at least 1"),
+        ("--cards a", 2, "nvidia-smi's numbers"),
+        ("--cards 0 --workers 2", 2, "must agree"),
+        ("--workers 0", 2, "--workers must be at least 1"),
+        ("--cores 9999", 2, "--cores must be at most"),
+        ("--backend torch", 2, "not known to repeat its bits"),
+        ("--backend cpp --precision bf16", 2, "cpp does not run in bf16"),
+        ("--backend triton --device cpu", 2, "only interpreted"),
+        ("--backend wmma", 1, "no GPU"),
+        ("--precision fp64", 2, "does not run in fp64"),
+        ("--out /dev/null/run", 2, "cannot write into"),
     ],
 )
 def test_a_wrong_call_is_named_and_writes_nothing(arguments, status, cause, tmp_path):
-    done = cli("stress", *arguments.split(), cwd=tmp_path, env=NO_CARD)
+    reaches_the_devices = status == 1 or "--out" in arguments
+    run = functools.partial(cli, env=NO_GPU) if reaches_the_devices else cli_in_process
+    done = run("stress", *arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert cause in done.stderr and len(done.stderr.splitlines()) <= 2 and not list(tmp_path.iterdir())
 
@@ -221,8 +219,8 @@ def test_workers_that_use_up_a_cpu_quota_have_no_core_to_spare(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_with_no_card_every_preset_loads_the_cpu(tmp_path):
-    done = cli("stress", "--seconds", 2, "--cores", 1, cwd=tmp_path, env=NO_CARD)
+def test_with_no_gpu_every_preset_loads_the_cpu(tmp_path):
+    done = cli("stress", "--seconds", 2, "--cores", 1, cwd=tmp_path, env=NO_GPU)
     assert done.returncode == 0, done.stdout + done.stderr
     log = read_log(tmp_path / "stress")
     assert [(t.workload, t.device.name) for t in log.trials if t.checks] == [(p, "CPU worker 0") for p in PRESETS]
@@ -231,7 +229,7 @@ def test_with_no_card_every_preset_loads_the_cpu(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.exhaustive
-def test_every_preset_passes_on_a_card_with_its_memory_filled(tmp_path):
+def test_every_preset_passes_on_a_gpu_with_its_memory_filled(tmp_path):
     done = cli("stress", "--seconds", 4, "--fill", "60%", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(trial.device.is_card and trial.setup.filled_bytes for trial in read_log(tmp_path).trials)

@@ -1,6 +1,7 @@
 """The benchmark command. Its figures are not asserted, only that they are of the right things."""
 
 import dataclasses
+import functools
 import json
 import os
 
@@ -10,7 +11,7 @@ from handgrad.bench.suite import entries
 from handgrad.bench.suite.run import SuiteRecord
 from handgrad.report import suite_summary as summary
 from handgrad.system.storage import read_records
-from support import cli
+from support import cli, cli_in_process
 
 
 @pytest.mark.parametrize(
@@ -72,5 +73,6 @@ def test_variants_that_do_not_allow_a_size_are_named():
     ],
 )
 def test_bad_input(arguments, status, cause):
-    done = cli("suite", *arguments.split(), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    without_gpu = functools.partial(cli, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    done = (cli_in_process if status == 2 else without_gpu)("suite", *arguments.split())
     assert done.returncode == status and cause in done.stderr

@@ -31,22 +31,22 @@ def starved(rate, controls=None, reading=None, **sample):
 
 
 CASES = {
-    "at the default power cap": ("arithmetic", load(700e3, CAPPED), "700 TFLOP/s are 93%"),
+    "at the default power cap": ("arithmetic", load(700e3, CAPPED), "700 TFLOP/s, which is 93%"),
     "with no sensors": ("arithmetic", load(700e3, NO_SENSORS), "93%"),
     "hot, at its full clock": ("arithmetic", load(700e3, {"throttles": ["heat"], "clock_mhz": 1950}), "“heat”"),
     "spinning on its one core": ("arithmetic", load(700e3, sample={"cores_busy": 1.0}), "93%"),
     "streamed and fed": ("arithmetic", load(700e3, None, FED | {"fed_rate": 900e3}, streams=True), "data 0%"),
-    "moving weights": ("memory", load(400e3, step_flops=10**10, step_bytes=6 * 10**9), "2,400 GB/s is 80%"),
-    "tiny": ("launches", load(1e7, None, {"empty_step_seconds": 9e-5}, **SMALL), "100 µs, and one with next to"),
+    "moving weights": ("memory", load(400e3, step_flops=10**10, step_bytes=6 * 10**9), "2,400 GB/s, which is 80%"),
+    "tiny": ("launches", load(1e7, None, {"empty_step_seconds": 9e-5}, **SMALL), "100 µs, and its launches"),
     "tiny, and unexplained": ("unknown", load(1e7, None, {"empty_step_seconds": 1e-6}, **SMALL), "weak"),
     "tiny, on a full host": ("cpu", load(1e6, {"utilisation": 0.2}, None, {"cores_busy": 1.0}, **SMALL), "100% busy"),
-    "at the link's rate": ("pcie", starved(4.6e6), "46.0 GB/s: 92%"),
+    "at the link's rate": ("pcie", starved(4.6e6), "46.0 GB/s, which is 92%"),
     "on a riser": ("pcie", starved(7e4, {"bus_bytes_per_second": 8e8}, {"pcie_lanes": 1}), "gen 5 ×1 of gen 5 ×16"),
     "on one core": ("cpu", starved(6e5, {"loader_rate": 6.5e5}, cores_busy=1.0), "92% of the 650,000"),
     "on one core, late to notice": ("cpu", starved(6e5, cores_busy=1.0, waited=0), "33.3 times as fast"),
     "with a loader slower than the link": ("cpu", starved(3e6, {"loader_rate": 3.2e6}), "60% of the 50.0"),
     "starved, and hot": ("cpu", starved(6e5, None, {"throttles": ["heat"], "clock_mhz": 900}), "data 80%"),
-    "reading": ("disk", starved(5e4, {"loader_rate": 5e4}, disk_bytes=5 * 10**8), "disk gave 500 MB/s"),
+    "reading": ("disk", starved(5e4, {"loader_rate": 5e4}, disk_bytes=5 * 10**8), "500 MB/s were read from the disk"),
     "hot": ("heat", load(400e3, {"throttles": ["heat"], "clock_mhz": 1100, "celsius": 88}), "88 °C"),
     "hot, by an old driver": (
         "heat",
@@ -54,7 +54,7 @@ CASES = {
         "93 °C",
     ),
     "braked": ("power", load(200e3, {"throttles": ["hardware slowdown", "power brake"], "clock_mhz": 500}), "brake"),
-    "crawling at the cap": ("power", load(400e3, CAPPED | {"clock_mhz": 900}), "45% of its most"),
+    "crawling at the cap": ("power", load(400e3, CAPPED | {"clock_mhz": 900}), "45% of its maximum"),
 }
 
 

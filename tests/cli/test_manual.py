@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from handgrad.bench.suite.run import SuiteRecord
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.suite_summary import matches
 from handgrad.system.storage import read_records
 from project import ROOT
@@ -92,5 +92,5 @@ def test_the_readmes_commands_run(tmp_path):
 def test_the_assignments_commands_run(tmp_path):
     run_in_a_shell("".join(f"(\n{block})\n" for block in blocks("docs/assignment.md", "sh")), tmp_path)
     assert "## Первый вызов гораздо медленнее" in (tmp_path / "report-13/report.md").read_text(encoding="utf-8")
-    findings = read_records(tmp_path / "report-13/findings.jsonl", Finding)
+    findings = read_records(tmp_path / "report-13/findings.jsonl", ParadoxFinding)
     assert "untested" not in {finding.verdict for finding in findings}

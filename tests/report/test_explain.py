@@ -12,25 +12,25 @@ from handgrad.bench.sweep.results import read_results
 from handgrad.bench.timing.measure import make_workload
 from handgrad.errors import WrongResultError
 from handgrad.report.paradoxes import controls, page, probes
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.paradoxes.known import (
     backward_ratio,
     cached_input,
-    copy_to_card,
+    copy_to_gpu,
     first_call,
     no_synchronise,
     triple_loop,
 )
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
-from support import NAMES, as_param, build, cli
+from support import NAMES, as_param, build, cli, cli_in_process
 
 SAMPLES = TESTS / "samples/format-1"
 ANY_BACKEND = [
     (probes.as_recorded, "backward"),
     (first_call.first_on_new_inputs, True),
     (no_synchronise.single_calls, False),
-    (copy_to_card.feeding, True, True),
+    (copy_to_gpu.feeding, True, True),
     (cached_input.on_many_copies, 3),
 ]
 BY_BACKEND = {
@@ -81,12 +81,12 @@ def test_the_smallest_network_is_legal_and_has_the_same_parameters(name):
 def test_records_of_another_machine_are_refused(tmp_path):
     record = read_results(SAMPLES / "sweep")[0]
     (tmp_path / "results.jsonl").write_text(as_lines([dataclasses.replace(record, hardware={"cpu": "Z80"})]))
-    done = cli("explain", tmp_path)
+    done = cli_in_process("explain", tmp_path)
     assert done.returncode == 2 and "another machine" in done.stderr and "Z80" in done.stderr
 
 
 def test_stored_findings_still_make_a_page():
-    files = page.files(read_records(SAMPLES / "findings.jsonl", Finding), "ru")
+    files = page.files(read_records(SAMPLES / "findings.jsonl", ParadoxFinding), "ru")
     assert '<html lang="ru">' in files["explain.html"].decode() and files["paradox-first-call.png"].startswith(
         b"\x89PNG"
     )

@@ -18,7 +18,7 @@ from handgrad.report.plots.winners import winners
 from handgrad.report.style import COLOURS
 from handgrad.system.storage import as_lines
 from project import TESTS
-from support import cli
+from support import cli_in_process
 
 BASE = read_results(TESTS / "samples/format-1/sweep")[0]
 
@@ -83,7 +83,7 @@ def test_the_command_writes_both_formats_and_text_stays_text(tmp_path):
     hostile = r"$\frac{$ <script>"
     records = [timed(n, n=n, hardware=BASE.hardware | {"cpu": hostile}) for n in (64, 128)]
     (tmp_path / "results.jsonl").write_text(as_lines(records))
-    answer = json.loads(cli("plot", tmp_path, "--json").stdout)
+    answer = json.loads(cli_in_process("plot", tmp_path, "--json").stdout)
     kinds = ["time-against-n", "roofline", "backward-over-forward"]
     assert [Path(file).name for file in answer["files"]] == [f"{k}.{end}" for k in kinds for end in ("png", "svg")]
     assert [line.partition(":")[0] for line in answer["not_drawn"]] == [

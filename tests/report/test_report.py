@@ -12,7 +12,7 @@ from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.report.assignment import job, sections
 from handgrad.report.description import describe
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.system.storage import read_records
 from pages import HOSTILE, Page, in_browser
 from project import TESTS
@@ -68,13 +68,13 @@ def test_a_report_in_which_nothing_could_be_timed(tmp_path):
 
 
 def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
-    findings = read_records(SAMPLES / "findings.jsonl", Finding)
+    findings = read_records(SAMPLES / "findings.jsonl", ParadoxFinding)
     no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")
     pages = {}
     for language in ("en", "ru"):
         job.write_report(NET, CHECKS, [*TIMINGS, no_card], tmp_path, language, findings)
         pages[language] = (tmp_path / "report.md").read_text()
-    assert read_records(tmp_path / "findings.jsonl", Finding) == findings and "Объяснение —" in pages["ru"]
+    assert read_records(tmp_path / "findings.jsonl", ParadoxFinding) == findings and "Объяснение —" in pages["ru"]
     assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
     english, russian = (
         re.findall(r"(?<=\| )\d[\d, ]*\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()

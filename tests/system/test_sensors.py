@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from handgrad.bench.stress import devices
-from handgrad.bench.stress.devices import OfferedCard, choose_places
+from handgrad.bench.stress.devices import OfferedGpu, choose_places
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.system.hardware.sensors import GpuSettings, SensorReading, Sensors
 
@@ -91,8 +91,8 @@ def offer(monkeypatch, numbers, visible=None):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    cards = [OfferedCard(f"model {k}", ADDRESSES[k].decode(), f"selector of {k}") for k in numbers]
-    monkeypatch.setattr(devices, "offered_cards", lambda: cards)
+    cards = [OfferedGpu(f"model {k}", ADDRESSES[k].decode(), f"selector of {k}") for k in numbers]
+    monkeypatch.setattr(devices, "offered_gpus", lambda: cards)
 
 
 def placed(cards=None):

@@ -10,7 +10,7 @@ from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.suite.run import SuiteRecord
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.record import TimingRecord
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.system.storage import as_json, as_lines, read_records
 from project import TESTS
 
@@ -24,7 +24,7 @@ SAMPLES = TESTS / "samples"
         ("checks.jsonl", CheckRecord),
         ("suite.jsonl", SuiteRecord),
         ("sweep/results.jsonl", SweepRecord),
-        ("findings.jsonl", Finding),
+        ("findings.jsonl", ParadoxFinding),
     ],
 )
 def test_format_1_opens_whole(name, kind):

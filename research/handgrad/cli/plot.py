@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from handgrad.cli.options import Json, Results
+from handgrad.cli.options import Json, Results, option
 from handgrad.cli.output import listed, note, print_json, print_parts, save
 
 
 def plot(
     folder: Results,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.  [default: DIR/plots]")] = None,
+    out: Annotated[Path | None, option("The folder to write.  [default: DIR/plots]", metavar="DIR")] = None,
     as_json: Json = False,
 ) -> None:
     """Draw the records as PNG and SVG: time against size, a roofline, who wins where, backward ÷ forward, and error.

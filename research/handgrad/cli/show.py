@@ -2,14 +2,7 @@
 
 import dataclasses
 
-from handgrad.cli.options import (
-    Json,
-    M,
-    N,
-    Net,
-    Size,
-    named_sizes,
-)
+from handgrad.cli.options import Json, M, N, Net, Size, named_sizes
 from handgrad.cli.output import print_json, print_parts
 from handgrad.report.document import Paragraph, Table
 

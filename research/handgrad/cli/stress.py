@@ -11,7 +11,20 @@ import typer
 from rich.console import Console, Group
 from rich.live import Live
 
-from handgrad.cli.options import TIMEOUT, Decimal, Device, Encoding, Header, Json, M, N, Separator, Size, named_sizes
+from handgrad.cli.options import (
+    TIMEOUT,
+    Decimal,
+    Device,
+    Encoding,
+    Header,
+    Json,
+    M,
+    N,
+    Separator,
+    Size,
+    named_sizes,
+    option,
+)
 from handgrad.cli.output import listed, note, print_json, print_parts, rich_table
 from handgrad.report.document import Table
 
@@ -59,27 +72,27 @@ def stress(
             "--presets", "--preset", help="Of compute, memory, launch and input, with commas.  [default: all]"
         ),
     ] = None,
-    cards: Annotated[str | None, typer.Option(help="By nvidia-smi's numbers, with commas.  [default: all]")] = None,
+    cards: Annotated[str | None, option("By nvidia-smi's numbers, with commas.  [default: all]")] = None,
     device: Device = None,
-    workers: Annotated[int | None, typer.Option(help="Load the CPU, with this many processes.")] = None,
-    cores: Annotated[int | None, typer.Option(help="For all the workers and their loaders.  [default: all]")] = None,
+    workers: Annotated[int | None, option("Load the CPU, with this many processes.")] = None,
+    cores: Annotated[int | None, option("For all the workers and their loaders.  [default: all]")] = None,
     fill: Annotated[
         str | None, typer.Option(metavar="SHARE", help="Fill and check this much of the memory, such as 90%.")
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="[default: triton from capability 8.0, else jax]")] = None,
-    precision: Annotated[str | None, typer.Option(help="[default: 16 bits on tensor cores, else fp32]")] = None,
-    data: Annotated[Path | None, typer.Option(help="For NET, as for train.  [default: synthetic data]")] = None,
-    labels: Annotated[Path | None, typer.Option(help="The targets, if they are in a file of their own.")] = None,
-    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
-    ignore: Annotated[str | None, typer.Option(metavar="COLUMNS", help="Columns to leave out.")] = None,
-    categorical: Annotated[str | None, typer.Option(metavar="COLUMNS", help="Columns of numbers to one-hot.")] = None,
+    backend: Annotated[str | None, option("[default: triton from capability 8.0, else jax]")] = None,
+    precision: Annotated[str | None, option("[default: 16 bits on tensor cores, else fp32]")] = None,
+    data: Annotated[Path | None, option("For NET, as for train.  [default: synthetic data]")] = None,
+    labels: Annotated[Path | None, option("The targets, if they are in a file of their own.")] = None,
+    target: Annotated[str | None, option("The column to predict.", metavar="COLUMN")] = None,
+    ignore: Annotated[str | None, option("Columns to leave out.", metavar="COLUMNS")] = None,
+    categorical: Annotated[str | None, option("Columns of numbers to one-hot.", metavar="COLUMNS")] = None,
     header: Header = None,
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
-    batch: Annotated[int | None, typer.Option(help="Rows in a batch of NET.  [default: 256]")] = None,
-    optimizer: Annotated[str | None, typer.Option(help="For NET.  [default: adam]")] = None,
-    lr: Annotated[float | None, typer.Option(help="For NET.  [default: as for train]")] = None,
+    batch: Annotated[int | None, option("Rows in a batch of NET.  [default: 256]")] = None,
+    optimizer: Annotated[str | None, option("For NET.  [default: adam]")] = None,
+    lr: Annotated[float | None, option("For NET.  [default: as for train]")] = None,
     stream: Annotated[
         bool | None,
         typer.Option("--stream/--no-stream", help="Stream NET's data, or keep it on the device.", show_default=False),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import TIMEOUT, Device, Json, Nets, Size, Threads, Timeout, named_sizes
+from handgrad.cli.options import TIMEOUT, Device, Json, Nets, Size, Threads, Timeout, named_sizes, option
 from handgrad.cli.output import listed, print_json, print_parts, progress, save
 
 
@@ -13,10 +13,10 @@ def suite(
     nets: Nets = None,
     shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",
     size: Size = None,
-    backends: Annotated[str | None, typer.Option(help="Ours to time.  [default: triton; cpp on a CPU]")] = None,
+    backends: Annotated[str | None, option("Ours to time.  [default: triton; cpp on a CPU]")] = None,
     device: Device = None,
-    precision: Annotated[str | None, typer.Option(help="[default: bf16; fp32 on a CPU]")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for the records and a figure.")] = None,
+    precision: Annotated[str | None, option("[default: bf16; fp32 on a CPU]")] = None,
+    out: Annotated[Path | None, option("A folder for the records and a figure.", metavar="DIR")] = None,
     threads: Threads = None,
     timeout: Timeout = TIMEOUT,
     as_json: Json = False,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import TIMEOUT, Json, Timeout
+from handgrad.cli.options import TIMEOUT, Json, Timeout, option
 from handgrad.cli.output import listed, note, print_json, print_parts, progress
 
 _MOST_LISTED = 20
@@ -21,7 +21,7 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and run none.")] = False,
     retry: Annotated[bool, typer.Option("--retry", help="Run again the cells that have failed.")] = False,
     mix: Annotated[bool, typer.Option("--mix", help="Accept unlike machines or versions in one folder.")] = False,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
+    ray: Annotated[str | None, option("Spread the cells over this Ray cluster.", metavar="ADDRESS")] = None,
     timeout: Timeout = TIMEOUT,
     as_json: Json = False,
 ) -> None:

@@ -36,7 +36,7 @@ _OPTIMIZER = r"optimizer-[0-9]+\.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description(Settings):
+class RunDescription(Settings):
     schema: dict[str, Any]
     fingerprint: str
     network_digest: str | None = None  # these two are of a user's network
@@ -54,7 +54,7 @@ class RunFolder:
         self.path = path
 
     def files(self) -> list[str]:
-        """Those of a run. The description is last, so that no weights are ever without it."""
+        """Lists the files of the run. The description is last, so that no weights are ever without it."""
         names = [WEIGHTS, *self._optimizer_files(), SCALING, TABLE, PICTURE, DESCRIPTION]
         return [name for name in names if (self.path / name).exists()]
 
@@ -70,7 +70,7 @@ class RunFolder:
 
     # Writing
 
-    def describe(self, description: Description, scaling: Scaling) -> None:
+    def describe(self, description: RunDescription, scaling: Scaling) -> None:
         text = json.dumps(as_json(description), indent=1, ensure_ascii=False) + "\n"
         replace_file(self.path / DESCRIPTION, text.encode(errors="backslashreplace"))  # a path may be no Unicode
         self._write(SCALING, scaling._asdict())
@@ -104,10 +104,10 @@ class RunFolder:
 
     # Reading
 
-    def description(self) -> tuple[Description, Schema]:
+    def description(self) -> tuple[RunDescription, Schema]:
         path = self.path / DESCRIPTION
         try:
-            description = parse_record(path.read_bytes(), Description, str(path))
+            description = parse_record(path.read_bytes(), RunDescription, str(path))
         except OSError as error:
             raise HandgradError(f"cannot read {path}: {error.strerror}; name the --out folder of train") from None
         return description, Schema.from_json(description.schema)
@@ -158,7 +158,7 @@ class RunFolder:
 
 
 def named_moments(state: Any) -> dict[str, Any]:
-    """Such as `count` and `mu.w1`: without the places in optax's chains, which differ between its versions."""
+    """Names the arrays like `count` and `mu.w1`, without their places in optax's chains, which vary by version."""
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         words = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]

@@ -22,7 +22,7 @@ from handgrad.system.words import Note
 from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
-from handgrad.training.folder import DESCRIPTION, Description, RunFolder
+from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.problem import as_input, network_of, require_fit
 from handgrad.training.scaling import Scaling
 from handgrad.training.settings import DIALECT, checked_options, flag
@@ -98,7 +98,7 @@ def predictions(
     return _names(net, schema, probabilities), blocks()
 
 
-def _stored_network(saved: Description, path: Path) -> Network | None:
+def _stored_network(saved: RunDescription, path: Path) -> Network | None:
     """Rebuilds a user's network from its stored formula. No user code is run, so the folder may come from anyone."""
     if saved.formula is None:
         return None

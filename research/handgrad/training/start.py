@@ -15,7 +15,7 @@ from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset
 from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
-from handgrad.training.folder import DESCRIPTION, Description, RunFolder
+from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.history import History
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
@@ -30,7 +30,7 @@ from handgrad.vram.plan import MemoryPlan
 @dataclass(frozen=True)
 class Start:
     problem: Problem
-    description: Description
+    description: RunDescription
     engine: Backend
     mesh: DeviceMesh
     scaling: Scaling
@@ -90,7 +90,7 @@ def prepare(
             raise HandgradError(fault)
         display.note(f"The saved run's {flag(name)} does not go with these options, so it is dropped.")
         settings = replace(settings, **dict[str, Any]({name: None}))
-    description = Description(
+    description = RunDescription(
         **vars(settings),
         schema=problem.data.schema.as_json(),
         fingerprint=problem.fingerprint,
@@ -113,7 +113,7 @@ def prepare(
     return Start(problem, description, engine, mesh, scaling, history, checkpoint, fit)
 
 
-def _require_same_run(saved: Description, wanted: Description, display: Display) -> None:
+def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Display) -> None:
     remedy = "to start anew, choose another --out"
     if saved.fingerprint != wanted.fingerprint:
         raise HandgradError(f"the data is not what the saved run learnt from, or is read another way; {remedy}")

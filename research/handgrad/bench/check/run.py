@@ -106,8 +106,8 @@ def _worker_count(comparisons: Sequence[Comparison]) -> int:
     for subject in subjects:
         require_room_for_reference(subject.net, subject.batch)
     each = _WORKER_BYTES + 2 * max(reference_bytes(subject.net, subject.batch) for subject in subjects)
-    card = find_gpu() if any(comparison.runner.device == "gpu" for comparison in comparisons) else None
-    return max(1, min(cpu_count(), 16, free_memory() // each, card.memory_bytes // _WORKER_BYTES if card else 16))
+    gpu = find_gpu() if any(comparison.runner.device == "gpu" for comparison in comparisons) else None
+    return max(1, min(cpu_count(), 16, free_memory() // each, gpu.memory_bytes // _WORKER_BYTES if gpu else 16))
 
 
 def _batches(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:

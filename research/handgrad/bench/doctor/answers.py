@@ -6,7 +6,7 @@ from functools import partial
 
 from handgrad.backends import BackendInfo
 from handgrad.bench.doctor import remedies
-from handgrad.bench.doctor.launch import Launch, launch
+from handgrad.bench.doctor.launch import LaunchResult, launch
 from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import prospect
 from handgrad.bench.pool import Pool
@@ -28,15 +28,15 @@ class Answer:
     wrong_numbers: bool
 
 
-def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launch]) -> Answer:
-    card, advice, is_wrong = machine.gpu_in_use, ("", ""), False
-    if "gpu" in info.devices and card is None:
-        advice = remedies.no_card_offered(info, machine)
-    elif "gpu" in info.devices and card is not None:
-        if (on_card := launch_on("gpu")).outcome == "right":
-            precisions = prospect(info, card.capability or 0).precisions or [info.precisions[0]]
-            return Answer(True, "gpu", precisions, on_card.error, "", "", wrong_numbers=False)
-        advice, is_wrong = remedies.failed_on_card(info, on_card, machine), on_card.outcome == "wrong"
+def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], LaunchResult]) -> Answer:
+    gpu, advice, is_wrong = machine.gpu_in_use, ("", ""), False
+    if "gpu" in info.devices and gpu is None:
+        advice = remedies.no_gpu_offered(info, machine)
+    elif "gpu" in info.devices and gpu is not None:
+        if (on_gpu := launch_on("gpu")).outcome == "right":
+            precisions = prospect(info, gpu.capability or 0).precisions or [info.precisions[0]]
+            return Answer(True, "gpu", precisions, on_gpu.error, "", "", wrong_numbers=False)
+        advice, is_wrong = remedies.failed_on_gpu(info, on_gpu, machine), on_gpu.outcome == "wrong"
     if "cpu" not in info.devices or info.interpreted_on_cpu:
         return Answer(False, None, [], None, *advice, is_wrong)
     if (on_cpu := launch_on("cpu")).outcome == "right":
@@ -46,12 +46,12 @@ def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launc
 
 
 def _at_once(machine: Machine) -> int:
-    """So that no launch fails for want of what another holds."""
-    room, card = machine.host.free_bytes, machine.gpu_in_use
-    if card and card.is_exclusive:
+    """Returns how many launches can run side by side without taking each other's memory."""
+    room, gpu = machine.host.free_bytes, machine.gpu_in_use
+    if gpu and gpu.is_exclusive:
         return 1
-    if card:
-        room = min(room, card.free_bytes or card.memory_bytes or room)
+    if gpu:
+        room = min(room, gpu.free_bytes or gpu.memory_bytes or room)
     return max(1, min(machine.host.cores, room // _WORKER_BYTES))
 
 

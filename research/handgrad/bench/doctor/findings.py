@@ -34,7 +34,7 @@ def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
         if setting is not None and machine.nvml.cards
         else None,
         "device_order": machine.device_order,
-        "cards": [_listed(card, machine) for card in machine.cards],
+        "cards": [_listed(gpu, machine) for gpu in machine.cards],
         "compilers": machine.compilers,
         "libraries": machine.libraries,
         "builds": _builds(machine.needed),
@@ -43,26 +43,26 @@ def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
 
 
 def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
-    card = gpu_named(name)
-    builds = choose_builds([card.capability])
+    gpu = gpu_named(name)
+    builds = choose_builds([gpu.capability])
     return {
         "version": __version__,
         "card": {
-            "name": card.name,
-            **_design(card.name, card.capability),
-            "memory_bytes": card.memory_bytes,
-            "multiprocessors": card.multiprocessors,
-            **asdict(datasheet_of(card)),
+            "name": gpu.name,
+            **_design(gpu.name, gpu.capability),
+            "memory_bytes": gpu.memory_bytes,
+            "multiprocessors": gpu.multiprocessors,
+            **asdict(datasheet_of(gpu)),
             "figures": "datasheet",
         },
         "builds": _builds(builds),
         "builds_for_older_driver": _builds(CUDA_12) if builds not in (None, CUDA_12) else None,
-        "backends": {info.name: _expected(info, card.capability) for info in backends},
+        "backends": {info.name: _expected(info, gpu.capability) for info in backends},
     }
 
 
 def is_failure(found: Findings, by_name: bool) -> bool:
-    """Wrong numbers always are. A back end that cannot run is one only if it was asked for by name."""
+    """Wrong numbers are always a failure. A back end that cannot run is one only if it was asked for by name."""
     answers = found["backends"].values()
     return any(answer.get("wrong_numbers") or (by_name and not answer["available"]) for answer in answers)
 
@@ -82,12 +82,10 @@ def _design(name: str | None, capability: int | None) -> Findings:
     return {"capability": dotted(capability), "generation": generation(capability), "tensor_cores": types}
 
 
-def _listed(card: ListedGpu, machine: Machine) -> Findings:
-    could_run = card.capability and {
-        name: p.precisions for name, p in prospects(card.capability).items() if p.available
-    }
-    problem = card.problem or "; ".join(why_unserved(card.capability, machine.nvml.driver) or ()) or None
-    return asdict(card) | _design(card.name, card.capability) | {"could_run": could_run, "problem": problem}
+def _listed(gpu: ListedGpu, machine: Machine) -> Findings:
+    could_run = gpu.capability and {name: p.precisions for name, p in prospects(gpu.capability).items() if p.available}
+    problem = gpu.problem or "; ".join(why_unserved(gpu.capability, machine.nvml.driver) or ()) or None
+    return asdict(gpu) | _design(gpu.name, gpu.capability) | {"could_run": could_run, "problem": problem}
 
 
 def _builds(builds: Builds | None) -> Findings | None:

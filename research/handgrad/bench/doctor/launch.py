@@ -14,14 +14,14 @@ _VARIANT = 7  # it has matmuls both ways, and an activation
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchResult:
     outcome: Literal["right", "wrong", "refused", "broken", "hung"]
     reason: str = ""
     advice: str = ""  # the back end's own, if it refused
     error: float | None = None
 
 
-def launch(pool: Pool, info: BackendInfo, device: str) -> Launch:
+def launch(pool: Pool, info: BackendInfo, device: str) -> LaunchResult:
     batch, n, m = SIZES["small"]
     subject = Subject(str(_VARIANT), "small", network(_VARIANT, n, m), batch)
     comparison = Comparison(subject, Runner(info.name, device, info.precisions[0]), against="numpy")
@@ -31,10 +31,10 @@ def launch(pool: Pool, info: BackendInfo, device: str) -> Launch:
         fields = outcome(compare, worker, comparison)
     reason, error = fields.get("reason", ""), fields.get("error")
     if fields["status"] == "ok":
-        return Launch("right", error=error)
+        return LaunchResult("right", error=error)
     if "tensor" in fields:
-        return Launch("wrong", f"it gave wrong numbers: {reason}", error=error)
+        return LaunchResult("wrong", f"it gave wrong numbers: {reason}", error=error)
     if fields["status"] == "skipped":  # by custom, the message is "cause; remedy"
         cause, _, advice = reason.removeprefix(f"{info.name} cannot run: ").rpartition("; ")
-        return Launch("refused", cause, advice) if cause else Launch("refused", advice)
-    return Launch("hung" if fields["status"] == "timeout" else "broken", reason)
+        return LaunchResult("refused", cause, advice) if cause else LaunchResult("refused", advice)
+    return LaunchResult("hung" if fields["status"] == "timeout" else "broken", reason)

@@ -46,12 +46,12 @@ class Machine:
 
     @property
     def gpu_in_use(self) -> ListedGpu | None:
-        return next((card for card in self.cards if card.cuda_index == 0), None)
+        return next((gpu for gpu in self.cards if gpu.cuda_index == 0), None)
 
     @property
     def needed(self) -> Builds | None:
         """What the set-up would install here."""
-        return choose_builds([card.capability for card in self.cards if not card.problem], self.nvml.driver)
+        return choose_builds([gpu.capability for gpu in self.cards if not gpu.problem], self.nvml.driver)
 
 
 def survey(timeout: float) -> Machine:

@@ -34,5 +34,5 @@ def prospect(info: BackendInfo, capability: int) -> Prospect:
 
 
 def prospects(capability: int) -> dict[str, Prospect]:
-    """Of the back ends that can use a GPU."""
+    """Only the back ends that can use a GPU are included."""
     return {name: prospect(info, capability) for name, info in BACKENDS.items() if "gpu" in info.devices}

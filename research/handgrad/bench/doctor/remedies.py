@@ -3,7 +3,7 @@
 import os
 
 from handgrad.backends import BackendInfo
-from handgrad.bench.doctor.launch import Launch
+from handgrad.bench.doctor.launch import LaunchResult
 from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import prospect, uses_torch
 from handgrad.system.hardware.builds import ASK_DOCTOR, CUDA_13, NVCC_12, why_unserved
@@ -14,14 +14,14 @@ _ON_NVCC = ("wmma", "cublas")
 _NVCC_13 = "install the CUDA 13 toolkit, or run pip install '.[nvcc]' in handgrad's folder; NVCC chooses among several"
 
 
-def no_card_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
+def no_gpu_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
     """The first cause is the one that would remain if the others were put right."""
-    cards, problem = [card for card in machine.cards if not card.problem], machine.cuda.problem or "CUDA offers no GPU"
+    gpus, problem = [gpu for gpu in machine.cards if not gpu.problem], machine.cuda.problem or "CUDA offers no GPU"
     if remedy := software_remedy(problem):
         return f"no GPU: {problem}", f"for a GPU, {remedy}"
-    if not cards:
+    if not gpus:
         return f"no GPU: {problem}", "for a GPU, fit an NVIDIA GPU and install its driver, or repair the driver"
-    newest = max(card.capability or 0 for card in cards) or None
+    newest = max(gpu.capability or 0 for gpu in gpus) or None
     if newest and not (expected := prospect(info, newest)).available:
         return expected.reason, expected.remedy
     if unserved := why_unserved(newest, machine.nvml.driver):
@@ -34,24 +34,24 @@ def no_card_offered(info: BackendInfo, machine: Machine) -> tuple[str, str]:
     return f"NVML sees a GPU, but {problem}", "reinstall cuda-bindings, or reinstall the NVIDIA driver and restart"
 
 
-def failed_on_card(info: BackendInfo, failed: Launch, machine: Machine) -> tuple[str, str]:
-    card, driver, needed = machine.gpu_in_use, machine.nvml.driver, machine.needed
-    assert card is not None
-    assert card.capability is not None
+def failed_on_gpu(info: BackendInfo, failed: LaunchResult, machine: Machine) -> tuple[str, str]:
+    gpu, driver, needed = machine.gpu_in_use, machine.nvml.driver, machine.needed
+    assert gpu is not None
+    assert gpu.capability is not None
     if failed.outcome == "wrong":
         return failed.reason, "return the GPU to its stock clocks, and then run handgrad check"
-    if not (expected := prospect(info, card.capability)).available:
-        return expected.reason, expected.remedy + _other_card(info, machine)
-    if unserved := why_unserved(card.capability, driver):
+    if not (expected := prospect(info, gpu.capability)).available:
+        return expected.reason, expected.remedy + _other_gpu(info, machine)
+    if unserved := why_unserved(gpu.capability, driver):
         return unserved
     assert needed is not None
     reinstall = f"install the CUDA {needed.cuda} builds: {needed.remedy}"
     if info.name in _ON_NVCC:
-        is_too_new = "release 13." in (machine.compilers["nvcc"] or "") and not CUDA_13.serves(card.capability, driver)
+        is_too_new = "release 13." in (machine.compilers["nvcc"] or "") and not CUDA_13.serves(gpu.capability, driver)
         if is_too_new or "nvcc" in failed.reason:
             return failed.reason, _NVCC_13 if needed.pip_has_nvcc else NVCC_12
     for builds in machine.installed:
-        if not builds.serves(card.capability, driver):
+        if not builds.serves(gpu.capability, driver):
             return (
                 f"{failed.reason}; the installed builds are for CUDA {builds.cuda}, which needs {builds.needs}",
                 reinstall,
@@ -66,7 +66,7 @@ def failed_on_card(info: BackendInfo, failed: Launch, machine: Machine) -> tuple
     return _usual(failed, reinstall)
 
 
-def failed_on_cpu(info: BackendInfo, failed: Launch) -> tuple[str, str]:
+def failed_on_cpu(info: BackendInfo, failed: LaunchResult) -> tuple[str, str]:
     if failed.outcome == "wrong":
         return failed.reason, "return the CPU and the memory to their stock clocks, and then run handgrad check"
     if info.name == "cpp":
@@ -75,7 +75,7 @@ def failed_on_cpu(info: BackendInfo, failed: Launch) -> tuple[str, str]:
     return _usual(failed, f"reinstall {library}: in handgrad's folder, delete .venv and run make test")
 
 
-def _usual(failed: Launch, repair: str) -> tuple[str, str]:
+def _usual(failed: LaunchResult, repair: str) -> tuple[str, str]:
     if failed.outcome == "hung":
         return failed.reason, f"on a slow machine, raise --timeout; otherwise {repair}"
     # Advice to install one package would ignore which builds the GPU needs.
@@ -83,8 +83,8 @@ def _usual(failed: Launch, repair: str) -> tuple[str, str]:
     return failed.reason, failed.advice if failed.advice and not is_about_builds else repair
 
 
-def _other_card(info: BackendInfo, machine: Machine) -> str:
-    for card in machine.cards:
-        if card.uuid and card.capability and prospect(info, card.capability).available:
-            return f"; or use the {card.name}, with CUDA_VISIBLE_DEVICES={card.uuid}"
+def _other_gpu(info: BackendInfo, machine: Machine) -> str:
+    for gpu in machine.cards:
+        if gpu.uuid and gpu.capability and prospect(info, gpu.capability).available:
+            return f"; or use the {gpu.name}, with CUDA_VISIBLE_DEVICES={gpu.uuid}"
     return ""

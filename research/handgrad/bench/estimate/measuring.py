@@ -13,7 +13,7 @@ _CALLS = 3  # the optimizer's state, and the allocator's cache, have settled by 
 
 
 def measure_on_gpu(question: Question, plan: MemoryPlan | None, timeout: float | None = None) -> dict[str, int]:
-    """The three sums of a Footprint."""
+    """Returns the three sums of a Footprint, in bytes."""
     with Worker() as worker:
         return worker.call(_measured, question, plan, timeout=timeout)
 
@@ -43,7 +43,7 @@ def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
 
 
 def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict[str, int]:
-    """Those of `train`, on synthetic rows, with the predicted total as --vram. Returns the allocator's figures.
+    """Takes `train`'s steps on synthetic rows, with the predicted total as --vram. Returns the allocator's figures.
 
     One call that scores follows. It adds to the context and must fit in the pool, but is no part of those figures.
     """

@@ -35,7 +35,7 @@ _LANES = 2  # the feed loads two chunks at once
 
 
 def matmul_rate(start: Start) -> float:
-    """FLOP a second. By JAX, since the GPU is XLA's, and may be too old for the torch of `timing.ceilings`."""
+    """Returns FLOP/s. It uses JAX, since XLA holds the GPU's memory and the GPU may be too old for PyTorch."""
     precision, device = start.engine.precision, start.mesh.device
     tiles = 1 if device == "cpu" else 4 if precision.name == "fp32" else 8
     tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])
@@ -45,7 +45,7 @@ def matmul_rate(start: Start) -> float:
 
 
 def memory_rate(start: Start) -> float:
-    """Bytes a second, read and written."""
+    """Returns the bytes that are read and written in a second."""
     held, add = [start.mesh.zeros((_PAST_CACHES // 4,))], jax.jit(lambda a: a + 1, donate_argnums=0)
 
     def one_pass() -> Any:
@@ -56,7 +56,7 @@ def memory_rate(start: Start) -> float:
 
 
 def bus_rate(start: Start) -> float:
-    """Bytes a second, by the copies that the feed makes."""
+    """Returns the bytes a second that reach the GPU, by the same copies that training makes."""
     from handgrad_native.pinned import PinnedRows
 
     host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), start.mesh.zeros((1, _SENT), np.uint8)
@@ -65,7 +65,7 @@ def bus_rate(start: Start) -> float:
 
 
 def loader_rate(start: Start, schedule: Schedule, first_step: int) -> float:
-    """Samples a second. It starts at `first_step`, where rows that the load has not reached are still on the disk."""
+    """Returns samples a second. It starts at `first_step`, since the rows before that may be cached by now."""
     matrices, steps = feed.matrices(start.problem.data), schedule.split.training // schedule.batch
 
     def lane(number: int) -> float:
@@ -91,7 +91,7 @@ def _rate(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> float:
 
 
 def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> float:
-    """Samples a second, from one call's rows over and over. It uses the state up."""
+    """Returns samples a second when one call's rows stay on the device. `state` cannot be used afterwards."""
     held = []
     for order, delivery in start.deliveries(schedule, first_calls(whole_batches(schedule), 1)):
         delivery.result()
@@ -100,7 +100,7 @@ def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> 
 
 
 def empty_step_seconds(start: Start, schedule: Schedule) -> float:
-    """Of the same layers and optimizer, with as many steps to a call, so that only the launches are left."""
+    """Times the same layers and optimizer at a tiny size, so that only the cost of the launches is left."""
     batch, steps = min(schedule.batch, _EMPTY_ROWS[start.mesh.device]), schedule.steps_per_call
     options = {name: getattr(start.description, name) for name in ("backend", "precision", "device", "optimizer", "lr")}
     options |= options_of(narrowed(start.problem.net, _EMPTY_WIDTH))

@@ -12,7 +12,7 @@ import psutil
 from handgrad.bench.pool import Fields, Pool
 from handgrad.bench.stress import worker
 from handgrad.bench.stress.devices import Place
-from handgrad.bench.stress.log import Journal, Trial
+from handgrad.bench.stress.log import LogWriter, Trial
 from handgrad.bench.stress.records import Controls, Failure, Sample
 from handgrad.bench.stress.request import Assignment
 from handgrad.bench.stress.verdict import wanted_controls
@@ -25,7 +25,7 @@ _PREALLOCATE = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_ALLO
 _LEAST_STRETCHES, _MOST_STRETCHES = 10, 2000  # of a stage; between these, a stretch is a second
 _PATIENCE_SECONDS = 60  # for a stretch, beyond the time of the set-up, which has taken five steps or more
 _SHOW_SECONDS = 0.5
-# The first needs the device as hot as it was, and the others say whether the last is wanted.
+# `fed_rate` is first, since it needs the device still hot. The others decide whether the empty step is needed.
 _CONTROLS = (
     *("fed_rate", "loader_rate", "bus_bytes_per_second"),
     *("flops_per_second", "bytes_per_second", "empty_step_seconds"),
@@ -49,7 +49,7 @@ class _Member:
 class Coordinator:
     """Call `begin`, `load` any number of times, `finish` and then `run_controls`."""
 
-    def __init__(self, pool: Pool, workload: str, journal: Journal, show: Show) -> None:
+    def __init__(self, pool: Pool, workload: str, journal: LogWriter, show: Show) -> None:
         self._pool, self._journal, self._show, self._workload = pool, journal, show, workload
         self._trials = journal.log.workloads[workload]
         self._cores_busy: float | None = None

@@ -26,18 +26,18 @@ class Place:
 
 
 @dataclass(frozen=True)
-class OfferedCard:
+class OfferedGpu:
     model: str
     address: str  # on the PCI bus
     selector: str  # the value of CUDA_VISIBLE_DEVICES that leaves it alone
 
 
-def offered_cards() -> list[OfferedCard]:
-    """In CUDA's order, which need not be nvidia-smi's."""
+def offered_gpus() -> list[OfferedGpu]:
+    """They are in CUDA's order, which need not be nvidia-smi's."""
     devices = cuda_devices() if find_gpu() else []
     selectors = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else map(str, itertools.count())
     return [
-        OfferedCard(describe_device(device).name, bus_address(device), selector)
+        OfferedGpu(describe_device(device).name, bus_address(device), selector)
         for device, selector in zip(devices, selectors, strict=False)
     ]
 
@@ -60,15 +60,15 @@ def choose_places(
     check_support(info, None, wish)
     if wish == "cpu" and info.interpreted_on_cpu:
         raise HandgradError(f"on the CPU, {info.name} is only interpreted, which is no load; use jax or cpp")
-    if wish == "cpu" or (wish is None and not offered_cards() and not _expected_cards()):
+    if wish == "cpu" or (wish is None and not offered_gpus() and not _expected_gpus()):
         return _cpu_places(
             whole_number("--workers", 1 if workers is None else workers, most=_MOST_CPU_WORKERS), allowed
         )
-    return _card_places(None if cards is None else _numbers(cards), allowed)
+    return _gpu_places(None if cards is None else _numbers(cards), allowed)
 
 
-def _expected_cards() -> int:
-    """All that nvidia-smi lists, unless the user has hidden some."""
+def _expected_gpus() -> int:
+    """Counts the GPUs that nvidia-smi lists, unless the user has hidden some."""
     return 0 if _VISIBLE in os.environ else gpu_count() or 0
 
 
@@ -78,20 +78,20 @@ def _numbers(text: str) -> list[int]:
     return sorted(set(map(int, text.split(","))))
 
 
-def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
-    if not (cards := offered_cards()):
+def _gpu_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
+    if not (gpus := offered_gpus()):
         require_gpu()
     places = {}
-    cards.sort(key=lambda card: card.address)  # as NVML does, should it be silent
-    for rank, card in enumerate(cards):
-        sensors = Sensors(card.address)
+    gpus.sort(key=lambda gpu: gpu.address)  # NVML numbers them in this order, which matters if it does not answer
+    for rank, gpu in enumerate(gpus):
+        sensors = Sensors(gpu.address)
         number = rank if (known := sensors.number()) is None else known
-        environment = job_environment(len(cores)) | {_VISIBLE: card.selector}
+        environment = job_environment(len(cores)) | {_VISIBLE: gpu.selector}
         places[number] = Place(
-            Device(f"card {number}", card.model, True, sensors.settings()), environment, cores, sensors
+            Device(f"card {number}", gpu.model, True, sensors.settings()), environment, cores, sensors
         )
     offered = ", ".join(map(str, sorted(places)))
-    if chosen is None and (lost := [number for number in range(_expected_cards()) if number not in places]):
+    if chosen is None and (lost := [number for number in range(_expected_gpus()) if number not in places]):
         raise BackendUnavailableError(
             f"the driver lists GPU {lost[0]}, and CUDA does not offer it; to load the rest, add "
             f"--cards {offered.replace(' ', '')}"
@@ -103,7 +103,7 @@ def _card_places(chosen: list[int] | None, cores: list[int]) -> list[Place]:
 
 
 def _cpu_places(workers: int, cores: list[int]) -> list[Place]:
-    """Each has cores of its own, if there are enough."""
+    """Each worker has cores of its own, if there are enough."""
     places = []
     for number in range(workers):
         first, last = (len(cores) * k // workers for k in (number, number + 1))

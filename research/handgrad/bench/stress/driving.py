@@ -51,7 +51,7 @@ def loop_of(
 
 
 def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[BatchIndices]:
-    """Without end. An epoch's last, smaller batch is left out, since it would need a program of its own."""
+    """Yields batches without end. An epoch's last, smaller batch is left out: it would need a program of its own."""
     for epoch in itertools.count():
         orders = schedule.batches(range(epoch, epoch + 1), 0 if epoch else first_step)
         yield from itertools.takewhile(lambda order: order.trains and order.batch == schedule.batch, orders)

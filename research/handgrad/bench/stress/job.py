@@ -6,7 +6,7 @@ from datetime import datetime
 from handgrad.bench.pool import Pool
 from handgrad.bench.stress.coordinator import Coordinator, Show
 from handgrad.bench.stress.devices import Place
-from handgrad.bench.stress.log import Journal
+from handgrad.bench.stress.log import LogWriter
 from handgrad.bench.stress.records import End, Header
 from handgrad.bench.stress.request import Assignment, Request
 from handgrad.bench.timing.record import machine_fields
@@ -35,7 +35,7 @@ def header_of(request: Request, places: Sequence[Place]) -> Header:
     )
 
 
-def stress(request: Request, places: Sequence[Place], journal: Journal, show: Show) -> None:
+def stress(request: Request, places: Sequence[Place], journal: LogWriter, show: Show) -> None:
     """Runs every workload. Ctrl-C is not raised again: the log tells of it."""
     try:
         for workload in request.workloads:
@@ -45,7 +45,7 @@ def stress(request: Request, places: Sequence[Place], journal: Journal, show: Sh
         journal.add(End(interrupted=True))
 
 
-def _run_workload(request: Request, workload: str, places: Sequence[Place], journal: Journal, show: Show) -> None:
+def _run_workload(request: Request, workload: str, places: Sequence[Place], journal: LogWriter, show: Show) -> None:
     """It gets fresh processes, so that neither memory nor a failed context is left from the workload before."""
     versions, seconds = journal.log.header.versions, request.seconds / len(request.workloads)
     has_triton = bool(versions["triton"] and versions["c++"])  # XLA calls our kernels through a little C++

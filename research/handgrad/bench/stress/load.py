@@ -32,21 +32,21 @@ _GAPS = 0.25  # of the run's peak, left unfilled for the gaps that open in XLA's
 
 
 def options_for(assignment: Assignment) -> dict[str, Any]:
-    """For `train`. On a GPU, the share to fill is the budget, so that XLA's pool ends there."""
+    """Returns the options of `train`. On a GPU, the share to fill is the budget, so that XLA's pool ends there."""
     given, fill = assignment.request.options, assignment.request.fill
-    card = require_gpu() if assignment.device.is_card else None
-    backend, precision = back_end_for(card, given.get("backend"), given.get("precision"), assignment.has_triton)
-    workload = given if assignment.workload == OWN else preset_options(preset_for(assignment.workload, card, precision))
-    budget = {"vram": int(fill * card.memory_bytes)} if fill and card else {}
+    gpu = require_gpu() if assignment.device.is_card else None
+    backend, precision = back_end_for(gpu, given.get("backend"), given.get("precision"), assignment.has_triton)
+    workload = given if assignment.workload == OWN else preset_options(preset_for(assignment.workload, gpu, precision))
+    budget = {"vram": int(fill * gpu.memory_bytes)} if fill and gpu else {}
     return (
         workload
         | budget
-        | {"backend": backend, "precision": precision, "device": "gpu" if card else "cpu", "held_out": 0}
+        | {"backend": backend, "precision": precision, "device": "gpu" if gpu else "cpu", "held_out": 0}
     )
 
 
 def _disk_bytes() -> int | None:
-    """That this process has made the disk read, through mapped files too. Not every system counts them."""
+    """Returns what this process has read from the disk, through mapped files too, if the system counts that."""
     with contextlib.suppress(psutil.Error, AttributeError, OSError, RuntimeError, ValueError):
         return psutil.Process().io_counters().read_bytes
     return None
@@ -129,7 +129,7 @@ class Load:
         return self._train(seconds)[0] > 0
 
     def finish(self) -> Checks:
-        """The reference again, now that the device is hot."""
+        """Checks against the reference again, now that the device is hot."""
         self.memory_test.release()
         error, rounds = max(self._cold_error, self._reference.error()), self.rounds
         return Checks(
@@ -143,7 +143,7 @@ class Load:
         )
 
     def control(self, name: str) -> float | None:
-        """By its field of `Controls`."""
+        """`name` is a field of `Controls`. Returns None if the control does not fit in memory."""
         start, schedule = self.start, self.schedule
         runs: dict[str, Callable[[], float]] = {
             "flops_per_second": lambda: controls.matmul_rate(start),

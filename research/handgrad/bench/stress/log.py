@@ -51,7 +51,7 @@ class Trial:
 
     @property
     def rate(self) -> float:
-        """Samples a second."""
+        """The rate is in samples a second."""
         return rate_of(self.samples)
 
     @property
@@ -70,12 +70,12 @@ class Trial:
         return watts / self.rate if watts and self.rate else None
 
     def per_second(self, amount: str) -> float | None:
-        """Of a field that a sample counts."""
+        """`amount` names a field that each sample counts."""
         known = [sample for sample in self.samples if getattr(sample, amount) is not None]
         return sum(getattr(sample, amount) for sample in known) / sum(s.seconds for s in known) if known else None
 
     def readings(self, name: str) -> list[float]:
-        """Those that are known, of a field of a sample or of its reading."""
+        """Returns the known values of a field of the samples, or of their sensor readings."""
         return [value for sample in self.samples if (value := (vars(sample) | vars(sample.reading))[name]) is not None]
 
     def median(self, name: str) -> float | None:
@@ -140,7 +140,7 @@ class Log:
         return found
 
 
-class Journal:
+class LogWriter:
     """Adds to a log and to its file."""
 
     def __init__(self, file: IO[str], header: Header) -> None:
@@ -167,13 +167,13 @@ class Journal:
 
 
 @contextmanager
-def journal_in(folder: Path, header: Header) -> Iterator[Journal]:
+def journal_in(folder: Path, header: Header) -> Iterator[LogWriter]:
     with (folder / LOG).open("x", encoding="utf-8") as file:
-        yield Journal(file, header)
+        yield LogWriter(file, header)
 
 
 def read_log(folder: Path) -> Log:
-    """Of a run that may have been killed, or may still be going."""
+    """The run may have been killed, or may still be going."""
     path = folder if folder.is_file() else folder / LOG
     try:
         lines = numbered_lines(path)

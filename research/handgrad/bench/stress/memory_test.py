@@ -40,7 +40,7 @@ class MemoryTest:
         self._check(-(-len(self.pieces) // _TURNS))
 
     def release(self) -> None:
-        """After a last check of all of it."""
+        """Checks all of the memory a last time, and frees it."""
         self._check(len(self.pieces))
         self.pieces = []
 

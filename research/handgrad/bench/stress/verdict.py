@@ -61,14 +61,14 @@ def verdict_of(trial: Trial) -> Verdict:
         name = max(shares, key=shares.__getitem__) if max(shares.values(), default=0) >= _TOO_LITTLE else "unknown"
         evidence = [*_of_step(trial), *_of_utilisation(trial), *_starving(trial), *_of_clock(trial)]
         if shares and max(shares.values()) < _EXPLAINS:
-            evidence.append("No part explains half of a step, so this verdict is a weak one.")
+            evidence.append("No single cause explains half of a step's time, so this verdict is weak.")
     if trial.controls is None:
-        evidence.append("The controls did not run.")
+        evidence.append("The control experiments did not run.")
     return Verdict(name, TITLES[name][not trial.device.is_card], evidence)
 
 
 def wanted_controls(trial: Trial) -> list[str]:
-    """Given those that it has so far. The empty step has to be compiled, so it runs only if nothing else explains."""
+    """The empty step has to be compiled, so it is wanted only if the controls so far do not explain the rate."""
     wanted = ["flops_per_second", "bytes_per_second"]
     if trial.setup and trial.setup.streams:
         wanted += ["fed_rate", "loader_rate", *["bus_bytes_per_second"] * trial.device.is_card]
@@ -104,7 +104,7 @@ def _is_starved(trial: Trial) -> bool:
 
 
 def _consumed(trial: Trial) -> float:
-    """Bytes of data a second."""
+    """Returns the bytes of data that training used in a second."""
     return trial.rate * trial.setup.row_bytes if trial.setup else 0
 
 
@@ -162,24 +162,25 @@ def _lacks_cores(trial: Trial) -> bool:
 def _starving(trial: Trial) -> list[str]:
     if not (trial.setup and trial.setup.streams):
         return []
-    found = [f"It waited for data {trial.per_second('waited') or 0:.0%} of the time."]
+    found = [f"The device waited for data {trial.per_second('waited') or 0:.0%} of the time."]
     if fed := _control(trial, "fed_rate"):
-        found.append(f"On rows that are already there, it runs {figure(fed / trial.rate)} times as fast.")
+        found.append(f"With its data already on the device, training runs {figure(fed / trial.rate)} times as fast.")
     return found
 
 
 def _of_input(trial: Trial) -> list[str]:
     consumed, found = _consumed(trial), []
     if bus := _control(trial, "bus_bytes_per_second"):
-        bare = f"the {figure(bus / 1e9)} that a bare copy reaches"
-        found.append(f"The link carried {figure(consumed / 1e9)} GB/s: {consumed / bus:.0%} of {bare}.")
+        bare = f"the {figure(bus / 1e9)} GB/s that a plain copy reaches"
+        found.append(f"PCIe carried {figure(consumed / 1e9)} GB/s, which is {consumed / bus:.0%} of {bare}.")
     if loader := _control(trial, "loader_rate"):
         found.append(
-            f"It took {trial.rate / loader:.0%} of the {figure(loader)} samples/s that the loader gathers alone."
+            f"Training used {trial.rate / loader:.0%} of the {figure(loader)} samples/s that the loader can gather."
         )
     if (disk := trial.per_second("disk_bytes")) is not None:
-        found.append(f"The disk gave {figure(disk / 1e6)} MB/s, and the load took {figure(consumed / 1e6)}.")
-    return found if (link := pcie_link(trial)) == "unknown" else [*found, f"The link is {link}."]
+        used, read = figure(consumed / 1e6), figure(disk / 1e6)
+        found.append(f"Training used {used} MB/s of data, and {read} MB/s were read from the disk.")
+    return found if (link := pcie_link(trial)) == "unknown" else [*found, f"The PCIe link is {link}."]
 
 
 def pcie_link(trial: Trial) -> str:
@@ -203,9 +204,9 @@ def _of_step(trial: Trial) -> list[str]:
     shares, step = step_shares(trial), trial.setup.batch / trial.rate
     flops, traffic = trial.flops_per_second / 1e12, trial.setup.step_bytes / step / 1e9
     words = {
-        "arithmetic": f"Its {figure(flops)} TFLOP/s are {{:.0%}} of the rate of a large matmul.",
-        "memory": f"Its traffic of at least {figure(traffic)} GB/s is {{:.0%}} of the rate of a large copy.",
-        "launches": f"A step takes {figure(step * 1e6)} µs, and one with next to nothing in it takes {{:.0%}} as long.",
+        "arithmetic": f"It computes {figure(flops)} TFLOP/s, which is {{:.0%}} of the rate of a large matmul.",
+        "memory": f"It moves at least {figure(traffic)} GB/s, which is {{:.0%}} of the rate of a large copy.",
+        "launches": f"A step takes {figure(step * 1e6)} µs, and its launches alone take {{:.0%}} of that time.",
     }
     return [words[name].format(shares[name]) for name in sorted(shares, key=shares.__getitem__, reverse=True)]
 
@@ -224,7 +225,7 @@ def _of_clock(trial: Trial) -> list[str]:
         for name, share in throttles.items()
     ]
     if found and (share := _clock_share(trial)):
-        found.append(f"The clock was {trial.median('clock_mhz'):,.0f} MHz, {share:.0%} of its most.")
+        found.append(f"The clock was {trial.median('clock_mhz'):,.0f} MHz, {share:.0%} of its maximum.")
     if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := trial.readings("celsius")):
         found.append(f"The GPU reached {max(celsius):.0f} °C.")
     if POWER_CAP in throttles and settings.power_limit_watts and settings.default_power_limit_watts:

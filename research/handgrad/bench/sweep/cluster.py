@@ -46,12 +46,12 @@ class SweepActor:
 
 
 @dataclass
-class Slot:
+class NodeShare:
     """A share of a node: one GPU or none, and some cores. `actor` and `machine` are set once it has started."""
 
     node: str
     host: str
-    share: int
+    index: int  # among the node's shares
     cores: int
     gpus: int
     actor: Any = None
@@ -68,67 +68,68 @@ class Cluster:
         self._timeout, self._note = timeout, note
         self.has_gpu = any(node["Resources"].get("GPU", 0) >= 1 for node in _nodes())
 
-    def open(self, on_gpus: bool) -> list[Slot]:
-        """Starts an actor in each slot, and returns those that answer. A node's cores are divided among its GPUs."""
-        slots = []
+    def open(self, on_gpus: bool) -> list[NodeShare]:
+        """Starts an actor in each share, and returns those that answer. A node's cores are divided among its GPUs."""
+        shares = []
         for node in _nodes():
             cores = int(node["Resources"].get("CPU", 0))
             count = min(cores, int(node["Resources"].get("GPU", 0)) if on_gpus else 1)
-            slots += [
-                Slot(node["NodeID"], node["NodeManagerHostname"], k, cores // count, int(on_gpus)) for k in range(count)
+            shares += [
+                NodeShare(node["NodeID"], node["NodeManagerHostname"], k, cores // count, int(on_gpus))
+                for k in range(count)
             ]
-        self._slots = self._start(slots)
-        if not self._slots:
+        self._shares = self._start(shares)
+        if not self._shares:
             raise BackendUnavailableError("no node of the cluster can run a cell")
-        return self._slots
+        return self._shares
 
-    def _start(self, slots: Sequence[Slot]) -> list[Slot]:
-        for slot in slots:
-            on_node = NodeAffinitySchedulingStrategy(slot.node, soft=False)
+    def _start(self, shares: Sequence[NodeShare]) -> list[NodeShare]:
+        for share in shares:
+            on_node = NodeAffinitySchedulingStrategy(share.node, soft=False)
             actors = ray.remote(SweepActor).options(
-                num_cpus=slot.cores, num_gpus=slot.gpus, scheduling_strategy=on_node
+                num_cpus=share.cores, num_gpus=share.gpus, scheduling_strategy=on_node
             )
-            slot.actor = actors.remote(self._timeout, slot.cores, slot.share)
-        answers = [slot.actor.describe.remote() for slot in slots]
+            share.actor = actors.remote(self._timeout, share.cores, share.index)
+        answers = [share.actor.describe.remote() for share in shares]
         ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS)
         started = []
-        for slot, answer in zip(slots, answers, strict=True):
+        for share, answer in zip(shares, answers, strict=True):
             try:
-                slot.machine, slot.cores = ray.get(answer, timeout=1)
-                started.append(slot)
+                share.machine, share.cores = ray.get(answer, timeout=1)
+                started.append(share)
             except RayError as error:
                 busy = isinstance(error, TimeoutError)
                 cause = f"its cores or GPU were not free within {_START_SECONDS} s" if busy else _last_line(error)
-                self._note(f"A worker on {slot.host} could not start: {cause}")
-                ray.kill(slot.actor)
+                self._note(f"A worker on {share.host} could not start: {cause}")
+                ray.kill(share.actor)
         return started
 
     def run_all(self, cells: Sequence[Cell]) -> Iterator[SweepRecord]:
         """A cell whose actor is lost goes back in the queue, and the actor is started again if its node lives."""
-        queue, idle = collections.deque(cells), list(self._slots)
-        running: dict[Any, tuple[Slot, Cell]] = {}
+        queue, idle = collections.deque(cells), list(self._shares)
+        running: dict[Any, tuple[NodeShare, Cell]] = {}
         losses: collections.Counter[Cell] = collections.Counter()
         while queue or running:
             while queue and idle:
-                slot, cell = idle.pop(), queue.popleft()
-                running[slot.actor.run.remote(cell)] = slot, cell
+                share, cell = idle.pop(), queue.popleft()
+                running[share.actor.run.remote(cell)] = share, cell
             if not running:
                 raise BackendUnavailableError("every node of the cluster has been lost; the same command resumes")
             (answer,), _ = ray.wait(list(running))
-            slot, cell = running.pop(answer)
+            share, cell = running.pop(answer)
             try:
-                yield replace(ray.get(answer), node=slot.node)
-                idle.append(slot)
+                yield replace(ray.get(answer), node=share.node)
+                idle.append(share)
             except RayError as error:
                 losses[cell] += 1
                 if losses[cell] < _MOST_LOSSES:
                     queue.appendleft(cell)
                 else:
                     reason = f"{_MOST_LOSSES} of Ray's workers were lost while running it: {_last_line(error)}"
-                    place = {"host": slot.host, "node": slot.node, **slot.machine}
+                    place = {"host": share.host, "node": share.node, **share.machine}
                     yield SweepRecord.of(cell, place | {"status": "failed", "reason": reason})
-                ray.kill(slot.actor)
-                idle += self._start([slot])
+                ray.kill(share.actor)
+                idle += self._start([share])
 
     def close(self) -> None:
         ray.shutdown()

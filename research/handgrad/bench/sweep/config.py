@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFl
 from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
-from handgrad.bench.sweep.grid import Axes, Grid
+from handgrad.bench.sweep.grid import Axes, SweepGrid
 from handgrad.errors import HandgradError, unknown
 from handgrad.model.networks import VARIANTS, parse_network, size_defaults
 from handgrad.model.precision import precision_named
@@ -147,7 +147,7 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def read_grid(path: Path, overrides: Sequence[str] = ()) -> Grid:
+def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -174,7 +174,7 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> Grid:
     axes, *exclusions = (_with_sizes_read(each, sizes) for each in (settings, *settings.pop("exclude", [])))
     if "network" not in axes:
         raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    return Grid(axes, exclusions)
+    return SweepGrid(axes, exclusions)
 
 
 class _Unread(NamedTuple):

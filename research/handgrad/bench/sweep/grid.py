@@ -19,7 +19,7 @@ _DEFAULTS: Axes = {"n": [DEFAULT_N], "batch": [256], "backend": list(BACKENDS)}
 
 
 @dataclass(frozen=True)
-class Grid:
+class SweepGrid:
     axes: Axes  # those that were given
     exclusions: Sequence[Axes]  # a cell is excluded if, for any one of these, it has a listed value on every axis
 
@@ -34,7 +34,7 @@ class Grid:
         return len(self._axis("backend")) < len(BACKENDS)
 
     def cells(self, has_gpu: bool, cores: int) -> tuple[list[Cell], list[str]]:
-        """In the order that needs the fewest workers, and with the reasons why other combinations cannot exist."""
+        """Returns the cells in the order that needs the fewest workers, and why other combinations cannot exist."""
         left_out: list[str] = []
         ways = dict.fromkeys(self._ways(has_gpu, cores, left_out))
         sizes = dict.fromkeys(self._sizes(left_out))

@@ -14,7 +14,7 @@ from handgrad.system.storage import as_lines, read_records
 RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
 
 
-class Journal:
+class SweepJournal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS
         self._stored = self.path.read_bytes() if self.path.exists() else b""
@@ -37,7 +37,7 @@ class Journal:
             )
 
     def require_same_networks(self, cells: Sequence[Cell]) -> None:
-        """Also at the widths that only the earlier records have, since a figure would join them in one curve."""
+        """This includes widths that only earlier records have, since a figure would join them in one curve."""
         self.records = attached(self.records, [cell.network for cell in cells], "choose a new folder with --out")
 
     def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
@@ -71,6 +71,6 @@ def _append(path: Path, records: Iterable[SweepRecord]) -> None:
 
 
 @contextmanager
-def open_journal(folder: Path) -> Iterator[Journal]:
+def open_journal(folder: Path) -> Iterator[SweepJournal]:
     with alone_in(folder, "sweep"):
-        yield Journal(folder)
+        yield SweepJournal(folder)

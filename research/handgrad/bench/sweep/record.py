@@ -35,14 +35,14 @@ class SweepRecord(TimingRecord):
 
     @property
     def is_too_fast(self) -> bool:
-        """Faster than the hardware allows: then the clock has seen the launch, and not the work."""
+        """If a step is faster than the hardware allows, the clock has timed the launch, and not the work."""
         if not (self.step_ms and self.step_flops and self.ceilings):
             return False
         return 1000 * self.step_flops / self.median() > _PAST_BELIEF * self.ceilings["flops_per_second"]
 
 
 def grouped(records: Iterable[SweepRecord], key: Callable[[SweepRecord], Hashable]) -> list[list[SweepRecord]]:
-    """In the order of their first records."""
+    """The groups are in the order of their first records."""
     groups: dict[Hashable, list[SweepRecord]] = {}
     for record in records:
         groups.setdefault(key(record), []).append(record)
@@ -71,7 +71,7 @@ def machine_name(record: SweepRecord) -> str:
 
 
 def is_from(record: TimingRecord, machine: Machine) -> bool:
-    """By the hardware alone."""
+    """Only the hardware is compared, and not the versions."""
     return all(record.hardware.get(key) == machine["hardware"].get(key) for key in _HARDWARE)
 
 

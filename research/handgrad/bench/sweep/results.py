@@ -26,7 +26,7 @@ def results_file(folder: Path) -> Path:
 
 
 def read_results(folder: Path) -> list[SweepRecord]:
-    """Of a sweep, which may be running or may have been killed, or of a report."""
+    """The folder is that of a report, or of a sweep, which may be running or may have been killed."""
     path = results_file(folder)
     try:
         records = read_records(path, SweepRecord)
@@ -40,7 +40,7 @@ def read_results(folder: Path) -> list[SweepRecord]:
 
 
 def timed_results(folder: Path) -> list[SweepRecord]:
-    """Those that have timings, each checked for what a figure or a control will take from it."""
+    """Returns the records that have timings, each checked for what a figure or a control will take from it."""
     records = [record for record in read_results(folder) if record.status == "ok"]
     if not records:
         raise HandgradError(f"no record in {folder} has timings")
@@ -61,7 +61,7 @@ def timed_results(folder: Path) -> list[SweepRecord]:
 
 
 def runnable_results(folder: Path, files: Sequence[str]) -> list[SweepRecord]:
-    """Those that have timings, ready to be timed again. Of users' files, only those that are named here are run."""
+    """Returns the records that can be timed again. Of users' network files, only those in `files` are run."""
     records, sources = timed_results(folder), opened_all(files)
     timed = {record.network for record in records if record.network_digest is not None}
     if stray := [name for name in sources if name not in timed]:

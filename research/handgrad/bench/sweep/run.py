@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import ProgressBar
-from handgrad.bench.sweep.grid import Grid
+from handgrad.bench.sweep.grid import SweepGrid
 from handgrad.bench.sweep.job import run_cell
 from handgrad.bench.sweep.journal import open_journal
 from handgrad.bench.sweep.record import Machine, SweepRecord
@@ -30,7 +30,7 @@ class Site:
 
 
 @contextmanager
-def open_site(grid: Grid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
+def open_site(grid: SweepGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
         with Timer(timeout, note) as timer:
             yield Site(
@@ -45,8 +45,8 @@ def open_site(grid: Grid, address: str | None, timeout: float, note: Note) -> It
     with closing(Cluster(address, timeout, note)) as cluster:
         has_gpu = cluster.has_gpu
         cells, _ = grid.cells(has_gpu, cores=max(grid.axes.get("threads", [1])))
-        slots = cluster.open(has_gpu and any(cell.device == "gpu" for cell in cells))
-        yield Site(has_gpu, [slot.machine for slot in slots], min(slot.cores for slot in slots), cluster.run_all)
+        shares = cluster.open(has_gpu and any(cell.device == "gpu" for cell in cells))
+        yield Site(has_gpu, [share.machine for share in shares], min(share.cores for share in shares), cluster.run_all)
 
 
 def run_sweep(

@@ -1,4 +1,4 @@
-"""The arithmetic of a step by autodiff, which follows the formula as written. It counts as `program.cost` does."""
+"""The arithmetic of a step by autodiff, which follows the formula as written. It counts as `compiler.cost` does."""
 
 import math
 from typing import Any

@@ -26,7 +26,7 @@ class Ceilings:
     flops_per_second: float  # of a large square matmul
 
     def floor_ms(self, net: Network, batch: int, precision: str) -> float:
-        """The longer of the derivation's matmuls and one read of x."""
+        """Returns the time of the derivation's matmuls or of one read of x, whichever is longer."""
         chosen = PRECISIONS[precision]
         flops = step_cost(net, batch, chosen).matmul_flops
         x_bytes = batch * net.n * ITEMSIZES[chosen.operand]
@@ -34,13 +34,13 @@ class Ceilings:
 
 
 def measure_ceilings(device: str, precision: str) -> Ceilings:
-    """By PyTorch, and for matmuls on a CPU also by JAX and NumPy, which are often faster there."""
+    """Measures PyTorch, and for matmuls on a CPU also JAX and NumPy, which are often faster there."""
     import torch
 
     from handgrad.backends.baselines.torch import TorchBackend
 
     def matmul_rate(backend: Backend, wait: Callable[[Any], object]) -> float:
-        """On smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
+        """It uses smaller matrices where the largest would take minutes, as in 16 bits on many CPUs."""
         for side in _SIDES[device]:
             square = backend.convert(random.standard_normal((side, side), np.float32), operand, None)
             multiply = functools.partial(operator.matmul, square, square)

@@ -30,6 +30,6 @@ def take_samples(
 
 
 def median_seconds(call: Callable[[], Any], wait: Callable[[Any], object]) -> float:
-    """Of a call, once a first one has compiled it."""
+    """Returns the median time of a call, after a first call that compiles it."""
     wait(call())
     return statistics.median(take_samples(call, wait)[0]) / 1000

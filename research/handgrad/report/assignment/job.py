@@ -10,7 +10,7 @@ from handgrad.model.network import Network
 from handgrad.report import render
 from handgrad.report.assignment.sections import sections
 from handgrad.report.language import Text, title_in
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.system.folders import write_files
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.storage import as_lines
@@ -40,7 +40,7 @@ def write_report(
     timings: Sequence[TimingRecord],
     folder: Path,
     language: str = "en",
-    paradoxes: Sequence[Finding] = (),
+    paradoxes: Sequence[ParadoxFinding] = (),
 ) -> Path | None:
     """Returns the subfolder that an earlier report has moved to, if there was one."""
     title = _TITLE(language, {"net": title_in(language, str(net)), "batch": timings[0].batch})

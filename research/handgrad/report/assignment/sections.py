@@ -14,7 +14,7 @@ from handgrad.report.description import describe, description_parts
 from handgrad.report.document import Bullets, Paragraph, Part, Section, Table, sections_of
 from handgrad.report.language import digits, title_in
 from handgrad.report.paradoxes import page
-from handgrad.report.paradoxes.finding import Finding
+from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.style import backend_label
 from handgrad.system.hardware.host import gibibytes
 
@@ -101,7 +101,11 @@ def _machine(record: TimingRecord, language: str) -> Table:
 
 
 def sections(
-    net: Network, checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], seen: Sequence[Finding], language: str
+    net: Network,
+    checks: Sequence[CheckRecord],
+    timings: Sequence[TimingRecord],
+    seen: Sequence[ParadoxFinding],
+    language: str,
 ) -> list[Section]:
     timed = summary.timed(timings)
     parts: dict[str, Sequence[Part]] = {

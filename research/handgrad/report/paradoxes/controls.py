@@ -72,7 +72,7 @@ def smallest(cell: Cell) -> Cell:
 
 
 def library(cell: Cell, backend: str | None = None) -> Cell:
-    """For a probe that needs only the library, and so is the same for every network."""
+    """Returns the cell for a probe that needs only the library, and so is the same for every network."""
     name = backend or cell.backend.partition("-")[0]
     return replace(cell, network="2-2", n=2, m=None, sizes={}, batch=1, backend=name)
 
@@ -98,7 +98,7 @@ def square_matmul(fixture: Fixture, side: int, as_asked: bool) -> Sampler:
 
 
 def matmul_time(cell: Cell, flops: float, backend: str | None = None, as_asked: bool = True) -> Reading:
-    """Of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large matmul."""
+    """The time of that much arithmetic, at the rate that NumPy, JAX or PyTorch reaches in a large matmul."""
     side = _SIDES[cell.device]
     return flops / (2 * side**3) * reading(square_matmul, library(cell, backend), side, as_asked)
 
@@ -109,7 +109,7 @@ def large_sum(fixture: Fixture) -> Sampler:
 
 
 def memory_time(cell: Cell, nbytes: int) -> Reading:
-    """Of reading that much from the device's main memory."""
+    """The time to read that many bytes from the device's main memory."""
     return nbytes / PAST_ANY_CACHE * reading(large_sum, replace(library(cell, "torch"), precision="fp32"))
 
 
@@ -118,7 +118,7 @@ def without_call_cost(slow: Cell, fast: Cell) -> Control:
 
 
 def batches_to_merge(record: SweepRecord) -> int:
-    """As many as stay affordable, up to 64."""
+    """Returns as many batches as fit the limits on time and memory, up to 64."""
     return int(max(1, min(64, LONGEST_STEP_MS / record.median(), _MOST_ELEMENTS / (record.batch * record.n))))
 
 
@@ -138,7 +138,7 @@ def without_dropout(cell: Cell, phase: str = "step") -> Reading:
 
 
 def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
-    """Those of AGAINST_AUTODIFF that can apply to these two."""
+    """Returns the controls of AGAINST_AUTODIFF that apply to these two records."""
     slow, fast, flops = autodiff.cell, by_hand.cell, by_hand.step_flops or 0
     tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
     if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):

@@ -9,14 +9,14 @@ import numpy as np
 
 from handgrad.bench.timing.noise import are_apart, exceeds_in_turns
 from handgrad.errors import HandgradError
-from handgrad.report.paradoxes.surprise import Measure, Paradox, Records, Surprise, where
+from handgrad.report.paradoxes.surprise import Evidence, Measure, Paradox, Records, Surprise, where
 
 _MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
 _TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
 
 
 @dataclass(frozen=True)
-class Finding:
+class ParadoxFinding:
     """A stored format: add to its fields, and never rename or remove one."""
 
     paradox: str
@@ -50,10 +50,10 @@ def _gaps(trial: dict[str, Any]) -> np.ndarray:
     return np.subtract(trial["slow_ms"], trial["fast_ms"])
 
 
-def investigate(paradox: Paradox, records: Records, measure: Measure) -> Finding:
-    finding = Finding(paradox.name, "absent")
+def investigate(paradox: Paradox, records: Records, measure: Measure) -> ParadoxFinding:
+    finding = ParadoxFinding(paradox.name, "absent")
     try:
-        if surprise := paradox.detect(records, measure):
+        if surprise := paradox.detect(Evidence(records, measure)):
             facts = {"on": where(surprise.cell), **surprise.facts}
             facts |= {name: fact for control in surprise.controls for name, fact in control.facts.items()}
             finding = replace(finding, cell=vars(surprise.cell), facts=facts, trials=[_trial("seen", *surprise.seen)])
@@ -63,7 +63,7 @@ def investigate(paradox: Paradox, records: Records, measure: Measure) -> Finding
     return finding
 
 
-def _tested(finding: Finding, surprise: Surprise, measure: Measure) -> Finding:
+def _tested(finding: ParadoxFinding, surprise: Surprise, measure: Measure) -> ParadoxFinding:
     """The surprise is timed again among its controls, so that no share compares two moments of a busy machine."""
     controlled = [side for control in surprise.controls for side in (control.slow, control.fast)]
     samples = measure([surprise.slow, surprise.fast, *controlled])

@@ -9,7 +9,7 @@ from handgrad.bench.sweep.record import SweepRecord, differences, is_from
 from handgrad.bench.timing.record import TimingRecord, machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import HandgradError
-from handgrad.report.paradoxes.finding import Finding, investigate
+from handgrad.report.paradoxes.finding import ParadoxFinding, investigate
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.measuring import measure
 from handgrad.system.words import Note, count
@@ -17,7 +17,7 @@ from handgrad.system.words import Note, count
 
 def investigate_here(
     records: Sequence[TimingRecord], timeout: float, note: Note, progress: ProgressBar
-) -> list[Finding]:
+) -> list[ParadoxFinding]:
     """Returns one finding for each paradox."""
     machine = machine_fields()
     ours = [SweepRecord(**vars(record)) for record in records if is_from(record, machine)]

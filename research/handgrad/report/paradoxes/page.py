@@ -11,7 +11,7 @@ from handgrad.model.source import is_file_name
 from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number
-from handgrad.report.paradoxes.finding import Finding, gap, medians
+from handgrad.report.paradoxes.finding import ParadoxFinding, gap, medians
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.surprise import Cause
 from handgrad.report.style import backend_label
@@ -82,7 +82,7 @@ _AXIS = Text("time (ms)", "время (мс)")
 _CAPTION = Text("Bars are medians, and dots are samples.", "Столбцы — медианы, точки — отдельные замеры.")
 
 
-def _cause(finding: Finding, name: str) -> Cause:
+def _cause(finding: ParadoxFinding, name: str) -> Cause:
     return next(cause for cause in PARADOXES[finding.paradox].causes if cause.name == name)
 
 
@@ -90,7 +90,7 @@ def _percent(share: float) -> str:
     return f"{round(100 * share)}%".replace("-", "−")
 
 
-def _conclusion(finding: Finding, language: str) -> str:
+def _conclusion(finding: ParadoxFinding, language: str) -> str:
     cause = finding.cause and _cause(finding, finding.cause).words(language, finding.facts)
     facts = {"cause": cause, "share": _percent(finding.share or 0), "reason": finding.reason}
     conclusion = _CONCLUSIONS[finding.verdict](language, facts)
@@ -101,13 +101,13 @@ def _conclusion(finding: Finding, language: str) -> str:
     return conclusion
 
 
-def overview(findings: Sequence[Finding], language: str) -> list[Part]:
+def overview(findings: Sequence[ParadoxFinding], language: str) -> list[Part]:
     found = [finding for finding in findings if finding.verdict != "absent"]
     lines = [f"{PARADOXES[each.paradox].title(language)}. {_conclusion(each, language)}" for each in found]
     return [Bullets(lines) if lines else Paragraph(_NONE(language))]
 
 
-def _observation(finding: Finding, language: str) -> str:
+def _observation(finding: ParadoxFinding, language: str) -> str:
     cell, (slow, fast) = finding.cell or {}, medians(finding.trials[0])
     network = _NETWORKS[not cell["network"].isdigit()](language, cell) + (f", m = {cell['m']}" if cell["m"] else "")
     network += f", n = {cell['n']}" * is_file_name(cell["network"])
@@ -117,7 +117,7 @@ def _observation(finding: Finding, language: str) -> str:
     return " ".join(sentences + [_UNLIKE(language)] * bool(facts.get("precisions_differ")))
 
 
-def _section(finding: Finding, language: str) -> Section:
+def _section(finding: ParadoxFinding, language: str) -> Section:
     paradox = PARADOXES[finding.paradox]
     sides = [side(language, finding.facts) for side in paradox.sides]
     names, rows, controls = [], [], []
@@ -140,8 +140,8 @@ def _section(finding: Finding, language: str) -> Section:
     return Section(paradox.title(language), parts)
 
 
-def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language: str) -> Figure:
-    """In greys, since colours stand for back ends."""
+def _plot(finding: ParadoxFinding, names: Sequence[str], sides: Sequence[str], language: str) -> Figure:
+    """The bars are grey, since colours stand for back ends."""
     canvas = Canvas(figsize=(8, 0.9 + 0.5 * len(names)), layout="constrained")
     panel = canvas.subplots()
     for side, (key, grey) in enumerate((("slow_ms", "#777777"), ("fast_ms", "#d4d4d4"))):
@@ -158,14 +158,14 @@ def _plot(finding: Finding, names: Sequence[str], sides: Sequence[str], language
     return Figure(f"paradox-{finding.paradox}", png_of(canvas), _CAPTION(language))
 
 
-def _labelled(finding: Finding, language: str) -> Finding:
+def _labelled(finding: ParadoxFinding, language: str) -> ParadoxFinding:
     """The facts name a back end as in "jax (CPU fp32)", and a page says that jax is hand-derived."""
     start = backend_label("jax", language).replace(")", ", ")
     names = {key: fact.replace("jax (", start) for key, fact in finding.facts.items() if isinstance(fact, str)}
     return replace(finding, facts=finding.facts | names)
 
 
-def sections(findings: Sequence[Finding], language: str, heading: Text = _TITLE) -> list[Section]:
+def sections(findings: Sequence[ParadoxFinding], language: str, heading: Text = _TITLE) -> list[Section]:
     findings = [_labelled(finding, language) for finding in findings]
     machine = ", ".join(filter(None, map(findings[0].hardware.get, ("gpu", "cpu"))))
     summary = [*overview(findings, language), Paragraph(_METHOD(language, {"machine": machine}))]
@@ -174,6 +174,6 @@ def sections(findings: Sequence[Finding], language: str, heading: Text = _TITLE)
     return [Section(heading(language), summary), *(_section(each, language) for each in findings if each.trials)]
 
 
-def files(findings: Sequence[Finding], language: str) -> dict[str, bytes]:
+def files(findings: Sequence[ParadoxFinding], language: str) -> dict[str, bytes]:
     pages = render.files("explain", _TITLE(language), sections(findings, language, _SUMMARY), language)
     return {"findings.jsonl": as_lines(findings).encode(), **pages}

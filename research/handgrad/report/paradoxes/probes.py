@@ -65,7 +65,7 @@ class Fixture:
         return self.unchecked
 
     def new_inputs(self) -> Inputs:
-        """Copied first, since on a CPU a back end may use an array where it lies."""
+        """The arrays are copied first, since on a CPU a back end may use an array where it lies."""
         params = {name: values.copy() for name, values in self.case.params.items()}
         return self.unchecked.place(params, self.case.x.copy(), self.case.y)
 
@@ -74,12 +74,12 @@ class Fixture:
         return self.unchecked.phases(self.new_inputs(), None)
 
     def random(self, *shape: int) -> Any:
-        """On the device, in the cell's precision."""
+        """Returns a random array on the device, in the cell's precision."""
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
         return self.unchecked.convert(values, self.unchecked.precision.operand, None)
 
     def repeating(self, call: Callable[[], Any]) -> Sampler:
-        """By the clock of the records."""
+        """Times `call` by the same method as the records."""
 
         def sample(count: int) -> list[float]:
             with self.phases.settings():

@@ -1,5 +1,6 @@
 """What a paradox's file provides, and how its detector chooses among records."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -48,6 +49,26 @@ class Surprise:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """What a detector looks at: the records, and new measurements."""
+
+    records: Records
+    measure: Measure
+
+    def slower_pair(self, apart_from: str, is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Pair | None:
+        """Finds the strongest odd pair of records that differ in one field."""
+        return strongest(slower_pairs(alike(self.records, apart_from), is_odd))
+
+    def probe(
+        self, cell: Cell, slow: Reading, fast: Reading, controls: Sequence[Control], times: float = 1, **facts: Any
+    ) -> Surprise | None:
+        """Measures what no record shows. It is a surprise if `slow` clearly takes over `times` as long as `fast`."""
+        greater, less = self.measure([slow, fast])
+        is_surprising = clearly_exceeds(greater, [times * sample for sample in less])
+        return Surprise(cell, (greater, less), slow, fast, controls, facts) if is_surprising else None
+
+
+@dataclass(frozen=True)
 class Paradox:
     """Its texts may use the surprise's facts, `slow` and `fast` in ms, and `on` for the back end."""
 
@@ -56,26 +77,24 @@ class Paradox:
     observation: Text
     sides: tuple[Text, Text]  # the slow one and the fast one, in the table and the plot
     causes: Sequence[Cause]
-    detect: Callable[[Records, Measure], Surprise | None]
+    detect: Callable[[Evidence], Surprise | None]
 
 
-def where(record: SweepRecord | Cell) -> str:
-    return f"{record.backend} ({record.device.upper()} {record.precision})"
+def where(cell: Cell) -> str:
+    return f"{cell.backend} ({cell.setting})"
 
 
 def alike(records: Records, *apart_from: str) -> list[list[SweepRecord]]:
-    """Groups whose cells differ only in these."""
+    """Groups the records whose cells differ only in these fields."""
     blanks: dict[str, Any] = dict.fromkeys(apart_from)
     return grouped(records, lambda record: replace(record.cell, **blanks))
 
 
 def slower_pairs(groups: Iterable[Records], is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Iterator[Pair]:
     """Pairs within a group whose first is clearly the slower, where `is_odd` says that it should not be."""
-    for group in groups:
-        for slow in group:
-            for fast in group:
-                if is_odd(slow, fast) and clearly_exceeds(slow.samples("step"), fast.samples("step")):
-                    yield slow, fast
+    for slow, fast in (pair for group in groups for pair in itertools.permutations(group, 2)):
+        if is_odd(slow, fast) and clearly_exceeds(slow.samples("step"), fast.samples("step")):
+            yield slow, fast
 
 
 def _is_cheap(record: SweepRecord) -> bool:
@@ -83,7 +102,7 @@ def _is_cheap(record: SweepRecord) -> bool:
 
 
 def strongest(candidates: Iterable[RecordsT], strength: Callable[..., float] | None = None) -> RecordsT | None:
-    """Among those that are cheap to experiment on, if any is. By default, the pair with the greatest ratio."""
+    """Prefers candidates that are cheap to experiment on. By default, the strength of a pair is its ratio."""
     measure = strength or (lambda slow, fast: slow.median() / fast.median())
     return max(candidates, key=lambda each: (all(map(_is_cheap, each)), measure(*each)), default=None)
 
@@ -99,18 +118,3 @@ def between(pair: Pair, controls: Sequence[Control], **facts: Any) -> Surprise:
     facts |= {"other": where(fast), "precisions_differ": slow.precision != fast.precision}
     seen = slow.samples("step"), fast.samples("step")
     return Surprise(slow.cell, seen, timed(slow.cell), timed(fast.cell), controls, facts)
-
-
-def probed(
-    cell: Cell,
-    slow: Reading,
-    fast: Reading,
-    controls: Sequence[Control],
-    measure: Measure,
-    times: float = 1,
-    **facts: Any,
-) -> Surprise | None:
-    """For what no record shows. It is a surprise if `slow` clearly takes more than `times` as long as `fast`."""
-    greater, less = measure([slow, fast])
-    is_surprising = clearly_exceeds(greater, [times * sample for sample in less])
-    return Surprise(cell, (greater, less), slow, fast, controls, facts) if is_surprising else None

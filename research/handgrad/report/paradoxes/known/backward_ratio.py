@@ -5,7 +5,7 @@ from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
-from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _NO_DX = Cause(
     "no-gradient-of-x",
@@ -35,9 +35,9 @@ def _is_short(record: SweepRecord) -> bool:
     return clearly_exceeds(*_sides(record))
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
+def detect(evidence: Evidence) -> Surprise | None:
     """`torch` is preferred, since only there can the gradient of x be switched on; and the longest step."""
-    odd = [record for record in records if _is_short(record) or clearly_exceeds(*_sides(record)[::-1])]
+    odd = [record for record in evidence.records if _is_short(record) or clearly_exceeds(*_sides(record)[::-1])]
     if not (record := strongest_record([r for r in odd if r.backend == "torch"] or odd, SweepRecord.median)):
         return None
     cell, order = record.cell, 1 if _is_short(record) else -1

@@ -6,16 +6,7 @@ from handgrad.bench.timing.measure import in_turn
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    probed,
-    strongest_record,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _MOST_COPIES = 256
 _CACHE = Cause(
@@ -35,16 +26,18 @@ def on_many_copies(fixture: Fixture, copies: int) -> Sampler:
     return fixture.repeating(in_turn(steps))
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
+def detect(evidence: Evidence) -> Surprise | None:
     sized = (
-        r for r in records if controls.PAST_ANY_CACHE / _MOST_COPIES <= (r.step_bytes or 0) < controls.PAST_ANY_CACHE
+        r
+        for r in evidence.records
+        if controls.PAST_ANY_CACHE / _MOST_COPIES <= (r.step_bytes or 0) < controls.PAST_ANY_CACHE
     )
     if not (record := strongest_record(sized, lambda r: (r.step_bytes or 0) / r.median())):
         return None
     cell, nbytes = record.cell, record.step_bytes or 1
     read, copies = controls.memory_time(cell, nbytes), math.ceil(controls.PAST_ANY_CACHE / nbytes)
     control = Control(_CACHE, read, reading(on_many_copies, cell, copies), {"copies": copies})
-    return probed(cell, read, timed(cell), [control], measure, megabytes=nbytes / 1e6)
+    return evidence.probe(cell, read, timed(cell), [control], megabytes=nbytes / 1e6)
 
 
 PARADOX = Paradox(

@@ -2,7 +2,7 @@
 
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
-from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _SET_UP = Cause(
     "set-up",
@@ -30,8 +30,8 @@ def first_on_new_inputs(fixture: Fixture, is_warm: bool) -> Sampler:
     return lambda count: [first_call() for _ in range(count)]
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    slow_starters = (r for r in records if (r.first_call_ms or 0) >= max(10, 10 * max(r.samples("step"))))
+def detect(evidence: Evidence) -> Surprise | None:
+    slow_starters = (r for r in evidence.records if (r.first_call_ms or 0) >= max(10, 10 * max(r.samples("step"))))
     if not (record := strongest_record(slow_starters, lambda r: (r.first_call_ms or 0) / r.median())):
         return None
     cell = record.cell

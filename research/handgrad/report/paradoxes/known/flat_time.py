@@ -7,7 +7,7 @@ from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import timed
-from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, alike, strongest
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, alike, strongest
 
 _INTERCEPT = Cause(
     "intercept",
@@ -25,9 +25,9 @@ def _stays_flat(small: SweepRecord, large: SweepRecord) -> bool:
     return large.batch >= 4 * small.batch and clearly_exceeds(limit, large.samples("step"))
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
+def detect(evidence: Evidence) -> Surprise | None:
     candidates = []
-    for series in alike(records, "batch"):
+    for series in alike(evidence.records, "batch"):
         first = min(series, key=lambda record: record.batch)
         best = min(series, key=lambda record: record.median() / record.batch)
         candidates += [

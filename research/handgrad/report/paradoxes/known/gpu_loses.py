@@ -7,9 +7,8 @@ from handgrad.report.paradoxes.probes import timed
 from handgrad.report.paradoxes.surprise import (
     TWO_STEPS,
     Control,
-    Measure,
+    Evidence,
     Paradox,
-    Records,
     Surprise,
     alike,
     between,
@@ -18,16 +17,16 @@ from handgrad.report.paradoxes.surprise import (
 )
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    groups = alike(records, "device")
-    for case in alike(records, "backend", "device", "precision"):  # also the best of each device
+def detect(evidence: Evidence) -> Surprise | None:
+    groups = alike(evidence.records, "device")
+    for case in alike(evidence.records, "backend", "device", "precision"):  # also the best of each device
         groups.append([min(on_one, key=SweepRecord.median) for on_one in alike(case, "backend", "precision")])
     pair = strongest(slower_pairs(groups, lambda slow, fast: (slow.device, fast.device) == ("gpu", "cpu")))
     if not pair:
         return None
-    card, host = pair[0].cell, pair[1].cell
+    gpu, host = pair[0].cell, pair[1].cell
     batches = controls.batches_to_merge(pair[0])
-    control = Control(controls.FIXED_COST, controls.merged(card, batches), timed(host), {"merged": batches})
+    control = Control(controls.FIXED_COST, controls.merged(gpu, batches), timed(host), {"merged": batches})
     return between(pair, [control] if batches > 1 else [])
 
 

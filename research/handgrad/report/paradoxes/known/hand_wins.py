@@ -11,7 +11,7 @@ from handgrad.report.paradoxes.surprise import (
     TWO_STEPS,
     Cause,
     Control,
-    Measure,
+    Evidence,
     Paradox,
     Records,
     Surprise,
@@ -36,8 +36,8 @@ def _fastest_of_each_kind(case: Records) -> Records:
     return [first for first, *_ in grouped(ranked, lambda record: BACKENDS[record.backend].by_hand)]
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    rivals = map(_fastest_of_each_kind, alike(records, "backend"))
+def detect(evidence: Evidence) -> Surprise | None:
+    rivals = map(_fastest_of_each_kind, alike(evidence.records, "backend"))
     pairs = slower_pairs(rivals, lambda _, fast: BACKENDS[fast.backend].by_hand)
     if not (pair := strongest(pairs, lambda slow, fast: slow.median() - fast.median())):
         return None

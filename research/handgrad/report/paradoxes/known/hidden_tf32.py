@@ -4,16 +4,7 @@ from dataclasses import replace
 
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    probed,
-    strongest_record,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _DEFAULT = Cause(
     "default-accuracy",
@@ -25,13 +16,13 @@ _DEFAULT = Cause(
 )
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
-    if not (record := strongest_record(filter(controls.has_tf32, records), lambda r: r.step_flops or 0)):
+def detect(evidence: Evidence) -> Surprise | None:
+    if not (record := strongest_record(filter(controls.has_tf32, evidence.records), lambda r: r.step_flops or 0)):
         return None
     cell, flops = replace(record.cell, precision="fp32"), record.step_flops or 1
     true = controls.matmul_time(cell, flops, "torch")
     control = Control(_DEFAULT, true, controls.matmul_time(cell, flops, "jax"))
-    return probed(cell, true, controls.matmul_time(cell, flops, "jax", as_asked=False), [control], measure)
+    return evidence.probe(cell, true, controls.matmul_time(cell, flops, "jax", as_asked=False), [control])
 
 
 PARADOX = Paradox(

@@ -11,7 +11,7 @@ from handgrad.model.precision import PRECISIONS
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import timed
-from handgrad.report.paradoxes.surprise import Cause, Control, Measure, Paradox, Records, Surprise, strongest_record
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _THIN_UNITS = 8
 _MEMORY = Cause(
@@ -28,13 +28,15 @@ def _is_thin(record: SweepRecord) -> bool:
     return cost.matmul_flops < 4 * record.batch * record.n * _THIN_UNITS
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
-    thin = (r for r in records if controls.has_tf32(r) and "tf32" in BACKENDS[r.backend].precisions and _is_thin(r))
+def detect(evidence: Evidence) -> Surprise | None:
+    thin = (
+        r for r in evidence.records if controls.has_tf32(r) and "tf32" in BACKENDS[r.backend].precisions and _is_thin(r)
+    )
     if not (record := strongest_record(thin, lambda r: r.batch * r.n / r.median())):
         return None
     plain, cell = (replace(record.cell, precision=name) for name in ("fp32", "tf32"))
     rates = [controls.matmul_time(each, 1, "torch") for each in (plain, cell)]
-    matmul, on_tensor_cores, step, step_in_tf32 = measure([*rates, timed(plain), timed(cell)])
+    matmul, on_tensor_cores, step, step_in_tf32 = evidence.measure([*rates, timed(plain), timed(cell)])
     if not clearly_exceeds(matmul, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):
         return None
     gain = statistics.median(matmul) / statistics.median(on_tensor_cores)

@@ -2,21 +2,11 @@
 
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.surprise import (
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    alike,
-    between,
-    slower_pairs,
-    strongest,
-)
+from handgrad.report.paradoxes.surprise import Control, Evidence, Paradox, Surprise, between
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    if not (pair := strongest(slower_pairs(alike(records, "threads"), lambda slow, fast: slow.threads > fast.threads))):
+def detect(evidence: Evidence) -> Surprise | None:
+    if not (pair := evidence.slower_pair("threads", lambda slow, fast: slow.threads > fast.threads)):
         return None
     batches = controls.batches_to_merge(pair[0])
     many, few = (controls.merged(record.cell, batches) for record in pair)

@@ -3,16 +3,7 @@
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    probed,
-    strongest_record,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _QUEUED = Cause(
     "queued",
@@ -29,13 +20,13 @@ def single_calls(fixture: Fixture, waits: bool) -> Sampler:
     return lambda count: [fixture.one_call(step, waits) for _ in range(count)]
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
-    queueing = (record for record in records if record.backend.startswith("jax") or record.device == "gpu")
+def detect(evidence: Evidence) -> Surprise | None:
+    queueing = (record for record in evidence.records if record.backend.startswith("jax") or record.device == "gpu")
     if not (record := strongest_record(queueing, SweepRecord.median)):
         return None
     cell = record.cell
     control = Control(_QUEUED, timed(cell), reading(single_calls, cell, True))
-    return probed(cell, timed(cell), reading(single_calls, cell, False), [control], measure, times=2)
+    return evidence.probe(cell, timed(cell), reading(single_calls, cell, False), [control], times=2)
 
 
 PARADOX = Paradox(

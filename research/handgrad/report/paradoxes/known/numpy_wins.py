@@ -2,24 +2,11 @@
 
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
-from handgrad.report.paradoxes.surprise import (
-    TWO_STEPS,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    alike,
-    between,
-    slower_pairs,
-    strongest,
-)
+from handgrad.report.paradoxes.surprise import TWO_STEPS, Evidence, Paradox, Surprise, between
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    pairs = slower_pairs(
-        alike(records, "backend"), lambda slow, fast: (slow.backend, fast.backend) == ("torch", "numpy")
-    )
-    pair = strongest(pairs)
+def detect(evidence: Evidence) -> Surprise | None:
+    pair = evidence.slower_pair("backend", lambda slow, fast: (slow.backend, fast.backend) == ("torch", "numpy"))
     return between(pair, controls.against_autodiff(*pair)) if pair else None
 
 

@@ -6,18 +6,7 @@ from dataclasses import replace
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import timed
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    alike,
-    between,
-    slower_pairs,
-    strongest,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, between
 
 _ROUND = 64
 _ALIGNMENT = Cause(
@@ -34,9 +23,9 @@ def _is_odd_and_smaller(slow: SweepRecord, fast: SweepRecord) -> bool:
     return _ROUND < slow.n < fast.n and slow.n % _ROUND != 0 and fast.n % _ROUND == 0
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
+def detect(evidence: Evidence) -> Surprise | None:
     """The control uses neither of the two widths, or it would only repeat the observation."""
-    if not (pair := strongest(slower_pairs(alike(records, "n"), _is_odd_and_smaller))):
+    if not (pair := evidence.slower_pair("n", _is_odd_and_smaller)):
         return None
     odd, larger = pair[0].cell, pair[1].cell
     unit = math.lcm(2 * _ROUND if odd.n > 2 * _ROUND else _ROUND, odd.m or 1)  # then a layer of n/16 is aligned too

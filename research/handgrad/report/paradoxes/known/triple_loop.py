@@ -9,16 +9,7 @@ from handgrad.backends.compiled import compiler_needed
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    probed,
-    strongest_record,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 from handgrad_native import multiply
 
 _MOST_ROWS, _MOST_K, _COLUMNS = 256, 1024, 128
@@ -39,8 +30,8 @@ _BLOCKING = Cause(
 )
 
 
-def matmul_by(fixture: Fixture, way: str, rows: int, depth: int) -> Sampler:
-    a, b, out = fixture.random(rows, depth), fixture.random(depth, _COLUMNS), np.zeros((rows, _COLUMNS), np.float32)
+def matmul_by(fixture: Fixture, way: str, rows: int, size_k: int) -> Sampler:
+    a, b, out = fixture.random(rows, size_k), fixture.random(size_k, _COLUMNS), np.zeros((rows, _COLUMNS), np.float32)
     call = {
         "numpy": functools.partial(np.matmul, a, b, out),
         "ijk": functools.partial(multiply.by_triple_loop, a, b, out, swapped=False),
@@ -53,17 +44,17 @@ def matmul_by(fixture: Fixture, way: str, rows: int, depth: int) -> Sampler:
     return fixture.repeating(call)
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
+def detect(evidence: Evidence) -> Surprise | None:
     """A record of `cpp` shows that there is a compiler."""
-    if not (record := strongest_record((r for r in records if r.backend == "cpp"), lambda r: r.batch * r.n)):
+    if not (record := strongest_record((r for r in evidence.records if r.backend == "cpp"), lambda r: r.batch * r.n)):
         return None
-    cell, rows, depth = replace(record.cell, threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_K)
+    cell, rows, size_k = replace(record.cell, threads=1), min(record.batch, _MOST_ROWS), min(record.n, _MOST_K)
     by = {
-        way: reading(matmul_by, controls.library(cell, "numpy"), way, rows, depth)
+        way: reading(matmul_by, controls.library(cell, "numpy"), way, rows, size_k)
         for way in ("numpy", "ijk", "ikj", "blocked")
     }
     tests = [Control(_ORDER, by["ikj"], by["numpy"]), Control(_BLOCKING, by["blocked"], by["numpy"])]
-    return probed(cell, by["ijk"], by["numpy"], tests, measure, sizes=f"{rows} × {depth} × {_COLUMNS}")
+    return evidence.probe(cell, by["ijk"], by["numpy"], tests, sizes=f"{rows} × {size_k} × {_COLUMNS}")
 
 
 PARADOX = Paradox(

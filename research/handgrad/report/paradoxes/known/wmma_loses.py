@@ -5,19 +5,7 @@ from dataclasses import replace
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import timed
-from handgrad.report.paradoxes.surprise import (
-    TWO_STEPS,
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    alike,
-    between,
-    slower_pairs,
-    strongest,
-)
+from handgrad.report.paradoxes.surprise import TWO_STEPS, Cause, Control, Evidence, Paradox, Surprise, between
 
 _MATMULS = Cause(
     "products",
@@ -29,11 +17,9 @@ _MATMULS = Cause(
 )
 
 
-def detect(records: Records, _: Measure) -> Surprise | None:
-    pairs = slower_pairs(
-        alike(records, "backend"), lambda slow, fast: (slow.backend, fast.backend) == ("wmma", "cublas")
-    )
-    if not (pair := strongest(pairs)):
+def detect(evidence: Evidence) -> Surprise | None:
+    pair = evidence.slower_pair("backend", lambda slow, fast: (slow.backend, fast.backend) == ("wmma", "cublas"))
+    if not pair:
         return None
     ours, theirs = pair[0].cell, pair[1].cell
     tests = [controls.without_call_cost(ours, theirs)]

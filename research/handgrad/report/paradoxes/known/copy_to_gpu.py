@@ -5,16 +5,7 @@ from typing import Any
 
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading
-from handgrad.report.paradoxes.surprise import (
-    Cause,
-    Control,
-    Measure,
-    Paradox,
-    Records,
-    Surprise,
-    probed,
-    strongest_record,
-)
+from handgrad.report.paradoxes.surprise import Cause, Control, Evidence, Paradox, Surprise, strongest_record
 
 _COPY = Cause(
     "copy",
@@ -33,14 +24,14 @@ def feeding(fixture: Fixture, copies: bool, steps: bool) -> Sampler:
     return fixture.repeating(call)
 
 
-def detect(records: Records, measure: Measure) -> Surprise | None:
-    on_card = (record for record in records if record.device == "gpu")
-    if not (record := strongest_record(on_card, lambda r: r.batch * r.n / r.median())):
+def detect(evidence: Evidence) -> Surprise | None:
+    on_gpu = (record for record in evidence.records if record.device == "gpu")
+    if not (record := strongest_record(on_gpu, lambda r: r.batch * r.n / r.median())):
         return None
     cell = record.cell
     fed, resident = (reading(feeding, cell, copies, True) for copies in (True, False))
     control = Control(_COPY, fed - reading(feeding, cell, True, False), resident)
-    return probed(cell, fed, resident, [control], measure, times=2)
+    return evidence.probe(cell, fed, resident, [control], times=2)
 
 
 PARADOX = Paradox(
