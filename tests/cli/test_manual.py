@@ -2,22 +2,31 @@
 
 import os
 import re
+import shlex
 import shutil
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import optax
 import pytest
+import typer
 
+import handgrad
 from handgrad.bench.suite.run import SuiteRecord
+from handgrad.bench.sweep.config import read_grid
+from handgrad.cli.app import app
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.suite_summary import matches
 from handgrad.system.storage import read_records
 from project import ROOT
 from support import python
 
-PAGES = [ROOT / "README.md", ROOT / "experiments/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+RESULTS = sorted([*ROOT.glob("experiments/*.md"), *ROOT.glob("experiments/*/README.md")])
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *RESULTS]
 # The manual's `check` and `report` run at one small size, and so compile each back end once for both.
 AT_A_SMALL_SIZE = """
 handgrad() {
@@ -43,7 +52,7 @@ def anchors(page):
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)
     for link in re.findall(r"\]\(([^)]+)\)", prose):
@@ -52,8 +61,31 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
-def test_the_readme_names_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in text_of("README.md")] == []
+@pytest.mark.parametrize(("index", "pages"), [(ROOT / "README.md", MANUAL), (ROOT / "experiments/README.md", RESULTS)])
+def test_each_index_names_all_its_pages(index, pages):
+    assert [page for page in pages if f"({page.relative_to(index.parent)})" not in text_of(index)] in ([], [index])
+
+
+def test_the_files_that_the_pages_name_exist():
+    folders = "research|kernels|native_cpp|experiments|examples|tests"
+    named = {path for page in PAGES for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w./-]*\w", text_of(page))}
+    assert named and [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_every_command_on_a_page_is_a_valid_call():
+    """Most need data, a GPU or minutes, so they are only parsed. The tests below run some."""
+    commands = typer.main.get_command(app).commands
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    calls = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("handgrad ")]
+    for name, *arguments in calls:
+        commands[name].make_context(name, arguments)
+    assert {name for name, *_ in calls} == commands.keys() - {"list"}
+
+
+def test_the_sweeps_file_is_valid(tmp_path):
+    (tmp_path / "widths.yaml").write_text(blocks("docs/benchmarks.md", "yaml")[0])
+    cells, _ = read_grid(tmp_path / "widths.yaml").cells(True, 1)
+    assert {cell.network for cell in cells} == {"7", "13", "784-256-10"}
 
 
 def test_the_headline_ratios_are_those_of_the_records():
@@ -71,6 +103,18 @@ def test_the_headline_ratios_are_those_of_the_records():
 def test_the_readmes_python_runs():
     done = python("-c", blocks("README.md", "python")[0] + "assert loss > 0 and grads.keys() == params.keys()")
     assert done.returncode == 0, done.stderr
+
+
+def test_the_jitted_update_learns():
+    net = handgrad.network(7, n=32)
+    names = {"handgrad": handgrad, "jax": jax, "optax": optax, "net": net}
+    exec(blocks("docs/python.md", "python")[1].replace('"triton"', '"jax"'), names)
+    params, losses = net.init(), []
+    state = names["optimizer"].init(params)
+    for seed in range(5):
+        params, state, loss = names["update"](params, state, *net.sample(), seed)
+        losses.append(loss)
+    assert losses[-1] < losses[0]
 
 
 def run_in_a_shell(script, folder):

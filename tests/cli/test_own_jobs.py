@@ -39,7 +39,7 @@ def run_line(line, folder):
 
 
 def test_the_walk_through_finds_its_mistakes(tmp_path):
-    assert blocks("python") == [EXAMPLE.read_text(encoding="utf-8")]
+    assert blocks("python")[0] == EXAMPLE.read_text(encoding="utf-8")
     changes = [line[1:] for line in blocks("diff")[0].splitlines()]
     edited(tmp_path / "wrong.py", *zip(changes[::2], changes[1::2], strict=True))
     done = run_line(blocks("sh")[0], tmp_path)
@@ -52,6 +52,14 @@ def test_the_walk_throughs_commands(line, tmp_path):
     shutil.copytree(EXAMPLE.parent, tmp_path / "examples")
     done = run_line(line, tmp_path)
     assert done.returncode == 0 and "gated" in done.stdout, done.stderr
+
+
+@exhaustive
+def test_the_walk_throughs_formula_is_timed_at_its_own_size(tmp_path):
+    (tmp_path / "halves.py").write_text(blocks("python")[1], encoding="utf-8")
+    done = run_line(blocks("sh")[2] + " --json", tmp_path)
+    (record,) = json.loads(done.stdout)["results"]
+    assert (record["status"], record["sizes"]) == ("ok", {"hidden": 256, "dropout": 0.1})
 
 
 def test_the_reference_lists_every_function():

@@ -113,7 +113,7 @@ def test_the_random_jobs_that_an_h100_ran_are_predicted():
         beyond_3_percent += [(backend, record["net"])] * (abs(error) > 0.03)
         assert measured["tensor_bytes"] <= whole.reserved_bytes
         assert 0 <= whole.context - (measured["total_bytes"] - measured["reserved_bytes"]) < 0.05 * whole.total_bytes
-    assert set(beyond_3_percent) <= {("jax", "157-8569-5110-1")}  # docs/memory.md names it
+    assert set(beyond_3_percent) <= {("jax", "157-8569-5110-1")}  # experiments/memory/README.md names it
 
 
 def test_the_peaks_that_an_h100_showed_are_predicted():

@@ -1,4 +1,4 @@
-"""What is refused. docs/data.md lists the same numbers."""
+"""What is refused. docs/reference.md lists the same numbers."""
 
 MOST_COLUMNS = 100_000  # of a table
 MOST_WIDTH = 2**20  # of a row of an array, and of a table's row after encoding
