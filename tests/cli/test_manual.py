@@ -69,7 +69,9 @@ def test_each_index_names_all_its_pages(index, pages):
 def test_the_files_that_the_pages_name_exist():
     folders = "research|kernels|native_cpp|experiments|examples|tests"
     named = {path for page in PAGES for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w./-]*\w", text_of(page))}
-    assert named and [path for path in named if not (ROOT / path).exists()] == []
+    in_package = set(re.findall(r"`(\w+/[\w./]*)`", text_of("docs/architecture.md")))
+    named |= {path if re.match(folders, path) else f"research/handgrad/{path}" for path in in_package}
+    assert in_package and [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_every_command_on_a_page_is_a_valid_call():
