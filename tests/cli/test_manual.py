@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import optax
 import pytest
+import torch
 import typer
 
 import handgrad
@@ -107,10 +108,18 @@ def test_the_readmes_python_runs():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_pytorch_loop_learns():
+    net = handgrad.network(7, n=32)
+    x, y = map(torch.tensor, net.sample())
+    names = {"handgrad": handgrad, "torch": torch, "net": net, "batches": [(x, y)] * 5}
+    exec(blocks("docs/python.md", "python")[1], names)
+    assert names["loss"] < names["step"](net.init(), x, y)[0]
+
+
 def test_the_jitted_update_learns():
     net = handgrad.network(7, n=32)
     names = {"handgrad": handgrad, "jax": jax, "optax": optax, "net": net}
-    exec(blocks("docs/python.md", "python")[1].replace('"triton"', '"jax"'), names)
+    exec(blocks("docs/python.md", "python")[2].replace('"triton"', '"jax"'), names)
     params, losses = net.init(), []
     state = names["optimizer"].init(params)
     for seed in range(5):
