@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+_NONE = tl.tuple([])  # Triton 3.6 cannot loop over a default that is a Python tuple
+
 
 class KernelConfig(NamedTuple):
-    """The sizes that `tiles.Tiles` describes, for a result of M rows."""
+    """These are the sizes that `tiles.Tiles` describes, for a result of M rows."""
 
     M: int
     BLOCK_M: int
@@ -28,28 +30,25 @@ class KernelConfig(NamedTuple):
 
 
 class Callbacks(NamedTuple):
-    """The `@triton.jit` functions that are generated for one stage. They hold all of its addresses and formulas."""
+    """These `@triton.jit` functions are generated for one stage. They hold all of its addresses and formulas."""
 
     # Takes the matmuls' results, and stores what is kept. It returns the tiles that are to be summed over the rows:
     # one for each of SUM_WIDTHS, and then a dz for each of STORE_DW.
     EPILOGUE: Any
     # One function for each matmul, which returns a tile of its operand. If two load the same tile, Triton merges the
     # loads. A function in LOAD_A may compute its tile (a prologue), and then returns it in fp32.
-    LOAD_A: Any = ()
-    LOAD_B: Any = ()
-    LOAD_SIDE: Any = ()  # one function for each sum along K that a matmul's loop takes; it returns a tile of terms
+    LOAD_A: tl.tuple = _NONE
+    LOAD_B: tl.tuple = _NONE
+    LOAD_SIDE: tl.tuple = _NONE  # one function for each sum along K in a matmul's loop, which returns its terms
     SETUP: Any = None  # computes, before a loop over the rows, the epilogue's values that are the same in every row
     FINISH: Any = None  # stores this CTA's partial sums over the rows
-    SUM_WIDTHS: Any = ()  # the number of columns in each of those sums
-    STORE_DW: Any = ()  # one function for each weight gradient xᵀ dz, which stores this CTA's partial sum
+    SUM_WIDTHS: tl.tuple = _NONE  # the number of columns in each of those sums
+    STORE_DW: tl.tuple = _NONE  # one function for each weight gradient xᵀ dz, which stores this CTA's partial sum
 
 
 @triton.jit
-def zero_sums(height: tl.constexpr, widths: tl.constexpr) -> tl.tuple:
-    sums: tl.tuple = ()
-    for i in tl.static_range(len(widths)):
-        sums += (tl.zeros((height, widths[i]), tl.float32),)
-    return sums
+def zero_sums(height: tl.constexpr, widths: tl.tuple) -> tl.tuple:
+    return [tl.zeros((height, width), tl.float32) for width in widths]
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Matmuls of one shape, and their epilogue. A CTA makes one tile of each matmul, over its share of K."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,8 +19,8 @@ class MatmulOptions(NamedTuple):
     READS_TILES: bool  # whether a tile that the tensor cores read also passes through registers
     SIDE_M: int  # the rows of each sum along K that one CTA takes
     SHARES_SIDE: bool  # whether the CTAs of a row of tiles divide those rows, and so load tiles of their own for them
-    SIDE_BY_DOT: Any  # for each sum along K, whether the tensor cores take it, as a matmul with ones
-    EDGE: Any  # the column, and the tile, at which these CTAs start; not (0, 0) for the narrow tiles at the edge
+    SIDE_BY_DOT: tuple[bool, ...]  # for each sum along K, whether the tensor cores take it, as a matmul with ones
+    EDGE: tuple[int, int]  # the column and the tile at which these CTAs start; (0, 0) except at a narrow edge
 
 
 @triton.jit
@@ -31,9 +31,7 @@ def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, 
     pid_n += options.EDGE[1]
     if config.ROWS_PER_CTA == config.BLOCK_M:
         terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
-        sums: tl.tuple = ()
-        for i in tl.static_range(len(terms)):
-            sums += (inside(terms[i], rows, config),)
+        sums: tl.tuple = [inside(term, rows, config) for term in terms]
     else:
         # A persistent kernel. The CTAs go down the rows together, so that the last rows stay in L2. This loop and the
         # loop over K become one pipeline, and whatever was hoisted out of them would take registers from the matmul.
@@ -62,13 +60,14 @@ def _one_tile(
     fn: Callbacks,
     options: MatmulOptions,
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """Runs the main loop and the epilogue. Returns the terms of the sums over rows, and the tile's indices."""
+    """Runs the main loop and the epilogue. Returns the terms of the sums over rows, and the tile's indices.
+
+    `side` holds the sums along K that ride in the same loop, such as the mean of a row of x.
+    """
     K_STEPS: tl.constexpr = config.K_PER_CTA // config.BLOCK_K
     off_side = off_m + pid_n * options.SIDE_M % config.BLOCK_M
     acc = zero_sums(config.BLOCK_M, (config.BLOCK_N,) * len(fn.LOAD_A))
-    side: tl.tuple = ()
-    for i in tl.static_range(len(fn.LOAD_SIDE)):
-        side += (tl.zeros((options.SIDE_M, 16 if options.SIDE_BY_DOT[i] else config.BLOCK_K), tl.float32),)
+    side = zero_sums(options.SIDE_M, [16 if by_dot else config.BLOCK_K for by_dot in options.SIDE_BY_DOT])
     if options.LOOK_AHEAD:
         next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
     for step in tl.range(0, K_STEPS, num_stages=config.STAGES):
@@ -78,15 +77,15 @@ def _one_tile(
         for i in tl.static_range(len(acc)):
             a += (next_a[i] if options.LOOK_AHEAD else fn.LOAD_A[i](args, off_m, off_k),)
             b += (fn.LOAD_B[i](args, off_k, off_n),)
-        if len(side) > 0 and not options.SHARES_SIDE:
-            terms = _load_each(fn.LOAD_SIDE, args, off_m, off_k)
+        if not options.SHARES_SIDE:
+            terms = [load(args, off_m, off_k) for load in fn.LOAD_SIDE]
         updated: tl.tuple = ()
         for i in tl.static_range(len(acc)):
             updated += (dot(narrow(a[i], options.OPERAND), b[i], acc[i], options.PRECISION),)
         acc = updated
+        if options.SHARES_SIDE:
+            terms = [load(args, off_side, off_k) for load in fn.LOAD_SIDE]
         if len(side) > 0:
-            if options.SHARES_SIDE:
-                terms = _load_each(fn.LOAD_SIDE, args, off_side, off_k)
             side = _add_side_terms(side, terms, options)
         if options.LOOK_AHEAD:
             off_k = _k_offset(tl.minimum(step + 1, K_STEPS - 1), pid_k, config, options)
@@ -122,16 +121,9 @@ def _k_offset(step: tl.tensor, pid_k: tl.tensor, config: KernelConfig, options: 
 
 
 @triton.jit
-def _load_each(loads: tl.tuple, args: tl.tuple, off_m: tl.tensor, off_k: tl.tensor) -> tl.tuple:
-    tiles: tl.tuple = ()
-    for i in tl.static_range(len(loads)):
-        tiles += (loads[i](args, off_m, off_k),)
-    return tiles
-
-
-@triton.jit
 def _load_ahead(args: tl.tuple, off_m: tl.tensor, off_k: tl.tensor, fn: Callbacks, options: MatmulOptions) -> tl.tuple:
-    return [narrow(tile, options.OPERAND) for tile in _load_each(fn.LOAD_A, args, off_m, off_k)]
+    tiles = [load(args, off_m, off_k) for load in fn.LOAD_A]
+    return [narrow(tile, options.OPERAND) for tile in tiles]
 
 
 @triton.jit
