@@ -1,6 +1,7 @@
 """The plain Triton kernels, the code that is generated around them, and the table of matmul regimes."""
 
 import ast
+import itertools
 import os
 import re
 import shutil
@@ -32,17 +33,14 @@ def kernels_of(net, batch, limits=H100):
     return [kernel for kernel, _ in generate_plan(backend.plan(batch, False), backend.precision, limits)["step"]]
 
 
-def name_values(monkeypatch, words=()):
-    """Makes the derivation's names these words, and then value0, value1 and so on."""
-
-    def names(stage):
-        return dict(zip(stage.body, [*words, *(f"value{i}" for i in range(len(stage.body)))], strict=False))
-
-    monkeypatch.setattr(formulas, "value_names", names)
+def name_values(monkeypatch, words):
+    """Makes the values ask for these names in turn."""
+    wishes, take_name = itertools.cycle(words), formulas.take_name
+    monkeypatch.setattr(formulas, "take_name", lambda _, taken: take_name(next(wishes), taken))
 
 
 def test_every_name_that_an_epilogue_needs_is_kept_from_the_derivation(monkeypatch):
-    name_values(monkeypatch)
+    name_values(monkeypatch, ["value"])
     sources = [kernel.source for name in NAMES for n in (135, 4000) for kernel in kernels_of(build(name, n), 4100)]
     functions = [node for source in sources for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     statements = [line for node in functions if node.name.startswith(("epilogue", "setup")) for line in node.body]
@@ -53,7 +51,7 @@ def test_every_name_that_an_epilogue_needs_is_kept_from_the_derivation(monkeypat
 
 @pytest.mark.parametrize("name", ["2", "8"])
 def test_a_derivation_may_name_its_values_as_the_kernels_name_theirs(name, monkeypatch):
-    name_values(monkeypatch, ["args", "tl", "rows", "sigmoid", "columns", "origin", "narrow", "lambda", "matmul"])
+    name_values(monkeypatch, ["args", "tl", "rows", "sigmoid", "columns", "origin", "narrow", "matmul"])
     backend = open_backend("triton", build(name, 80), "fp16", "cpu")
     case = draw_case(backend.net, 21, backend.precision)
     result = backend.step(backend.place(case.params, case.x, case.y), case.seed)
