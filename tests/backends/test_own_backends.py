@@ -110,6 +110,27 @@ def test_a_docstring_stays_text_in_the_exports(tmp_path):
     assert all(line.startswith("//") and line.isprintable() and line[-1] != "\\" for line in header.split("\n"))
 
 
+def test_names_of_the_user_hide_nothing_in_the_exported_python():
+    class Clashing(handgrad.Network):
+        def shapes(self, n, help=2):
+            return {"k": (n, 1)}
+
+        def predict(self, f, p, x):
+            len, range = f.shift_rows(p["k"], 1, self.n), f.roll_columns(p["k"], 1, 2)
+            return x @ len + f.row_sum(x @ range)
+
+        def forward(self, ops, p, x, y):
+            return (error := self.predict(ops, p, x) - y) ** 2, error
+
+        def backward(self, ops, p, x, error, dloss):
+            dw = x.T @ (2 * dloss * error)
+            return {"k": ops.shift_rows(dw, -1, self.n) + ops.row_sum(ops.roll_columns(dw, -1, 2))}
+
+    program = {"__name__": "nn"}
+    exec(programs(handgrad.network(Clashing, 6), 4)["nn.py"], program)
+    assert program["agrees_with_autograd"](program["Sizes"](batch=4, n=6))
+
+
 def test_names_become_identifiers():
     assert list(map(identifier, ["σ", "вес₂", "fc.0.weight", "NULL", "union", "_", "2nd"])) == [
         *("sigma", "ves2", "fc_0_weight", "null", "union_1", "v", "v2nd"),

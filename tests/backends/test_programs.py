@@ -86,6 +86,16 @@ def test_an_input_that_is_read_elsewhere_is_not_overwritten(runner):
 
 
 @compiled
+def test_a_single_column_has_the_number_zero_in_a_wider_kernel(runner):
+    def shifted(ops, a):
+        return {"out": a + ops.column_index(1) + ops.row_sum(a)}
+
+    a = RANDOM.integers(1, 9, (20, 24)).astype(np.float32)
+    got = run(runner, trace_program(shifted, {"a": a.shape}), a=a)["out"]
+    np.testing.assert_array_equal(arrays.to_numpy(got), a + a.sum(1, keepdims=True))
+
+
+@compiled
 def test_every_function_of_the_table(runner):
     def each(ops, z):
         return {name: getattr(ops, name)(abs(z) if name in ("log", "sqrt", "rsqrt") else z) for name in FUNCTIONS}

@@ -127,6 +127,16 @@ class Formula(handgrad.Network):
         return f.tanh(x @ p["w"] + p["b"])
 
 
+def test_the_width_may_have_any_name_and_a_size_may_be_zero():
+    class Padded(Formula):
+        def shapes(self, width=8, extra=0):
+            return {"w": (width, 3 + extra), "b": (3 + extra,)}
+
+    assert handgrad.network(Padded, n=5, extra=0).shapes["w"] == (5, 3)
+    with pytest.raises(handgrad.HandgradError, match="extra must be at least 0"):
+        handgrad.network(Padded, extra=-1)
+
+
 def test_a_formula_alone_runs_on_the_autodiff_back_ends(tmp_path):
     net = handgrad.network(Formula, n=6)
     (loss, grads), (other_loss, others) = (step(net, backend=name) for name in ("jax-autodiff", "torch"))

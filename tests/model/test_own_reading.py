@@ -31,6 +31,8 @@ MISTAKES = [
     (DZA, "dza = dh * (a == 1)", "use if_positive"),
     (DZA, "dza = dh.sum(0)", "a matrix has no .sum; use row_sum or column_sum"),
     (DZA, "dza = ops.gelu(dh)", "ops has no gelu; it has abs, column_index, column_sum"),
+    (DZA, "dza = ops.relu(dh, 0.1)", "relu takes one matrix and nothing else"),
+    ("def shapes(self, n)", "def shapes(self, n, hidden)", "any other size needs a default"),
     (DZA, "dza = dh[:, 0]", "a[:, k:k + 1]"),
     (DZA, "dza = dh[:, 99:]", "is empty"),
     (DZA, "dza = dh[:3]", "some rows of the batch"),

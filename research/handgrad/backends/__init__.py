@@ -101,4 +101,5 @@ def open_backend(
         package = (error.name or "it").partition(".")[0]
         raise BackendUnavailableError(f"{name} cannot run: {error}; install {package} with pip") from error
     except BackendUnavailableError as error:
-        raise BackendUnavailableError(f"{name} cannot run: {error}") from None
+        place = f" on the {device.upper()}" if device and len(info.devices) > 1 else ""
+        raise BackendUnavailableError(f"{name} cannot run{place}: {error}") from None

@@ -19,7 +19,7 @@ virtual void volatile wchar_t xor xor_eq errno linux math_errhandling stderr std
 _GENERATED = """at backward block classes exact first_row forward functional gather gradients inputs keys load loss
 loss_value math memory np p parameter_shapes parameters relu_inputs repeat row_floats rows rowwise rules saved scatter
 scope self shared_floats sizes splat stack std step store team threads torch x x_columns y y_columns backward_memory
-download forward_memory roll_columns shift_rows"""
+download forward_memory roll_columns shift_rows help len range"""
 RESERVED = frozenset({*keyword.kwlist, *_CPP.split(), *_GENERATED.split(), *PRIMITIVES}) - {"shift", "row", "slice"}
 _GREEK = re.compile(r"GREEK \w+ LETTER (\w+)")
 

@@ -153,7 +153,7 @@ class Ops:
 
     def __getattr__(self, name: str) -> Callable[[Matrix], Matrix]:
         if name in FUNCTIONS:
-            return functools.partial(self._elementwise, name)
+            return functools.partial(self._function, name)
         if name.startswith("_"):
             raise AttributeError(name)
         remedy = _ELSEWHERE.get(name, f"it has {', '.join(_NAMES)}")
@@ -239,6 +239,11 @@ class Ops:
 
     def _call(self, op: str, *args: Value, detail: Any = None, shape: Any = None) -> Matrix:
         return Matrix(self._trace, self._trace.call(op, args, detail, shape))
+
+    def _function(self, name: str, *args: Any, **options: Any) -> Matrix:
+        if len(args) != 1 or options:
+            raise HandgradError(f"{name} takes one matrix and nothing else, as in {name}(z)")
+        return self._elementwise(name, *args)
 
     def _elementwise(self, op: str, a: Matrix, *rest: Any) -> Matrix:
         self._trace.matrix(op, a)

@@ -11,11 +11,12 @@ _KINKS = {"if_positive", *(name for name, row in FUNCTIONS.items() if row.is_pie
 
 def terms(value: Value) -> Iterator[Value]:
     """What is added, with a plus sign, to make `value`."""
-    if value.op in ("+", "-"):
-        for arg in value.args[: 2 if value.op == "+" else 1]:
-            yield from terms(arg)
-    else:
-        yield value
+    waiting = [value]
+    while waiting:
+        if (term := waiting.pop()).op in ("+", "-"):
+            waiting += term.args[::-1] if term.op == "+" else term.args[:1]
+        else:
+            yield term
 
 
 def kink_inputs(values: Iterable[Value]) -> list[Value]:

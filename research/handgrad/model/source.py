@@ -65,9 +65,9 @@ class NetworkSource(str):
         source.derivation, source.target, source.only_n = found.derivation, kind.target, kind.n
         source.is_derived, source.has_init = kind.backward is not Network.backward, kind.init is not Network.init
         source.has_loss = kind.loss is not Network.loss
-        keywords = list(inspect.signature(kind.shapes).parameters.values())
-        source.defaults = {p.name: p.default for p in keywords if type(p.default) in (int, float) and p.name != "n"}
-        source.takes_any_size = keywords[-1].kind == inspect.Parameter.VAR_KEYWORD
+        keywords = _arguments(kind, "shapes")[1:]
+        source.defaults = {each.name: each.default for each in keywords if type(each.default) in (int, float)}
+        source.takes_any_size = any(each.kind == each.VAR_KEYWORD for each in keywords)
         return source
 
     @functools.cached_property
@@ -98,10 +98,12 @@ class NetworkSource(str):
         for name, size in (given or {}).items():
             if name not in self.defaults and not self.takes_any_size:
                 raise HandgradError(f"{self.title()} has no size {name!r}; its sizes are {', '.join(sizes)}")
-            is_real = isinstance(self.defaults.get(name), float)
-            sizes[name] = (
-                checked_rate(size) if name == "dropout" else (whole_number, finite_number)[is_real](name, size)
-            )
+            if name == "dropout":
+                sizes[name] = checked_rate(size)
+            elif isinstance(default := self.defaults.get(name, 1), float):
+                sizes[name] = finite_number(name, size)
+            else:
+                sizes[name] = whole_number(name, size, least=min(default, 1))
         return sizes
 
     def _built_in_name(self, sizes: Sizes) -> str:
@@ -176,6 +178,12 @@ def _listed(sizes: Sizes) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items() if name != "dropout")
 
 
+def _arguments(kind: type[Network], method: str) -> list[inspect.Parameter]:
+    """Returns the method's parameters after `self`."""
+    bound = inspect.getattr_static(kind, method).__get__(kind, kind)
+    return list(inspect.signature(bound).parameters.values())
+
+
 def _check_class(kind: type[Network]) -> None:
     one_of("target", kind.target, TARGETS)
     if kind.n is not None:
@@ -191,9 +199,10 @@ def _check_class(kind: type[Network]) -> None:
             close = difflib.get_close_matches(name, set(vars(kind)) - set(_METHODS), n=1)
             raise HandgradError(f"{kind.__name__} needs `{form}`" + (f" (it has {close[0]})" if close else ""))
         try:
-            inspect.signature(method).bind(*wanted[isinstance(inspect.getattr_static(kind, name), staticmethod) :])
-        except TypeError:
-            raise LineError(f"{name} must be `{form}`", method.__code__.co_firstlineno) from None
+            inspect.Signature(_arguments(kind, name)).bind(*wanted[1:])
+        except (TypeError, ValueError):
+            more = ", and any other size needs a default, as in hidden=64" * (name == "shapes")
+            raise LineError(f"{name} must be `{form}`{more}", method.__code__.co_firstlineno) from None
 
 
 def _name(stem: str) -> str:

@@ -1,5 +1,6 @@
 """One tiny step of a back end, in a process of its own, checked against float64."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,6 +36,6 @@ def launch(pool: Pool, info: BackendInfo, device: str) -> LaunchResult:
     if "tensor" in fields:
         return LaunchResult("wrong", f"it gave wrong numbers: {reason}", error=error)
     if fields["status"] == "skipped":  # by custom, the message is "cause; remedy"
-        cause, _, advice = reason.removeprefix(f"{info.name} cannot run: ").rpartition("; ")
+        cause, _, advice = re.sub(r"^\S+ cannot run[^:]*: ", "", reason).rpartition("; ")
         return LaunchResult("refused", cause, advice) if cause else LaunchResult("refused", advice)
     return LaunchResult("hung" if fields["status"] == "timeout" else "broken", reason)

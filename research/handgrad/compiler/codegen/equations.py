@@ -128,7 +128,7 @@ _TORCH = {name: row.torch for name, row in FUNCTIONS.items()} | {
     "column_sum": "{0}.sum(0, keepdim=True)",
     "group_dot": "({0}.reshape(batch, {columns}, -1) * {1}).sum(2)",
     "shift": "functional.pad({0}, (0, 0, {detail}, {rows} - {detail} - len({0})))",
-    "roll": "torch.stack([{0}[:, k % {0}.shape[1]].roll({detail} * k) for k in range({columns})], 1)",
+    "roll": "torch.stack([{0}[:, K % {0}.shape[1]].roll({detail} * K) for K in range({columns})], 1)",
     "cross_entropy": "functional.cross_entropy({0}, {1})",
 }
 

@@ -128,7 +128,9 @@ def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[
 
 
 def _is_constant(value: Value) -> bool:
-    return value.op in ("number", "column_index") or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
+    if value.op == "column_index":
+        return value.shape[1] != 1  # a single column would take the numbers of a wider loop's columns
+    return value.op == "number" or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
 
 
 def list_phases(general: General, phases: Iterable[str]) -> dict[str, Listing]:

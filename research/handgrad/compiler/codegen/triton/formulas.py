@@ -35,11 +35,13 @@ def elementwise(
     """`at` names the tiles of row and column numbers."""
     if value.op == "number":
         return repr(float(value.detail))
+    # A single row or column may stand in a larger tile, and its own number is 0.
+    rows, columns = ("origin" if size == 1 else name for size, name in zip(value.shape, at, strict=True))
     if value.op == "column_index":
-        return f"{at[1]}.to(tl.float32)"
+        return f"{columns}.to(tl.float32)"
     if value.op == "dropout_keep":
         site, threshold = value.detail
-        return f"dropout_keep({at[0]}, {at[1]}, {module.key(site)}, {threshold})"
+        return f"dropout_keep({rows}, {columns}, {module.key(site)}, {threshold})"
     if value.op == "sigmoid" and value.args[0] in loads and loads[value.args[0]].buffer.dtype != "fp32":
         return f"sigmoid_of_16_bits({names[value.args[0]]})"
     return arithmetic(value, names, _FUNCTIONS)
