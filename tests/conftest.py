@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import signal
@@ -56,6 +57,24 @@ def pytest_make_parametrize_id(val, argname):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not find_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def unoptimized_xla():
+    """XLA compiles sooner for the CPU. On a GPU the same option would change the kernels and their memory."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", not find_gpu())
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def dynamo_alone(monkeypatch):
+    """`torch.compile` traces, which depends on our code, and generates no code, which takes most of its time."""
+    import torch
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
 
 
 @pytest.fixture(scope="session")

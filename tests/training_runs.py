@@ -24,6 +24,7 @@ OPTIONS = {"samples": 55, "batch": 16, "epochs": 2, "optimizer": "sgd", "lr": 0.
 
 def train_with(net, plan=None, **options):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("handgrad.training.curve.curve_picture", lambda *_: b"")  # it takes as long as the run
         if plan:
             patch.setattr(start, "fitted", lambda *_: budget.Fit(plan))
         return handgrad.train(net, **OPTIONS | options)

@@ -4,7 +4,6 @@ Compiling takes nearly all the time. So all networks run wherever the derivation
 sample of them wherever only a hand-written kernel, a precision or a library could be.
 """
 
-import functools
 from dataclasses import replace
 
 import pytest
@@ -37,6 +36,7 @@ from support import (
     sampled,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 every_network = pytest.mark.parametrize("name", NAMES)
 TRITON_BF16, WMMA_BF16, CUBLAS_BF16 = (
     runners(backend, device="gpu", precision="bf16") for backend in ("triton", "wmma", "cublas")
@@ -67,10 +67,11 @@ def test_back_ends_that_compile_nothing(name, runner):
 
 
 @paired(
-    (NAMES, default_runners("jax") + runners("jax", device="cpu", precision="fp16")),
+    (NAMES, runners("jax", device="gpu", precision="fp32")),
+    (NAMES, runners("jax", device="cpu", precision="fp16")),  # the tests of training run every network in fp32
     (NAMES, runners("triton", device="cpu", precision="bf16")),  # 16 bits have plans of their own
     (EVERY_LAYOUT, runners("torch-compile", device="gpu", precision="fp32")),
-    (EVERY_OP, default_runners("jax-autodiff")),
+    (EVERY_OP, runners("jax", device="cpu", precision="fp32") + default_runners("jax-autodiff")),
 )
 def test_awkward_size(name, runner):
     """test_numerics.py runs every network at this size on the compiled back ends, in memory that it watches."""
@@ -88,11 +89,7 @@ def test_other_precisions(name, runner):
 
 
 @sampled(*EVERY_OP)
-def test_torch_compile_traces_the_whole_loss(name, monkeypatch):
-    """Tracing is what depends on the network, and generating code is what takes long."""
-    import torch
-
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+def test_torch_compile_traces_the_whole_loss(name, dynamo_alone):
     assert_agrees(build(name), 37, Runner("torch-compile", "cpu", "fp32"))
 
 

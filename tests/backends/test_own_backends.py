@@ -1,7 +1,5 @@
 """Users' networks on every back end, and as exported programs. Each is checked against its plain loss."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -20,6 +18,8 @@ from own_support import FILES, edited, own
 from stand_in import assert_agrees_on_stand_in
 from support import as_param, assert_agrees, runners, sampled
 
+pytestmark = pytest.mark.usefixtures("unoptimized_xla")
+
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("runner", [as_param(Runner("numpy", "cpu", "fp64")), as_param(Runner("torch", "cpu", "bf16"))])
@@ -34,11 +34,7 @@ def test_on_the_cpu(name, way):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_torch_compile_traces_the_whole_loss(name, monkeypatch):
-    """Tracing is what can fail, and generating code is what takes long."""
-    import torch
-
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+def test_torch_compile_traces_the_whole_loss(name, dynamo_alone):
     assert_agrees(own(name), 37, Runner("torch-compile", "cpu", "fp32"))
 
 

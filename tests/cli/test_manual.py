@@ -28,11 +28,13 @@ from support import python
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 RESULTS = sorted([*ROOT.glob("experiments/*.md"), *ROOT.glob("experiments/*/README.md")])
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *RESULTS]
-# The manual's `check` and `report` run at one small size, and so compile each back end once for both.
+# The manual's `check` and `report` run at one small size, and so compile each back end once for both. Its
+# `stress` is brief.
 AT_A_SMALL_SIZE = """
 handgrad() {
     case $1 in
         check | report) command handgrad "$@" --n 64 --batch 32 ;;
+        stress) command handgrad "$@" --seconds 2 ;;
         *) command handgrad "$@" ;;
     esac
 }

@@ -8,16 +8,17 @@ from project import ROOT
 from support import python
 
 
-def collected(hash_seed):
-    environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-    done = python("-m", "pytest", "--collect-only", "-q", "-m", "", cwd=ROOT, env=environment)
-    assert done.returncode == 0, done.stdout
-    return [line for line in done.stdout.splitlines() if "::" in line]
+def function_of(name):
+    """The command line may order the functions. Their parameters must keep their order."""
+    return name.partition("[")[0]
 
 
 @pytest.mark.exhaustive
 def test_no_name_depends_on_the_clock_or_the_process(request):
-    """Workers start together, so a name that holds the time fails only now and then. These start seconds apart."""
-    first, second = collected("1"), collected("2")
-    assert request.node.nodeid in first
-    assert first == second
+    """Workers start together, so a name that holds the time fails only now and then. This process starts later."""
+    environment = os.environ | {"PYTHONHASHSEED": "random"}
+    done = python("-m", "pytest", "--collect-only", "-q", "-m", "", cwd=ROOT, env=environment)
+    assert done.returncode == 0, done.stdout
+    ours = [item.nodeid for item in request.session.items]
+    theirs = filter(set(ours).__contains__, done.stdout.splitlines())
+    assert sorted(theirs, key=function_of) == sorted(ours, key=function_of)

@@ -22,7 +22,7 @@ from project import DEPENDENCIES, PACKAGE_ROOTS, ROOT
 
 pytestmark = pytest.mark.wheel
 ISOLATED = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "HANDGRAD_CACHE")}
-FOR_A_CARD = """
+FOR_A_GPU = """
 import handgrad
 from handgrad.backends import cuda
 from handgrad.backends import triton
@@ -30,14 +30,14 @@ from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.codegen.expressions import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad.compiler.gpu import planner
-from handgrad.model import recorder
+from handgrad.compiler.lowering import step_program
 from handgrad_native.blocks import Limits
 
 bf16, limits = PRECISIONS["bf16"], Limits(86, 28, 101_376)
-recording = recorder.record(handgrad.network(7, n=256), 256, bf16)
-plan = planner.plan(recording, bf16, cuda.CudaTarget(limits), split=False)
+program = step_program(handgrad.network(7, n=256), 256, bf16)
+plan = planner.plan(program, bf16, cuda.CudaTarget(limits), split=False)
 print(cuda.build_launches(grouped(plan.phases["step"]), Slots(plan), "bf16", limits, 86)[0].cubin[1:4].decode())
-plan = planner.plan(recording, bf16, triton.TritonTarget(limits, "bf16"), split=False)
+plan = planner.plan(program, bf16, triton.TritonTarget(limits, "bf16"), split=False)
 print(triton.gpu_launches(plan, bf16, limits)["step"][0].cubin[1:4].decode())
 """
 
@@ -154,5 +154,5 @@ def test_the_report_fills_every_cpu_row_from_paths_with_spaces_and_cyrillic(inst
 def test_the_installed_gpu_kernels_compile_for_a_user_whose_home_cannot_be_written(installed, tmp_path):
     (temporary := tmp_path / "временные файлы").mkdir()
     variables = {"NVCC": find_nvcc(), "HOME": os.devnull, "XDG_CACHE_HOME": "", "TMPDIR": str(temporary)}
-    cubins = run(installed / "python", "-c", FOR_A_CARD, cwd=tmp_path, **variables)
+    cubins = run(installed / "python", "-c", FOR_A_GPU, cwd=tmp_path, **variables)
     assert cubins.split() == ["ELF", "ELF"]

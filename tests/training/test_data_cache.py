@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import threading
+import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -123,6 +124,15 @@ def test_arrays_need_no_heavy_library():
     assert python("-c", code).stdout == "set()\n"
 
 
+def save_deflated(file, x):
+    """As `np.savez_compressed`, at the level that takes no time. Random numbers hardly shrink at any level."""
+    with (
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive,
+        archive.open("arr_0.npy", "w") as member,
+    ):
+        np.save(member, x)
+
+
 def as_table(x):
     return pa.table({f"x{k}": column for k, column in enumerate(np.ascontiguousarray(x.T))})
 
@@ -135,7 +145,7 @@ def as_table(x):
         pytest.param(np.save, id="npy"),
         pytest.param(lambda file, x: np.save(file, np.asfortranarray(x)), id="Fortran"),
         pytest.param(np.savez, id="npz"),
-        pytest.param(np.savez_compressed, id="compressed npz"),
+        pytest.param(save_deflated, id="compressed npz"),
         pytest.param(lambda file, x: pq.write_table(as_table(x), file, row_group_size=len(x)), id="Parquet"),
         pytest.param(lambda file, x: csv.write_csv(as_table(x), file), id="CSV"),
     ],

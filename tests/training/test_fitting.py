@@ -26,11 +26,11 @@ from project import TESTS
 from support import bound_of, build, cli, cli_in_process, default_runners, runners, sampled
 from training_runs import OPTIONS, PLANS, assert_same_run, train_with
 
+pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 EVERY_BACK_END = [
     *default_runners("numpy", "jax", "cpp", "triton", "wmma", "cublas", "jax-autodiff", "torch"),
     *runners("jax", "torch", precision="fp64"),
     *runners("torch-compile", device="gpu", precision="bf16"),
-    pytest.param(Runner("torch-compile", "cpu", "fp32"), marks=pytest.mark.exhaustive, id="torch-compile-cpu"),
 ]
 DEEP = handgrad.mlp([12, 10, 9, 11, 10, 6])
 
@@ -38,6 +38,14 @@ DEEP = handgrad.mlp([12, 10, 9, 11, 10, 6])
 @pytest.fixture
 def train(tmp_path_factory):
     return lambda net, plan=None, **options: train_with(net, plan, **{"out": tmp_path_factory.mktemp("run")} | options)
+
+
+def assert_micro_batches_agree(name, runner):
+    net = build(name, n=32)
+    case = draw_case(net, 19, PRECISIONS[runner.precision], None)
+    step = handgrad.value_and_grad(net, runner.backend, runner.precision, runner.device, micro_batch=8)
+    tensor, error = compute_reference(net, case, "numpy").worst(*step(case.params, case.x, case.y, case.seed))
+    assert error <= bound_of(runner), tensor
 
 
 @pytest.mark.parametrize(
@@ -48,11 +56,11 @@ def train(tmp_path_factory):
     ],
 )
 def test_micro_batches_give_the_gradient_of_the_batch(name, runner):
-    net = build(name, n=32)
-    case = draw_case(net, 19, PRECISIONS[runner.precision], None)
-    step = handgrad.value_and_grad(net, runner.backend, runner.precision, runner.device, micro_batch=8)
-    tensor, error = compute_reference(net, case, "numpy").worst(*step(case.params, case.x, case.y, case.seed))
-    assert error <= bound_of(runner), tensor
+    assert_micro_batches_agree(name, runner)
+
+
+def test_torch_compile_traces_each_size_of_micro_batch(dynamo_alone):
+    assert_micro_batches_agree("2", Runner("torch-compile", "cpu", "fp32"))
 
 
 @pytest.mark.parametrize("rows", [0, -1, 2.5, "8", True])

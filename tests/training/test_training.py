@@ -15,8 +15,9 @@ from handgrad.training.data import arrays
 from handgrad.training.history import History
 from handgrad.training.schedule import Schedule, Split
 from handgrad.vram import feeding
-from support import NAMES, as_param, build, default_runners, runners
+from support import as_param, build, default_runners, runners, sampled
 
+pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 TORCH_RULES = {
     "sgd": lambda params: torch.optim.SGD(params, 0.01, weight_decay=0.1),
     "momentum": lambda params: torch.optim.SGD(params, 0.01, momentum=0.9, weight_decay=0.1),
@@ -101,9 +102,7 @@ def test_digits_are_learnt_and_the_scores_are_those_of_the_predictions(runner, t
     assert -np.log(chances).mean() == pytest.approx(result.loss, rel=1e-2)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ("1", "15") else pytest.param(name, marks=pytest.mark.exhaustive) for name in NAMES]
-)
+@sampled("1", "15")
 def test_every_network_learns_its_synthetic_task(name, train):
     history = train(build(name, n=64, m=4), samples=2560, batch=32, epochs=8, lr=0.01).history
     assert history[-1]["training_loss"] < 0.8 * history[0]["training_loss"]

@@ -175,7 +175,7 @@ print(*{"jax", "torch", "triton"} & set(sys.modules))
 
 @pytest.mark.parametrize("backend", [JaxBackend, JaxAutodiffBackend])
 @pytest.mark.parametrize("name", ["mlp", "10", "18"])
-def test_the_barriers_of_training_on_a_card_leave_the_gradients_alone(name, backend):
+def test_the_barriers_of_training_on_a_card_leave_the_gradients_alone(name, backend, unoptimized_xla):
     net = build(name)
     engine, arguments = backend(net, PRECISIONS["fp32"], "cpu"), (net.init(), *net.sample(9), None)
     engine.device = "gpu"
