@@ -5,10 +5,18 @@ import subprocess
 import sys
 import time
 
+# Measuring a CPU's ceilings takes longer than the whole sweep.
+WITHOUT_CEILINGS = """
+from handgrad.bench.timing.timer import Timer
+from handgrad.cli.app import main
+Timer._measure_ceilings = lambda *_: None
+main()
+"""
+
 
 def start(folder, *arguments):
     (folder / "sweep.yaml").write_text("network: 7\nn: 16\nbackend: numpy\nthreads: 1\nbatch: [1, 2, 3, 4, 5, 6]")
-    command = [sys.executable, "-m", "handgrad", "sweep", "sweep.yaml", *arguments]
+    command = [sys.executable, "-c", WITHOUT_CEILINGS, "sweep", "sweep.yaml", *arguments]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

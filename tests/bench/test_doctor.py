@@ -53,6 +53,7 @@ def after(failure, backend, machine):
     return answer(BACKENDS[backend], machine, lambda device: failure if device == "gpu" else RIGHT)
 
 
+@pytest.mark.exhaustive
 def test_broken_libraries_cost_only_their_own_answers(tmp_path):
     broken = {"jax": SEGFAULT, "torch": "raise ImportError('libc10.so is gone')", "triton": SEGFAULT}
     broken |= {"pynvml": SEGFAULT, "cuda/bindings": SEGFAULT}
@@ -96,7 +97,7 @@ def test_wrong_numbers_are_a_no_and_a_failure(tmp_path):
     assert findings.is_failure(found, by_name=False)
 
 
-def test_a_card_that_only_nvml_sees_is_listed(described):
+def test_a_gpu_that_only_nvml_sees_is_listed(described):
     _, found = doctor("--backends", "jax,wmma", **described("GeForce GTX 650 Ti:30", driver="470.256.02"))
     (card,), jax = found["cards"], found["backends"]["jax"]
     assert (card["index"], card["capability"], card["cuda_index"], card["could_run"]) == (0, "3.0", None, {})
@@ -106,7 +107,8 @@ def test_a_card_that_only_nvml_sees_is_listed(described):
     assert "capability 5.2 or later" in jax["remedy"]
 
 
-def test_a_card_that_is_seen_and_runs_nothing_is_not_a_yes(described):
+@pytest.mark.exhaustive
+def test_a_gpu_that_is_seen_and_runs_nothing_is_not_a_yes(described):
     _, found = doctor("--backends", "numpy,wmma", **described("GeForce RTX 3060:86"))
     assert found["cards"][0]["cuda_index"] == 0
     assert "wmma" in found["cards"][0]["could_run"]
@@ -115,7 +117,7 @@ def test_a_card_that_is_seen_and_runs_nothing_is_not_a_yes(described):
     assert found["backends"]["wmma"]["remedy"]
 
 
-def test_cards_keep_their_numbers_whatever_cuda_offers(described, monkeypatch):
+def test_gpus_keep_their_numbers_whatever_cuda_offers(described, monkeypatch):
     cards = "GeForce GTX 1080 Ti:61;GeForce GTX 1660:75;lost:61;GeForce RTX 3060:86;mute:75"
     for name, value in (described(cards, offer="30") | {"CUDA_VISIBLE_DEVICES": "0,GPU-a0,x,1"}).items():
         monkeypatch.setenv(name, value)
@@ -137,7 +139,7 @@ def test_cards_keep_their_numbers_whatever_cuda_offers(described, monkeypatch):
         assert phrase in " ".join(notes.items)
 
 
-def test_without_nvml_the_cards_come_from_cuda_and_have_no_number(described, tmp_path):
+def test_without_nvml_the_gpus_come_from_cuda_and_have_no_number(described, tmp_path):
     environment = described("GeForce RTX 3060:86") | shadowed(tmp_path, {"pynvml": SEGFAULT})
     status, found = doctor("--backends", "numpy", **environment)
     assert (status, [(card["index"], card["capability"]) for card in found["cards"]]) == (0, [(None, "8.6")])
@@ -203,14 +205,14 @@ def test_the_remedy_fits_the_cause(backend, machine, remedy, monkeypatch):
     assert remedy in after(DEAD_KERNEL, backend, machine).remedy
 
 
-def test_wrong_numbers_on_the_card_fail_though_the_cpu_is_right():
+def test_wrong_numbers_on_the_gpu_fail_though_the_cpu_is_right():
     found = after(LaunchResult("wrong", "w1 is off"), "jax", machine_with(86))
     assert (found.device, found.wrong_numbers, found.reason) == ("cpu", True, "w1 is off")
     assert "stock clocks" in found.remedy
 
 
 @pytest.mark.parametrize(("capability", "device"), [(61, False), (70, True), (121, True)])
-def test_pytorch_keeps_off_a_card_older_than_its_machine_code(capability, device, monkeypatch):
+def test_pytorch_keeps_off_a_gpu_older_than_its_machine_code(capability, device, monkeypatch):
     import torch
 
     from handgrad.backends.baselines.torch import TorchBackend
@@ -242,13 +244,13 @@ def test_vector_instructions(info, named, tmp_path, monkeypatch):
         ("L40", ["recalled, and not checked"]),
     ],
 )
-def test_a_named_card(name, phrases):
+def test_a_named_gpu(name, phrases):
     done = CliRunner().invoke(app, ["doctor", "--card", name])
     assert done.exit_code == 0
     assert [phrase for phrase in phrases if phrase not in " ".join(done.stdout.split())] == []
 
 
-def test_a_named_card_as_json_and_an_unknown_one():
+def test_a_named_gpu_as_json_and_an_unknown_one():
     found = json.loads(CliRunner().invoke(app, ["doctor", "--card", "T4", "--json"]).stdout)
     assert found["card"]["figures"] == "datasheet"
     assert [found["backends"][name]["precisions"] for name in ("triton", "wmma")] == [[], ["fp16"]]
@@ -258,7 +260,7 @@ def test_a_named_card_as_json_and_an_unknown_one():
 
 
 @pytest.mark.gpu
-def test_the_card_runs_what_its_capability_promises():
+def test_the_gpu_runs_what_its_capability_promises():
     _, found = doctor("--backends", "jax,triton,wmma")
     (card,) = [card for card in found["cards"] if card["cuda_index"] == 0]
     for name, launched in found["backends"].items():

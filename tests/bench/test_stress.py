@@ -45,8 +45,8 @@ FAULTS = {
 @pytest.mark.parametrize(
     "faults",
     [
-        "none,no-start,no-steps,flip,nan,killed",
-        pytest.param("hung,empty-steps,none,bad-memory,always-wrong", marks=pytest.mark.exhaustive),
+        "none,no-start,killed",
+        pytest.param("hung,no-steps,empty-steps,flip,nan,bad-memory,always-wrong", marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_faulty_worker_is_named_and_the_sound_one_goes_on(faults, tmp_path):
@@ -63,6 +63,15 @@ def test_each_faulty_worker_is_named_and_the_sound_one_goes_on(faults, tmp_path)
     assert read_log(tmp_path).failures() == report["failures"]
 
 
+ON_IDLE_CORES_UNDER_A_QUOTA = """
+import os, runpy, psutil
+from handgrad.system.hardware import host
+host.cpu_quota, psutil.cpu_percent = lambda: 0.001, lambda percpu: [0.0] * os.cpu_count()
+runpy.run_module("handgrad", run_name="__main__")
+"""
+
+
+@pytest.mark.exhaustive
 def test_two_workers_pass_on_the_users_table_and_an_earlier_run_is_kept(tmp_path):
     rows = np.random.default_rng(0).standard_normal((203, 3))
     lines = [f"{a:.3f};{b:.3f};{'кот' if a + c > 0 else 'пёс'}" for a, b, c in rows]
@@ -71,7 +80,7 @@ def test_two_workers_pass_on_the_users_table_and_an_earlier_run_is_kept(tmp_path
     out.mkdir()
     (out / LOG).write_text("earlier")
     options = ["--data", tmp_path / "pets.csv", "--target", "kind", "--workers", 2, "--fill", "0.1%", "--json"]
-    done = cli("stress", "mlp", *options, "--seconds", 1, "--out", out)
+    done = python("-c", ON_IDLE_CORES_UNDER_A_QUOTA, "stress", "mlp", *options, "--seconds", 1, "--out", out)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["passed"] and [stage["workers"] for stage in report["scaling"][OWN]] == [1, 2]
@@ -82,6 +91,8 @@ def test_two_workers_pass_on_the_users_table_and_an_earlier_run_is_kept(tmp_path
         assert result["checks"]["checked_bytes"] > 2 * result["setup"]["filled_bytes"] > 0
     assert report["results"] == json.loads(json.dumps(summary.document(read_log(out))))["results"]
     assert (out / "earlier-1" / LOG).read_text() == "earlier" and (out / "stress-scaling.png").exists()
+    log = read_log(out)
+    assert log.header.cpu_quota == 0.001 and log.trials[0].median("cores_busy") == 1, "the quota is used up"
 
 
 @pytest.mark.parametrize(
@@ -201,21 +212,6 @@ def test_a_wrong_call_is_named_and_writes_nothing(arguments, status, cause, tmp_
     done = run("stress", *arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert cause in done.stderr and len(done.stderr.splitlines()) <= 2 and not list(tmp_path.iterdir())
-
-
-ON_IDLE_CORES_UNDER_A_QUOTA = """
-import os, runpy, psutil
-from handgrad.system.hardware import host
-host.cpu_quota, psutil.cpu_percent = lambda: 0.001, lambda percpu: [0.0] * os.cpu_count()
-runpy.run_module("handgrad", run_name="__main__")
-"""
-
-
-def test_workers_that_use_up_a_cpu_quota_have_no_core_to_spare(tmp_path):
-    done = python("-c", ON_IDLE_CORES_UNDER_A_QUOTA, "stress", *TINY, "--workers", 1, "--seconds", 1, "--out", tmp_path)
-    assert done.returncode == 0, done.stderr
-    log = read_log(tmp_path)
-    assert log.header.cpu_quota == 0.001 and log.trials[0].median("cores_busy") == 1
 
 
 @pytest.mark.exhaustive

@@ -189,11 +189,12 @@ def test_the_same_command_resumes(how, tmp_path):
         assert "Traceback" not in first.communicate()[1] and first.returncode in (130, -9)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=10)[1])
     kept = read_results(tmp_path / "sweep")
-    done = cli("sweep", "sweep.yaml", "--json", cwd=tmp_path)
+    with start(tmp_path, "--json") as second:
+        printed, progress = second.communicate()
     records = read_results(tmp_path / "sweep")
-    assert done.returncode == 0 and " left; " in done.stderr and records[: len(kept)] == kept
+    assert second.returncode == 0 and " left; " in progress and records[: len(kept)] == kept
     assert [(record.batch, record.status) for record in records] == [(batch, "ok") for batch in range(1, 7)]
-    assert as_lines(records).splitlines() == [json.dumps(fields) for fields in json.loads(done.stdout)["results"]]
+    assert as_lines(records).splitlines() == [json.dumps(fields) for fields in json.loads(printed)["results"]]
 
 
 @pytest.mark.exhaustive
@@ -207,7 +208,8 @@ def test_two_sweeps_take_turns_on_one_machine(tmp_path):
 
 @pytest.mark.gpu
 def test_a_sweep_on_the_gpu(tmp_path):
-    with start(tmp_path, "backend=triton,torch", "precision=bf16", "n=64", "batch=8,24") as sweep:
-        assert sweep.wait() == 0, sweep.communicate()
+    (tmp_path / "a.yaml").write_text("{network: 7, n: 64, batch: [8, 24], backend: [triton, torch], precision: bf16}")
+    done = cli("sweep", "a.yaml", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
     records = read_results(tmp_path / "sweep")
     assert [(r.device, r.status, bool(r.card and r.ceilings)) for r in records] == [("gpu", "ok", True)] * 4

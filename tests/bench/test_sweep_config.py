@@ -130,7 +130,7 @@ def test_the_sample_of_format_1():
     expected = [Cell(*size, batch, "cpp", "cpu", "fp32", 2) for size in sizes for batch in (1, 4)]
     expected += [Cell(*size, 4, "wmma", "gpu", "fp16", 2) for size in sizes[2:]]
     assert cells == expected
-    assert [reason[:19] for reason in left_out] == ["64 threads need as ", "variant 8 needs m t", "variant 8 needs m t"]
+    assert [reason[:19] for reason in left_out] == ["64 threads need as ", "variant 8 (n = 100,", "variant 8 (n = 100,"]
 
 
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tmp_path):

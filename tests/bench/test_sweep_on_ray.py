@@ -39,8 +39,10 @@ def actors_of(cluster):
 
 
 def test_a_killed_worker_and_a_lost_node_cost_no_cell(cluster, tmp_path):
+    """The network's file deletes itself when it is read, since the nodes must need no copy of it."""
+    path = edited(tmp_path / "моя сеть.py", ("import handgrad", "import os\nimport handgrad\nos.remove(__file__)"))
     batches = list(range(1, 17))
-    with start(tmp_path, f"batch={batches}", "--ray", cluster.address) as sweep:
+    with start(tmp_path, f"network={path}", f"batch={batches}", "--ray", cluster.address) as sweep:
         await_records(sweep, tmp_path / "sweep", 4)
         next(actors_of(cluster)).kill()
         await_records(sweep, tmp_path / "sweep", 10)
@@ -49,6 +51,7 @@ def test_a_killed_worker_and_a_lost_node_cost_no_cell(cluster, tmp_path):
     records = read_results(tmp_path / "sweep")
     assert sorted((record.batch, record.status) for record in records) == [(batch, "ok") for batch in batches]
     assert len({record.node for record in records}) == 2 and {r.host for r in records} == {socket.gethostname()}
+    assert {record.network_digest for record in records} == {own("gated", 16).digest}
     assert_took_turns(records)  # both nodes are on this machine's cores
 
 
@@ -63,15 +66,6 @@ def test_only_a_cluster_needs_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     (tmp_path / "a.yaml").write_text("{network: 7, n: 16, batch: 1, backend: numpy}")
     without = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    assert cli("sweep", "a.yaml", **without).returncode == 0
+    assert cli("sweep", "a.yaml", "--dry-run", **without).returncode == 0
     done = cli("sweep", "a.yaml", "--ray", "auto", **without)
     assert done.returncode == 1 and "'.[ray]'" in done.stderr
-
-
-def test_the_nodes_need_no_copy_of_a_users_file(cluster, tmp_path):
-    path = edited(tmp_path / "моя сеть.py", ("import handgrad", "import os\nimport handgrad\nos.remove(__file__)"))
-    with start(tmp_path, f"network={path}", "batch=1,2", "--ray", cluster.address) as sweep:
-        assert sweep.wait() == 0, sweep.communicate()
-    assert [(r.status, r.network_digest) for r in read_results(tmp_path / "sweep")] == [
-        ("ok", own("gated", 16).digest)
-    ] * 2

@@ -43,13 +43,24 @@ def test_a_short_step_is_repeated_within_a_sample():
     assert len(samples) == 10 and calls > 100
 
 
-@pytest.mark.parametrize("name", ["2", "7"])
-@pytest.mark.parametrize("runner", default_runners("numpy", "jax", "jax-autodiff", "torch", "torch-compile"))
-def test_what_is_timed_gives_the_right_gradients(name, runner):
+def assert_phases_agree(name, runner):
     net = build(name)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
     case = draw_case(net, 37, backend.precision)
     assert measure.check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] < 1e-5
+
+
+@pytest.mark.parametrize("name", ["2", "7"])
+@pytest.mark.parametrize("runner", default_runners("numpy", "jax", "jax-autodiff", "torch"))
+def test_what_is_timed_gives_the_right_gradients(name, runner):
+    assert_phases_agree(name, runner)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("runner", default_runners("torch-compile"))
+def test_what_torch_compile_times_gives_the_right_gradients(runner):
+    """Variant 2 has dropout. The suite's test compiles a network that has none."""
+    assert_phases_agree("2", runner)
 
 
 def test_a_back_end_that_disagrees_is_not_timed():

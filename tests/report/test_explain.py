@@ -23,7 +23,7 @@ from handgrad.report.paradoxes.known import (
 )
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
-from support import NAMES, as_param, build, cli, cli_in_process
+from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
 
 SAMPLES = TESTS / "samples/format-1"
 ANY_BACKEND = [
@@ -38,7 +38,7 @@ BY_BACKEND = {
     "torch": [(backward_ratio.backward_to_x,), (controls.square_matmul, 32, True), (controls.large_sum,)],
     "jax": [(controls.square_matmul, 32, as_asked) for as_asked in (False, True)],
 }
-RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax", "cpp")]
+RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax")]
 RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "wmma")]
 
 
@@ -47,7 +47,7 @@ def fixture_of(runner):
     return probes.Fixture(cell, make_workload(cell.net, cell.batch, cell.precision, "torch"))
 
 
-@pytest.mark.parametrize("runner", list(map(as_param, RUNNERS)))
+@pytest.mark.parametrize("runner", [*map(as_param, RUNNERS), exhaustive(Runner("cpp", "cpu", "fp32"))])
 def test_every_method_gives_samples(runner):
     fixture = fixture_of(runner)
     for method, *options in [*ANY_BACKEND, (controls.at_rate_zero, "step"), *BY_BACKEND.get(runner.backend, [])]:

@@ -29,7 +29,8 @@ def row(backend, setting):
     return next(record for record in TIMINGS if (record.backend, record.setting) == (backend, setting))
 
 
-def test_with_no_card_and_no_compiler_it_finishes_with_the_rest(tmp_path):
+@pytest.mark.exhaustive
+def test_with_no_gpu_and_no_compiler_it_finishes_with_the_rest(tmp_path):
     bare = os.environ | {"CUDA_VISIBLE_DEVICES": "", "CXX": "no-such-compiler", "NVCC": "no-such-nvcc"}
     done = cli("report", "24-8-3", "--batch", 16, "--no-explain", "--out", tmp_path / "мой отчёт", "--json", env=bare)
     assert done.returncode == 0, done.stderr
