@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
+from handgrad.backends.cuda import CudaBackend
 from handgrad.backends.step import step_on
-from handgrad.backends.wmma import WmmaBackend
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Subject, subjects_named
@@ -15,7 +15,7 @@ from handgrad.compiler.codegen.expressions import Slots
 
 def build(subject: Subject, precision: str) -> Backend:
     backend = open_backend("wmma", subject.net, precision)
-    assert isinstance(backend, WmmaBackend)
+    assert isinstance(backend, CudaBackend)
     planned = backend.plan(subject.batch, split=False)
     backend.launches(grouped(planned.phases["step"]), Slots(planned))
     return backend

@@ -15,7 +15,7 @@ import jax
 import torch
 
 from handgrad.backends import open_backend
-from handgrad.backends.jax_common import JittedBackend
+from handgrad.backends.jax import JittedBackend
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.timing.record import machine_fields

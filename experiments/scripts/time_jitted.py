@@ -17,7 +17,7 @@ import optax
 
 import handgrad
 from handgrad.backends import open_backend
-from handgrad.backends.jax_common import JittedBackend
+from handgrad.backends.jax import JittedBackend
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.suite.entries import cases
 from handgrad.bench.timing.clock import take_samples

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import handgrad
-from handgrad.backends.baselines.inductor import requoted
+from handgrad.backends.baselines.torch_compile import requoted
 from handgrad.system.hardware import gpu as gpu_module
 from handgrad_native import cache, cxx
 from support import cli, python

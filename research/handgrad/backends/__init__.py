@@ -16,42 +16,32 @@ from handgrad.system.hardware.gpu import find_gpu, require_gpu
 class BackendInfo:
     name: str
     home: str  # module:class
-    by_hand: bool
     devices: tuple[str, ...]
     precisions: tuple[str, ...]  # the default first
     summary: str
     interpreted_on_cpu: bool = False  # then the CPU serves checks only, and is never the default
 
+    @property
+    def by_hand(self) -> bool:
+        """Whether it runs the derivation. The baselines differentiate the plain formula."""
+        return not self.home.startswith("baselines.")
+
 
 _ALL = ("fp32", *(name for name in PRECISIONS if name != "fp32"))
-_UP_TO_32_BITS = ("fp32", "tf32", "fp16", "bf16")
+_NO_FP64 = ("fp32", "tf32", "fp16", "bf16")
 _CPU, _GPU, _BOTH = ("cpu",), ("gpu",), ("cpu", "gpu")
-BACKENDS = {
-    info.name: info
-    for info in (
-        BackendInfo("numpy", "numpy:NumpyBackend", True, _CPU, ("fp32", "fp64"), "low-level Python"),
-        BackendInfo("jax", "jax:JaxBackend", True, _BOTH, _ALL, "the derivation under jax.jit"),
-        BackendInfo("cpp", "cpp:CppBackend", True, _CPU, ("fp32",), "C++ with no libraries"),
-        BackendInfo(
-            "triton",
-            "triton:TritonBackend",
-            True,
-            _BOTH,
-            _UP_TO_32_BITS,
-            "our tl.dot kernels",
-            interpreted_on_cpu=True,
-        ),
-        BackendInfo("wmma", "wmma:WmmaBackend", True, _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
-        BackendInfo("cublas", "cublas:CublasBackend", True, _GPU, _UP_TO_32_BITS, "CUDA, with cuBLAS's matmuls"),
-        BackendInfo(
-            "jax-autodiff", "baselines.jax_autodiff:JaxAutodiffBackend", False, _BOTH, _ALL, "jax.grad under jax.jit"
-        ),
-        BackendInfo("torch", "baselines.torch:TorchBackend", False, _BOTH, _ALL, "PyTorch autograd, eager"),
-        BackendInfo(
-            "torch-compile", "baselines.torch_compile:CompiledTorchBackend", False, _BOTH, _ALL, "torch.compile"
-        ),
-    )
-}
+_TABLE = (
+    BackendInfo("numpy", "numpy:NumpyBackend", _CPU, ("fp32", "fp64"), "low-level Python"),
+    BackendInfo("jax", "jax:JaxBackend", _BOTH, _ALL, "the derivation under jax.jit"),
+    BackendInfo("cpp", "cpp:CppBackend", _CPU, ("fp32",), "C++ with no libraries"),
+    BackendInfo("triton", "triton:TritonBackend", _BOTH, _NO_FP64, "our tl.dot kernels", interpreted_on_cpu=True),
+    BackendInfo("wmma", "cuda:CudaBackend", _GPU, ("fp16", "bf16"), "our CUDA WMMA kernels"),
+    BackendInfo("cublas", "cublas:CublasBackend", _GPU, _NO_FP64, "CUDA, with cuBLAS's matmuls"),
+    BackendInfo("jax-autodiff", "baselines.jax_autodiff:JaxAutodiffBackend", _BOTH, _ALL, "jax.grad under jax.jit"),
+    BackendInfo("torch", "baselines.torch:TorchBackend", _BOTH, _ALL, "PyTorch autograd, eager"),
+    BackendInfo("torch-compile", "baselines.torch_compile:CompiledTorchBackend", _BOTH, _ALL, "torch.compile"),
+)
+BACKENDS = {info.name: info for info in _TABLE}
 
 
 def backend_named(name: object) -> BackendInfo:

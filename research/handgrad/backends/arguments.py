@@ -55,6 +55,5 @@ def _check_labels(net: Network, y: Any, batch: int) -> None:
     if not arrays.is_traced(y):
         labels = arrays.to_numpy(y)
         if (least := int(labels.min())) < 0 or (most := int(labels.max())) >= net.outputs:
-            raise HandgradError(
-                f"y holds the label {least if least < 0 else most}, and {net} has 0 to {net.outputs - 1}"
-            )
+            stray = least if least < 0 else most
+            raise HandgradError(f"y holds the label {stray}, and {net} has 0 to {net.outputs - 1}")

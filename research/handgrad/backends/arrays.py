@@ -46,18 +46,18 @@ def torch_dtype(dtype: str) -> Any:
     return getattr(torch, _TORCH_NAMES[dtype])
 
 
-def _numpy_type(dtype: str) -> np.dtype[Any]:
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype(np.int32) if dtype == "labels" else DTYPES[dtype]
 
 
 def to_numpy(array: Any, dtype: str | None = None) -> np.ndarray:
-    """Contiguous and aligned, in `dtype`: a key of DTYPES, "labels", or None for the type that it has."""
+    """Returns it contiguous and aligned. `dtype` is a key of DTYPES, "labels", or None for the type that it has."""
     if kind_of(array) == "torch":
         narrow = array.is_floating_point() and array.dtype != torch_dtype("fp16") and array.element_size() < 4
         array = (array.float() if narrow else array).numpy(force=True)
     try:
         with np.errstate(over="raise"):
-            return np.require(np.asarray(array), dtype and _numpy_type(dtype), ["C", "A"])
+            return np.require(np.asarray(array), dtype and numpy_dtype(dtype), ["C", "A"])
     except FloatingPointError:
         raise HandgradError(
             f"a value of {np.nanmax(np.abs(array)):g} is too large for {dtype}; scale the data, or change the precision"
@@ -65,7 +65,7 @@ def to_numpy(array: Any, dtype: str | None = None) -> np.ndarray:
 
 
 def to_torch(array: Any, device: Any, dtype: str) -> Any:
-    """Contiguous, and outside any autograd graph."""
+    """Returns it contiguous, and outside any autograd graph."""
     import torch
 
     if kind_of(array) == "jax" and on_gpu(array) and len(array.devices()) == 1:
@@ -87,7 +87,7 @@ def to_jax(array: Any, device: Any, dtype: str) -> Any:
             array = jax.dlpack.from_dlpack(aligned_tensor(to_torch(array, array.device, dtype)))
         elif kind_of(array) != "jax":
             array = to_numpy(array, dtype)
-        return jax.device_put(array, device).astype(_numpy_type(dtype))
+        return jax.device_put(array, device).astype(numpy_dtype(dtype))
 
 
 def aligned_tensor(tensor: Any) -> Any:
@@ -96,7 +96,7 @@ def aligned_tensor(tensor: Any) -> Any:
 
 
 def like(array: Any, model: Any, dtype: str) -> Any:
-    """`array` in the library of `model`, and on its device."""
+    """Returns `array` in the library of `model`, and on its device."""
     kind = kind_of(model)
     if kind == "torch":
         return to_torch(array, model.device, dtype)

@@ -18,11 +18,15 @@ Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes
 
 @dataclass(frozen=True)
 class Inputs:
-    """On the back end's device, in the run's precision, and in the shapes that users give."""
+    """A step's arrays on the back end's device, in the run's precision, and in the shapes that users give."""
 
     params: dict[str, Any]
     x: Any
     y: Any
+
+    def in_order(self) -> list[Any]:
+        """Returns the arrays as the step's program takes them."""
+        return [array for array in (self.x, self.y, *self.params.values()) if array is not None]
 
 
 @dataclass(frozen=True)
@@ -45,39 +49,36 @@ class Backend(ABC):
     """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
 
     replays_graphs = False  # whether `phases` are replays of CUDA graphs; PyTorch's back ends can do either
-    direct_kind = ""  # the library whose arrays have a short way to the kernels, if any
+    direct_kind = ""  # the library whose arrays have a fast path to the kernels, if any
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         self.net, self.precision, self.device = net, precision, device
 
     @staticmethod
     def can_use_gpu() -> bool:
-        """Whether the library behind it can, given that there is a GPU."""
+        """Whether the library behind it can use the GPU, given that there is one."""
         return True
 
     @abstractmethod
     def convert(self, array: Any, dtype: str, x: Any) -> Any:
-        """`array` on the device, as `dtype`. The batch `x` shows which library the caller works in."""
+        """Returns `array` on the device, as `dtype`. The batch `x` shows which library the caller works in."""
 
     def place(self, params: Mapping[str, Any], x: Any, y: Any) -> Inputs:
-        operand, target = (
-            self.precision.operand,
-            self.label_type if self.net.target == "labels" else self.precision.sums,
-        )
+        operand = self.precision.operand
         return Inputs(
             {name: self.convert(params[name], operand, x) for name in self.net.shapes},
             self.convert(x, operand, x),
-            None if y is None else self.convert(y, target, x),
+            None if y is None else self.convert(y, self.y_type, x),
         )
 
     @property
-    def label_type(self) -> str:
-        """The ops know only floats."""
+    def y_type(self) -> str:
+        """The derivation knows only floats, so it takes labels as floats too."""
         return self.precision.sums
 
     @abstractmethod
     def step(self, inputs: Inputs, seed: int) -> Result:
-        """New arrays, which later calls leave alone."""
+        """Returns new arrays, which later calls leave alone."""
 
     @abstractmethod
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
@@ -91,8 +92,8 @@ class AutodiffBackend(Backend):
     """A baseline: it differentiates the network's plain loss."""
 
     @property
-    def label_type(self) -> str:
-        return "labels"
+    def y_type(self) -> str:
+        return "labels" if self.net.target == "labels" else self.precision.sums
 
     def loss_scale(self, batch: int) -> float:
         """In fp16 the loss is scaled, or 1/B would flush the gradients to 0. A larger scale would overflow."""

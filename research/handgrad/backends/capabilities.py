@@ -1,4 +1,4 @@
-"""The oldest GPU on which each back end's own code runs. What the libraries' builds need is in hardware/builds.py."""
+"""The oldest GPU on which each back end's own code runs. What the libraries' builds need is in system/hardware."""
 
 from handgrad.errors import BackendUnavailableError
 from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
@@ -13,19 +13,19 @@ _LEAST = {
 
 
 def least_capability(backend: str, precision: str) -> int:
-    """The frameworks make do without a type's tensor cores, and the CUDA back ends do not."""
+    """The CUDA back ends need tensor cores for the precision. The frameworks can do without them."""
     for_precision = TENSOR_TYPES.get(precision, 0) if backend in ("wmma", "cublas") else 0
     return max(_LEAST.get(backend, 0), for_precision)
 
 
-def best_for_old_card(capability: int) -> str:
+def best_for_old_gpu(capability: int) -> str:
     return "wmma in fp16" if capability >= least_capability("wmma", "fp16") else "jax in fp32"
 
 
-def require_capability(backend: str, precision: str, card: Gpu) -> Gpu:
-    if card.capability < (least := least_capability(backend, precision)):
+def require_capability(backend: str, precision: str, gpu: Gpu) -> Gpu:
+    if gpu.capability < (least := least_capability(backend, precision)):
         raise BackendUnavailableError(
-            f"{backend} in {precision} needs capability {dotted(least)}, and the {card.name} has "
-            f"{card.capability_text}; use {best_for_old_card(card.capability)}"
+            f"{backend} in {precision} needs capability {dotted(least)}, and the {gpu.name} has "
+            f"{gpu.capability_text}; use {best_for_old_gpu(gpu.capability)}"
         )
-    return card
+    return gpu

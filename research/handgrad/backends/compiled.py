@@ -7,7 +7,6 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -36,13 +35,7 @@ class Executable(Protocol):
     def run(self, stream: int) -> None: ...
 
     def script(self) -> Script:
-        """Binding and running, for a caller in C++."""
-
-
-@dataclass(frozen=True)
-class _Built:
-    plan: Plan[Any]
-    programs: dict[str, Executable]
+        """Returns the steps that bind and run it, for a caller in C++."""
 
 
 @contextmanager
@@ -59,8 +52,8 @@ def cached_by_batch(method: Callable[..., T]) -> Callable[..., T]:
     return functools.lru_cache(32)(lambda *args: weak()(*args))
 
 
-def _cut(results: Any, buffer: Buffer, shape: tuple[int, ...]) -> Any:
-    """One output, from the float32 vector that holds them all."""
+def cut_result(results: Any, buffer: Buffer, shape: tuple[int, ...]) -> Any:
+    """Returns one output, from the float32 vector that holds them all."""
     part = results[buffer.offset // 4 : -(-(buffer.offset + buffer.nbytes) // 4)]
     if buffer.dtype != "fp32":
         dtype = arrays.torch_dtype(buffer.dtype) if arrays.kind_of(part) == "torch" else DTYPES[buffer.dtype]
@@ -84,32 +77,31 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
-        self.replays_graphs = device == "gpu"
         if device == "gpu":
-            self.direct_kind = "torch"
-        self._built = cached_by_batch(self._build)
-        self.lock = threading.Lock()  # a program holds one call's pointers at a time
+            self.replays_graphs, self.direct_kind = True, "torch"
+        self.shared_step = cached_by_batch(self.build_step)
+        self.lock = threading.Lock()  # a caller holds it from binding a shared executable until it has started it
         _open_backends.add(self)
 
     @abstractmethod
     def programs(self, plan: Plan[TilingT]) -> dict[str, Executable]:
-        """One for each phase of the plan."""
+        """Builds an executable for each phase of the plan."""
 
     def plan_program(self, program: Program, split: bool = False) -> Plan[TilingT]:
         return plan(program, self.precision, self.target, split)
 
     def plan(self, batch: int, split: bool) -> Plan[TilingT]:
-        """Of the network's step."""
+        """Plans the network's step."""
         return self.plan_program(step_program(self.net, batch, self.precision), split)
 
     def compile(self, program: Program) -> Callable[..., dict[str, Any]]:
-        """Any program as `run(inputs, seed=0)`, from arrays by name to arrays by name. A scalar may be a number.
+        """Returns `run(inputs, seed=0)`, which takes and gives arrays by name. A scalar input may be a number.
 
         An input that an output is aliased to may be overwritten, so the caller must not use it again.
         """
         planned = self.plan_program(program := lowered(program))
-        with compiler_needed():
-            executable = self.programs(planned)["step"]
+        executable = self.build(planned)["step"]
+        shapes = {name: value.shape for name, value in program.outputs.items()}
 
         def run(inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
             given = {name: np.reshape(a, (1, 1)) if np.isscalar(a) else a for name, a in inputs.items()}
@@ -118,35 +110,22 @@ class CompiledBackend(Backend, Generic[TilingT]):
             for name, array in held.items():
                 if (shape := program.inputs[name].shape) != tuple(array.shape):
                     raise HandgradError(f"{name} has shape {list(array.shape)}, and must have {list(shape)}")
-            with self.lock:
-                results = self._run(
-                    planned, executable, memory, held.values(), dropout.site_words(seed, program.dropout_sites)
-                )
+            results = self._run(
+                planned, executable, memory, held.values(), dropout.site_words(seed, program.dropout_sites)
+            )
             return {
-                name: held[buffer.home] if buffer.home in held else _cut(results, buffer, program.outputs[name].shape)
-                for name, buffer in planned.results.items()
+                name: held[place.home] if place.home in held else cut_result(results, place, shapes[name])
+                for name, place in planned.results.items()
             }
 
         return run
 
-    def _build(self, batch: int, split: bool) -> _Built:
-        planned = self.plan(batch, split)
+    def build(self, planned: Plan[TilingT]) -> dict[str, Executable]:
         with compiler_needed():
-            return _Built(planned, self.programs(planned))
+            return self.programs(planned)
 
-    def step_executable(self, batch: int) -> tuple[Plan[Any], Executable]:
-        """Shared by all callers, who hold `lock` from binding it until they have started it."""
-        built = self._built(batch, False)
-        return built.plan, built.programs["step"]
-
-    def script(self, batch: int, phase: str) -> tuple[Plan[Any], Script]:
-        """A program of its own for "step" or "forward", which takes its dropout keys from memory."""
-        return self.script_of(self.plan(batch, split=phase != "step"), phase)
-
-    def script_of(self, planned: Plan[TilingT], phase: str) -> tuple[Plan[Any], Script]:
-        planned = replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True)
-        with compiler_needed():
-            return planned, self.programs(planned)[phase].script()
+    def build_step(self, batch: int) -> tuple[Plan[Any], Executable]:
+        return (planned := self.plan(batch, split=False)), self.build(planned)["step"]
 
     def memory(self, x: Any) -> Memory:
         return gpu_memory(x) if self.device == "gpu" else HOST
@@ -155,70 +134,59 @@ class CompiledBackend(Backend, Generic[TilingT]):
         return self.memory(x).convert(array, dtype)
 
     def reference(self, memory: Memory, array: Any) -> Any:
-        """How a program is told of an array."""
+        """Returns what an executable is bound to for this array."""
         return memory.address(array)
 
-    def _arguments(self, inputs: Inputs, seed: int) -> tuple[list[Any], list[int]]:
-        held = [inputs.x, *([] if inputs.y is None else [inputs.y]), *inputs.params.values()]
-        return held, dropout.site_words(seed, self.net.dropout_sites)
-
-    def _values(
-        self, planned: Plan[Any], memory: Memory, held: Iterable[Any], keys: list[int]
-    ) -> tuple[Any, Any, list[Any]]:
-        """A new arena and a new vector of results, and what an executable is bound to."""
+    def _bind(
+        self, planned: Plan[Any], executables: Iterable[Executable], memory: Memory, held: Any, keys: list[int]
+    ) -> tuple[Any, Any]:
+        """Binds them to a new arena and a new vector of results. The caller must keep both while they run."""
         arena, results = memory.empty(planned.arena_bytes // 4), memory.empty(planned.results_bytes // 4)
-        return arena, results, [self.reference(memory, array) for array in (arena, results, *held)] + keys
+        for executable in executables:
+            executable.bind([self.reference(memory, array) for array in (arena, results, *held)] + keys)
+        return arena, results
 
-    def _run(
-        self, planned: Plan[Any], executable: Executable, memory: Memory, held: Iterable[Any], keys: list[int]
-    ) -> Any:
-        _arena, results, values = self._values(planned, memory, held, keys)
-        executable.bind(values)
-        executable.run(memory.stream())
-        memory.hand_over()
+    def _run(self, planned: Plan[Any], executable: Executable, memory: Memory, held: Any, keys: list[int]) -> Any:
+        with self.lock:
+            _arena, results = self._bind(planned, [executable], memory, held, keys)
+            executable.run(memory.stream())
+            memory.hand_over()
         return results
 
     def read(self, planned: Plan[Any], results: Any) -> Result:
         """Cuts the vector of results, in any library, into the loss and the gradients."""
-        grads = {name: _cut(results, planned.results[name], shape) for name, shape in self.net.shapes.items()}
-        return _cut(results, planned.results["loss"], ()), grads
+        grads = {name: cut_result(results, planned.results[name], shape) for name, shape in self.net.shapes.items()}
+        return cut_result(results, planned.results["loss"], ()), grads
 
     def step(self, inputs: Inputs, seed: int) -> Result:
-        with self.lock:
-            planned, executable = self.step_executable(inputs.x.shape[0])
-            results = self._run(planned, executable, self.memory(inputs.x), *self._arguments(inputs, seed))
-        return self.read(planned, results)
+        with self.lock:  # or two threads would build the same kernels
+            planned, executable = self.shared_step(inputs.x.shape[0])
+        keys = dropout.site_words(seed, self.net.dropout_sites)
+        return self.read(planned, self._run(planned, executable, self.memory(inputs.x), inputs.in_order(), keys))
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         memory = self.memory(inputs.x)
-        stream = memory.stream()
+        stream, keys = memory.stream(), dropout.site_words(seed or 0, self.net.dropout_sites)
 
         @functools.cache
-        def prepared(split: bool) -> tuple[_Built, Any, Any]:
-            """Programs of its own, bound once to memory of their own."""
-            built = self._build(inputs.x.shape[0], split)
-            arena, results, values = self._values(built.plan, memory, *self._arguments(inputs, seed or 0))
-            for program in built.programs.values():
-                program.bind(values)
-            return built, arena, results
+        def prepared(split: bool) -> tuple[Plan[Any], dict[str, Executable], Any, Any]:
+            """Builds executables of its own, and binds them once to memory of their own."""
+            executables = self.build(planned := self.plan(inputs.x.shape[0], split))
+            return planned, executables, *self._bind(planned, executables.values(), memory, inputs.in_order(), keys)
 
-        def phase(name: str) -> Callable[[], Any]:
-            def run() -> tuple[Plan[Any], Any]:
-                built, _, results = prepared(name != "step")
-                built.programs[name].run(stream)
-                return built.plan, results
-
-            return run
+        def run(phase: str) -> tuple[Plan[Any], Any]:
+            planned, executables, _, results = prepared(phase != "step")
+            executables[phase].run(stream)
+            return planned, results
 
         def read(_: Any, outcome: tuple[Plan[Any], Any]) -> Result:
             memory.hand_over()
             return self.read(*outcome)
 
-        step = phase("step")
         return Phases(
-            step=lambda: (None, step()),
-            forward=phase("forward"),
-            backward=phase("backward"),
+            step=lambda: (None, run("step")),
+            forward=functools.partial(run, "forward"),
+            backward=functools.partial(run, "backward"),
             wait=lambda _: memory.wait(),
             read=read,
             graph_replay=self.replays_graphs,

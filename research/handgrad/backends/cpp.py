@@ -1,11 +1,17 @@
 """`cpp`: C++ with no libraries. One build of a network serves all its sizes."""
 
+import ctypes
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from handgrad.backends.compiled import CompiledBackend, Executable, compiler_needed
+import numpy as np
+
+from handgrad.backends.base import Result
+from handgrad.backends.compiled import CompiledBackend, Executable, cached_by_batch, compiler_needed
+from handgrad.backends.memory import HOST
 from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
 from handgrad.compiler.codegen.cpp.shapes import generate_sizes
 from handgrad.compiler.codegen.expressions import Slots
@@ -16,6 +22,7 @@ from handgrad.compiler.gpu.plan import Plan, Tensor
 from handgrad.compiler.gpu.store import boundary_tensors
 from handgrad.compiler.lowering import step_program
 from handgrad.errors import HandgradError
+from handgrad.model import dropout
 from handgrad.model.ir import Program
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
@@ -25,6 +32,7 @@ from handgrad_native import cpu, cxx
 from handgrad_native.words import Word
 
 _PHASES = ("step", "forward", "backward")  # in the order of cpu/entry.hpp
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ class CppBackend(CompiledBackend[Any]):
             cxx.find_compiler()
 
     def _scratch_floats(self, batch: int, split: bool) -> int:
-        """An estimate. Blocks of rows that fit the cache take next to nothing."""
+        """Estimates the scratch memory. Blocks of rows that fit the cache take next to nothing."""
         sizes = {"batch": batch, **(listed := _listed(self.net)).free_sizes}
         shared, row = (
             sum(evaluate(tuple(terms), sizes)) for terms in listed.listings["step"].floats(listed.general.batch)
@@ -125,3 +133,57 @@ def _plan(program: Program, listed: _Listed, batch: int, split: bool) -> CppPlan
         tensors=[loss, ours.pop("x", None), ours.pop("y", None), *ours.values(), *outputs.values()],
         dropout_sites=program.dropout_sites,
     )
+
+
+def _address(array: Any, shape: tuple[int, ...]) -> int:
+    """Returns 0 unless the kernels can read the array as it lies."""
+    if type(array) is not np.ndarray or array.dtype != _FLOAT32 or array.shape != shape:
+        return 0
+    if array.flags.carray:  # the quicker way, which takes only writable arrays
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return array.ctypes.data if array.flags.c_contiguous and array.flags.aligned else 0
+
+
+class DirectHostCall:
+    """The fast path from float32 NumPy arrays to the step. The general path costs more than a small step does."""
+
+    def __init__(self, backend: CompiledBackend[Any]) -> None:
+        self._backend, self._net, self._shapes = backend, backend.net, backend.net.shapes
+        self._layout = cached_by_batch(self._lay_out)
+
+    def _lay_out(self, batch: int) -> tuple[Any, ...]:
+        """Returns the executable, the floats of the results, and each result's slice and shape."""
+        plan, program = self._backend.shared_step(batch)
+        views = [
+            (slice(start := plan.results[name].offset // 4, start + math.prod(shape)), shape)
+            for name, shape in {"loss": (), **self._shapes}.items()
+        ]
+        return program, plan.results_bytes // 4, views
+
+    def __call__(self, params: Mapping[str, Any], x: np.ndarray, y: Any, seed: int) -> Result | None:
+        """Returns None unless each argument can be used as it is. The general path then converts or refuses it."""
+        net, shapes = self._net, self._shapes
+        if x.ndim != 2 or not (batch := len(x)) or type(params) is not dict or params.keys() != shapes.keys():
+            return None
+        addresses = [_address(x, (batch, net.n))]
+        if net.target == "values":
+            addresses.append(_address(y, (batch, net.outputs)))
+        elif net.target == "labels" and self._are_labels(y, batch):
+            addresses.append(_address(y := y.astype(_FLOAT32), (batch,)))
+        elif net.target == "labels" or y is not None:
+            return None
+        addresses += [_address(params[name], shape) for name, shape in shapes.items()]
+        if not all(addresses):
+            return None
+        program, floats, views = self._layout(batch)
+        results = HOST.empty(floats)
+        keys = dropout.site_words(seed, net.dropout_sites) if net.dropout_sites else ()
+        with self._backend.lock:
+            program.bind([0, _address(results, (floats,)), *addresses, *keys])
+            program.run(0)
+        loss, *grads = [results[part].reshape(shape) for part, shape in views]
+        return loss, dict(zip(shapes, grads, strict=True))
+
+    def _are_labels(self, y: Any, batch: int) -> bool:
+        is_whole = type(y) is np.ndarray and y.dtype.kind in "iu" and y.shape == (batch,)
+        return is_whole and y.min() >= 0 and y.max() < self._net.outputs

@@ -18,7 +18,7 @@ from handgrad_native.words import Slot
 
 
 def _pitch(tensor: Tensor) -> int | None:
-    """From one row to the next, if its rows are dense and follow each other."""
+    """Returns the stride from one row to the next, if its rows are dense and follow each other."""
     (rows, columns), (row_step, column_step) = tensor.shape, tensor.strides
     pitch = row_step if rows > 1 else columns
     return pitch if (columns == 1 or column_step == 1) and pitch >= columns else None
@@ -51,10 +51,10 @@ class CublasTarget(CudaTarget):
 
 
 class CublasBackend(CudaBackend):
-    name = "cublas"
+    name, target_type = "cublas", CublasTarget
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
-        super().__init__(net, precision, device, CublasTarget)
+        super().__init__(net, precision, device)
         with compiler_needed():
             cublas.library()
         self._workspace_bytes = self.target.limits.cublas_workspace
@@ -72,9 +72,7 @@ class CublasBackend(CudaBackend):
             launches = iter(self.launches([group for group in groups if group[0].kind != "matmul"], slots))
             steps: list[Launch | cublas.Matmul] = []
             for group in groups:
-                if group[0].kind == "matmul":
-                    steps += [_matmul(stage, slots, self.precision.name) for stage in group]
-                else:
-                    steps.append(next(launches))
+                is_matmul = group[0].kind == "matmul"
+                steps += [_matmul(s, slots, self.precision.name) for s in group] if is_matmul else [next(launches)]
             programs[phase] = cublas.Interleaved(steps, workspace, self._workspace_bytes, slots.key(0).index + 1)
         return programs

@@ -1,16 +1,15 @@
-"""What `wmma` and `cublas` share: the plan, and the CUDA kernels that nvcc builds from it."""
+"""`wmma`: CUDA kernels that nvcc builds from the plan, with the matmuls on tensor cores through WMMA."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar
 
 from handgrad.backends.capabilities import require_capability
-from handgrad.backends.compiled import CompiledBackend, compiler_needed
-from handgrad.compiler.codegen.cuda.launches import generate_kernel
+from handgrad.backends.compiled import CompiledBackend, Executable, compiler_needed
+from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.cuda.stage import is_aligned
 from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.gpu.plan import Factors, Stage, StageKind, Target, Tensor
+from handgrad.compiler.gpu.plan import Factors, Plan, Stage, StageKind, Target, Tensor
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.model.primitives import Shape
@@ -18,7 +17,7 @@ from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad_native import nvcc, tiling
 from handgrad_native.blocks import Limits
-from handgrad_native.driver import Launch
+from handgrad_native.driver import CudaGraph, Launch
 from handgrad_native.tiling import Grid
 
 
@@ -40,16 +39,18 @@ class CudaTarget(Target[Grid]):
 
 
 class CudaBackend(CompiledBackend[Grid]):
-    name: ClassVar[str]
+    name, target_type = "wmma", CudaTarget
     target: CudaTarget
 
-    def __init__(self, net: Network, precision: Precision, device: str, target: type[CudaTarget]) -> None:
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
-        card = require_capability(self.name, precision.name, require_gpu())
+        gpu = require_capability(self.name, precision.name, require_gpu())
         with compiler_needed():
             nvcc.version(nvcc.find_nvcc())
-        self._capability = card.capability
-        self.target = target(card.limits)
+        self._capability, self.target = gpu.capability, self.target_type(gpu.limits)
+
+    def programs(self, plan: Plan[Grid]) -> dict[str, Executable]:
+        return {phase: CudaGraph(self.launches(grouped(own), Slots(plan))) for phase, own in plan.phases.items()}
 
     def launches(self, groups: Sequence[Sequence[Stage[Grid]]], slots: Slots) -> list[Launch]:
         return build_launches(groups, slots, self.precision.operand, self.target.limits, self._capability)
@@ -58,7 +59,7 @@ class CudaBackend(CompiledBackend[Grid]):
 def build_launches(
     groups: Sequence[Sequence[Stage[Grid]]], slots: Slots, operand: str, limits: Limits, capability: int
 ) -> list[Launch]:
-    """One for each group, as machine code for `capability`. No GPU has to be present."""
+    """Returns a launch for each group, as machine code for `capability`. No GPU has to be present."""
 
     def build(stages: Sequence[Stage[Grid]]) -> Launch:
         kernel = generate_kernel(stages, slots, limits)

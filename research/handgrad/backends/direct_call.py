@@ -1,4 +1,4 @@
-"""A short way from torch CUDA tensors to a compiled step, since the general one costs more than a small step does."""
+"""The fast path from torch CUDA tensors to a compiled step. The general path costs more than a small step does."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import torch
 
 from handgrad.backends import arrays
 from handgrad.backends.base import Result
-from handgrad.backends.compiled import CompiledBackend, cached_by_batch, compiler_needed
+from handgrad.backends.compiled import CompiledBackend, cached_by_batch
 from handgrad.model import dropout
 from handgrad_native.driver import CudaGraph
 from handgrad_native.pinned import PinnedRows
@@ -28,10 +28,8 @@ class DirectCall:
         self._layout, self._host_labels = cached_by_batch(self._lay_out), functools.lru_cache(32)(PinnedRows)
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
-        """How to start it, each input's shape and type, the floats of the arena and the results, and their cuts."""
-        net, plan = self._net, self._backend.plan(batch, split=False)
-        with compiler_needed():
-            program = self._backend.programs(plan)["step"]
+        """Returns the starter, each input's shape and type, the floats of the arena and the results, and the views."""
+        net, (plan, program) = self._net, self._backend.build_step(batch)
 
         def start(*values: int) -> None:
             program.bind(values[:-1])
@@ -39,11 +37,8 @@ class DirectCall:
 
         target_shape = (batch,) if net.target == "labels" else (batch, net.outputs)
         targets = [(target_shape, torch.float32)] * (net.target != "input")
-        inputs = [
-            ((batch, net.n), self._operand),
-            *targets,
-            *((shape, self._operand) for shape in self._shapes.values()),
-        ]
+        parameters = [(shape, self._operand) for shape in self._shapes.values()]
+        inputs = [((batch, net.n), self._operand), *targets, *parameters]
         loss, *grads = [
             (name, shape, torch.empty(shape, device="meta").stride(), plan.results[name].offset // 4)
             for name, shape in {"loss": (), **self._shapes}.items()
@@ -52,7 +47,7 @@ class DirectCall:
         return quickest, inputs, plan.arena_bytes // 4, plan.results_bytes // 4, loss[1:], grads
 
     def __call__(self, params: Mapping[str, Any], x: torch.Tensor, y: Any, seed: int) -> Result | None:
-        """None unless every argument can be used as it lies. The general way then converts it, or names its fault."""
+        """Returns None unless each argument can be used as it is. The general path then converts or refuses it."""
         net, shapes, shape = self._net, self._shapes, x.shape
         if len(shape) != 2 or shape[1] != net.n or not shape[0] or x.dtype is not self._operand or not x.is_cuda:
             return None

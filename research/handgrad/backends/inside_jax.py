@@ -1,21 +1,26 @@
-"""A back end's passes as functions that JAX can trace."""
+"""A back end's passes, and its matmul alone, as functions that JAX can trace."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from handgrad.backends import arrays
 from handgrad.backends.base import Backend
-from handgrad.backends.compiled import CompiledBackend
-from handgrad.backends.jax import JaxBackend, JaxOps
-from handgrad.backends.jax_common import JittedBackend
+from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_result
+from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
 from handgrad.backends.xla_call import as_jax_function
+from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 from handgrad.model.arrays import Array
 from handgrad.model.precision import DTYPES, Precision
 
 Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, dropout keys), in any types
+Operand = tuple[Any, bool]  # a matrix in the type of operands, and whether to transpose it
+Multiply = Callable[[Operand, Operand], Any]
 
 
 def runs_inside_jax(backend: str, device: str) -> bool:
@@ -23,15 +28,17 @@ def runs_inside_jax(backend: str, device: str) -> bool:
 
 
 def passes(engine: Backend) -> tuple[Pass, Pass]:
-    """The loss alone, and the loss with its gradients."""
-    run = _jitted(engine) if isinstance(engine, JittedBackend) else _compiled(engine)
-    forward, step = (_casting(engine, functools.partial(run, phase)) for phase in ("forward", "step"))
-    return lambda *arguments: forward(*arguments)[0], step
+    """Returns a pass that gives the loss alone, and one that gives the loss with its gradients."""
+    if not isinstance(engine, JittedBackend):
+        forward, step = _compiled(engine, "forward"), _compiled(engine, "step")
+        return lambda *arguments: forward(*arguments)[0], step
+    forward = _jitted(engine, lambda *arguments: (engine.pure_forward(*arguments)[0], {}))
+    return lambda *arguments: forward(*arguments)[0], _jitted(engine, engine.pure_step)
 
 
 def training_pass(engine: Backend) -> Pass:
-    """The second of `passes`. On a GPU it settles what XLA would choose by estimates of time, so that `vram` can
-    tell its memory."""
+    """Returns the second of `passes`. On a GPU it makes the choices that XLA would make by its estimates of time, so
+    that `vram` can predict the memory."""
     if not isinstance(engine, JittedBackend) or engine.device != "gpu":
         return passes(engine)[1]
 
@@ -40,9 +47,9 @@ def training_pass(engine: Backend) -> Pass:
             loss, grads = engine.with_keys(keys, _MaskingOps).step(params, x, y)
         else:
             loss, grads = engine.pure_step(params, x, y, keys)
-        return engine.read(loss, jax.tree.map(_stored_if_vector, grads), x.shape[0])
+        return loss, jax.tree.map(_stored_if_vector, grads)
 
-    return _casting(engine, run)
+    return _jitted(engine, run)
 
 
 class _MaskingOps(JaxOps):
@@ -64,13 +71,12 @@ class _MaskingOps(JaxOps):
 
 
 def _stored_if_vector(grad: Any) -> Any:
-    """Or the sum that tests a bias's gradient is taken from dz again, which XLA then stores whole and in fp32."""
+    """Without this, XLA sums dz again to test a bias's gradient, and so it stores all of dz in fp32."""
     return jax.lax.optimization_barrier(grad) if grad.size in grad.shape else grad
 
 
 def _casting(engine: Backend, run: Pass) -> Pass:
-    operand = DTYPES[engine.precision.operand]
-    target = DTYPES.get(engine.label_type if engine.net.target == "labels" else engine.precision.sums, "int32")
+    operand, target = DTYPES[engine.precision.operand], arrays.numpy_dtype(engine.y_type)
 
     def cast(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         narrow = {name: params[name].astype(operand) for name in engine.net.shapes}
@@ -79,26 +85,47 @@ def _casting(engine: Backend, run: Pass) -> Pass:
     return cast
 
 
-def _jitted(engine: JittedBackend) -> Callable[..., Any]:
-    def run(phase: str, params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
-        if phase == "forward":
-            return engine.read(engine.pure_forward(params, x, y, keys)[0], {}, x.shape[0])
-        loss, grads = engine.pure_step(params, x, y, keys)
-        return engine.read(loss, grads, x.shape[0])
-
-    return run
+def _jitted(engine: JittedBackend, run: Pass) -> Pass:
+    return _casting(engine, lambda params, x, y, keys: engine.read(*run(params, x, y, keys), batch=x.shape[0]))
 
 
-def _compiled(engine: Backend) -> Callable[..., Any]:
+def _compiled(engine: Backend, phase: str) -> Pass:
     assert isinstance(engine, CompiledBackend)
 
     @functools.cache
-    def built(batch: int, phase: str) -> tuple[Any, Callable[..., Any]]:
-        plan, script = engine.script(batch, phase)
-        return plan, as_jax_function(script, plan.arena_bytes, plan.results_bytes)
+    def built(batch: int) -> tuple[Plan[Any], Callable[..., Any]]:
+        return (planned := engine.plan(batch, split=phase != "step")), _kernel_call(engine, planned, phase)
 
-    def run(phase: str, params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
-        plan, call = built(x.shape[0], phase)
-        return engine.read(plan, call(*(array for array in (x, y, *params.values(), keys) if array is not None)))
+    def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
+        planned, call = built(x.shape[0])
+        return engine.read(planned, call(*(array for array in (x, y, *params.values(), keys) if array is not None)))
 
-    return run
+    return _casting(engine, run)
+
+
+def _kernel_call(engine: CompiledBackend[Any], planned: Plan[Any], phase: str) -> Callable[..., Any]:
+    """Builds an executable of its own for one phase, which takes its dropout keys from memory."""
+    executable = engine.build(replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True))[phase]
+    with compiler_needed():
+        return as_jax_function(executable.script(), planned.arena_bytes, planned.results_bytes)
+
+
+def multiplier(engine: Backend) -> Multiply:
+    """Returns the back end's matmul, whose results are in fp32."""
+
+    def by_xla(*operands: Operand) -> Any:
+        a, b = (matrix.T if is_transposed else matrix for matrix, is_transposed in operands)
+        return matmul(a, b, engine.precision, engine.device, jnp.float32)
+
+    @functools.cache
+    def built(left: Factor, right: Factor) -> Callable[[Any, Any], Any]:
+        assert isinstance(engine, CompiledBackend)
+        planned = engine.plan_program(program := matmul_program(left, right))
+        call = _kernel_call(engine, planned, "step")
+        return lambda a, b: cut_result(call(a, b), planned.results["out"], program.outputs["out"].shape)
+
+    def by_kernels(*operands: Operand) -> Any:
+        call = built(*(Factor(matrix.shape, is_transposed) for matrix, is_transposed in operands))
+        return call(*(matrix for matrix, _ in operands))
+
+    return by_kernels if isinstance(engine, CompiledBackend) else by_xla

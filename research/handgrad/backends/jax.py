@@ -1,12 +1,108 @@
-"""`jax`: the derivation under `jax.jit`. Nothing here is differentiated by JAX."""
+"""`jax`: the derivation under `jax.jit`, with no autodiff. `jax-autodiff` shares the base classes."""
 
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
+from handgrad.backends import arrays
 from handgrad.backends.array_step import ArrayStep
-from handgrad.backends.base import Result
-from handgrad.backends.jax_common import JaxArrayOps, JittedBackend, matmul
-from handgrad.model.arrays import Array
-from handgrad.model.precision import DTYPES
+from handgrad.backends.base import Backend, Inputs, Phases, Result
+from handgrad.errors import BackendUnavailableError
+from handgrad.model.arrays import Array, ArrayOps, functions_of
+from handgrad.model.network import Network
+from handgrad.model.precision import DTYPES, Precision
+from handgrad.system.hardware.builds import ASK_DOCTOR
+
+
+def gpu_device() -> Any:
+    try:
+        return jax.local_devices(backend="gpu")[0]
+    except RuntimeError:
+        raise BackendUnavailableError(f"this JAX does not see the GPU; {ASK_DOCTOR}") from None
+
+
+def matmul(a: jax.Array, b: jax.Array, precision: Precision, device: str, result_type: Any = None) -> jax.Array:
+    """fp32 has to be asked for: on a GPU, JAX's default is TF32. A CPU has none, so its operands are rounded."""
+    if precision.name == "tf32" and device == "cpu":
+        a, b = (jax.lax.reduce_precision(operand, exponent_bits=8, mantissa_bits=10) for operand in (a, b))
+    accuracy = {"fp64": "highest", "fp32": "highest", "tf32": "tensorfloat32"}.get(precision.name, "default")
+    return jnp.matmul(a, b, precision=accuracy, preferred_element_type=result_type)
+
+
+class JaxArrayOps(ArrayOps):
+    xp = jnp
+    functions = functions_of("jax", jax=jax, jnp=jnp)
+
+    def __init__(self, precision: Precision, device: str, keys: Any) -> None:
+        super().__init__(keys, DTYPES[precision.sums])
+        self.precision, self.device = precision, device
+
+
+class JittedBackend(Backend):
+    """A subclass gives three pure functions of (params, x, y, keys)."""
+
+    def __init__(self, net: Network, precision: Precision, device: str) -> None:
+        super().__init__(net, precision, device)
+        self.jax_device = gpu_device() if device == "gpu" else jax.local_devices(backend="cpu")[0]
+        self._step = self._jit(self.pure_step)
+        self._forward, self._backward = self._jit(self.pure_forward), self._jit(self.pure_backward)
+
+    @staticmethod
+    def can_use_gpu() -> bool:
+        return jax.default_backend() == "gpu"
+
+    @abstractmethod
+    def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result: ...
+
+    @abstractmethod
+    def pure_forward(self, params: Any, x: Any, y: Any, keys: Any) -> tuple[Any, Any]:
+        """Returns the loss, and what backward needs besides the inputs."""
+
+    @abstractmethod
+    def pure_backward(self, params: Any, x: Any, y: Any, keys: Any, saved: Any) -> Any: ...
+
+    def read(self, loss: Any, grads: Any, batch: int) -> Result:
+        return loss, grads
+
+    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(function)
+
+        def in_fp64(*args: Any) -> Any:
+            with jax.enable_x64(True):
+                return jitted(*args)
+
+        return in_fp64 if self.precision.name == "fp64" else jitted
+
+    def convert(self, array: Any, dtype: str, x: Any) -> jax.Array:
+        return arrays.to_jax(array, self.jax_device, dtype)
+
+    def _arguments(self, inputs: Inputs, seed: int | None) -> tuple[Any, ...]:
+        keys = jax.device_put(self.dropout_keys(seed), self.jax_device) if self.net.dropout_sites else None
+        return inputs.params, inputs.x, inputs.y, keys
+
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        loss, grads = self._step(*self._arguments(inputs, seed))
+        return self.read(loss, grads, inputs.x.shape[0])
+
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        arguments, saved = self._arguments(inputs, seed), None
+
+        def forward() -> jax.Array:
+            nonlocal saved
+            loss, saved = self._forward(*arguments)
+            return loss
+
+        return Phases(
+            step=functools.partial(self._step, *arguments),
+            forward=forward,
+            backward=lambda: self._backward(*arguments, saved),
+            wait=jax.block_until_ready,
+            read=functools.partial(self.read, batch=inputs.x.shape[0]),
+        )
 
 
 class JaxOps(JaxArrayOps):

@@ -10,7 +10,7 @@ from handgrad.backends import arrays, backend_named, open_backend
 from handgrad.backends.arguments import check_arguments, check_network
 from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import Pass, passes, runs_inside_jax
-from handgrad.backends.jax_common import gpu_device
+from handgrad.backends.jax import gpu_device
 from handgrad.errors import HandgradError, checked_seed
 from handgrad.model import dropout
 from handgrad.model.network import Network
@@ -50,7 +50,7 @@ def loss_fn(
 
 
 def _keys(seed: Any, sites: int) -> Any:
-    """uint32 [sites, 2], or None if there is no dropout."""
+    """Returns the dropout keys as uint32 [sites, 2], or None if there is no dropout."""
     if arrays.kind_of(seed) != "jax":
         seed = checked_seed(seed)
         return jnp.array(dropout.site_keys(seed, sites), jnp.uint32) if sites else None

@@ -5,7 +5,6 @@ On the GPU, the allocator is that of the library whose arrays came in.
 
 import functools
 import importlib.util
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -16,47 +15,30 @@ from handgrad.system.hardware.builds import ASK_DOCTOR
 from handgrad.system.hardware.host import require_memory
 
 
-class Memory(ABC):
-    @abstractmethod
+class Memory:
+    """The host's memory, where kernels have finished when they return. The subclasses are the GPU's."""
+
     def convert(self, array: Any, dtype: str) -> Any:
-        """Contiguous, and aligned as the kernels need."""
-
-    @abstractmethod
-    def empty(self, floats: int) -> Any:
-        """A float32 vector."""
-
-    @abstractmethod
-    def address(self, array: Any) -> int: ...
-
-    def stream(self) -> int:
-        return 0
-
-    @abstractmethod
-    def hand_over(self) -> None:
-        """Makes what the kernels write safe for the library to read, and their inputs safe to free."""
-
-    @abstractmethod
-    def wait(self) -> None:
-        """Returns when the kernels have finished."""
-
-
-class HostMemory(Memory):
-    def convert(self, array: Any, dtype: str) -> np.ndarray:
+        """Returns the array here, contiguous and aligned as the kernels need."""
         return arrays.to_numpy(array, dtype)
 
-    def empty(self, floats: int) -> np.ndarray:
-        """Aligned to a cache line, which NumPy does not promise."""
+    def empty(self, floats: int) -> Any:
+        """Returns a float32 vector that is aligned to a cache line, which NumPy does not promise."""
         require_memory(4 * floats, "the step")
         roomy = np.empty(floats + 16, np.float32)
         return roomy[-roomy.ctypes.data % 64 // 4 :][:floats]
 
-    def address(self, array: np.ndarray) -> int:
+    def address(self, array: Any) -> int:
         return array.ctypes.data
 
-    def hand_over(self) -> None:
-        """Kernels on the host have finished when they return."""
+    def stream(self) -> int:
+        return 0
 
-    wait = hand_over
+    def hand_over(self) -> None:
+        """Makes what the kernels write safe for the library to read, and their inputs safe to free."""
+
+    def wait(self) -> None:
+        """Returns when the kernels have finished."""
 
 
 class _GpuMemory(Memory):
@@ -67,6 +49,8 @@ class _GpuMemory(Memory):
 
 
 class TorchMemory(_GpuMemory):
+    """The kernels run on PyTorch's own stream, which orders all that follows, so nothing needs handing over."""
+
     def __init__(self) -> None:
         import torch
 
@@ -84,15 +68,12 @@ class TorchMemory(_GpuMemory):
     def stream(self) -> int:
         return self._torch.cuda.current_stream(self._device).cuda_stream
 
-    def hand_over(self) -> None:
-        """The kernels run on PyTorch's own stream, which orders all that follows."""
-
 
 class JaxMemory(_GpuMemory):
     """XLA does not show its stream outside a jitted function, so the two sides wait for each other."""
 
     def __init__(self) -> None:
-        from handgrad.backends.jax_common import gpu_device
+        from handgrad.backends.jax import gpu_device
 
         self._device = gpu_device()
 
@@ -111,12 +92,12 @@ class JaxMemory(_GpuMemory):
         self.wait()
 
 
-HOST = HostMemory()
+HOST = Memory()
 _torch_memory, _jax_memory = functools.cache(TorchMemory), functools.cache(JaxMemory)
 
 
 def gpu_memory(x: Any) -> Memory:
-    """That of `x` if it is on the GPU. Otherwise PyTorch's, which takes only what it needs, or else JAX's."""
+    """Returns that of `x` if it is on the GPU. Otherwise PyTorch's is preferred, as it takes only what it needs."""
     if arrays.on_gpu(x):
         return _torch_memory() if arrays.kind_of(x) == "torch" else _jax_memory()
     return _default_gpu_memory()

@@ -1,16 +1,17 @@
 """`value_and_grad`: a back end behind one calling convention, with its arguments checked."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from handgrad.backends import arrays, open_backend
 from handgrad.backends.arguments import check_arguments, check_network
-from handgrad.backends.base import Backend, does_not_fit, is_out_of_memory
+from handgrad.backends.base import Backend, Result, does_not_fit, is_out_of_memory
 from handgrad.backends.compiled import CompiledBackend
-from handgrad.backends.direct_host_call import DirectHostCall
-from handgrad.backends.micro_batches import step_in_pieces
 from handgrad.errors import checked_seed, whole_number
+from handgrad.model import dropout
 from handgrad.model.network import Network
 
 
@@ -21,7 +22,7 @@ def value_and_grad(
     device: str | None = None,
     threads: int | None = None,
     micro_batch: int | None = None,
-) -> Callable[..., tuple[Any, dict[str, Any]]]:
+) -> Callable[..., Result]:
     """Returns `step(params, x, y, seed=0)`, which gives the loss and a dict of gradients.
 
     `step` takes NumPy, JAX or torch arrays of any float type and layout, and never changes them. Its results are
@@ -37,7 +38,7 @@ def value_and_grad(
 
 def step_on(
     engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed
-) -> Callable[..., tuple[Any, dict[str, Any]]]:
+) -> Callable[..., Result]:
     """A seed from `dropout.from_row` is past the range of users' seeds, so it needs another `read_seed`."""
     net, sums, direct_kind = engine.net, engine.precision.sums, "" if micro_batch else engine.direct_kind
 
@@ -45,19 +46,21 @@ def step_on(
     def direct() -> Callable[..., Any]:
         assert isinstance(engine, CompiledBackend)
         if engine.device == "cpu":
+            from handgrad.backends.cpp import DirectHostCall
+
             return DirectHostCall(engine)
         from handgrad.backends.direct_call import DirectCall
 
         return DirectCall(engine)
 
-    def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> tuple[Any, dict[str, Any]]:
+    def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
         seed = read_seed(seed)
         try:
             if direct_kind and arrays.kind_of(x) == direct_kind and (result := direct()(params, x, y, seed)):
                 return result
             check_arguments(net, params, x, y)
             if micro_batch and micro_batch < x.shape[0]:
-                loss, grads = step_in_pieces(engine, params, x, y, seed, micro_batch)
+                loss, grads = _in_micro_batches(engine, params, x, y, seed, micro_batch)
             else:
                 loss, grads = engine.step(engine.place(params, x, y), seed)
             return arrays.like(loss, x, sums), {name: arrays.like(grads[name], x, sums) for name in params}
@@ -67,3 +70,30 @@ def step_on(
             raise
 
     return step
+
+
+def _in_micro_batches(engine: Backend, params: Mapping[str, Any], x: Any, y: Any, seed: int, rows: int) -> Result:
+    """Each gives means over its rows, so it has the weight rows ÷ batch. Only one is on the device at a time."""
+    batch, precision = x.shape[0], engine.precision
+    placed = {name: engine.convert(params[name], precision.operand, x) for name in engine.net.shapes}
+    sums: dict[str | None, Any] = {}  # the loss is under None
+
+    def add(start: int, stop: int) -> None:
+        with _keeping_fp64():
+            piece = x[start:stop], None if y is None else y[start:stop]
+        loss, grads = engine.step(engine.place(placed, *piece), dropout.from_row(seed, start))
+        with _keeping_fp64():
+            for name, result in ((None, loss), *grads.items()):
+                part = arrays.like(result, result, precision.sums) * ((stop - start) / batch)
+                if name in sums:
+                    sums[name] += part
+                else:
+                    sums[name] = part
+
+    for start in range(0, batch, rows):
+        add(start, min(start + rows, batch))
+    return sums[None], {name: sums[name] for name in placed}
+
+
+def _keeping_fp64() -> AbstractContextManager[Any]:
+    return sys.modules["jax"].enable_x64(True) if "jax" in sys.modules else nullcontext()

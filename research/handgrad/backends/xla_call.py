@@ -30,7 +30,7 @@ def _library() -> ctypes.CDLL:
 
 
 def as_jax_function(script: Script, arena_bytes: int, results_bytes: int) -> Callable[..., Any]:
-    """From the program's inputs to its results, as one float32 vector. XLA allocates that, and the arena."""
+    """The function takes the inputs, and gives the results as one float32 vector. XLA allocates it and the arena."""
     name = secrets.randbits(63)  # so that an executable from a cache on disk cannot name another process's script
     _library().add_script(name, script.address)
     _scripts.append(script)

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from handgrad.backends.inside_jax import runs_inside_jax
-from handgrad.backends.jax_common import gpu_device
+from handgrad.backends.jax import gpu_device
 from handgrad.errors import HandgradError, whole_number
 from handgrad.system.words import count
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from handgrad.backends.base import AutodiffBackend, Inputs, Result
-from handgrad.backends.jax_common import JaxArrayOps, JittedBackend, matmul
+from handgrad.backends.jax import JaxArrayOps, JittedBackend, matmul
 from handgrad.model.arrays import Array
 
 
@@ -57,7 +57,7 @@ class JaxAutodiffBackend(JittedBackend, AutodiffBackend):
 
     def _arguments(self, inputs: Inputs, seed: int | None) -> tuple[Any, ...]:
         if seed is None and self.net.dropout_sites:
-            return inputs.params, inputs.x, inputs.y, jax.device_put(jax.random.key(0), self._device)
+            return inputs.params, inputs.x, inputs.y, jax.device_put(jax.random.key(0), self.jax_device)
         return super()._arguments(inputs, seed)
 
     def read(self, loss: Any, grads: Any, batch: int) -> Result:

@@ -96,7 +96,7 @@ def _matmul_precision(level: str) -> Iterator[None]:
 
 @functools.cache
 def _capture_stream() -> torch.cuda.Stream:
-    """One for all, since cuBLAS keeps a workspace for every stream that it meets."""
+    """All back ends share one, since cuBLAS keeps a workspace for every stream that it meets."""
     return torch.cuda.Stream(torch.device("cuda:0"))
 
 
@@ -122,7 +122,7 @@ class TorchBackend(AutodiffBackend):
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """Autograd on and the run's own precision, whatever mode the caller is in."""
+        """Turns autograd on and sets the run's precision, whatever mode the caller is in."""
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -145,12 +145,7 @@ class TorchBackend(AutodiffBackend):
     def arguments(self, inputs: Inputs, seed: int | None) -> tuple[dict[str, Any], Any, Any, Any]:
         ours = seed is not None and self.net.dropout_sites
         keys = torch.from_numpy(self.dropout_keys(seed).astype("int64")).to(self._device) if ours else None
-        return (
-            {name: param.detach().requires_grad_() for name, param in inputs.params.items()},
-            inputs.x,
-            inputs.y,
-            keys,
-        )
+        return {name: p.detach().requires_grad_() for name, p in inputs.params.items()}, inputs.x, inputs.y, keys
 
     def read(self, loss: Any, grads: Any, batch: int) -> Result:
         if (scale := self.loss_scale(batch)) != 1:
@@ -158,7 +153,7 @@ class TorchBackend(AutodiffBackend):
         return loss.detach(), dict(zip(self.net.shapes, grads, strict=True))
 
     def _capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        """A function that replays `function`'s kernels, and returns the same tensors each time."""
+        """Returns a function that replays `function`'s kernels, and gives the same tensors each time."""
         assert self._stream is not None
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

@@ -1,17 +1,23 @@
 """`torch-compile`: the plain loss under `torch.compile`, and on a GPU replayed from a CUDA graph."""
 
 import functools
+import os
+import shlex
+import sysconfig
+import tempfile
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor import cpp_builder, exc
 
 from handgrad.backends.base import Inputs, Phases, Result
-from handgrad.backends.baselines.inductor import allow_spaces_in_paths, toolchain_needed
 from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
 from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError
@@ -19,7 +25,9 @@ from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad_native import cxx
-from handgrad_native.cache import BuildError
+from handgrad_native.cache import BuildError, first_error
+
+_REMEDY = "install g++ 10 or later and Python's headers (on Debian and Ubuntu: apt install g++ python3-dev)"
 
 
 class CompiledTorchBackend(TorchBackend):
@@ -38,8 +46,16 @@ class CompiledTorchBackend(TorchBackend):
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        with super().settings(), toolchain_needed():
-            yield
+        """A missing header or compiler shows only in the first build, so it is caught here."""
+        try:
+            with super().settings():
+                yield
+        except BackendCompilerFailed as error:
+            cause = error.inner_exception
+            if not isinstance(cause, exc.CppCompileError | exc.InvalidCxxCompiler):
+                raise
+            words = first_error(getattr(cause, "output", str(cause)))
+            raise BackendUnavailableError(f"torch.compile cannot build its C++ ({words}); {_REMEDY}") from error
 
     def _compile(self, batch: int, split: bool) -> LossFunction:
         """PyTorch keeps compiled code on a function's code object, and gives up after eight. So each gets its own."""
@@ -55,7 +71,8 @@ class CompiledTorchBackend(TorchBackend):
                 return self.read(*autograd_step(self._compiled(batch, False), arguments), batch)
             if batch not in self._captured:
                 params, *rest = arguments
-                fixed = ({k: v.detach().clone().requires_grad_() for k, v in params.items()}, *map(_copy, rest))
+                copies = (None if tensor is None else tensor.clone() for tensor in rest)
+                fixed = ({k: v.detach().clone().requires_grad_() for k, v in params.items()}, *copies)
                 replay = self._capture(functools.partial(autograd_step, self._compiled(batch, False), fixed))
                 self._captured = dict(list(self._captured.items())[-3:]) | {batch: (_tensors(fixed), replay)}
             places, replay = self._captured[batch]
@@ -81,10 +98,29 @@ class CompiledTorchBackend(TorchBackend):
             yield
 
 
-def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.clone()
-
-
 def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
     params, *rest = arguments
     return [tensor.detach() for tensor in (*params.values(), *rest) if tensor is not None]
+
+
+def requoted(command: str, folders: Sequence[str]) -> str:
+    """Keeps each of the folders within one word of a shell command, whether or not it was quoted."""
+    marks = {f"\0{place}\0": folder for place, folder in enumerate(sorted(folders, key=len, reverse=True))}
+    for mark, folder in marks.items():
+        command = command.replace(folder, mark)
+    words = shlex.split(command)
+    for mark, folder in marks.items():
+        words = [word.replace(mark, folder) for word in words]
+    return shlex.join(words)
+
+
+@functools.cache
+def allow_spaces_in_paths() -> None:
+    """PyTorch joins a command with most paths unquoted, and splits it again. It is patched only where that fails."""
+    folders = [Path(torch.__file__).parent, sysconfig.get_config_var("LIBDIR"), tempfile.gettempdir()]
+    named = [os.path.abspath(folder) for folder in (*folders, os.environ.get("TORCHINDUCTOR_CACHE_DIR")) if folder]
+    awkward = [folder for folder in named if set(folder) & set(" \t'\"\\")]
+    if awkward and os.name == "posix":
+        builder: Any = cpp_builder.CppBuilder
+        unquoted = builder.get_command_line
+        builder.get_command_line = lambda self: requoted(unquoted(self), awkward)

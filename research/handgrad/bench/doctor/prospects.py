@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS, BackendInfo
-from handgrad.backends.capabilities import best_for_old_card, least_capability
+from handgrad.backends.capabilities import best_for_old_gpu, least_capability
 from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
 from handgrad.system.hardware.builds import CUDA_12, why_unserved
 
@@ -29,7 +29,7 @@ def prospect(info: BackendInfo, capability: int) -> Prospect:
         subject = "the PyTorch that installs beside JAX" if uses_torch(info) else "it"
         reason = f"{subject} needs capability {dotted(least)}, and the GPU has {dotted(capability)}"
         own_build = ", or install the CUDA 12.6 build of torch from PyTorch's own site" * (info.name == "torch")
-        return Prospect(False, [], reason, f"on the GPU, use {best_for_old_card(capability)}{own_build}")
+        return Prospect(False, [], reason, f"on the GPU, use {best_for_old_gpu(capability)}{own_build}")
     return Prospect(True, [name for name in info.precisions if capability >= TENSOR_TYPES.get(name, 0)])
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from handgrad.backends.jax_common import matmul
+from handgrad.backends.jax import matmul
 from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_batches
 from handgrad.bench.stress.reference import narrowed
 from handgrad.bench.timing.clock import median_seconds

@@ -84,7 +84,7 @@ def square_matmul(fixture: Fixture, side: int, as_asked: bool) -> Sampler:
         return fixture.repeating(lambda: a @ a)
     import jax
 
-    from handgrad.backends.jax_common import matmul
+    from handgrad.backends.jax import matmul
 
     exact = functools.partial(matmul, precision=fixture.unchecked.precision, device=fixture.cell.device)
     multiply = jax.jit(exact if as_asked else jax.numpy.matmul)

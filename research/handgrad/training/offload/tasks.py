@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from handgrad.backends.base import Backend
+from handgrad.backends.inside_jax import Multiply
 from handgrad.backends.jax import JaxOps
-from handgrad.backends.multiplier import Multiply
 from handgrad.compiler.offload.lone_matmul import factor_windows
 from handgrad.compiler.offload.passes import Pass, Passes
 from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, operand_axes

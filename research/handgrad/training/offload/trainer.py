@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from handgrad.backends.base import Backend
-from handgrad.backends.multiplier import multiplier
+from handgrad.backends.inside_jax import multiplier
 from handgrad.compiler.offload.passes import Pass, Passes, is_matrix, scoring_passes, step_passes
 from handgrad.compiler.offload.windows import SUMMED, Axis
 from handgrad.model.ir import Value
