@@ -12,7 +12,7 @@ import handgrad
 from handgrad.backends import arrays, open_backend
 from handgrad.backends.cuda import CudaBackend
 from handgrad.bench.timing.clock import take_samples
-from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
+from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.system.hardware import summary
 
 ROWS, SIZE_K, COLUMNS = SIZES = 8192, 8192, 1024

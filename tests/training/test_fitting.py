@@ -14,7 +14,7 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
+from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.training import loop
 from handgrad.training.folder import RunFolder

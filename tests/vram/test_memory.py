@@ -13,8 +13,8 @@ from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
 from handgrad.bench.estimate.measuring import take_steps
 from handgrad.compiler.gpu.planner import plan as plan_kernels
-from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
 from handgrad.compiler.offload.passes import step_passes
+from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.training import budget, trainer

@@ -110,9 +110,8 @@ class CompiledBackend(Backend, Generic[TilingT]):
             for name, array in held.items():
                 if (shape := program.inputs[name].shape) != tuple(array.shape):
                     raise HandgradError(f"{name} has shape {list(array.shape)}, and must have {list(shape)}")
-            results = self._run(
-                planned, executable, memory, held.values(), dropout.site_words(seed, program.dropout_sites)
-            )
+            keys = dropout.site_words(seed, program.dropout_sites)
+            results = self._run(planned, executable, memory, held.values(), keys)
             return {
                 name: held[place.home] if place.home in held else cut_result(results, place, shapes[name])
                 for name, place in planned.results.items()

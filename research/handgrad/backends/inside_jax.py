@@ -14,7 +14,7 @@ from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_res
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
 from handgrad.backends.xla_call import as_jax_function
 from handgrad.compiler.gpu.plan import Plan
-from handgrad.compiler.offload.lone_matmul import Factor, matmul_program
+from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model.arrays import Array
 from handgrad.model.precision import DTYPES, Precision
 

@@ -29,12 +29,9 @@ def _flops(value: Value) -> int:
 
 
 def step_cost(net: Network, batch: int, precision: Precision) -> Cost:
-    """Of the derivation. Without one, the step counts as three times the plain formula, by the usual rule."""
-    program, passes = (
-        (step_program(net, batch, precision, as_written=True), 1)
-        if net.traced.derivation
-        else (scoring_program(net, batch), 3)
-    )
+    """Counts the derivation. With none, the step counts as three times the plain formula, by the usual rule."""
+    passes = 1 if net.traced.derivation else 3
+    program = step_program(net, batch, precision, as_written=True) if passes == 1 else scoring_program(net, batch)
     operand, sums = ITEMSIZES[precision.operand], ITEMSIZES[precision.sums]
     read = sum(math.prod(value.shape) * (sums if name == "y" else operand) for name, value in program.inputs.items())
     moved = read + sums * (1 + net.parameter_count)

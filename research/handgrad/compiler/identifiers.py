@@ -25,7 +25,7 @@ _GREEK = re.compile(r"GREEK \w+ LETTER (\w+)")
 
 
 def identifier(name: str) -> str:
-    """In lower case, since macros are in upper. A Greek letter is spelt out, as it is said in an equation."""
+    """Returns the name in lower case, since macros are in upper case. A Greek letter is spelt out."""
     spelt = (found[1] if (found := _GREEK.fullmatch(unicodedata.name(c, ""))) else c for c in name)
     word = "_".join(re.findall(r"[a-z0-9]+", anyascii("".join(spelt)).lower()))[:40].rstrip("_")
     word = word if word[:1].isalpha() else f"v{word}"
@@ -33,7 +33,7 @@ def identifier(name: str) -> str:
 
 
 def take_name(wish: str, taken: set[str]) -> str:
-    """The first of wish, wish_2, … that is free, which then joins `taken`."""
+    """Returns the first of wish, wish_2, … that is free, which then joins `taken`."""
     choices = itertools.chain([wish], (f"{wish}_{k}" for k in itertools.count(2)))
     name = next(name for name in choices if name not in taken)
     taken.add(name)
@@ -41,7 +41,7 @@ def take_name(wish: str, taken: set[str]) -> str:
 
 
 def parameter_identifiers(names: Iterable[str], others: Iterable[str] = ()) -> dict[str, str]:
-    """No two are alike, and neither are their gradients', which have a `d` in front."""
+    """Returns identifiers that all differ, also from those of the gradients, which have a `d` in front."""
     taken, found = {*RESERVED, *others}, {}
     for index, name in enumerate(names):
         word = identifier(name)

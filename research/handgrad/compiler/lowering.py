@@ -1,13 +1,13 @@
 """Turns a network's traced methods into the programs that run: a training step, and the scores of the plain formula."""
 
 import functools
-import operator
 from dataclasses import replace
 from typing import Any
 
 from handgrad.compiler.simplify import simplified
 from handgrad.model import dropout
-from handgrad.model.ir import Program, Rewriter, Value, with_sizes
+from handgrad.model.arrays import OPERATORS
+from handgrad.model.ir import Program, Rewriter, Value
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 
@@ -15,12 +15,11 @@ from handgrad.model.precision import Precision
 # weighted by this constant while gradients pass through fp16, and the 1/B follows in fp32. The value leaves room for
 # errors from about 1e-4 to 4,000.
 _FP16_ROW_WEIGHT = 8.0
-_FOLDED: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 @functools.lru_cache(256)
 def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_written: bool = False) -> Program:
-    """Its outputs are the mean "loss" and each parameter's gradient, and with `gives_dx` that of "x".
+    """Returns a program whose outputs are the mean "loss" and each parameter's gradient, and maybe that of "x".
 
     NumPy and XLA have their own ways with a thin matmul, so they take the step `as_written`, and not simplified.
     """
@@ -36,9 +35,8 @@ def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_w
     values.append(total := Value("column_sum", (traced.outputs["loss"],), (1, 1)))
     outputs = {"loss": scaled(total, 1 / batch)}
     for name in [*net.shapes, *["x"] * gives_dx]:
-        outputs[name] = (
-            scaled(traced.outputs[name], 1 / (_FP16_ROW_WEIGHT * batch)) if is_fp16 else traced.outputs[name]
-        )
+        grad = traced.outputs[name]
+        outputs[name] = scaled(grad, 1 / (_FP16_ROW_WEIGHT * batch)) if is_fp16 else grad
     step = replace(traced, values=tuple(values), outputs=outputs)
     step = _Lowering(step, net, _FP16_ROW_WEIGHT if is_fp16 else 1 / batch).run()
     return step if as_written else simplified(step)
@@ -46,20 +44,20 @@ def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_w
 
 @functools.lru_cache(256)
 def step_program(net: Network, batch: int, precision: Precision, **options: bool) -> Program:
-    return with_sizes(step_for_any_batch(net, precision.operand == "fp16", **options), {"batch": batch})
+    return step_for_any_batch(net, precision.operand == "fp16", **options).with_sizes({"batch": batch})
 
 
 def scoring_program(net: Network, batch: int) -> Program:
-    """The plain formula with no dropout. Its outputs are each row's "losses", and the network's "out"."""
+    """Returns the plain formula with no dropout. Its outputs are each row's "losses", and the network's "out"."""
     predict, loss = net.traced.predict, net.traced.loss
     assert loss is not None
     values = (*loss.inputs.values(), *(v for v in (*predict.values, *loss.values) if v not in loss.inputs.values()))
     both = replace(loss, values=values, outputs={"losses": loss.outputs["loss"], "out": predict.outputs["out"]})
-    return with_sizes(simplified(_Lowering(both, net, None).run()), {"batch": batch})
+    return simplified(_Lowering(both, net, None).run()).with_sizes({"batch": batch})
 
 
 def lowered(program: Program) -> Program:
-    """Of a program that `trace_program` gave."""
+    """Prepares a program from `trace_program` for planning."""
     return simplified(_Lowering(program, None, 1).run())
 
 
@@ -73,7 +71,7 @@ class _Lowering(Rewriter):
     def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
         add, op = self._add, value.op
         if args and all(arg.op == "number" for arg in args):
-            return self._number(-args[0].detail if op == "negate" else _FOLDED[op](*(arg.detail for arg in args)))
+            return self._number(OPERATORS[op](*(arg.detail for arg in args)))
         match op:
             case "input":
                 shape = self._shapes.get(value.detail) or (self.old.inputs.get(value.detail) or value).shape

@@ -14,12 +14,12 @@ from handgrad.model.primitives import FUNCTIONS
 Array: TypeAlias = Any
 Arrays: TypeAlias = dict[str, Array]
 
-_OPERATORS: dict[str, Callable[..., Array]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_OPERATORS |= {"/": operator.truediv, "negate": operator.neg, "transpose": lambda a: a.T, "row": lambda a: a[None, :]}
+OPERATORS: dict[str, Callable[..., Array]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+OPERATORS |= {"/": operator.truediv, "negate": operator.neg, "transpose": lambda a: a.T, "row": lambda a: a[None, :]}
 
 
 def functions_of(library: str, **modules: Any) -> Mapping[str, Callable[[Array], Array]]:
-    """One column of the table of functions, as code."""
+    """Turns one library's column of the table of functions into Python functions."""
     return {name: eval(f"lambda z: {getattr(row, library).format('z')}", modules) for name, row in FUNCTIONS.items()}
 
 
@@ -34,8 +34,8 @@ class ArrayOps:
         self.keys, self.dtype = keys, dtype
 
     def apply(self, op: str, args: Sequence[Array], detail: Any) -> Array:
-        if op in _OPERATORS:
-            return _OPERATORS[op](*args)
+        if op in OPERATORS:
+            return OPERATORS[op](*args)
         if op in FUNCTIONS:
             return self.function(op, *args)
         if op == "number":

@@ -30,7 +30,7 @@ class LineError(HandgradError):
 
 
 @contextlib.contextmanager
-def users_code(file: str, line: int | None = None, ending: str = "") -> Iterator[None]:
+def users_code(file: str, line: int | None = None, suffix: str = "") -> Iterator[None]:
     """What goes wrong is told by the innermost line of `file` that was running, or else by `line`."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # only results may go to standard output
@@ -44,7 +44,7 @@ def users_code(file: str, line: int | None = None, ending: str = "") -> Iterator
             line = error.line or line
         if not isinstance(error, HandgradError):
             words = ": ".join(filter(None, (type(error).__name__, words)))
-        raise HandgradError(f"{file}{f', line {line}' if line else ''}: {words}{ending}") from None
+        raise HandgradError(f"{file}{f', line {line}' if line else ''}: {words}{suffix}") from None
 
 
 class _Parameters(dict[str, Matrix]):
@@ -67,7 +67,7 @@ def batch_symbol(table: SymbolTable | None = None) -> Symbol:
 
 
 def trace_program(function: Callable[..., Matrices], shapes: Mapping[str, Shape], **types: Any) -> Program:
-    """Of `function(ops, **inputs)`, which returns its outputs by name. `types` are Program's dtypes and aliases."""
+    """Traces `function(ops, **inputs)`, which returns its outputs by name. `types` are Program's dtypes and aliases."""
     trace = Trace(batch_symbol())
     inputs = {name: trace.call("input", (), name, shape) for name, shape in shapes.items()}
     results = function(Ops(trace), **{name: Matrix(trace, value) for name, value in inputs.items()})
@@ -192,9 +192,8 @@ class MethodTracer:
 
     def _check_loss(self, trace: Trace, loss: Value) -> None:
         if loss.shape != ():
-            self._refuse(
-                f"loss returns {trace.described(loss)}; end it in f.mean_sum, f.mean_squares or f.cross_entropy"
-            )
+            remedy = "end it in f.mean_sum, f.mean_squares or f.cross_entropy"
+            self._refuse(f"loss returns {trace.described(loss)}; {remedy}")
         reached = {loss}
         for value in reversed(trace.graph.values):
             if value in reached:

@@ -23,18 +23,18 @@ def mix(word: Any, constant: Any = int) -> Any:
 
 
 def site_keys(seed: int, sites: int) -> list[tuple[int, int]]:
-    """The (row key, column key) of each site. `seed` may come from `from_row`."""
+    """Returns the (row key, column key) of each site. `seed` may come from `from_row`."""
     keys = keys_of_halves(seed & _WORD, seed >> 32 & _WORD, sites, int)
     return [((row_key + (seed >> 64)) & _WORD, column_key) for row_key, column_key in keys]
 
 
 def key_array(seed: int, sites: int) -> np.ndarray:
-    """`site_keys` as uint32 [sites, 2]."""
+    """Returns `site_keys` as uint32 [sites, 2]."""
     return np.array(site_keys(seed, sites), np.uint32).reshape(-1, 2)
 
 
 def from_row(seed: int, first_row: int) -> int:
-    """The seed under which a piece of a batch gets the masks that its rows have in the whole batch."""
+    """Returns the seed under which a piece of a batch gets the masks that its rows have in the whole batch."""
     return seed | first_row << 64
 
 
@@ -44,7 +44,7 @@ def site_words(seed: int, sites: int) -> list[int]:
 
 
 def keys_of_halves(low: Any, high: Any, sites: int, constant: Any) -> list[tuple[Any, Any]]:
-    """The same from the two halves of the seed, which may be arrays. `constant` is as in `keep`."""
+    """Returns `site_keys` from the two halves of the seed, which may be arrays. `constant` is as in `keep`."""
     words = ((low + constant(0x9E3779B9 * (j + 1) & _WORD)) & constant(_WORD) for j in range(2 * sites))
     keys = [mix(mix(word, constant) ^ high, constant) for word in words]
     return list(zip(keys[0::2], keys[1::2], strict=True))
@@ -55,7 +55,7 @@ def threshold(rate: float) -> int:
 
 
 def keep(rows: Any, columns: Any, keys: Any, rate: float, constant: Any) -> Any:
-    """One site's boolean mask, from vectors of row and column numbers and the site's pair of keys.
+    """Returns one site's boolean mask, from vectors of row and column numbers and the site's pair of keys.
 
     `constant` makes a number of the arrays' type: `uint32`, or `int` for PyTorch, which computes in int64.
     """
@@ -66,5 +66,5 @@ def keep(rows: Any, columns: Any, keys: Any, rate: float, constant: Any) -> Any:
 
 
 def array_keep(xp: Any, keys: Any, shape: tuple[int, int], rate: float) -> Any:
-    """`keep` for a whole matrix, in NumPy or jax.numpy."""
+    """Returns `keep` for a whole matrix, in NumPy or jax.numpy."""
     return keep(xp.arange(shape[0], dtype=xp.uint32), xp.arange(shape[1], dtype=xp.uint32), keys, rate, xp.uint32)

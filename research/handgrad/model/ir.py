@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Value:
 
     @property
     def cuts(self) -> tuple[Cut, Cut]:
-        """Of a slice: its rows and its columns."""
+        """The rows and the columns that a slice takes."""
         rows, columns = (cut or Cut(0, size) for cut, size in zip(self.detail, self.args[0].shape, strict=True))
         return rows, columns
 
@@ -44,7 +44,7 @@ def shown(shape: Shape) -> str:
 
 
 def base(value: Value) -> Value:
-    """What `value` is a view of, or itself."""
+    """Returns what `value` is a view of, or else `value` itself."""
     return base(value.args[0]) if value.op in VIEWS else value
 
 
@@ -53,12 +53,24 @@ def untransposed(value: Value) -> Value:
 
 
 def needed(values: Iterable[Value], results: Iterable[Value], given: Collection[Value] = ()) -> list[Value]:
-    """Those of `values` that the results are made of, back to the `given` ones, in the same order."""
+    """Returns those of `values` that the results are made of, back to the `given` ones, in the same order."""
     wanted, ordered = set(results), list(values)
     for value in reversed(ordered):
         if value in wanted and value not in given:
             wanted.update(value.args)
     return [value for value in ordered if value in wanted]
+
+
+def walk(roots: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Value]:
+    """Returns all that the roots are made of, down to the leaves. Each value comes after its arguments."""
+    order: dict[Value, None] = {}
+    waiting = list(roots)[::-1]
+    while waiting:
+        if missing := [arg for arg in (() if is_leaf(waiting[-1]) else waiting[-1].args) if arg not in order]:
+            waiting += missing[::-1]
+        else:
+            order[waiting.pop()] = None
+    return list(order)
 
 
 class Graph:
@@ -128,13 +140,21 @@ class Program:
         return max((value.detail[0] + 1 for value in self.values if value.op.startswith("dropout")), default=0)
 
     def renewed(self, new: Mapping[Value, Value]) -> Program:
-        """With a new value for each old one, in the order of `new`."""
+        """Returns it with a new value for each old one, in the order of `new`."""
         inputs, outputs = ({name: new[value] for name, value in ends.items()} for ends in (self.inputs, self.outputs))
         saved = tuple(new[value] for value in self.saved)
         return replace(self, values=tuple(new.values()), inputs=inputs, outputs=outputs, saved=saved)
 
+    def with_sizes(self, sizes: Mapping[str, int]) -> Program:
+        """Returns it with numbers for its symbols. No value is dropped or merged, even at a size of 1."""
+        new: dict[Value, Value] = {}
+        for value in self.values:
+            shape, detail = evaluate((value.shape, value.detail), sizes)
+            new[value] = replace(value, args=tuple(new[arg] for arg in value.args), shape=shape, detail=detail)
+        return self.renewed(new)
+
     def pruned(self) -> Program:
-        """Without the values that no output needs."""
+        """Returns it without the values that no output needs."""
         values = needed(self.values, [*self.inputs.values(), *self.outputs.values()])
         return replace(self, values=tuple(values), saved=tuple(needed(self.saved, values, values)))
 
@@ -165,14 +185,5 @@ class Rewriter:
         ).pruned()
 
     def stands_for(self, saved: Value) -> Iterable[Value]:
-        """What the new program saves in place of an old value."""
+        """Returns what the new program saves in place of an old value."""
         return [self.new[saved]]
-
-
-def with_sizes(program: Program, sizes: Mapping[str, int]) -> Program:
-    """The same program with numbers for its symbols. No value is dropped or merged, even at a size of 1."""
-    new: dict[Value, Value] = {}
-    for value in program.values:
-        shape, detail = evaluate((value.shape, value.detail), sizes)
-        new[value] = Value(value.op, tuple(new[arg] for arg in value.args), shape, detail, value.name, value.line)
-    return program.renewed(new)

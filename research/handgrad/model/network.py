@@ -19,7 +19,7 @@ from handgrad.model.routine import Routine
 from handgrad.system.hardware.host import require_memory
 
 if TYPE_CHECKING:
-    from handgrad.model.source import NetworkSource
+    from handgrad.model.source import NetworkSource, Sizes
 
 Saved: TypeAlias = Any  # whatever forward hands to backward
 TARGETS = ("values", "labels", "input")
@@ -102,12 +102,12 @@ class Network:
     source: NetworkSource | None  # None if it is read from a run's folder
     family: str  # "variant", "mlp" or "own"
     outputs: int
+    _formula: Routine
+    _loss: Any
     _built: Network  # on a subclass's instance, while its `init` runs
 
     @staticmethod
-    def of(
-        name: str, sizes: Mapping[str, Any], traced: Traced, source: NetworkSource | None, target: Any = None
-    ) -> Network:
+    def of(name: str, sizes: Sizes, traced: Traced, source: NetworkSource | None, target: Any = None) -> Network:
         net = Network()
         net.name, net.sizes, net.traced, net.source = name, dict(sizes), traced, source
         net.n, net.shapes, net.outputs = sizes["n"], dict(traced.shapes), traced.predict.outputs["out"].shape[1]
@@ -116,12 +116,9 @@ class Network:
         net._loss = traced.loss and Routine(traced.loss, traced.loss.outputs.values())
         return net
 
-    _formula: Routine
-    _loss: Any
-
     @property
     def named_sizes(self) -> dict[str, Any]:
-        """Those that records and runs keep by name: all but n and m, or of a variant only those that were changed."""
+        """The sizes that records and runs keep by name: all but n and m, or a variant's that were changed."""
         if self.family == "mlp" or not self.source:
             return {}
         usual = self.source.defaults if self.family == "variant" else {}
@@ -134,7 +131,7 @@ class Network:
         return self._loss.run(ops, {**params, "x": x, "y": y})[0]
 
     def random_parameters(self, seed: int) -> dict[str, np.ndarray]:
-        """Normal, with variance 1 / fan-in, and a quarter of that for biases."""
+        """Draws them from a normal distribution with variance 1 / fan-in, and a quarter of that for biases."""
         random, (_, biases) = np.random.default_rng([checked_seed(seed), 0]), self._fan_ins
         require_memory(4 * self.parameter_count, f"holding the {self.parameter_count:,} parameters of {self}")
         params = {name: random.standard_normal(shape, np.float32) for name, shape in self.shapes.items()}
@@ -162,7 +159,7 @@ class Network:
 
     @functools.cached_property
     def target_columns(self) -> int:
-        """Of y as a matrix, or 0 if there is no y."""
+        """The width of y as a matrix, or 0 if there is no y."""
         return {"values": self.outputs, "labels": 1, "input": 0}[self.target]
 
     @functools.cached_property
@@ -171,7 +168,7 @@ class Network:
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """Of what a user's network computes, since its name does not say. Runs and sweeps store it, to resume."""
+        """A hash of what a user's network computes, which its name does not say. Runs and sweeps resume by it."""
         if self.family != "own" or not self._loss:
             return None
         routines = [self._formula, self._loss]
@@ -181,7 +178,7 @@ class Network:
         return routine.digest([self.n, self.target, self.shapes], self.target, routines)
 
     def stored_formula(self) -> dict[str, Any]:
-        """What a run's folder keeps of a user's network, which is all that prediction needs."""
+        """Returns what a run's folder keeps of a user's network, which is all that prediction needs."""
         steps = self._formula.stored(self.target)
         return {"outputs": self.outputs, "target": self.target, "shapes": self.shapes, "steps": steps}
 

@@ -25,11 +25,11 @@ def network(
     dropout: float | None = None,
     **sizes: float,
 ) -> Network:
-    """One of the assignment's 18 variants, on `n` inputs (1024). `m` (32) matters to 6, 8, 11 and 14, and `dropout`
-    (0.1) to 2.
+    """Returns one of the assignment's 18 variants, on `n` inputs (1024 by default). `m` (32) matters to variants 6, 8,
+    11 and 14, and `dropout` (0.1) to variant 2.
 
-    Or a network of your own: a subclass of `handgrad.Network`, or the path of a .py file that has one, which is run.
-    The keywords of its `shapes` are keywords here.
+    It also takes a network of your own: a subclass of `handgrad.Network`, or the path of a .py file that has one,
+    which is run. The keywords of its `shapes` are keywords here.
     """
     if not isinstance(name := opened(variant), NetworkSource) and not _is_variant(name):
         raise HandgradError(f"unknown network {variant!r}; the variants are 1 to 18, and a file's name ends in .py")
@@ -37,7 +37,7 @@ def network(
 
 
 def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
-    """A perceptron with these layer sizes, input first.
+    """Returns a perceptron with these layer sizes, input first.
 
     `loss` is "cross_entropy" (`y` holds integer labels [B]) or "squared" (`y` is [B, outputs]). It defaults to
     cross-entropy, or with a single output to the squared loss.
@@ -50,26 +50,20 @@ def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
     classifies = widths[-1] > 1 if loss is None else one_of("loss", loss, ("cross_entropy", "squared")) != "squared"
     if classifies:
         whole_number("the number of classes", widths[-1], least=2, most=MOST_CLASSES)
-    layers = tuple((f"n{k}", width) for k, width in enumerate(widths) if k)
-    return _built_in(0, "labels" if classifies else "values", (("n", widths[0]), *layers))
+    layers = {f"n{k}": width for k, width in enumerate(widths) if k}
+    return built_in_source(0, "labels" if classifies else "values").at(widths[0], layers)
 
 
 @functools.cache
 def built_in_source(number: int, target: str = "") -> NetworkSource:
-    """A variant's, or with 0 the perceptron's."""
-    read = read_source(str(VARIANTS.get(number, _FOLDER / "perceptron.py")))
-    source = NetworkSource(number or "mlp")
-    vars(source).update(vars(read), family="variant" if number else "mlp", target=target or read.target)
+    """Returns a variant's source, or with 0 the perceptron's."""
+    source = read_source(str(VARIANTS.get(number, _FOLDER / "perceptron.py")), str(number or "mlp"))
+    source.family, source.target = "variant" if number else "mlp", target or source.target
     return source
 
 
-@functools.lru_cache(256)
-def _built_in(number: int, target: str, sizes: tuple[tuple[str, Any], ...]) -> Network:
-    return built_in_source(number, target).traced_at(dict(sizes))
-
-
 def opened(name: Any) -> str:
-    """A network as the user names it, for `parse_network`. A file's code is run."""
+    """Turns a user's name for a network into one for `parse_network`. A file's code is run."""
     if isinstance(name, Network):
         raise HandgradError(f"give the class {type(name).__name__} itself, and not an instance of it")
     if isinstance(name, type) and issubclass(name, Network):
@@ -90,14 +84,14 @@ def _is_variant(name: str) -> bool:
 
 
 def source_named(name: str) -> NetworkSource | None:
-    """None for layer sizes."""
+    """Returns None if the name is layer sizes."""
     if isinstance(name, NetworkSource):
         return name
     return built_in_source(number) if isinstance(number := sizes_named(name), int) else None
 
 
 def size_defaults(name: str) -> dict[str, Any]:
-    """The network's sizes besides n."""
+    """Returns the network's sizes besides n, with their defaults."""
     return source.defaults if (source := source_named(name)) else {}
 
 
@@ -107,7 +101,7 @@ def takes_n(name: str) -> bool:
 
 
 def sizes_named(text: str) -> int | list[int]:
-    """What the command line names: a variant's number, or layer sizes. `mlp` stands for an example of those."""
+    """Returns what the command line names: a variant's number, or layer sizes. `mlp` stands for an example of those."""
     name = DEFAULT_MLP if text.strip().lower() == "mlp" else text.strip()
     if re.fullmatch(r"[0-9]{1,20}(-[0-9]{1,20})+", name):
         return [int(size) for size in name.split("-")]
@@ -139,12 +133,9 @@ def parse_network(
         return net
     usual = {"m": m if m is None else whole_number("m", m), "dropout": dropout and checked_rate(dropout)}
     given = {name: size for name, size in usual.items() if size is not None and name in source.defaults}
-    given |= sizes
-    if source.family != "own":
-        return _built_in(int(source), "", tuple(source.sizes_at(n, given).items()))
-    if loss is not None:
+    if loss is not None and source.family == "own":
         raise HandgradError(f"{text} has a loss of its own, so it takes no --loss")
-    return source.at(n, given)
+    return source.at(n, given | sizes)
 
 
 def open_network(

@@ -83,7 +83,7 @@ class Matrix(Handle):
         return Matrix(self._trace, self._trace.transposed(self._trace.matrix(".T", self)))
 
     def reshape(self, rows: int, columns: int) -> Matrix:
-        """Of a parameter. Every use must then have this shape, and so must its gradient."""
+        """Reshapes a parameter. Every use of it must then have this shape, and so must its gradient."""
         trace, shape = self._trace, (_size("rows", rows), _size("columns", columns))
         source = self._value.args[0] if self._value.op == "row" else self._value
         if source.op != "input" or trace.batch in source.shape:
@@ -163,18 +163,18 @@ class Ops:
         return self._elementwise("if_positive", test, then, otherwise)
 
     def row_sum(self, a: Matrix) -> Matrix:
-        """[R, C] to [R, 1]."""
+        """Sums each row of [R, C], which gives [R, 1]."""
         return self._reduced("row_sum", a)
 
     def row_max(self, a: Matrix) -> Matrix:
         return self._reduced("row_max", a)
 
     def column_sum(self, a: Matrix) -> Matrix:
-        """[R, C] to [1, C]. Where the rows are samples, this is the sum over the batch."""
+        """Sums each column of [R, C], which gives [1, C]. If the rows are samples, this sums over the batch."""
         return self._reduced("column_sum", a)
 
     def join(self, *pieces: Matrix, axis: int = 1) -> Matrix:
-        """The pieces side by side (axis 1), or one below another (axis 0)."""
+        """Puts the pieces side by side (axis 1), or one below another (axis 0)."""
         if len(pieces) < 2:
             raise HandgradError("join takes two matrices or more, as in join(a, b)")
         values = tuple(self._trace.matrix("join", piece) for piece in pieces)

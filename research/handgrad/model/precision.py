@@ -33,7 +33,7 @@ class Precision:
     autodiff_bound: float  # the autodiff back ends round every intermediate value to the operand type
 
     def round(self, array: np.ndarray) -> np.ndarray:
-        """The nearest values that this precision holds exactly, in the type of its sums."""
+        """Returns the nearest values that this precision holds exactly, in the type of its sums."""
         if self.name == "tf32":
             bits = array.astype(np.float32).view(np.uint32)
             return ((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)

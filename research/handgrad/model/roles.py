@@ -10,7 +10,7 @@ _KINKS = {"if_positive", *(name for name, row in FUNCTIONS.items() if row.is_pie
 
 
 def terms(value: Value) -> Iterator[Value]:
-    """What is added, with a plus sign, to make `value`."""
+    """Yields what is added, with a plus sign, to make `value`."""
     waiting = [value]
     while waiting:
         if (term := waiting.pop()).op in ("+", "-"):
@@ -20,19 +20,19 @@ def terms(value: Value) -> Iterator[Value]:
 
 
 def kink_inputs(values: Iterable[Value]) -> list[Value]:
-    """Those at whose zeros the slope may jump, in order."""
+    """Returns the values at whose zeros the slope may jump, in order."""
     tests = (value.args[0] for value in values if value.op in _KINKS)
     return list(dict.fromkeys(test.args[0] if test.op == "negate" else test for test in tests))
 
 
 def bias_of(value: Value) -> str | None:
-    """A vector that moves each column of `value` by just its own change."""
+    """Returns the name of a vector that moves each column of `value` by just its own change."""
     rows = [term for term in terms(value) if term.op == "row" and term.shape[1] == value.shape[1]]
     return next((row.args[0].detail for row in rows if rows.count(row) == 1), None)
 
 
 def kinks(formula: Program) -> tuple[dict[str, Value], list[Value]]:
-    """The kinks' inputs that a bias of their own can move, by that bias; and the others."""
+    """Returns the kinks' inputs that a bias of their own can move, by that bias, and then the others."""
     movable: dict[str, Value] = {}
     others = []
     for test in (test for test in kink_inputs(formula.values) if test.shape[0] is formula.inputs["x"].shape[0]):
@@ -44,14 +44,14 @@ def kinks(formula: Program) -> tuple[dict[str, Value], list[Value]]:
 
 
 def _parameters_in(value: Value) -> list[str]:
-    """Those that `value` is a rearrangement of."""
+    """Returns the parameters that `value` is a rearrangement of."""
     if value.op in ("transpose", "slice", "join", "row", "reshape", "shift", "roll"):
         return [name for arg in value.args for name in _parameters_in(arg)]
     return [value.detail] if value.op == "input" and value.detail != "x" else []
 
 
 def _summed_over(value: Value) -> tuple[Any, tuple[Value, ...]]:
-    """If `value` is a weighted sum: of how many terms, and its factors."""
+    """If `value` is a weighted sum, returns the number of its terms, and its factors."""
     if value.op in ("matmul", "group_dot"):
         return value.args[value.op == "group_dot"].shape[1], value.args
     if value.op == "row_sum" and value.args[0].op == "*":
@@ -60,7 +60,7 @@ def _summed_over(value: Value) -> tuple[Any, tuple[Value, ...]]:
 
 
 def fan_ins(formula: Program) -> tuple[dict[str, Any], set[str]]:
-    """How many inputs each parameter's layer sums, by its first use in one; and which parameters are biases."""
+    """Returns how many inputs each parameter's first layer sums, and which parameters are biases."""
     found: dict[str, Any] = {}
     biases = set()
     for value in formula.values:
@@ -74,7 +74,7 @@ def fan_ins(formula: Program) -> tuple[dict[str, Any], set[str]]:
 
 
 def fitted_by_squares(loss: Program) -> Value | None:
-    """What y is subtracted from, if y enters the loss only through the mean square of that one difference."""
+    """Returns what y is subtracted from, if y enters the loss only through the mean square of that difference."""
     y = loss.inputs.get("y")
     misfits = [value for value in loss.values if y in value.args]
     readers = [value for value in loss.values if any(misfit in value.args for misfit in misfits)]

@@ -32,16 +32,12 @@ class Routine:
         args |= {value: (*matmul.args, row.args[0]) for value, (matmul, row) in layers.items()}
         used = {*results, *(arg for of_value in args.values() for arg in of_value)}
         places = {value: index for index, value in enumerate(value for value in kept if value in used)}
-        self.steps = tuple(
-            Step("saved", (), given[value])
-            if value in given
-            else Step(
-                "linear" if value in layers else value.op,
-                tuple(map(places.__getitem__, args[value])),
-                step_detail(value),
-            )
-            for value in places
-        )
+
+        def step(value: Value) -> Step:
+            op = "linear" if value in layers else value.op
+            return Step(op, tuple(places[arg] for arg in args[value]), step_detail(value))
+
+        self.steps = tuple(Step("saved", (), given[value]) if value in given else step(value) for value in places)
         self.results = tuple(places[value] for value in results)
         last = {arg: index for index, step in enumerate(self.steps) for arg in step.args if arg not in self.results}
         self._spent = tuple(tuple({a for a in step.args if last.get(a) == k}) for k, step in enumerate(self.steps))
@@ -88,7 +84,7 @@ def digest(opening: Sequence[Any], target: str, routines: Iterable[Routine]) -> 
 
 
 def parse_steps(rows: Any, shapes: Mapping[str, Shape]) -> Program:
-    """Of a stored `predict`, whose inputs have these shapes. Only primitives run, so the rows may come from anyone."""
+    """Reads a stored `predict` whose inputs have these shapes. Only primitives run, so anyone's rows are safe."""
     graph = Graph()
     inputs = {name: graph.add("input", (), name, shape) for name, shape in shapes.items()}
     values: list[Value] = []

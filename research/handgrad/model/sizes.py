@@ -110,7 +110,7 @@ class SymbolTable:
         self.assumptions.append(Symbol((True,) * SAMPLES, self, "", op, (left, right)))
 
     def conditions(self) -> list[Symbol]:
-        """The assumptions that can fail, less those that follow from earlier ones. Random sizes tell which."""
+        """Returns the assumptions that can fail, less those that follow from earlier ones. Random sizes tell which."""
         draw, names = random.Random(0), [symbol.name for symbol in self.symbols.values() if not symbol.op]
         probes = [{name: int(2 ** draw.uniform(0, 6 + 20 * (k % 2))) for name in names} for k in range(_PROBES)]
         kept = []
@@ -131,7 +131,7 @@ def checked_size(name: str, size: Any, least: int = 1) -> Any:
 
 
 def evaluate(thing: Any, free: Mapping[str, int]) -> Any:
-    """A number, a symbol or a tuple of such, with numbers for the `free` sizes."""
+    """Puts numbers for the `free` sizes into a number, a symbol or a tuple of such."""
     if isinstance(thing, tuple):
         return getattr(type(thing), "_make", tuple)(evaluate(part, free) for part in thing)
     if not isinstance(thing, Symbol):

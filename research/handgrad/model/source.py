@@ -83,15 +83,14 @@ class NetworkSource(str):
         return self
 
     def at(self, n: int | None = None, given: Sizes | None = None) -> Network:
-        sizes = self.sizes_at(n, given)
+        """Returns the network at these sizes, with its defaults for those that are not given."""
         if self.family != "own":
-            return self.traced_at(sizes)
-        if (key := tuple(sizes.items())) not in self._networks:
-            self._networks[key] = self.traced_at(sizes)
+            return _built_in(self, self.target, *self._checked(n, given).items())
+        if (key := tuple(self._checked(n, given).items())) not in self._networks:
+            self._networks[key] = self.traced_at(dict(key))
         return self._networks[key]
 
-    def sizes_at(self, n: int | None, given: Sizes | None) -> dict[str, Any]:
-        """All the network's sizes, checked, with its defaults for those that are not given."""
+    def _checked(self, n: int | None, given: Sizes | None) -> dict[str, Any]:
         sizes = {"n": whole_number("n", self.only_n or DEFAULT_N if n is None else n), **self.defaults}
         if sizes["n"] != (self.only_n or sizes["n"]):
             raise HandgradError(f"n = {n} contradicts {self}, which has n = {self.only_n}")
@@ -135,7 +134,7 @@ class NetworkSource(str):
             raise HandgradError(f"{self.title(sizes)}: {error}") from None
 
     def instance(self, sizes: Sizes) -> Any:
-        """Of the class, with each size as an attribute unless a method has that name."""
+        """Returns an instance of the class, with each size as an attribute unless a method has that name."""
         instance = self._found.kind()
         vars(instance).update({k: size for k, size in sizes.items() if not callable(getattr(instance, k, None))})
         vars(instance)["target"] = self.target
@@ -145,9 +144,9 @@ class NetworkSource(str):
         return MethodTracer(self.instance(sizes), {self.file}, sizes, batch)
 
     def allows(self, sizes: Sizes) -> bool:
-        """Whether `shapes` takes them."""
+        """Whether `shapes` takes these sizes."""
         with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stdout(io.StringIO()):
-            return bool(self.tracer(sizes, _ANY_BATCH).shapes())
+            return bool(self.tracer(sizes, batch_symbol()).shapes())
         return False
 
     def _nearest(self, sizes: Sizes) -> str:
@@ -162,7 +161,7 @@ class NetworkSource(str):
         return choices and f"; the nearest {verb} {choices}"
 
     def near(self, n: int, net: Network, given: Sizes | None = None) -> Network:
-        """`net` with `given` sizes, at the first width that works, of those from `n` up and then the powers of two."""
+        """Returns `net` with `given` sizes at the first width that works: from `n` up, and then powers of two."""
         others = {name: (given or {}).get(name, size) for name, size in net.sizes.items() if name != "n"}
         for width in (*range(n, n + 64), *(2**k for k in range(n.bit_length(), net.n.bit_length()))):
             with contextlib.suppress(HandgradError):
@@ -171,7 +170,10 @@ class NetworkSource(str):
         return net
 
 
-_ANY_BATCH = batch_symbol()
+@functools.lru_cache(256)
+def _built_in(source: NetworkSource, _target: str, *sizes: tuple[str, Any]) -> Network:
+    """A built-in source does not keep its networks, since all of them would then travel with each one."""
+    return source.traced_at(dict(sizes))
 
 
 def _listed(sizes: Sizes) -> str:
@@ -206,11 +208,11 @@ def _check_class(kind: type[Network]) -> None:
 
 
 def _name(stem: str) -> str:
-    """It goes into figures, tables and source code, so it keeps no sign that means something in any of those."""
+    """A name goes into figures, tables and source code, so it keeps no sign that means something there."""
     return re.sub(r"[^\w .()+-]|^[_+-]", "~", unicodedata.normalize("NFC", stem))
 
 
-def read_source(path: str) -> NetworkSource:
+def read_source(path: str, name: str = "") -> NetworkSource:
     file = os.path.expanduser(path.strip())
     try:
         with tokenize.open(file) as opened:
@@ -223,7 +225,7 @@ def read_source(path: str) -> NetworkSource:
         raise HandgradError(f"{file} is larger than {_MOST_CHARACTERS // 2**20} MiB, the limit for a network's file")
     if "\0" in text:
         raise HandgradError(f"{file} is not text in UTF-8, which Python needs; save it in that encoding")
-    return NetworkSource.of(_name(os.path.basename(file)[:-3]) + ".py", file, text, _run(file, text))
+    return NetworkSource.of(name or _name(os.path.basename(file)[:-3]) + ".py", file, text, _run(file, text))
 
 
 def source_of_class(kind: type[Network]) -> NetworkSource:

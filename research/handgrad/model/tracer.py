@@ -66,7 +66,7 @@ class Trace:
         return value
 
     def look(self) -> int | None:
-        """The network's line that is running. Its variables are noted now, since a loop binds a name many times."""
+        """Returns the network's running line, and notes its variables now, since a loop binds a name many times."""
         frame, lines = inspect.currentframe(), []
         while frame:
             if frame.f_code.co_filename in self._files:
@@ -88,9 +88,8 @@ class Trace:
         if isinstance(thing, Symbol):
             return self.call("number", (), thing)
         if not isinstance(thing, numbers.Real):
-            raise HandgradError(
-                f"expected a matrix or a number, not {type(thing).__name__}; make matrices from x and the parameters"
-            )
+            remedy = "make matrices from x and the parameters"
+            raise HandgradError(f"expected a matrix or a number, not {type(thing).__name__}; {remedy}")
         if not abs(float(thing)) < _LARGEST:
             raise HandgradError(f"the number {thing} is not finite in fp32")
         return self.call("number", (), float(thing))
@@ -155,16 +154,16 @@ class Trace:
             return self.transposed(self.cut(self.transposed(a), parts[::-1]))
         if a.shape[0] is self.batch and parts[0] != slice(None):
             raise HandgradError("this takes some rows of the batch; to take columns, write a[:, start:stop]")
-        cuts = tuple(
-            None if part == slice(None) else _cut(part, size) for part, size in zip(parts, a.shape, strict=True)
-        )
+        cuts = tuple(map(_cut, parts, a.shape))
         if any(cut and cut.length < 1 for cut in cuts):
             raise HandgradError(f"this slice of {shown(a.shape)} is empty")
         return self.call("slice", (a,), cuts)
 
 
-def _cut(part: slice, size: Any) -> Cut:
-    """As `range(size)[part]`, where the size and the bounds may be symbols."""
+def _cut(part: slice, size: Any) -> Cut | None:
+    """Returns `range(size)[part]`, or None for `[:]`. The size and the bounds may be symbols."""
+    if part == slice(None):
+        return None
     if not any(isinstance(number, Symbol) for number in (size, part.start, part.stop, part.step)):
         kept = range(size)[part]
         return Cut(kept.start, len(kept), kept.step)

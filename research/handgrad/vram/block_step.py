@@ -9,9 +9,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from handgrad.compiler.offload.lone_matmul import Factor, factor_windows
 from handgrad.compiler.offload.passes import Pass, Passes, block_width, is_matrix, scoring_passes, step_passes
-from handgrad.compiler.offload.windows import SUMMED, Axis, Window, operand_axes
+from handgrad.compiler.offload.windows import SUMMED, Axis, Factor, Window, factor_windows, operand_axes
 from handgrad.model.ir import Value
 from handgrad.model.network import Network
 from handgrad.model.precision import ITEMSIZES

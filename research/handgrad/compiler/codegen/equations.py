@@ -1,15 +1,16 @@
 """Names for a derivation's values, and their equations in NumPy's notation: code in nn.py, and comments in C++."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from handgrad.compiler.codegen.infix import Text, binary, call, negated, number
+from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.identifiers import RESERVED, take_name
 from handgrad.model import dropout
-from handgrad.model.ir import Cut, Value
-from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, Shape
+from handgrad.model.ir import Cut, Program, Value, needed
+from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, VIEWS, Shape
 
 _LONGEST = 24  # characters, of a name that is made from other names
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
@@ -19,12 +20,8 @@ class Names:
     """Gives each thing one name, which no other thing has."""
 
     def __init__(self, general: General) -> None:
-        self._taken = {
-            *RESERVED - {"x", "y", "loss"},
-            *_PREFIXES,
-            *general.sizes,
-            *(symbol.name for symbol in general.derived_sizes),
-        }
+        sizes = [*general.sizes, *(symbol.name for symbol in general.derived_sizes)]
+        self._taken = {*RESERVED - {"x", "y", "loss"}, *_PREFIXES, *sizes}
         self._names: dict[Any, str] = {}
         for value, name in general.names.items():
             self.claim(value, name)
@@ -76,7 +73,7 @@ def numpy_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
 
 
 def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
-    """The calls that cut a C++ matrix of this shape."""
+    """Returns the calls that cut a C++ matrix of this shape."""
     return "".join(
         f".{call(f'cut_{axis}', number(cut.first, True), number(cut.length, True), *[cut.step] * (cut.step != 1))}"
         for axis, cut, size in zip(("rows", "columns"), cuts, shape, strict=True)
@@ -84,9 +81,9 @@ def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
     )
 
 
-def formula(value: Value, names: Names, language: str = "numpy") -> Text:
-    """The value in terms of named ones: in "numpy", in "torch", or for a "cpp" class with the same functions."""
-    args = [Text(names[arg]) if arg in names else formula(arg, names, language) for arg in value.args]
+def formula(value: Value, names: Names, language: str = "numpy") -> Infix:
+    """Writes the value in terms of named ones: in "numpy", in "torch", or for a "cpp" class with the same functions."""
+    args = [Infix(names[arg]) if arg in names else formula(arg, names, language) for arg in value.args]
     cpp = language == "cpp"
     sizes = [number(size, cpp) for size in value.shape]
     if language == "torch" and (text := _in_torch(value, args, sizes)):
@@ -101,11 +98,11 @@ def formula(value: Value, names: Names, language: str = "numpy") -> Text:
         case "number":
             return number(value.detail, cpp)
         case "input":
-            return Text(names[value])
+            return Infix(names[value])
         case "transpose":
-            return Text(f"{args[0].within()}.T{'()' * cpp}")
+            return Infix(f"{args[0].within()}.T{'()' * cpp}")
         case "slice":
-            return Text(args[0].within() + (cpp_cuts if cpp else numpy_cuts)(value.cuts, value.args[0].shape))
+            return Infix(args[0].within() + (cpp_cuts if cpp else numpy_cuts)(value.cuts, value.args[0].shape))
         case "join":
             return call("join" if value.detail else "stack", *args)
         case "shift":
@@ -119,7 +116,7 @@ def formula(value: Value, names: Names, language: str = "numpy") -> Text:
     return call(value.op, *args)
 
 
-_TORCH = {name: row.torch for name, row in FUNCTIONS.items()} | {
+_TORCH = {
     "if_positive": "torch.where({0} > 0, {1} * x.new_ones(()), {2})",
     "row": "{0}[None]",
     "reshape": "{0}.reshape({rows}, {columns})",
@@ -133,27 +130,39 @@ _TORCH = {name: row.torch for name, row in FUNCTIONS.items()} | {
 }
 
 
-def _in_torch(value: Value, args: list[Text], sizes: list[Text]) -> Text | None:
-    """None where NumPy's notation serves."""
+def _in_torch(value: Value, args: list[Infix], sizes: list[Infix]) -> Infix | None:
+    """Returns None where NumPy's notation serves."""
     op, detail = value.op, value.detail
     if op in FUNCTIONS:
-        return Text(_TORCH[op].format(*args))
+        return Infix(FUNCTIONS[op].torch.format(*args))
     if op in _TORCH:
         fields = dict(zip(("rows", "columns"), (size.within() for size in sizes), strict=False))
-        return Text(_TORCH[op].format(*(arg.within() for arg in args), detail=detail, **fields))
+        return Infix(_TORCH[op].format(*(arg.within() for arg in args), detail=detail, **fields))
     if op in ("mean_sum", "mean_squares"):
-        return binary("/", Text(f"{args[0].within()}{'.square()' * (op == 'mean_squares')}.sum()"), Text("batch"))
+        return binary("/", Infix(f"{args[0].within()}{'.square()' * (op == 'mean_squares')}.sum()"), Infix("batch"))
     if op == "join":
-        return Text(f"torch.cat([{', '.join(map(str, args))}], dim={detail})")
+        return Infix(f"torch.cat([{', '.join(map(str, args))}], dim={detail})")
     if op == "dropout":
         return call("dropout", *args, f"keys[{detail[0]}]", hex(dropout.threshold(detail[1])), detail[1])
     if op == "slice" and (axes := [axis for axis, cut in enumerate(value.cuts) if cut.step < 0]):
         shape = value.args[0].shape  # PyTorch has no negative steps
-        cuts = [
-            Cut(size - 1 - c.first, c.length, -c.step) if c.step < 0 else c
-            for c, size in zip(value.cuts, shape, strict=True)
-        ]
-        return Text(
-            f"{args[0].within()}.flip({', '.join(map(str, axes))})" + numpy_cuts(cuts, shape).replace("[:]", "")
-        )
+        pairs = zip(value.cuts, shape, strict=True)
+        cuts = [Cut(size - 1 - cut.first, cut.length, -cut.step) if cut.step < 0 else cut for cut, size in pairs]
+        return Infix(f"{args[0].within()}.{call('flip', *axes)}" + numpy_cuts(cuts, shape).replace("[:]", ""))
     return None
+
+
+def assignments(
+    program: Program, names: Names, results: list[Value], given: Collection[Value] = (), language: str = "numpy"
+) -> tuple[list[Value], list[tuple[str, str]]]:
+    """Returns the inputs and `given` values that the results need, and a (name, formula) for each named value."""
+    calls = needed(program.values, results, given)
+    taken = [value for value in calls if value in given or value.op == "input"]
+    computed = [value for value in calls if value not in taken]
+    uses = Counter(arg for value in computed for arg in value.args)
+    lines = []
+    for value in computed:
+        if value in names or value in results or (uses[value] > 1 and value.op not in VIEWS | {"number"}):
+            text = str(formula(value, names, language))
+            lines.append((names[value], text))
+    return taken, lines

@@ -1,4 +1,4 @@
-"""Traces a network once for all its sizes, where its code allows that, and gives its values their printed names."""
+"""Traces a network once for all its sizes, where its code allows that, and names its values for generated code."""
 
 import contextlib
 import io
@@ -38,53 +38,51 @@ class General:
 
     @property
     def gradients(self) -> dict[str, Value]:
-        """Each output but the loss, under its printed name."""
+        """Each output but the loss, under its name in the code."""
         return {f"d{name}": value for name, value in self.program.outputs.items() if name != "loss"}
 
     @property
     def derived_sizes(self) -> list[Symbol]:
-        """Those that have a name, each after the ones that it is made of."""
+        """The derived sizes that have a name, each after the ones that it is made of."""
         return [symbol for symbol in self.batch.table.symbols.values() if symbol.op and symbol.name]
 
     def sizes_in(self, code: Iterable[str]) -> list[Symbol]:
-        """The named sizes that some lines of code use."""
+        """Returns the named sizes that some lines of code use."""
         words = {word for line in code for word in re.findall(r"(?<![.\w])\w+", line)}
         return [size for size in (*self.sizes.values(), *self.derived_sizes) if size.name in words]
 
 
 def general_step(net: Network, is_fp16: bool = False) -> General:
-    """Of a network that `generalised` gave."""
+    """Returns the step of a network that `generalised` gave."""
     program = step_for_any_batch(net, is_fp16)
-    batch = program.inputs["x"].shape[0]
-    names = {program.outputs["loss"].args[0].args[0]: "row_loss"}
-    names |= {value: identifier(value.name) for value in program.values if value.name and value.op != "number"}
+    names = value_names(program)
+    names.setdefault(program.outputs["loss"].args[0].args[0], "row_loss")
     for name in net.shapes if is_fp16 else ():  # then each gradient is a weighted one, divided by the weight
         weighted = program.outputs[name].args[0]
         names[untransposed(weighted)] = f"weighted_d{name}" + "_T" * (weighted.op == "transpose")
-    free = {size.name: size for size in (batch, *net.sizes.values()) if isinstance(size, Symbol)}
-    return General(program, free, with_ends(program, names))
+    sizes = (program.inputs["x"].shape[0], *net.sizes.values())
+    return General(program, {size.name: size for size in sizes if isinstance(size, Symbol)}, names)
 
 
 def general_program(program: Program) -> General:
-    """Of any other program, whose sizes are numbers. Its inputs and outputs keep their order."""
-    words = parameter_identifiers([*program.inputs, *program.outputs])
-    program = _renamed(program, words)
-    return General(program, {"batch": batch_symbol()}, with_ends(program, {}))
+    """Returns any other program, whose sizes are numbers. Its inputs and outputs keep their order."""
+    program = _renamed(program, parameter_identifiers([*program.inputs, *program.outputs]))
+    return General(program, {"batch": batch_symbol()}, value_names(program))
 
 
-def with_ends(program: Program, names: Mapping[Value, str]) -> dict[Value, str]:
-    """The inputs and the outputs come first, so that they keep their names."""
-    ends = {value: name for name, value in program.inputs.items()}
+def value_names(program: Program) -> dict[Value, str]:
+    """Returns the derivation's names. The inputs and the outputs come first, so that no other value takes theirs."""
+    names = {value: name for name, value in program.inputs.items()}
     for name, value in program.outputs.items():
-        ends.setdefault(value, name if name == "loss" else f"d{name}")
-    return ends | {value: name for value, name in names.items() if value not in ends}
+        names.setdefault(value, name if name == "loss" else f"d{name}")
+    named = (value for value in program.values if value.name and value.op not in ("number", "row"))
+    return names | {value: identifier(value.name) for value in named if value not in names}
 
 
 def generalised(net: Network) -> tuple[Network, dict[str, int]]:
-    """`net` with a symbol for each size that its code allows to be one, and the value of each such symbol."""
-    fixed = ["n"] if net.source and net.source.only_n else []
-    sizes = [name for name, size in net.sizes.items() if type(size) is int and name == identifier(name)]
-    sizes = [name for name in sizes if name not in fixed]
+    """Returns `net` with a symbol for each size that its code allows to be one, and the value of each such symbol."""
+    fixed = "n" if net.source and net.source.only_n else None
+    sizes = [name for name, size in net.sizes.items() if type(size) is int and name == identifier(name) != fixed]
     if not (found := _with_symbols(net, sizes)):
         free: list[str] = []
         for name in sizes if len(sizes) > 1 else ():
@@ -102,7 +100,7 @@ def generalised(net: Network) -> tuple[Network, dict[str, int]]:
 
 
 def _with_symbols(net: Network, free: Sequence[str]) -> Network | None:
-    """None unless the network's code takes symbols for these sizes, and then does what it did with their values."""
+    """Returns None unless the network's code takes symbols for these sizes, and does what it did with numbers."""
     if not (source := net.source) or not free:
         return None
     draw, choices = random.Random(0).uniform, list[dict[str, Any]]()
@@ -114,9 +112,9 @@ def _with_symbols(net: Network, free: Sequence[str]) -> Network | None:
     else:
         return None
     table = SymbolTable()
-    batch, printed = batch_symbol(table), {"n": "n0"} if net.family == "mlp" else {}
-    sizes = net.sizes | {name: table.free(printed.get(name, name), (c[name] for c in choices)) for name in free}
-    actual = {"batch": batch.samples[0]} | {printed.get(name, name): net.sizes[name] for name in free}
+    batch, labels = batch_symbol(table), {"n": "n0"} if net.family == "mlp" else {}
+    sizes = net.sizes | {name: table.free(labels.get(name, name), (c[name] for c in choices)) for name in free}
+    actual = {"batch": batch.samples[0]} | {labels.get(name, name): net.sizes[name] for name in free}
     with contextlib.suppress(HandgradError), users_code(source.file), contextlib.redirect_stdout(io.StringIO()):
         traced = source.tracer(sizes, batch).run(source.is_derived)
         is_assumed_rightly = all(holds(each, actual) for each in table.assumptions)
@@ -130,11 +128,7 @@ def _programs(traced: Traced) -> tuple[Program | None, ...]:
 
 
 def _steps(traced: Traced, sizes: Mapping[str, int]) -> list[Any]:
-    class AtSizes(Rewriter):
-        def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
-            return self.graph.add(value.op, args, *evaluate((value.detail, value.shape), sizes))
-
-    programs = [AtSizes(program).run() for program in _programs(traced) if program]
+    programs = [Rewriter(program.with_sizes(sizes)).run() for program in _programs(traced) if program]
     routines = [Routine(program, program.outputs.values()) for program in programs]
     return [evaluate(tuple(traced.shapes.items()), sizes), *((each.steps, each.results) for each in routines)]
 
@@ -142,10 +136,7 @@ def _steps(traced: Traced, sizes: Mapping[str, int]) -> list[Any]:
 def _renamed(program: Program, words: Mapping[str, str]) -> Program:
     class Renamer(Rewriter):
         def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
-            is_input = value.op == "input"
-            return super().rule(
-                replace(value, detail=words.get(value.detail, value.detail)) if is_input else value, args
-            )
+            return self.graph.add(value.op, args, words.get(value.detail, value.detail), value.shape)
 
     new = Renamer(program).run()
     if list(new.outputs) == ["out"]:  # that of predict, though a parameter may have this name too

@@ -8,19 +8,19 @@ do it, and goes straight to where it is wanted: into its place in a join or in a
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 from handgrad.compiler.cpu.general import General
-from handgrad.model.ir import Cut, Value, base, needed
+from handgrad.model.ir import Cut, Value, base, needed, walk
 from handgrad.model.primitives import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Shape
 
 _FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
 
 
-class Section(IntEnum):
+class CodeSection(IntEnum):
     WEIGHTS = 0
     ROWS = 1
     TOTALS = 2
@@ -70,7 +70,7 @@ def _memory(value: Value, home: str, name: str = "") -> View:
 
 
 @dataclass(frozen=True)
-class Write:
+class LoopWrite:
     how: str  # "store", or the op of a sum
     term: Value  # what is stored or summed
     result: Value
@@ -80,17 +80,17 @@ class Write:
 @dataclass(eq=False)
 class Loop:
     shape: Shape
-    writes: list[Write] = field(default_factory=list)
+    writes: list[LoopWrite] = field(default_factory=list)
 
     @property
-    def sums(self) -> list[Write]:
-        """Those along rows, and then those over rows."""
+    def sums(self) -> list[LoopWrite]:
+        """The sums along rows, and then the sums over rows."""
         return sorted((w for w in self.writes if w.how != "store"), key=lambda write: write.how == "column_sum")
 
 
 @dataclass(frozen=True)
 class Listing:
-    sections: dict[Section, list[Value | Loop]]  # a Value is a matmul
+    sections: dict[CodeSection, list[Value | Loop]]  # a Value is a matmul
     views: dict[Value, View]  # of all that is in memory
     saved: list[Value]  # what it takes from the forward pass
 
@@ -98,33 +98,24 @@ class Listing:
         return [step for steps in self.sections.values() for step in steps if isinstance(step, Value)]
 
     def floats(self, batch: Any) -> tuple[list[Any], list[Any]]:
-        """The terms of two counts: the floats that all blocks of rows share, and those that each row needs."""
-        matmuls = [step for step in self.sections[Section.ROWS] if isinstance(step, Value)]
+        """Returns the terms of two counts: the floats that all blocks of rows share, and those that each row needs."""
+        matmuls = [step for step in self.sections[CodeSection.ROWS] if isinstance(step, Value)]
         shapes = [value.shape for matmul in matmuls for value in (matmul, matmul.args[1])]
         stored = [view.shape for view in self.views.values() if view.source is None]
         shared = [rows * columns for rows, columns in shapes if rows is not batch]
         return shared, [columns for rows, columns in stored if rows is batch]
 
     def body(self, loop: Loop) -> tuple[list[Value], list[Value]]:
-        """What the loop reads from memory, and what it computes, each value after its arguments."""
+        """Returns what the loop reads from memory, and what it computes, each value after its arguments."""
         made = {write.result for write in loop.writes if write.view is self.views.get(write.result)}
-        order = walk([write.term for write in loop.writes], self.views.keys() - made, stop_at=MOVES)
+        order = _loop_values([write.term for write in loop.writes], self.views.keys() - made)
         read = [value for value in order if value in self.views and value not in made]
         return read, [value for value in order if value not in read]
 
 
-def walk(roots: Iterable[Value], leaves: Collection[Value], stop_at: Collection[str] = ()) -> list[Value]:
-    """All that the roots are made of, each value after its arguments."""
-    order: dict[Value, None] = {}
-    waiting = list(roots)[::-1]
-    while waiting:
-        value = waiting[-1]
-        args = () if value in leaves or value.op in stop_at else value.args
-        if missing := [arg for arg in args if arg not in order]:
-            waiting += missing[::-1]
-        else:
-            order[waiting.pop()] = None
-    return list(order)
+def _loop_values(terms: Iterable[Value], in_memory: Collection[Value]) -> list[Value]:
+    """Returns what a loop reads or computes for these terms. A shift or a roll reads its argument by itself."""
+    return walk(terms, lambda value: value in in_memory or value.op in MOVES)
 
 
 def _is_constant(value: Value) -> bool:
@@ -134,26 +125,18 @@ def _is_constant(value: Value) -> bool:
 
 
 def list_phases(general: General, phases: Iterable[str]) -> dict[str, Listing]:
-    """Any of "step", "forward" and "backward"."""
+    """Lists the steps of each of `phases`, which may be "step", "forward" and "backward"."""
     program, gradients = general.program, general.gradients
     loss = {name: value for name, value in program.outputs.items() if name == "loss"}
     saved = {base(value) for value in program.saved} - set(program.inputs.values())
     backward = _Lister(general, gradients, given=saved).run()
-    listers = {
-        "step": lambda: _Lister(general, loss | gradients).run(),
-        "forward": lambda: _Lister(general, loss, to_save=backward.saved).run(),
-        "backward": lambda: backward,
-    }
-    return {phase: listers[phase]() for phase in phases}
+    passes = {"step": _Lister(general, loss | gradients), "forward": _Lister(general, loss, to_save=backward.saved)}
+    return {phase: passes[phase].run() if phase in passes else backward for phase in phases}
 
 
 class _Lister:
     def __init__(
-        self,
-        general: General,
-        results: Mapping[str, Value],
-        given: Collection[Value] = (),
-        to_save: Collection[Value] = (),
+        self, general: General, results: dict[str, Value], given: Collection[Value] = (), to_save: Iterable[Value] = ()
     ) -> None:
         self.general, self.results, self.to_save = general, results, to_save
         program = general.program
@@ -163,9 +146,9 @@ class _Lister:
         self.views |= {value: _memory(value, "saved") for value in self.saved}
         self.calls = [value for value in calls if value not in self.views]
         self.copies: dict[Value, list[View]] = {}  # where else a value is wanted
-        self.written: dict[View, tuple[Section, int]] = {}  # by which step
-        self.sections: dict[Section, list[Value | Loop]] = {section: [] for section in Section}
-        self.section: dict[Value, Section] = {}
+        self.written: dict[View, tuple[CodeSection, int]] = {}  # by which step
+        self.sections: dict[CodeSection, list[Value | Loop]] = {section: [] for section in CodeSection}
+        self.section: dict[Value, CodeSection] = {}
         for value in program.values:
             self.section[value] = self._section(value)
 
@@ -216,37 +199,39 @@ class _Lister:
 
     # When they are computed
 
-    def _section(self, value: Value) -> Section:
-        """The first section in which `value` is known."""
+    def _section(self, value: Value) -> CodeSection:
+        """Returns the first section in which `value` is known."""
         batch, sections = self.general.batch, [self.section[arg] for arg in value.args]
-        if Section.ROWS not in sections and batch not in value.shape:
-            return max(sections, default=Section.WEIGHTS)
-        return Section.ROWS if batch in value.shape else Section.TOTALS
+        if CodeSection.ROWS not in sections and batch not in value.shape:
+            return max(sections, default=CodeSection.WEIGHTS)
+        return CodeSection.ROWS if batch in value.shape else CodeSection.TOTALS
 
     def _schedule(self, value: Value) -> None:
         section, view = self.section[value], self.views.get(value)
-        if any(self.section[arg] == Section.ROWS for arg in value.args):
-            section = Section.ROWS  # a sum over the batch is taken there
+        if any(self.section[arg] == CodeSection.ROWS for arg in value.args):
+            section = CodeSection.ROWS  # a sum over the batch is taken there
         if view and value in self.calls:
             if value.op in MATMULS:
                 self.written[view] = (section, len(self.sections[section]))
                 self.sections[section].append(value)
             elif value.op in SUMS:
-                self._join_a_loop(section, Write(value.op, value.args[0], value, view))
+                self._join_a_loop(section, LoopWrite(value.op, value.args[0], value, view))
             elif value.op in ELEMENTWISE | MOVES:
-                self._join_a_loop(section, Write("store", value, value, view))
+                self._join_a_loop(section, LoopWrite("store", value, value, view))
         for other in self.copies.get(value, []):
-            self._join_a_loop(self.section[value], Write("store", value, value, other))
+            self._join_a_loop(self.section[value], LoopWrite("store", value, value, other))
 
-    def _ready(self, value: Value) -> tuple[Section, int]:
-        """The last step that writes any of it."""
+    def _ready(self, value: Value) -> tuple[CodeSection, int]:
+        """Returns the last step that writes any part of `value`."""
         memory = self.views[base(value)]
-        return max((step for view, step in self.written.items() if view.lies_in(memory)), default=(Section.WEIGHTS, -1))
+        return max(
+            (step for view, step in self.written.items() if view.lies_in(memory)), default=(CodeSection.WEIGHTS, -1)
+        )
 
-    def _join_a_loop(self, section: Section, write: Write) -> None:
+    def _join_a_loop(self, section: CodeSection, write: LoopWrite) -> None:
         steps, earliest = self.sections[section], 0
         leaves = self.views.keys() - ({write.result} if write.view is self.views.get(write.result) else set())
-        for value in walk([write.term], leaves, stop_at=MOVES):
+        for value in _loop_values([write.term], leaves):
             if value in leaves or value.op in MOVES:
                 when, step = self._ready(value if value in leaves else value.args[0])
                 in_registers = value in leaves and value.op in ELEMENTWISE | MOVES and value.shape == write.term.shape

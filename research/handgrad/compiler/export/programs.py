@@ -10,13 +10,11 @@ from handgrad import __version__
 from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
 from handgrad.compiler.codegen.cpp.gpu_model import generate_gpu_model, gpu_headers
 from handgrad.compiler.codegen.cpp.shapes import functions_used, generate_sizes, shape_members, size_copies
-from handgrad.compiler.codegen.equations import Names
+from handgrad.compiler.codegen.equations import Names, assignments
 from handgrad.compiler.codegen.infix import number
-from handgrad.compiler.cpu.general import General, general_step, generalised, with_ends
+from handgrad.compiler.cpu.general import General, general_step, generalised, value_names
 from handgrad.compiler.cpu.listing import list_phases
 from handgrad.compiler.export.single_file import joined, without_unused
-from handgrad.compiler.export.statements import assignments
-from handgrad.compiler.identifiers import identifier
 from handgrad.model import roles
 from handgrad.model.ir import Value, needed
 from handgrad.model.network import Network
@@ -28,7 +26,7 @@ _PASSES = ("forward", "backward")
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    """They make source code. All that fills them is our own but for a derivation, which the filters keep as text."""
+    """The templates make source code. Only a derivation is foreign to them, and the filters keep it as text."""
     loader = jinja2.PackageLoader("handgrad.compiler.export")
     options: Any = dict.fromkeys(("trim_blocks", "lstrip_blocks", "keep_trailing_newline"), True)
     templates = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options)
@@ -44,7 +42,7 @@ def _includes(headers: list[str]) -> str:
 
 
 def programs(net: Network, batch: int) -> dict[str, str]:
-    """Each file's text."""
+    """Returns each file's text, by its name."""
     title = {"variant": f"Variant {net.name}", "mlp": "A perceptron"}.get(net.family, str(net))
     net, free_sizes = generalised(net)
     general, source = general_step(net), net.source
@@ -66,14 +64,10 @@ def programs(net: Network, batch: int) -> dict[str, str]:
         return _templates().get_template(f"{template}.jinja").render(about | more)
 
     listings, kinks = list_phases(general, _PASSES), _kinks(net, general)
+    shapes, model = generate_sizes(general, shape_members(net)), generate_cpu_model(general, listings)
     on_cpu = [
         _includes(cpu_headers(listings)),
-        render(
-            "network.hpp",
-            shapes=generate_sizes(general, shape_members(net)),
-            model=generate_cpu_model(general, listings),
-            kinks=kinks,
-        ),
+        render("network.hpp", shapes=shapes, model=model, kinks=kinks),
         render("reference.hpp", lines=_reference(general, list(kinks.values()))),
     ]
     narrow = general_step(net, is_fp16=True)
@@ -95,7 +89,7 @@ def programs(net: Network, batch: int) -> dict[str, str]:
 
 
 def _kinks(net: Network, general: General) -> dict[int, Value]:
-    """The input of each ReLU or the like, by the place among the parameters of the bias that moves it."""
+    """Returns the input of each ReLU or the like, by the place among the parameters of the bias that moves it."""
     program, found = general.program, {}
     tests = roles.kink_inputs(needed(program.values, [program.outputs["loss"]]))
     for bias in roles.kinks(net.traced.predict)[0]:
@@ -119,17 +113,12 @@ def _reference(general: General, kinks: list[Value]) -> list[str]:
 
 
 def _torch_loss(net: Network, general: General) -> list[str]:
-    """The plain formula, as the body of a function in which x, y and each parameter are variables."""
+    """Writes the plain formula as the body of a function in which x, y and each parameter are variables."""
     plain = net.traced.loss
     assert plain is not None
-    named = {
-        value: identifier(value.name) for value in plain.values if value.name and value.op not in ("number", "row")
-    }
-    names = Names(General(plain, general.sizes, with_ends(plain, named)))
-    return [
-        *(f"{name} = {text}" for name, text in assignments(plain, names, [plain.outputs["loss"]], (), "torch")[1]),
-        "return loss",
-    ]
+    names = Names(General(plain, general.sizes, value_names(plain)))
+    _, lines = assignments(plain, names, [plain.outputs["loss"]], language="torch")
+    return [*(f"{name} = {text}" for name, text in lines), "return loss"]
 
 
 def _python(net: Network, general: General) -> dict[str, Any]:
@@ -147,10 +136,8 @@ def _python(net: Network, general: General) -> dict[str, Any]:
         taken, lines = assignments(program, names, results, given)
         opening = [f'{names[value]} = saved["{names[value]}"]' for value in taken if value in given]
         for name in (value.detail for value in taken if value.op == "input" and value.detail in net.shapes):
-            is_matrix = net.shapes[name] == net.matrix_shapes[name]
-            opening.append(
-                f'{name} = p["{name}"]' + ("" if is_matrix else f".reshape({shape(net.matrix_shapes[name])})")
-            )
+            reshape = f".reshape({shape(net.matrix_shapes[name])})" * (net.shapes[name] != net.matrix_shapes[name])
+            opening.append(f'{name} = p["{name}"]{reshape}')
         if net.target == "labels" and program.inputs["y"] in taken and not given:
             opening.append("y = y.reshape(batch, 1)")
         return with_sizes([*opening, *(f"{name} = {text}" for name, text in lines), ending])

@@ -42,7 +42,7 @@ def joined(sections: list[str]) -> str:
 
 
 def _defined_by(code: str) -> str | None:
-    """The function or macro that a paragraph defines, if it defines just one."""
+    """Returns the function or macro that a paragraph defines, if it defines just one."""
     found = next((match for pattern in _DEFINITIONS if (match := pattern.match(code))), None)
     is_alone = not re.search(r"[};]\n\w", code)
     return found[1] if found and is_alone and found[1] not in ("main", "__launch_bounds__", "__attribute__") else None

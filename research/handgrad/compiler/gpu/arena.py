@@ -21,7 +21,7 @@ def place_in_order(buffers: Iterable[Buffer]) -> int:
 
 
 def lifetimes(stages: list[Stage[Any]], backward_level: int) -> dict[Buffer, tuple[int, int]]:
-    """The first and last level at which each result and each buffer of the arena is needed, for stages in order.
+    """Returns the first and last level that needs each result and each buffer of the arena, for stages in order.
 
     Where the passes run apart, the results and what forward leaves for backward always are, so that either pass can
     run any number of times.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from handgrad.model.ir import Program, Value, base, needed, untransposed
+from handgrad.model.ir import Program, Value, base, needed, untransposed, walk
 from handgrad.model.primitives import ELEMENTWISE, MATMULS, SUMS
 
 
@@ -31,7 +31,7 @@ def with_paired_matmuls(program: Program) -> Program:
 
 
 def _partner(first: Value, later: list[Value]) -> list[Value]:
-    """The first matmul that could be made beside `first`, after what it still needs, which is all elementwise."""
+    """Returns the elementwise values that a partner of `first` still needs, and then that partner, if there is one."""
 
     def form(matmul: Value) -> object:
         left, rows = matmul.args[0], untransposed(matmul.args[0])
@@ -46,21 +46,18 @@ def _partner(first: Value, later: list[Value]) -> list[Value]:
 
 
 def formula_leaves(value: Value) -> list[Value]:
-    """What `value` is an elementwise function of: views of inputs, and single rows or columns. Empty if it is not."""
-    found, seen, waiting = [], set(), [value]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            if node.op == "number" or (node.op in ELEMENTWISE and node.shape == value.shape):
-                waiting += node.args[::-1]
-            else:
-                found.append(node)
+    """Returns what `value` is an elementwise function of, if that is views of inputs and single rows or columns."""
+
+    def is_leaf(node: Value) -> bool:
+        return node.op != "number" and (node.op not in ELEMENTWISE or node.shape != value.shape)
+
+    found = list(filter(is_leaf, walk([value], is_leaf)))
     matrices = [leaf for leaf in found if leaf.shape == value.shape]
     return found if matrices and min(value.shape) > 1 and all(base(m).op == "input" for m in matrices) else []
 
 
 def host_matmul(total: Value, calls: Sequence[Value]) -> Value | None:
-    """A later matmul that walks the matrix which `total` sums a function of, along the same axis, and could be now."""
+    """Returns a later matmul that could run now, and whose K runs over what `total` sums a function of."""
     later, leaves = calls[calls.index(total) :], formula_leaves(total.args[0])
     for matmul in later:
         if matmul.op == "matmul" and len(matmul.args) == 2 and not any(base(a) in later for a in matmul.args):
@@ -73,25 +70,14 @@ def host_matmul(total: Value, calls: Sequence[Value]) -> Value | None:
 
 def has_row_gradient(matmul: Value, backward: Iterable[Value]) -> bool:
     """For `matmul` = x w, whether backward takes xᵀ dz of a dz that follows from it one row at a time."""
+    gradients = (later.args for later in backward if later.op == "matmul" and len(later.args) == 2)
     return len(matmul.args) == 2 and any(
-        len(later.args) == 2
-        and later.args[0].op == "transpose"
-        and later.args[0].args[0] is matmul.args[0]
-        and later.args[1].shape == matmul.shape
-        and _mixers(later.args[1]) == {matmul}
-        for later in backward
-        if later.op == "matmul"
+        (left.op, left.args) == ("transpose", matmul.args[:1])
+        and dz.shape == matmul.shape
+        and list(filter(_is_matmul_or_total, walk([dz], _is_matmul_or_total))) == [matmul]
+        for left, dz in gradients
     )
 
 
-def _mixers(value: Value) -> set[Value]:
-    """The nearest values before `value` that are matmuls, or sums over the batch."""
-    found, seen, waiting = set(), set(), [value]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            if node.op in ("matmul", "group_dot", "group_outer", "column_sum"):
-                found.add(node)
-            else:
-                waiting += node.args
-    return found
+def _is_matmul_or_total(value: Value) -> bool:
+    return value.op in MATMULS or value.op == "column_sum"

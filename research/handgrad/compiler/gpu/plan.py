@@ -13,6 +13,7 @@ from handgrad.model.precision import ITEMSIZES
 from handgrad.model.primitives import Shape
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
+Combine = Literal["sum", "max"] | None  # how partial results make a value; None if it is stored whole
 
 
 @dataclass(eq=False)
@@ -33,9 +34,9 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A strided matrix in a buffer. All steps and offsets count elements.
+    """A strided matrix in a buffer. All strides and offsets count elements.
 
-    A sum that many blocks share is left as one part from each block, and whoever reads it adds the parts up in
+    A sum that many blocks share is left as a partial sum from each block, and its reader adds them up in
     order. So no kernel needs atomics or zeroed memory, and the same inputs always give the same bits.
     """
 
@@ -45,7 +46,7 @@ class Tensor:
     offset: int = 0
     partials: int = 1
     partial_stride: int = 0
-    combine: Literal["sum", "max"] | None = None  # how the parts make the value; None if it is stored whole
+    combine: Combine = None
 
     @property
     def T(self) -> Tensor:
@@ -61,7 +62,7 @@ class Tensor:
 
     @property
     def broadcast_strides(self) -> tuple[int, int]:
-        """The steps under which a single row or column stands for all."""
+        """The strides under which a single row or column stands for all."""
         return (self.strides[0] if self.shape[0] > 1 else 0, self.strides[1] if self.shape[1] > 1 else 0)
 
     @property
@@ -76,7 +77,7 @@ class Tensor:
 
     @property
     def window(self) -> Tensor | None:
-        """The rows that hold this tensor's rows (or its columns, if it runs down), if 16-byte loads can read those.
+        """The rows that hold this tensor's rows (its columns, if column-major), if 16-byte loads can read those.
 
         The tensor is the window itself, its mirror image, or every other column of it.
         """
@@ -102,7 +103,7 @@ class Prologue:
 
 @dataclass(frozen=True)
 class Write:
-    """A stage's result: `value` itself, or its part of a sum over `value`."""
+    """A stage's result: `value` itself, or a partial sum over `value`."""
 
     how: str  # "store", "row_sum", "row_max", "column_sum", "side_sum", or "outer" for xᵀ value
     value: Value
@@ -139,11 +140,11 @@ TilingT = TypeVar("TilingT", bound=Tiling)
 
 
 class Target(ABC, Generic[TilingT]):
-    """What the planner needs to know of a back end. The defaults are those of one that computes nothing on tiles."""
+    """What the planner needs to know of a back end. The defaults are those of one with no prologues."""
 
     @abstractmethod
     def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> TilingT:
-        """The tiling of matmuls of this shape and depth, or of row-wise work that adds up `depth` parts."""
+        """Returns the tiling of matmuls of this shape and K, or of row-wise work on `size_k` partial sums."""
 
     @abstractmethod
     def takes_epilogue(self, stage: Stage[TilingT]) -> bool:
@@ -158,7 +159,7 @@ class Target(ABC, Generic[TilingT]):
         return False
 
     def takes_prologue(self, tiling: TilingT) -> bool:
-        """Whether each of a matmul's blocks is to compute all that it needs of a formula, in its loop."""
+        """Whether each of a matmul's blocks is to compute all that it needs of a prologue, in its loop."""
         return False
 
     @abstractmethod
@@ -180,10 +181,10 @@ class Stage(Generic[TilingT]):
     kind: StageKind
     level: int
     shape: Shape
-    size_k: int  # the length of the matmuls' sums, or the most parts that row-wise work adds up
+    size_k: int  # the length of the matmuls' sums, or the most partial sums that row-wise work adds up
     tiling: TilingT
     matmuls: dict[Value, tuple[Tensor | Prologue, Tensor]] = field(default_factory=dict)
-    side_sums: dict[Value, Prologue] = field(default_factory=dict)  # sums along the depth, taken in the same loop
+    side_sums: dict[Value, Prologue] = field(default_factory=dict)  # sums along K, taken in the same loop
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
     writes: list[Write] = field(default_factory=list)
@@ -194,7 +195,7 @@ class Stage(Generic[TilingT]):
         yield from self.loads.values()
 
     def one_matmul_each(self) -> list[Stage[TilingT]]:
-        """Itself, or if it has several matmuls and only stores them, a stage for each."""
+        """Returns itself, or if it has several matmuls and only stores them, a stage for each."""
         if len(self.matmuls) == 1 or any(w.how != "store" or w.value not in self.matmuls for w in self.writes):
             return [self]
         return [

@@ -26,13 +26,13 @@ from handgrad.model.primitives import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
 _WIDE = 64
-_SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient run down instead
+_SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient are column-major
 _FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
 _MANY_PARTIALS = 16  # more than these are added up once, and not again by each stage that needs their sum
 
 
 def plan(program: Program, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
-    """The plan of a whole step, or if `split`, of a forward and a backward pass that run apart."""
+    """Plans a whole step, or if `split`, a forward and a backward pass that run apart."""
     return _Planner(patterns.with_paired_matmuls(program), precision, target, split).run()
 
 
@@ -44,7 +44,7 @@ class _Planner(Generic[TilingT]):
         self.store = Store()
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
-        self.partials: dict[Value, int] = {}  # the most parts that are added up each time a value is computed
+        self.partials: dict[Value, int] = {}  # the most partial sums that are added up each time a value is computed
         self.inputs, self.results = boundary_tensors(program, self.operand)
         self.outputs = program.outputs
         for name, value in program.inputs.items():
@@ -165,7 +165,7 @@ class _Planner(Generic[TilingT]):
         stage = Stage(kind, 0, first.shape, size_k, self.target.tile(kind, first.shape, size_k, factors))
         ready = [earliest, self.floor]
         for value, left, right in zip(values, first.args[0::2], first.args[1::2], strict=True):
-            a = self._formula(left, stage) or self._operand(left, first)
+            a = self._prologue(left, stage) or self._operand(left, first)
             if kind == "thin_matmul" and not self.store.copies(right):
                 self._stored(right, self.operand, down=right.shape[1] < _SHORT)
             b = self._in_memory(right, "fp32") if kind == "group_outer" else self._operand(right, first)
@@ -193,8 +193,8 @@ class _Planner(Generic[TilingT]):
             return copies[0].tensor.is_rearranged
         return bool(patterns.formula_leaves(untransposed(left)))
 
-    def _formula(self, left: Value, stage: Stage[TilingT]) -> Prologue | None:
-        """The left operand as a function of inputs, if the matmul is to compute it."""
+    def _prologue(self, left: Value, stage: Stage[TilingT]) -> Prologue | None:
+        """Returns the left operand as a function of inputs, if the matmul is to compute it."""
         value = untransposed(left)
         if stage.kind != "matmul" or value.op not in ELEMENTWISE or self.store.copies(value):
             return None
@@ -230,7 +230,7 @@ class _Planner(Generic[TilingT]):
         return is_whole and self.target.takes_epilogue(stage)
 
     def _stage_for(self, value: Value, earliest: int = 0, in_epilogue: bool = False) -> Stage[TilingT]:
-        """The stage that is to store `value` or sum it. With `in_epilogue`, an unrelated matmul's stage will do."""
+        """Returns the stage that is to store `value` or sum it. With `in_epilogue`, any matmul's will do."""
         if value in self.homes and self.homes[value].level >= self.floor:
             return self.homes[value]
         level, partials = max(self._level(value), self.floor, earliest), self._partials(value)
@@ -239,27 +239,21 @@ class _Planner(Generic[TilingT]):
                 fits = in_epilogue and self._takes_epilogue(stage) and partials == 1
             elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up
                 fits = max(partials, stage.size_k) <= _MANY_PARTIALS
-            else:  # tiles for a few parts would be slow to add up many
+            else:  # tiles for a few partial sums would be slow to add up many
                 fits = partials <= _MANY_PARTIALS or stage.size_k > _MANY_PARTIALS
             if (stage.level, stage.shape) == (level, value.shape) and fits:
                 return stage
-        self.stages.append(
-            Stage(
-                "rowwise", level, value.shape, partials, self.target.tile("rowwise", value.shape, partials, Factors())
-            )
-        )
+        tiling = self.target.tile("rowwise", value.shape, partials, Factors())
+        self.stages.append(Stage("rowwise", level, value.shape, partials, tiling))
         return self.stages[-1]
 
     def _level(self, value: Value) -> int:
-        added_up = self.partials.get(value, 1) > _MANY_PARTIALS // 2 and any(
-            c.tensor.buffer.dtype == "fp32" for c in self.store.copies(value)
-        )
-        if value in self.levels and not added_up:
+        is_in_fp32 = any(copy.tensor.buffer.dtype == "fp32" for copy in self.store.copies(value))
+        if value in self.levels and not (is_in_fp32 and self.partials.get(value, 1) > _MANY_PARTIALS // 2):
             return self.levels[value]
         if value.op in MOVES:
-            return self._in_memory(
-                value.args[0], "fp32" if self._partials(value.args[0]) > _FEW_PARTIALS else None
-            ).level
+            (source,) = value.args
+            return self._in_memory(source, "fp32" if self._partials(source) > _FEW_PARTIALS else None).level
         return self._in_memory(value).level
 
     def _partials(self, value: Value) -> int:
@@ -270,7 +264,7 @@ class _Planner(Generic[TilingT]):
     # Memory
 
     def _in_memory(self, value: Value, whole_as: str | None = None) -> Copy:
-        """A copy of `value`, stored now if there is none. With `whole_as`, it has that type and is not in parts."""
+        """Returns a copy of `value`, stored now if need be. With `whole_as`, it has that type and no partial sums."""
         for copy in self.store.copies(value):
             if whole_as is None or (copy.tensor.buffer.dtype == whole_as and copy.tensor.partials == 1):
                 return copy
@@ -301,11 +295,11 @@ class _Planner(Generic[TilingT]):
     def _include(self, stage: Stage[TilingT], value: Value) -> None:
         if value in stage.body:
             return
-        home = self.homes.get(value)
-        if home and home is not stage and not self._readable(value, stage) and not self._follows(value, stage):
+        home = self.homes.get(value, stage)
+        if home is not stage and not self.store.readable(value, stage.level) and not self._follows(value, stage):
             dtype = self.operand if value in self.program.saved and value.shape[1] >= _WIDE else "fp32"
             self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
-        if tensor := self._readable(value.args[0] if value.op in MOVES else value, stage):
+        if tensor := self.store.readable(value.args[0] if value.op in MOVES else value, stage.level):
             stage.loads[value] = tensor
         elif value not in stage.matmuls and value not in stage.side_sums:
             for arg in value.args:
@@ -316,13 +310,5 @@ class _Planner(Generic[TilingT]):
         """Whether `stage` can compute an unsaved `value` from memory and from saved values."""
         if value in self.program.saved or value.op not in ELEMENTWISE:
             return False
-        return all(
-            arg not in self.homes
-            or arg in self.program.saved
-            or self._readable(arg, stage)
-            or self._follows(arg, stage)
-            for arg in value.args
-        )
-
-    def _readable(self, value: Value, stage: Stage[TilingT]) -> Tensor | None:
-        return self.store.readable(value, stage.level)
+        unsaved = (arg for arg in value.args if arg in self.homes and arg not in self.program.saved)
+        return all(self.store.readable(arg, stage.level) or self._follows(arg, stage) for arg in unsaved)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from handgrad.compiler.gpu.plan import Buffer, Stage, Tensor
+from handgrad.compiler.gpu.plan import Buffer, Combine, Stage, Tensor
 from handgrad.model.ir import Program, Value
 from handgrad.model.primitives import MOVES, VIEWS, Shape
 
@@ -28,7 +28,7 @@ class Store:
         return self._copies[value][-1]
 
     def copies(self, value: Value) -> list[Copy]:
-        """The best first: whole before parts, fp32 before 16 bits, aligned before not. A view has its source's too."""
+        """Returns the best first: with no partial sums, then in fp32, then aligned. A view has its source's too."""
         copies = list(self._copies.get(value, []))
         if value.op in VIEWS:
             copies += [Copy(viewed(value, copy.tensor), copy.level) for copy in self.copies(value.args[0])]
@@ -38,14 +38,9 @@ class Store:
         return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
 
     def scratch(
-        self,
-        shape: Shape,
-        dtype: str,
-        partials: int = 1,
-        combine: Literal["sum", "max"] | None = None,
-        down: bool = False,
+        self, shape: Shape, dtype: str, partials: int = 1, combine: Combine = None, down: bool = False
     ) -> Tensor:
-        """With `down`, it lies column by column."""
+        """Returns a new tensor in the arena. With `down`, it is column-major."""
         if down:
             return self.scratch(shape[::-1], dtype, partials, combine).T
         rows, columns = shape
@@ -67,20 +62,16 @@ def _faults(tensor: Tensor) -> tuple[bool, ...]:
 
 
 def boundary_tensors(program: Program, operand: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Where the inputs lie, and where the outputs go."""
+    """Returns where the inputs lie, and where the outputs go."""
     # A buffer's name is written into kernels, and a user's parameter may be called anything.
     names = enumerate(program.inputs | program.outputs)
     labels = {name: name if re.fullmatch(r"[xy]|[wb][0-9]*|loss", name) else f"p{k}" for k, name in names}
-    inputs = {
-        name: _dense(labels[name], name, program.dtypes.get(name, operand), value.shape)
-        for name, value in program.inputs.items()
-    }
-    results = {
-        name: _dense(
-            "d" * (name != "loss") + labels[name], "results", program.output_dtypes.get(name, "fp32"), value.shape
-        )
-        for name, value in program.outputs.items()
-    }
+    inputs, results = {}, {}
+    for name, value in program.inputs.items():
+        inputs[name] = _dense(labels[name], name, program.dtypes.get(name, operand), value.shape)
+    for name, value in program.outputs.items():
+        label = "d" * (name != "loss") + labels[name]
+        results[name] = _dense(label, "results", program.output_dtypes.get(name, "fp32"), value.shape)
     return inputs, results
 
 
@@ -100,15 +91,13 @@ def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:
 
 
 def viewed(view: Value, source: Tensor) -> Tensor:
-    return (
-        source.T
-        if view.op == "transpose"
-        else source.cut(*(range(c.first, c.first + c.length * c.step, c.step) for c in view.cuts))
-    )
+    if view.op == "transpose":
+        return source.T
+    return source.cut(*(range(cut.first, cut.first + cut.length * cut.step, cut.step) for cut in view.cuts))
 
 
 def pieces(value: Value, tensor: Tensor) -> list[tuple[Value, Tensor]]:
-    """What to store where, so that `tensor` holds `value`. Joins and transposes move the destination instead."""
+    """Returns what to store where, so that `tensor` holds `value`. A join or a transpose moves the destination."""
     if value.op == "transpose":
         return pieces(value.args[0], tensor.T)
     if value.op != "join":

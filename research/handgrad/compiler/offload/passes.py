@@ -53,7 +53,7 @@ class Passes:
         return axis == 1 and self.is_cut(value)
 
     def needed_blocks(self, value: Value, axis: Axis, task: int) -> range:
-        """Which of a parameter's blocks, or its gradient's, a task of a pass needs for this window."""
+        """Returns the blocks of a parameter, or of its gradient, that a task of a pass needs for this window."""
         if self.is_block(value, axis):
             return range(task, task + 1)
         return range(-(-value.shape[1] // self.columns) if self.is_cut(value) else 1)
@@ -73,7 +73,7 @@ def parameter_blocks(shape: Shape, columns: int) -> list[range]:
 
 
 def step_passes(net: Network, rows: int, precision: Precision, columns: int, recomputes: bool) -> Passes:
-    """Its totals are "loss" and each parameter's gradient."""
+    """Returns the passes of a step, whose totals are "loss" and each parameter's gradient."""
     program = step_program(net, rows, precision)
     seen = _Recomputation(program, _dropped(program) if recomputes else set())
     for value in program.backward:
@@ -85,7 +85,7 @@ def step_passes(net: Network, rows: int, precision: Precision, columns: int, rec
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
-    """Its results are each row's "losses", and the network's "out"."""
+    """Returns the passes of scoring, whose results are each row's "losses", and the network's "out"."""
     program = scoring_program(net, rows)
     results = [_output("result", name, value) for name, value in program.outputs.items()]
     return _Cutter(net, _needed(program.values, results), set(), rows, columns).run()
@@ -96,7 +96,7 @@ def _output(op: str, name: str, value: Value) -> Value:
 
 
 def _needed(values: Iterable[Value], outputs: list[Value]) -> list[Value]:
-    """Those that the outputs depend on, in order, with each output right after its operand."""
+    """Returns the values that the outputs depend on, in order, with each output right after its operand."""
     return needed((each for value in values for each in (value, *(o for o in outputs if o.args[0] is value))), outputs)
 
 
@@ -146,16 +146,14 @@ class _Cutter:
         return Passes(passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow))
 
     def _shard_axis(self, value: Value) -> Axis:
-        """Applies rules 3 and 4."""
+        """Finds the value's sharding axis, and stores what sums over it or cannot follow it (rules 3 and 4)."""
         is_cut = value.op in ("input", "total") and value.detail in self.cut_names
         args = value.args
         shard_axes = [self.shard_axes[arg] if arg.op == "input" or arg not in self.stored else None for arg in args]
         if any(shard_axis is not None for shard_axis in shard_axes):
             for axis in (1,) if is_cut else (1, 0, SUMMED):
                 axes = operand_axes(value, axis)
-                if axes and all(
-                    shard_axis in (None, needed) for shard_axis, needed in zip(shard_axes, axes, strict=True)
-                ):
+                if axes and all(has in (None, needs) for has, needs in zip(shard_axes, axes, strict=True)):
                     if axis == SUMMED:
                         self.stored.add(value)
                     return axis
@@ -189,7 +187,7 @@ class _Cutter:
         into.body[value, axis] = None
 
     def _repeated(self, passes: list[Pass]) -> Value | None:
-        """The last such value: once it is stored, what it depends on may no longer be repeated."""
+        """Returns the last sum or matmul that is computed twice. Once it is stored, earlier ones may not repeat."""
         times: Counter[Value] = Counter()
         for each in passes:
             for value, axis in each.body:

@@ -1,7 +1,11 @@
 """Which part of its operands a window of a value needs. A window is a range along one axis, and all of the other."""
 
-from handgrad.model.ir import Value
-from handgrad.model.primitives import ELEMENTWISE, ROW_REDUCTIONS
+from typing import NamedTuple
+
+from handgrad.model.contract import trace_program
+from handgrad.model.ir import Program, Value
+from handgrad.model.ops import Matrices, Matrix, Ops
+from handgrad.model.primitives import ELEMENTWISE, ROW_REDUCTIONS, Shape
 
 Axis = int | None  # None is the whole value
 Window = tuple[Value, Axis]
@@ -10,7 +14,7 @@ OUTPUTS = frozenset({"result", "total"})  # ops that only name their operand; a 
 
 
 def operand_axes(value: Value, axis: Axis) -> tuple[Axis, ...] | None:
-    """The axis of the same window in each operand, or None if the value must be computed whole, and then cut."""
+    """Returns the window's axis in each operand, or None if the value must be computed whole, and then cut."""
     args, op = value.args, value.op
     if axis is None:
         return (None,) * len(args)
@@ -42,3 +46,27 @@ def length(value: Value, axis: int) -> int:
 
 def blocks_of(width: int, columns: int) -> list[range]:
     return [range(start, min(start + columns, width)) for start in range(0, width, columns)]
+
+
+class Factor(NamedTuple):
+    shape: Shape  # as it lies in memory
+    is_transposed: bool
+
+
+def factor_windows(matmul: Value, axis: Axis) -> list[tuple[Window, bool]]:
+    """Returns what a window of a matmul reads, and whether that is transposed, which a kernel does with no copy."""
+    found = []
+    for value, own in zip(matmul.args, operand_axes(matmul, axis) or (), strict=True):
+        is_transposed = value.op == "transpose"
+        window = (value.args[0], None if own is None else 1 - own) if is_transposed else (value, own)
+        found.append((window, is_transposed))
+    return found
+
+
+def matmul_program(left: Factor, right: Factor) -> Program:
+    """Returns one matmul as a program of its own, so that a compiled back end can serve a pass over blocks."""
+
+    def multiply(_: Ops, x: Matrix, w: Matrix) -> Matrices:
+        return {"out": (x.T if left.is_transposed else x) @ (w.T if right.is_transposed else w)}
+
+    return trace_program(multiply, {"x": left.shape, "w": right.shape})

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import Multiply
 from handgrad.backends.jax import JaxOps
-from handgrad.compiler.offload.lone_matmul import factor_windows
 from handgrad.compiler.offload.passes import Pass, Passes
-from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, operand_axes
+from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, factor_windows, operand_axes
 from handgrad.model.ir import Value
 from handgrad.model.precision import DTYPES
 from handgrad.model.routine import step_detail

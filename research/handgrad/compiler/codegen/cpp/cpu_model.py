@@ -1,16 +1,15 @@
-"""Prints a network as the class `CpuModel`, over the kernels of src/cpu."""
+"""Generates the class `CpuModel` for a network, over the kernels of src/cpu."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from handgrad.compiler.codegen.cpp.loop_body import LoopBody
-from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
+from handgrad.compiler.codegen.cpp.method import LoopBody, Method, class_lines, matmul_headers
 from handgrad.compiler.codegen.cpp.shapes import functions_used, indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General
-from handgrad.compiler.cpu.listing import Listing, Loop, Section, View, is_narrow
+from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, View, is_narrow
 from handgrad.model.ir import Value
 from handgrad.model.primitives import MOVES, Function, Shape
 from handgrad.model.sizes import Symbol
@@ -66,35 +65,39 @@ class _CpuMethod(Method):
     def declare(self, view: View, name: str, text: str) -> None:
         """What outlives a block of rows is declared before the blocks."""
         if self._in_block(view.shape):
-            lines, text = self.code[Section.ROWS], f"block.rows_of({text})" if view.is_given else text
+            lines, text = self.code[CodeSection.ROWS], f"block.rows_of({text})" if view.is_given else text
         elif view.is_given:
             lines = self.opening
         else:
-            lines = self._for_the_blocks if self.section == Section.ROWS else self.code[self.section]
+            lines = self._for_the_blocks if self.section == CodeSection.ROWS else self.code[self.section]
         lines.append(f"const Matrix {name} = {text};")
 
     def _output(self, view: View) -> str:
-        is_batch_sum = self.section == Section.ROWS and not self._in_block(view.shape)
+        is_batch_sum = self.section == CodeSection.ROWS and not self._in_block(view.shape)
         return f"block.sum({self.text(view)})" if is_batch_sum else self.text(view)
 
     def matmul(self, value: Value) -> str:
         left, right = (self.text(self.listing.views[arg]) for arg in value.args)
-        if value.op == "matmul" and self.section == Section.ROWS and not self._in_block(value.args[1].shape):
+        if value.op == "matmul" and self.section == CodeSection.ROWS and not self._in_block(value.args[1].shape):
             right = f"block.weights({right})"
         return f"{value.op}(team, {left}, {right}, {self._output(self.listing.views[value])});"
 
     def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]:
         down = is_narrow(loop.shape) and not any(value.op in MOVES | {"dropout_keep"} for value in computed)
         body = LoopBody(loop, 0 if down else 1, self.names, self.variable, self.listing.views)
-        lines = body.lines(read, computed, "first_row" if self.section == Section.ROWS else "0")
+        lines = body.lines(read, computed, "first_row" if self.section == CodeSection.ROWS else "0")
         sums = "".join(f", {write.how}({self._output(write.view)})" for write in loop.sums)
         start = f"rowwise<{'kDown' if down else 'kAcross'}>(team, {self._dimensions(loop.shape)}, [=](Place at) {{"
         return [start, *indented(lines), f"}}{sums});"]
 
     def body(self) -> list[str]:
         shared, row = self.listing.floats(self.general.batch)
-        first_row = ", first_row = block.top" * any("first_row" in line for line in self.code[Section.ROWS])
-        block = ["Team& team = *block.team;", f"const Index rows = block.rows{first_row};", *self.code[Section.ROWS]]
+        first_row = ", first_row = block.top" * any("first_row" in line for line in self.code[CodeSection.ROWS])
+        block = [
+            "Team& team = *block.team;",
+            f"const Index rows = block.rows{first_row};",
+            *self.code[CodeSection.ROWS],
+        ]
         gives_loss = self.phase != "backward"
         blocks = [
             *self._for_the_blocks,
@@ -108,9 +111,9 @@ class _CpuMethod(Method):
             *["saved_.clear();"] * (self.phase == "forward"),
             *["float loss_value = 0;"] * gives_loss,
             *self.opening,
-            *self.code[Section.WEIGHTS],
+            *self.code[CodeSection.WEIGHTS],
             "",
-            *blocks * bool(self.code[Section.ROWS]),
-            *self.code[Section.TOTALS],
+            *blocks * bool(self.code[CodeSection.ROWS]),
+            *self.code[CodeSection.TOTALS],
             *["return loss_value;"] * gives_loss,
         ]

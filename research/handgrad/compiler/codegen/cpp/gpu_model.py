@@ -1,10 +1,9 @@
-"""Prints a network as the class `GpuModel`, over the kernels of src/cuda. Each step takes the whole batch."""
+"""Generates the class `GpuModel` for a network, over the kernels of src/cuda. Each step takes the whole batch."""
 
 import itertools
 from collections.abc import Mapping
 
-from handgrad.compiler.codegen.cpp.loop_body import LoopBody
-from handgrad.compiler.codegen.cpp.method import Method, class_lines, matmul_headers
+from handgrad.compiler.codegen.cpp.method import LoopBody, Method, class_lines, matmul_headers
 from handgrad.compiler.codegen.cpp.shapes import functions_used, indented, size_text
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.cpu.general import General
@@ -64,9 +63,8 @@ class _GpuMethod(Method):
         return f"memory.matrix<{self._element(view)}>({', '.join(map(size_text, view.shape))})"
 
     def declare(self, view: View, name: str, text: str) -> None:
-        (self.opening if view.is_given else self.code[self.section]).append(
-            f"const {self.type_of(view)} {name} = {text};"
-        )
+        lines = self.opening if view.is_given else self.code[self.section]
+        lines.append(f"const {self.type_of(view)} {name} = {text};")
 
     def matmul(self, value: Value) -> str:
         views = [self.listing.views[matrix] for matrix in (*value.args, value)]

@@ -1,15 +1,18 @@
-"""Prints one phase as a C++ method. A subclass says how memory is taken and how a step is started."""
+"""Generates one phase as a C++ method, and the bodies of its loops, for the CPU and the GPU alike."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 
 from handgrad.compiler.codegen.cpp.shapes import indented, size_copies
 from handgrad.compiler.codegen.equations import Names, cpp_cuts, formula, numpy_cuts
+from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
 from handgrad.compiler.cpu.general import General
-from handgrad.compiler.cpu.listing import Listing, Loop, Section, View
+from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, LoopWrite, View
 from handgrad.model.ir import Value
-from handgrad.model.primitives import VIEWS
+from handgrad.model.primitives import ARITHMETIC, MOVES, VIEWS
+from handgrad.model.sizes import Symbol
 
 _PURPOSES = {
     "forward": "The loss. What backward needs stays in the model.",
@@ -19,7 +22,7 @@ _PURPOSES = {
 
 
 def matmul_headers(listings: Mapping[str, Listing], for_matrices: str, for_groups: str) -> list[str]:
-    """Those of the two that the listings' matmuls need."""
+    """Returns those of the two headers that the listings' matmuls need."""
     ops = {step.op for listing in listings.values() for step in listing.matmuls()}
     return [header for header, used in ((for_matrices, "matmul" in ops), (for_groups, ops - {"matmul"})) if used]
 
@@ -29,20 +32,20 @@ def class_lines(name: str, public: list[str], private: list[str]) -> list[str]:
 
 
 class Method(ABC):
-    """Each matrix is declared just before the step that first uses it."""
+    """A subclass says how memory is taken and how a step starts. Each matrix is declared just before its first use."""
 
     gradients_type: str
 
     def __init__(self, general: General, listing: Listing, names: Names, phase: str) -> None:
         self.general, self.listing, self.names, self.phase = general, listing, names, phase
-        self.code: dict[Section, list[str]] = {section: [] for section in Section}
-        self.section = Section.WEIGHTS  # the one being printed
+        self.code: dict[CodeSection, list[str]] = {section: [] for section in CodeSection}
+        self.section = CodeSection.WEIGHTS  # the one being generated
         self.opening: list[str] = []
         self._declared: dict[View, str] = {}
 
     @abstractmethod
     def new_matrix(self, view: View) -> str:
-        """An expression that takes memory for a matrix whose home is "scratch" or "saved", or for the loss."""
+        """Returns an expression that takes memory for a matrix whose home is "scratch" or "saved", or for the loss."""
 
     @abstractmethod
     def declare(self, view: View, name: str, text: str) -> None:
@@ -56,7 +59,7 @@ class Method(ABC):
 
     @abstractmethod
     def body(self) -> list[str]:
-        """The opening and the sections' code, put together."""
+        """Puts the opening and the sections' code together."""
 
     def lines(self) -> list[str]:
         for section, steps in self.listing.sections.items():
@@ -86,10 +89,8 @@ class Method(ABC):
         shown = [value for value in computed if value in self.names and value.op != "number"]
         shown += [write.result for write in loop.writes if write.result not in read]
         copies = [write for write in loop.writes if write.result in read]
-        return [
-            *map(self._equation, dict.fromkeys(shown)),
-            *(f"{self._place(write.view)} = {self._in_numpy(write.term)}" for write in copies),
-        ]
+        copied = [f"{self._place(write.view)} = {self._in_numpy(write.term)}" for write in copies]
+        return [*map(self._equation, dict.fromkeys(shown)), *copied]
 
     def _in_numpy(self, value: Value) -> str:
         return str(formula(value, self.names)) if value.op in VIEWS else self.names[value]
@@ -100,13 +101,13 @@ class Method(ABC):
         return f"{self._place(view) if view and is_piece else self.names[value]} = {text}"
 
     def _place(self, view: View) -> str:
-        """In NumPy's notation."""
+        """Writes the view in NumPy's notation."""
         if view.source is None:
             return self.variable(view)
         return self._place(view.source) + (numpy_cuts(view.cuts, view.source.shape) if view.cuts else ".T")
 
     def text(self, view: View) -> str:
-        """An expression for the view."""
+        """Writes the view in C++."""
         is_named = view.value and view.value in self.names and self.listing.views.get(view.value) is view
         return self.variable(view) if view.source is None or is_named else self._from_source(view)
 
@@ -143,3 +144,65 @@ class Method(ABC):
         if self.phase == "forward":
             self.opening.append(f"{name}_ = {self.new_matrix(view)};")
         return f"{name}_"
+
+
+class LoopBody:
+    """What a loop does at one place. The lanes of a matrix `h` are `h_ij`, of a column `h_i`, and of a row `h_j`."""
+
+    def __init__(
+        self, loop: Loop, axis: int | None, names: Names, variable: Callable[[View], str], views: Mapping[Value, View]
+    ) -> None:
+        """The lanes run along `axis`. With None there is one lane, so it does not matter how a matrix lies."""
+        self.loop, self.axis, self.names, self.variable, self.views = loop, axis, names, variable, views
+        self.lanes: dict[Value, Infix] = {}
+        self.code: list[str] = []
+
+    def lines(self, read: list[Value], computed: list[Value], top: str) -> list[str]:
+        for value in read:
+            view = self.views[value]
+            is_repeated = self.axis is not None and value.shape[self.axis] == 1
+            how = "repeat" if is_repeated else "load" if self._is_adjacent(view) else "gather"
+            self._define(value, self.variable(view), call(how, self.variable(view), "at"))
+        uses = Counter([*(arg for value in computed for arg in value.args), *(w.term for w in self.loop.writes)])
+        for value in computed:
+            self.lanes[value] = self._expression(value, top)
+            if value.op != "number" and (value in self.names or uses[value] > 1):
+                self._define(value, self.names[value], self._vector(value))
+        self.code += map(self._store, (write for write in self.loop.writes if write.how == "store"))
+        terms = [str(self._vector(write.term)) for write in self.loop.sums]
+        return [*self.code, f"return Terms<{len(terms)}>{{{', '.join(terms)}}};"] if terms else self.code
+
+    def _is_adjacent(self, view: View) -> bool:
+        return self.axis is None or view.adjacent[self.axis] or view.shape[self.axis] == 1
+
+    def _define(self, value: Value, name: str, text: Infix) -> None:
+        subscript = "".join(letter for letter, size in zip("ij", value.shape, strict=True) if size != 1) or "0"
+        self.lanes[value] = Infix(self.names.claim((value, "lanes"), f"{name}_{subscript}"))
+        self.code.append(f"const Lanes {self.lanes[value]} = {text};")
+
+    def _store(self, write: LoopWrite) -> str:
+        how = "store" if self._is_adjacent(write.view) else "scatter"
+        return f"{call(how, self.variable(write.view), 'at', self._vector(write.term))};"
+
+    def _vector(self, value: Value) -> Infix:
+        """An operator takes a float beside a vector, and a function does not."""
+        return call("splat", self.lanes[value]) if value.op == "number" else self.lanes[value]
+
+    def _expression(self, value: Value, top: str) -> Infix:
+        if value.op in ("+", "-", "*", "/"):
+            return binary(value.op, *(self.lanes[arg] for arg in value.args))
+        if value.op == "negate":
+            return negated(self.lanes[value.args[0]])
+        if value.op in ARITHMETIC:
+            return call(value.op, *map(self._vector, value.args))
+        if value.op in MOVES:
+            function = "shift_rows" if value.op == "shift" else "roll_columns"
+            return call(function, self.variable(self.views[value.args[0]]), "at", number(value.detail, cpp=True))
+        if value.op == "dropout_keep":
+            return call(value.op, f"key{value.detail[0]}", f"{value.detail[1]:#x}u", top, "at")
+        if value.op == "column_index":
+            return call(value.op, "at")
+        if isinstance(value.detail, Symbol):
+            return call("float", number(value.detail, cpp=True))
+        literal = number(float(value.detail))
+        return Infix(f"{literal}f", literal.rank)

@@ -18,13 +18,13 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def size_copies(general: General, code: Iterable[str]) -> list[str]:
-    """Local copies of the sizes that `code` uses."""
+    """Declares local copies of the sizes that `code` uses."""
     used = general.sizes_in(line for line in code if not line.strip().startswith("//"))
     return [f"const Index {', '.join(f'{size.name} = sizes.{size.name}' for size in used)};"] if used else []
 
 
 def generate_sizes(general: General, members: Iterable[str] = ()) -> str:
-    """The constants and the struct `Sizes` that a model's methods use."""
+    """Declares the constants and the struct `Sizes` that a model's methods use."""
     derived = [f"Index {size.name} = {number(size, cpp=True, define=True)};" for size in general.derived_sizes]
     counts = f"constexpr int kParameters = {len(general.parameters)}, kDropoutSites = {general.program.dropout_sites};"
     lines = [f"Index {', '.join(general.sizes)};", *derived, *members]
@@ -32,7 +32,7 @@ def generate_sizes(general: General, members: Iterable[str] = ()) -> str:
 
 
 def shape_members(net: Network) -> list[str]:
-    """The methods of `Sizes` that tell an exported program how to draw its parameters and its data."""
+    """Returns the methods of `Sizes` that tell an exported program how to draw its parameters and its data."""
     shapes = [
         f'{{"{name}", {", ".join(map(size_text, (*shape, net.fan_in(name))))}}},'
         for name, shape in net.matrix_shapes.items()

@@ -1,4 +1,4 @@
-"""Prints stages as kernels. The row-wise stages of a level share a launch, since each costs microseconds."""
+"""Generates the kernels of stages. The row-wise stages of a level share a launch, since each costs microseconds."""
 
 import itertools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Kernel:
 
 
 def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
-    """The stages of each launch, in order. Matmuls that share no epilogue get blocks of their own."""
+    """Returns the stages of each launch, in order. Matmuls that share no epilogue get blocks of their own."""
     groups: list[list[Stage[Grid]]] = []
     for _, level in itertools.groupby(stages, key=lambda stage: stage.level):
         rowwise: list[list[Stage[Grid]]] = []
@@ -41,7 +41,7 @@ def grouped(stages: Sequence[Stage[Grid]]) -> list[list[Stage[Grid]]]:
 
 
 def _most_words(stage: Stage[Grid]) -> int:
-    """Its first block and its grid, its tensors, and up to two more for a value such as a number or a shift."""
+    """Counts its first block and its grid, its tensors, and two words for a value such as a number or a shift."""
     return 7 + 5 * len(list(stage.tensors())) + 2 * sum(value.detail is not None for value in stage.body)
 
 

@@ -10,7 +10,7 @@ from handgrad_native.words import TensorMap, Word, float_word
 
 _FUNCTIONS = {name: row.cuda or row.c for name, row in FUNCTIONS.items()} | {"if_positive": "{} > 0.0f ? {} : {}"}
 _HEADERS = {"matmul": ["matmul"], "group_dot": ["groups", "held_groups"], "group_outer": ["groups"], "rowwise": []}
-_PARTS = {None: "Partials::kOne", "sum": "Partials::kSum", "max": "Partials::kMax"}
+_PARTIALS = {None: "Partials::kOne", "sum": "Partials::kSum", "max": "Partials::kMax"}
 _ALONG_ROWS = {"row_sum": "Partials::kSum", "row_max": "Partials::kMax"}
 
 
@@ -21,17 +21,13 @@ def _is_in_vectors(tensor: Tensor, length: int) -> bool:
 
 
 def _columns(tensor: Tensor, width: int) -> str:
-    """For patches of this width."""
+    """Says how the columns lie in memory, for patches of this width."""
     if tensor.shape[1] == 1:
         return "Columns::kOne"
     if width > 1 and _is_in_vectors(tensor, tensor.shape[1]):
         return "Columns::kAdjacent"
-    if (
-        width > 1
-        and not tensor.is_column_major
-        and (window := tensor.window)
-        and _is_in_vectors(window, tensor.shape[1])
-    ):
+    window = None if tensor.is_column_major else tensor.window
+    if width > 1 and window and _is_in_vectors(window, tensor.shape[1]):
         return f"Columns::{'kMirrored' if tensor.strides[1] < 0 else ('kEven', 'kOdd')[tensor.offset % 2]}"
     return "Columns::kStrided"
 
@@ -48,7 +44,7 @@ def _lines(tensor: Tensor) -> str:
 
 
 def _patch_for(stage: Stage[Grid]) -> tuple[int, int]:
-    """The tiling's patch, made smaller where the stage's work calls for that."""
+    """Returns the tiling's patch, made smaller where the stage's work calls for that."""
     height, width = stage.tiling.patch
     # A thread's eight fp32 values would take two stores, which each fill half of every sector that they touch.
     stores_floats = any(write.how == "store" and write.tensor.buffer.dtype == "fp32" for write in stage.writes)
@@ -75,16 +71,15 @@ class StageGenerator:
     def source(self, name: str) -> str:
         lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._matmuls(), *self._rowwise()]
         maps = ", const TensorMap& a_map, const TensorMap& b_map" * bool(self.maps)
-        return "\n".join(
-            [
-                f"struct {name} {{",
-                *(f"    {field}" for field in self._fields),
-                f"\n    DEVICE void run(unsigned number{maps}) const {{",
-                *(f"        {line}" for line in ["const Block block = grid.block(number);", *lines]),
-                "    }\n};",
-                f"static_assert(sizeof({name}) == 8 * {len(self.words)});\n",
-            ]
-        )
+        text = [
+            f"struct {name} {{",
+            *(f"    {field}" for field in self._fields),
+            f"\n    DEVICE void run(unsigned number{maps}) const {{",
+            *(f"        {line}" for line in ["const Block block = grid.block(number);", *lines]),
+            "    }\n};",
+            f"static_assert(sizeof({name}) == 8 * {len(self.words)});\n",
+        ]
+        return "\n".join(text)
 
     # Arguments
 
@@ -96,13 +91,8 @@ class StageGenerator:
 
     def _tensor(self, tensor: Tensor) -> str:
         kind = "Tensor<float>" if tensor.buffer.dtype == "fp32" else "Tensor<Operand>"
-        words: list[Word] = [
-            self._slots.start(tensor),
-            *tensor.broadcast_strides,
-            tensor.partials,
-            tensor.partial_stride,
-        ]
-        return self._field(kind, "tensor", words)
+        layout = [*tensor.broadcast_strides, tensor.partials, tensor.partial_stride]
+        return self._field(kind, "tensor", [self._slots.start(tensor), *layout])
 
     # Matmuls
 
@@ -112,7 +102,7 @@ class StageGenerator:
         return a, b
 
     def _matmuls(self) -> list[str]:
-        """One after another, and then all their results go to shared memory."""
+        """The matmuls run one after another, and then all their results go to shared memory."""
         if not (tiling := self.grid.tiling):
             return []
         stage = self._stage
@@ -139,7 +129,7 @@ class StageGenerator:
         return f"ThreadLoader<T, {layouts}, {_lines(a)}, {_lines(b)}>({operands}, grid, block)"
 
     def _map(self, tensor: Tensor, rows: int, columns: int) -> TensorMap:
-        """For panels of this shape."""
+        """Returns the TMA descriptor for panels of this shape."""
         if tensor.is_column_major:
             return self._map(tensor.T, columns, rows)
         return TensorMap(self._slots.start(tensor), tensor.shape, tensor.strides[0], (rows, columns + VECTOR), 0)
@@ -213,7 +203,7 @@ class StageGenerator:
         if value.op in MOVES:
             arguments += [self._field("Index", "by", [value.detail]), self._field("Index", "rows", [tensor.shape[0]])]
         function = {"shift": "load_shifted", "roll": "load_rolled"}.get(value.op, "load")
-        return f"{function}<{_columns(tensor, self._width)}, {_PARTS[tensor.combine]}>({', '.join(arguments)});"
+        return f"{function}<{_columns(tensor, self._width)}, {_PARTIALS[tensor.combine]}>({', '.join(arguments)});"
 
     def _elementwise(self, value: Value) -> str:
         if value.op == "number":
