@@ -10,7 +10,7 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Subject, subjects_named
 from handgrad.compiler.codegen.cuda.launches import grouped
-from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Slots
 
 
 def build(subject: Subject, precision: str) -> Backend:

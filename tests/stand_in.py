@@ -10,7 +10,7 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.timing.measure import check_phases
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
-from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.cache import build as build_native
 from handgrad_native.words import Arguments

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import handgrad
-from handgrad.backends.xla_call import as_jax_function
+from handgrad.backends.inside_jax import as_jax_function
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.model.precision import PRECISIONS

@@ -12,8 +12,8 @@ from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
+from handgrad.compiler.gpu.plan import Slots
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.lowering import step_program
 from handgrad.model.precision import PRECISIONS

@@ -13,8 +13,8 @@ from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget, build_launches
 from handgrad.backends.triton import TritonTarget, gpu_launches
 from handgrad.compiler.codegen.cuda.launches import grouped
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import generate_plan
+from handgrad.compiler.gpu.plan import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad_kernels.compiler import RESERVED_STACK, stack_bytes
 from handgrad_native import nvcc

@@ -27,7 +27,7 @@ import handgrad
 from handgrad.backends import cuda
 from handgrad.backends import triton
 from handgrad.compiler.codegen.cuda.launches import grouped
-from handgrad.compiler.codegen.expressions import Slots
+from handgrad.compiler.gpu.plan import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad.compiler.gpu import planner
 from handgrad.compiler.lowering import step_program

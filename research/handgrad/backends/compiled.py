@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 class Executable(Protocol):
     def bind(self, values: Sequence[Any]) -> None:
-        """Takes the call's values, in the order of `codegen.expressions.Slots`."""
+        """Takes the call's values, in the order of `Slots`."""
 
     def run(self, stream: int) -> None: ...
 

@@ -14,11 +14,10 @@ from handgrad.backends.compiled import CompiledBackend, Executable, cached_by_ba
 from handgrad.backends.memory import HOST
 from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
 from handgrad.compiler.codegen.cpp.shapes import generate_sizes
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.cpu.general import General, general_program, general_step, generalised
 from handgrad.compiler.cpu.listing import Listing, list_phases
 from handgrad.compiler.gpu.arena import place_in_order
-from handgrad.compiler.gpu.plan import Plan, Tensor
+from handgrad.compiler.gpu.plan import Plan, Slots, Tensor
 from handgrad.compiler.gpu.store import boundary_tensors
 from handgrad.compiler.lowering import step_program
 from handgrad.errors import HandgradError

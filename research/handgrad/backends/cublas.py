@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from handgrad.backends.compiled import Executable, compiler_needed
 from handgrad.backends.cuda import CudaBackend, CudaTarget
 from handgrad.compiler.codegen.cuda.launches import grouped
-from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.gpu.plan import Factors, Plan, Stage, StageKind, Tensor
+from handgrad.compiler.gpu.plan import Factors, Plan, Slots, Stage, StageKind, Tensor
 from handgrad.model.ir import Program
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision

@@ -8,8 +8,7 @@ from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Executable, compiler_needed
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.cuda.stage import is_aligned
-from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.gpu.plan import Factors, Plan, Stage, StageKind, Target, Tensor
+from handgrad.compiler.gpu.plan import Factors, Plan, Slots, Stage, StageKind, Target, Tensor
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
 from handgrad.model.primitives import Shape

@@ -1,26 +1,33 @@
 """A back end's passes, and its matmul alone, as functions that JAX can trace."""
 
+import ctypes
 import functools
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
+import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_result
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
-from handgrad.backends.xla_call import as_jax_function
 from handgrad.compiler.gpu.plan import Plan
 from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model.arrays import Array
 from handgrad.model.precision import DTYPES, Precision
+from handgrad_native import cxx
+from handgrad_native.script import Script
 
 Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, dropout keys), in any types
 Operand = tuple[Any, bool]  # a matrix in the type of operands, and whether to transpose it
 Multiply = Callable[[Operand, Operand], Any]
+_TARGET = "handgrad_script"  # in XLA's foreign function interface
+_scripts: list[Script] = []  # never freed, since XLA does not say when it drops an executable
 
 
 def runs_inside_jax(backend: str, device: str) -> bool:
@@ -129,3 +136,24 @@ def multiplier(engine: Backend) -> Multiply:
         return call(*(matrix for matrix, _ in operands))
 
     return by_kernels if isinstance(engine, CompiledBackend) else by_xla
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    with compiler_needed():
+        source = f'// For jaxlib {jaxlib.__version__}\n#include "xla_call.cpp"\n'
+        library = cxx.load(source, "-O1", "-isystem", jax.ffi.include_dir())
+    library.add_script.argtypes = [ctypes.c_uint64, ctypes.c_void_p]
+    for handler, platform in ((library.host_handler, "cpu"), (library.gpu_handler, "CUDA")):
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
+    return library
+
+
+def as_jax_function(script: Script, arena_bytes: int, results_bytes: int) -> Callable[..., Any]:
+    """The function takes the inputs, and gives the results as one float32 vector. XLA allocates it and the arena."""
+    name = secrets.randbits(63)  # so that an executable from a cache on disk cannot name another process's script
+    _library().add_script(name, script.address)
+    _scripts.append(script)
+    outputs = [jax.ShapeDtypeStruct((max(1, nbytes // 4),), np.float32) for nbytes in (arena_bytes, results_bytes)]
+    call = jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")
+    return lambda *inputs: call(*inputs, script=np.uint64(name))[1]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from handgrad.backends import arrays
-from handgrad.backends.array_step import ArrayStep
 from handgrad.backends.base import Backend, Inputs, Phases, Result
+from handgrad.backends.numpy import ArrayStep
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.arrays import Array, ArrayOps, functions_of
 from handgrad.model.network import Network

@@ -1,16 +1,57 @@
-"""`numpy`: the derivation, run as it is written."""
+"""`numpy`: the derivation on arrays, one operation at a time, as it is written. `jax` jits the same step."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from handgrad.backends import arrays
-from handgrad.backends.array_step import ArrayStep
 from handgrad.backends.base import Backend, Inputs, Phases, Result
-from handgrad.model.arrays import Array, ArrayOps
-from handgrad.model.precision import DTYPES
+from handgrad.compiler.lowering import step_program
+from handgrad.model.arrays import Array, ArrayOps, Arrays
+from handgrad.model.network import Network
+from handgrad.model.precision import DTYPES, Precision
+from handgrad.model.routine import Routine
 
 _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + ∞) is right
+
+
+@functools.lru_cache(256)
+def _routines(net: Network, batch: int, precision: Precision) -> dict[str, Routine]:
+    program = step_program(net, batch, precision, as_written=True)
+    loss, *grads = program.outputs.values()
+    return {
+        "step": Routine(program, [loss, *grads]),
+        "forward": Routine(program, [loss, *program.saved]),
+        "backward": Routine(program, grads, program.saved),
+    }
+
+
+class ArrayStep:
+    """A network's step, which takes and gives arrays in the shapes that users give."""
+
+    def __init__(self, net: Network, precision: Precision, ops: ArrayOps) -> None:
+        self._net, self._precision, self._ops = net, precision, ops
+
+    def step(self, params: Arrays, x: Array, y: Array) -> Result:
+        loss, *grads = self._run("step", params, x, y)
+        return loss.reshape(()), self._shaped(grads)
+
+    def forward(self, params: Arrays, x: Array, y: Array) -> tuple[Array, list[Array]]:
+        loss, *saved = self._run("forward", params, x, y)
+        return loss.reshape(()), saved
+
+    def backward(self, params: Arrays, x: Array, y: Array, saved: list[Array]) -> Arrays:
+        return self._shaped(self._run("backward", params, x, y, saved))
+
+    def _run(self, phase: str, params: Arrays, x: Array, y: Array, saved: list[Array] | None = None) -> list[Array]:
+        inputs = {name: params[name].reshape(shape) for name, shape in self._net.matrix_shapes.items()} | {"x": x}
+        inputs |= {} if y is None else {"y": y.reshape(x.shape[0], -1)}
+        wide = {name: array.astype(self._ops.dtype, copy=False) for name, array in inputs.items()}
+        return _routines(self._net, x.shape[0], self._precision)[phase].run(self._ops, wide, saved or ())
+
+    def _shaped(self, grads: list[Array]) -> Arrays:
+        return {name: grad.reshape(shape) for (name, shape), grad in zip(self._net.shapes.items(), grads, strict=True)}
 
 
 class NumpyOps(ArrayOps):

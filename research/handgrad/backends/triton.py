@@ -12,9 +12,8 @@ import numpy as np
 from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Executable
 from handgrad.backends.memory import Memory
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
-from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor
+from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.network import Network

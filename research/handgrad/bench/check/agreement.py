@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends import BackendInfo, arrays, open_backend
-from handgrad.backends.array_step import ArrayStep
-from handgrad.backends.numpy import NumpyOps
+from handgrad.backends.numpy import ArrayStep, NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.compiler.cost import step_cost
 from handgrad.model import dropout

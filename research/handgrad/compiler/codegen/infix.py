@@ -1,7 +1,9 @@
 """Formulas as text, with no more brackets than they need. Python and C++ rank their operators alike."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from handgrad.model.ir import Value
 from handgrad.model.sizes import Symbol, is_whole
 
 _PRECEDENCE = ("< <= > >= == !=", "+ -", "* / // % @")  # from the weakest
@@ -31,6 +33,14 @@ def negated(operand: Infix) -> Infix:
 
 def call(function: str, *args: object) -> Infix:
     return Infix(f"{function}({', '.join(map(str, args))})")
+
+
+def arithmetic(value: Value, names: Mapping[Value, str], functions: Mapping[str, str]) -> str:
+    """Writes one op on named arguments. `functions` gives each op that is not an operator as a format string."""
+    args = [names[arg] for arg in value.args]
+    if value.op in ("+", "-", "*", "/"):
+        return f" {value.op} ".join(args)
+    return f"-{args[0]}" if value.op == "negate" else functions[value.op].format(*args)
 
 
 def number(value: Any, cpp: bool = False, define: bool = False, expand: bool = False) -> Infix:

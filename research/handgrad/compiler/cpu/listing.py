@@ -224,9 +224,8 @@ class _Lister:
     def _ready(self, value: Value) -> tuple[CodeSection, int]:
         """Returns the last step that writes any part of `value`."""
         memory = self.views[base(value)]
-        return max(
-            (step for view, step in self.written.items() if view.lies_in(memory)), default=(CodeSection.WEIGHTS, -1)
-        )
+        steps = (step for view, step in self.written.items() if view.lies_in(memory))
+        return max(steps, default=(CodeSection.WEIGHTS, -1))
 
     def _join_a_loop(self, section: CodeSection, write: LoopWrite) -> None:
         steps, earliest = self.sections[section], 0

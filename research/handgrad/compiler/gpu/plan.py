@@ -6,11 +6,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from handgrad.model.ir import Value
 from handgrad.model.precision import ITEMSIZES
 from handgrad.model.primitives import Shape
+from handgrad_native.words import Slot
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
 Combine = Literal["sum", "max"] | None  # how partial results make a value; None if it is stored whole
@@ -215,3 +216,20 @@ class Plan(Generic[TilingT]):
     arena_bytes: int
     results_bytes: int
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values
+
+
+class Slots:
+    """A call's values, in order: the arena, the results, each input, then the dropout keys or their address."""
+
+    def __init__(self, plan: Plan[Any]) -> None:
+        self._homes = ["arena", "results", *plan.inputs]
+        self.keys_in_memory = plan.keys_in_memory
+
+    def address(self, buffer: Buffer, offset: int = 0) -> Slot:
+        return Slot(self._homes.index(buffer.home), buffer.offset + offset)
+
+    def start(self, tensor: Tensor) -> Slot:
+        return self.address(tensor.buffer, tensor.offset * ITEMSIZES[tensor.buffer.dtype])
+
+    def key(self, site: int) -> Slot:
+        return Slot(len(self._homes), 8 * site) if self.keys_in_memory else Slot(len(self._homes) + site)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handgrad.compiler.codegen.cuda.stage import StageGenerator
-from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.gpu.plan import Stage
+from handgrad.compiler.gpu.plan import Slots, Stage
 from handgrad_native.blocks import Limits
 from handgrad_native.tiling import Grid
 from handgrad_native.words import TensorMap, Word

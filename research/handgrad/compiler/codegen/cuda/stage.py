@@ -1,7 +1,7 @@
 """One stage as a struct: its fields are the kernel's arguments, and `run` is what a block does."""
 
-from handgrad.compiler.codegen.expressions import Slots, arithmetic
-from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
+from handgrad.compiler.codegen.infix import arithmetic
+from handgrad.compiler.gpu.plan import Prologue, Slots, Stage, Tensor, Write
 from handgrad.model.ir import Value
 from handgrad.model.primitives import FUNCTIONS, MOVES, ROW_REDUCTIONS
 from handgrad_native.blocks import Limits

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from handgrad.compiler.codegen.expressions import arithmetic
+from handgrad.compiler.codegen.infix import arithmetic
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.gpu.plan import Stage, Tensor
 from handgrad.compiler.identifiers import identifier, take_name

@@ -6,10 +6,9 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 
-from handgrad.compiler.codegen.expressions import Slots
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator
-from handgrad.compiler.gpu.plan import Plan, Stage
+from handgrad.compiler.gpu.plan import Plan, Slots, Stage
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.precision import Precision
 from handgrad_kernels.source import TritonKernel

@@ -5,8 +5,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from handgrad.compiler.codegen.expressions import Slots
-from handgrad.compiler.gpu.plan import Tensor
+from handgrad.compiler.gpu.plan import Slots, Tensor
 from handgrad_kernels.source import Parameter, Window
 from handgrad_native.words import Slot
 
