@@ -58,3 +58,25 @@ def test_an_exported_program_refuses_sizes_at_which_the_code_would_do_otherwise(
     program = {"__name__": "nn"}
     exec(programs(handgrad.network(edited(tmp_path / "net.py", (HIDDEN, hidden)), 200), 4)["nn.py"], program)
     assert [all(program["Sizes"](4, n).rules.values()) for n in (allowed, refused)] == [True, False]
+
+
+@pytest.mark.parametrize("cut", ["::-2", "::-3", "n // 3 : n % 3 : -2", "-2:0:-1", "1::2"])
+def test_an_exported_program_takes_the_same_slice_at_every_width(cut):
+    class Sliced(handgrad.Network):
+        def shapes(self, n):
+            return {"w": (1,)}
+
+        def predict(self, f, p, x):
+            return p["w"] * f.row_sum(eval(f"x[:, {cut}]", {"x": x, "n": self.n}))
+
+        def forward(self, ops, p, x, y):
+            out = self.predict(ops, p, x)
+            return (out - y) ** 2, (out - y) * out
+
+        def backward(self, ops, p, x, saved, dloss):
+            return {"w": ops.column_sum(2 * dloss * saved) / p["w"]}
+
+    program = {"__name__": "nn"}
+    exec(programs(handgrad.network(Sliced, 30), 4)["nn.py"], program)
+    for n in (3, 12, 13):
+        assert all((sizes := program["Sizes"](4, n)).rules.values()) and program["agrees_with_autograd"](sizes)

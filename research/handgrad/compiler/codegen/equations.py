@@ -11,6 +11,7 @@ from handgrad.compiler.identifiers import RESERVED, take_name
 from handgrad.model import dropout
 from handgrad.model.ir import Cut, Program, Value, needed
 from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, VIEWS, Shape
+from handgrad.model.sizes import Symbol
 
 _LONGEST = 24  # characters, of a name that is made from other names
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
@@ -59,17 +60,19 @@ class Names:
                 yield from self._ingredients(arg.args)
 
 
-def _bounds(cut: Cut, size: Any) -> str:
+def _bounds(cut: Cut, size: Any) -> tuple[str, str]:
+    """Writes a slice, and a second one to follow it where the end may be negative, and so would count from the back."""
     first, end = cut.first, cut.first + cut.length * cut.step
     starts_at_edge = first == (0 if cut.step > 0 else size - 1)
     reaches_edge = any(end == (size + extra if cut.step > 0 else -1 - extra) for extra in range(abs(cut.step)))
-    bounds = f"{'' if starts_at_edge else number(first)}:{'' if reaches_edge else number(end)}"
-    return bounds if cut.step == 1 else f"{bounds}:{cut.step}"
+    is_trimmed = cut.step < 0 and isinstance(end, Symbol)
+    bounds = f"{'' if starts_at_edge else number(first)}:{'' if reaches_edge or is_trimmed else number(end)}"
+    return bounds + f":{cut.step}" * (cut.step != 1), f":{number(cut.length) if is_trimmed else ''}"
 
 
 def numpy_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
-    down, across = map(_bounds, cuts, shape)
-    return f"[{down}]" if across == ":" else f"[{down}, {across}]"
+    pairs = zip(*map(_bounds, cuts, shape), strict=True)
+    return "".join(f"[{down}]" if across == ":" else f"[{down}, {across}]" for down, across in pairs).replace("[:]", "")
 
 
 def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
@@ -148,7 +151,7 @@ def _in_torch(value: Value, args: list[Infix], sizes: list[Infix]) -> Infix | No
         shape = value.args[0].shape  # PyTorch has no negative steps
         pairs = zip(value.cuts, shape, strict=True)
         cuts = [Cut(size - 1 - cut.first, cut.length, -cut.step) if cut.step < 0 else cut for cut, size in pairs]
-        return Infix(f"{args[0].within()}.{call('flip', *axes)}" + numpy_cuts(cuts, shape).replace("[:]", ""))
+        return Infix(f"{args[0].within()}.{call('flip', *axes)}" + numpy_cuts(cuts, shape))
     return None
 
 
