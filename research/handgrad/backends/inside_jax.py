@@ -93,7 +93,11 @@ def _casting(engine: Backend, run: Pass) -> Pass:
 
 
 def _jitted(engine: JittedBackend, run: Pass) -> Pass:
-    return _casting(engine, lambda params, x, y, keys: engine.read(*run(params, x, y, keys), batch=x.shape[0]))
+    def unscaled(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
+        loss, grads = run(params, x, y, keys)
+        return engine.read(loss, grads, x.shape[0])
+
+    return _casting(engine, unscaled)
 
 
 def _compiled(engine: Backend, phase: str) -> Pass:
