@@ -148,6 +148,13 @@ def test_a_formula_alone_runs_on_the_autodiff_back_ends(tmp_path):
     assert handgrad.memory(net, backend="torch").tensor_bytes > 0
 
 
+@pytest.mark.parametrize("command", ["export", "memory"])
+def test_a_command_that_needs_the_derivation_says_so(command, tmp_path):
+    (tmp_path / "net.py").write_text(WAVES.read_text("utf-8").partition("    def forward")[0], "utf-8")
+    done = cli_in_process(command, "net.py", "--n", 8, cwd=tmp_path)
+    assert done.returncode == 2 and "net.py has no forward and backward" in done.stderr
+
+
 @pytest.mark.exhaustive
 def test_a_formula_alone_is_checked_and_timed(tmp_path):
     (tmp_path / "net.py").write_text(WAVES.read_text("utf-8").partition("    def forward")[0], "utf-8")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from handgrad.compiler.simplify import simplified
+from handgrad.errors import HandgradError
 from handgrad.model import dropout
 from handgrad.model.arrays import OPERATORS
 from handgrad.model.ir import Program, Rewriter, Value
@@ -23,8 +24,8 @@ def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_w
 
     NumPy and XLA have their own ways with a thin matmul, so they take the step `as_written`, and not simplified.
     """
-    traced = net.traced.derivation
-    assert traced is not None
+    if (traced := net.traced.derivation) is None:
+        raise HandgradError(f"{net.name} has no forward and backward; write them, or use an autodiff back end")
     batch, values = traced.inputs["x"].shape[0], list(traced.values)
 
     def scaled(value: Value, factor: Any) -> Value:
