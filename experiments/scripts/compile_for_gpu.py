@@ -34,10 +34,8 @@ from handgrad.model.networks import VARIANTS, parse_network
 from handgrad.model.precision import PRECISIONS
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS
-from handgrad.training.micro_batches import finish_program, piece_program
 from handgrad.training.scaling import Scaling, scaling_shapes
-from handgrad.training.scoring import scorer
-from handgrad.training.update import State, optimizer_of, steps_program
+from handgrad.training.update import State, finish, optimizer_of, piece_program, score_program, steps_program
 from handgrad.vram.footprint import H100, MOMENTS, Job
 from handgrad.vram.xla_compiled import target_of
 from handgrad.vram.xla_step import piece_footprint, scoring_footprint, step_footprint
@@ -142,14 +140,12 @@ def compiled_bytes(job: Job, program: str) -> int:
     y = {"values": on_gpu((rows, net.outputs)), "labels": on_gpu((rows, 1), np.int32), "input": None}[net.target]
     chunk = Chunk(on_gpu((rows, net.n)), y, on_gpu((steps, job.batch), np.int32))
     if program == "score":
-        mesh: Any = SimpleNamespace(size=1, spread=lambda sums, _: functools.partial(bytes_beyond_arguments, sums))
-        order: Any = SimpleNamespace(count=on_gpu((), np.int32))
-        return held + scorer(engine, mesh)(params, scaling, chunk, order)
+        return held + bytes_beyond_arguments(score_program(engine), params, scaling, chunk, on_gpu((), np.int32))
     if program == "piece":
         sums, add = (on_gpu(), params), piece_program(engine, 0, weight=1 / 3)
         piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
-        finish = bytes_beyond_arguments(finish_program(optimizer), state, sums, donated=(0, 1))
-        return held + bytes_of(sums) + max(piece, finish)
+        update = bytes_beyond_arguments(functools.partial(finish, optimizer), *state, sums, donated=(0, 1, 2))
+        return held + bytes_of(sums) + max(piece, update)
     take_steps = steps_program(engine, optimizer, 0)
     return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, count, donated=(0,))
 

@@ -19,8 +19,8 @@ from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.training import loop
 from handgrad.training.folder import RunFolder
 from handgrad.training.mesh import DeviceMesh
-from handgrad.training.offload import halves
 from handgrad.training.offload.prefetcher import Key, Prefetcher, Task
+from handgrad.training.offload.state import parted, rejoined
 from handgrad.vram.plan import BLOCKS_A_CALL, MemoryPlan
 from project import TESTS
 from support import bound_of, build, cli, cli_in_process, default_runners, runners, sampled
@@ -151,9 +151,9 @@ def test_a_bf16_copy_and_the_lower_halves_hold_every_bit(compiled):
     words = np.random.default_rng(0).integers(0x7F000000, size=4096, dtype=np.uint32)
     words[:5] = 0, 1, 0x3F808000, 0x3F818000, 0x3F7FFFFF  # zero, a subnormal, two ties, and a carry into the exponent
     weights = np.concatenate([words, words | np.uint32(2**31)]).view(np.float32)
-    parts = compiled(lambda w: halves.parted(w, PRECISIONS["bf16"]))(weights)
+    parts = compiled(lambda w: parted(w, PRECISIONS["bf16"]))(weights)
     assert sum(part.nbytes for part in parts.values()) == weights.nbytes
-    assert np.asarray(compiled(halves.rejoined)(parts["weights"], parts["copies"])).tobytes() == weights.tobytes()
+    assert np.asarray(compiled(rejoined)(parts["weights"], parts["copies"])).tobytes() == weights.tobytes()
     is_tie = weights.view(np.uint32) % 2**16 == 2**15
     assert np.asarray(parts["copies"])[~is_tie].tobytes() == weights[~is_tie].astype(DTYPES["bf16"]).tobytes()
 

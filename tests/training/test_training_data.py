@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handgrad import HandgradError
-from handgrad.training import feed, survey
+from handgrad.training import feed, scaling
 from handgrad.training.data import DataSource, Rows, read
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
@@ -88,19 +88,19 @@ def test_rows_sorted_by_class_arrive_once_an_epoch_paired_and_mixed(streams, dev
 
 
 def test_a_survey_is_of_the_training_rows_without_their_gaps(monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_ELEMENTS", 40)
+    monkeypatch.setattr(scaling, "_BLOCK_ELEMENTS", 40)
     random = np.random.default_rng(0)
     x = (random.standard_normal((3001, 4)) * [1, 1e-3, 10, 0] + [0, 5, 1e7, 2]).astype(np.float32)
     x[random.random(x.shape) < 0.1] = np.nan
     split = Split(len(x), 1000, 0)
-    found, training = survey.survey(Rows([x]), split.is_training, str), x[split.training_rows(np.arange(2001))]
+    found, training = scaling.survey(Rows([x]), split.is_training, str), x[split.training_rows(np.arange(2001))]
     np.testing.assert_allclose(found.mean, np.nanmean(training, 0, np.float64), rtol=1e-12)
     np.testing.assert_allclose(found.deviation, np.nanstd(training.astype(np.float64), 0), rtol=1e-9)
     assert (found.least == np.nanmin(training, 0)).all() and (found.most == np.nanmax(training, 0)).all()
     assert found.incomplete_rows == np.isnan(x).any(axis=1).sum()
     x[2900, 2] = -np.inf
     with pytest.raises(HandgradError, match="row 2900, column 2: the value is outside"):
-        survey.survey(Rows([x]), split.is_training, "row {}, column {}".format)
+        scaling.survey(Rows([x]), split.is_training, "row {}, column {}".format)
 
 
 @pytest.mark.parametrize(

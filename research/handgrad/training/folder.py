@@ -22,12 +22,12 @@ from handgrad import __version__
 from handgrad.errors import HandgradError
 from handgrad.model.contract import Shapes
 from handgrad.model.network import Network
-from handgrad.system.folders import replace_file, replacing, set_aside
+from handgrad.system.folders import replace_file, replacing
 from handgrad.system.storage import as_json, parse_record
 from handgrad.training.data import Schema
 from handgrad.training.history import History
 from handgrad.training.scaling import Scaling, scaling_shapes
-from handgrad.training.settings import OPTIONS, Settings
+from handgrad.training.settings import Settings
 from handgrad.vram.plan import MemoryPlan
 
 DESCRIPTION, WEIGHTS, SCALING = "run.json", "weights.safetensors", "preprocessing.safetensors"
@@ -44,22 +44,15 @@ class RunDescription(Settings):
     plan: MemoryPlan = field(default_factory=MemoryPlan)
     handgrad_version: str = __version__
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTIONS}
 
-
+@dataclass(frozen=True)
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def files(self) -> list[str]:
         """Lists the files of the run. The description is last, so that no weights are ever without it."""
         names = [WEIGHTS, *self._optimizer_files(), SCALING, TABLE, PICTURE, DESCRIPTION]
         return [name for name in names if (self.path / name).exists()]
-
-    def set_aside(self) -> Path | None:
-        return set_aside(self.files(), self.path)
 
     @property
     def has_checkpoint(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from handgrad.backends.base import out_of_memory_as_error
 from handgrad.errors import HandgradError
 from handgrad.model.network import Network
-from handgrad.system.folders import alone_in, replace_file
+from handgrad.system.folders import alone_in, replace_file, set_aside
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import count
 from handgrad.training.display import Display
@@ -84,7 +84,11 @@ def train(
         try:
             if rank == 0:
                 stack.enter_context(alone_in(folder.path, "run"))
-                _require_free(folder, resume or overwrite)
+                if (files := folder.files()) and not (resume or overwrite):
+                    raise HandgradError(
+                        f"{folder.path} already has {files[0]}; continue it with --resume, move that run aside with "
+                        "--overwrite, or choose another --out"
+                    )
             options |= given | {"data": data, "labels": labels}
             start = prepare(options, folder if resume else None, processes, display)
         except HandgradError:
@@ -93,20 +97,12 @@ def train(
         alike = (*FIXED, *ROUNDING, "epochs", "fingerprint", "network_digest", "plan")
         shared = [getattr(start.description, name) for name in alike]
         agree(processes, repr([shared, start.history.steps, len(start.history.epochs)]))
-        if rank == 0 and overwrite and (earlier := folder.set_aside()):
+        if rank == 0 and overwrite and (earlier := set_aside(folder.files(), folder.path)):
             display.note(f"The run that was there has moved to {earlier}")
         with out_of_memory_as_error(start.problem.net, start.description.batch or 0):
             result = _run(start, folder, rank == 0, display)
         agree(processes, "the end")
     return result
-
-
-def _require_free(folder: RunFolder, may_be_taken: bool) -> None:
-    if (files := folder.files()) and not may_be_taken:
-        raise HandgradError(
-            f"{folder.path} already has {files[0]}; continue it with --resume, move that run aside with --overwrite, "
-            "or choose another --out"
-        )
 
 
 def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> TrainingResult:

@@ -94,10 +94,7 @@ class TrainingLoop:
         (indices, outcome), self._running = self._running, None
         # Every device must have finished with its rows, and np.asarray waits for the first alone.
         jax.block_until_ready(outcome)
-        has_news, history = (
-            indices.steps or not indices.trains,
-            self.history,
-        )  # within a step, there is no loss to fetch
+        has_news, history = indices.steps or not indices.trains, self.history  # within a step, no loss is fetched
         values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
         since, self._since = self._since, time.perf_counter()
         if indices.trains:

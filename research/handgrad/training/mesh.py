@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -121,11 +120,3 @@ class DeviceMesh:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
         return self.full(shape, 0, dtype).block_until_ready()
-
-    def spread(self, function: Callable[..., Any], specs: Any, donated: tuple[int, ...] = ()) -> Callable[..., Any]:
-        """Compiles a function of one device's shards, whose results are the same on every device."""
-        if self.size > 1:
-            function = jax.shard_map(
-                function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-            )
-        return jax.jit(function, donate_argnums=donated, compiler_options=SAME_BITS)

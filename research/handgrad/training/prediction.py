@@ -22,11 +22,10 @@ from handgrad.system.words import Note
 from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
-from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
+from handgrad.training.folder import DESCRIPTION, RunFolder
 from handgrad.training.problem import as_input, network_of, require_fit
-from handgrad.training.scaling import Scaling
+from handgrad.training.scaling import Scaling, read_block
 from handgrad.training.settings import DIALECT, checked_options, flag
-from handgrad.training.survey import read_block
 
 if TYPE_CHECKING:
     import pandas
@@ -62,7 +61,11 @@ def predictions(
     saved, schema = folder.description()
     given = checked_options({one_of("option", name, _OPTIONS): value for name, value in options.items()})
     settings = replace(replace(saved, device=None), **given)
-    require_fit(net := _stored_network(saved, path) or network_of(settings, schema), schema)
+    if saved.formula is None:
+        net = network_of(settings, schema)
+    else:  # no user code is run, so the folder may come from anyone
+        net = Network.from_formula(saved.network, saved.n, saved.formula, str(path / DESCRIPTION))
+    require_fit(net, schema)
     if probabilities and not schema.classes:
         raise HandgradError(f"{net} predicts numbers, which have no probabilities")
     engine = open_backend("jax-autodiff", net, "fp32", settings.device)
@@ -98,30 +101,18 @@ def predictions(
     return _names(net, schema, probabilities), blocks()
 
 
-def _stored_network(saved: RunDescription, path: Path) -> Network | None:
-    """Rebuilds a user's network from its stored formula. No user code is run, so the folder may come from anyone."""
-    if saved.formula is None:
-        return None
-    return Network.from_formula(saved.network, saved.n, saved.formula, str(path / DESCRIPTION))
-
-
 def _as_typed(option: str, value: str | bool) -> str:
     return f"{flag(option)} {value!r}" if isinstance(value, str) else flag(option if value else f"no_{option}")
 
 
 def _names(net: Network, schema: Schema, probabilities: bool) -> list[str]:
     if schema.classes:
-        return [
-            "prediction",
-            *([f"probability of {name}" for name in schema.classes] if probabilities else ["probability"]),
-        ]
+        chances = [f"probability of {name}" for name in schema.classes] if probabilities else ["probability"]
+        return ["prediction", *chances]
     if net.target != "input":
         return schema.targets
-    return [
-        name
-        for f in schema.features
-        for name in ([f"{f.name}: {c}" for c in f.categories] if f.categories else [f.name])
-    ]
+    of_features = ([f"{f.name}: {c}" for c in f.categories] if f.categories else [f.name] for f in schema.features)
+    return [name for names in of_features for name in names]
 
 
 def _columns(out: np.ndarray, schema: Schema, probabilities: bool) -> Columns:

@@ -33,10 +33,6 @@ class Problem:
     data: Dataset
     split: Split
 
-    @property
-    def fingerprint(self) -> str:
-        return " ".join(part.fingerprint for part in (self.data, self.data.test) if part)
-
 
 def options_of(net: Any) -> dict[str, Any]:
     if type(net) is Network and net.family == "mlp":

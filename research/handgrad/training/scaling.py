@@ -1,5 +1,10 @@
-"""Preprocessing: missing numbers are filled in, and columns are standardised."""
+"""Preprocessing: missing numbers are filled in, and columns are standardised, from one survey of the training rows."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import reduce
+from threading import Event
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +15,18 @@ from handgrad.errors import HandgradError
 from handgrad.model import roles
 from handgrad.model.network import Network
 from handgrad.model.precision import DTYPES, Precision
-from handgrad.training.data import Schema
-from handgrad.training.survey import Survey
+from handgrad.system.hardware.host import cpu_count
+from handgrad.training.data import Dataset, Rows, Schema
+from handgrad.training.data.arrays import missing_words
+from handgrad.training.display import Display
+from handgrad.training.problem import Problem
 
 _TANH_REACH = 0.9  # where the targets' extremes go, so that the slope there is not yet 0
 _LEAST_SCALE = 1e-30  # a device may take anything much smaller for 0
+_BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for the GIL and take three times as long
+_STRIPES = 64  # fixed, so that the sums do not depend on the number of cores
+
+Locate = Callable[[int, int], str]  # a row and a column, in the user's terms
 
 
 class Scaling(NamedTuple):
@@ -43,8 +55,99 @@ def scaling_shapes(net: Network) -> dict[str, tuple[int, ...]]:
     return {name: (net.n if name.startswith("x") else net.outputs,) for name in Scaling._fields}
 
 
-def fit_scaling(net: Network, schema: Schema, x: Survey, y: Survey | None, standardize: bool) -> Scaling:
+@dataclass(frozen=True)
+class Survey:
+    """The vectors are [columns], over the cells that are not missing."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray  # Σ (value − mean)²
+    least: np.ndarray
+    most: np.ndarray
+    incomplete_rows: int  # of all rows
+
+    @property
+    def deviation(self) -> np.ndarray:
+        return np.sqrt(self.squares / np.maximum(self.count, 1))
+
+    def __add__(self, other: "Survey") -> "Survey":
+        """Chan's parallel variance formula, which stays accurate when the mean is much larger than the deviation."""
+        count, step = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        squares = self.squares + other.squares + step * step * self.count * share
+        least, most = np.fmin(self.least, other.least), np.fmax(self.most, other.most)
+        incomplete_rows = self.incomplete_rows + other.incomplete_rows
+        return Survey(count, self.mean + step * share, squares, least, most, incomplete_rows)
+
+
+def read_block(rows: Rows, start: int, stop: int, locate: Locate) -> tuple[np.ndarray, int]:
+    """The rows as float32, and how many have a missing cell. An infinity is refused."""
+    block = np.empty((stop - start, rows.width), np.float32)
+    rows.take(np.arange(start, stop), block)
+    if rows.dtype.kind != "f" or np.isfinite(block).all():
+        return block, 0
+    if len(wrong := np.argwhere(np.isinf(block))):
+        raise HandgradError(f"{locate(start + wrong[0, 0], wrong[0, 1])}: the value is outside the range of float32")
+    return block, int(np.isnan(block).any(axis=1).sum())
+
+
+def survey(
+    rows: Rows,
+    is_training: Callable[[np.ndarray], np.ndarray],
+    locate: Locate,
+    advance: Callable[[int], object] = lambda _: None,
+) -> Survey:
+    """One pass over a matrix, by many threads: each column's moments and range on the training rows."""
+    size, stopped = max(1, _BLOCK_ELEMENTS // rows.width), Event()
+    starts = range(0, len(rows), size)
+    stripe = -(-len(starts) // _STRIPES)
+
+    def of_stripe(first: int) -> Survey:
+        total = _of_block(np.empty((0, rows.width), np.float32), 0)
+        for start in starts[first : first + stripe]:
+            if stopped.is_set():
+                break
+            stop = min(start + size, len(rows))
+            block, incomplete = read_block(rows, start, stop, locate)
+            total += _of_block(block[is_training(np.arange(start, stop))], incomplete)
+            advance(stop - start)
+        return total
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        try:
+            return reduce(Survey.__add__, pool.map(of_stripe, range(0, len(starts), stripe)))
+        finally:
+            stopped.set()
+
+
+def _of_block(block: np.ndarray, incomplete_rows: int) -> Survey:
+    values, count = block.astype(np.float64), np.full(block.shape[1], len(block))
+    missing = np.isnan(block) if incomplete_rows else None
+    if missing is not None:
+        values[missing], count = 0, count - missing.sum(0)
+    mean = values.sum(0) / np.maximum(count, 1)
+    values -= mean
+    if missing is not None:
+        values[missing] = 0
+    least, most = np.fmin.reduce(block, initial=np.inf), np.fmax.reduce(block, initial=-np.inf)
+    return Survey(count, mean, np.einsum("rc,rc->c", values, values), least, most, incomplete_rows)
+
+
+def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Scaling:
     """One-hot columns stay 0 or 1, and a constant column is only shifted."""
+    net, data, schema, standardize = problem.net, problem.data, problem.data.schema, bool(problem.settings.standardize)
+
+    def surveyed(part: Dataset, counts: Any) -> Survey:
+        with display.counting(f"reading {part.origin}", len(part.x)) as advance:
+            found = survey(part.x, counts, part.locate, advance)
+        if found.incomplete_rows and not part.is_scanned:
+            display.note(missing_words(found.incomplete_rows, part.origin))
+        return found
+
+    x = surveyed(data, problem.split.is_training)
+    if data.test and not data.test.is_scanned:
+        surveyed(data.test, lambda rows: np.zeros(len(rows), bool))
+    y = survey(data.y, problem.split.is_training, data.locate) if data.y and net.target == "values" else None
     is_number = np.repeat([f.categories is None for f in schema.features], [f.width for f in schema.features])
     of_x = _where(is_number & standardize, x.mean, x.deviation)
     out = roles.fitted_by_squares(net.traced.loss) if net.traced.loss else None
@@ -55,14 +158,16 @@ def fit_scaling(net: Network, schema: Schema, x: Survey, y: Survey | None, stand
     else:
         takes_any_value = out is not None and out.op not in ("sigmoid", "relu", "exp", "abs", "sqrt", "rsqrt")
         of_y = _where(standardize and takes_any_value, y.mean, y.deviation)
-    return Scaling(*(vector.astype(np.float32) for vector in (x.mean, *of_x, *of_y)))
+    scaling = Scaling(*(vector.astype(np.float32) for vector in (x.mean, *of_x, *of_y)))
+    _require_in_range(x, scaling, schema, precision)
+    return scaling
 
 
 def _where(wanted: Any, shift: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(wanted, shift, 0), np.where(wanted & (scale > _LEAST_SCALE), scale, 1)
 
 
-def require_in_range(x: Survey, scaling: Scaling, schema: Schema, precision: Precision) -> None:
+def _require_in_range(x: Survey, scaling: Scaling, schema: Schema, precision: Precision) -> None:
     limit = float(ml_dtypes.finfo(DTYPES[precision.operand]).max)
     for extremes in (x.least, x.most):
         scaled = np.where(x.count > 0, (extremes.astype(np.float64) - scaling.x_shift) / scaling.x_scale, 0)

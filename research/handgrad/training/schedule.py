@@ -123,14 +123,11 @@ class Schedule:
             is_last = start == whole  # the rows that fill no batch
             stop = self.split.training if is_last else min(start + self.steps_per_call * self.batch, whole)
             step = epoch * self.steps_per_epoch + start // self.batch
-            if self.micro_batch:
-                for first in range(start, stop, self.micro_batch):
-                    piece = self.split.training_rows(shuffle(np.arange(first, min(first + self.micro_batch, stop))))
-                    yield BatchIndices(piece[None], len(piece), True, step, batch=stop - start, first_row=first - start)
-            else:
-                rows = self.split.training_rows(shuffle(np.arange(start, stop)))
-                shape = (1, len(rows)) if is_last else (self.steps_per_call, self.batch)
-                yield BatchIndices(np.resize(rows, shape), len(rows), True, step, batch=shape[1])
+            piece, batch = self.micro_batch or stop - start, min(self.batch, stop - start)
+            for first in range(start, stop, piece):
+                rows = self.split.training_rows(shuffle(np.arange(first, min(first + piece, stop))))
+                shape = (1, len(rows)) if is_last or self.micro_batch else (self.steps_per_call, self.batch)
+                yield BatchIndices(np.resize(rows, shape), len(rows), True, step, batch=batch, first_row=first - start)
             start = stop
 
     def _scoring(self) -> Iterator[BatchIndices]:

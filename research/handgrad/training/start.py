@@ -5,24 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
 from handgrad.errors import HandgradError
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
-from handgrad.training.data import Dataset
-from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.history import History
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
-from handgrad.training.scaling import Scaling, fit_scaling, require_in_range
+from handgrad.training.scaling import Scaling, fit_scaling
 from handgrad.training.schedule import BatchIndices, Schedule
-from handgrad.training.settings import FILES, FITTING, FIXED, ROUNDING, flag, settled
-from handgrad.training.survey import Survey, survey
+from handgrad.training.settings import FILES, FITTING, FIXED, OPTIONS, ROUNDING, flag, settled
 from handgrad.vram.feeding import steps_at_once
 from handgrad.vram.plan import MemoryPlan
 
@@ -71,7 +66,8 @@ def prepare(
     checkpoint = resumed if resumed and resumed.has_checkpoint else None
     if resumed and not saved and resumed.files():
         raise HandgradError(f"{resumed.path} has {resumed.files()[0]} but no {DESCRIPTION}, so it cannot be resumed")
-    options = (saved.options if saved else {}) | {name: value for name, value in given.items() if value is not None}
+    options = {name: getattr(saved, name) for name in OPTIONS} if saved else {}
+    options |= {name: value for name, value in given.items() if value is not None}
     inputs = {name: as_input(name, options[name]) for name in FILES if options.get(name) is not None}
     if saved and saved.samples is None and "data" not in inputs:
         raise HandgradError("the saved run learnt from arrays; pass them again")
@@ -93,7 +89,7 @@ def prepare(
     description = RunDescription(
         **vars(settings),
         schema=problem.data.schema.as_json(),
-        fingerprint=problem.fingerprint,
+        fingerprint=" ".join(part.fingerprint for part in (problem.data, problem.data.test) if part),
         network_digest=problem.net.digest,
         formula=problem.net.stored_formula() if problem.net.family == "own" else None,
     )
@@ -109,7 +105,7 @@ def prepare(
         if settings.epochs < len(history.epochs) + bool(history.current.steps):
             raise HandgradError(f"the saved run is already past --epochs {settings.epochs}")
     else:
-        history, scaling = History(), _fitted_scaling(problem, engine, display)
+        history, scaling = History(), fit_scaling(problem, engine.precision, display)
     return Start(problem, description, engine, mesh, scaling, history, checkpoint, fit)
 
 
@@ -127,22 +123,3 @@ def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Di
             if name in FIXED:
                 raise HandgradError(f"the saved run has {change}; {remedy}")
             display.note(f"The saved run had {change}, so it will now round differently.")
-
-
-def _fitted_scaling(problem: Problem, engine: Backend, display: Display) -> Scaling:
-    data, is_training = problem.data, problem.split.is_training
-
-    def surveyed(part: Dataset, counts: Any) -> Survey:
-        with display.counting(f"reading {part.origin}", len(part.x)) as advance:
-            found = survey(part.x, counts, part.locate, advance)
-        if found.incomplete_rows and not part.is_scanned:
-            display.note(missing_words(found.incomplete_rows, part.origin))
-        return found
-
-    of_x = surveyed(data, is_training)
-    if data.test and not data.test.is_scanned:
-        surveyed(data.test, lambda rows: np.zeros(len(rows), bool))
-    of_y = survey(data.y, is_training, data.locate) if data.y and problem.net.target == "values" else None
-    scaling = fit_scaling(problem.net, data.schema, of_x, of_y, bool(problem.settings.standardize))
-    require_in_range(of_x, scaling, data.schema, engine.precision)
-    return scaling

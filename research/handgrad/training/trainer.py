@@ -1,17 +1,28 @@
-"""Chooses, by a run's memory plan, the functions that take its steps and score it."""
+"""Compiles the programs that take a run's steps and score it, as its back end and its memory plan need them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from handgrad.training.micro_batches import accumulator
+from handgrad.backends.inside_jax import runs_inside_jax
+from handgrad.backends.step import step_on
+from handgrad.model import dropout
+from handgrad.training import update
+from handgrad.training.feed import Chunk
+from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
 from handgrad.training.offload.trainer import BlockTrainer
-from handgrad.training.scoring import scorer
+from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
-from handgrad.training.update import State, advancer, optimizer_of
+from handgrad.training.update import State, optimizer_of
+
+Advance = Callable[[Any, Scaling, Chunk, BatchIndices], tuple[Any, Any]]
+_REPLICATED = PartitionSpec()
 
 
 @dataclass(frozen=True)
@@ -19,19 +30,24 @@ class Trainer:
     """Only the trainer knows the form of its state. `whole` converts that for a checkpoint."""
 
     first_state: Callable[[], Any]
-    advance: Callable[..., tuple[Any, Any]]  # as `update.Advance`
-    score: Callable[..., Any]  # as `scoring.Score`, of the state
+    advance: Advance  # it donates the state, and returns the new one with each step's loss
+    score: Callable[[Any, Scaling, Chunk, BatchIndices], Any]  # gives the sums of `update.score_program`
     whole: Callable[[Any], State]
 
 
 def trainer_of(start: Start) -> Trainer:
-    engine, settings, mesh, plan = start.engine, start.description, start.mesh, start.description.plan
+    engine, settings, plan = start.engine, start.description, start.description.plan
     if plan.block_columns:
-        blocks = BlockTrainer(engine, settings, plan, mesh)
+        blocks = BlockTrainer(engine, settings, plan, start.mesh)
         return Trainer(lambda: blocks.placed(_on_host(start)), blocks.advance, blocks.score, blocks.whole)
-    advance = (accumulator if plan.micro_batch else advancer)(engine, settings, mesh)
-    score = scorer(engine, mesh)
-    return Trainer(lambda: _on_devices(start), advance, lambda state, *rest: score(state.params, *rest), lambda s: s)
+    is_inside = runs_inside_jax(settings.backend, engine.device)
+    sums = _spread(start.mesh, update.score_program, engine)
+    return Trainer(
+        lambda: _on_devices(start),
+        _accumulator(start, is_inside) if plan.micro_batch else (_inside_jax if is_inside else _outside_jax)(start),
+        lambda state, scaling, chunk, indices: sums(state.params, scaling, chunk, indices.count),
+        lambda state: state,
+    )
 
 
 def _on_host(start: Start) -> State:
@@ -48,3 +64,89 @@ def _on_devices(start: Start) -> State:
         return start.mesh.put(_on_host(start))
     params = start.mesh.put(start.problem.net.init(start.description.seed))
     return State(params, jax.jit(optimizer_of(start.description).init, out_shardings=start.mesh.sharding())(params))
+
+
+def _spread(mesh: DeviceMesh, program_of: Callable[..., Any], *fixed: Any, donated: tuple[int, ...] = ()) -> Any:
+    """Compiles a program of one device's shard of a chunk. Its other arguments and its results are replicated.
+
+    The program is `program_of(*fixed, is_sharded=..., **constants)`, where the constants are a call's keywords.
+    """
+
+    @functools.cache
+    def compiled(specs: tuple[Any, ...], **constants: Any) -> Callable[..., Any]:
+        is_sharded = any(AXIS in spec.picks for spec in specs if isinstance(spec, Chunk))
+        program = program_of(*fixed, is_sharded=is_sharded, **constants)
+        if mesh.size > 1:
+            program = jax.shard_map(program, mesh=mesh.mesh, in_specs=specs, out_specs=_REPLICATED, check_vma=False)
+        return jax.jit(program, donate_argnums=donated, compiler_options=SAME_BITS)
+
+    def spec_of(argument: Any) -> Any:
+        return jax.tree.map(lambda a: a.sharding.spec, argument) if isinstance(argument, Chunk) else _REPLICATED
+
+    return lambda *arguments, **constants: compiled(tuple(map(spec_of, arguments)), **constants)(*arguments)
+
+
+def _inside_jax(start: Start) -> Advance:
+    optimizer, seed = optimizer_of(start.description), start.description.seed
+    take_steps = _spread(start.mesh, update.steps_program, start.engine, optimizer, seed, donated=(0,))
+
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        return take_steps(state, scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
+
+    return advance
+
+
+def _gradient_outside_jax(start: Start) -> Callable[..., Any]:
+    """The loss and the gradients of a chunk's k-th batch. Python calls the back end between two XLA programs."""
+    step, batch = step_on(start.engine, read_seed=int), jax.jit(functools.partial(update.batch_of, start.engine.net))
+
+    def gradient(params: Any, scaling: Scaling, chunk: Chunk, indices: BatchIndices, k: int = 0) -> Any:
+        seed = dropout.from_row(start.description.seed << 32 | (indices.first_step + k) % 2**32, indices.first_row)
+        with np.errstate(all="ignore"):
+            return start.mesh.put(step(params, *batch(scaling, chunk, k), seed))
+
+    return gradient
+
+
+def _outside_jax(start: Start) -> Advance:
+    """The back end may still hold the weights, so they are not donated."""
+    gradient, optimizer = _gradient_outside_jax(start), optimizer_of(start.description)
+
+    @functools.partial(jax.jit, donate_argnums=1, compiler_options=SAME_BITS)
+    def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
+        return update.apply_if_finite(optimizer, State(params, moments), loss, grads)
+
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        losses = []
+        for k in range(indices.steps):  # no variable holds the gradients, or they would stay beside the next step's
+            state, loss = apply(*state, *gradient(state.params, scaling, chunk, indices, k))
+            losses.append(loss)
+        return state, losses
+
+    return advance
+
+
+def _accumulator(start: Start, is_inside: bool) -> Advance:
+    """Gradient accumulation. Each call adds one micro-batch to the sums, and a step's last also updates the state."""
+    mesh, optimizer = start.mesh, optimizer_of(start.description)
+    add_piece = _spread(mesh, update.piece_program, start.engine, start.description.seed, donated=(0,))
+    gradient = None if is_inside else _gradient_outside_jax(start)
+    jit = functools.partial(jax.jit, compiler_options=SAME_BITS)
+    added = jit(update.added, donate_argnums=0)
+    finish = jit(functools.partial(update.finish, optimizer), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
+    sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in start.engine.net.shapes.items()}
+
+    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        nonlocal sums
+        weight = indices.count / indices.batch
+        if gradient:
+            sums = added(sums, gradient(state.params, scaling, chunk, indices), np.float32(weight))
+        else:
+            place = np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row)
+            sums = add_piece(sums, state.params, scaling, chunk, *place, weight=weight)
+        if not indices.ends_step:
+            return state, sums[0][None]
+        state, sums, loss = finish(*state, sums)
+        return state, loss
+
+    return advance

@@ -1,6 +1,7 @@
-"""The steps: the back end's gradient of a batch, then optax's update of the fp32 weights.
+"""The XLA programs of a run: its steps, its micro-batches and its scores. `trainer.py` compiles and calls them.
 
-A step whose loss or gradient is not finite changes nothing, and its loss is given as NaN.
+A step is the back end's gradient of a batch, then optax's update of the fp32 weights. A step whose loss or gradient is
+not finite changes nothing, and its loss is given as NaN. Step k's dropout seed is 2³² × the run's seed + k.
 """
 
 import functools
@@ -11,30 +12,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import PartitionSpec
 
 from handgrad.backends.base import Backend
-from handgrad.backends.inside_jax import runs_inside_jax, training_pass
-from handgrad.backends.step import step_on
+from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
+from handgrad.backends.inside_jax import training_pass
 from handgrad.model import dropout
 from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES
+from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
+from handgrad.training.mesh import AXIS
 from handgrad.training.scaling import Scaling
-from handgrad.training.schedule import BatchIndices
 from handgrad.training.settings import Settings
 
 _MOMENTUM = 0.9
+
+Sums = tuple[Any, dict[str, Any]]  # of the micro-batches' losses and gradients, in fp32
 
 
 class State(NamedTuple):
     params: dict[str, Any]
     optimizer: Any
-
-
-# It donates the state, and returns the new one with each step's loss.
-Advance = Callable[[State, Scaling, Chunk, BatchIndices], tuple[State, Any]]
 
 
 def optimizer_of(settings: Settings) -> Any:
@@ -43,10 +40,6 @@ def optimizer_of(settings: Settings) -> Any:
     momentum = _MOMENTUM if settings.optimizer == "momentum" else None
     rule = optax.adam(settings.lr) if settings.optimizer == "adam" else optax.sgd(settings.lr, momentum)
     return optax.chain(optax.add_decayed_weights(settings.weight_decay), rule) if settings.weight_decay else rule
-
-
-def specs_of(chunk: Chunk) -> Chunk:
-    return jax.tree.map(lambda array: array.sharding.spec, chunk)
 
 
 def batch_of(net: Network, scaling: Scaling, chunk: Chunk, step: Any) -> tuple[Any, Any]:
@@ -63,13 +56,15 @@ def apply_if_finite(optimizer: Any, state: State, loss: Any, grads: dict[str, An
     return jax.tree.map(functools.partial(jnp.where, is_finite), stepped, state), jnp.where(is_finite, loss, jnp.nan)
 
 
-def advancer(engine: Backend, settings: Settings, mesh: DeviceMesh) -> Advance:
-    """Step k's dropout seed is 2³² × the run's seed + k."""
-    build = _inside_jax if runs_inside_jax(settings.backend, engine.device) else _outside_jax
-    return build(engine, optimizer_of(settings), settings.seed, mesh)
+def dropout_keys(net: Network, seed: int, step: Any, first_row: Any) -> Any:
+    """A mask hashes key + row, so a shard that starts at `first_row` gets the masks of the whole batch."""
+    if not net.dropout_sites:
+        return None
+    keys = jnp.array(dropout.keys_of_halves(step, jnp.uint32(seed), net.dropout_sites, jnp.uint32))
+    return keys.at[:, 0].add(jnp.uint32(first_row))
 
 
-def gradient_inside_jax(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any]:
+def _gradient(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any]:
     """The loss and the gradients of rows that start at `first_row` of a step's batch, averaged over the devices."""
     gradient = training_pass(engine)
 
@@ -85,7 +80,7 @@ def gradient_inside_jax(engine: Backend, seed: int, is_sharded: bool) -> Callabl
 
 def steps_program(engine: Backend, optimizer: Any, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
     """All the steps of a call are one XLA program."""
-    gradient = gradient_inside_jax(engine, seed, is_sharded)
+    gradient = _gradient(engine, seed, is_sharded)
 
     def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, steps: Any) -> Any:
         def step(k: Any, carried: tuple[State, Any]) -> tuple[State, Any]:
@@ -100,53 +95,49 @@ def steps_program(engine: Backend, optimizer: Any, seed: int, is_sharded: bool =
     return take_steps
 
 
-def _inside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -> Advance:
-    @functools.cache
-    def compiled(specs: Chunk, is_sharded: bool) -> Callable[..., Any]:
-        whole, program = PartitionSpec(), steps_program(engine, optimizer, seed, is_sharded)
-        return mesh.spread(program, (whole, whole, specs, whole, whole), donated=(0,))
-
-    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
-        call = compiled(specs_of(chunk), mesh.shards(indices.rows.shape[1]) > 1)
-        return call(state, scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
-
-    return advance
+def added(sums: Sums, result: Sums, weight: Any) -> Sums:
+    """A micro-batch's loss and gradient are means over its rows, so its weight is rows ÷ batch."""
+    return jax.tree.map(lambda total, part: total + weight * part.astype(jnp.float32), sums, result)
 
 
-def dropout_keys(net: Network, seed: int, step: Any, first_row: Any) -> Any:
-    """A mask hashes key + row, so a shard that starts at `first_row` gets the masks of the whole batch."""
-    if not net.dropout_sites:
-        return None
-    keys = jnp.array(dropout.keys_of_halves(step, jnp.uint32(seed), net.dropout_sites, jnp.uint32))
-    return keys.at[:, 0].add(jnp.uint32(first_row))
+def piece_program(engine: Backend, seed: int, weight: float, is_sharded: bool = False) -> Callable[..., Sums]:
+    """The weight is a constant, so that cuBLAS can add a matmul to its sum in place."""
+    gradient = _gradient(engine, seed, is_sharded)
+
+    def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, step: Any, first_row: Any) -> Sums:
+        return added(sums, gradient(params, *batch_of(engine.net, scaling, chunk, 0), step, first_row), weight)
+
+    return add
 
 
-def gradient_outside_jax(engine: Backend, seed: int) -> Callable[..., Any]:
-    """The loss and the gradients of a chunk's k-th batch, whose rows start at `first_row` of that step's."""
-    gradient, batch = step_on(engine, read_seed=int), jax.jit(functools.partial(batch_of, engine.net))
-
-    def of_batch(params: Any, scaling: Scaling, chunk: Chunk, k: int, step: int, first_row: int = 0) -> Any:
-        with np.errstate(all="ignore"):
-            return gradient(params, *batch(scaling, chunk, k), dropout.from_row(seed << 32 | step % 2**32, first_row))
-
-    return of_batch
+def finish(optimizer: Any, params: Any, moments: Any, sums: Sums) -> tuple[State, Sums, Any]:
+    """The update after the last micro-batch. It clears the sums, so that their memory never returns to the pool."""
+    state, loss = apply_if_finite(optimizer, State(params, moments), *sums)
+    return state, jax.tree.map(jnp.zeros_like, sums), loss[None]
 
 
-def _outside_jax(engine: Backend, optimizer: Any, seed: int, mesh: DeviceMesh) -> Advance:
-    """Python calls the back end between two XLA programs. It may still hold the weights, so they are not donated."""
-    gradient = gradient_outside_jax(engine, seed)
+def score_program(engine: Backend, is_sharded: bool = False) -> Callable[..., Any]:
+    """Scores rows by the plain formula, in fp32, with no dropout.
 
-    @functools.partial(jax.jit, donate_argnums=1, compiler_options=SAME_BITS)
-    def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
-        return apply_if_finite(optimizer, State(params, moments), loss, grads)
+    It gives two sums over them: of the loss, and of right answers or unscaled squared errors.
+    """
+    net = engine.net
+    on_tensor_cores = engine.device == "gpu" and engine.precision.name != "fp32"  # or scoring would outlast training
+    plain = JaxFormulaOps(PRECISIONS["tf32" if on_tensor_cores else "fp32"], engine.device, None)
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
-        losses = []
-        for k in range(indices.steps):
-            result = gradient(state.params, scaling, chunk, k, indices.first_step + k)
-            state, loss = apply(*state, *mesh.put(result))
-            losses.append(loss)
-            del result  # or these gradients would stay beside the next step's
-        return state, losses
+    def of_row(params: Any, scaling: Scaling, x: Any, y: Any) -> Any:
+        x, y = x[None], None if y is None else y[None]
+        out = net.run_predict(plain, params, x)  # XLA shares this with the loss
+        if net.target == "labels":
+            measure = (out.argmax(1) == y).sum()
+        else:
+            measure = jnp.square((out - (x if y is None else y)) * scaling.y_scale[None]).mean()
+        return jnp.array([net.run_loss(plain, params, x, y), measure], jnp.float32)
 
-    return advance
+    def sums(params: Any, scaling: Scaling, chunk: Chunk, count: Any) -> Any:
+        rows = jax.vmap(functools.partial(of_row, params, scaling))(*batch_of(net, scaling, chunk, 0))
+        first = len(rows) * jax.lax.axis_index(AXIS) if is_sharded else 0
+        total = jnp.where((first + jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
+        return jax.lax.psum(total, AXIS) if is_sharded else total
+
+    return sums

@@ -1,4 +1,9 @@
-"""The weights and the optimizer's state in blocks of columns, and whole again for a checkpoint."""
+"""The weights and the optimizer's state in blocks of columns, and whole again for a checkpoint.
+
+Matmuls read a 16-bit copy of the weights. A bf16 copy is the upper half of each fp32 word, rounded. So only the lower
+half is kept with it, and the two give back every bit. That spares two bytes a weight on the GPU, or on the bus at every
+step. Unlike a cast, it rounds a weight exactly between two bf16 values to the larger in size, and not to the even one.
+"""
 
 import threading
 from collections.abc import Callable
@@ -10,17 +15,38 @@ import numpy as np
 
 from handgrad.compiler.offload.passes import parameter_blocks
 from handgrad.model.network import Network
-from handgrad.model.precision import Precision
+from handgrad.model.precision import DTYPES, Precision
 from handgrad.system.hardware.host import cpu_count
-from handgrad.training.offload.halves import needed_kinds, parted, rejoined
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher
 from handgrad.training.update import State
-from handgrad.vram.plan import OPTIMIZER
+from handgrad.vram.plan import COPIES, OPTIMIZER, WEIGHTS
 
 BLOCK = "block"  # optax sees each block as the only parameter, under this name, and gives it a count of its own
 _MOST_THREADS = 8  # each holds a block's temporaries
+_HALF_UNIT = np.uint32(2**15)  # of a bf16 value's last place
 
 Place = tuple[str, int, range]  # a block's parameter, its number within that, and its columns
+
+
+def parted(weights: Any, precision: Precision) -> dict[str, Any]:
+    """Splits a NumPy or JAX array of fp32 weights into what is stored, by the kind of state."""
+    if precision.operand == "fp32":
+        return {WEIGHTS: weights}
+    if precision.operand == "fp16":
+        return {WEIGHTS: weights, COPIES: weights.astype(DTYPES["fp16"])}
+    words = weights.view(np.uint32) + _HALF_UNIT
+    return {WEIGHTS: words.astype(np.uint16), COPIES: (words >> 16).astype(np.uint16).view(DTYPES["bf16"])}
+
+
+def needed_kinds(precision: Precision) -> tuple[str, ...]:
+    """The arguments of `rejoined`."""
+    return (WEIGHTS, COPIES) if precision.operand == "bf16" else (WEIGHTS,)
+
+
+def rejoined(weights: Any, upper: Any = None) -> Any:
+    if upper is None:
+        return weights
+    return ((upper.view(np.uint16).astype(np.uint32) << 16 | weights) - _HALF_UNIT).view(np.float32)
 
 
 def _is_by_parameter(node: Any) -> bool:

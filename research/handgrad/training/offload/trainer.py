@@ -1,6 +1,5 @@
 """A step, and a score, as lists of tasks."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -19,17 +18,14 @@ from handgrad.model.ir import Value
 from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import SAME_BITS, DeviceMesh
-from handgrad.training.offload.halves import needed_kinds, parted, rejoined
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher, Task
-from handgrad.training.offload.state import BLOCK, every_block, in_blocks, made_whole
+from handgrad.training.offload.state import BLOCK, every_block, in_blocks, made_whole, needed_kinds, parted, rejoined
 from handgrad.training.offload.tasks import pass_program
 from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.settings import Settings
 from handgrad.training.update import State, apply_if_finite, batch_of, dropout_keys, optimizer_of
 from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, MemoryPlan, operand_kind
-
-_Compiled = tuple[Passes, list[Callable[..., Any]]]
 
 
 class BlockTrainer:
@@ -47,7 +43,7 @@ class BlockTrainer:
         self._integers = functools.cache(lambda number: mesh.put(np.int32(number)))
         self._floats = functools.cache(lambda number: mesh.put(np.float32(number)))
         self._piece_rows = plan.micro_batch or settings.batch or 1  # of a whole micro-batch, which weighs 1
-        self._compiled: dict[tuple[int, bool], _Compiled] = {}
+        self._program = functools.cache(self._compiled)
         self._batch = jax.jit(self._prepared, compiler_options=SAME_BITS)
         self._update = jax.jit(self._updated, donate_argnums=0, compiler_options=SAME_BITS)
         self._scores = jax.jit(self._summed, compiler_options=SAME_BITS)
@@ -59,10 +55,7 @@ class BlockTrainer:
         return made_whole(state, self._net, self._engine.precision, self._columns)
 
     def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[Blocks, Any]:
-        with self._taken(scaling, chunk, indices) as (inputs, keys):
-            self._prefetcher.run(
-                state, self._tasks(self._program(indices.count, True), inputs, keys, indices.ends_step)
-            )
+        self._run_passes(state, scaling, chunk, indices)
         if not indices.ends_step:
             return state, [self._loss]
         pieces = self._floats(indices.batch / self._piece_rows)
@@ -71,17 +64,17 @@ class BlockTrainer:
         return state, [loss / pieces]
 
     def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Any:
-        """As `scoring.scorer`, but in the run's precision, since the fp32 weights may not be on the GPU."""
-        with self._taken(scaling, chunk, indices) as (values, _):
-            self._prefetcher.run(state, self._tasks(self._program(indices.rows.shape[1], False), values, None, False))
+        """As `update.score_program`, but in the run's precision, since the fp32 weights may not be on the GPU."""
+        values = self._run_passes(state, scaling, chunk, indices)
         return self._scores(values["losses"], values["out"], values.get("y", values.get("x")), scaling, indices.count)
 
-    @contextlib.contextmanager
-    def _taken(self, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Iterator[tuple[dict[Any, Any], Any]]:
-        """Yields the batch's arrays by name, and its dropout keys. On exit, the chunk's buffers may be reused."""
+    def _run_passes(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> dict[Any, Any]:
+        """Returns the batch's arrays and the results by name. After that, the chunk's buffers may be reused."""
         inputs, keys = self._batch(scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row))
-        yield dict(inputs), keys
+        values = dict(inputs)
+        self._prefetcher.run(state, self._tasks(indices, values, keys if indices.trains else None))
         jax.block_until_ready(inputs)
+        return values
 
     # The small programs
 
@@ -108,20 +101,17 @@ class BlockTrainer:
 
     # The tasks
 
-    def _program(self, rows: int, trains: bool) -> _Compiled:
-        if (rows, trains) not in self._compiled:
-            if trains:
-                program = step_passes(self._net, rows, self._engine.precision, self._columns, self._plan.recomputes)
-            else:
-                program = scoring_passes(self._net, rows, self._columns)
-            weight = rows / self._piece_rows
-            calls = [pass_program(self._engine, self._multiply, program, own, weight) for own in program.passes]
-            self._compiled[rows, trains] = program, calls
-        return self._compiled[rows, trains]
+    def _compiled(self, rows: int, trains: bool) -> tuple[Passes, list[Callable[..., Any]]]:
+        if trains:
+            program = step_passes(self._net, rows, self._engine.precision, self._columns, self._plan.recomputes)
+        else:
+            program = scoring_passes(self._net, rows, self._columns)
+        weight = rows / self._piece_rows
+        return program, [pass_program(self._engine, self._multiply, program, own, weight) for own in program.passes]
 
-    def _tasks(self, compiled: _Compiled, values: dict[Any, Any], keys: Any, ends_step: bool) -> Iterator[Task]:
+    def _tasks(self, indices: BatchIndices, values: dict[Any, Any], keys: Any) -> Iterator[Task]:
         """`values` has the batch by name. It gains the results by name, and for a while the stored values."""
-        program, calls = compiled
+        program, calls = self._program(indices.rows.shape[1], indices.trains)
 
         def state_keys(value: Value, axis: Axis, index: int) -> list[Key]:
             if value.op not in ("input", "total") or value.detail not in self._net.shapes:
@@ -152,7 +142,8 @@ class BlockTrainer:
             ]
             of_state = [key for home, key, _ in itertools.chain(*homes) if home is held]
             widths, start = tuple(map(len, blocks.values())), self._integers(blocks[min(blocks)].start)
-            after, self._loss = call(widths, ends_step and bool(of_state), start, reads, before, self._loss, keys)
+            checks = indices.ends_step and bool(of_state)
+            after, self._loss = call(widths, checks, start, reads, before, self._loss, keys)
             for (home, key, _), array in zip(itertools.chain(*homes), itertools.chain(*after), strict=True):
                 home[key] = array
             if blocks[max(blocks)].stop == (own.width or 1):
