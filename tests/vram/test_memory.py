@@ -151,6 +151,7 @@ JOBS = st.builds(
 
 
 @given(JOBS, st.integers(700, 4000))
+@example(run_of(build("1", 40_000), 2, "bf16", "jax-autodiff", "sgd"), 700)  # whole, it needs less than in pieces
 def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(run, mebibytes):
     room = mebibytes * 2**20
     try:

@@ -40,7 +40,11 @@ def choose(run: Run, budget: int, wishes: Wishes, host_budget: int | None = None
 
 
 def why_not(run: Run, wishes: Wishes) -> str:
-    least = min(run.footprint(_with_rows(run, form, _rows(run, wishes)[0])).total_bytes for form in _forms(run, wishes))
+    rows = _rows(run, wishes)  # the whole batch needs no sums of gradients, so it can take less than the least piece
+    plans = [_with_rows(run, form, size) for form in _forms(run, wishes) for size in {rows[0], rows[-1]}]
+    if wishes.streams is None and run.data.stored_bytes is not None:
+        plans.append(_with_rows(run, MemoryPlan(streams=False), rows[-1]))
+    least = min(run.footprint(plan).total_bytes for plan in plans)
     reason = f"it needs at least {at_least(least)}, of which {in_gib(context_bytes(run.job))} is the CUDA context"
     limits = ["with --no-stream"] if wishes.streams is False else []
     limits += [f"with --micro-batch {wishes.micro_batch}"] if wishes.micro_batch else []
