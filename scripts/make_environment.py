@@ -21,7 +21,7 @@ sys.path += [str(PROJECT / "research"), str(PROJECT / "native_cpp")]
 from handgrad.system.hardware.architecture import dotted  # noqa: E402
 from handgrad.system.hardware.builds import CUDA_13, NVCC_12, Builds, choose_builds, installed_builds, why_unserved  # noqa: E402
 from handgrad.system.hardware.catalogue import capability_of  # noqa: E402
-from handgrad_native.toolkit import locate_nvcc  # noqa: E402
+from handgrad_native.nvcc import locate_nvcc  # noqa: E402
 
 TESTED_TORCH = "torch==2.13.0"
 _PATIENCE = 60  # seconds: nvidia-smi wakes each GPU, and hangs on one that has failed

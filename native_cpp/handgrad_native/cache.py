@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 SOURCES = Path(__file__).parent / "src"
 
 
@@ -68,6 +66,8 @@ def build(command: Sequence[str], identity: str, source: str, suffixes: tuple[st
     The file is named after all that decides its bytes: the command, `identity` (the compiler's version and target),
     the source, and everything under src/. It appears by a rename, so it is whole or absent.
     """
+    from filelock import FileLock  # not at the top, since the set-up script imports this module
+
     digest = hashlib.sha256("\0".join([*command, identity, source]).encode())
     for path in sorted(SOURCES.rglob("*.*")):
         digest.update(path.read_bytes())

@@ -8,16 +8,8 @@ import shutil
 
 from handgrad_native.cache import BuildError, build, run_tool
 
-_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fPIC",
-    "-shared",
-    "-pthread",
-    "-fvisibility=hidden",
-]
+_CODE_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno"]
+_LIBRARY_FLAGS = ["-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
 _REMEDY = "install g++ or clang++ (on Debian and Ubuntu: apt install g++), or set CXX to a C++17 compiler"
 
 
@@ -27,7 +19,7 @@ def _for_this_cpu(compiler: tuple[str, ...]) -> tuple[list[str], str]:
     for native in ("-march=native", "-mcpu=native"):
         try:
             macros = run_tool([*compiler, native, "-x", "c++", "-E", "-dM", os.devnull])
-            return [*compiler, native, *_FLAGS], "\n".join(sorted(macros.splitlines()))
+            return [*compiler, native, *_CODE_FLAGS, *_LIBRARY_FLAGS], "\n".join(sorted(macros.splitlines()))
         except BuildError as error:
             failure = error
     raise BuildError(f"{failure}; {_REMEDY}")

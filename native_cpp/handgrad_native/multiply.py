@@ -24,13 +24,8 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> Non
     library.multiply(multiplier, words.ctypes.data)
 
 
-@functools.cache
-def _triple_loops() -> ctypes.CDLL:
-    return cxx.load('#include "cpu/triple_loop.cpp"\n')
-
-
 def by_triple_loop(a: np.ndarray, b: np.ndarray, out: np.ndarray, swapped: bool) -> None:
     """`out = a @ b` for contiguous float32 arrays. With `swapped`, the innermost loop runs along the rows of `b`."""
     assert all(matrix.flags.c_contiguous and matrix.dtype == np.float32 for matrix in (a, b, out))
-    loops = _triple_loops().loops_ikj if swapped else _triple_loops().loops_ijk
+    loops = getattr(_multiplier(1)[0], "loops_ikj" if swapped else "loops_ijk")
     loops(*(ctypes.c_void_p(m.ctypes.data) for m in (a, b, out)), *map(ctypes.c_int64, (*a.shape, b.shape[1])))

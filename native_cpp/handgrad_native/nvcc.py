@@ -1,12 +1,24 @@
-"""Builds the CUDA kernels for one GPU and one operand type."""
+"""Finds nvcc, and builds CUDA kernels with it. The set-up script imports this before any package is installed."""
 
 import functools
+import os
+import shutil
+import sys
 from pathlib import Path
 
 from handgrad_native.cache import BuildError, build, run_tool
-from handgrad_native.toolkit import locate_nvcc
 
 _OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
+
+
+def locate_nvcc() -> str | None:
+    """$NVCC; else the one in $CUDA_HOME, on the PATH, in the toolkit's usual folder, or in NVIDIA's Python package."""
+    if chosen := os.environ.get("NVCC"):
+        return chosen
+    toolkits = [Path(os.environ[name]) / "bin" for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    wheels = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/cu*/bin"))]
+    folders = [*toolkits, os.environ.get("PATH", ""), "/usr/local/cuda/bin", *wheels]
+    return shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))
 
 
 def find_nvcc() -> str:

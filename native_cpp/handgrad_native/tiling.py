@@ -127,11 +127,9 @@ def _tiling(rows: int, columns: int, size_k: int, is_small: bool, limits: Limits
     if limits.capability < 80:  # copies wait in registers, so K tiles are short and there are only two stages
         if columns <= 32:
             return TileConfig(128, 32, 32, 32, 32, 2)
-        return (
-            TileConfig(64, 64, 32, 32, 32, 2)
-            if is_small or min(rows, columns) <= 64
-            else TileConfig(128, 128, 32, 64, 32, 2)
-        )
+        if is_small or min(rows, columns) <= 64:
+            return TileConfig(64, 64, 32, 32, 32, 2)
+        return TileConfig(128, 128, 32, 64, 32, 2)
     if columns <= 32:
         return TileConfig(64, 32, 64, 16, 32, 4) if is_small else TileConfig(128, 32, 64, 32, 32, 4)
     if is_small or size_k <= 128:  # waiting or the epilogue takes most of the time, and many small blocks hide both

@@ -8,8 +8,7 @@ import pytest
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import catalogue
 from handgrad.system.hardware.architecture import tensor_types
-from handgrad.system.hardware.catalogue import gpu_named
-from handgrad.system.hardware.datasheet import datasheet_of
+from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
 from handgrad.system.hardware.gpu import Gpu
 
 GIB = 2**30

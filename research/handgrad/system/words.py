@@ -1,5 +1,6 @@
-"""Numbers and counts as they are written in messages."""
+"""Numbers, counts and a user's own text, as they are written in messages and tables."""
 
+import re
 from collections.abc import Callable
 
 Note = Callable[[str], object]  # tells the user a sentence while a job runs
@@ -31,3 +32,11 @@ def printable(text: str) -> str:
     """A user's lines, without what would steer a terminal or hide in source code."""
     lines = text.expandtabs(4).splitlines()
     return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)
+
+
+def as_text(text: str) -> str:
+    """A CSV cell. An apostrophe goes before what a spreadsheet would run, or turn into a date or another number."""
+    numbers = re.split(r"[-./]", text) if re.fullmatch(r"[0-9]{1,4}([-./][0-9]{1,4}){1,2}", text) else []
+    is_date = numbers and sum(int(number) > 31 for number in numbers) <= 1
+    is_number = re.fullmatch(r"0[0-9]+|[0-9]{12,}|[0-9]+[eE][0-9]+|[0-9]+\.[0-9]+", text)
+    return f"'{text}" if is_date or is_number or re.match(r"\s*[-=+@]|[\t\r]", text) else text

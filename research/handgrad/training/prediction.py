@@ -17,8 +17,7 @@ from handgrad.backends.base import out_of_memory_as_error
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.errors import HandgradError, one_of
 from handgrad.model.network import Network
-from handgrad.system.spreadsheet import as_text
-from handgrad.system.words import Note
+from handgrad.system.words import Note, as_text
 from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words
 from handgrad.training.display import Display

@@ -1,7 +1,7 @@
 // out = a b, in three layers.
 //   blocking      a thread takes a block of `out`, and goes along K in slabs whose share of b fits its L2 cache
-//   packing       an operand that the micro-kernel would read slowly in place is first copied into the order that it
-//   reads micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
+//   packing       an operand that the micro-kernel would read slowly in place is first copied into a better order
+//   micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
 #pragma once
 
 #include <algorithm>

@@ -53,7 +53,7 @@ struct Output {
     Output(const Matrix& matrix, bool add = false) : matrix(matrix), add(add) {}
 };
 
-// KTiles kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
+// Turns kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
 INLINE void transpose(Lanes (&square)[kLanes]) {
     UNROLL
     for (int round = 1; round < kLanes; round *= 2) {

@@ -1,5 +1,4 @@
-// Software prefetching: asks for a matrix a few cache lines at a time, so that it arrives from memory while arithmetic
-// goes on.
+// Software prefetching: asks for a matrix a few cache lines at a time, so that it arrives while arithmetic goes on.
 #pragma once
 
 #include "cpu/scratch.hpp"

@@ -19,9 +19,7 @@ DEVICE void group_dot(float (&z)[kRows][1], const Tensor<Operand>& x, const Tens
                 sums[i] += float(inputs.values[j]) * float(weights.values[j]);
         }
     }
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-        z[i][0] = warp_reduce<Partials::kSum>(sums[i], 1, at.team);
+    EACH(kRows, 1) z[i][0] = warp_reduce<Partials::kSum>(sums[i], 1, at.team);
 }
 
 // dw[k, j] = Σ_r x[r, k g + j] dz[r, k], in a grid over x. Each block of rows writes its own partial sum.

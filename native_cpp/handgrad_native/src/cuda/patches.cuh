@@ -1,12 +1,7 @@
 // Loads and stores of a thread's patch, for the generated stages and epilogues.
 #pragma once
 
-#include "cuda/functions.cuh"
 #include "cuda/tile_iterator.cuh"
-
-// Repeats a statement for every place (i, j) of a patch.
-#define EACH(rows, columns)                                                                                            \
-    _Pragma("unroll") for (int i = 0; i < rows; ++i) _Pragma("unroll") for (int j = 0; j < columns; ++j)
 
 // The layout of a tensor's columns. From kAdjacent on, a patch's row is whole vectors, or half of their elements.
 enum class Columns { kOne, kStrided, kAdjacent, kMirrored, kEven, kOdd };

@@ -1,9 +1,32 @@
-// The pieces of a kernel's arguments. Every field is 8 bytes, so that the host can fill them in as a row of words.
+// What every kernel is made of: the type of its operands, the pieces of its arguments, and a few operations.
+// Every field of an argument is 8 bytes, so that the host can fill them in as a row of words.
 #pragma once
+
+#include <cmath>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include "common.hpp"
 
 #define DEVICE __device__ __forceinline__
+
+// Repeats a statement for every place (i, j) of a patch.
+#define EACH(rows, columns)                                                                                            \
+    _Pragma("unroll") for (int i = 0; i < rows; ++i) _Pragma("unroll") for (int j = 0; j < columns; ++j)
+
+using Operand = OPERAND; // of x, the parameters and the operands of matmuls; the build sets it
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+
+// Neighbours that move in one instruction for every 16 bytes. They must be aligned to that, or to their own size.
+template <class T, int kCount> struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+    T values[kCount];
+};
+
+template <int kCount, class T> DEVICE Vector<T, kCount> vector_at(const T* source) {
+    return *reinterpret_cast<const Vector<T, kCount>*>(source);
+}
 
 // A strided matrix. It may be held as `partials` split-K partial sums, which its reader adds up.
 template <class T> struct Tensor {
@@ -59,3 +82,14 @@ DEVICE void pdl_wait() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// The elementwise operations that are not in the table of functions, which is written into the generated code.
+namespace op {
+
+DEVICE float if_positive(float test, float then, float otherwise) { return test > 0.0f ? then : otherwise; }
+
+DEVICE float dropout_keep(Index row, Index column, DropoutKey key, unsigned threshold) {
+    return odd_hash(unsigned(key.rows + row)) * odd_hash(unsigned(key.columns + column)) >= threshold ? 1.0f : 0.0f;
+}
+
+} // namespace op

@@ -4,7 +4,7 @@
 // A single row or column, which broadcasts, has a side of 1.
 #pragma once
 
-#include "cuda/operand.cuh"
+#include "cuda/stage.cuh"
 
 // How partial results, or the terms of a row, make one value.
 enum class Partials { kOne, kSum, kMax };
@@ -66,8 +66,7 @@ DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kC
     if (const int warps = at.team * at.across / kWarp; warps > 1) {
         auto* shares = reinterpret_cast<Vector<float, kRows>*>(shared_bytes);
         __syncthreads();
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
+        EACH(kRows, 1) {
             if (threadIdx.x % kWarp == 0)
                 shares[threadIdx.x / kWarp].values[i] = totals[i][0];
             totals[i][0] = kIdentity<kPartials>;
@@ -75,9 +74,7 @@ DEVICE void along_rows(float (&totals)[kRows][1], const float (&terms)[kRows][kC
         __syncthreads();
         for (int warp = 0; warp < warps; ++warp) {
             const Vector<float, kRows> share = shares[at.own_row * warps + warp];
-#pragma unroll
-            for (int i = 0; i < kRows; ++i)
-                totals[i][0] = combined<kPartials>(totals[i][0], share.values[i]);
+            EACH(kRows, 1) totals[i][0] = combined<kPartials>(totals[i][0], share.values[i]);
         }
     }
 }
@@ -95,9 +92,7 @@ DEVICE void store_along_rows(const Tensor<float>& out, const float (&terms)[kRow
 
 template <int kRows, int kColumns, class At>
 DEVICE void add_rows(float (&sums)[kColumns], const float (&terms)[kRows][kColumns], const At& at) {
-#pragma unroll
-    for (int i = 0; i < kRows * kColumns; ++i)
-        sums[i % kColumns] += at.has_row(i / kColumns) ? terms[i / kColumns][i % kColumns] : 0.0f;
+    EACH(kRows, kColumns) sums[j] += at.has_row(i) ? terms[i][j] : 0.0f;
 }
 
 // Adds up every thread's `sums` in a fixed order, and gives `take(column, total)` the block's first `columns` totals.
@@ -108,8 +103,7 @@ DEVICE void over_rows(const float (&sums)[kColumns], int columns, const At& at, 
     const int row_threads = at.team * at.across, span = max(row_threads, kWarp), threads = row_threads * at.down;
     const int width = at.across * kColumns;
     __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kColumns; ++j) {
+    EACH(1, kColumns) {
         const float sum = warp_reduce<Partials::kSum>(sums[j], row_threads, kWarp);
         if (at.member == 0 && threadIdx.x % span < row_threads)
             shares[threadIdx.x / span * width + at.own_column * kColumns + j] = sum;

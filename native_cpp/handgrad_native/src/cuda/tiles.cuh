@@ -1,7 +1,7 @@
 // How a matmul is cut into tiles, and their layout in shared memory.
 #pragma once
 
-#include "cuda/operand.cuh"
+#include "cuda/stage.cuh"
 
 constexpr int kFragment = 16; // WMMA multiplies 16 × 16 matrices
 constexpr int kChunk = 8;     // the operands in 16 bytes

@@ -7,7 +7,7 @@
 #include <cuda_runtime.h>
 #include <vector>
 
-#include "cuda/operand.cuh"
+#include "cuda/stage.cuh"
 
 inline void check(cudaError_t status) {
     if (status != cudaSuccess) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "common.hpp"
@@ -89,33 +90,25 @@ inline Matrix matmul(const Matrix& a, const Matrix& b) {
     return out;
 }
 
-inline Matrix group_dot(const Matrix& x, const Matrix& w) {
-    return {x.rows, x.columns / w.columns, [&](Index i, Index k) {
-                Dual sum;
-                for (Index j = 0; j < w.columns; ++j)
-                    sum = plus(sum, times(x(i, k * w.columns + j), w(k, j)));
-                return sum;
+// Combines each run of `length` neighbours in a row into one number.
+inline Matrix reduced(const Matrix& a, Index length, Dual (*combine)(Dual, Dual)) {
+    return {a.rows, a.columns / length, [&](Index i, Index k) {
+                const Dual* run = &a.cells[i * a.columns + k * length];
+                return std::accumulate(run + 1, run + length, *run, combine);
             }};
 }
 
-inline Matrix row_sum(const Matrix& a) {
-    return {a.rows, 1, [&](Index i, Index) {
-                Dual sum;
-                for (Index j = 0; j < a.columns; ++j)
-                    sum = plus(sum, a(i, j));
-                return sum;
-            }};
+inline Matrix group_dot(const Matrix& x, const Matrix& w) {
+    const Matrix weights(1, x.columns, [&](Index, Index j) { return w(j / w.columns, j % w.columns); });
+    return reduced(x * weights, w.columns, plus);
 }
+
+inline Matrix row_sum(const Matrix& a) { return reduced(a, a.columns, plus); }
 
 inline Matrix column_sum(const Matrix& a) { return row_sum(a.T()).T(); }
 
 inline Matrix row_max(const Matrix& a) {
-    return {a.rows, 1, [&](Index i, Index) {
-                Dual most = a(i, 0);
-                for (Index j = 1; j < a.columns; ++j)
-                    most = a(i, j).value > most.value ? a(i, j) : most;
-                return most;
-            }};
+    return reduced(a, a.columns, [](Dual most, Dual next) { return next.value > most.value ? next : most; });
 }
 
 template <class... Matrices> Matrix join(const Matrix& a, const Matrices&... others) {

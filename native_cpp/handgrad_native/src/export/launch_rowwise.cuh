@@ -5,7 +5,6 @@
 
 #include "export/device_matrix.cuh"
 
-#include "cuda/functions.cuh"
 #include "cuda/tile_iterator.cuh"
 
 using namespace op;

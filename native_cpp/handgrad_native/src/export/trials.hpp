@@ -2,21 +2,17 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
+#include <numeric>
 
-#include "export/on_cpu.hpp"
+#include "export/problem.hpp"
 
 inline double dot(const Array& a, const Array& b) {
-    double sum = 0;
-    for (std::size_t i = 0; i < a.size(); ++i)
-        sum += double(a[i]) * b[i];
-    return sum;
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus<double>(), std::multiplies<double>());
 }
 
 inline double squared_norm(const Arrays& arrays) {
-    double sum = 0;
-    for (const Array& array : arrays)
-        sum += dot(array, array);
-    return sum;
+    return std::inner_product(arrays.begin(), arrays.end(), arrays.begin(), 0.0, std::plus<double>(), dot);
 }
 
 // What an error in one gradient is divided by. One whose terms cancel is judged beside the others.
@@ -73,8 +69,7 @@ inline exact::Dual exact_loss(const Problem& problem, int moving = -1, const Arr
 }
 
 // A ReLU's input within rounding of 0 may fall either way, and then right code disagrees. So each bias moves until 0
-// lies in the widest gap among the middle half of its unit's inputs. If that is narrow, the unit goes all on or all
-// off.
+// lies in the widest gap among the middle half of its unit's inputs. If that is narrow, the unit goes all on or off.
 inline void step_clear_of_kinks(Problem& problem) {
     int layer = 0;
     for (const int parameter : kReluBiases) {

@@ -11,8 +11,7 @@ from handgrad.bench.doctor.machine import Machine
 from handgrad.bench.doctor.prospects import Prospect, prospect, prospects
 from handgrad.system.hardware.architecture import dotted, generation, tensor_types
 from handgrad.system.hardware.builds import CUDA_12, NVCC_12, Builds, choose_builds, why_unserved
-from handgrad.system.hardware.catalogue import gpu_named
-from handgrad.system.hardware.datasheet import datasheet_of
+from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
 from handgrad.system.hardware.inventory import ListedGpu, fault_in
 
 Findings = dict[str, Any]

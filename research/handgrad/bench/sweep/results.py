@@ -12,8 +12,8 @@ from handgrad.bench.sweep.record import SweepRecord, attached
 from handgrad.bench.timing.record import PHASES
 from handgrad.errors import HandgradError, whole_number
 from handgrad.model.networks import opened_all, parse_network
-from handgrad.system.spreadsheet import as_text
 from handgrad.system.storage import as_json, read_records
+from handgrad.system.words import as_text
 
 if TYPE_CHECKING:
     import pandas

@@ -1,7 +1,6 @@
 """Common NVIDIA GPUs by name, for questions about a GPU that this machine does not have.
 
 The figures in cards.csv are published ones, from TechPowerUp's GPU database and drivers' reports; none is measured.
-The clocks, the bandwidth and the rates are read by datasheet.py.
 Sizes are those on the box, read as GiB. The driver offers less: up to 8% less where ECC takes a share, as on a T4 or
 an A10G. A K80 is one of the board's two GPUs, since a run uses one.
 """
@@ -10,14 +9,26 @@ import csv
 import difflib
 import functools
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from handgrad.errors import HandgradError
+from handgrad.system.hardware.architecture import fp32_cores
 from handgrad.system.hardware.gpu import Gpu
 
 _GIB = 2**30
 # The most that a block may ask for, by capability, from the CUDA programming guide. Before 7.0 it is 48.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_SOURCES = {
+    "TechPowerUp": "TechPowerUp's GPU database, December 2025",
+    "TechPowerUp+NVIDIA": "TechPowerUp's GPU database, December 2025; the bandwidth is NVIDIA's, as others quote it",
+    "": "none for the clock and the bandwidth, since several GPUs are sold under this name",
+}
+_TENSOR_SOURCES = {
+    "quoted": "NVIDIA's figure, as others quote it",
+    "design": "derived from NVIDIA's figure for a GPU of the same design, by multiprocessors and clock",
+    "recalled": "recalled, and not checked against a source",
+}
 
 # A bare G is a size only where the number stands alone, since the A10G is a model.
 _SIZE = re.compile(r"(?<!\d)(\d{1,3})\s*gi?b|\b(\d{1,3})g\b")
@@ -102,3 +113,43 @@ def _suggestion(key: str) -> str:
     if not names:
         return "only NVIDIA GPUs are listed, with names such as 'RTX 3060', 'T4' or 'A100 80GB'"
     return f"the nearest are {', '.join(names)}"
+
+
+@dataclass(frozen=True)
+class Datasheet:
+    boost_mhz: float | None
+    bandwidth_gb_s: float | None
+    fp32_tflops: float | None
+    tensor_tflops: float | None
+    source: str
+    tensor_source: str | None
+    variant: str | None  # which of the GPUs of this name the figures describe
+
+
+def datasheet_of(gpu: Gpu) -> Datasheet:
+    """The published figures of a GPU from the catalogue, and the peak rates that follow. An empty cell is unknown.
+
+        fp32 rate   = multiprocessors × fp32 cores in each × 2 × boost clock      (a multiply-add is two operations)
+        tensor rate = multiprocessors × `tensor_per_clock` × boost clock          (16-bit operands, fp32 sums, dense)
+
+    Where the row gives `tensor_tflops`, that is the tensor rate.
+    """
+    row = rows()[gpu]
+    clock, bandwidth, tensor_tflops, tensor_per_clock = (
+        float(row[name]) if row[name] else None
+        for name in ("boost_mhz", "bandwidth_gb_s", "tensor_tflops", "tensor_per_clock")
+    )
+
+    def tflops(per_clock: float | None) -> float | None:
+        return round(gpu.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
+
+    is_laptop = row["model"].endswith("Laptop")
+    return Datasheet(
+        boost_mhz=clock,
+        bandwidth_gb_s=bandwidth,
+        fp32_tflops=tflops(2 * fp32_cores(gpu.capability)),
+        tensor_tflops=tensor_tflops or tflops(tensor_per_clock),
+        source=_SOURCES[row["source"]],
+        tensor_source=_TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,
+        variant="one power limit, and each laptop sets its own" if is_laptop else row["variant"] or None,
+    )

@@ -7,18 +7,11 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-
-class _MemoryFiles(NamedTuple):
-    limit: str
-    usage: str
-    page_cache: tuple[str, str]  # keys of memory.stat
-
-
-_MEMORY_FILES = {  # by the version of control groups
-    1: _MemoryFiles("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-    2: _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file")),
+# By the version of control groups: the files of the limit and of the use, and the prefix of the keys in memory.stat.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # together, the time and its period
 _UNLIMITED = 2**62  # version 1 writes about 2⁶³
@@ -26,7 +19,7 @@ _UNLIMITED = 2**62  # version 1 writes about 2⁶³
 
 def memory_left(root: Path = Path("/")) -> int | None:
     """The bytes left under the tightest limit of this group and its parents, or None if there is no limit."""
-    return min((max(0, limit - _held(folder, files)) for limit, folder, files in _limits(root)), default=None)
+    return min((max(0, limit - _held(*where)) for limit, where in _limits(root)), default=None)
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
@@ -41,14 +34,14 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 @functools.cache
-def _limits(root: Path) -> list[tuple[int, Path, _MemoryFiles]]:
+def _limits(root: Path) -> list[tuple[int, tuple[Path, str]]]:
     """The limits are read once, since a large step asks for the free memory at every call."""
     found = []
     for folder, version in _groups(root, "memory"):
-        files = _MEMORY_FILES[version]
+        limit_file, usage_file, prefix = _MEMORY_FILES[version]
         with contextlib.suppress(OSError, ValueError):  # no such group here, or a limit of "max"
-            if (limit := int((folder / files.limit).read_text())) < _UNLIMITED:
-                found.append((limit, folder, files))
+            if (limit := int((folder / limit_file).read_text())) < _UNLIMITED:
+                found.append((limit, (folder / usage_file, prefix)))
     return found
 
 
@@ -63,10 +56,10 @@ def _groups(root: Path, controller: str) -> Iterator[tuple[Path, int]]:
                 yield from ((root / "sys/fs/cgroup" / mount / group, version) for group in (own, *own.parents))
 
 
-def _held(folder: Path, files: _MemoryFiles) -> int:
+def _held(usage: Path, prefix: str) -> int:
     """The bytes in use, without the page cache, which can be reclaimed. A sandbox may show only the limit."""
     try:
-        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        return int((folder / files.usage).read_text()) - sum(int(counts[key]) for key in files.page_cache)
+        counts = dict(line.split() for line in usage.with_name("memory.stat").read_text().splitlines())
+        return int(usage.read_text()) - sum(int(counts[f"{prefix}{state}_file"]) for state in ("active", "inactive"))
     except (OSError, ValueError, KeyError):
         return 0

@@ -29,11 +29,10 @@ def hardware() -> dict[str, Any]:
 def _driver_version() -> str | None:
     import pynvml
 
-    try:
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return pynvml.nvmlSystemGetDriverVersion()
-    except pynvml.NVMLError:
-        return None
+    return None
 
 
 def package_version(name: str) -> str | None:

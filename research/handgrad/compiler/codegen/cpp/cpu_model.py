@@ -17,7 +17,7 @@ from handgrad.model.sizes import Symbol
 
 def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:
     matmuls = matmul_headers(listings, "cpu/matmul.hpp", "cpu/groups.hpp")
-    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *matmuls, "shape.hpp"]
+    return ["cpu/functions.hpp", "cpu/batch.hpp", "cpu/rowwise.hpp", *matmuls]
 
 
 def generate_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
