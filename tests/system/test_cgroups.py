@@ -1,9 +1,11 @@
 """Limits on memory and CPU time that the machine's own figures do not show, on described file systems."""
 
+import functools
+
 import pytest
 
 import handgrad
-from handgrad.system.hardware import cgroups, host
+from handgrad.system.hardware import host
 
 GIB = 2**30
 UNLIMITED = {1: 2**63 - 4096, 2: "max"}
@@ -32,7 +34,7 @@ def member_of(root, version, path):
 def test_a_container_has_its_limit_less_what_it_holds_and_the_page_cache_is_free(tmp_path, version, told):
     member_of(tmp_path, version, told)
     group(tmp_path, version, "", limit=16, anonymous=5, cached=10)
-    assert cgroups.memory_left(tmp_path) == 11 * GIB
+    assert host.memory_left(tmp_path) == 11 * GIB
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -42,20 +44,20 @@ def test_a_batch_job_has_the_least_that_any_group_above_it_leaves(tmp_path, vers
     group(tmp_path, version, "slurm/job:7", limit=8, anonymous=1)
     group(tmp_path, version, "slurm/job:7/step", anonymous=1)
     group(tmp_path, version, "slurm/job:8", limit=1)
-    assert cgroups.memory_left(tmp_path) == 3 * GIB
+    assert host.memory_left(tmp_path) == 3 * GIB
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_most_machines_have_no_limit(tmp_path, version):
     member_of(tmp_path, version, "user.slice")
     group(tmp_path, version, "user.slice", anonymous=3)
-    assert cgroups.memory_left(tmp_path) is None and cgroups.memory_left(tmp_path / "not Linux") is None
+    assert host.memory_left(tmp_path) is None and host.memory_left(tmp_path / "not Linux") is None
 
 
 def test_a_limit_counts_even_if_the_use_is_hidden(tmp_path):
     member_of(tmp_path, 2, "")
     (group(tmp_path, 2, "", limit=4, anonymous=3) / "memory.stat").unlink()
-    assert cgroups.memory_left(tmp_path) == 4 * GIB
+    assert host.memory_left(tmp_path) == 4 * GIB
 
 
 def quota(root, version, path, time, period=100_000):
@@ -72,10 +74,10 @@ def quota(root, version, path, time, period=100_000):
 def test_the_cpu_quota_is_the_least_of_any_group_above(tmp_path, version):
     member_of(tmp_path, version, "other")
     quota(tmp_path, version, "elsewhere", 1000)
-    found = [cgroups.cpu_quota(tmp_path)]
+    found = [host.cpu_quota(tmp_path)]
     for path, time, period in [("other", None, 100_000), ("other", 800_000, 100_000), ("", 125_000, 50_000)]:
         quota(tmp_path, version, path, time, period)
-        found.append(cgroups.cpu_quota(tmp_path))
+        found.append(host.cpu_quota(tmp_path))
     assert found == [None, None, 8, 2.5]
 
 
@@ -87,6 +89,6 @@ def test_a_quota_that_keeps_every_core_busy_is_no_limit(monkeypatch):
 def test_a_job_that_would_be_killed_is_refused(tmp_path, monkeypatch):
     member_of(tmp_path, 2, "")
     group(tmp_path, 2, "", limit=8, anonymous=9)
-    monkeypatch.setattr(host, "memory_left", lambda: cgroups.memory_left(tmp_path))
+    monkeypatch.setattr(host, "memory_left", functools.partial(host.memory_left, tmp_path))
     with pytest.raises(handgrad.DoesNotFitError, match=r"has 0\.0 GiB free"):
         handgrad.mlp([10000, 3000, 10]).init()

@@ -123,8 +123,8 @@ def test_rows_that_arrive_during_a_call_are_queued_behind_it(arrives_in_time, ev
                 late.set_result(None)
             return np.ones(1, np.float32)
 
-    trainer = SimpleNamespace(advance=lambda *_: (seen.append("start"), Running()), whole=lambda state: state)
+    trainer = SimpleNamespace(advance=lambda *_: (seen.append("start"), Running()))
     schedule = Schedule(Split(8, 0, 0), 0, 4, 0, 1)
-    loop = TrainingLoop(schedule, trainer, None, None, History(), False, False, lambda *_: None, lambda _: None, None)
+    loop = TrainingLoop(schedule, trainer, None, History())
     loop.run(zip(schedule.batches(range(1)), (first, late), strict=False))
     assert seen == events

@@ -29,11 +29,9 @@ def arrived():
 
 
 def history_after(deliveries, when_read):
-    trainer = SimpleNamespace(advance=lambda state, *_: (state, Loss(when_read)), whole=lambda state: state)
+    trainer = SimpleNamespace(advance=lambda state, *_: (state, Loss(when_read)))
     schedule, history = Schedule(Split(64, 0, 0), 0, 8, 0, 1), History()
-    loop.TrainingLoop(
-        schedule, trainer, None, {}, history, False, False, lambda *_: None, lambda _: None, math.inf
-    ).run(deliveries)
+    loop.TrainingLoop(schedule, trainer, {}, history, save_every=math.inf).run(deliveries)
     return history
 
 

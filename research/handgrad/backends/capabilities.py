@@ -26,6 +26,6 @@ def require_capability(backend: str, precision: str, gpu: Gpu) -> Gpu:
     if gpu.capability < (least := least_capability(backend, precision)):
         raise BackendUnavailableError(
             f"{backend} in {precision} needs capability {dotted(least)}, and the {gpu.name} has "
-            f"{gpu.capability_text}; use {best_for_old_gpu(gpu.capability)}"
+            f"{dotted(gpu.capability)}; use {best_for_old_gpu(gpu.capability)}"
         )
     return gpu

@@ -18,7 +18,6 @@ from handgrad.system.words import count
 from handgrad.training.display import Display
 from handgrad.training.feed import stored_bytes
 from handgrad.training.folder import PICTURE, RunFolder
-from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import agree, join_processes
 from handgrad.training.problem import options_of
@@ -111,30 +110,24 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     _announce(start, display)
     describe = functools.cache(lambda: folder.describe(settings, start.scaling))
 
-    def save(state: State, history: History) -> None:
+    def save(state: Any) -> State:
+        whole = trainer.whole(state)
         try:
             if writes:
                 describe()
-                folder.save(*state, history)
+                folder.save(*whole, history)
         except OSError as error:
             kept = "--resume will use its last checkpoint" if folder.has_checkpoint else "it has no checkpoint"
             raise OSError(f"cannot save the run in {folder.path}: {error.strerror or error}; {kept}") from None
+        return whole
 
     if writes:
         folder.tidy()
     trainer, deliveries = trainer_of(start), start.deliveries(schedule)
     with display.training(mesh, settings.epochs, schedule) as show, contextlib.closing(deliveries):
+        may_skip, classifies = settings.precision == "fp16", problem.net.target == "labels"
         loop = TrainingLoop(
-            schedule,
-            trainer,
-            mesh.put(start.scaling),
-            trainer.first_state(),
-            history,
-            may_skip=settings.precision == "fp16",
-            classifies=problem.net.target == "labels",
-            save=save,
-            show=show,
-            save_every=settings.save_every,
+            schedule, trainer, trainer.first_state(), history, may_skip, classifies, save, show, settings.save_every
         )
         params = loop.run(deliveries).params
     if writes:

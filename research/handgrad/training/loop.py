@@ -14,10 +14,8 @@ import numpy as np
 
 from handgrad.training.feed import Chunk, Delivery
 from handgrad.training.history import History
-from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.trainer import Trainer
-from handgrad.training.update import State
 
 _SOONEST_SAVE = 5.0  # seconds
 _WORK_PER_SAVE = 20  # so saving takes about 5% of a run at most
@@ -29,21 +27,20 @@ _POLL_SECONDS = 1e-3
 class TrainingLoop:
     schedule: Schedule
     trainer: Trainer
-    scaling: Scaling
     state: Any
     history: History
-    may_skip: bool
-    classifies: bool
-    save: Callable[[State, History], object]
-    show: Callable[[History], object]
-    save_every: float | None
+    may_skip: bool = False
+    classifies: bool = False
+    save: Callable[[Any], Any] = lambda state: None
+    show: Callable[[History], object] = lambda history: None
+    save_every: float | None = None
 
     _running: tuple[BatchIndices, Any] | None = None
     _scores: np.ndarray = field(default_factory=lambda: np.zeros(2))
     _since: float = 0.0  # the time up to here has been counted
 
-    def run(self, deliveries: Iterable[Delivery]) -> State:
-        """Ends with a checkpoint, also after Ctrl-C, and returns the state in it."""
+    def run(self, deliveries: Iterable[Delivery]) -> Any:
+        """Ends with a checkpoint, also after Ctrl-C, and returns what `save` returns for that."""
         save_seconds = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) / _GUESSED_WRITING
         saved_at = time.perf_counter()
         with contextlib.ExitStack() as stack:
@@ -58,9 +55,7 @@ class TrainingLoop:
                 if time.perf_counter() - saved_at >= (by_cost if self.save_every is None else self.save_every):
                     save_seconds, saved_at = self._save(), time.perf_counter()
             self._settle()
-            last = self.trainer.whole(self.state)
-            self.save(last, self.history)
-        return last
+            return self.save(self.state)
 
     def _receive(self, indices: BatchIndices, delivery: Future[Chunk]) -> Chunk:
         """Rows that arrive while the last call runs are queued behind it. Only idle devices count as waiting."""
@@ -81,9 +76,9 @@ class TrainingLoop:
         if self._running and self._running[0].trains != indices.trains:
             self._settle()  # so that no time of scoring counts as training
         if indices.trains:
-            self.state, outcome = self.trainer.advance(self.state, self.scaling, chunk, indices)
+            self.state, outcome = self.trainer.advance(self.state, chunk, indices)
         else:
-            outcome = self.trainer.score(self.state, self.scaling, chunk, indices)
+            outcome = self.trainer.score(self.state, chunk, indices)
         self._settle()
         self._running = indices, outcome
 
@@ -113,7 +108,7 @@ class TrainingLoop:
         """Returns the seconds that it took. Among a step's micro-batches, it saves the state before that step."""
         self._settle()
         start = time.perf_counter()
-        self.save(self.trainer.whole(self.state), self.history)
+        self.save(self.state)
         self._since = time.perf_counter()
         return self._since - start
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,12 +16,11 @@ from handgrad.training import update
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
 from handgrad.training.offload.trainer import BlockTrainer
-from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
 from handgrad.training.update import State, optimizer_of
 
-Advance = Callable[[Any, Scaling, Chunk, BatchIndices], tuple[Any, Any]]
+Advance = Callable[[Any, Chunk, BatchIndices], tuple[Any, Any]]
 _REPLICATED = PartitionSpec()
 
 
@@ -31,21 +30,21 @@ class Trainer:
 
     first_state: Callable[[], Any]
     advance: Advance  # it donates the state, and returns the new one with each step's loss
-    score: Callable[[Any, Scaling, Chunk, BatchIndices], Any]  # gives the sums of `update.score_program`
+    score: Callable[[Any, Chunk, BatchIndices], Any]  # gives the sums of `update.score_program`
     whole: Callable[[Any], State]
 
 
 def trainer_of(start: Start) -> Trainer:
-    engine, settings, plan = start.engine, start.description, start.description.plan
+    start, plan = replace(start, scaling=start.mesh.put(start.scaling)), start.description.plan
     if plan.block_columns:
-        blocks = BlockTrainer(engine, settings, plan, start.mesh)
-        return Trainer(lambda: blocks.placed(_on_host(start)), blocks.advance, blocks.score, blocks.whole)
-    is_inside = runs_inside_jax(settings.backend, engine.device)
-    sums = _spread(start.mesh, update.score_program, engine)
+        blocks = BlockTrainer(start)
+        return Trainer(lambda: blocks.store.cut(_on_host(start)), blocks.advance, blocks.score, blocks.store.whole)
+    is_inside = runs_inside_jax(start.description.backend, start.engine.device)
+    sums = _spread(start.mesh, update.score_program, start.engine)
     return Trainer(
         lambda: _on_devices(start),
         _accumulator(start, is_inside) if plan.micro_batch else (_inside_jax if is_inside else _outside_jax)(start),
-        lambda state, scaling, chunk, indices: sums(state.params, scaling, chunk, indices.count),
+        lambda state, chunk, indices: sums(state.params, start.scaling, chunk, indices.count),
         lambda state: state,
     )
 
@@ -90,8 +89,8 @@ def _inside_jax(start: Start) -> Advance:
     optimizer, seed = optimizer_of(start.description), start.description.seed
     take_steps = _spread(start.mesh, update.steps_program, start.engine, optimizer, seed, donated=(0,))
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
-        return take_steps(state, scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
+    def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        return take_steps(state, start.scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
 
     return advance
 
@@ -100,10 +99,10 @@ def _gradient_outside_jax(start: Start) -> Callable[..., Any]:
     """The loss and the gradients of a chunk's k-th batch. Python calls the back end between two XLA programs."""
     step, batch = step_on(start.engine, read_seed=int), jax.jit(functools.partial(update.batch_of, start.engine.net))
 
-    def gradient(params: Any, scaling: Scaling, chunk: Chunk, indices: BatchIndices, k: int = 0) -> Any:
+    def gradient(params: Any, chunk: Chunk, indices: BatchIndices, k: int = 0) -> Any:
         seed = dropout.from_row(start.description.seed << 32 | (indices.first_step + k) % 2**32, indices.first_row)
         with np.errstate(all="ignore"):
-            return start.mesh.put(step(params, *batch(scaling, chunk, k), seed))
+            return start.mesh.put(step(params, *batch(start.scaling, chunk, k), seed))
 
     return gradient
 
@@ -116,10 +115,10 @@ def _outside_jax(start: Start) -> Advance:
     def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
         return update.apply_if_finite(optimizer, State(params, moments), loss, grads)
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+    def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         losses = []
         for k in range(indices.steps):  # no variable holds the gradients, or they would stay beside the next step's
-            state, loss = apply(*state, *gradient(state.params, scaling, chunk, indices, k))
+            state, loss = apply(*state, *gradient(state.params, chunk, indices, k))
             losses.append(loss)
         return state, losses
 
@@ -136,14 +135,14 @@ def _accumulator(start: Start, is_inside: bool) -> Advance:
     finish = jit(functools.partial(update.finish, optimizer), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
     sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in start.engine.net.shapes.items()}
 
-    def advance(state: State, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+    def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         nonlocal sums
         weight = indices.count / indices.batch
         if gradient:
-            sums = added(sums, gradient(state.params, scaling, chunk, indices), np.float32(weight))
+            sums = added(sums, gradient(state.params, chunk, indices), np.float32(weight))
         else:
             place = np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row)
-            sums = add_piece(sums, state.params, scaling, chunk, *place, weight=weight)
+            sums = add_piece(sums, state.params, start.scaling, chunk, *place, weight=weight)
         if not indices.ends_step:
             return state, sums[0][None]
         state, sums, loss = finish(*state, sums)

@@ -68,16 +68,16 @@ def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict
         "vram": question.footprint(plan).total_bytes,
     }
     start = prepare(options, None, 1, Display(quiet=True), plan)
-    trainer, scaling = trainer_of(start), start.mesh.put(start.scaling)
+    trainer = trainer_of(start)
     state, schedule = trainer.first_state(), start.schedule
     orders = list(schedule.batches(range(_CALLS)))
     orders = [order for order in orders if order.trains] + orders[-1:]
     with contextlib.closing(start.deliveries(schedule, orders)) as deliveries:
         for order, delivery in deliveries:
             if order.trains:
-                state, outcome = trainer.advance(state, scaling, delivery.result(), order)
+                state, outcome = trainer.advance(state, delivery.result(), order)
             else:
                 figures = start.mesh.local[0].memory_stats() or {}
-                outcome = trainer.score(state, scaling, delivery.result(), order)
+                outcome = trainer.score(state, delivery.result(), order)
             jax.block_until_ready(outcome)
     return figures

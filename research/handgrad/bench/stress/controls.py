@@ -96,7 +96,7 @@ def fed_rate(start: Start, schedule: Schedule, trainer: Trainer, state: Any) -> 
     for order, delivery in start.deliveries(schedule, first_calls(whole_batches(schedule), 1)):
         delivery.result()
         held.append((order, delivery))
-    return _rate(loop_of(start, schedule, trainer, state), itertools.cycle(held))
+    return _rate(loop_of(schedule, trainer, state), itertools.cycle(held))
 
 
 def empty_step_seconds(start: Start, schedule: Schedule) -> float:
@@ -108,4 +108,4 @@ def empty_step_seconds(start: Start, schedule: Schedule) -> float:
     empty = prepare(options, None, 1, Display(quiet=True))
     trainer, course = trainer_of(empty), replace(empty.schedule, steps_at_once=steps)
     with contextlib.closing(empty.deliveries(course, whole_batches(course))) as deliveries:
-        return batch / _rate(loop_of(empty, course, trainer, trainer.first_state()), deliveries)
+        return batch / _rate(loop_of(course, trainer, trainer.first_state()), deliveries)

@@ -4,7 +4,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,15 @@ from handgrad.training.feed import Delivery
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.schedule import BatchIndices, Schedule
-from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
+
+_Judge = Callable[[np.ndarray], object]
 
 
 class _Tally(History):
     """One epoch that never ends. `judge` gets the losses of every call, in order."""
 
-    def __init__(self, judge: Callable[[np.ndarray], object]) -> None:
+    def __init__(self, judge: _Judge) -> None:
         super().__init__()
         self._judge = judge
 
@@ -29,25 +29,8 @@ class _Tally(History):
         self._judge(losses)
 
 
-def loop_of(
-    start: Start,
-    schedule: Schedule,
-    trainer: Trainer,
-    state: Any,
-    judge: Callable[[np.ndarray], object] = lambda _: None,
-) -> TrainingLoop:
-    return TrainingLoop(
-        schedule,
-        replace(trainer, whole=lambda state: state),
-        start.mesh.put(start.scaling),
-        state,
-        _Tally(judge),
-        may_skip=True,
-        classifies=False,
-        save=lambda *_: None,
-        show=lambda _: None,
-        save_every=math.inf,
-    )
+def loop_of(schedule: Schedule, trainer: Trainer, state: Any, judge: _Judge = lambda _: None) -> TrainingLoop:
+    return TrainingLoop(schedule, trainer, state, _Tally(judge), save_every=math.inf)
 
 
 def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[BatchIndices]:

@@ -18,7 +18,6 @@ from handgrad.bench.stress.driving import first_calls, loop_of, whole_batches
 from handgrad.errors import WrongResultError
 from handgrad.model.dropout import mix
 from handgrad.training.feed import Chunk
-from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
@@ -71,7 +70,7 @@ class Rounds:
             else path[-1].key
             for path, _ in jax.tree.leaves_with_path(state)
         ]
-        self.loop = loop_of(start, schedule, replace(trainer, advance=self._advanced), state, self._add_losses)
+        self.loop = loop_of(schedule, replace(trainer, advance=self._advanced), state, self._add_losses)
 
         self._is_closing = False
         self._ordered: deque[_Round] = deque()  # those whose last call has not been started
@@ -96,8 +95,8 @@ class Rounds:
         self._ordered.append(_Round(stretch))
         return first_calls(whole_batches(self._schedule, stretch * self._steps), self.calls)
 
-    def _advanced(self, state: State, scaling: Scaling, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
-        state, losses = self._advance(state, scaling, chunk, order)
+    def _advanced(self, state: State, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
+        state, losses = self._advance(state, chunk, order)
         self._running.append(current := self._ordered[0])
         current.calls += order.ends_step
         if current.calls == self.calls:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from handgrad.errors import BackendUnavailableError
-from handgrad.system.hardware.architecture import dotted
 from handgrad_native.blocks import Limits
 
 _NO_BINDINGS = "the cuda-bindings package cannot be imported"
@@ -24,10 +23,6 @@ class Gpu:
     @property
     def limits(self) -> Limits:
         return Limits(self.capability, self.multiprocessors, self.shared_bytes)
-
-    @property
-    def capability_text(self) -> str:
-        return dotted(self.capability)
 
 
 def start_cuda() -> str | None:

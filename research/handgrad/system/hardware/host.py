@@ -1,18 +1,31 @@
-"""The CPU and its memory."""
+"""The CPU and its memory, and how much of them this process may use.
 
+Linux's control groups limit both, as under Docker, Slurm or systemd, and the machine's own figures show neither limit.
+A process that passes the limit on memory is killed, and one at its CPU quota is paused.
+"""
+
+import contextlib
+import functools
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from handgrad.errors import DoesNotFitError, HandgradError
-from handgrad.system.hardware.cgroups import cpu_quota, memory_left
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAGS = {"sse2": "SSE2", "sse4_2": "SSE4.2", "avx": "AVX", "avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512"}
 _VECTOR_FLAGS |= {"avx512_bf16": "AVX-512 BF16", "amx_tile": "AMX", "asimd": "NEON", "sve": "SVE", "sve2": "SVE2"}
 _ALWAYS_FITS = 2**26  # bytes; asking the system would cost more than such a job
+# By the version of control groups: the files of the limit and of the use, and the prefix of the keys in memory.stat.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # together, the time and its period
+_UNLIMITED = 2**62  # version 1 writes about 2⁶³
 
 
 def allowed_cores() -> list[int]:
@@ -76,3 +89,51 @@ def require_memory(nbytes: int, job: str) -> None:
             f"{job} needs about {gibibytes(nbytes)} of memory, and this machine has {gibibytes(free)} free; "
             "choose a smaller size"
         )
+
+
+def memory_left(root: Path = Path("/")) -> int | None:
+    """The bytes left under the tightest limit of this group and its parents, or None if there is no limit."""
+    return min((max(0, limit - _held(*where)) for limit, where in _limits(root)), default=None)
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest CPU quota of this group and its parents, in cores, or None if there is no quota."""
+    quotas = []
+    for folder, version in _groups(root, "cpu"):
+        with contextlib.suppress(OSError, ValueError):  # no such group here, or a quota of "max"
+            time, period = map(int, " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split())
+            if time > 0 and period > 0:  # version 1 writes −1 for none
+                quotas.append(time / period)
+    return min(quotas, default=None)
+
+
+@functools.cache
+def _limits(root: Path) -> list[tuple[int, tuple[Path, str]]]:
+    """The limits are read once, since a large step asks for the free memory at every call."""
+    found = []
+    for folder, version in _groups(root, "memory"):
+        limit_file, usage_file, prefix = _MEMORY_FILES[version]
+        with contextlib.suppress(OSError, ValueError):  # no such group here, or a limit of "max"
+            if (limit := int((folder / limit_file).read_text())) < _UNLIMITED:
+                found.append((limit, (folder / usage_file, prefix)))
+    return found
+
+
+def _groups(root: Path, controller: str) -> Iterator[tuple[Path, int]]:
+    """A container may be told the host's path to its group, and have that group at the top of the mount."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if not controllers or controller in controllers.split(","):  # version 2 names none, and has one mount
+                mount, version = (controller, 1) if controllers else ("", 2)
+                own = Path(path.lstrip("/"))
+                yield from ((root / "sys/fs/cgroup" / mount / group, version) for group in (own, *own.parents))
+
+
+def _held(usage: Path, prefix: str) -> int:
+    """The bytes in use, without the page cache, which can be reclaimed. A sandbox may show only the limit."""
+    try:
+        counts = dict(line.split() for line in usage.with_name("memory.stat").read_text().splitlines())
+        return int(usage.read_text()) - sum(int(counts[f"{prefix}{state}_file"]) for state in ("active", "inactive"))
+    except (OSError, ValueError, KeyError):
+        return 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from handgrad.system.hardware.architecture import dotted
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, cpu_name
 from handgrad_native import cxx, nvcc
@@ -21,7 +22,7 @@ def hardware() -> dict[str, Any]:
         "cores": cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
         "gpu": gpu and gpu.name,
-        "capability": gpu and gpu.capability_text,
+        "capability": gpu and dotted(gpu.capability),
         "gpu_memory_bytes": gpu and gpu.memory_bytes,
     }
 

@@ -25,8 +25,6 @@ BLOCK = "block"  # optax sees each block as the only parameter, under this name,
 _MOST_THREADS = 8  # each holds a block's temporaries
 _HALF_UNIT = np.uint32(2**15)  # of a bf16 value's last place
 
-Place = tuple[str, int, range]  # a block's parameter, its number within that, and its columns
-
 
 def parted(weights: Any, precision: Precision) -> dict[str, Any]:
     """Splits a NumPy or JAX array of fp32 weights into what is stored, by the kind of state."""
@@ -53,58 +51,58 @@ def _is_by_parameter(node: Any) -> bool:
     return isinstance(node, dict)
 
 
-def every_block(net: Network, columns: int) -> list[Place]:
-    return [
-        (name, index, block)
-        for name, shape in net.matrix_shapes.items()
-        for index, block in enumerate(parameter_blocks(shape, columns))
-    ]
+class BlockStore:
+    def __init__(self, net: Network, precision: Precision, columns: int, prefetcher: Prefetcher) -> None:
+        self._net, self._precision, self._prefetcher = net, precision, prefetcher
+        self.places = {  # the columns of each block, by its parameter and its number within that
+            (name, index): slice(block.start, block.stop)
+            for name, shape in net.matrix_shapes.items()
+            for index, block in enumerate(parameter_blocks(shape, columns))
+        }
 
+    def _for_each(self, job: Callable[[str, int], None]) -> None:
+        """Runs the jobs in a thread pool, with at most half of a matrix's blocks under way at a time."""
+        names, indices = zip(*self.places, strict=True)
+        with ThreadPoolExecutor(max(1, min(cpu_count(), _MOST_THREADS, max(indices) // 2))) as pool:
+            list(pool.map(job, names, indices))
 
-def _for_each(places: list[Place], job: Callable[[str, int, range], None]) -> None:
-    """Runs the jobs in a thread pool, with at most half of a matrix's blocks under way at a time."""
-    with ThreadPoolExecutor(max(1, min(cpu_count(), _MOST_THREADS, max(index for _, index, _ in places) // 2))) as pool:
-        list(pool.map(job, *zip(*places, strict=True)))
+    def cut(self, whole: State) -> Blocks:
+        """Cuts a state of host arrays into blocks, and places each where it lives."""
+        state: Blocks = {}
+        one_copy = threading.Lock()
 
+        def add(name: str, index: int) -> None:
+            def block_of(by_name: dict[str, np.ndarray]) -> np.ndarray:
+                return by_name[name].reshape(self._net.matrix_shapes[name])[:, self.places[name, index]].copy()
 
-def in_blocks(whole: State, net: Network, precision: Precision, columns: int, prefetcher: Prefetcher) -> Blocks:
-    """Cuts a state of host arrays into blocks, and places each where it lives."""
-    state: Blocks = {}
-    one_copy = threading.Lock()
+            def own(node: Any) -> Any:
+                return {BLOCK: block_of(node)} if _is_by_parameter(node) else np.array(node)
 
-    def add(name: str, index: int, block: range) -> None:
-        def cut(by_name: dict[str, np.ndarray]) -> np.ndarray:
-            return by_name[name].reshape(net.matrix_shapes[name])[:, block.start : block.stop].copy()
+            moments = jax.tree.map(own, whole.optimizer, is_leaf=_is_by_parameter)
+            for kind, values in {**parted(block_of(whole.params), self._precision), OPTIMIZER: moments}.items():
+                key = Key(kind, name, index)
+                with one_copy:
+                    state[key] = jax.block_until_ready(self._prefetcher.put(key, values))
 
-        def own(node: Any) -> Any:
-            return {BLOCK: cut(node)} if _is_by_parameter(node) else np.array(node)
+        self._for_each(add)
+        return state
 
-        moments = jax.tree.map(own, whole.optimizer, is_leaf=_is_by_parameter)
-        for kind, values in {**parted(cut(whole.params), precision), OPTIMIZER: moments}.items():
-            with one_copy:
-                state[Key(kind, name, index)] = jax.block_until_ready(prefetcher.put(Key(kind, name, index), values))
+    def whole(self, state: Blocks) -> State:
+        """Joins the blocks into host arrays, in the form that a run without blocks has."""
 
-    _for_each(every_block(net, columns), add)
-    return state
+        def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:
+            whole = {name: np.empty(shape, np.float32) for name, shape in self._net.matrix_shapes.items()}
 
+            def fill(name: str, index: int) -> None:
+                whole[name][:, self.places[name, index]] = block_at(name, index)
 
-def made_whole(state: Blocks, net: Network, precision: Precision, columns: int) -> State:
-    """Joins the blocks into host arrays, in the form that a run without blocks has."""
-    places, kinds = every_block(net, columns), needed_kinds(precision)
+            self._for_each(fill)
+            return {name: whole[name].reshape(shape) for name, shape in self._net.shapes.items()}
 
-    def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:
-        whole = {name: np.empty(shape, np.float32) for name, shape in net.matrix_shapes.items()}
+        def joined(*nodes: Any) -> Any:
+            by_place = dict(zip(self.places, nodes, strict=True))
+            return assembled(lambda *at: by_place[at][BLOCK]) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
 
-        def fill(name: str, index: int, block: range) -> None:
-            whole[name][:, block.start : block.stop] = block_at(name, index)
-
-        _for_each(places, fill)
-        return {name: whole[name].reshape(shape) for name, shape in net.shapes.items()}
-
-    def joined(*nodes: Any) -> Any:
-        by_place = {place[:2]: node for place, node in zip(places, nodes, strict=True)}
-        return assembled(lambda *place: by_place[place][BLOCK]) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
-
-    params = assembled(lambda *place: rejoined(*(np.asarray(state[Key(kind, *place)]) for kind in kinds)))
-    moments = (state[Key(OPTIMIZER, name, index)] for name, index, _ in places)
-    return State(params, jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))
+        kinds, moments = needed_kinds(self._precision), (state[Key(OPTIMIZER, *at)] for at in self.places)
+        params = assembled(lambda *at: rejoined(*(np.asarray(state[Key(kind, *at)]) for kind in kinds)))
+        return State(params, jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))

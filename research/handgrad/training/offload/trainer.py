@@ -10,34 +10,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import multiplier
 from handgrad.compiler.offload.passes import Pass, Passes, is_matrix, scoring_passes, step_passes
 from handgrad.compiler.offload.windows import SUMMED, Axis
 from handgrad.model.ir import Value
 from handgrad.model.precision import DTYPES
 from handgrad.training.feed import Chunk
-from handgrad.training.mesh import SAME_BITS, DeviceMesh
+from handgrad.training.mesh import SAME_BITS
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher, Task
-from handgrad.training.offload.state import BLOCK, every_block, in_blocks, made_whole, needed_kinds, parted, rejoined
+from handgrad.training.offload.state import BLOCK, BlockStore, needed_kinds, parted, rejoined
 from handgrad.training.offload.tasks import pass_program
 from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices
-from handgrad.training.settings import Settings
+from handgrad.training.start import Start
 from handgrad.training.update import State, apply_if_finite, batch_of, dropout_keys, optimizer_of
-from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, MemoryPlan, operand_kind
+from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, operand_kind
 
 
 class BlockTrainer:
     """Its state is a dict of blocks. Between two steps, its accumulated gradients are zero or absent."""
 
-    def __init__(self, engine: Backend, settings: Settings, plan: MemoryPlan, mesh: DeviceMesh) -> None:
+    def __init__(self, start: Start) -> None:
+        engine, settings, plan, mesh = start.engine, start.description, start.description.plan, start.mesh
         assert plan.block_columns
         self._engine, self._net, self._plan, self._columns = engine, engine.net, plan, plan.block_columns
-        self._seed, self._optimizer = settings.seed, optimizer_of(settings)
+        self._seed, self._optimizer, self._scaling = settings.seed, optimizer_of(settings), start.scaling
         self._operand, self._operand_kind = DTYPES[engine.precision.operand], operand_kind(engine.precision)
         matrices = {name for name, shape in self._net.matrix_shapes.items() if is_matrix(shape)}
         self._prefetcher = Prefetcher(mesh, lambda key: key.kind in plan.on_host and key.name in matrices)
+        self.store = BlockStore(self._net, engine.precision, self._columns, self._prefetcher)
         self._filled, self._multiply = mesh.full, multiplier(engine)
         self._loss = self._zero = mesh.zeros(())  # of the step so far
         self._integers = functools.cache(lambda number: mesh.put(np.int32(number)))
@@ -48,14 +49,8 @@ class BlockTrainer:
         self._update = jax.jit(self._updated, donate_argnums=0, compiler_options=SAME_BITS)
         self._scores = jax.jit(self._summed, compiler_options=SAME_BITS)
 
-    def placed(self, whole: State) -> Blocks:
-        return in_blocks(whole, self._net, self._engine.precision, self._columns, self._prefetcher)
-
-    def whole(self, state: Blocks) -> State:
-        return made_whole(state, self._net, self._engine.precision, self._columns)
-
-    def advance(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> tuple[Blocks, Any]:
-        self._run_passes(state, scaling, chunk, indices)
+    def advance(self, state: Blocks, chunk: Chunk, indices: BatchIndices) -> tuple[Blocks, Any]:
+        self._run_passes(state, chunk, indices)
         if not indices.ends_step:
             return state, [self._loss]
         pieces = self._floats(indices.batch / self._piece_rows)
@@ -63,14 +58,16 @@ class BlockTrainer:
         loss, self._loss = self._loss, self._zero
         return state, [loss / pieces]
 
-    def score(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> Any:
+    def score(self, state: Blocks, chunk: Chunk, indices: BatchIndices) -> Any:
         """As `update.score_program`, but in the run's precision, since the fp32 weights may not be on the GPU."""
-        values = self._run_passes(state, scaling, chunk, indices)
-        return self._scores(values["losses"], values["out"], values.get("y", values.get("x")), scaling, indices.count)
+        values = self._run_passes(state, chunk, indices)
+        y = values.get("y", values.get("x"))
+        return self._scores(values["losses"], values["out"], y, self._scaling, indices.count)
 
-    def _run_passes(self, state: Blocks, scaling: Scaling, chunk: Chunk, indices: BatchIndices) -> dict[Any, Any]:
+    def _run_passes(self, state: Blocks, chunk: Chunk, indices: BatchIndices) -> dict[Any, Any]:
         """Returns the batch's arrays and the results by name. After that, the chunk's buffers may be reused."""
-        inputs, keys = self._batch(scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row))
+        place = np.uint32(indices.first_step % 2**32), np.uint32(indices.first_row)
+        inputs, keys = self._batch(self._scaling, chunk, *place)
         values = dict(inputs)
         self._prefetcher.run(state, self._tasks(indices, values, keys if indices.trains else None))
         jax.block_until_ready(inputs)
@@ -183,6 +180,6 @@ class BlockTrainer:
 
         kinds = (*needed_kinds(self._engine.precision), OPTIMIZER, GRADIENTS)
         sizes = {name: math.prod(shape) for name, shape in self._net.shapes.items()}
-        for name, index, _ in sorted(every_block(self._net, self._columns), key=lambda place: sizes[place[0]]):
+        for name, index in sorted(self.store.places, key=lambda place: sizes[place[0]]):
             keys = tuple(Key(kind, name, index) for kind in kinds)
             yield Task(keys, functools.partial(run, keys))
