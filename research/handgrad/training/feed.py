@@ -24,8 +24,8 @@ class Chunk(NamedTuple):
     """Rows on the devices, in the data set's own types. Step k's batch is x[picks[k]], within each device's shard."""
 
     x: Any
-    y: Any = None  # a network that learns its input has none
-    picks: Any = None
+    y: Any
+    picks: Any
 
 
 Delivery = tuple[BatchIndices, Future[Chunk]]
@@ -48,6 +48,10 @@ def row_bytes(data: Dataset) -> int:
 def stored_bytes(data: Dataset) -> int:
     own = sum(len(rows) * rows.width * rows.dtype.itemsize for rows in matrices(data))
     return own + (stored_bytes(data.test) if data.test else 0)
+
+
+def _chunk(arrays: list[Any], picks: Any) -> Chunk:
+    return Chunk(arrays[0], arrays[1] if arrays[1:] else None, picks)
 
 
 def _placed(mesh: DeviceMesh, picks: np.ndarray) -> Any:
@@ -83,7 +87,7 @@ def resident(data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices]) -
         held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.test) if part]
     for indices in batches:
         ready: Future[Chunk] = Future()
-        ready.set_result(Chunk(*held[indices.of_test], picks=_placed(mesh, indices.rows)))
+        ready.set_result(_chunk(held[indices.of_test], _placed(mesh, indices.rows)))
         yield indices, ready
 
 
@@ -155,7 +159,7 @@ def streamed(
         shards, total = mesh.own_shards(indices.rows), mesh.shards(indices.rows.shape[1])
         pairs = zip(slot, parts[indices.of_test], strict=True)
         arrays = [buffer.load(rows, shards.ravel(), total > 1, pool) for buffer, rows in pairs]
-        return Chunk(*arrays, picks=in_order(*shards[0].shape, total))
+        return _chunk(arrays, in_order(*shards[0].shape, total))
 
     with gather_pool() as pool, ThreadPoolExecutor(_LOADING, "handgrad-feed") as loaders:
         ahead: deque[Delivery] = deque()
