@@ -189,7 +189,7 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
         ("5-8-3", {}, "takes 5 inputs, but the data has 32 features; use 32-8-3"),
         ("32-8-8-4", {}, r"gives 4 outputs, but the data has 3 classes \('0', '1', '2'\); use 32-8-8-3"),
         (7, {"n": 64}, "takes 64 inputs, but the data has 32 features; leave out --n"),
-        (8, {"m": 5}, "m = 5 does not divide n = 32"),
+        (8, {"m": 5}, r"n = 32, m = 5\): m must divide n"),
         (7, {"loss": "cross-entropy"}, "variant 7 has the squared loss"),
         (handgrad.network(7, n=32), {"n": 16}, "n = 16 contradicts"),
         ("mlp", {"epoch": 3}, "did you mean 'epochs'"),
