@@ -132,7 +132,7 @@ def _python(net: Network, general: General) -> dict[str, Any]:
         used = [size.name for size in general.sizes_in(lines)]
         return [f"{', '.join(used)} = {', '.join(f'sizes.{name}' for name in used)}", *lines] if used else lines
 
-    def body(results: list[Any], given: list[Any], ending: str) -> list[str]:
+    def body(results: list[Any], given: list[Any], last: str) -> list[str]:
         taken, lines = assignments(program, names, results, given)
         opening = [f'{names[value]} = saved["{names[value]}"]' for value in taken if value in given]
         for name in (value.detail for value in taken if value.op == "input" and value.detail in net.shapes):
@@ -140,7 +140,7 @@ def _python(net: Network, general: General) -> dict[str, Any]:
             opening.append(f'{name} = p["{name}"]{reshape}')
         if net.target == "labels" and program.inputs["y"] in taken and not given:
             opening.append("y = y.reshape(batch, 1)")
-        return with_sizes([*opening, *(f"{name} = {text}" for name, text in lines), ending])
+        return with_sizes([*opening, *(f"{name} = {text}" for name, text in lines), last])
 
     to_save = ", ".join(f'"{names[value]}": {names[value]}' for value in saved)
     gradients = ", ".join(f'"{name}": {names[program.outputs[name]]}' for name in net.shapes)

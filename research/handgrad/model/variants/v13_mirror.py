@@ -5,7 +5,7 @@ class Mirror(Network):
     """FC1 is used as it is, and with its rows reversed. Write w2 = [u; v].
 
     Fold x and w1 about their middles: x± = x[:, i] ± x[:, n−1−i] and w± = (w1[i] ± w1[n−1−i]) / 2, for i < ⌈n/2⌉.
-    Then x w1 = x₊w₊ + x₋w₋ and x w1[::-1] = x₊w₊ − x₋w₋: two matmuls of half the depth, so half the arithmetic.
+    Then x w1 = x₊w₊ + x₋w₋ and x w1[::-1] = x₊w₊ − x₋w₋: two matmuls with half the K, so half the arithmetic.
     At odd n the middle column is doubled in x₊ and vanishes in x₋, so the middle row of w1 enters w₊ only once.
 
     h = σ(x₊w₊ + x₋w₋ + b1)     dout = 2 (out − y) / B

@@ -94,5 +94,5 @@ class _GpuMethod(Method):
 
     def body(self) -> list[str]:
         start = f"Workspace& memory = {self.phase}_memory_.rewound();"
-        ending = ["return download(loss)[0];"] if self.phase == "forward" else []
-        return [start, *self.opening, *itertools.chain(*self.code.values()), *ending]
+        last = ["return download(loss)[0];"] if self.phase == "forward" else []
+        return [start, *self.opening, *itertools.chain(*self.code.values()), *last]
