@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from handgrad.backends.base import Backend
+from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
 from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS, precision_named
@@ -79,6 +80,7 @@ def open_backend(
     if info.by_hand and not net.traced.derivation:
         others = ", ".join(other.name for other in BACKENDS.values() if not other.by_hand)
         raise BackendUnavailableError(f"{name} cannot run {net.name}, which has no forward and backward; use {others}")
+    chosen = precision_named(precision or info.precisions[0])
     disable_preallocation()
     try:
         if device == "gpu":
@@ -86,7 +88,9 @@ def open_backend(
         module, _, class_name = info.home.partition(":")
         backend: type[Backend] = getattr(import_module(f"handgrad.backends.{module}"), class_name)
         device = device or ("gpu" if find_gpu() and backend.can_use_gpu() else "cpu")
-        return backend(net, precision_named(precision or info.precisions[0]), device, **options)
+        if device == "gpu":
+            require_capability(name, chosen.name, require_gpu())
+        return backend(net, chosen, device, **options)
     except ImportError as error:
         package = (error.name or "it").partition(".")[0]
         raise BackendUnavailableError(f"{name} cannot run: {error}; install {package} with pip") from error

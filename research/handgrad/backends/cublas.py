@@ -50,7 +50,7 @@ class CublasTarget(CudaTarget):
 
 
 class CublasBackend(CudaBackend):
-    name, target_type = "cublas", CublasTarget
+    target_type = CublasTarget
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Executable, compiler_needed
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.cuda.stage import is_aligned
@@ -38,12 +37,12 @@ class CudaTarget(Target[Grid]):
 
 
 class CudaBackend(CompiledBackend[Grid]):
-    name, target_type = "wmma", CudaTarget
+    target_type = CudaTarget
     target: CudaTarget
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
-        gpu = require_capability(self.name, precision.name, require_gpu())
+        gpu = require_gpu()
         with compiler_needed():
             nvcc.version(nvcc.find_nvcc())
         self._capability, self.target = gpu.capability, self.target_type(gpu.limits)

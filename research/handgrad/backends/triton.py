@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from handgrad.backends.capabilities import require_capability
 from handgrad.backends.compiled import CompiledBackend, Executable
 from handgrad.backends.memory import Memory
 from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
@@ -150,9 +149,7 @@ class TritonBackend(CompiledBackend[Tiles]):
         super().__init__(net, precision, device)
         if importlib.util.find_spec("triton") is None:
             raise BackendUnavailableError("Triton is not installed; run pip install triton (it exists only for Linux)")
-        limits = _INTERPRETER_LIMITS
-        if device == "gpu":
-            limits = require_capability("triton", precision.name, require_gpu()).limits
+        limits = require_gpu().limits if device == "gpu" else _INTERPRETER_LIMITS
         self.target = TritonTarget(limits, precision.name)
 
     def reference(self, memory: Memory, array: Any) -> Any:

@@ -19,11 +19,9 @@ from torch._inductor import cpp_builder, exc
 
 from handgrad.backends.base import Inputs, Phases, Result
 from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
-from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError
 from handgrad.model.network import Network
 from handgrad.model.precision import Precision
-from handgrad.system.hardware.gpu import require_gpu
 from handgrad_native import cxx
 from handgrad_native.cache import BuildError, first_error
 
@@ -37,8 +35,6 @@ class CompiledTorchBackend(TorchBackend):
             cxx.find_compiler()
         except BuildError as error:
             raise BackendUnavailableError(f"torch.compile needs a compiler, and {error}") from None
-        if device == "gpu":
-            require_capability("torch-compile", precision.name, require_gpu())
         allow_spaces_in_paths()
         self.replays_graphs = device == "gpu"
         self._compiled = functools.lru_cache(16)(self._compile)
