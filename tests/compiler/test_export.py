@@ -136,7 +136,7 @@ def test_a_wrong_slope_and_a_wrong_call_fail(file, tmp_path):
     program = builders[file](tmp_path, text) if file in builders else compiled(tmp_path, GXX + UNOPTIMIZED, file, text)
     done = run(program)
     assert done.returncode == 1 and re.findall(r"(\w+): .*MISMATCH", done.stdout) == ["dw1", "db1"]
-    for arguments, cause in [("--n 15", "n >= 16"), ("--batch 0", "whole number"), ("--size 3", "--size")]:
+    for arguments, cause in [("--n 15", "n // 16 >= 1"), ("--batch 0", "whole number"), ("--size 3", "--size")]:
         done = run(program, arguments)
         assert done.returncode == 2 and cause in done.stderr
 

@@ -17,8 +17,8 @@ _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + �
 
 
 @functools.lru_cache(256)
-def _routines(net: Network, batch: int, precision: Precision) -> dict[str, Routine]:
-    program = step_program(net, batch, precision, as_written=True)
+def _routines(net: Network, batch: int, precision: Precision, as_written: bool) -> dict[str, Routine]:
+    program = step_program(net, batch, precision, as_written=as_written)
     loss, *grads = program.outputs.values()
     return {
         "step": Routine(program, [loss, *grads]),
@@ -48,7 +48,8 @@ class ArrayStep:
         inputs = {name: params[name].reshape(shape) for name, shape in self._net.matrix_shapes.items()} | {"x": x}
         inputs |= {} if y is None else {"y": y.reshape(x.shape[0], -1)}
         wide = {name: array.astype(self._ops.dtype, copy=False) for name, array in inputs.items()}
-        return _routines(self._net, x.shape[0], self._precision)[phase].run(self._ops, wide, saved or ())
+        routines = _routines(self._net, x.shape[0], self._precision, isinstance(self._ops, NumpyOps))
+        return routines[phase].run(self._ops, wide, saved or ())
 
     def _shaped(self, grads: list[Array]) -> Arrays:
         return {name: grad.reshape(shape) for (name, shape), grad in zip(self._net.shapes.items(), grads, strict=True)}

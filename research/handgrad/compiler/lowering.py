@@ -22,7 +22,7 @@ _FP16_ROW_WEIGHT = 8.0
 def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_written: bool = False) -> Program:
     """Returns a program whose outputs are the mean "loss" and each parameter's gradient, and maybe that of "x".
 
-    NumPy and XLA have their own ways with a thin matmul, so they take the step `as_written`, and not simplified.
+    NumPy fuses nothing and rounds nothing, so it is quicker on the step `as_written`, which is not simplified.
     """
     if (traced := net.traced.derivation) is None:
         raise HandgradError(f"{net.name} has no forward and backward; write them, or use an autodiff back end")

@@ -12,7 +12,7 @@ _COSTLY = {name for name, row in FUNCTIONS.items() if not row.is_piecewise_linea
 
 
 def derived_step(job: Job, inputs: dict[str, Op], matmuls: Matmuls) -> tuple[Op, dict[str, Op]]:
-    program = step_program(job.net, job.batch, job.precision, as_written=True)
+    program = step_program(job.net, job.batch, job.precision)
     ops: dict[Value, Op] = {}
     masks: dict[Value, Op] = {}  # as in `training_pass`, the slope of a ReLU is read from a stored mask
     for value in program.values:
