@@ -11,23 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from handgrad import __version__
-from handgrad.cli import (
-    bench,
-    check,
-    compare,
-    doctor,
-    explain,
-    export,
-    memory,
-    plot,
-    report,
-    show,
-    stress,
-    suite,
-    sweep,
-    train_predict,
-)
+from handgrad.cli import compare, doctor, memory, stress
+from handgrad.cli.bench_suite_sweep import bench, suite, sweep
+from handgrad.cli.check_report import check, report
 from handgrad.cli.output import note
+from handgrad.cli.plot_explain import explain, plot
+from handgrad.cli.show_export import export, list_networks, show
+from handgrad.cli.train_predict import predict, train
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
@@ -53,10 +43,9 @@ def root(
     """
 
 
-app.command("list")(show.list_networks)
+app.command("list")(list_networks)
 for command in (
-    *(show.show, check.check, bench.bench, report.report, export.export, suite.suite),
-    *(sweep.sweep, plot.plot, explain.explain, train_predict.train, train_predict.predict),
+    *(show, check, bench, report, export, suite, sweep, plot, explain, train, predict),
     *(memory.memory, doctor.doctor, stress.stress, compare.compare),
 ):
     app.command()(command)

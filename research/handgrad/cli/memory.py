@@ -6,36 +6,32 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import BATCH, Batch, Json, Loss, M, N, Size, TrainingPrecision, named_sizes
+from handgrad.cli import options
+from handgrad.cli.options import BATCH, named_sizes, option
 from handgrad.cli.output import note, print_json, print_parts, save
 from handgrad.errors import HandgradError
 
+_NET_HELP = "A variant from 1 to 18, sizes such as 784-256-10, a .py file, mnist or cifar10."
+
 
 def memory(
-    net: Annotated[
-        str,
-        typer.Argument(
-            metavar="NET", help="A variant from 1 to 18, sizes such as 784-256-10, a .py file, mnist or cifar10."
-        ),
-    ],
-    batch: Batch = BATCH,
+    net: Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)],
+    batch: options.Batch = BATCH,
     optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam or adamw.")] = "adam",
-    precision: TrainingPrecision = None,
+    precision: options.TrainingPrecision = None,
     backend: Annotated[
         str, typer.Option(help="jax, triton, wmma, cublas, jax-autodiff, or torch for a plain PyTorch loop.")
     ] = "jax",
-    samples: Annotated[int | None, typer.Option(help="Rows in the data set.")] = None,
-    vram: Annotated[str | None, typer.Option(metavar="SIZE", help="A budget, such as 4GB.")] = None,
-    card: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU as the budget, such as 'RTX 3060'.")] = None,
-    n: N = None,
-    m: M = None,
-    size: Size = None,
-    loss: Loss = None,
-    measure: Annotated[bool, typer.Option("--measure", help="Also run the job on this machine's GPU.")] = False,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw memory against batch into a PNG file.")
-    ] = None,
-    as_json: Json = False,
+    samples: Annotated[int | None, option("Rows in the data set.")] = None,
+    vram: Annotated[str | None, option("A budget, such as 4GB.", metavar="SIZE")] = None,
+    card: Annotated[str | None, option("A GPU as the budget, such as 'RTX 3060'.", metavar="NAME")] = None,
+    n: options.N = None,
+    m: options.M = None,
+    size: options.Size = None,
+    loss: options.Loss = None,
+    measure: Annotated[bool, option("Also run the job on this machine's GPU.", "--measure")] = False,
+    plot: Annotated[Path | None, option("Draw memory against batch into a PNG file.", metavar="FILE")] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Say how much GPU memory training needs, and which GPUs it fits. It needs no GPU.
 
@@ -69,5 +65,4 @@ def memory(
         save({plot.name: memory_picture(found)}, plot.parent)
         note(f"Wrote {plot}")
     print_json(asdict(found)) if as_json else print_parts(summary(found))
-    if found.fits is False:
-        raise typer.Exit(1)
+    raise typer.Exit(1 if found.fits is False else 0)

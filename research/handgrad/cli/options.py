@@ -38,6 +38,7 @@ Header = Annotated[
 Separator = Annotated[str | None, option("A table's separator: comma, semicolon, tab, bar or space.")]
 Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
 Encoding = Annotated[str | None, option("A table's encoding, such as cp1251.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
 BATCH, TIMEOUT = 256, 600
 

@@ -18,7 +18,14 @@ from handgrad.report.document import Bullets, Code, Paragraph, Part, Table, fill
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    """Records in the document are printed in their stored format."""
+    print(json.dumps(document, indent=2, allow_nan=False, default=_stored))
+
+
+def _stored(record: Any) -> dict[str, Any]:
+    from handgrad.system.storage import as_json
+
+    return as_json(record)
 
 
 def note(text: str) -> None:

@@ -6,31 +6,16 @@ from typing import Annotated
 
 import typer
 
-from handgrad.cli.options import (
-    Decimal,
-    Device,
-    Encoding,
-    Header,
-    Json,
-    Loss,
-    M,
-    Separator,
-    Size,
-    TrainingPrecision,
-    named_sizes,
-    option,
-)
+from handgrad.cli import options
+from handgrad.cli.options import named_sizes, option
 from handgrad.cli.output import libraries_print_to_stderr, note, print_json
+from handgrad.errors import HandgradError
+
+_NET_HELP = "A variant from 1 to 18, layer sizes such as 784-256-10, mlp for sizes from the data, or a .py file."
 
 
 def train(
-    net: Annotated[
-        str,
-        typer.Argument(
-            metavar="NET",
-            help="A variant from 1 to 18, layer sizes such as 784-256-10, mlp for sizes from the data, or a .py file.",
-        ),
-    ],
+    net: Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)],
     data: Annotated[Path | None, option("A file or a folder.  [default: synthetic data]")] = None,
     labels: Annotated[Path | None, option("The targets, if they are in a file of their own.")] = None,
     target: Annotated[str | None, option("The column to predict, by name or number.", metavar="COLUMN")] = None,
@@ -47,25 +32,25 @@ def train(
     weight_decay: Annotated[float | None, option("The weight decay.  [default: 0; 0.01 for adamw]")] = None,
     seed: Annotated[int | None, option("For the weights, the split, the order and dropout.  [default: 0]")] = None,
     backend: Annotated[str | None, option("The back end.  [default: jax]")] = None,
-    precision: TrainingPrecision = None,
-    device: Device = None,
+    precision: options.TrainingPrecision = None,
+    device: options.Device = None,
     n: Annotated[int | None, option("The input width of a variant.  [default: the data's, or 1024]", "--n")] = None,
-    m: M = None,
-    size: Size = None,
+    m: options.M = None,
+    size: options.Size = None,
     dropout: Annotated[
         float | None, option("The dropout rate of variant 2, or of a network that has this size.  [default: 0.1]")
     ] = None,
-    loss: Loss = None,
+    loss: options.Loss = None,
     samples: Annotated[int | None, option("Rows of synthetic data.  [default: 10240]")] = None,
     standardize: Annotated[
         bool | None, option("Scale columns by the training rows.  [default: yes]", "--standardize/--no-standardize")
     ] = None,
     ignore: Annotated[str | None, option("Columns to leave out.", metavar="COLUMNS")] = None,
     categorical: Annotated[str | None, option("Numeric columns to one-hot encode.", metavar="COLUMNS")] = None,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    header: options.Header = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     stream: Annotated[
         bool | None,
         option("Stream the data, or keep it on the device.  [default: by its size]", "--stream/--no-stream"),
@@ -81,18 +66,18 @@ def train(
     coordinator: Annotated[str | None, option("The address of the process of rank 0.", metavar="HOST:PORT")] = None,
     processes: Annotated[int | None, option("The number of processes that train together.")] = None,
     rank: Annotated[int | None, option("This process's number, from 0.")] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Train a network on your data, or on synthetic data, and save the run in a folder.
 
     Example: handgrad train mlp --data penguins.csv --target species --out penguins
     """
-    options = {name: value for name, value in locals().items() if name != "as_json"}
-    options["size"] = named_sizes(size) or None
+    given = {name: value for name, value in locals().items() if name != "as_json"}
+    given["size"] = named_sizes(size) or None
     from handgrad.training import job
 
     with libraries_print_to_stderr():
-        result = job.train(**options)
+        result = job.train(**given)
     if as_json:
         return print_json({name: value for name, value in vars(result).items() if name != "params"})
     measure = f"RMS error {result.rmse:.4g}" if result.accuracy is None else f"Accuracy {result.accuracy:.2%}"
@@ -105,26 +90,25 @@ def predict(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows in any format that train reads.")],
     out: Annotated[Path | None, option("The CSV file to write.  [default: standard output]", metavar="FILE")] = None,
     probabilities: Annotated[bool, option("Give the probability of every class.", "--probabilities")] = False,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    device: Device = None,
-    as_json: Json = False,
+    header: options.Header = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print a trained network's predictions as CSV, one row for each row of FILE.
 
     Example: handgrad predict penguins new-penguins.csv --out species.csv
     """
-    from handgrad.errors import HandgradError
     from handgrad.system.folders import replacing, require_writable
     from handgrad.training.folder import RunFolder
     from handgrad.training.prediction import as_csv, predictions
 
     if out and out.exists():
         raise HandgradError(f"{out} exists already; choose another --out")
-    options = {"header": header, "separator": separator, "decimal": decimal, "encoding": encoding, "device": device}
-    names, blocks = predictions(folder, file, probabilities, options, note)
+    given = {"header": header, "separator": separator, "decimal": decimal, "encoding": encoding, "device": device}
+    names, blocks = predictions(folder, file, probabilities, given, note)
     if out:
         require_writable(out.parent)
         words = [*names, *(RunFolder(folder).description()[1].classes or ())]

@@ -1,0 +1,143 @@
+"""The commands that time: `bench` one network, `suite` the benchmark, and `sweep` a grid from a YAML file."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from handgrad.cli import options
+from handgrad.cli.options import BATCH, TIMEOUT, named_sizes, option
+from handgrad.cli.output import listed, note, print_json, print_parts, progress, save
+from handgrad.errors import whole_number
+from handgrad.report.document import Paragraph
+
+_MOST_LISTED = 20
+
+
+def bench(
+    net: options.Net,
+    n: options.N = None,
+    m: options.M = None,
+    size: options.Size = None,
+    batch: options.Batch = BATCH,
+    backends: options.Backends = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    timeout: options.Timeout = TIMEOUT,
+    as_json: options.Json = False,
+) -> None:
+    """Time forward, backward and step. Unless told otherwise, a back end uses the GPU if it can, in fp32 (wmma: fp16).
+
+    Example: handgrad bench 7 --n 4096 --batch 1024 --backends torch,cpp --device cpu
+    """
+    from handgrad.bench.config import chosen_backends, default_runner
+    from handgrad.bench.timing.bench import run_bench
+    from handgrad.model.networks import open_network
+    from handgrad.report import timing_summary as summary
+    from handgrad.system.hardware.gpu import find_gpu
+    from handgrad.system.hardware.host import keep_to_cores
+
+    if threads:
+        keep_to_cores(threads)
+    network = open_network(net, n, m, sizes=named_sizes(size))
+    chosen, device = chosen_backends(backends, device, precision)
+    runners = [default_runner(info, device, precision, bool(find_gpu())) for info in chosen]
+    records = run_bench(network, whole_number("batch", batch), runners, timeout, progress)
+    if as_json:
+        print_json({"results": records})
+    else:
+        table = [summary.overview_table(records)] if summary.timed(records) else []
+        print_parts([Paragraph(f"{network}, batch {batch}"), *table])
+        print_parts(listed("Not timed:", summary.missing_rows(records)))
+    tolerated = ("ok",) if backends else ("ok", "skipped")
+    raise typer.Exit(0 if summary.timed(records) and all(record.status in tolerated for record in records) else 1)
+
+
+def suite(
+    nets: options.Nets = None,
+    shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",
+    size: options.Size = None,
+    backends: Annotated[str | None, option("Ours to time.  [default: triton; cpp on a CPU]")] = None,
+    device: options.Device = None,
+    precision: Annotated[str | None, option("[default: bf16; fp32 on a CPU]")] = None,
+    out: Annotated[Path | None, option("A folder for the records and a figure.", metavar="DIR")] = None,
+    threads: options.Threads = None,
+    timeout: options.Timeout = TIMEOUT,
+    as_json: options.Json = False,
+) -> None:
+    """The benchmark: our step against the best that PyTorch or JAX can do, for each network at each shape.
+
+    Example: handgrad suite 7 13 --shapes tall,4096x4096
+    """
+    from handgrad.bench.suite import entries, run
+    from handgrad.report import suite_summary as summary
+    from handgrad.system.folders import require_writable
+    from handgrad.system.hardware.host import keep_to_cores
+    from handgrad.system.storage import as_lines
+
+    if threads:
+        keep_to_cores(threads)
+    contenders = entries.chosen_contenders(backends, device, precision)
+    names = [shape.strip() for shape in shapes.split(",")]
+    subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device, named_sizes(size))
+    if out:
+        require_writable(out)
+    records: list[run.SuiteRecord] = []
+    try:
+        records.extend(run.run_suite(subjects, contenders, timeout, progress))
+    finally:  # what has been timed is saved even if the run is interrupted
+        if out and records:
+            from handgrad.report.suite_plot import speed_ups
+
+            figures = {"speed-ups.png": speed_ups(records)} if summary.matches(records) else {}
+            save({"suite.jsonl": as_lines(records).encode(), **figures}, out)
+    missing = summary.missing(records)
+    if as_json:
+        print_json({"passed": not missing, "results": records, "not_run": left_out})
+    else:
+        print_parts([*summary.tables(records), *listed("Not run:", left_out), *listed("Not timed:", missing)])
+    raise typer.Exit(1 if missing else 0)
+
+
+def sweep(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A YAML file, such as: {network: [7, 13], n: [256, 1024]}")
+    ],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replaces that key.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of the records.")] = Path("sweep"),
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and run none.")] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Run again the cells that have failed.")] = False,
+    mix: Annotated[bool, typer.Option("--mix", help="Accept unlike machines or versions in one folder.")] = False,
+    ray: Annotated[str | None, option("Spread the cells over this Ray cluster.", metavar="ADDRESS")] = None,
+    timeout: options.Timeout = TIMEOUT,
+    as_json: options.Json = False,
+) -> None:
+    """Check and time a grid of cells into DIR/results.jsonl and results.csv. The same command resumes.
+
+    Example: handgrad sweep experiments/batch/sweep.yaml backend=numpy,cpp --out batch
+    """
+    from handgrad.bench.sweep.config import read_grid
+    from handgrad.bench.sweep.run import open_site, run_sweep
+    from handgrad.report import sweep_summary as summary
+    from handgrad.system.words import count
+
+    grid = read_grid(file, overrides or [])
+    with open_site(grid, ray, timeout, note) as site:
+        cells, left_out = grid.cells(site.has_gpu, site.cores)
+        if dry_run and as_json:
+            return print_json({"cells": list(map(vars, cells)), "left_out": left_out})
+        if dry_run:
+            print(*cells, "", sep="\n")
+            print_parts(listed("Left out:", left_out))
+            return print(f"{count(len(cells), 'cell')}.")
+        records = run_sweep(cells, site, out, retry, mix, note, functools.partial(progress, estimates=True))
+    passed = summary.has_passed(records, grid.names_backends)
+    if as_json:
+        print_json({"passed": passed, "results": records, "left_out": left_out})
+    else:
+        print_parts(listed("Left out:", left_out, _MOST_LISTED) + listed("Skipped:", summary.skips(records)))
+        print_parts(listed("Failed (--retry runs these again):", summary.failures(records)))
+        print(f"{summary.tally(records)} The records are in {out}")
+    raise typer.Exit(0 if passed else 1)
