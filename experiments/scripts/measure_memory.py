@@ -25,7 +25,7 @@ from typing import Any
 import psutil
 
 from handgrad.backends import BACKENDS
-from handgrad.bench.estimate.measuring import measure_on_gpu
+from handgrad.bench.estimate.job import measure_on_gpu
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError
 from handgrad.model.networks import parse_network

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import handgrad
-from handgrad.bench.check.diagnosis import diagnose
-from handgrad.bench.check.patterns import pattern
+from handgrad.bench.check.diagnosis import diagnose, pattern
 from handgrad.report.diagnosis import sentences
 from own_support import FILES, edited, own
 

@@ -15,13 +15,13 @@ from bench.running_sweeps import assert_took_turns, await_records, start
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep import job
-from handgrad.bench.sweep.journal import open_journal
 from handgrad.bench.sweep.results import as_csv, read_results
 from handgrad.bench.sweep.run import Site, run_sweep
 from handgrad.bench.timing.measure import check_and_time
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DoesNotFitError
 from handgrad.report import sweep_summary as summary
+from handgrad.system.folders import alone_in
 from handgrad.system.hardware.host import allowed_cores
 from handgrad.system.storage import as_lines
 from project import TESTS
@@ -135,7 +135,7 @@ def test_machines_mix_only_when_asked(field, key, tmp_path):
 
 
 def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
-    with open_journal(tmp_path), pytest.raises(handgrad.HandgradError, match="another sweep is writing"):
+    with alone_in(tmp_path, "sweep"), pytest.raises(handgrad.HandgradError, match="another sweep is writing"):
         Recorded().sweep(tmp_path, [1])
     for content, cause in [((SAMPLES / "results.jsonl").read_bytes(), "not from a sweep"), (b"my notes", "line 1")]:
         (tmp_path / "results.jsonl").write_bytes(content)

@@ -10,7 +10,7 @@ from handgrad.backends import open_backend
 from handgrad.bench.check.agreement import Reference, compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing import bench, clock, measure
+from handgrad.bench.timing import clock, measure, timer
 from handgrad.bench.timing.timer import take_turns
 from handgrad.errors import WrongResultError
 from handgrad.system.workers import Worker, job_environment
@@ -78,9 +78,9 @@ def misbehave(cell, workload):
 
 
 def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeypatch):
-    monkeypatch.setattr(bench, "check_and_time", misbehave)
+    monkeypatch.setattr(timer, "check_and_time", misbehave)
     runners = [Runner("numpy", "cpu", "fp64"), Runner("triton", "cpu", "fp32"), *[Runner("numpy", "cpu", "fp32")] * 2]
-    crashed, skipped, timed, again = records = bench.run_bench(build("7"), 5, runners, timeout=300)
+    crashed, skipped, timed, again = records = timer.run_bench(build("7"), 5, runners, timeout=300)
     assert [record.status for record in records] == ["failed", "skipped", "ok", "ok"]
     assert "signal 9" in crashed.reason and "interpreter" in skipped.reason and timed.reason != again.reason
     assert crashed.step_ms is None and len(timed.step_ms) == 10

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import handgrad
 from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.bench.estimate.measuring import take_steps
+from handgrad.bench.estimate.job import take_steps
 from handgrad.compiler.gpu.planner import plan as plan_kernels
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.compiler.offload.windows import Factor, matmul_program

@@ -33,7 +33,7 @@ def bench(
     Example: handgrad bench 7 --n 4096 --batch 1024 --backends torch,cpp --device cpu
     """
     from handgrad.bench.config import chosen_backends, default_runner
-    from handgrad.bench.timing.bench import run_bench
+    from handgrad.bench.timing.timer import run_bench
     from handgrad.model.networks import open_network
     from handgrad.report import timing_summary as summary
     from handgrad.system.hardware.gpu import find_gpu

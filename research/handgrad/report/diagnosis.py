@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from handgrad.bench.check.patterns import Finding
+from handgrad.bench.check.diagnosis import Finding
 from handgrad.report.language import Text, digits
 
 _FORWARD_RIGHT = Text(

@@ -17,7 +17,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 import psutil
 
@@ -40,7 +40,7 @@ class WorkerTimeoutError(WorkerError):
     """The call did not return in time. A note says where each thread was, if the process could tell."""
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Starts its process on the first call, and again after a WorkerError: a failed GPU context stays failed.
 
     On Linux, `cores` are the only ones that it and its threads run on. `timeout` is the default of a call, in seconds.
@@ -124,10 +124,8 @@ class Worker:
             return "its process has closed its pipe, and has not exited"
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        cause = (
-            f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        )
-        return ": ".join([f"its process {cause}", *last_words])
+        end = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        return ": ".join([f"its process {end}", *last_words])
 
     @property
     def is_running(self) -> bool:
@@ -144,9 +142,6 @@ class Worker:
             with contextlib.suppress(OSError):
                 assert process.stdin is not None
                 process.stdin.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -211,8 +206,6 @@ def _answer(request: bytes) -> bytes:
 
 def job_environment(threads: int, device: str = "gpu") -> dict[str, str]:
     """For a worker that opens back ends. Left to itself, JAX takes most of the GPU at once, and starves the others."""
-    counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    counts = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
     platforms = {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
-    return (
-        counts | platforms | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
-    )
+    return dict.fromkeys(counts, str(threads)) | platforms | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -36,10 +36,8 @@ def draw_case(net: Network, batch: int, precision: Precision, probe: Probe | Non
         name: precision.round(_jitter(values, random, precision))
         for name, values in net.random_parameters(seed).items()
     }
-    (movable, loose), output_bias = (
-        roles.kinks(net.traced.predict),
-        roles.bias_of(net.traced.predict.outputs["out"]) or "",
-    )
+    movable, loose = roles.kinks(net.traced.predict)
+    output_bias = roles.bias_of(net.traced.predict.outputs["out"]) or ""
     drawn = _DISTINCT_ROWS if movable else _CANDIDATE_ROWS if loose else batch
     rows = random.standard_normal((drawn, net.n), np.float32)
     if net.target != "values" and not output_bias:
@@ -65,10 +63,8 @@ def draw_case(net: Network, batch: int, precision: Precision, probe: Probe | Non
     # Errors are near 1 and mostly of one sign, so neither a residual nor their sum is lost to cancellation.
     shape = (batch, net.outputs)
     errors = random.uniform(0.5, 1.5, shape) * random.choice([1, 1, 1, -1], shape) * loud[:, None]
-    keys = dropout.key_array(_DROPOUT_SEED, net.dropout_sites)
-    return Case(
-        params, x, precision.round(net.run_predict(ArrayOps(keys), params, x) - errors * (_LOUD if probe else 1))
-    )
+    out = net.run_predict(ArrayOps(dropout.key_array(_DROPOUT_SEED, net.dropout_sites)), params, x)
+    return Case(params, x, precision.round(out - errors * (_LOUD if probe else 1)))
 
 
 def _jitter(values: np.ndarray, random: np.random.Generator, precision: Precision) -> np.ndarray:

@@ -9,21 +9,12 @@ from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.backends.step import value_and_grad
-from handgrad.bench.check.agreement import (
-    REFERENCES,
-    Reference,
-    bound_for,
-    compute_reference,
-    reference_bytes,
-    require_room_for_reference,
-)
+from handgrad.bench.check import agreement
 from handgrad.bench.check.cases import PROBES, Case, Probe, draw_case
-from handgrad.bench.check.diagnosis import diagnose
-from handgrad.bench.check.patterns import Finding
-from handgrad.bench.check.schedule import STEPS, Comparison, Runner
+from handgrad.bench.check.diagnosis import Finding, diagnose
+from handgrad.bench.check.schedule import STEPS, Comparison, Runner, Subject
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.errors import HandgradError
-from handgrad.model.network import Network
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
@@ -53,9 +44,9 @@ class CheckRecord:
 
 
 @functools.lru_cache(1 + len(PROBES))
-def _case(net: Network, batch: int, precision: str, probe: Probe | None, against: str) -> tuple[Case, Reference]:
-    case = draw_case(net, batch, PRECISIONS[precision], probe)
-    return case, compute_reference(net, case, against)
+def _case(subject: Subject, precision: str, probe: Probe | None, against: str) -> tuple[Case, agreement.Reference]:
+    case = draw_case(subject.net, subject.batch, PRECISIONS[precision], probe)
+    return case, agreement.compute_reference(subject.net, case, against)
 
 
 _step = functools.lru_cache(1)(value_and_grad)
@@ -63,9 +54,9 @@ _step = functools.lru_cache(1)(value_and_grad)
 
 def measure(comparison: Comparison) -> tuple[str, float]:
     """The tensor that is furthest from the reference, and its error."""
-    net, runner = comparison.subject.net, comparison.runner
-    step = _step(net, runner.backend, runner.precision, runner.device)
-    case, reference = _case(net, comparison.subject.batch, runner.precision, comparison.probe, comparison.against)
+    subject, runner = comparison.subject, comparison.runner
+    step = _step(subject.net, runner.backend, runner.precision, runner.device)
+    case, reference = _case(subject, runner.precision, comparison.probe, comparison.against)
     return reference.worst(*step(case.params, case.x, case.y, case.seed))
 
 
@@ -81,7 +72,7 @@ def compare(worker: Worker, comparison: Comparison) -> Fields:
 
 
 def _bound(runner: Runner) -> float:
-    return bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
+    return agreement.bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
 
 
 def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
@@ -94,7 +85,7 @@ def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
         batch=subject.batch,
         probe=comparison.probe,
         **vars(comparison.runner),
-        against=REFERENCES[comparison.against],
+        against=agreement.REFERENCES[comparison.against],
         bound=_bound(comparison.runner),
         status=status if status in ("ok", "skipped") else "failed",
         **fields,
@@ -104,8 +95,8 @@ def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
 def _worker_count(comparisons: Sequence[Comparison]) -> int:
     subjects = {comparison.subject for comparison in comparisons}
     for subject in subjects:
-        require_room_for_reference(subject.net, subject.batch)
-    each = _WORKER_BYTES + 2 * max(reference_bytes(subject.net, subject.batch) for subject in subjects)
+        agreement.require_room_for_reference(subject.net, subject.batch)
+    each = _WORKER_BYTES + 2 * max(agreement.reference_bytes(subject.net, subject.batch) for subject in subjects)
     gpu = find_gpu() if any(comparison.runner.device == "gpu" for comparison in comparisons) else None
     return max(1, min(cpu_count(), 16, free_memory() // each, gpu.memory_bytes // _WORKER_BYTES if gpu else 16))
 

@@ -1,1 +1,1 @@
-"""`memory`: what the models of `sizing` say of one job, for every usual GPU. Only measuring imports JAX or torch."""
+"""`memory`: what the models of `vram` say of one job, for every usual GPU. Only measuring imports JAX or torch."""

@@ -1,4 +1,4 @@
-"""The plain PyTorch training loop, as its users write it. `sizing.torch_loop` predicts its memory."""
+"""The plain PyTorch training loop, as its users write it. `vram.torch_loop` predicts its memory."""
 
 import itertools
 from collections.abc import Callable, Iterable

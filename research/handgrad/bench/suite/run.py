@@ -62,14 +62,17 @@ def run_suite(
     device, precision = contenders[0].runner.device, contenders[0].runner.precision
     counts = _worker_counts({"torch", *(contender.runner.backend for contender in contenders)}, device)
     # On a CPU each worker has all the threads, since the worker that compiles a case also times it.
-    environment = job_environment(1 if device == "gpu" else cpu_count(), device) | {
-        "TORCHINDUCTOR_COMPILE_THREADS": "1"
-    }
+    environment = job_environment(1 if device == "gpu" else cpu_count(), device)
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     largest = 2**30 + max(reference_bytes(subject.net, subject.batch) for subject in subjects)
     references_at_once = max(1, min(cpu_count(), len(subjects), free_memory() // (2 * largest)))
 
     def worker_of(backend: str, case: int) -> Worker:
         return pool.worker(environment, name=(backend, case % counts[backend]))
+
+    def job_of(case: int, contender: Contender) -> _Job:
+        cell = cell_of(subjects[case].net, subjects[case].batch, contender.runner)
+        return _Job(case, cell, contender.graph, worker_of(cell.backend, case))
 
     def save_workload(case: int) -> Path:
         worker = references.worker(job_environment(max(1, cpu_count() // references_at_once), "cpu"))
@@ -92,13 +95,7 @@ def run_suite(
         progress("Checking, then timing", 2 * len(subjects) * len(contenders)) as advance,
         Pool(timeout, sum(counts.values())) as pool,
     ):
-        grid = [
-            [
-                _Job(case, cell_of(s.net, s.batch, c.runner), c.graph, worker_of(c.runner.backend, case))
-                for c in contenders
-            ]
-            for case, s in enumerate(subjects)
-        ]
+        grid = [[job_of(case, contender) for contender in contenders] for case in range(len(subjects))]
         checks: dict[_Job, Fields] = {}
         with Pool(timeout, references_at_once) as references:
             workloads = [references.submit(save_workload, case) for case in range(len(subjects))]
@@ -109,9 +106,8 @@ def run_suite(
             passed = {job: functools.partial(time_step, job) for job in row if checks[job]["status"] == "ok"}
             timings = take_turns(passed, _ROUNDS[device])
             floor_ms = ceilings.floor_ms(subject.net, subject.batch, precision)
+            shared = {"shape": subject.size, "floor_ms": floor_ms, "ceilings": vars(ceilings)}
             for job in row:
                 fields = checks[job] | timings.get(job, {})
                 advance(f"{subject.net}, {job.cell.backend}: timing {fields['status']}")
-                yield SuiteRecord.of(
-                    job.cell, fields | {"shape": subject.size, "floor_ms": floor_ms, "ceilings": vars(ceilings)}
-                )
+                yield SuiteRecord.of(job.cell, fields | shared)

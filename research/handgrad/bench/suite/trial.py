@@ -55,14 +55,10 @@ def check(cell: Cell, graph: bool | None, workload_path: Path) -> Fields:
         fields = check_workload(cell, backend, workload, passes=False)
         # A baseline is timed with its own dropout masks, which is another program to compile.
         if backend.net.dropout_sites and not BACKENDS[cell.backend].by_hand:
-            _first_step(backend, workload.timed)
+            phases = backend.phases(backend.place(workload.timed.params, workload.timed.x, workload.timed.y), None)
+            with phases.settings():
+                phases.wait(phases.step())
     return fields
-
-
-def _first_step(backend: Backend, case: Case) -> None:
-    phases = backend.phases(backend.place(case.params, case.x, case.y), None)
-    with phases.settings():
-        phases.wait(phases.step())
 
 
 def time_step(cell: Cell, graph: bool | None, workload_path: Path, samples: int) -> Fields:

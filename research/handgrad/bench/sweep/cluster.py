@@ -4,7 +4,6 @@ Records come back to this process, so the nodes need handgrad and no shared fold
 """
 
 import collections
-import contextlib
 import logging
 import socket
 from collections.abc import Iterator, Sequence
@@ -74,10 +73,8 @@ class Cluster:
         for node in _nodes():
             cores = int(node["Resources"].get("CPU", 0))
             count = min(cores, int(node["Resources"].get("GPU", 0)) if on_gpus else 1)
-            shares += [
-                NodeShare(node["NodeID"], node["NodeManagerHostname"], k, cores // count, int(on_gpus))
-                for k in range(count)
-            ]
+            for k in range(count):
+                shares.append(NodeShare(node["NodeID"], node["NodeManagerHostname"], k, cores // count, int(on_gpus)))
         self._shares = self._start(shares)
         if not self._shares:
             raise BackendUnavailableError("no node of the cluster can run a cell")
@@ -86,9 +83,7 @@ class Cluster:
     def _start(self, shares: Sequence[NodeShare]) -> list[NodeShare]:
         for share in shares:
             on_node = NodeAffinitySchedulingStrategy(share.node, soft=False)
-            actors = ray.remote(SweepActor).options(
-                num_cpus=share.cores, num_gpus=share.gpus, scheduling_strategy=on_node
-            )
+            actors = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, scheduling_strategy=on_node)(SweepActor)
             share.actor = actors.remote(self._timeout, share.cores, share.index)
         answers = [share.actor.describe.remote() for share in shares]
         ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS)
@@ -148,9 +143,7 @@ def _require_listener(address: str) -> None:
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if not (host and port.isdigit()):
         return
-    with (
-        contextlib.suppress(OSError, OverflowError, UnicodeError),
-        socket.create_connection((host.strip("[]"), int(port)), 10),
-    ):
-        return
-    raise HandgradError(f"nothing answers at {address}; give the address that `ray start --head` printed")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), 10).close()
+    except (OSError, OverflowError, UnicodeError):
+        raise HandgradError(f"nothing answers at {address}; give the address that `ray start --head` printed") from None

@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
@@ -72,20 +73,8 @@ def _networks(item: Any, folder: Path) -> list[str]:
     return list(map(str, VARIANTS)) if text.lower() == "all" else [parse_network(text).name]
 
 
-def _backends(item: Any, _: Path) -> list[str]:
-    return list(BACKENDS) if (name := _text(item).lower()) == "all" else [backend_named(name).name]
-
-
-def _devices(item: Any, _: Path) -> list[str]:
-    return [device_named(_text(item).lower())]
-
-
-def _precisions(item: Any, _: Path) -> list[str]:
-    return [precision_named(_text(item).lower()).name]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value != "" else []
+def _backends(name: str) -> list[str]:
+    return list(BACKENDS) if name == "all" else [backend_named(name).name]
 
 
 @as_value_error()
@@ -96,43 +85,46 @@ def _joined(lists: list[list[Any]]) -> list[Any]:
     return values
 
 
-def _read_by(read: Callable[[Any, Path], list[Any]]) -> AfterValidator:
-    """`read` gives the values of one item of an axis, and looks for files from a folder."""
-    return AfterValidator(as_value_error()(lambda item, info: read(item, info.context)))
+def _list_of(item: Any, **limits: Any) -> Any:
+    """The type of one item, or a list of them."""
+    as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value != "" else [])
+    return Annotated[list[item], Field(**limits), as_list]
 
 
-_AXIS = Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_joined)  # one item, or a list of them
-_Sizes = Annotated[list[Annotated[Any, _read_by(_sizes)]], *_AXIS]
-
-_Reals = Annotated[list[Annotated[FiniteFloat, BeforeValidator(_text), AfterValidator(lambda real: [real])]], *_AXIS]
-
-
-class _Axes(BaseModel, extra="allow"):
-    """Any other key must be a size of one of the networks, which is known only once all of those are."""
-
-    network: Annotated[list[Annotated[Any, _read_by(_networks)]], *_AXIS] = []
-    backend: Annotated[list[Annotated[Any, _read_by(_backends)]], *_AXIS] = []
-    device: Annotated[list[Annotated[Any, _read_by(_devices)]], *_AXIS] = []
-    precision: Annotated[list[Annotated[Any, _read_by(_precisions)]], *_AXIS] = []
-    n: _Sizes = []
-    m: _Sizes = []
-    batch: _Sizes = []
-    threads: _Sizes = []
+def _axis(read: Callable[[Any, Path], list[Any]]) -> Any:
+    """The type of an axis. `read` gives the values of an item, and looks for files in a folder."""
+    item = AfterValidator(as_value_error()(lambda item, info: read(item, info.context)))
+    return Annotated[_list_of(Annotated[Any, item], min_length=1), AfterValidator(_joined)]
 
 
-def _given_axes(axes: _Axes) -> Axes:
-    if not axes.model_fields_set:
+_REALS = _axis(lambda item, _: [adapter_of(FiniteFloat).validate_python(_text(item))])
+_AXES = {
+    "network": _axis(_networks),
+    "backend": _axis(lambda item, _: _backends(_text(item).lower())),
+    "device": _axis(lambda item, _: [device_named(_text(item).lower())]),
+    "precision": _axis(lambda item, _: [precision_named(_text(item).lower()).name]),
+    **dict.fromkeys(("n", "m", "batch", "threads"), _axis(_sizes)),
+}
+_OTHER_KEYS = ("exclude", "format_version")
+
+
+def _mapping_of(types: dict[str, Any]) -> Any:
+    """The type of a mapping in which any of these keys may be left out."""
+    return TypedDict("Keys", types, total=False)  # type: ignore[operator]
+
+
+def _not_empty(exclusion: Axes) -> Axes:
+    if not exclusion:
         raise ValueError("an exclusion is empty, and would exclude everything")
-    return {key: values for key, values in axes if key in axes.model_fields_set}
+    return exclusion
 
 
-class _SweepFile(_Axes):
-    exclude: Annotated[
-        list[Annotated[_Axes, AfterValidator(_given_axes)]],
-        Field(max_length=_MOST_EXCLUSIONS),
-        BeforeValidator(_as_list),
-    ] = []
-    format_version: Literal["1"] = "1"
+def _key_types(networks: Sequence[str]) -> dict[str, Any]:
+    """The type of each key of a sweep. The networks' own sizes are axes too."""
+    sizes = {name: size for each in networks for name, size in size_defaults(each).items() if name not in _AXES}
+    axes = _AXES | {name: _REALS if isinstance(size, float) else _AXES["n"] for name, size in sizes.items()}
+    exclude = _list_of(Annotated[_mapping_of(axes), AfterValidator(_not_empty)], max_length=_MOST_EXCLUSIONS)
+    return axes | {"exclude": exclude, "format_version": Literal["1"]}
 
 
 class _Loader(yaml.BaseLoader):
@@ -156,67 +148,41 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
     if len(content) > _MOST_BYTES:
         raise HandgradError(f"{path} is larger than {_MOST_BYTES // 1024} KiB, the limit for a sweep's file")
     # A comment in an old code page does no harm, so bytes that are not UTF-8 are replaced.
-    settings = _read(content.decode("utf-8-sig", "replace"), path.parent, lambda line: f"{path}, line {line}")
-    overridden: dict[str, Any] = {}
+    texts = {"": content.decode("utf-8-sig", "replace")}  # the file's, and then each override's by its key
     for override in overrides:
         key, _, text = (part.strip() for part in override.partition("="))
         if not text:
             raise HandgradError(f"{override!r} is not of the form key=value, such as batch=256 or n=64,128")
         if not key.isidentifier():
-            raise HandgradError(unknown("key", key, _SweepFile.model_fields))
-        if key in overridden:
+            raise HandgradError(unknown("key", key, [*_AXES, *_OTHER_KEYS]))
+        if key in texts:
             raise HandgradError(f"{key} is overridden twice; give one list, such as {key}=a,b")
-        listed = text if text[0] == "[" or key == "format_version" else f"[{text}]"
-        overridden |= _read(f"{key}: {listed}", Path(), lambda _: f"the override of {key}")  # noqa: B023 (called at once)
-    settings |= overridden
-    settings.pop("format_version", None)
-    sizes = {name: size for each in settings.get("network", []) for name, size in size_defaults(each).items()}
-    axes, *exclusions = (_with_sizes_read(each, sizes) for each in (settings, *settings.pop("exclude", [])))
-    if "network" not in axes:
+        texts[key] = f"{key}: {text}" if text[0] == "[" or key == "format_version" else f"{key}: [{text}]"
+
+    def read(types: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for name, text in texts.items() for key, value in _read(text, types, path, name).items()}
+
+    # The networks are read first, and only once, since they decide which other keys there are.
+    networks = read({"network": _AXES["network"]}).get("network", [])
+    axes = read(_key_types(networks) | {"network": Any}) | {"network": networks}
+    if not networks:
         raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    return SweepGrid(axes, exclusions)
+    return SweepGrid({key: axes[key] for key in axes if key not in _OTHER_KEYS}, axes.get("exclude", []))
 
 
-class _Unread(NamedTuple):
-    """The value of a key that may be a network's own size."""
-
-    value: Any
-    place: str
-
-
-def _with_sizes_read(axes: Axes, sizes: Mapping[str, Any]) -> Axes:
-    """`sizes` has the default of each size that the networks have."""
-    read = dict(axes)
-    for key, unread in axes.items():
-        if isinstance(unread, _Unread):
-            if key not in sizes:
-                raise HandgradError(f"{unread.place}: {unknown('key', key, [*_SweepFile.model_fields, *sizes])}")
-            try:
-                read[key] = adapter_of(_Reals if isinstance(sizes[key], float) else _Sizes).validate_python(
-                    unread.value
-                )
-            except ValidationError as errors:
-                raise HandgradError(f"{unread.place}: {message_of(errors.errors()[0], key)}") from None
-    return read
-
-
-def _read(text: str, folder: Path, place: Callable[[int], str]) -> dict[str, Any]:
-    """Returns the keys that the text gives. `place` names a line of it in a message."""
+def _read(text: str, types: dict[str, Any], path: Path, override: str) -> dict[str, Any]:
+    """Returns the keys of the file at `path`, or of an `override`. Once `types` is whole, it refuses any other key."""
     try:
         loader = _Loader(text.expandtabs(4))
         root = loader.get_single_node()
-        file = _SweepFile.model_validate(loader.construct_document(root) if root else {}, context=folder)
-        settings = {key: value for key, value in file if key in file.model_fields_set}
-        for path, axes in [
-            ((), settings),
-            *((("exclude", k), axes) for k, axes in enumerate(settings.get("exclude", []))),
-        ]:
-            for key in [key for key in axes if key not in (_Axes if path else _SweepFile).model_fields]:
-                axes[key] = _Unread(axes[key], place(_line_of(root, (*path, key)) + 1))
-        return settings
+        return TypeAdapter(_mapping_of(types)).validate_python(
+            loader.construct_document(root) if root else {},
+            extra="forbid" if "exclude" in types else "ignore",
+            context=Path() if override else path.parent,
+        )
     except ValidationError as errors:
         error = min(errors.errors(), key=lambda each: each["type"] == "missing")
-        line, cause = _line_of(root, error["loc"]), _cause_of(error)
+        line, cause = _line_of(root, error["loc"]), _cause_of(error, types)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
@@ -225,7 +191,7 @@ def _read(text: str, folder: Path, place: Callable[[int], str]) -> dict[str, Any
         line, cause = text.count("\n", 0, error.position), "it holds a control character; save the file as UTF-8 text"
     except RecursionError:
         line, cause = 0, "its lists or mappings are nested too deeply"
-    raise HandgradError(f"{place(line + 1)}: {cause}")
+    raise HandgradError(f"the override of {override}: {cause}" if override else f"{path}, line {line + 1}: {cause}")
 
 
 def _line_of(node: Any, path: Sequence[str | int]) -> int:
@@ -239,11 +205,12 @@ def _line_of(node: Any, path: Sequence[str | int]) -> int:
     return mark.line
 
 
-def _cause_of(error: Mapping[str, Any]) -> str:
+def _cause_of(error: Mapping[str, Any], types: dict[str, Any]) -> str:
     *outer, name = [step for step in error["loc"] if isinstance(step, str)] or [""]
     in_range = bool(outer) and outer[-1] != "exclude"
-    keys = ("from", "to", "times") if in_range else (_Axes if outer or name == "exclude" else _SweepFile).model_fields
-    if error["type"] == "model_type":
+    axes = [key for key in _AXES | types if key not in _OTHER_KEYS]
+    keys = ("from", "to", "times") if in_range else axes if outer or name == "exclude" else [*axes, *_OTHER_KEYS]
+    if error["type"] == "dict_type":
         return f"expected `key: value`, with a space after the colon, for any of {', '.join(keys)}"
     if error["type"] == "extra_forbidden":
         return unknown("key", name, keys)

@@ -1,6 +1,8 @@
 """Runs the cells that a folder lacks, on this machine or on a cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +11,71 @@ from handgrad.bench.config import Cell
 from handgrad.bench.pool import ProgressBar
 from handgrad.bench.sweep.grid import SweepGrid
 from handgrad.bench.sweep.job import run_cell
-from handgrad.bench.sweep.journal import open_journal
-from handgrad.bench.sweep.record import Machine, SweepRecord
+from handgrad.bench.sweep.record import Machine, SweepRecord, attached, differences
 from handgrad.bench.sweep.results import as_csv
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
-from handgrad.system.folders import write_files
+from handgrad.errors import HandgradError
+from handgrad.system.folders import alone_in, replace_file, write_files
 from handgrad.system.hardware.gpu import find_gpu
+from handgrad.system.storage import as_lines, read_records
 from handgrad.system.words import Note, count
+
+RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
+
+
+class SweepJournal:
+    """One sweep at a time appends to a folder's records, and each record is on the disk before the next cell."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / RESULTS
+        self._stored = self.path.read_bytes() if self.path.exists() else b""
+        self.records = read_records(self.path, SweepRecord) if self._stored else []
+        if any(record.host is None for record in self.records):
+            raise HandgradError(f"{self.path} is not from a sweep; give the sweep a folder of its own with --out")
+
+    def require_one_machine(self, machines: Sequence[Machine]) -> None:
+        """Each of `machines` must be like the others, and like one that has run cells here."""
+        remedy = "or add --mix to accept that; every record names its machine"
+        for machine in machines[1:]:
+            if found := differences(machines[0], machine):
+                raise HandgradError(f"the cluster's machines differ ({'; '.join(found)}). Use like machines, {remedy}")
+        ran = [vars(record) for record in self.records if record.status != "skipped"]
+        if ran and all(differences(earlier, machines[0]) for earlier in ran):
+            found = differences(ran[-1], machines[0])
+            raise HandgradError(
+                f"{self.path} is from another machine or other versions ({'; '.join(found)}). "
+                f"Choose a new folder with --out, {remedy}"
+            )
+
+    def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
+        """The cells that are left, which include those that were skipped, and with `retry` those that failed.
+
+        A last line that was cut short is dropped.
+        """
+        wanted = set(cells)
+
+        def runs_again(record: SweepRecord) -> bool:
+            return record.cell in wanted and (record.status == "skipped" or (retry and record.has_failed))
+
+        if failures := [record for record in self.records if runs_again(record) and record.has_failed]:
+            _append(self.path.with_name(RETRIED), failures)
+        self.records = [record for record in self.records if not runs_again(record)]
+        if (content := as_lines(self.records).encode()) != self._stored:
+            replace_file(self.path, content)
+        done = {record.cell for record in self.records}
+        return [cell for cell in cells if cell not in done]
+
+    def add(self, record: SweepRecord) -> None:
+        _append(self.path, [record])
+        self.records.append(record)
+
+
+def _append(path: Path, records: Iterable[SweepRecord]) -> None:
+    with path.open("ab") as file:
+        file.write(as_lines(records).encode())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @dataclass(frozen=True)
@@ -33,12 +92,8 @@ class Site:
 def open_site(grid: SweepGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
         with Timer(timeout, note) as timer:
-            yield Site(
-                bool(find_gpu()),
-                [machine_fields()],
-                len(timer.cores),
-                lambda cells: (run_cell(timer, cell) for cell in cells),
-            )
+            run = functools.partial(run_cell, timer)
+            yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), lambda cells: map(run, cells))
         return
     from handgrad.bench.sweep.cluster import Cluster
 
@@ -53,10 +108,12 @@ def run_sweep(
     cells: Sequence[Cell], site: Site, folder: Path, retry: bool, mix: bool, note: Note, progress: ProgressBar
 ) -> list[SweepRecord]:
     """The record of each cell, whether from this run or an earlier one."""
-    with open_journal(folder) as journal:
+    with alone_in(folder, "sweep"):
+        journal = SweepJournal(folder)
         if not mix:
             journal.require_one_machine(site.machines)
-        journal.require_same_networks(cells)
+        # This includes widths that only earlier records have, since a figure would join them in one curve.
+        journal.records = attached(journal.records, [cell.network for cell in cells], "choose a new folder with --out")
         earlier_table, left = as_csv(journal.records), journal.resume(cells, retry)
         if done := len(cells) - len(left):
             note(f"{folder} already holds {done:,} of this sweep's {count(len(cells), 'cell')}.")

@@ -1,4 +1,4 @@
-"""What the timing jobs share: the pool of one GPU and its cores, and the way in which jobs take turns."""
+"""Drives the timing workers: the pool of one GPU and its cores, and jobs that run one after another or take turns."""
 
 import contextlib
 import functools
@@ -11,12 +11,15 @@ from typing import TypeVar
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from handgrad.bench.check.agreement import require_room_for_reference
-from handgrad.bench.config import Cell
-from handgrad.bench.pool import Fields, Pool
+from handgrad.bench.check.schedule import Runner
+from handgrad.bench.config import Cell, cell_of, require_timeable
+from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.bench.timing.ceilings import measure_ceilings
 from handgrad.bench.timing.clock import SAMPLES
-from handgrad.bench.timing.measure import Workload, make_workload
+from handgrad.bench.timing.measure import Workload, check_and_time, make_workload, require_backend
+from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
+from handgrad.model.network import Network
 from handgrad.system.hardware.host import allowed_cores, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
@@ -116,3 +119,25 @@ def take_turns(jobs: Mapping[Key, Callable[[int], Fields]], rounds: int) -> dict
                 elif name == "calls_per_sample":
                     latest[name] = min(earlier[name], latest[name], key=lambda calls: calls["step"])
     return taken
+
+
+def run_bench(
+    net: Network, batch: int, runners: Sequence[Runner], timeout: float, progress: ProgressBar = no_progress
+) -> list[TimingRecord]:
+    """Times each runner in a fresh process, and returns its record. `timeout` is for each one, in seconds."""
+
+    def time_alone(cell: Cell) -> Fields:
+        require_timeable(cell.runner)
+        with timer.worker_for(cell) as worker:
+            worker.call(require_backend, cell)
+            with timer.reference_worker:
+                workload = timer.workload(cell, "jax-autodiff")
+            return worker.call(check_and_time, cell, workload)
+
+    require_room_for_reference(net, batch)
+    records = []
+    with Timer(timeout) as timer, progress("Timing", len(runners)) as advance:
+        for cell in (cell_of(net, batch, runner) for runner in runners):
+            records.append(TimingRecord.of(cell, outcome(time_alone, cell)))
+            advance(str(records[-1]))
+    return records
