@@ -7,8 +7,7 @@ from typer.testing import CliRunner
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor import findings
-from handgrad.bench.doctor.answers import answer
-from handgrad.bench.doctor.launch import LaunchResult
+from handgrad.bench.doctor.answers import LaunchResult, answer
 from handgrad.bench.doctor.machine import Host, Machine, survey
 from handgrad.cli.app import app
 from handgrad.errors import HandgradError

@@ -1,6 +1,6 @@
 """The doctor's findings, for a terminal."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 
 from handgrad.bench.doctor.findings import Findings
 from handgrad.report.document import Bullets, Paragraph, Part, Table
@@ -25,14 +25,10 @@ def machine_summary(found: Findings) -> list[Part]:
         *((name, version or "not found") for name, version in found["compilers"].items()),
         *((name, version or "not installed") for name, version in found["libraries"].items()),
     ]
-    rows = _backend_rows(found, lambda: next(_label(gpu) for gpu in found["cards"] if gpu["cuda_index"] == 0))
+    in_use = next((_label(gpu) for gpu in found["cards"] if gpu["cuda_index"] == 0), "")
     caption = "Each back end ran one tiny step in its first precision, which was checked against float64"
-    return [
-        Bullets([f"{name}: {value}" for name, value in facts]),
-        *_gpus(found),
-        Table(("back end", "runs", "ran on", "precisions"), rows, text_columns=4, caption=caption),
-        _reasons(found["backends"]),
-    ]
+    backends = _backends(found, "ran on", in_use, caption)
+    return [Bullets([f"{name}: {value}" for name, value in facts]), *_gpus(found), *backends]
 
 
 def card_summary(found: Findings) -> list[Part]:
@@ -60,17 +56,10 @@ def card_summary(found: Findings) -> list[Part]:
         sources.append(f"The figures are for {gpu['variant']}.")
     if found["backends"].get("wmma", {}).get("available") and not gpu["tensor_cores"]:
         sources.append("It has no tensor cores, so wmma and fp16 do not give it their speed.")
-    backends = _backend_rows(found, lambda: "the GPU")
     return [
         Table(("", gpu["name"]), rows, text_columns=2, caption="Datasheet figures, not measured"),
         Paragraph(" ".join(sources)),
-        Table(
-            ("back end", "runs", "on", "precisions"),
-            backends,
-            4,
-            "Judged by its compute capability; nothing was launched",
-        ),
-        _reasons(found["backends"]),
+        *_backends(found, "on", "the GPU", "Judged by its compute capability; nothing was launched"),
         Paragraph(_builds(found)),
     ]
 
@@ -110,24 +99,19 @@ def _gpus(found: Findings) -> list[Part]:
     return [Table(header, rows, text_columns=6, caption="GPUs, numbered as nvidia-smi does"), Bullets(notes)]
 
 
-def _reasons(backends: Mapping[str, Findings]) -> Bullets:
-    """Back ends with the same cause share a line."""
+def _backends(found: Findings, device_title: str, gpu_name: str, caption: str) -> list[Part]:
+    """A table, and the reasons. Back ends with the same cause share a line."""
+    rows = []
     sharing: dict[str, list[str]] = {}
-    for name, answer in backends.items():
+    for name, answer in found["backends"].items():
+        device = gpu_name if answer["device"] == "gpu" else (answer["device"] or "").upper()
+        runs = "yes" if answer["available"] else "no"
+        rows.append([backend_label(name), runs, device, ", ".join(answer["precisions"])])
         if answer["reason"]:
             text = answer["reason"] + f". Remedy: {answer['remedy']}" * bool(answer["remedy"])
             sharing.setdefault(text, []).append(name)
-    return Bullets([f"{_joined(names)}: {text}." for text, names in sharing.items()])
-
-
-def _backend_rows(found: Findings, gpu_name: Callable[[], str]) -> list[list[str]]:
-    rows = []
-    for name, answer in found["backends"].items():
-        device = gpu_name() if answer["device"] == "gpu" else (answer["device"] or "").upper()
-        rows.append(
-            [backend_label(name), "yes" if answer["available"] else "no", device, ", ".join(answer["precisions"])]
-        )
-    return rows
+    table = Table(("back end", "runs", device_title, "precisions"), rows, text_columns=4, caption=caption)
+    return [table, Bullets([f"{_joined(names)}: {text}." for text, names in sharing.items()])]
 
 
 def _label(gpu: Findings) -> str:

@@ -5,10 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from handgrad import __version__
-from handgrad.backends import BackendInfo
-from handgrad.bench.doctor.answers import Answer
+from handgrad.backends import BACKENDS, BackendInfo
+from handgrad.bench.doctor.answers import Answer, prospect
 from handgrad.bench.doctor.machine import Machine
-from handgrad.bench.doctor.prospects import Prospect, prospect, prospects
 from handgrad.system.hardware.architecture import dotted, generation, tensor_types
 from handgrad.system.hardware.builds import CUDA_12, NVCC_12, Builds, choose_builds, why_unserved
 from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
@@ -18,7 +17,7 @@ Findings = dict[str, Any]
 
 
 def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
-    setting = machine.visible_devices
+    setting, gpus = machine.visible_devices, machine.nvml.cards
     return {
         "version": __version__,
         "host": asdict(machine.host),
@@ -29,9 +28,7 @@ def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
             "cuda_problem": machine.cuda.problem,
         },
         "visible_devices": setting,
-        "visible_devices_fault": fault_in(setting, machine.nvml.cards)
-        if setting is not None and machine.nvml.cards
-        else None,
+        "visible_devices_fault": fault_in(setting, gpus) if setting is not None and gpus else None,
         "device_order": machine.device_order,
         "cards": [_listed(gpu, machine) for gpu in machine.cards],
         "compilers": machine.compilers,
@@ -56,7 +53,7 @@ def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
         },
         "builds": _builds(builds),
         "builds_for_older_driver": _builds(CUDA_12) if builds not in (None, CUDA_12) else None,
-        "backends": {info.name: _expected(info, gpu.capability) for info in backends},
+        "backends": {info.name: asdict(prospect(info, gpu.capability)) for info in backends},
     }
 
 
@@ -64,14 +61,6 @@ def is_failure(found: Findings, by_name: bool) -> bool:
     """Wrong numbers are always a failure. A back end that cannot run is one only if it was asked for by name."""
     answers = found["backends"].values()
     return any(answer.get("wrong_numbers") or (by_name and not answer["available"]) for answer in answers)
-
-
-def _expected(info: BackendInfo, capability: int) -> Findings:
-    """A back end that can use a GPU is judged on that GPU alone."""
-    if "gpu" not in info.devices:
-        return asdict(Prospect(True, list(info.precisions))) | {"device": "cpu"}
-    expected = prospect(info, capability)
-    return asdict(expected) | {"device": "gpu" if expected.available else None}
 
 
 def _design(name: str | None, capability: int | None) -> Findings:
@@ -82,7 +71,8 @@ def _design(name: str | None, capability: int | None) -> Findings:
 
 
 def _listed(gpu: ListedGpu, machine: Machine) -> Findings:
-    could_run = gpu.capability and {name: p.precisions for name, p in prospects(gpu.capability).items() if p.available}
+    prospects = {name: prospect(info, gpu.capability or 0) for name, info in BACKENDS.items()}
+    could_run = gpu.capability and {name: p.precisions for name, p in prospects.items() if p.device == "gpu"}
     problem = gpu.problem or "; ".join(why_unserved(gpu.capability, machine.nvml.driver) or ()) or None
     return asdict(gpu) | _design(gpu.name, gpu.capability) | {"could_run": could_run, "problem": problem}
 
