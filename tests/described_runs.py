@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from handgrad.bench.stress.log import journal_in
-from handgrad.bench.stress.records import Checks, Controls, Device, End, Header, Sample, Setup
+from handgrad.bench.stress.log import LOG, Checks, Controls, Device, End, Header, LogWriter, Sample, Setup, read_log
 from handgrad.system.hardware.sensors import GpuSettings, SensorReading
 
 SETTINGS = GpuSettings(700, 700, 1980, 5, 16)
@@ -24,13 +23,14 @@ def write_run(folder, workloads, settings=SETTINGS, fewer=None, **header):
         "2026-01-01T00:00:00+00:00", 40, [*workloads], devices, 16, None, machine, {"jax": "0.11.2"}, "0.1.0"
     )
     folder.mkdir(parents=True, exist_ok=True)
-    with journal_in(folder, replace(usual, **header)) as journal:
+    with (folder / LOG).open("x") as file:
+        log = LogWriter(file, replace(usual, **header))
         for name, loads in workloads.items():
             for number, (device, own) in enumerate(zip(devices, loads, strict=True)):
                 for record in _records((name, device.name), number, len(devices), fewer or {}, **own):
-                    journal.add(record)
-        journal.add(End(interrupted=False))
-    return journal.log
+                    log.add(record)
+        log.add(End(interrupted=False))
+    return read_log(folder)
 
 
 def _records(trial, number, cards, fewer, rate, reading, controls, sample, setup):

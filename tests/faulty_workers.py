@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-from handgrad.bench.stress import coordinator, worker
+from handgrad.bench.stress import job, worker
 
 FAULTS = "PLANTED_FAULTS"
 _begin = worker.begin
@@ -71,7 +71,7 @@ def _plant(fault):
 
     match fault:
         case "no-steps":
-            _before_work(lambda self: setattr(self, "_deliveries", iter(())))
+            _before_work(lambda self: setattr(self.rounds, "_deliveries", iter(())))
         case "empty-steps":
             load.trainer_of = idle_trainer
         case "flip":
@@ -102,5 +102,5 @@ if __name__ == "__main__":
     os.environ[FAULTS] = sys.argv.pop(1)
     worker.begin = faulty_workers.begin
     if "hung" in os.environ[FAULTS]:
-        coordinator._PATIENCE_SECONDS = 20
+        job._PATIENCE_SECONDS = 20
     main()

@@ -13,14 +13,12 @@ import psutil
 import pytest
 
 from faulty_workers import flipped
+from handgrad.bench.stress.checks import MemoryTest, digest
 from handgrad.bench.stress.job import fewer_workers
 from handgrad.bench.stress.load import Load
-from handgrad.bench.stress.log import LOG, read_log
-from handgrad.bench.stress.memory_test import MemoryTest
+from handgrad.bench.stress.log import LOG, Device, read_log
 from handgrad.bench.stress.presets import PRESETS
-from handgrad.bench.stress.records import Device
 from handgrad.bench.stress.request import OWN, Assignment, Request
-from handgrad.bench.stress.rounds import digest
 from handgrad.errors import WrongResultError
 from handgrad.report.stress import summary
 from handgrad.training.mesh import DeviceMesh
@@ -164,7 +162,7 @@ def test_a_digest_sees_any_one_bit_and_a_swap():
 
 
 def test_the_filled_memory_is_read_back_in_both_polarities(monkeypatch):
-    monkeypatch.setattr("handgrad.bench.stress.memory_test.PIECE_BYTES", 256)
+    monkeypatch.setattr("handgrad.bench.stress.checks.PIECE_BYTES", 256)
     memory_test = MemoryTest(DeviceMesh("jax", "cpu", 1), 30 * 256 + 100)
     before = np.array(memory_test.pieces)
     for _ in range(15):

@@ -6,8 +6,8 @@ import pytest
 
 from described_runs import SETTINGS, load, write_run
 from handgrad import mlp
+from handgrad.bench.stress.log import Controls, Failure
 from handgrad.bench.stress.presets import PRESETS, back_end_for, preset_for
-from handgrad.bench.stress.records import Controls, Failure
 from handgrad.bench.stress.scaling import capacity_of, stages_of
 from handgrad.bench.stress.verdict import verdict_of, wanted_controls
 from handgrad.model.precision import PRECISIONS

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 from described_runs import load, write_run
-from handgrad.bench.stress.log import LOG, read_log
-from handgrad.bench.stress.records import Failure
+from handgrad.bench.stress.log import LOG, Failure, read_log
 from handgrad.errors import HandgradError
 from handgrad.report.compare.machines import read_machines
 from handgrad.report.compare.page import MachineComparison
-from handgrad.report.compare.prices import prices_of
+from handgrad.report.compare.prices import Prices
 from handgrad.report.stress import page, summary
 from pages import HOSTILE, in_browser
 from project import TESTS
@@ -25,7 +24,7 @@ LINES = (SAMPLE / LOG).read_text().splitlines()
 
 def compared(*folders, buy=(), rent=(), electricity=0.0, hours=10_000):
     machines = read_machines(folders)
-    return MachineComparison(machines, prices_of(machines, buy, rent, electricity, hours))
+    return MachineComparison(machines, Prices(machines, buy, rent, electricity, hours))
 
 
 @pytest.fixture

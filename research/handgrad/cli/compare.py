@@ -28,10 +28,10 @@ def compare(
     """
     from handgrad.report.compare.machines import read_machines
     from handgrad.report.compare.page import PAGE, MachineComparison
-    from handgrad.report.compare.prices import prices_of
+    from handgrad.report.compare.prices import Prices
 
     machines = read_machines(folders)
-    found = MachineComparison(machines, prices_of(machines, buy or [], rent or [], electricity, hours))
+    found = MachineComparison(machines, Prices(machines, buy or [], rent or [], electricity, hours))
     save(found.files(), out)
     if as_json:
         print_json(found.document() | {"report": str(out / PAGE)})

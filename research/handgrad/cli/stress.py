@@ -68,17 +68,13 @@ def stress(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the log and the page.")] = Path("stress"),
     presets: Annotated[
         str | None,
-        typer.Option(
-            "--presets", "--preset", help="Of compute, memory, launch and input, with commas.  [default: all]"
-        ),
+        option("Of compute, memory, launch and input, with commas.  [default: all]", "--presets", "--preset"),
     ] = None,
     cards: Annotated[str | None, option("By nvidia-smi's numbers, with commas.  [default: all]")] = None,
     device: Device = None,
     workers: Annotated[int | None, option("Load the CPU, with this many processes.")] = None,
     cores: Annotated[int | None, option("For all the workers and their loaders.  [default: all]")] = None,
-    fill: Annotated[
-        str | None, typer.Option(metavar="SHARE", help="Fill and check this much of the memory, such as 90%.")
-    ] = None,
+    fill: Annotated[str | None, option("Fill and check this much of the memory, such as 90%.", metavar="SHARE")] = None,
     backend: Annotated[str | None, option("[default: triton from capability 8.0, else jax]")] = None,
     precision: Annotated[str | None, option("[default: 16 bits on tensor cores, else fp32]")] = None,
     data: Annotated[Path | None, option("For NET, as for train.  [default: synthetic data]")] = None,
@@ -94,8 +90,7 @@ def stress(
     optimizer: Annotated[str | None, option("For NET.  [default: adam]")] = None,
     lr: Annotated[float | None, option("For NET.  [default: as for train]")] = None,
     stream: Annotated[
-        bool | None,
-        typer.Option("--stream/--no-stream", help="Stream NET's data, or keep it on the device.", show_default=False),
+        bool | None, option("Stream NET's data, or keep it on the device.", "--stream/--no-stream")
     ] = None,
     n: N = None,
     m: M = None,
@@ -113,7 +108,7 @@ def stress(
     options["size"] = named_sizes(size) or None
     from handgrad.bench.stress import job
     from handgrad.bench.stress.devices import choose_places
-    from handgrad.bench.stress.log import LOG, journal_in
+    from handgrad.bench.stress.log import LOG, LogWriter
     from handgrad.bench.stress.request import request_of
     from handgrad.report.stress import page, summary
     from handgrad.system.folders import alone_in, set_aside, write_files
@@ -124,12 +119,11 @@ def stress(
     with alone_in(out, "stress"):
         if earlier := set_aside([LOG, *page.FILES], out):
             note(f"The run that was there has moved to {earlier}")
-        with journal_in(out, job.header_of(request, places)) as journal, _live() as show:
-            log = journal.log
+        header_line = job.header_of(request, places)
+        with (out / LOG).open("x", encoding="utf-8") as file, _live() as show:
+            log = LogWriter(file, header_line)
             try:
-                job.stress(
-                    request, places, journal, lambda activity, trials: show(activity, summary.live_table(trials))
-                )
+                job.stress(request, places, log, lambda activity, trials: show(activity, summary.live_table(trials)))
             finally:  # however the run ends, the folder gets the page so far
                 write_files(page.files(log), out)
     if as_json:

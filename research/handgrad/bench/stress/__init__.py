@@ -1,6 +1,6 @@
 """`stress`: loads a machine with real training, checks the results, and says what holds it back.
 
-The first process plans (`request`, `devices`), drives one worker for each device (`coordinator`) and writes `records`
-into the `log`. It never starts JAX. In a `worker`, the `load` trains in `rounds` beside the `memory_test`, and then
-runs the `controls`. All that is shown, such as the `verdict`, comes from the log alone.
+The first process plans (`request`, `devices`), drives one worker for each device (`job`) and writes the `log`. It never
+starts JAX. In a `worker`, the `load` trains under its `checks`, and then runs the controls. All that is shown, such as
+the `verdict`, comes from the log alone.
 """

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from handgrad.backends import backend_named, check_support, device_named
-from handgrad.bench.stress.records import Device
+from handgrad.bench.stress.log import Device
 from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, describe_device, find_gpu, require_gpu
 from handgrad.system.hardware.host import allowed_cores, cpu_name

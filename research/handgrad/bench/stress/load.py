@@ -1,34 +1,49 @@
 """One workload on this process's device, from its set-up to its controls."""
 
 import contextlib
+import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+import numpy as np
 import psutil
 
 from handgrad.backends.base import is_out_of_memory
+from handgrad.backends.jax import matmul
 from handgrad.bench.pool import Fields
-from handgrad.bench.stress import controls
-from handgrad.bench.stress.driving import run_for
-from handgrad.bench.stress.memory_test import PIECE_BYTES, MemoryTest
+from handgrad.bench.stress.checks import PIECE_BYTES, MemoryTest, ReferenceCheck, Rounds, narrowed
+from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_batches
+from handgrad.bench.stress.log import Checks, Setup
 from handgrad.bench.stress.presets import back_end_for, preset_for, preset_options
-from handgrad.bench.stress.records import Checks, Setup
-from handgrad.bench.stress.reference import ReferenceCheck
 from handgrad.bench.stress.request import OWN, Assignment
-from handgrad.bench.stress.rounds import Rounds
+from handgrad.bench.timing.clock import median_seconds
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
-from handgrad.model.precision import ITEMSIZES
+from handgrad.model.precision import DTYPES, ITEMSIZES
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed
 from handgrad.training.display import Display
-from handgrad.training.start import prepare
-from handgrad.training.trainer import trainer_of
+from handgrad.training.feed import Delivery
+from handgrad.training.loop import TrainingLoop
+from handgrad.training.mesh import SAME_BITS
+from handgrad.training.problem import options_of
+from handgrad.training.schedule import Schedule
+from handgrad.training.start import Start, prepare
+from handgrad.training.trainer import Trainer, trainer_of
 from handgrad.vram.footprint import update_traffic
 
 _GAPS = 0.25  # of the run's peak, left unfilled for the gaps that open in XLA's pool
+_SECONDS = 0.5  # of a control
+_TILE = 1024
+_PAST_CACHES, _SENT = 3 * 2**27, 2**26  # bytes
+_EMPTY_WIDTH, _EMPTY_ROWS = 16, {"gpu": 16, "cpu": 1}  # a GPU's least tile; a CPU works on each row
+_LANES = 2  # the feed loads two chunks at once
 
 
 def options_for(assignment: Assignment) -> dict[str, Any]:
@@ -45,11 +60,12 @@ def options_for(assignment: Assignment) -> dict[str, Any]:
     )
 
 
-def _disk_bytes() -> int | None:
-    """Returns what this process has read from the disk, through mapped files too, if the system counts that."""
+def _counters() -> dict[str, float]:
+    """They are named as in `Sample`. Reads from the disk, through mapped files too, are left out where not counted."""
+    counters = {"seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
     with contextlib.suppress(psutil.Error, AttributeError, OSError, RuntimeError, ValueError):
-        return psutil.Process().io_counters().read_bytes
-    return None
+        counters["disk_bytes"] = psutil.Process().io_counters().read_bytes
+    return counters
 
 
 class Load:
@@ -67,11 +83,10 @@ class Load:
 
     def warm_up(self) -> Setup:
         """A round and a call compile all that the load will run, and show how much memory that takes."""
-        self._reference = ReferenceCheck(self.start, self.schedule.batch)
+        self._reference = ReferenceCheck(self.start)
         self._cold_error = self._reference.error()
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
-        self._deliveries = self.start.deliveries(self.schedule, self.rounds.orders())
-        self._train(0, self.rounds.calls + 1)
+        self.rounds.train(0, self.rounds.calls + 1)
         self.memory_test = MemoryTest(self.start.mesh, self._room())
         return self._setup()
 
@@ -106,27 +121,20 @@ class Load:
             filled_bytes=self.memory_test.nbytes,
         )
 
-    def _train(self, seconds: float, least_calls: int = 1) -> tuple[int, float]:
-        done = run_for(self.rounds.loop, self._deliveries, seconds, least_calls)
-        self.rounds.verify()
-        return done
-
     def work(self, seconds: float, goes_on: bool) -> Fields:
         """Returns fields of a `Sample`. If it `goes_on` from the last stretch, the time between the two counts too."""
         if not goes_on:
-            self._clocks = time.perf_counter(), time.process_time(), _disk_bytes()
-        samples, waited = self._train(seconds)
+            self._counters = _counters()
+        samples, waited = self.rounds.train(seconds)
         self.memory_test.check_some()
-        before, self._clocks = self._clocks, (time.perf_counter(), time.process_time(), _disk_bytes())
-        wall, cpu, disk = self._clocks
-        read = None if disk is None or before[2] is None else disk - before[2]
-        times = {"seconds": wall - before[0], "cpu_seconds": cpu - before[1], "waited": waited}
-        return times | {"samples": samples, "disk_bytes": read}
+        before, self._counters = self._counters, _counters()
+        spent = {name: now - before[name] for name, now in self._counters.items() if name in before}
+        return {"samples": samples, "waited": waited, "disk_bytes": None} | spent
 
     def catch_up(self, seconds: float) -> bool:
         """Repeats the steps that have had one run only. Returns whether there may be more."""
-        self.rounds.close()
-        return self._train(seconds)[0] > 0
+        self.rounds.is_closing = True
+        return self.rounds.train(seconds)[0] > 0
 
     def finish(self) -> Checks:
         """Checks against the reference again, now that the device is hot."""
@@ -144,18 +152,92 @@ class Load:
 
     def control(self, name: str) -> float | None:
         """`name` is a field of `Controls`. Returns None if the control does not fit in memory."""
-        start, schedule = self.start, self.schedule
-        runs: dict[str, Callable[[], float]] = {
-            "flops_per_second": lambda: controls.matmul_rate(start),
-            "bytes_per_second": lambda: controls.memory_rate(start),
-            "empty_step_seconds": lambda: controls.empty_step_seconds(start, schedule),
-            "fed_rate": lambda: controls.fed_rate(start, schedule, self._trainer, self.rounds.loop.state),
-            "loader_rate": lambda: controls.loader_rate(start, schedule, self.rounds.steps),
-            "bus_bytes_per_second": lambda: controls.bus_rate(start),
-        }
         try:
-            return runs[name]()
+            return getattr(_ControlRuns(self.start, self.schedule, self._trainer, self.rounds), name)()
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, DoesNotFitError):
                 return None
             raise
+
+
+def _rate(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> float:
+    run_for(loop, deliveries, 0)
+    began = time.perf_counter()
+    return run_for(loop, deliveries, _SECONDS)[0] / (time.perf_counter() - began)
+
+
+@dataclass(frozen=True)
+class _ControlRuns:
+    """Short runs of one part of a step alone, for what no sensor tells. Each is named after its field of `Controls`."""
+
+    start: Start
+    schedule: Schedule
+    trainer: Trainer
+    rounds: Rounds
+
+    def flops_per_second(self) -> float:
+        """A large matmul. It uses JAX, since XLA holds the GPU's memory and the GPU may be too old for PyTorch."""
+        precision, device = self.start.engine.precision, self.start.mesh.device
+        tiles = 1 if device == "cpu" else 4 if precision.name == "fp32" else 8
+        tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])
+        square = self.start.mesh.put(np.tile(tile, (tiles, tiles)))
+        multiply = jax.jit(lambda a: matmul(a, a, precision, device), compiler_options=SAME_BITS)
+        return 2 * len(square) ** 3 / median_seconds(lambda: multiply(square), jax.block_until_ready)
+
+    def bytes_per_second(self) -> float:
+        """A pass over a large array. It counts the bytes that are read and those that are written."""
+        held, add = [self.start.mesh.zeros((_PAST_CACHES // 4,))], jax.jit(lambda a: a + 1, donate_argnums=0)
+
+        def one_pass() -> Any:
+            held[0] = add(held[0])
+            return held[0]
+
+        return 2 * _PAST_CACHES / median_seconds(one_pass, jax.block_until_ready)
+
+    def bus_bytes_per_second(self) -> float:
+        """Returns the bytes a second that reach the GPU, by the same copies that training makes."""
+        from handgrad_native.pinned import PinnedRows
+
+        host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), self.start.mesh.zeros((1, _SENT), np.uint8)
+        send = functools.partial(host.send, twin.unsafe_buffer_pointer(), 0, 1)
+        return _SENT / median_seconds(send, lambda _: host.wait())
+
+    def loader_rate(self) -> float:
+        """Returns samples a second. It starts where training ended, since the rows before that may be cached by now."""
+        schedule, first_step = self.schedule, self.rounds.steps
+        matrices, steps = feed.matrices(self.start.problem.data), schedule.split.training // schedule.batch
+
+        def lane(number: int) -> float:
+            buffers = [np.ones((schedule.rows_per_call, rows.width), rows.dtype) for rows in matrices]
+            place = first_step + number * (steps - first_step if first_step < steps else steps) // _LANES
+            samples, began = 0, time.perf_counter()
+            for order in whole_batches(schedule, place % steps):
+                for rows, buffer in zip(matrices, buffers, strict=True):
+                    feed.gather(rows, order.rows.ravel(), buffer, pool)
+                samples += order.count
+                if time.perf_counter() - began >= _SECONDS:
+                    break
+            return samples / (time.perf_counter() - began)
+
+        with feed.gather_pool() as pool, ThreadPoolExecutor(_LANES) as lanes:
+            return sum(lanes.map(lane, range(_LANES)))
+
+    def fed_rate(self) -> float:
+        """Returns samples a second when one call's rows stay on the device. It uses up the state of the rounds."""
+        held, schedule = [], self.schedule
+        for order, delivery in self.start.deliveries(schedule, first_calls(whole_batches(schedule), 1)):
+            delivery.result()
+            held.append((order, delivery))
+        return _rate(loop_of(schedule, self.trainer, self.rounds.loop.state), itertools.cycle(held))
+
+    def empty_step_seconds(self) -> float:
+        """Times the same layers and optimizer at a tiny size, so that only the cost of the launches is left."""
+        schedule, settings = self.schedule, self.start.description
+        batch, steps = min(schedule.batch, _EMPTY_ROWS[self.start.mesh.device]), schedule.steps_per_call
+        options = {name: getattr(settings, name) for name in ("backend", "precision", "device", "optimizer", "lr")}
+        options |= options_of(narrowed(self.start.problem.net, _EMPTY_WIDTH))
+        options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}
+        empty = prepare(options, None, 1, Display(quiet=True))
+        trainer, course = trainer_of(empty), replace(empty.schedule, steps_at_once=steps)
+        with contextlib.closing(empty.deliveries(course, whole_batches(course))) as deliveries:
+            return batch / _rate(loop_of(course, trainer, trainer.first_state()), deliveries)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from handgrad.backends import BACKENDS, backend_named, check_support
+from handgrad.bench.stress.log import Device
 from handgrad.bench.stress.presets import PRESETS
-from handgrad.bench.stress.records import Device
 from handgrad.errors import HandgradError, one_of
 from handgrad.model.networks import opened
 from handgrad.model.precision import require_training_precision

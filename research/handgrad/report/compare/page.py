@@ -11,7 +11,7 @@ from matplotlib.figure import Figure as Canvas
 
 from handgrad.report import render
 from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine, warnings_of, workloads_of
-from handgrad.report.compare.prices import Prices, break_evens, costs, price_warnings
+from handgrad.report.compare.prices import Prices
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
 from handgrad.report.stress.page import machine_facts
 from handgrad.report.stress.summary import shown, span
@@ -48,8 +48,9 @@ def _rate_table(workload: ComparedWorkload) -> Table:
 class MachineComparison:
     def __init__(self, machines: Sequence[StressedMachine], prices: Prices) -> None:
         self.machines, self.prices, self.workloads = machines, prices, workloads_of(machines)
-        self.warnings = warnings_of(machines) + price_warnings(self.workloads, prices)
-        self.costs, self.break_evens = costs(self.workloads, prices), break_evens(self.workloads, prices)
+        self.warnings = warnings_of(machines) + prices.warnings(self.workloads)
+        self.costs = [cost for workload in self.workloads for cost in prices.costs(workload)]
+        self.break_evens = [point for workload in self.workloads for point in prices.break_evens(workload)]
         self.passed = not any(machine.log.failures() for machine in machines)
 
     def rate_tables(self) -> list[Part]:

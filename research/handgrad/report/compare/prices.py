@@ -1,7 +1,8 @@
 """What a million samples cost on a machine that is bought or rented, and when buying pays. Any one currency will do."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +11,6 @@ from handgrad.report.compare.machines import ComparedWorkload, MachineResult, St
 
 _MILLION_IN_AN_HOUR = 1e6 / 3600  # samples a second
 _MOST = 1e15
-
-
-@dataclass(frozen=True)
-class Prices:
-    buy: dict[str, float]  # by machine
-    rent: dict[str, float]  # for an hour
-    electricity: float  # for a kWh; a rent includes it
-    hours: float  # of work, over which a purchase is spread
 
 
 @dataclass(frozen=True)
@@ -37,14 +30,45 @@ class BreakEven:
     hours: float | None  # of work on the bought machine; None if its electricity alone costs more than renting
 
 
-def prices_of(
-    machines: Sequence[StressedMachine], buy: Sequence[str], rent: Sequence[str], electricity: float, hours: float
-) -> Prices:
-    if not 0 <= electricity <= _MOST:
-        raise HandgradError(f"--electricity must be a price of 0 or more, not {electricity:g}")
-    if not 1 <= hours <= _MOST:
-        raise HandgradError(f"--hours must be 1 or more, not {hours:g}")
-    return Prices(_by_machine("--buy", buy, machines), _by_machine("--rent", rent, machines), electricity, hours)
+class Prices:
+    """The prices by machine, and what follows from them. A rent is for an hour, and includes the electricity.
+
+    `electricity` is the price of a kWh. A purchase is spread over `hours` of work.
+    """
+
+    def __init__(
+        self, machines: Sequence[StressedMachine], buy: list[str], rent: list[str], electricity: float, hours: float
+    ) -> None:
+        if not 0 <= electricity <= _MOST:
+            raise HandgradError(f"--electricity must be a price of 0 or more, not {electricity:g}")
+        if not 1 <= hours <= _MOST:
+            raise HandgradError(f"--hours must be 1 or more, not {hours:g}")
+        self.buy, self.rent = _by_machine("--buy", buy, machines), _by_machine("--rent", rent, machines)
+        self.electricity, self.hours = electricity, hours
+
+    def _hourly_electricity(self, entry: MachineResult) -> float:
+        return self.electricity * (entry.watts or 0) / 1000
+
+    def costs(self, workload: ComparedWorkload) -> Iterator[RunPrice]:
+        for way, listed in (("bought", self.buy), ("rented", self.rent)):
+            for entry in _priced(workload, listed):
+                price = listed[entry.machine]
+                hourly = price / self.hours + self._hourly_electricity(entry) if way == "bought" else price
+                cost = hourly * _MILLION_IN_AN_HOUR / entry.samples_per_second
+                yield RunPrice(workload.name, workload.network, entry.machine, way, cost)
+
+    def break_evens(self, workload: ComparedWorkload) -> Iterator[BreakEven]:
+        """hours = price ÷ (the rent for the work of one such hour − that hour's electricity)"""
+        for bought, rented in itertools.product(_priced(workload, self.buy), _priced(workload, self.rent)):
+            rent = self.rent[rented.machine] * bought.samples_per_second / rented.samples_per_second
+            saved = rent - self._hourly_electricity(bought)
+            hours = self.buy[bought.machine] / saved if saved > 0 else None
+            yield BreakEven(workload.name, bought.machine, rented.machine, hours)
+
+    def warnings(self, workloads: Sequence[ComparedWorkload]) -> list[str]:
+        unmetered = (entry.machine for each in workloads for entry in _priced(each, self.buy) if not entry.watts)
+        names = dict.fromkeys(unmetered) if self.electricity else {}
+        return [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]
 
 
 def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMachine]) -> dict[str, float]:
@@ -65,41 +89,6 @@ def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMach
     return prices
 
 
-def _hourly_electricity(entry: MachineResult, prices: Prices) -> float:
-    return prices.electricity * (entry.watts or 0) / 1000
-
-
 def _priced(workload: ComparedWorkload, prices: dict[str, float]) -> list[MachineResult]:
     """The entries that have a price. A machine that failed its checks gets none."""
     return [entry for entry in workload.entries if entry.passed and entry.machine in prices]
-
-
-def costs(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[RunPrice]:
-    found = []
-    for workload in workloads:
-        for way, listed in (("bought", prices.buy), ("rented", prices.rent)):
-            for entry in _priced(workload, listed):
-                price = listed[entry.machine]
-                hourly = price / prices.hours + _hourly_electricity(entry, prices) if way == "bought" else price
-                cost = hourly * _MILLION_IN_AN_HOUR / entry.samples_per_second
-                found.append(RunPrice(workload.name, workload.network, entry.machine, way, cost))
-    return found
-
-
-def break_evens(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[BreakEven]:
-    """hours = price ÷ (the rent for the work of one such hour − that hour's electricity)"""
-    found = []
-    for workload in workloads:
-        for bought in _priced(workload, prices.buy):
-            for rented in _priced(workload, prices.rent):
-                rent = prices.rent[rented.machine] * bought.samples_per_second / rented.samples_per_second
-                saved = rent - _hourly_electricity(bought, prices)
-                hours = prices.buy[bought.machine] / saved if saved > 0 else None
-                found.append(BreakEven(workload.name, bought.machine, rented.machine, hours))
-    return found
-
-
-def price_warnings(workloads: Sequence[ComparedWorkload], prices: Prices) -> list[str]:
-    unmetered = (entry.machine for workload in workloads for entry in _priced(workload, prices.buy) if not entry.watts)
-    names = dict.fromkeys(unmetered) if prices.electricity else {}
-    return [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]

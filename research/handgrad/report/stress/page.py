@@ -1,18 +1,27 @@
-"""A log as a page."""
+"""A log as a page, with figures of its readings over time and of its scaling."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from handgrad.bench.stress.log import Log
-from handgrad.bench.stress.records import Header
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.lines import Line2D
+
+from handgrad.bench.stress.log import Header, Log, Sample, Trial
+from handgrad.bench.stress.scaling import stages_of
 from handgrad.report import render
-from handgrad.report.document import Bullets, Paragraph, Part, Table, sections_of
-from handgrad.report.stress import plots, summary
-from handgrad.report.style import backend_label
+from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
+from handgrad.report.stress import summary
+from handgrad.report.style import SERIES_COLOURS, backend_label, series_colour
+from handgrad.system.figures import png_of, tidy
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import under_quota
 
-PAGE = "stress.html"
-FILES: tuple[str, ...] = (PAGE, "stress.md", f"{plots.OVER_TIME}.png", f"{plots.SCALING}.png")
+PAGE, _OVER_TIME, _SCALING = "stress.html", "stress-over-time", "stress-scaling"
+FILES: tuple[str, ...] = (PAGE, "stress.md", f"{_OVER_TIME}.png", f"{_SCALING}.png")
+_MOST_MARKERS = 30
 
 
 def machine_facts(header: Header) -> dict[str, str]:
@@ -46,11 +55,113 @@ def files(log: Log) -> dict[str, bytes]:
     sections: dict[str, Sequence[Part]] = {
         "Result": [Paragraph(summary.outcome(log)), Bullets(log.failures()), summary.verdict_table(log)],
         "Evidence": summary.evidence(log),
-        "Over time": plots.over_time(log),
+        "Over time": _time_plot(log),
         "Sensors": [summary.sensor_table(log)],
-        "Scaling": [*plots.scaling(log), *summary.scaling(log)],
+        "Scaling": [*_scaling_plot(log), *summary.scaling(log)],
         "Checks": [summary.check_table(log)],
         "Workloads": [_workloads(log)],
         "Machine": [Table(["", ""], [*gpus, *map(list, machine_facts(log.header).items())], 2)],
     }
     return render.files("stress", "Load test", sections_of(sections), "en")
+
+
+def _times(value: float | None, factor: float) -> float | None:
+    return None if value is None else factor * value
+
+
+def _link_rate(sample: Sample) -> float | None:
+    """The link's rate in GB/s. A lane carries 0.25 in PCIe 1, and about twice as much in each later generation."""
+    generation, lanes = sample.reading.pcie_generation, sample.reading.pcie_lanes
+    return lanes * 2.0 ** (min(generation, 10) - 3) if generation and lanes else None
+
+
+_ROWS: dict[str, Callable[[Sample], float | None]] = {
+    "samples/s": lambda s: s.rate,
+    "data wait, %": lambda s: 100 * s.waited / s.seconds,
+    "utilisation, %": lambda s: _times(s.reading.utilisation, 100),
+    "temperature, °C": lambda s: s.reading.celsius,
+    "power, W": lambda s: s.reading.watts,
+    "mJ/sample": lambda s: _times(s.reading.watts, 1000 / s.rate) if s.rate else None,
+    "clock, MHz\n(× if throttled)": lambda s: s.reading.clock_mhz,
+    "PCIe link, GB/s": _link_rate,
+    "cores used": lambda s: s.cpu_seconds / s.seconds,
+}
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {"color": series_colour(index), "linestyle": "-" if index < len(SERIES_COLOURS) else "--"}
+
+
+def _all_samples(trial: Trial) -> list[Sample]:
+    return [sample for stage in trial.stages.values() for sample in stage]
+
+
+def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
+    began = min(sample.time - sample.seconds for trial in trials for sample in _all_samples(trial))
+    top = 0.0
+    for index, trial in enumerate(trials):
+        samples = _all_samples(trial)
+        times = [s.time - began for s in samples]
+        values = [math.nan if (v := _ROWS[row](s)) is None else v for s in samples]
+        top = max([top, *(value for value in values if not math.isnan(value))])
+        panel.plot(times, values, linewidth=1.2, marker="." * (len(samples) <= _MOST_MARKERS), **_look(index))
+        if row.startswith("clock"):
+            limited = [value if s.reading.throttles else math.nan for s, value in zip(samples, values, strict=True)]
+            panel.plot(times, limited, "x", markersize=5, color=series_colour(index))
+        if trial.failures and times:
+            panel.axvline(times[-1], color=series_colour(index), linestyle=":")
+    if fewer := [s.time - s.seconds for trial in trials for s in _all_samples(trial) if s.workers < max(trial.stages)]:
+        end = max(sample.time for trial in trials for sample in _all_samples(trial))
+        panel.axvspan(min(fewer) - began, end - began, color="#f0f0f0", zorder=0)
+    panel.set_ylim(0, 105 if row.endswith("%") else 1.15 * top or 1)
+    panel.yaxis.set_major_formatter(ticker.EngFormatter(sep="") if row == "samples/s" else "{x:,g}")
+    tidy(panel, label_size=8)
+
+
+def _time_plot(log: Log) -> list[Figure]:
+    """A column for each workload, and a row for each reading that is known."""
+    workloads = {name: trials for name, trials in log.workloads.items() if any(trial.stages for trial in trials)}
+    samples = [sample for trial in log.trials for sample in _all_samples(trial)]
+    if not samples:
+        return []
+    rows = [row for row, value in _ROWS.items() if any(value(sample) is not None for sample in samples)]
+    canvas = Canvas((max(8, 2.8 * len(workloads)), 1.2 + 1.3 * len(rows)), layout="constrained")
+    grid = canvas.subplots(len(rows), len(workloads), sharex="col", squeeze=False)
+    for column, (name, trials) in zip(grid.T, workloads.items(), strict=True):
+        for panel, row in zip(column, rows, strict=True):
+            _draw(panel, row, trials)
+        column[0].set_title(name[:30], fontsize="medium", parse_math=False)
+        column[-1].set(xlabel="seconds under load", xlim=(0, None))
+    for panels, row in zip(grid, rows, strict=True):
+        panels[0].set_ylabel(row, fontsize=9)
+        top = max(panel.get_ylim()[1] for panel in panels)
+        for panel in panels if "sample" not in row else []:  # a sample is other work in each workload
+            panel.set_ylim(0, top)
+    canvas.align_ylabels()
+    devices = log.header.devices
+    lines = [Line2D([], [], **_look(index)) for index in range(len(devices))]
+    columns = min(len(devices), int(canvas.get_figwidth() / 1.8))
+    canvas.legend(lines, [d.name for d in devices], loc="outside upper center", ncols=columns, frameon=False)
+    caption = "Each device over time. Readings that no sensor gave are left out."
+    caption += " In the shaded part, workers stop one after another." * (len(devices) > 1)
+    caption += " A dotted line marks a failure." * any(trial.failures for trial in log.trials)
+    return [Figure(_OVER_TIME, png_of(canvas), caption)]
+
+
+def _scaling_plot(log: Log) -> list[Figure]:
+    curves = {name: s for name, trials in log.workloads.items() if (s := stages_of(trials)) and s[0].kept}
+    if not curves:
+        return []
+    canvas = Canvas((6.5, 3.6), layout="constrained")
+    panel, most = canvas.subplots(), max(stages[-1].workers for stages in curves.values())
+    panel.plot([1, most], [1, most], color="#888888", linestyle="--", linewidth=1, label="ideal scaling")
+    for index, (name, stages) in enumerate(curves.items()):
+        speed_ups = [stage.samples_per_second / stages[0].samples_per_second for stage in stages]
+        workers = [stage.workers for stage in stages]
+        panel.plot(workers, speed_ups, marker="os^Dv"[index % 5], color=series_colour(index), label=name)
+    panel.set(xlabel="workers", ylabel="speed-up over one worker", ylim=(0, None))
+    panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    for text in panel.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+    tidy(panel, label_size=8)
+    return [Figure(_SCALING, png_of(canvas), "The rate of all the workers together, against that of the first alone.")]

@@ -1,4 +1,4 @@
-"""Checks training bit for bit, by doing it again.
+"""The three checks of a load: against float64, against itself, and of the memory that it leaves free.
 
 A round is a few calls that start from the first weights, on one stretch of the data. The stretches take turns. Every
 run of a stretch must end with the same losses, weights and optimizer's state as its first. Only digests are kept.
@@ -14,17 +14,65 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from handgrad.bench.stress.driving import first_calls, loop_of, whole_batches
+from handgrad.backends import open_backend
+from handgrad.backends.step import step_on
+from handgrad.bench.check.agreement import compute_reference, require_room_for_reference
+from handgrad.bench.check.cases import draw_case
+from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_batches
 from handgrad.errors import WrongResultError
 from handgrad.model.dropout import mix
+from handgrad.model.network import Network
+from handgrad.model.networks import mlp
+from handgrad.system.words import count
 from handgrad.training.feed import Chunk
+from handgrad.training.mesh import DeviceMesh
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.start import Start
 from handgrad.training.trainer import Trainer
 from handgrad.training.update import State, optimizer_of
 
+# The widths and the rows. On a GPU that is a tile for each multiprocessor, and still two seconds or so in float64.
+_MOST = {"gpu": (1024, 4096), "cpu": (256, 256)}
+_MOST_LAYERS = 3  # enough for every kind of matmul; rounding errors grow with the depth, and the bounds do not
 # A round's end moves about as much memory as one update. So the smaller the batch, the more calls a round has.
 _ROWS, _LEAST_CALLS, _MOST_CALLS = 8192, 4, 32
+PIECE_BYTES = 2**27
+_TURNS = 20  # calls of `MemoryTest.check_some` that go through all of the filled memory
+
+
+def narrowed(net: Network, width: int) -> Network:
+    """The same layers, none much wider than that."""
+    if net.family == "mlp":
+        *layers, outputs = (min(size, width) for size in net.sizes.values())
+        return mlp([*layers[:_MOST_LAYERS], outputs], "cross_entropy" if net.target == "labels" else "squared")
+    return net.source.near(width, net) if net.source and width < net.n else net
+
+
+class ReferenceCheck:
+    """Checks a step against float64 on the CPU. Repeats cannot see a fault that always gives the same wrong bits."""
+
+    def __init__(self, start: Start) -> None:
+        (width, rows), precision = _MOST[start.mesh.device], start.engine.precision
+        net, batch = narrowed(start.problem.net, width), min(start.schedule.batch, rows)
+        require_room_for_reference(net, batch)
+        self.net, self.bound, self._device = net, precision.bound, start.mesh.local[0]
+        self._case = draw_case(net, batch, precision)
+        if net.target == "labels":  # the case repeats its rows, and unlike labels on them would cancel the gradient
+            self._case = replace(self._case, y=np.unique(self._case.x[:, 0], return_inverse=True)[1] % net.outputs)
+        self._reference = compute_reference(net, self._case)
+        self._step = step_on(open_backend(start.description.backend, net, precision.name, start.mesh.device))
+
+    def error(self) -> float:
+        """The worst tensor's, which is within the bound."""
+        case = self._case
+        inputs = jax.device_put((case.params, case.x, case.y), self._device)  # so that the step's memory is XLA's too
+        tensor, error = self._reference.worst(*self._step(*inputs, case.seed))
+        if not error <= self.bound:
+            subject = "the loss" if tensor == "loss" else f"the gradient of {tensor}"
+            raise WrongResultError(
+                f"wrong numbers: {subject} is {error:.1e} from float64, and the bound is {self.bound:.0e}"
+            )
+        return error
 
 
 def digest(array: Any) -> Any:
@@ -44,7 +92,7 @@ class _Round:
 
 
 class Rounds:
-    """Give `loop` the deliveries of `orders`, and call `verify` whenever it has stopped."""
+    """Checks training bit for bit, by doing it again."""
 
     def __init__(self, start: Start, schedule: Schedule, trainer: Trainer) -> None:
         self._schedule, self._advance = schedule, trainer.advance
@@ -72,24 +120,27 @@ class Rounds:
         ]
         self.loop = loop_of(schedule, replace(trainer, advance=self._advanced), state, self._add_losses)
 
-        self._is_closing = False
+        self.is_closing = False  # then the batches end with a second run of each stretch that has had only one
         self._ordered: deque[_Round] = deque()  # those whose last call has not been started
         self._running: deque[_Round] = deque()  # one for each call whose losses have not come back
         self._ended: list[_Round] = []
         self._firsts: dict[int, tuple[int, np.ndarray]] = {}
         self.steps = self.repeats = self.verified = 0
+        self._deliveries = start.deliveries(schedule, self._orders())
 
-    def orders(self) -> Iterator[BatchIndices]:
+    def train(self, seconds: float, least_calls: int = 1) -> tuple[int, float]:
+        """Returns what `run_for` does, once the rounds that have ended are verified."""
+        done = run_for(self.loop, self._deliveries, seconds, least_calls)
+        self._verify()
+        return done
+
+    def _orders(self) -> Iterator[BatchIndices]:
         rounds = 0
-        while not self._is_closing:
+        while not self.is_closing:
             yield from self._orders_of(rounds % self._stretches)
             rounds += 1
         for stretch in range(max(0, rounds - self._stretches), min(rounds, self._stretches)):
             yield from self._orders_of(stretch)
-
-    def close(self) -> None:
-        """`orders` ends after this round, and a second run of each stretch that has had only one."""
-        self._is_closing = True
 
     def _orders_of(self, stretch: int) -> Iterator[BatchIndices]:
         self._ordered.append(_Round(stretch))
@@ -115,7 +166,7 @@ class Rounds:
         current.steps, current.finite_steps = current.steps + len(losses), current.finite_steps + finite
         current.losses = zlib.crc32(losses.tobytes(), current.losses)
 
-    def verify(self) -> None:
+    def _verify(self) -> None:
         ended, self._ended = self._ended, []
         for one in ended:
             self.verified += 1
@@ -132,4 +183,51 @@ class Rounds:
                 where = changed[0] + (f" and {len(changed) - 1} more" if changed[1:] else "")
                 raise WrongResultError(
                     f"wrong numbers: round {self.verified:,} repeated earlier steps, and got other bits in {where}"
+                )
+
+
+def _pattern(words: int, number: jax.Array) -> jax.Array:
+    """It differs from piece to piece, so that two addresses which reach the same cell show."""
+    return mix(jnp.arange(words, dtype=jnp.uint32) + mix(number + 1, jnp.uint32), jnp.uint32)
+
+
+@jax.jit
+def _wrong_words(piece: jax.Array, number: jax.Array, mask: jax.Array) -> jax.Array:
+    return (piece != _pattern(piece.size, number) ^ mask).sum()
+
+
+_inverted = jax.jit(jnp.invert, donate_argnums=0)
+
+
+class MemoryTest:
+    """Keeps reading a pattern back. A piece is inverted after each check, so every bit is tried as 0 and as 1."""
+
+    def __init__(self, mesh: DeviceMesh, nbytes: int) -> None:
+        words = min(nbytes, PIECE_BYTES) // 4
+        write = jax.jit(_pattern, static_argnums=0, out_shardings=mesh.sharding())
+        self.pieces = [write(words, np.uint32(number)) for number in range(nbytes // (4 * words) if words > 0 else 0)]
+        self.nbytes, self.checked_bytes = 4 * words * len(self.pieces), 0
+        self._checks = 0
+        self._check(len(self.pieces))
+
+    def check_some(self) -> None:
+        self._check(-(-len(self.pieces) // _TURNS))
+
+    def release(self) -> None:
+        """Checks all of the memory a last time, and frees it."""
+        self._check(len(self.pieces))
+        self.pieces = []
+
+    def _check(self, pieces: int) -> None:
+        counts = {}
+        for _ in range(pieces):
+            passes, number = divmod(self._checks, len(self.pieces))
+            counts[number] = _wrong_words(self.pieces[number], np.uint32(number), np.uint32(passes % 2 * 0xFFFFFFFF))
+            self.pieces[number] = _inverted(self.pieces[number])
+            self.checked_bytes, self._checks = self.checked_bytes + self.pieces[number].nbytes, self._checks + 1
+        for number, wrong in jax.device_get(counts).items():
+            if wrong:
+                place = f"piece {number + 1} of {len(self.pieces)}"
+                raise WrongResultError(
+                    f"wrong numbers: {count(int(wrong), 'word')} changed in the filled memory, in {place}"
                 )
