@@ -13,14 +13,7 @@ from handgrad.bench.timing.measure import make_workload
 from handgrad.errors import WrongResultError
 from handgrad.report.paradoxes import controls, page, probes
 from handgrad.report.paradoxes.finding import ParadoxFinding
-from handgrad.report.paradoxes.known import (
-    backward_ratio,
-    cached_input,
-    copy_to_gpu,
-    first_call,
-    no_synchronise,
-    triple_loop,
-)
+from handgrad.report.paradoxes.known import estimates, overheads, rivals
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
 from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
@@ -28,14 +21,14 @@ from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
 SAMPLES = TESTS / "samples/format-1"
 ANY_BACKEND = [
     (probes.as_recorded, "backward"),
-    (first_call.first_on_new_inputs, True),
-    (no_synchronise.single_calls, False),
-    (copy_to_gpu.feeding, True, True),
-    (cached_input.on_many_copies, 3),
+    (overheads.first_on_new_inputs, True),
+    (overheads.single_calls, False),
+    (overheads.feeding, True, True),
+    (estimates.on_many_copies, 3),
 ]
 BY_BACKEND = {
-    "numpy": [(triple_loop.matmul_by, way, 5, 33) for way in ("ijk", "ikj")],
-    "torch": [(backward_ratio.backward_to_x,), (controls.square_matmul, 32, True), (controls.large_sum,)],
+    "numpy": [(rivals.matmul_by, way, 5, 33) for way in ("ijk", "ikj")],
+    "torch": [(estimates.backward_to_x,), (controls.square_matmul, 32, True), (estimates.large_sum,)],
     "jax": [(controls.square_matmul, 32, as_asked) for as_asked in (False, True)],
 }
 RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax")]

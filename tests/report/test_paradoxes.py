@@ -15,7 +15,7 @@ from handgrad.bench.config import Cell
 from handgrad.bench.sweep.results import read_results
 from handgrad.report.paradoxes import page
 from handgrad.report.paradoxes.finding import investigate
-from handgrad.report.paradoxes.known import PARADOXES
+from handgrad.report.paradoxes.known import CAUSES, PARADOXES
 from handgrad.report.paradoxes.probes import timed
 from project import TESTS
 
@@ -198,6 +198,7 @@ planted = pytest.mark.parametrize(
 
 def test_every_paradox_has_a_planted_cause():
     assert {row[0] for row in PLANTED} == set(PARADOXES)
+    assert {row[2] for row in PLANTED} == set(CAUSES)
 
 
 @planted

@@ -3,10 +3,10 @@
 A surprise is a gap between two times, `slow` and `fast`. A control times the two again with one cause changed, and the
 share of the gap that goes is the share that the cause explains.
 
-known/       one file for each paradox: its detector, its controls and its words
-surprise.py  what those files return
+known/       the paradoxes: each has a detector, its controls and its words
+surprise.py  what a detector returns
 probes.py    the measurements that they are written in, and controls.py those that several share
-measuring.py takes the measurements, in workers
+job.py       takes the measurements, in workers
 finding.py   weighs them
 page.py      says what was found, with a plot for each
 """

@@ -9,10 +9,8 @@ from handgrad.bench.timing.measure import make_workload
 from handgrad.model.networks import network
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.probes import Fixture, Reading, Sampler, as_recorded, reading, timed
-from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Cause, Control
-from handgrad.report.timing_summary import arithmetic_ratio
+from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Cause
 
-PAST_ANY_CACHE = 2**29  # bytes
 _SIDES = {"cpu": 1024, "gpu": 4096}
 _MOST_ELEMENTS = 2**26  # of x in a control
 
@@ -34,32 +32,11 @@ FIXED_COST = Cause(
         "объединить пакеты по {merged} в один вызов и разделить время на {merged}",
     ),
 )
-ARITHMETIC = Cause(
-    "arithmetic",
-    Text("arithmetic that the hand derivation saves", "арифметика, которую экономит ручной вывод"),
-    Text(
-        "take away autodiff's extra {extra} GFLOP, at its library's rate in a large matmul",
-        "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
-    ),
-)
-SLOWER_MATMUL = Cause(
-    "slower-product",
-    Text("a slower matmul in {library}", "более медленное умножение матриц в {library}"),
-    Text(
-        "take away from each side the derivation's arithmetic, at its library's rate in a large matmul",
-        "вычесть с каждой стороны арифметику ручного вывода по скорости её библиотеки на большом произведении",
-    ),
-)
 DROPOUT = Cause(
     "dropout",
     Text("drawing and applying the dropout masks", "генерация и применение масок dropout"),
     Text("set the dropout rate to 0", "задать нулевую вероятность dropout"),
 )
-AGAINST_AUTODIFF = (DROPOUT, ARITHMETIC, CALL_COST, SLOWER_MATMUL)
-
-
-def has_tf32(record: SweepRecord) -> bool:
-    return record.device == "gpu" and float(record.hardware.get("capability") or 0) >= 8
 
 
 def smallest(cell: Cell) -> Cell:
@@ -103,18 +80,8 @@ def matmul_time(cell: Cell, flops: float, backend: str | None = None, as_asked: 
     return flops / (2 * side**3) * reading(square_matmul, library(cell, backend), side, as_asked)
 
 
-def large_sum(fixture: Fixture) -> Sampler:
-    piece = fixture.random(2**20)
-    return fixture.repeating(piece.repeat(PAST_ANY_CACHE // piece.nbytes).sum)
-
-
-def memory_time(cell: Cell, nbytes: int) -> Reading:
-    """The time to read that many bytes from the device's main memory."""
-    return nbytes / PAST_ANY_CACHE * reading(large_sum, replace(library(cell, "torch"), precision="fp32"))
-
-
-def without_call_cost(slow: Cell, fast: Cell) -> Control:
-    return Control(CALL_COST, timed(slow) - timed(smallest(slow)), timed(fast) - timed(smallest(fast)))
+def without_call_cost(cell: Cell, phase: str = "step") -> Reading:
+    return timed(cell, phase) - timed(smallest(cell), phase)
 
 
 def batches_to_merge(record: SweepRecord) -> int:
@@ -135,16 +102,3 @@ def at_rate_zero(fixture: Fixture, phase: str) -> Sampler:
 
 def without_dropout(cell: Cell, phase: str = "step") -> Reading:
     return reading(at_rate_zero, cell, phase)
-
-
-def against_autodiff(autodiff: SweepRecord, by_hand: SweepRecord) -> list[Control]:
-    """Returns the controls of AGAINST_AUTODIFF that apply to these two records."""
-    slow, fast, flops = autodiff.cell, by_hand.cell, by_hand.step_flops or 0
-    tests = [Control(DROPOUT, without_dropout(slow), without_dropout(fast))] if slow.net.dropout_sites else []
-    if (extra := (autodiff.step_flops or 0) - flops) > 0 and arithmetic_ratio(by_hand, autodiff):
-        tests.append(Control(ARITHMETIC, timed(slow) - matmul_time(slow, extra), timed(fast), {"extra": extra / 1e9}))
-    tests.append(without_call_cost(slow, fast))
-    if fast.backend in ("numpy", "jax") and (name := library(slow).backend) != fast.backend:
-        sides = (timed(cell) - matmul_time(cell, flops) for cell in (slow, fast))
-        tests.append(Control(SLOWER_MATMUL, next(sides), next(sides), {"library": name}))
-    return tests

@@ -9,7 +9,7 @@ import numpy as np
 
 from handgrad.bench.timing.noise import are_apart, exceeds_in_turns
 from handgrad.errors import HandgradError
-from handgrad.report.paradoxes.surprise import Evidence, Measure, Paradox, Records, Surprise, where
+from handgrad.report.paradoxes.surprise import Evidence, Measure, NotSeenError, Paradox, Records, Surprise, where
 
 _MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
 _TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
@@ -53,14 +53,15 @@ def _gaps(trial: dict[str, Any]) -> np.ndarray:
 def investigate(paradox: Paradox, records: Records, measure: Measure) -> ParadoxFinding:
     finding = ParadoxFinding(paradox.name, "absent")
     try:
-        if surprise := paradox.detect(Evidence(records, measure)):
-            facts = {"on": where(surprise.cell), **surprise.facts}
-            facts |= {name: fact for control in surprise.controls for name, fact in control.facts.items()}
-            finding = replace(finding, cell=vars(surprise.cell), facts=facts, trials=[_trial("seen", *surprise.seen)])
-            return _tested(finding, surprise, measure)
+        surprise = paradox.detect(Evidence(records, measure))
+        facts = {"on": where(surprise.cell), **surprise.facts}
+        facts |= {name: fact for control in surprise.controls for name, fact in control.facts.items()}
+        finding = replace(finding, cell=vars(surprise.cell), facts=facts, trials=[_trial("seen", *surprise.seen)])
+        return _tested(finding, surprise, measure)
+    except NotSeenError:
+        return finding
     except HandgradError as error:
         return replace(finding, verdict="untested", reason=str(error))
-    return finding
 
 
 def _tested(finding: ParadoxFinding, surprise: Surprise, measure: Measure) -> ParadoxFinding:

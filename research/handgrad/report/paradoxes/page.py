@@ -12,8 +12,7 @@ from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number
 from handgrad.report.paradoxes.finding import ParadoxFinding, gap, medians
-from handgrad.report.paradoxes.known import PARADOXES
-from handgrad.report.paradoxes.surprise import Cause
+from handgrad.report.paradoxes.known import CAUSES, PARADOXES
 from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.storage import as_lines
@@ -76,14 +75,10 @@ _BELOW_ZERO = Text(
     "Отрицательное время — это разность: вычитаемое в опыте измерено отдельно и оказалось больше целого. "
     "Поэтому доля такого опыта приблизительна.",
 )
-_COLUMNS = Text("gap", "разница"), Text("share", "доля")
+_COLUMNS = Text("gap|share", "разница|доля")
 _MEDIANS = Text("Medians, in ms", "Медианы, мс")
 _AXIS = Text("time (ms)", "время (мс)")
 _CAPTION = Text("Bars are medians, and dots are samples.", "Столбцы — медианы, точки — отдельные замеры.")
-
-
-def _cause(finding: ParadoxFinding, name: str) -> Cause:
-    return next(cause for cause in PARADOXES[finding.paradox].causes if cause.name == name)
 
 
 def _percent(share: float) -> str:
@@ -91,7 +86,7 @@ def _percent(share: float) -> str:
 
 
 def _conclusion(finding: ParadoxFinding, language: str) -> str:
-    cause = finding.cause and _cause(finding, finding.cause).words(language, finding.facts)
+    cause = finding.cause and CAUSES[finding.cause].words(language, finding.facts)
     facts = {"cause": cause, "share": _percent(finding.share or 0), "reason": finding.reason}
     conclusion = _CONCLUSIONS[finding.verdict](language, facts)
     if finding.cause:
@@ -125,15 +120,14 @@ def _section(finding: ParadoxFinding, language: str) -> Section:
         names.append(_TRIALS.get(trial["name"], _CONTROL)(language, {"k": k}))
         share = ""
         if "share" in trial:
-            cause = _cause(finding, trial["name"])
+            cause = CAUSES[trial["name"]]
             words = {"cause": cause.words(language, finding.facts), "control": cause.control(language, finding.facts)}
             controls.append(_TESTS(language, {"k": k, **words}))
-            share = _percent(trial["share"]) + (
-                f" ({_NOISE(language)})" * (trial["share"] > 0 and not trial["is_past_noise"])
-            )
+            is_noise = trial["share"] > 0 and not trial["is_past_noise"]
+            share = _percent(trial["share"]) + f" ({_NOISE(language)})" * is_noise
         rows.append([names[-1], *(number(ms, language) for ms in (*medians(trial), gap(trial))), share])
     parts: list[Part] = [Paragraph(_observation(finding, language)), *[Bullets(controls)] * bool(controls)]
-    parts.append(Table(["", *sides, *(column(language) for column in _COLUMNS)], rows, 1, _MEDIANS(language)))
+    parts.append(Table(["", *sides, *_COLUMNS.split(language)], rows, 1, _MEDIANS(language)))
     if any(ms < 0 for trial in finding.trials for ms in medians(trial)):
         parts.append(Paragraph(_BELOW_ZERO(language)))
     parts += [Paragraph(_conclusion(finding, language)), _plot(finding, names, sides, language)]

@@ -1,5 +1,6 @@
-"""What a paradox's file provides, and how its detector chooses among records."""
+"""What a paradox consists of, and how its detector chooses among records."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,9 +22,13 @@ TWO_STEPS = Text(
 )
 
 
+class NotSeenError(Exception):
+    """A detector raises this where the evidence does not show its paradox."""
+
+
 @dataclass(frozen=True)
 class Cause:
-    name: str
+    name: str  # it is stored, and no other cause has it
     words: Text
     control: Text  # what is changed, in the imperative
 
@@ -41,7 +46,7 @@ class Control:
 @dataclass(frozen=True)
 class Surprise:
     cell: Cell
-    seen: tuple[Sequence[float], Sequence[float]]  # the samples of the slow side and of the fast one
+    seen: Sequence[Sequence[float]]  # the samples of the slow side and of the fast one
     slow: Reading
     fast: Reading
     controls: Sequence[Control]  # a narrower cause before one that includes it
@@ -55,17 +60,21 @@ class Evidence:
     records: Records
     measure: Measure
 
-    def slower_pair(self, apart_from: str, is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Pair | None:
+    def strongest(self, suits: Callable[[SweepRecord], bool], strength: Callable[[SweepRecord], float]) -> SweepRecord:
+        return strongest(((record,) for record in self.records if suits(record)), strength)[0]
+
+    def slower_pair(self, apart_from: str, is_odd: Callable[[SweepRecord, SweepRecord], bool]) -> Pair:
         """Finds the strongest odd pair of records that differ in one field."""
         return strongest(slower_pairs(alike(self.records, apart_from), is_odd))
 
     def probe(
         self, cell: Cell, slow: Reading, fast: Reading, controls: Sequence[Control], times: float = 1, **facts: Any
-    ) -> Surprise | None:
+    ) -> Surprise:
         """Measures what no record shows. It is a surprise if `slow` clearly takes over `times` as long as `fast`."""
         greater, less = self.measure([slow, fast])
-        is_surprising = clearly_exceeds(greater, [times * sample for sample in less])
-        return Surprise(cell, (greater, less), slow, fast, controls, facts) if is_surprising else None
+        if not clearly_exceeds(greater, [times * sample for sample in less]):
+            raise NotSeenError
+        return Surprise(cell, (greater, less), slow, fast, controls, facts)
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,12 @@ class Paradox:
     title: Text
     observation: Text
     sides: tuple[Text, Text]  # the slow one and the fast one, in the table and the plot
-    causes: Sequence[Cause]
-    detect: Callable[[Evidence], Surprise | None]
+    detect: Callable[[Evidence], Surprise]
+
+
+def paradox(name: str, title: Text, observation: Text, sides: tuple[Text, Text]) -> Callable[..., Paradox]:
+    """Decorates a detector with its words."""
+    return functools.partial(Paradox, name, title, observation, sides)
 
 
 def where(cell: Cell) -> str:
@@ -101,20 +114,16 @@ def _is_cheap(record: SweepRecord) -> bool:
     return record.median() <= LONGEST_STEP_MS and record.backend != "torch-compile"  # it compiles for every size
 
 
-def strongest(candidates: Iterable[RecordsT], strength: Callable[..., float] | None = None) -> RecordsT | None:
+def strongest(candidates: Iterable[RecordsT], strength: Callable[..., float] | None = None) -> RecordsT:
     """Prefers candidates that are cheap to experiment on. By default, the strength of a pair is its ratio."""
     measure = strength or (lambda slow, fast: slow.median() / fast.median())
-    return max(candidates, key=lambda each: (all(map(_is_cheap, each)), measure(*each)), default=None)
+    if not (found := list(candidates)):
+        raise NotSeenError
+    return max(found, key=lambda each: (all(map(_is_cheap, each)), measure(*each)))
 
 
-def strongest_record(records: Iterable[SweepRecord], strength: Callable[[SweepRecord], float]) -> SweepRecord | None:
-    found = strongest(((record,) for record in records), strength)
-    return found[0] if found else None
-
-
-def between(pair: Pair, controls: Sequence[Control], **facts: Any) -> Surprise:
+def between(slow: SweepRecord, fast: SweepRecord, controls: Sequence[Control], **facts: Any) -> Surprise:
     """One record's step against another's, which the texts call `other`."""
-    slow, fast = pair
     facts |= {"other": where(fast), "precisions_differ": slow.precision != fast.precision}
     seen = slow.samples("step"), fast.samples("step")
     return Surprise(slow.cell, seen, timed(slow.cell), timed(fast.cell), controls, facts)
