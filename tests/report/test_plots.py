@@ -10,11 +10,7 @@ from matplotlib.colors import to_rgb
 
 from handgrad import HandgradError
 from handgrad.bench.sweep.results import read_results, timed_results
-from handgrad.report.plots.accuracy import error_against_speed
-from handgrad.report.plots.curves import time_against
-from handgrad.report.plots.passes import backward_over_forward
-from handgrad.report.plots.roofline import roofline
-from handgrad.report.plots.winners import winners
+from handgrad.report.plots.kinds import backward_over_forward, error_against_speed, roofline, time_against, winners
 from handgrad.report.style import COLOURS
 from handgrad.system.storage import as_lines
 from project import TESTS

@@ -11,6 +11,7 @@ from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.report.language import Text, digits, title_in
 from handgrad.system.words import printable
 
+_DOCSTRING = re.compile(r'    """.*?"""\n\n', re.DOTALL)
 _CONVENTIONS = Text(
     "x is [B, n], one sample a row. FCk(a) = a @ wk + bk, σ is the sigmoid, and [a, b] joins columns. "
     "In the derivation, Σ sums over the batch and ⊙ multiplies elementwise.",
@@ -24,10 +25,15 @@ _READING = Text(
     "Мы берём Σ (out − y)² / B и даём смещение каждому полносвязному слою.",
 )
 _READINGS = {
-    "11": "The unshifted layer (k = 0) is one of the m.",
-    "12": "The mean is taken before the sigmoid.",
-    "15": "The penalty is averaged over rows, like the loss.",
-    "16": "Both branches end in the one FC2, and the last two smoothed columns are sums of fewer terms.",
+    "11": Text("The unshifted layer (k = 0) is one of the m.", "Слой без сдвига (k = 0) входит в число m."),
+    "12": Text("The mean is taken before the sigmoid.", "Среднее берётся до сигмоиды."),
+    "15": Text(
+        "The penalty is averaged over rows, like the loss.", "Штраф усредняется по строкам, как и функция потерь."
+    ),
+    "16": Text(
+        "Both branches end in the one FC2, and the last two smoothed columns are sums of fewer terms.",
+        "Обе ветви заканчиваются одним FC2, а в двух последних сглаженных столбцах слагаемых меньше.",
+    ),
 }
 _OWN_CONVENTIONS = Text(
     "x is [B, n], one sample a row. predict is in the code below.",
@@ -56,19 +62,11 @@ def describe(net: Network, language: str = "en") -> Description:
     """The code is the network's whole file, so that a copy of it runs as a network of one's own."""
     source = net.source
     assert source is not None
-    formula, derivation, reading, code = (
-        formula_of(net),
-        printable(source.derivation),
-        "",
-        printable(source.text).strip(),
-    )
+    formula, derivation, code = formula_of(net), printable(source.derivation), printable(source.text).strip()
     if net.family != "own":
-        code = re.sub(
-            r'    """.*?"""\n\n', "", code, count=1, flags=re.DOTALL
-        )  # that is the derivation, shown above it
+        code = _DOCSTRING.sub("", code, count=1)  # that is the derivation, shown above it
         code = code.replace('target = "labels"', f'target = "{net.target}"')
-    if net.family == "variant":
-        reading = f"{_READING(language)} {(russian.READINGS if language == 'ru' else _READINGS).get(net.name, '')}"
+    readings = [_READING, _READINGS.get(net.name)] if net.family == "variant" else []
     if language == "ru" and net.family != "own":
         equations = next(block for block in derivation.split("\n\n") if "   " in block)  # they stand in columns
         prose = textwrap.fill(russian.DERIVATIONS[str(source)], 110)
@@ -78,7 +76,7 @@ def describe(net: Network, language: str = "en") -> Description:
         title=str(net) if net.family == "own" else title_in(language, str(net)),
         formula=formula,
         conventions=(_OWN_CONVENTIONS if net.family == "own" else _CONVENTIONS)(language),
-        reading=reading.strip(),
+        reading=" ".join(text(language) for text in readings if text),
         shapes=net.shapes,
         parameters=net.parameter_count,
         derivation=derivation,
@@ -88,9 +86,8 @@ def describe(net: Network, language: str = "en") -> Description:
 
 def description_parts(about: Description, language: str = "en") -> list[Part]:
     shapes = [[name, str(list(shape))] for name, shape in about.shapes.items()]
-    caption = Text("{count} parameters", "Параметров: {count}")(
-        language, {"count": digits(f"{about.parameters:,}", language)}
-    )
+    count = digits(f"{about.parameters:,}", language)
+    caption = Text("{count} parameters", "Параметров: {count}")(language, {"count": count})
     return [
         Code(f"out = {about.formula}"),
         Paragraph(f"{about.conventions} {about.reading}".strip()),

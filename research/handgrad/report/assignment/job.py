@@ -45,8 +45,7 @@ def write_report(
     """Returns the subfolder that an earlier report has moved to, if there was one."""
     title = _TITLE(language, {"net": title_in(language, str(net)), "batch": timings[0].batch})
     body = sections(net, checks, timings, paradoxes, language)
-    records = {"results.jsonl": as_lines(timings), "checks.jsonl": as_lines(checks)}
+    files = {"results.jsonl": as_lines(timings).encode(), "checks.jsonl": as_lines(checks).encode()}
     if paradoxes:
-        records["findings.jsonl"] = as_lines(paradoxes)
-    files = {name: text.encode() for name, text in records.items()}
+        files["findings.jsonl"] = as_lines(paradoxes).encode()
     return write_files(files | render.files("report", title, body, language), folder)

@@ -1,1 +1,1 @@
-"""Figures of a folder's timing records. Each kind of figure has a module, and `panels.py` lays them out."""
+"""Figures of a folder's timing records. `kinds.py` draws each kind of figure, and `panels.py` lays them out."""

@@ -13,22 +13,18 @@ from handgrad.bench.sweep.record import SweepRecord, is_from
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.compiler.identifiers import identifier
-from handgrad.report.plots.accuracy import error_against_speed
-from handgrad.report.plots.curves import time_against
+from handgrad.report.plots import kinds
 from handgrad.report.plots.panels import NothingToDrawError, Records, own_sizes, varying
-from handgrad.report.plots.passes import backward_over_forward
-from handgrad.report.plots.roofline import roofline
-from handgrad.report.plots.winners import winners
 from handgrad.system.figures import png_of
 from handgrad.system.words import Note
 
 _KINDS: dict[str, Callable[[Records], Iterator[Canvas]]] = {
-    "time-against-n": functools.partial(time_against, "n"),
-    "time-against-batch": functools.partial(time_against, "batch"),
-    "roofline": roofline,
-    "winners": winners,
-    "backward-over-forward": backward_over_forward,
-    "error-against-speed": error_against_speed,
+    "time-against-n": functools.partial(kinds.time_against, "n"),
+    "time-against-batch": functools.partial(kinds.time_against, "batch"),
+    "roofline": kinds.roofline,
+    "winners": kinds.winners,
+    "backward-over-forward": kinds.backward_over_forward,
+    "error-against-speed": kinds.error_against_speed,
 }
 _MOST_PAGES = 10
 
@@ -58,7 +54,7 @@ def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
     files: dict[str, bytes] = {}
     not_drawn = []
     own = {
-        f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(time_against, key)
+        f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(kinds.time_against, key)
         for key in varying(records, own_sizes(records))
     }
     for kind, draw in (own | _KINDS).items():

@@ -52,9 +52,8 @@ def size_keys(records: Records) -> list[str]:
     return ["network", "n", "m", *own_sizes(records), "batch"]
 
 
-def by(records: Iterable[SweepRecord], keys: Iterable[str]) -> list[list[SweepRecord]]:
-    names = list(keys)
-    return grouped(records, lambda record: tuple(value_of(record, key) for key in names))
+def by(records: Iterable[SweepRecord], keys: Sequence[str]) -> list[list[SweepRecord]]:
+    return grouped(records, lambda record: tuple(value_of(record, key) for key in keys))
 
 
 def varying(records: Records, keys: Iterable[str]) -> list[str]:
@@ -110,11 +109,7 @@ def pages(
     """A panel for each group, which has one value of each of `keys`. What all share goes under the title."""
     everything = [record for group in groups for record in group]
     changing = varying(everything, keys)
-    shared = [
-        key
-        for key in (*size_keys(everything), *WAYS)
-        if len({value_of(record, key) for record in everything} - {None}) == 1
-    ]
+    shared = [key for key in (*size_keys(everything), *WAYS) if not varying(everything, [key])]
     heading = label(max(everything, key=lambda record: record.m is not None), shared)
     on_a_page = math.ceil(len(groups) / math.ceil(len(groups) / _MOST_PANELS))
     for first in range(0, len(groups), on_a_page):

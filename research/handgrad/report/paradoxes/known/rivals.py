@@ -12,16 +12,7 @@ from handgrad.bench.sweep.record import SweepRecord, grouped
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls, surprise
 from handgrad.report.paradoxes.probes import Fixture, Sampler, reading, timed
-from handgrad.report.paradoxes.surprise import (
-    TWO_STEPS,
-    Cause,
-    Control,
-    Evidence,
-    Records,
-    Surprise,
-    between,
-    paradox,
-)
+from handgrad.report.paradoxes.surprise import TWO_STEPS, Cause, Control, Evidence, Records, Surprise, between, paradox
 from handgrad.report.timing_summary import arithmetic_ratio
 from handgrad_native import multiply
 
