@@ -66,7 +66,7 @@ def test_variants_that_do_not_allow_a_size_are_named():
     [
         ("--shapes tal", 2, "did you mean 'tall'"),
         ("--shapes 0x5", 2, "batch must be at least 1"),
-        ("8 --shapes 5x100", 2, "does not divide"),
+        ("8 --shapes 5x100", 2, "m must divide n"),
         ("--backends torch", 2, "is a baseline"),
         ("--device gpu", 1, "no GPU"),
         ("--backends triton", 1, "interpreter"),

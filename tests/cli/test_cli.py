@@ -31,7 +31,7 @@ def test_a_console_without_greek_letters():
         ("show 19", 2, "unknown network '19'"),
         ("show 784-0-10", 2, "layer size must be at least 1"),
         ("show 784-10 --n 5", 2, "contradicts"),
-        ("check 8 --n 100", 2, "m = 32 does not divide n = 100"),
+        ("check 8 --n 100", 2, "(n = 100, m = 32): m must divide n"),
         ("check 7 --backends cpp --precision bf16", 2, "cpp does not run in bf16"),
         ("check 7 --device gpu --precision fp8", 2, "unknown precision"),
         ("bench 7 --backends trition", 2, "did you mean 'triton'"),
