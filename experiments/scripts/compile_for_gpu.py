@@ -24,14 +24,13 @@ import numpy as np
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from handgrad.backends.base import Backend
+from handgrad.backends import Backend
 from handgrad.backends.baselines.jax_autodiff import JaxAutodiffBackend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax import JaxBackend
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan
-from handgrad.model.networks import VARIANTS, parse_network
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS, VARIANTS, parse_network
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS
 from handgrad.training.scaling import Scaling, scaling_shapes

@@ -28,8 +28,7 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.estimate.job import measure_on_gpu
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError
-from handgrad.model.networks import parse_network
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS, parse_network
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import free_gpu_memory, nvml_handle, require_gpu
 from handgrad.system.hardware.host import cpu_count

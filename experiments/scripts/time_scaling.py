@@ -18,7 +18,7 @@ from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.suite.entries import cases
 from handgrad.bench.timing.measure import check_phases, time_phases
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS
 from handgrad.system.figures import png_of
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware import summary

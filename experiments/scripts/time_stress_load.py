@@ -25,7 +25,7 @@ def cublas_rate(precision: str, seconds: float) -> float:
     import torch
 
     from handgrad.backends import arrays
-    from handgrad.model.precision import PRECISIONS
+    from handgrad.model import PRECISIONS
 
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     dtype = arrays.torch_dtype(PRECISIONS[precision].operand)

@@ -13,10 +13,8 @@ if TYPE_CHECKING:
     from handgrad.backends.step import value_and_grad
     from handgrad.bench.estimate.job import memory
     from handgrad.bench.sweep.results import load_results
-    from handgrad.model.contract import Shapes
-    from handgrad.model.network import Network, Saved
+    from handgrad.model import Matrices, Matrix, Network, Ops, Saved, Shapes
     from handgrad.model.networks import mlp, network
-    from handgrad.model.ops import Matrices, Matrix, Ops
     from handgrad.training.job import train
     from handgrad.training.prediction import predict
 
@@ -44,14 +42,11 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without NumPy.
 _HOMES = {
-    **dict.fromkeys(("Matrices", "Matrix", "Ops"), "model.ops"),
-    **dict.fromkeys(("Network", "Saved"), "model.network"),
-    "Shapes": "model.contract",
+    **dict.fromkeys(("Matrices", "Matrix", "Network", "Ops", "Saved", "Shapes"), "model"),
+    **dict.fromkeys(("mlp", "network"), "model.networks"),
     "load_results": "bench.sweep.results",
     "loss_fn": "backends.loss",
     "memory": "bench.estimate.job",
-    "mlp": "model.networks",
-    "network": "model.networks",
     "predict": "training.prediction",
     "train": "training.job",
     "value_and_grad": "backends.step",

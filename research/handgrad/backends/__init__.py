@@ -5,11 +5,10 @@ import sys
 from dataclasses import dataclass
 from importlib import import_module
 
-from handgrad.backends.base import Backend
+from handgrad.backends.base import Backend, out_of_memory_as_error
 from handgrad.backends.capabilities import require_capability
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of, whole_number
-from handgrad.model.network import Network
-from handgrad.model.precision import PRECISIONS, precision_named
+from handgrad.model import PRECISIONS, Network, precision_named
 from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model.network import Network
+from handgrad.model import Network
 
 _LIBRARIES = {"numpy": "NumPy", "jax": "JAX", "torch": "torch"}
 

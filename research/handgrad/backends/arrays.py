@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from handgrad.errors import HandgradError
-from handgrad.model.precision import DTYPES
+from handgrad.model import DTYPES
 
 Kind = Literal["numpy", "jax", "torch"]
 _TORCH_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "labels": "int64"}

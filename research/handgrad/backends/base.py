@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from handgrad.errors import DoesNotFitError
-from handgrad.model import dropout
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
+from handgrad.model import Network, Precision, dropout
 
 Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes of the parameters
 

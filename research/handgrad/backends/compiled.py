@@ -18,10 +18,7 @@ from handgrad.compiler.gpu.plan import Buffer, Plan, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.lowering import lowered, step_program
 from handgrad.errors import BackendUnavailableError, HandgradError
-from handgrad.model import dropout
-from handgrad.model.ir import Program
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, Precision
+from handgrad.model import DTYPES, Network, Precision, Program, dropout
 from handgrad_native.cache import BuildError
 from handgrad_native.script import Script
 

@@ -21,11 +21,7 @@ from handgrad.compiler.gpu.plan import Plan, Slots, Tensor
 from handgrad.compiler.gpu.store import boundary_tensors
 from handgrad.compiler.lowering import step_program
 from handgrad.errors import HandgradError
-from handgrad.model import dropout
-from handgrad.model.ir import Program
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.sizes import evaluate
+from handgrad.model import Network, Precision, Program, dropout, evaluate
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad_native import cpu, cxx
 from handgrad_native.words import Word

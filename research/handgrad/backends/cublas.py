@@ -6,10 +6,7 @@ from handgrad.backends.compiled import Executable, compiler_needed
 from handgrad.backends.cuda import CudaBackend, CudaTarget
 from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.gpu.plan import Factors, Plan, Slots, Stage, StageKind, Tensor
-from handgrad.model.ir import Program
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.primitives import Shape
+from handgrad.model import Network, Precision, Program, Shape
 from handgrad_native import cublas
 from handgrad_native.driver import Launch
 from handgrad_native.tiling import Grid

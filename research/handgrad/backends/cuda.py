@@ -8,9 +8,7 @@ from handgrad.backends.compiled import CompiledBackend, Executable, compiler_nee
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.cuda.stage import is_aligned
 from handgrad.compiler.gpu.plan import Factors, Plan, Slots, Stage, StageKind, Target, Tensor
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.primitives import Shape
+from handgrad.model import Network, Precision, Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad_native import nvcc, tiling

@@ -18,8 +18,7 @@ from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_res
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
 from handgrad.compiler.gpu.plan import Plan
 from handgrad.compiler.offload.windows import Factor, matmul_program
-from handgrad.model.arrays import Array
-from handgrad.model.precision import DTYPES, Precision
+from handgrad.model import DTYPES, Array, Precision
 from handgrad_native import cxx
 from handgrad_native.script import Script
 

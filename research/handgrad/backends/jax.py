@@ -12,9 +12,8 @@ from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.numpy import ArrayStep
 from handgrad.errors import BackendUnavailableError
+from handgrad.model import DTYPES, Network, Precision
 from handgrad.model.arrays import Array, ArrayOps, functions_of
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, Precision
 from handgrad.system.hardware.builds import ASK_DOCTOR
 
 

@@ -12,8 +12,7 @@ from handgrad.backends.base import Backend
 from handgrad.backends.inside_jax import Pass, passes, runs_inside_jax
 from handgrad.backends.jax import gpu_device
 from handgrad.errors import HandgradError, checked_seed
-from handgrad.model import dropout
-from handgrad.model.network import Network
+from handgrad.model import Network, dropout
 
 _INSIDE_JAX = ("jax", "cpp", "triton", "wmma")
 

@@ -8,10 +8,8 @@ import numpy as np
 from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.compiler.lowering import step_program
+from handgrad.model import DTYPES, Network, Precision, Routine
 from handgrad.model.arrays import Array, ArrayOps, Arrays
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, Precision
-from handgrad.model.routine import Routine
 
 _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + ∞) is right
 

@@ -11,8 +11,7 @@ from handgrad.backends.arguments import check_arguments, check_network
 from handgrad.backends.base import Backend, Result, does_not_fit, is_out_of_memory
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.errors import checked_seed, whole_number
-from handgrad.model import dropout
-from handgrad.model.network import Network
+from handgrad.model import Network, dropout
 
 
 def value_and_grad(

@@ -15,9 +15,7 @@ from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.primitives import Shape
+from handgrad.model import Network, Precision, Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
 from handgrad_kernels import interpreter, tiles

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from handgrad.backends import BACKENDS, BackendInfo, backend_named, check_support, device_named
 from handgrad.bench.check.schedule import Runner, other_autodiff
 from handgrad.errors import BackendUnavailableError, HandgradError
-from handgrad.model.network import Network
-from handgrad.model.networks import parse_network
-from handgrad.model.precision import precision_named
+from handgrad.model import Network, parse_network, precision_named
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.words import count
 

@@ -34,7 +34,7 @@ def bench(
     """
     from handgrad.bench.config import chosen_backends, default_runner
     from handgrad.bench.timing.timer import run_bench
-    from handgrad.model.networks import open_network
+    from handgrad.model import open_network
     from handgrad.report import timing_summary as summary
     from handgrad.system.hardware.gpu import find_gpu
     from handgrad.system.hardware.host import keep_to_cores

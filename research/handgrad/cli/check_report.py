@@ -73,7 +73,7 @@ def report(
     from handgrad.bench.check.agreement import require_room_for_reference
     from handgrad.bench.check.run import run_comparisons
     from handgrad.bench.timing.timer import run_bench
-    from handgrad.model.networks import open_network
+    from handgrad.model import open_network
     from handgrad.report import check_summary
     from handgrad.report import timing_summary as summary
     from handgrad.report.assignment import job

@@ -38,7 +38,7 @@ def memory(
     Example: handgrad memory 10000-30000-10 --samples 500000 --card "GTX 1650"
     """
     from handgrad.bench.estimate import job as estimate
-    from handgrad.model.networks import open_network
+    from handgrad.model import open_network
     from handgrad.report.memory_summary import summary
 
     is_example = net.strip().lower() in estimate.EXAMPLES

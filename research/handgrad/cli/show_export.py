@@ -30,7 +30,7 @@ def show(
 
     Example: handgrad show 13 --n 512
     """
-    from handgrad.model.networks import open_network
+    from handgrad.model import open_network
     from handgrad.report.description import describe, description_parts
 
     about = describe(open_network(net, n, m, sizes=named_sizes(size)))
@@ -53,7 +53,7 @@ def export(
     Example: handgrad export 7 --out variant-7
     """
     from handgrad.compiler.export.programs import programs
-    from handgrad.model.networks import open_network
+    from handgrad.model import open_network
 
     files = programs(open_network(net, n, m, sizes=named_sizes(size)), whole_number("batch", batch))
     save({name: text.encode() for name, text in files.items()}, out)

@@ -4,10 +4,7 @@ import math
 from dataclasses import dataclass
 
 from handgrad.compiler.lowering import scoring_program, step_program
-from handgrad.model.ir import Value
-from handgrad.model.network import Network
-from handgrad.model.precision import ITEMSIZES, Precision
-from handgrad.model.primitives import ARITHMETIC, SUMS
+from handgrad.model import ARITHMETIC, ITEMSIZES, SUMS, Network, Precision, Value
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,8 @@ from typing import Any
 
 from handgrad.compiler.simplify import simplified
 from handgrad.errors import HandgradError
-from handgrad.model import dropout
+from handgrad.model import Network, Precision, Program, Rewriter, Value, dropout
 from handgrad.model.arrays import OPERATORS
-from handgrad.model.ir import Program, Rewriter, Value
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
 
 # fp16 is accurate from about 1e-5 to 65,504, and dz / B falls below that at large batches. So each row's loss is
 # weighted by this constant while gradients pass through fp16, and the 1/B follows in fp32. The value leaves room for

@@ -14,7 +14,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
-from handgrad.model.ir import Cut, Program, Rewriter, Value, untransposed
+from handgrad.model import Cut, Program, Rewriter, Value, untransposed
 
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 

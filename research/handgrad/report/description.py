@@ -4,7 +4,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.model.variants import SUMMARIES, formula_of
 from handgrad.report import russian
 from handgrad.report.document import Code, Paragraph, Part, Table

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from handgrad.backends import BACKENDS
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu, free_gpu_memory
 from handgrad.system.hardware.host import free_memory
 from handgrad.training import feed

@@ -20,8 +20,7 @@ from safetensors.numpy import save_file
 
 from handgrad import __version__
 from handgrad.errors import HandgradError
-from handgrad.model.contract import Shapes
-from handgrad.model.network import Network
+from handgrad.model import Network, Shapes
 from handgrad.system.folders import replace_file, replacing
 from handgrad.system.storage import as_json, parse_record
 from handgrad.training.data import Schema

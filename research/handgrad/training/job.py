@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends.base import out_of_memory_as_error
+from handgrad.backends import out_of_memory_as_error
 from handgrad.errors import HandgradError
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.system.folders import alone_in, replace_file, set_aside
 from handgrad.system.hardware.host import gibibytes
 from handgrad.system.words import count

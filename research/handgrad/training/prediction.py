@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from handgrad.backends import open_backend
-from handgrad.backends.base import out_of_memory_as_error
+from handgrad.backends import open_backend, out_of_memory_as_error
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.errors import HandgradError, one_of
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.system.words import Note, as_text
 from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words

@@ -10,9 +10,8 @@ import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model.network import Network
+from handgrad.model import Network, NetworkSource
 from handgrad.model.networks import built_in_source, mlp, opened, parse_network, sizes_named
-from handgrad.model.source import NetworkSource
 from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed

@@ -12,9 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from handgrad.errors import HandgradError
-from handgrad.model import roles
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, Precision
+from handgrad.model import DTYPES, Network, Precision, roles
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.data import Dataset, Rows, Schema
 from handgrad.training.data.arrays import missing_words

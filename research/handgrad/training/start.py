@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from handgrad.backends import open_backend
-from handgrad.backends.base import Backend
+from handgrad.backends import Backend, open_backend
 from handgrad.errors import HandgradError
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options

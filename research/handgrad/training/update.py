@@ -13,12 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from handgrad.backends.base import Backend
+from handgrad.backends import Backend
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.backends.inside_jax import training_pass
-from handgrad.model import dropout
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, PRECISIONS
+from handgrad.model import DTYPES, PRECISIONS, Network, dropout
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS
 from handgrad.training.scaling import Scaling

@@ -11,10 +11,7 @@ from dataclasses import dataclass
 
 from handgrad.compiler.offload.passes import Pass, Passes, block_width, is_matrix, scoring_passes, step_passes
 from handgrad.compiler.offload.windows import SUMMED, Axis, Factor, Window, factor_windows, operand_axes
-from handgrad.model.ir import Value
-from handgrad.model.network import Network
-from handgrad.model.precision import ITEMSIZES
-from handgrad.model.primitives import ARITHMETIC, MATMULS, MOVES, SUMS, Shape
+from handgrad.model import ARITHMETIC, ITEMSIZES, MATMULS, MOVES, SUMS, Network, Shape, Value
 from handgrad.vram import rates
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.plan import COPIES, GRADIENTS, OPTIMIZER, WEIGHTS, MemoryPlan, operand_kind

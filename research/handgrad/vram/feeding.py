@@ -4,8 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from handgrad.compiler.cost import step_cost
-from handgrad.model.network import Network
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS, Network
 
 SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
 UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the GPU

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
+from handgrad.model import Network, Precision
 from handgrad_native.blocks import Limits
 
 H100 = Limits(capability=90, multiprocessors=132, shared_bytes=232_448)

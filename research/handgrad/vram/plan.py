@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from handgrad.model.precision import Precision
+from handgrad.model import Precision
 from handgrad.system.words import count
 from handgrad.vram.feeding import SLOTS
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.model.arrays import ArrayOps
+from handgrad.model import ArrayOps
 from handgrad.model.primitives import joined_shape
 from handgrad.vram.torch_scratch import CUBLAS_LT_WORKSPACE, cublas_workspace
 from handgrad.vram.torch_tape import INT64, Tape, TapeTensor

@@ -1,7 +1,6 @@
 """The plain PyTorch loop's memory on a GPU, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
 
-from handgrad.model.network import Network
-from handgrad.model.precision import ITEMSIZES
+from handgrad.model import ITEMSIZES, Network
 from handgrad.vram.context import context_bytes
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.torch_layers import ShapeOps

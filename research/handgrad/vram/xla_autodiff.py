@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.model.arrays import ArrayOps
-from handgrad.model.network import Network
+from handgrad.model import ArrayOps, Network
 from handgrad.model.primitives import joined_shape
 from handgrad.vram.xla_graph import Matmuls, Op, column_sum, loop, post_order, row_sum, stored
 

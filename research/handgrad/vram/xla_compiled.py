@@ -8,7 +8,7 @@ from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.lowering import step_program
-from handgrad.model.precision import ITEMSIZES
+from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import Footprint, Job
 
 

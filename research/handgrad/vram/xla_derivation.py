@@ -3,7 +3,7 @@
 import math
 
 from handgrad.compiler.lowering import step_program
-from handgrad.model.ir import Value
+from handgrad.model import Value
 from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, ROW_REDUCTIONS
 from handgrad.vram.footprint import Job
 from handgrad.vram.xla_graph import Matmuls, Op, column_sum, loop, row_sum, stored

@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import replace
 
 from handgrad.compiler.gpu.arena import ALIGNMENT, aligned
-from handgrad.model.precision import ITEMSIZES
+from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.xla_autodiff import autodiff_step, plain_loss
 from handgrad.vram.xla_compiled import parameter_bytes, script_call, target_elements

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from handgrad.backends.base import AutodiffBackend, Inputs, Result
 from handgrad.backends.jax import JaxArrayOps, JittedBackend, matmul
-from handgrad.model.arrays import Array
+from handgrad.model import Array
 
 
 class JaxFormulaOps(JaxArrayOps):

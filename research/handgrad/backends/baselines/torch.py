@@ -12,10 +12,8 @@ from torch.nn import functional
 from handgrad.backends import arrays
 from handgrad.backends.base import AutodiffBackend, Inputs, Phases, Result
 from handgrad.errors import BackendUnavailableError
-from handgrad.model import dropout
+from handgrad.model import Network, Precision, dropout
 from handgrad.model.arrays import Array, ArrayOps, functions_of
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
 from handgrad.system.hardware.builds import ASK_DOCTOR
 from handgrad.system.hardware.gpu import require_gpu
 

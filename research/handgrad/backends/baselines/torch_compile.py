@@ -20,8 +20,7 @@ from torch._inductor import cpp_builder, exc
 from handgrad.backends.base import Inputs, Phases, Result
 from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
+from handgrad.model import Network, Precision
 from handgrad_native import cxx
 from handgrad_native.cache import BuildError, first_error
 

@@ -16,10 +16,7 @@ from handgrad.backends import BackendInfo, arrays, open_backend
 from handgrad.backends.numpy import ArrayStep, NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.compiler.cost import step_cost
-from handgrad.model import dropout
-from handgrad.model.arrays import Array
-from handgrad.model.network import Network
-from handgrad.model.precision import PRECISIONS, Precision
+from handgrad.model import PRECISIONS, Array, Network, Precision, dropout
 from handgrad.system.hardware.host import require_memory
 
 _FP64 = PRECISIONS["fp64"]

@@ -5,12 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from handgrad.model import dropout, roles
-from handgrad.model.arrays import ArrayOps
-from handgrad.model.ir import Value
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.routine import Routine
+from handgrad.model import ArrayOps, Network, Precision, Routine, Value, dropout, roles
 
 Probe = Literal["first", "last", "random"]
 PROBES: tuple[Probe, ...] = ("first", "last", "random")

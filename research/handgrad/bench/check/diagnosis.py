@@ -18,8 +18,7 @@ from handgrad.backends import open_backend
 from handgrad.backends.step import value_and_grad
 from handgrad.bench.check.agreement import Reference, compute_reference, reference_with
 from handgrad.bench.check.cases import Case, draw_case
-from handgrad.model.network import Network
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS, Network
 
 _ROUNDING = 1e-9  # relative, in float64
 _MOST_RUNS = 3  # a region in more pieces than these is no clue

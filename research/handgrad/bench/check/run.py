@@ -15,7 +15,7 @@ from handgrad.bench.check.diagnosis import Finding, diagnose
 from handgrad.bench.check.schedule import STEPS, Comparison, Runner, Subject
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.errors import HandgradError
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.workers import Worker, job_environment

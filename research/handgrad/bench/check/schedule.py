@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
-from handgrad.model.network import Network
-from handgrad.model.networks import VARIANTS, mlp, opened_all, parse_network
-from handgrad.model.source import Sizes
+from handgrad.model import VARIANTS, Network, Sizes, mlp, opened_all, parse_network
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}

@@ -8,8 +8,7 @@ from typing import Any
 from handgrad.backends import backend_named, check_support
 from handgrad.backends.capabilities import require_capability
 from handgrad.errors import HandgradError, one_of, whole_number
-from handgrad.model.network import Network
-from handgrad.model.networks import open_network
+from handgrad.model import Network, open_network
 from handgrad.model.precision import precision_named, require_training_precision
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.system.hardware.gpu import Gpu, nvml_handle, require_gpu
@@ -145,7 +144,7 @@ def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
     """In a container the driver knows the process by another number, and the rise in the GPU's use stands in."""
     import pynvml
 
-    from handgrad.backends.base import out_of_memory_as_error
+    from handgrad.backends import out_of_memory_as_error
 
     job, handle = question.job, nvml_handle()
     used_before = pynvml.nvmlDeviceGetMemoryInfo(handle).used

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from handgrad.backends.arrays import torch_dtype
 from handgrad.backends.baselines.torch import TorchOps
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.vram.footprint import Job
 from handgrad.vram.torch_loop import STEPS, takes_mse_loss
 

@@ -20,9 +20,8 @@ from handgrad.bench.check.agreement import compute_reference, require_room_for_r
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_batches
 from handgrad.errors import WrongResultError
+from handgrad.model import Network, mlp
 from handgrad.model.dropout import mix
-from handgrad.model.network import Network
-from handgrad.model.networks import mlp
 from handgrad.system.words import count
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import DeviceMesh

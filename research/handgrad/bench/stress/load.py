@@ -24,7 +24,7 @@ from handgrad.bench.stress.request import OWN, Assignment
 from handgrad.bench.timing.clock import median_seconds
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
-from handgrad.model.precision import DTYPES, ITEMSIZES
+from handgrad.model import DTYPES, ITEMSIZES
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed

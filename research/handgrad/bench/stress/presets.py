@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends import BACKENDS
-from handgrad.model.precision import ITEMSIZES, PRECISIONS
+from handgrad.model import ITEMSIZES, PRECISIONS
 from handgrad.system.hardware.architecture import tensor_types
 from handgrad.system.hardware.gpu import Gpu
 

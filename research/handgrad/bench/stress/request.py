@@ -10,7 +10,7 @@ from handgrad.backends import BACKENDS, backend_named, check_support
 from handgrad.bench.stress.log import Device
 from handgrad.bench.stress.presets import PRESETS
 from handgrad.errors import HandgradError, one_of
-from handgrad.model.networks import opened
+from handgrad.model import opened
 from handgrad.model.precision import require_training_precision
 from handgrad.system.words import Note
 from handgrad.training.problem import as_input, pose

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from handgrad.backends.base import out_of_memory_as_error
+from handgrad.backends import out_of_memory_as_error
 from handgrad.bench.stress.log import Setup
 from handgrad.bench.stress.request import Assignment
 

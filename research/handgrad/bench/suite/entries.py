@@ -8,8 +8,7 @@ from handgrad.backends import BACKENDS, device_named
 from handgrad.bench.check.schedule import Runner, Subject
 from handgrad.bench.config import chosen_backends, require_timeable
 from handgrad.errors import HandgradError, one_of, whole_number
-from handgrad.model.networks import VARIANTS, opened_all, parse_network, takes_n
-from handgrad.model.source import Sizes
+from handgrad.model import VARIANTS, Sizes, opened_all, parse_network, takes_n
 from handgrad.system.hardware.gpu import find_gpu, require_gpu
 
 SHAPES = {  # (batch, n)

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from handgrad.backends import BACKENDS, arrays
-from handgrad.backends.base import Backend, out_of_memory_as_error
+from handgrad.backends import BACKENDS, Backend, arrays, out_of_memory_as_error
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.step import step_on
 from handgrad.bench.check.cases import Case

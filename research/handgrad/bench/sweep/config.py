@@ -20,9 +20,8 @@ from yaml.constructor import ConstructorError
 from handgrad.backends import BACKENDS, backend_named, device_named
 from handgrad.bench.sweep.grid import Axes, SweepGrid
 from handgrad.errors import HandgradError, unknown
+from handgrad.model import is_file_name, precision_named, read_source, require_distinct
 from handgrad.model.networks import VARIANTS, parse_network, size_defaults
-from handgrad.model.precision import precision_named
-from handgrad.model.source import is_file_name, read_source, require_distinct
 from handgrad.system.validation import adapter_of, as_value_error, message_of
 
 _MOST_BYTES, _MOST_VALUES, _MOST_EXCLUSIONS = 2**17, 1000, 100

@@ -10,8 +10,8 @@ from handgrad.backends import BACKENDS
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell, NetworkSpec, default_runner, require_timeable, spec_of
 from handgrad.errors import HandgradError
+from handgrad.model import DEFAULT_N
 from handgrad.model.networks import parse_network, size_defaults, takes_n
-from handgrad.model.source import DEFAULT_N
 
 Axes = Mapping[str, Sequence[Any]]
 MOST_CELLS = 100_000

@@ -7,8 +7,7 @@ from typing import Any
 from handgrad.bench.config import spec_of
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
-from handgrad.model.networks import parse_network
-from handgrad.model.source import NetworkSource
+from handgrad.model import NetworkSource, parse_network
 
 # The host's memory is not among them: its reported size varies from one boot to the next.
 _HARDWARE = ("system", "cpu", "cores", "gpu", "capability", "gpu_memory_bytes")

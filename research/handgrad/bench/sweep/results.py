@@ -11,7 +11,7 @@ from handgrad.backends import backend_named, check_support
 from handgrad.bench.sweep.record import SweepRecord, attached
 from handgrad.bench.timing.record import PHASES
 from handgrad.errors import HandgradError, whole_number
-from handgrad.model.networks import opened_all, parse_network
+from handgrad.model import opened_all, parse_network
 from handgrad.system.storage import as_json, read_records
 from handgrad.system.words import as_text
 

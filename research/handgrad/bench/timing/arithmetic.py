@@ -8,8 +8,7 @@ import jax.extend
 import numpy as np
 
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
-from handgrad.model.network import Network
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS, Network
 
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow"),

@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends import open_backend
-from handgrad.backends.base import Backend
+from handgrad.backends import Backend, open_backend
 from handgrad.bench.timing.clock import median_seconds, time_calls
 from handgrad.compiler.cost import step_cost
-from handgrad.model.network import Network
-from handgrad.model.networks import mlp
-from handgrad.model.precision import ITEMSIZES, PRECISIONS
+from handgrad.model import ITEMSIZES, PRECISIONS, Network, mlp
 
 _SIDES = {"cpu": (256, 512, 1024, 2048), "gpu": (2048, 4096, 8192)}
 _LONG_ENOUGH_SECONDS = 0.03

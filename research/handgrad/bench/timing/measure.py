@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from handgrad.backends import BACKENDS, open_backend
-from handgrad.backends.base import Backend, out_of_memory_as_error
+from handgrad.backends import BACKENDS, Backend, open_backend, out_of_memory_as_error
 from handgrad.bench.check.agreement import Reference, bound_for, compute_reference
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.config import Cell
@@ -16,9 +15,7 @@ from handgrad.bench.timing.clock import SAMPLES, take_samples
 from handgrad.bench.timing.record import PHASES
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import WrongResultError
-from handgrad.model import roles
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, PRECISIONS
+from handgrad.model import DTYPES, PRECISIONS, Network, roles
 
 _FAR_PAST_ANY_CACHE = 2**30  # bytes
 

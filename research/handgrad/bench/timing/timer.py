@@ -19,7 +19,7 @@ from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.measure import Workload, check_and_time, make_workload, require_backend
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.errors import HandgradError
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.system.hardware.host import allowed_cores, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment

@@ -8,10 +8,7 @@ from typing import Any
 from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.identifiers import RESERVED, take_name
-from handgrad.model import dropout
-from handgrad.model.ir import Cut, Program, Value, needed
-from handgrad.model.primitives import ELEMENTWISE, FUNCTIONS, VIEWS, Shape
-from handgrad.model.sizes import Symbol
+from handgrad.model import ELEMENTWISE, FUNCTIONS, VIEWS, Cut, Program, Shape, Symbol, Value, dropout, needed
 
 _LONGEST = 24  # characters, of a name that is made from other names
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from handgrad.model.ir import Value
-from handgrad.model.sizes import Symbol, is_whole
+from handgrad.model import Symbol, Value, is_whole
 
 _PRECEDENCE = ("< <= > >= == !=", "+ -", "* / // % @")  # from the weakest
 _RANKS = {op: rank for rank, ops in enumerate(_PRECEDENCE) for op in ops.split()}

@@ -11,10 +11,8 @@ from typing import Any
 from handgrad.compiler.identifiers import identifier, parameter_identifiers, take_name
 from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.errors import HandgradError
+from handgrad.model import Network, Program, Rewriter, Routine, Value, untransposed
 from handgrad.model.contract import Traced, batch_symbol, users_code
-from handgrad.model.ir import Program, Rewriter, Value, untransposed
-from handgrad.model.network import Network
-from handgrad.model.routine import Routine
 from handgrad.model.sizes import SAMPLES, Symbol, SymbolTable, evaluate, holds
 
 _MOST_DRAWS = 5000

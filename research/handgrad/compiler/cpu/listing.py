@@ -14,8 +14,7 @@ from enum import IntEnum
 from typing import Any
 
 from handgrad.compiler.cpu.general import General
-from handgrad.model.ir import Cut, Value, base, needed, walk
-from handgrad.model.primitives import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Shape
+from handgrad.model import ARITHMETIC, ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Cut, Shape, Value, base, needed, walk
 
 _FEW_COLUMNS = 8  # a matrix with fewer lies column by column, and its loops run down, so that vectors are full
 

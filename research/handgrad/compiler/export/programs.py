@@ -15,9 +15,7 @@ from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General, general_step, generalised, value_names
 from handgrad.compiler.cpu.listing import list_phases
 from handgrad.compiler.export.single_file import joined, without_unused
-from handgrad.model import roles
-from handgrad.model.ir import Value, needed
-from handgrad.model.network import Network
+from handgrad.model import Network, Value, needed, roles
 from handgrad.model.variants import formula_of
 from handgrad.system.words import printable
 

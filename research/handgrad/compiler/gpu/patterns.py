@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from handgrad.model.ir import Program, Value, base, needed, untransposed, walk
-from handgrad.model.primitives import ELEMENTWISE, MATMULS, SUMS
+from handgrad.model import ELEMENTWISE, MATMULS, SUMS, Program, Value, base, needed, untransposed, walk
 
 
 def with_paired_matmuls(program: Program) -> Program:

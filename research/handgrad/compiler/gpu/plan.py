@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from handgrad.model.ir import Value
-from handgrad.model.precision import ITEMSIZES
-from handgrad.model.primitives import Shape
+from handgrad.model import ITEMSIZES, Shape, Value
 from handgrad_native.words import Slot
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]

@@ -19,9 +19,7 @@ from typing import Any, Generic
 from handgrad.compiler.gpu import arena, patterns
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
 from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, can_overwrite, pieces, viewed
-from handgrad.model.ir import Program, Value, untransposed
-from handgrad.model.precision import Precision
-from handgrad.model.primitives import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS
+from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handgrad.compiler.gpu.plan import Buffer, Combine, Stage, Tensor
-from handgrad.model.ir import Program, Value
-from handgrad.model.primitives import MOVES, VIEWS, Shape
+from handgrad.model import MOVES, VIEWS, Program, Shape, Value
 
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 

@@ -18,10 +18,7 @@ from dataclasses import dataclass, field, replace
 
 from handgrad.compiler.lowering import scoring_program, step_program
 from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, blocks_of, length, operand_axes
-from handgrad.model.ir import Program, Value, base, needed
-from handgrad.model.network import Network
-from handgrad.model.precision import Precision
-from handgrad.model.primitives import MATMULS, SUMS, Shape
+from handgrad.model import MATMULS, SUMS, Network, Precision, Program, Shape, Value, base, needed
 
 
 @dataclass

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from handgrad.model.contract import trace_program
-from handgrad.model.ir import Program, Value
-from handgrad.model.ops import Matrices, Matrix, Ops
+from handgrad.model import Matrices, Matrix, Ops, Program, Value, trace_program
 from handgrad.model.primitives import ELEMENTWISE, ROW_REDUCTIONS, Shape
 
 Axis = int | None  # None is the whole value

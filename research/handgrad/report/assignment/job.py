@@ -6,7 +6,7 @@ from pathlib import Path
 from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.check.schedule import Comparison, Runner, schedule, subjects_like
 from handgrad.bench.timing.record import TimingRecord
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.report import render
 from handgrad.report.assignment.sections import sections
 from handgrad.report.language import Text, title_in

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from handgrad.backends import BACKENDS
 from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.timing.record import PHASES, TimingRecord
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.report import check_summary
 from handgrad.report import timing_summary as summary
 from handgrad.report.assignment import plots

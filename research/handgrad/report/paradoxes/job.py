@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 
-from handgrad.backends.base import out_of_memory_as_error
+from handgrad.backends import out_of_memory_as_error
 from handgrad.bench.pool import Fields, ProgressBar
 from handgrad.bench.sweep.record import SweepRecord, differences, is_from
 from handgrad.bench.timing.measure import Workload

@@ -7,7 +7,7 @@ from dataclasses import replace
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
-from handgrad.model.source import is_file_name
+from handgrad.model import is_file_name
 from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number

@@ -16,7 +16,7 @@ from handgrad.backends.base import Backend, Inputs, Phases
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import take_samples
 from handgrad.bench.timing.measure import Workload, check_workload, time_phases
-from handgrad.model.network import Network
+from handgrad.model import Network
 
 Sampler = Callable[[int], list[float]]
 Method = Callable[..., Sampler]  # of a Fixture, and the probe's options

@@ -13,7 +13,7 @@ from matplotlib.typing import LineStyleType
 from handgrad.backends import BACKENDS
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.noise import are_apart
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS
 from handgrad.report.plots import panels
 from handgrad.report.plots.panels import WAYS, NothingToDrawError, Records
 from handgrad.report.style import COLOURS, backend_label

@@ -14,8 +14,7 @@ import jax
 import numpy as np
 
 from handgrad.compiler.offload.passes import parameter_blocks
-from handgrad.model.network import Network
-from handgrad.model.precision import DTYPES, Precision
+from handgrad.model import DTYPES, Network, Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher
 from handgrad.training.update import State

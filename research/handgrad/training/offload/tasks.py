@@ -6,14 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from handgrad.backends.base import Backend
+from handgrad.backends import Backend
 from handgrad.backends.inside_jax import Multiply
 from handgrad.backends.jax import JaxOps
 from handgrad.compiler.offload.passes import Pass, Passes
 from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, factor_windows, operand_axes
-from handgrad.model.ir import Value
-from handgrad.model.precision import DTYPES
-from handgrad.model.routine import step_detail
+from handgrad.model import DTYPES, Value, step_detail
 from handgrad.training.mesh import SAME_BITS
 
 # The arrays have new addresses at every call, so a CUDA graph would have to be updated each time, which is slower.

@@ -13,8 +13,7 @@ import numpy as np
 from handgrad.backends.inside_jax import multiplier
 from handgrad.compiler.offload.passes import Pass, Passes, is_matrix, scoring_passes, step_passes
 from handgrad.compiler.offload.windows import SUMMED, Axis
-from handgrad.model.ir import Value
-from handgrad.model.precision import DTYPES
+from handgrad.model import DTYPES, Value
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import SAME_BITS
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher, Task

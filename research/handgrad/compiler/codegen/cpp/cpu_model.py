@@ -10,9 +10,8 @@ from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, View, is_narrow
-from handgrad.model.ir import Value
+from handgrad.model import Symbol, Value
 from handgrad.model.primitives import MOVES, Function, Shape
-from handgrad.model.sizes import Symbol
 
 
 def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:

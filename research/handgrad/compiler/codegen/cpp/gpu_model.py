@@ -8,7 +8,7 @@ from handgrad.compiler.codegen.cpp.shapes import functions_used, indented, size_
 from handgrad.compiler.codegen.equations import Names
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import Listing, Loop, View
-from handgrad.model.ir import Value
+from handgrad.model import Value
 
 
 def gpu_headers(listings: Mapping[str, Listing]) -> list[str]:

@@ -10,9 +10,7 @@ from handgrad.compiler.codegen.equations import Names, cpp_cuts, formula, numpy_
 from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, LoopWrite, View
-from handgrad.model.ir import Value
-from handgrad.model.primitives import ARITHMETIC, MOVES, VIEWS
-from handgrad.model.sizes import Symbol
+from handgrad.model import ARITHMETIC, MOVES, VIEWS, Symbol, Value
 
 _PURPOSES = {
     "forward": "The loss. What backward needs stays in the model.",

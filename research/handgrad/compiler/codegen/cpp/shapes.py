@@ -5,7 +5,7 @@ from typing import Any
 
 from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General
-from handgrad.model.network import Network
+from handgrad.model import Network
 from handgrad.model.primitives import FUNCTIONS, Function
 
 

@@ -2,7 +2,7 @@
 
 from handgrad.compiler.codegen.infix import arithmetic
 from handgrad.compiler.gpu.plan import Prologue, Slots, Stage, Tensor, Write
-from handgrad.model.ir import Value
+from handgrad.model import Value
 from handgrad.model.primitives import FUNCTIONS, MOVES, ROW_REDUCTIONS
 from handgrad_native.blocks import Limits
 from handgrad_native.tiling import VECTOR, Grid, TileConfig, group_outer_over_x

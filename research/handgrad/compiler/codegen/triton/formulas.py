@@ -7,8 +7,7 @@ from handgrad.compiler.codegen.infix import arithmetic
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.gpu.plan import Stage, Tensor
 from handgrad.compiler.identifiers import identifier, take_name
-from handgrad.model.ir import Value, base
-from handgrad.model.primitives import FUNCTIONS
+from handgrad.model import FUNCTIONS, Value, base
 from handgrad_kernels.source import DEVICE_FUNCTIONS
 
 _FUNCTIONS = {name: row.triton for name, row in FUNCTIONS.items()} | {"if_positive": "tl.where({} > 0, {}, {})"}

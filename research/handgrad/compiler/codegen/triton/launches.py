@@ -10,7 +10,7 @@ from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator
 from handgrad.compiler.gpu.plan import Plan, Slots, Stage
 from handgrad.errors import BackendUnavailableError
-from handgrad.model.precision import Precision
+from handgrad.model import Precision
 from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from handgrad.compiler.codegen.triton.formulas import elementwise, variable_names
 from handgrad.compiler.codegen.triton.module import Axis, KernelModule, UniqueNames
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor
-from handgrad.model.ir import Value
+from handgrad.model import Value
 from handgrad_kernels.tiles import Tiles
 
 

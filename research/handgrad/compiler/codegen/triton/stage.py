@@ -10,8 +10,7 @@ from handgrad.compiler.codegen.triton.formulas import elementwise, variable_name
 from handgrad.compiler.codegen.triton.module import TYPES, Axis, KernelModule, Terms, mask_of, with_padding
 from handgrad.compiler.codegen.triton.operands import OperandLoader
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
-from handgrad.model.ir import Value
-from handgrad.model.precision import Precision
+from handgrad.model import Precision, Value
 from handgrad.model.primitives import MOVES, ROW_REDUCTIONS
 from handgrad_kernels.tiles import Tiles
 

@@ -11,7 +11,7 @@ from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.measure import in_turn
 from handgrad.bench.timing.noise import clearly_exceeds
 from handgrad.compiler.cost import step_cost
-from handgrad.model.precision import PRECISIONS
+from handgrad.model import PRECISIONS
 from handgrad.report.language import Text
 from handgrad.report.paradoxes import controls
 from handgrad.report.paradoxes.probes import Fixture, Reading, Sampler, reading, timed
