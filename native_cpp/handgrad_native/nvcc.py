@@ -8,7 +8,7 @@ from pathlib import Path
 
 from handgrad_native.cache import BuildError, build, run_tool
 
-_OPERANDS = {"fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
+CUDA_TYPES = {"fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
 
 
 def locate_nvcc() -> str | None:
@@ -37,6 +37,6 @@ def build_cubin(source: str, operand: str, capability: int, features: int | None
     """Machine code for `capability`. It uses only what GPUs of capability `features` have, if that is given."""
     nvcc = find_nvcc()
     target = f"-gencode=arch=compute_{features or capability},code=sm_{capability}"
-    command = [nvcc, "-cubin", "-std=c++17", "-O3", "-lineinfo", target, f"-DOPERAND={_OPERANDS[operand]}"]
+    command = [nvcc, "-cubin", "-std=c++17", "-O3", "-lineinfo", target, f"-DOPERAND={CUDA_TYPES[operand]}"]
     command += ["-ftz=true"] * (operand != "fp32")  # handling subnormal numbers doubles the cost of a sigmoid
     return build(command, version(nvcc), source, (".cu", ".cubin"))

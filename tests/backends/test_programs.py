@@ -117,3 +117,12 @@ def test_a_perceptrons_step_gives_the_gradient_of_x_when_asked(runner):
     expected = (dh * (z > 0)) @ params["w1"].T
     assert np.linalg.norm(arrays.to_numpy(got) - expected) < precision.bound * np.linalg.norm(expected)
     assert "x" not in step_program(net, 37, precision).outputs
+
+
+@pytest.mark.parametrize("runner", default_runners("triton", "wmma", "cublas"))
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_matmul_is_stored_in_its_outputs_dtype_whatever_the_precision(runner, dtype):
+    a, b = (RANDOM.integers(-2, 3, shape).astype(np.float32) for shape in ((40, 24), (24, 36)))
+    shapes = {"a": a.shape, "b": b.shape}
+    program = trace_program(lambda ops, a, b: {"product": a @ b}, shapes, output_dtypes={"product": dtype})
+    np.testing.assert_array_equal(arrays.to_numpy(run(runner, program, a=a, b=b)["product"], "fp32"), a @ b)

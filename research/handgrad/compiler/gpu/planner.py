@@ -177,7 +177,7 @@ class _Planner(Generic[TilingT]):
             result = next((self.results[name] for name, output in self.outputs.items() if output is value), None)
             if self._takes_epilogue(stage):
                 self.homes[value], self.levels[value] = stage, stage.level
-            elif result and stage.tiling.split_k == 1:
+            elif result and result.buffer.dtype == "fp32" and stage.tiling.split_k == 1:  # the type of its sums
                 self._write(stage, "store", value, value, result)
             else:
                 self._write_partials(stage, "store", value, value, stage.tiling.split_k)

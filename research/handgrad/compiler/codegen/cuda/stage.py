@@ -5,6 +5,7 @@ from handgrad.compiler.gpu.plan import Prologue, Slots, Stage, Tensor, Write
 from handgrad.model import Value
 from handgrad.model.primitives import FUNCTIONS, MOVES, ROW_REDUCTIONS
 from handgrad_native.blocks import Limits
+from handgrad_native.nvcc import CUDA_TYPES
 from handgrad_native.tiling import VECTOR, Grid, TileConfig, group_outer_over_x
 from handgrad_native.words import TensorMap, Word, float_word
 
@@ -90,7 +91,7 @@ class StageGenerator:
         return name
 
     def _tensor(self, tensor: Tensor) -> str:
-        kind = "Tensor<float>" if tensor.buffer.dtype == "fp32" else "Tensor<Operand>"
+        kind = f"Tensor<{CUDA_TYPES[tensor.buffer.dtype]}>"
         layout = [*tensor.broadcast_strides, tensor.partials, tensor.partial_stride]
         return self._field(kind, "tensor", [self._slots.start(tensor), *layout])
 
