@@ -4,6 +4,7 @@ A round is a few calls that start from the first weights, on one stretch of the 
 run of a stretch must end with the same losses, weights and optimizer's state as its first. Only digests are kept.
 """
 
+import itertools
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -82,6 +83,7 @@ def digest(array: Any) -> Any:
 
 @dataclass
 class _Round:
+    number: int
     stretch: int
     calls: int = 0
     steps: int = 0
@@ -120,6 +122,7 @@ class Rounds:
         self.loop = loop_of(schedule, replace(trainer, advance=self._advanced), state, self._add_losses)
 
         self.is_closing = False  # then the batches end with a second run of each stretch that has had only one
+        self._numbers = itertools.count(1)
         self._ordered: deque[_Round] = deque()  # those whose last call has not been started
         self._running: deque[_Round] = deque()  # one for each call whose losses have not come back
         self._ended: list[_Round] = []
@@ -142,7 +145,7 @@ class Rounds:
             yield from self._orders_of(stretch)
 
     def _orders_of(self, stretch: int) -> Iterator[BatchIndices]:
-        self._ordered.append(_Round(stretch))
+        self._ordered.append(_Round(next(self._numbers), stretch))
         return first_calls(whole_batches(self._schedule, stretch * self._steps), self.calls)
 
     def _advanced(self, state: State, chunk: Chunk, order: BatchIndices) -> tuple[State, Any]:
@@ -159,9 +162,7 @@ class Rounds:
         """`train` gives NaN for a step whose loss or gradient is not finite, which only fp16 may have now and then."""
         current, finite = self._running.popleft(), int(np.isfinite(losses).sum())
         if finite < len(losses) and not self._may_skip:
-            raise WrongResultError(
-                f"a loss or a gradient is NaN or infinite, in round {self.verified + len(self._ended) + 1:,}"
-            )
+            raise WrongResultError(f"a loss or a gradient is NaN or infinite, in round {current.number:,}")
         current.steps, current.finite_steps = current.steps + len(losses), current.finite_steps + finite
         current.losses = zlib.crc32(losses.tobytes(), current.losses)
 
@@ -172,16 +173,16 @@ class Rounds:
             self.steps += one.steps
             digests = np.asarray(one.digests)
             if not one.finite_steps:
-                raise WrongResultError(f"every loss or gradient of round {self.verified:,} is NaN or infinite")
+                raise WrongResultError(f"every loss or gradient of round {one.number:,} is NaN or infinite")
             if np.array_equal(digests[: len(self._untrained)], self._untrained):
-                raise WrongResultError(f"it did no work: the steps of round {self.verified:,} changed no weight")
+                raise WrongResultError(f"it did no work: the steps of round {one.number:,} changed no weight")
             self.repeats += one.stretch in self._firsts
             first_losses, first_digests = self._firsts.setdefault(one.stretch, (one.losses, digests))
             changed = [name for name, differs in zip(self._names, digests != first_digests, strict=True) if differs]
             if changed := changed + ["the losses"] * (one.losses != first_losses):
                 where = changed[0] + (f" and {len(changed) - 1} more" if changed[1:] else "")
                 raise WrongResultError(
-                    f"wrong numbers: round {self.verified:,} repeated earlier steps, and got other bits in {where}"
+                    f"wrong numbers: round {one.number:,} repeated earlier steps, and got other bits in {where}"
                 )
 
 
