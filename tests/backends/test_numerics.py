@@ -107,7 +107,7 @@ print(f"{losses['jax']:.5f} {losses['torch']:.5f}")
 @paired((NAMES, default_runners(*COMPILED)))
 def test_nothing_reads_memory_that_it_has_not_written(name, runner, monkeypatch):
     """Nor writes past its allocations: each is NaN at first, and has a guard on either side."""
-    kind, allocations = memory.TorchMemory if runner.device == "gpu" else memory.HostMemory, []
+    kind, allocations = memory.TorchMemory if runner.device == "gpu" else memory.Memory, []
     allocate = kind.empty
 
     def poisoned(self, floats):
