@@ -100,20 +100,17 @@ def test_a_last_batch_that_needs_no_padding_fits_the_pool():
     assert predicted(whole, "step") < predicted(last, "step") <= predicted(whole, "step", "reserved_bytes")
 
 
-def test_the_random_jobs_that_an_h100_ran_are_predicted():
+def test_the_random_jobs_that_a_gpu_ran_are_predicted():
     lines = (RECORDS / "accuracy.jsonl").read_text().splitlines()
     assert len(lines) >= 240
-    beyond_3_percent = []
     for record in map(json.loads, lines):
         net, backend, measured = parse_network(record["net"]), record["backend"], record["measured"]
         job = Job(net, record["batch"], record["optimizer"], PRECISIONS[record["precision"]], backend)
         whole = Question(job, DataSize.of(net)).footprint()
         error = whole.tensor_bytes / measured["tensor_bytes"] - 1
-        assert abs(error) < 0.1
-        beyond_3_percent += [(backend, record["net"])] * (abs(error) > 0.03)
+        assert abs(error) <= 0.03
         assert measured["tensor_bytes"] <= whole.reserved_bytes
         assert 0 <= whole.context - (measured["total_bytes"] - measured["reserved_bytes"]) < 0.05 * whole.total_bytes
-    assert set(beyond_3_percent) <= {("jax", "157-8569-5110-1")}  # experiments/memory/README.md names it
 
 
 def test_the_peaks_that_an_h100_showed_are_predicted():

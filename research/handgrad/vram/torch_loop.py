@@ -1,4 +1,4 @@
-"""The plain PyTorch loop's memory on a GPU, without PyTorch: `estimating.torch_plain` line for line, on shapes."""
+"""The plain PyTorch loop's memory on a GPU, without PyTorch: `run_plain_loop` line for line, on shapes."""
 
 from handgrad.model import ITEMSIZES, Network
 from handgrad.vram.context import context_bytes
