@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from handgrad_native.blocks import Limits, ceil_div, cover, share
+from handgrad_native.blocks import Limits, Tiling, ceil_div, cover, share
 
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _EPILOGUE_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
@@ -14,11 +14,11 @@ USES_WORTH_A_COPY = 8192
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Tiling):
     """A CTA takes `block_n` columns of `rows_per_cta` rows, `block_m` rows at a time. It adds `k_per_cta` terms of each
     sum, `block_k` at a time. A tile's sides are powers of two, and may overhang the matrix."""
 
-    whole: tuple[int, int, int]  # the stage's M, N and K
+    whole: tuple[int, int, int]
     block_m: int
     block_n: int
     block_k: int
@@ -80,28 +80,6 @@ class Tiles:
     def one_each(self) -> "Tiles":
         """Gives each tile its own CTA. Large row-wise work with no sums over the rows is then up to a tenth faster."""
         return replace(self, rows_per_cta=self.block_m, stages=1)
-
-    # The planner's `Tiling` protocol.
-
-    @property
-    def size_k(self) -> int:
-        return self.block_k
-
-    @property
-    def row_blocks(self) -> int:
-        return ceil_div(self.whole[0], self.rows_per_cta)
-
-    @property
-    def column_blocks(self) -> int:
-        return ceil_div(self.whole[1], self.block_n)
-
-    @property
-    def split_k(self) -> int:
-        return ceil_div(self.whole[2], self.k_per_cta)
-
-    @property
-    def ctas(self) -> int:
-        return self.row_blocks * self.column_blocks * self.split_k
 
 
 def rowwise_tiles(m: int, n: int, partials: int, limits: Limits) -> Tiles:

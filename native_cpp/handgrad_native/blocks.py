@@ -25,6 +25,32 @@ class Limits:
         return self.capability == 90
 
 
+class Tiling:
+    """How a back end divides a stage among CTAs. The planner knows no more of it than this."""
+
+    whole: tuple[int, int, int]  # the stage's M, N and K
+    rows_per_cta: int  # these three are one CTA's share of those
+    block_n: int
+    k_per_cta: int
+    block_k: int  # how many terms of a matmul's sum a CTA holds at once
+
+    @property
+    def row_blocks(self) -> int:
+        return ceil_div(self.whole[0], self.rows_per_cta)
+
+    @property
+    def column_blocks(self) -> int:
+        return ceil_div(self.whole[1], self.block_n)
+
+    @property
+    def split_k(self) -> int:
+        return ceil_div(self.whole[2], self.k_per_cta)
+
+    @property
+    def ctas(self) -> int:
+        return self.row_blocks * self.column_blocks * self.split_k
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

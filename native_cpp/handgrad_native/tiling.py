@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from handgrad_native.blocks import Limits, ceil_div, cover, share
+from handgrad_native.blocks import Limits, Tiling, ceil_div, cover, share
 
 _THREADS, _WARP = 256, 32
 VECTOR = 8  # the 16-bit values in the widest load
@@ -39,35 +39,22 @@ _PAIRED = TileConfig(256, 128, 64, 64, 64, 4)  # for cuda/tma.cuh, which needs a
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(Tiling):
     """`struct Grid` of cuda/stage.cuh, with how a block's threads iterate over it (cuda/tile_iterator.cuh)."""
 
-    whole: tuple[int, int, int]  # M, N, K
-    block: tuple[int, int, int]
+    whole: tuple[int, int, int]
+    rows_per_cta: int
+    block_n: int
+    k_per_cta: int
     patch: tuple[int, int]  # a thread's register tile
     team: int = 1  # the threads that share one patch
     tiling: TileConfig | None = None  # of a matmul on tensor cores
-    held: int = 0  # columns of each row of x that a thread keeps in registers
+    block_k: int = 0  # the members of a group that a team keeps in registers
 
     @property
-    def row_blocks(self) -> int:
-        return ceil_div(self.whole[0], self.block[0])
-
-    @property
-    def column_blocks(self) -> int:
-        return ceil_div(self.whole[1], self.block[1])
-
-    @property
-    def split_k(self) -> int:
-        return ceil_div(self.whole[2], self.block[2])
-
-    @property
-    def size_k(self) -> int:
-        return self.held * self.team
-
-    @property
-    def blocks(self) -> int:
-        return self.row_blocks * self.column_blocks * self.split_k
+    def held(self) -> int:
+        """The columns of each row of x that a thread keeps in registers."""
+        return self.block_k // self.team
 
     @property
     def is_paired(self) -> bool:
@@ -90,7 +77,7 @@ def _iterated(
     down, across = _THREADS * width // (team * columns), ceil_div(whole[1], columns)
     height = cover(1 + whole[0] * across // (4 * down * limits.multiprocessors), 1, tallest)
     block_rows = share(whole[0], blocks * limits.multiprocessors // across, height * down)
-    return Grid(whole, (block_rows, columns, whole[2]), (height, width), team)
+    return Grid(whole, block_rows, columns, whole[2], (height, width), team)
 
 
 def rowwise_grid(rows: int, columns: int, partials: int, limits: Limits) -> Grid:
@@ -107,7 +94,7 @@ def group_dot_grid(rows: int, groups: int, size: int, limits: Limits) -> Grid:
     holders = min(team, _THREADS // across)
     if groups <= across and (held := VECTOR * ceil_div(size, VECTOR * holders)) <= 4 * VECTOR:
         tallest = 4 if held <= 2 * VECTOR else 2
-        return replace(_iterated((rows, groups, size), across, 1, holders, limits, tallest, 2), held=held)
+        return replace(_iterated((rows, groups, size), across, 1, holders, limits, tallest, 2), block_k=held * holders)
     return _iterated((rows, groups, size), cover(groups, 1, _WARP // team), 1, team, limits, 4)
 
 
@@ -119,7 +106,7 @@ def group_outer_over_x(rows: int, columns: int, limits: Limits) -> Grid:
 def group_outer_grid(groups: int, size: int, rows: int, limits: Limits) -> Grid:
     """The same launch as the planner sees it: a split-K matmul in which each block of rows writes a partial sum."""
     launched = group_outer_over_x(rows, groups * size, limits)
-    return Grid((groups, size, rows), (groups, size, launched.block[0]), launched.patch)
+    return Grid((groups, size, rows), groups, size, launched.rows_per_cta, launched.patch)
 
 
 def _tiling(rows: int, columns: int, size_k: int, is_small: bool, limits: Limits) -> TileConfig:
@@ -153,4 +140,4 @@ def matmul_grid(rows: int, columns: int, size_k: int, count: int, limits: Limits
     block_k = share(size_k, min(room // tiles, size_k // 128), tiling.size_k)
     block = (tiling.rows, cover(columns, 1, tiling.columns), block_k)
     patch = (4 if size_k <= 128 and not is_small else 2, VECTOR if columns > VECTOR else 1)
-    return Grid((rows, columns, size_k), block, patch, tiling=tiling)
+    return Grid((rows, columns, size_k), *block, patch, tiling=tiling)

@@ -27,9 +27,8 @@ def _matrix(tensor: Tensor, slots: Slots) -> cublas.CublasMatrix:
 
 
 def _matmul(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Matmul:
-    ((a, b),), (write,) = stage.matmuls.values(), stage.writes
-    assert isinstance(a, Tensor)
-    left, right, out = (_matrix(tensor, slots) for tensor in (a, b, write.tensor))
+    (write,) = stage.writes
+    left, right, out = (_matrix(tensor, slots) for tensor in (*stage.operands, write.tensor))
     return cublas.Matmul((*stage.shape, stage.size_k), left, right, out, precision)
 
 
@@ -37,7 +36,7 @@ def _matmul(stage: Stage[Grid], slots: Slots, precision: str) -> cublas.Matmul:
 class CublasTarget(CudaTarget):
     def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Grid:
         whole = (*shape, size_k)
-        return Grid(whole, whole, (1, 1)) if kind == "matmul" else super().tile(kind, shape, size_k, factors)
+        return Grid(whole, *whole, (1, 1)) if kind == "matmul" else super().tile(kind, shape, size_k, factors)
 
     def takes_epilogue(self, stage: Stage[Grid]) -> bool:
         return stage.kind != "matmul"

@@ -6,9 +6,10 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from handgrad.model import ITEMSIZES, Shape, Value
+from handgrad_native.blocks import Tiling
 from handgrad_native.words import Slot
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
@@ -109,23 +110,6 @@ class Write:
     tensor: Tensor
 
 
-class Tiling(Protocol):
-    """How a back end divides a stage among blocks."""
-
-    @property
-    def row_blocks(self) -> int: ...
-
-    @property
-    def column_blocks(self) -> int: ...
-
-    @property
-    def split_k(self) -> int: ...
-
-    @property
-    def size_k(self) -> int:
-        """How many terms of a matmul's sum a block holds at once."""
-
-
 @dataclass(frozen=True)
 class Factors:
     """The matmuls that a stage makes side by side."""
@@ -187,6 +171,13 @@ class Stage(Generic[TilingT]):
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
     writes: list[Write] = field(default_factory=list)
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor]:
+        """Those of its only matmul, which has no prologue."""
+        ((a, b),) = self.matmuls.values()
+        assert isinstance(a, Tensor)
+        return a, b
 
     def reads(self) -> Iterator[Tensor]:
         for source in (*itertools.chain(*self.matmuls.values()), *self.side_sums.values()):

@@ -142,7 +142,7 @@ class _Planner(Generic[TilingT]):
             return False
         x = next(iter(stage.matmuls)).args[0] if stage.matmuls else None
         if value.op == "group_outer":
-            beside = stage.kind == "group_dot" and left is x and stage.tiling.size_k >= stage.size_k
+            beside = stage.kind == "group_dot" and left is x and stage.tiling.block_k >= stage.size_k
         else:
             beside = stage.kind == "thin_matmul" and left.op == "transpose" and left.args[0] is x
         if beside:

@@ -58,7 +58,7 @@ def generate_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits)
         arguments = [f"blockIdx.x - p.first{index}", *(f"map{len(maps) + k}" for k in range(len(generator.maps)))]
         calls.append(f"if (blockIdx.x >= p.first{index})\n        p.stage{index}.run({', '.join(arguments)});")
         headers, maps, words = headers + generator.headers, maps + generator.maps, [*words, blocks, *generator.words]
-        blocks += generator.grid.blocks
+        blocks += generator.grid.ctas
     parameters = [*(f"TensorMap map{k}" for k in range(len(maps))), "Stages p"]
     least_blocks = "" if grid.tiling else ", 2"  # on a multiprocessor, so that one computes while another waits
     clusters = "__cluster_dims__(2) " * bool(maps)

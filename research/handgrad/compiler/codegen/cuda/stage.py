@@ -67,7 +67,7 @@ class StageGenerator:
         self._fields = ["Grid grid;"]
         self.headers = ["patches", *_HEADERS[stage.kind]]
         self.maps: list[TensorMap] = []  # the kernel's parameters that `run` takes after the block's number
-        self.words: list[Word] = [*self.grid.whole, *self.grid.block]
+        self.words: list[Word] = [*self.grid.whole, self.grid.rows_per_cta, self.grid.block_n, self.grid.k_per_cta]
 
     def source(self, name: str) -> str:
         lines = self._group_outer() if self._stage.kind == "group_outer" else [*self._matmuls(), *self._rowwise()]
@@ -96,11 +96,6 @@ class StageGenerator:
         return self._field(kind, "tensor", [self._slots.start(tensor), *layout])
 
     # Matmuls
-
-    def _operands(self) -> tuple[Tensor, Tensor]:
-        ((a, b),) = self._stage.matmuls.values()
-        assert isinstance(a, Tensor)
-        return a, b
 
     def _matmuls(self) -> list[str]:
         """The matmuls run one after another, and then all their results go to shared memory."""
@@ -136,22 +131,22 @@ class StageGenerator:
         return TensorMap(self._slots.start(tensor), tensor.shape, tensor.strides[0], (rows, columns + VECTOR), 0)
 
     def _group_vector(self) -> int:
-        return VECTOR if all(_is_in_vectors(tensor, self._stage.size_k) for tensor in self._operands()) else 1
+        return VECTOR if all(_is_in_vectors(tensor, self._stage.size_k) for tensor in self._stage.operands) else 1
 
     def _held_groups(self) -> list[str]:
         if not self.grid.held:
             return []
-        vector, operands = self._group_vector(), ", ".join(map(self._tensor, self._operands()))
+        vector, operands = self._group_vector(), ", ".join(map(self._tensor, self._stage.operands))
         return [f"HeldGroups<{vector}, {self.grid.held // vector}, decltype(at)> groups({operands}, grid.size_k, at);"]
 
     def _group_dot(self, name: str) -> str:
         if self.grid.held:
             return f"groups.dot({name});"
-        x, w = self._operands()
+        x, w = self._stage.operands
         return f"group_dot<{self._group_vector()}>({name}, {self._tensor(x)}, {self._tensor(w)}, grid.size_k, at);"
 
     def _group_outer(self) -> list[str]:
-        (x, dz), size, (write,) = self._operands(), self._stage.shape[1], self._stage.writes
+        (x, dz), size, (write,) = self._stage.operands, self._stage.shape[1], self._stage.writes
         self._width = VECTOR if _is_in_vectors(x, size) else 1
         tensors = ", ".join([self._tensor(write.tensor), self._tensor(x), self._tensor(dz)])
         return [self._iterator(), f"group_outer({tensors}, {self._field('Index', 'size', [size])}, at);"]
@@ -160,7 +155,7 @@ class StageGenerator:
 
     def _iterator(self) -> str:
         grid = self.grid
-        return f"TileIterator<{self._height}, {self._width}> at(block, {grid.threads}, {grid.block[1]}, {grid.team});"
+        return f"TileIterator<{self._height}, {self._width}> at(block, {grid.threads}, {grid.block_n}, {grid.team});"
 
     def _rowwise(self) -> list[str]:
         stage = self._stage

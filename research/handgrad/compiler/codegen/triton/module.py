@@ -1,11 +1,11 @@
 """The module that is generated for one launch: its callbacks, its parameters, and their loads and stores as text."""
 
-import itertools
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from handgrad.compiler.gpu.plan import Slots, Tensor
+from handgrad.compiler.identifiers import take_name
 from handgrad_kernels.source import Parameter, Window
 from handgrad_native.words import Slot
 
@@ -46,8 +46,7 @@ def with_padding(columns: Axis, tensor: Tensor) -> Axis:
 class UniqueNames(dict[Hashable, str]):
     def of(self, thing: Hashable, stem: str) -> str:
         """Returns the name of `thing`: `stem`, with a number after it if another thing has that name."""
-        numbered = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        return self.setdefault(thing, next(name for name in numbered if name not in self.values()))
+        return self.setdefault(thing, take_name(stem, set(self.values())))
 
 
 class KernelModule:

@@ -105,23 +105,18 @@ class CallbackGenerator:
 
     def _plain_loaders(self, a: tuple[str, Terms], b: tuple[str, Terms]) -> None:
         """Each operand is given as the parameters of its callback, and its offsets in terms of those."""
-        for field, tensor, (parameters, terms) in zip(("LOAD_A", "LOAD_B"), self._operands(), (a, b), strict=True):
+        for field, tensor, (parameters, terms) in zip(("LOAD_A", "LOAD_B"), self.stage.operands, (a, b), strict=True):
             lines = [f"return {self.module.load(tensor, terms)}"]
             self.callbacks[field] = _tuple([self.module.function(f"load_{tensor.buffer.name}", parameters, lines)])
 
-    def _operands(self) -> tuple[Tensor, Tensor]:
-        ((a, b),) = self.stage.matmuls.values()
-        assert isinstance(a, Tensor)
-        return a, b
-
     def _thin_loaders(self) -> str:
-        x, w = self._operands()
+        x, w = self.stage.operands
         x_terms = [(self._axis("rows", 0), x.strides[0]), (self._axis("columns", 2), 1)]
         self._plain_loaders(("rows, columns", x_terms), ("rows, columns", self._weight_terms(w)))
         return f"PIECES={self.stage.tiling.pieces}"
 
     def _group_loaders(self) -> None:
-        (x, other), is_dot = self._operands(), self.stage.kind == "group_dot"
+        (x, other), is_dot = self.stage.operands, self.stage.kind == "group_dot"
         samples, groups, members = map(self._axis, ("samples", "groups", "members"), (0, 1, 2) if is_dot else (2, 0, 1))
         size = self.stage.size_k if is_dot else self.stage.shape[1]
         x_terms = [(samples, x.strides[0]), (groups, size * x.strides[1]), (members, x.strides[1])]
