@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor import findings
 from handgrad.bench.doctor.answers import LaunchResult, answer
-from handgrad.bench.doctor.machine import Host, Machine, survey
+from handgrad.bench.doctor.machine import Machine, survey
 from handgrad.cli.app import app
 from handgrad.errors import HandgradError
 from handgrad.report import doctor_summary as summary
@@ -41,7 +41,7 @@ def shadowed(folder, modules):
 
 def machine_with(*capabilities, driver="580.95", installed=(CUDA_13,), nvcc="release 13.0", **changes):
     cards = [ListedGpu(i, f"GPU {i}", f"GPU-{i}{i}", number, cuda_index=i) for i, number in enumerate(capabilities)]
-    box = Host("Linux", "CPU", 2, None, None, 2**33, 2**33)
+    box = {"cores": 2, "free_bytes": 2**33}
     nvml = GpuInventory(cards, driver=driver)
     return replace(
         Machine(box, cards, nvml, GpuInventory(), None, None, {"nvcc": nvcc}, {}, list(installed)), **changes

@@ -80,7 +80,7 @@ def test_figures(card):
     [("V100", 14.1), ("T4", 8.1), ("A100", 19.5), ("RTX 3090", 35.6), ("RTX 4090", 82.6), ("H100", 67)],
 )
 def test_the_derived_fp32_rate_is_the_published_one(name, published):
-    assert datasheet_of(gpu_named(name)).fp32_tflops == pytest.approx(published, rel=0.01)
+    assert datasheet_of(gpu_named(name))["fp32_tflops"] == pytest.approx(published, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,15 @@ def test_the_derived_fp32_rate_is_the_published_one(name, published):
 )
 def test_cards_of_one_design_have_one_ratio_of_tensor_rate_to_fp32(derived, quoted):
     first, second = (datasheet_of(gpu_named(name)) for name in (derived, quoted))
-    assert first.tensor_tflops / first.fp32_tflops == pytest.approx(second.tensor_tflops / second.fp32_tflops, rel=0.01)
+    ratio = first["tensor_tflops"] / first["fp32_tflops"]
+    assert ratio == pytest.approx(second["tensor_tflops"] / second["fp32_tflops"], rel=0.01)
 
 
 def test_every_card_with_tensor_cores_has_a_rate_and_its_source():
     for card in catalogue.rows():
         sheet = datasheet_of(card)
         has_tensor_cores = bool(tensor_types(card.name, card.capability))
-        assert bool(sheet.tensor_tflops) == bool(sheet.tensor_source) == has_tensor_cores, card.name
+        assert bool(sheet["tensor_tflops"]) == bool(sheet["tensor_source"]) == has_tensor_cores, card.name
 
 
 def test_no_row_hides_another():

@@ -87,16 +87,14 @@ def _launch(pool: Pool, info: BackendInfo, device: str) -> LaunchResult:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """`reason` and `remedy` say why it does not run, or why it runs on the CPU when it could use a GPU."""
+class Answer(Prospect):
+    """`device` is where it gave the right result, in the first of its `precisions` there.
 
-    available: bool
-    device: str | None  # where it gave the right result
-    precisions: list[str]  # that it has on that device; the launch was in the first
-    error: float | None
-    reason: str
-    remedy: str
-    wrong_numbers: bool
+    `reason` and `remedy` say why it does not run, or why it runs on the CPU when it could use a GPU.
+    """
+
+    error: float | None = None
+    wrong_numbers: bool = False
 
 
 def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], LaunchResult]) -> Answer:
@@ -106,24 +104,24 @@ def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launc
     elif "gpu" in info.devices and gpu is not None:
         if (on_gpu := launch_on("gpu")).outcome == "right":
             precisions = prospect(info, gpu.capability or 0).precisions or [info.precisions[0]]
-            return Answer(True, "gpu", precisions, on_gpu.error, "", "", wrong_numbers=False)
+            return Answer(True, precisions, device="gpu", error=on_gpu.error)
         advice, is_wrong = _failed_on_gpu(info, on_gpu, machine), on_gpu.outcome == "wrong"
     if "cpu" not in info.devices or info.interpreted_on_cpu:
-        return Answer(False, None, [], None, *advice, is_wrong)
+        return Answer(False, [], *advice, wrong_numbers=is_wrong)
     if (on_cpu := launch_on("cpu")).outcome == "right":
-        return Answer(True, "cpu", list(info.precisions), on_cpu.error, *advice, is_wrong)
+        return Answer(True, list(info.precisions), *advice, "cpu", on_cpu.error, wrong_numbers=is_wrong)
     advice = advice if is_wrong else _failed_on_cpu(info, on_cpu)
-    return Answer(False, None, [], None, *advice, is_wrong or on_cpu.outcome == "wrong")
+    return Answer(False, [], *advice, wrong_numbers=is_wrong or on_cpu.outcome == "wrong")
 
 
 def _at_once(machine: Machine) -> int:
     """Returns how many launches can run side by side without taking each other's memory."""
-    room, gpu = machine.host.free_bytes, machine.gpu_in_use
+    room, gpu = machine.host["free_bytes"], machine.gpu_in_use
     if gpu and gpu.is_exclusive:
         return 1
     if gpu:
         room = min(room, gpu.free_bytes or gpu.memory_bytes or room)
-    return max(1, min(machine.host.cores, room // _WORKER_BYTES))
+    return max(1, min(machine.host["cores"], room // _WORKER_BYTES))
 
 
 def answer_all(backends: Sequence[BackendInfo], machine: Machine, timeout: float, on_answer: Note) -> dict[str, Answer]:

@@ -20,7 +20,7 @@ def of_machine(machine: Machine, answers: Mapping[str, Answer]) -> Findings:
     setting, gpus = machine.visible_devices, machine.nvml.cards
     return {
         "version": __version__,
-        "host": asdict(machine.host),
+        "host": machine.host,
         "driver": {
             "version": machine.nvml.driver,
             "cuda_version": machine.nvml.cuda_version,
@@ -48,7 +48,7 @@ def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
             **_design(gpu.name, gpu.capability),
             "memory_bytes": gpu.memory_bytes,
             "multiprocessors": gpu.multiprocessors,
-            **asdict(datasheet_of(gpu)),
+            **datasheet_of(gpu),
             "figures": "datasheet",
         },
         "builds": _builds(builds),

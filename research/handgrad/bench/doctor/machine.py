@@ -8,33 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
-
 from handgrad.bench.pool import Pool
 from handgrad.errors import HandgradError
 from handgrad.system.hardware import host
 from handgrad.system.hardware.builds import Builds, choose_builds, installed_builds
 from handgrad.system.hardware.inventory import GpuInventory, ListedGpu, ask_cuda, ask_nvml, join_inventories
-from handgrad.system.hardware.summary import compiler_version, package_version
+from handgrad.system.hardware.summary import compiler_version, host_summary, package_version
 
 _COMPILERS = ("c++", "nvcc")
 _LIBRARIES = ("numpy", "jax", "jaxlib", "torch", "triton", "optax", "cuda-bindings", "nvidia-ml-py")
 
 
 @dataclass(frozen=True)
-class Host:
-    system: str
-    cpu: str
-    cores: int
-    cpu_quota: float | None  # in cores' worth of time, where that is less
-    vector_instructions: list[str] | None
-    memory_bytes: int
-    free_bytes: int
-
-
-@dataclass(frozen=True)
 class Machine:
-    host: Host
+    host: dict[str, Any]
     cards: list[ListedGpu]
     nvml: GpuInventory
     cuda: GpuInventory
@@ -70,15 +57,12 @@ def survey(timeout: float) -> Machine:
     installed = installed_builds(sys.path)
     packages = [*_LIBRARIES, *(builds.plugin for builds in installed)]
     return Machine(
-        host=Host(
-            system=f"{platform.system()} {platform.machine()}",
-            cpu=host.cpu_name(),
-            cores=host.cpu_count(),
-            cpu_quota=host.quota_below(host.cpu_count()),
-            vector_instructions=host.vector_instructions(),
-            memory_bytes=psutil.virtual_memory().total,
-            free_bytes=host.free_memory(),
-        ),
+        host={
+            **host_summary(),
+            "cpu_quota": host.quota_below(host.cpu_count()),  # in cores' worth of time, where that is less
+            "vector_instructions": host.vector_instructions(),
+            "free_bytes": host.free_memory(),
+        },
         cards=join_inventories(nvml, cuda),
         nvml=nvml,
         cuda=cuda,

@@ -9,8 +9,8 @@ import csv
 import difflib
 import functools
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from handgrad.errors import HandgradError
 from handgrad.system.hardware.architecture import fp32_cores
@@ -115,24 +115,13 @@ def _suggestion(key: str) -> str:
     return f"the nearest are {', '.join(names)}"
 
 
-@dataclass(frozen=True)
-class Datasheet:
-    boost_mhz: float | None
-    bandwidth_gb_s: float | None
-    fp32_tflops: float | None
-    tensor_tflops: float | None
-    source: str
-    tensor_source: str | None
-    variant: str | None  # which of the GPUs of this name the figures describe
-
-
-def datasheet_of(gpu: Gpu) -> Datasheet:
+def datasheet_of(gpu: Gpu) -> dict[str, Any]:
     """The published figures of a GPU from the catalogue, and the peak rates that follow. An empty cell is unknown.
 
         fp32 rate   = multiprocessors × fp32 cores in each × 2 × boost clock      (a multiply-add is two operations)
         tensor rate = multiprocessors × `tensor_per_clock` × boost clock          (16-bit operands, fp32 sums, dense)
 
-    Where the row gives `tensor_tflops`, that is the tensor rate.
+    Where the row gives `tensor_tflops`, that is the tensor rate. `variant` says which GPU of this name is meant.
     """
     row = rows()[gpu]
     clock, bandwidth, tensor_tflops, tensor_per_clock = (
@@ -144,12 +133,12 @@ def datasheet_of(gpu: Gpu) -> Datasheet:
         return round(gpu.multiprocessors * per_clock * clock / 1e6, 2) if per_clock and clock else None
 
     is_laptop = row["model"].endswith("Laptop")
-    return Datasheet(
-        boost_mhz=clock,
-        bandwidth_gb_s=bandwidth,
-        fp32_tflops=tflops(2 * fp32_cores(gpu.capability)),
-        tensor_tflops=tensor_tflops or tflops(tensor_per_clock),
-        source=_SOURCES[row["source"]],
-        tensor_source=_TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,
-        variant="one power limit, and each laptop sets its own" if is_laptop else row["variant"] or None,
-    )
+    return {
+        "boost_mhz": clock,
+        "bandwidth_gb_s": bandwidth,
+        "fp32_tflops": tflops(2 * fp32_cores(gpu.capability)),
+        "tensor_tflops": tensor_tflops or tflops(tensor_per_clock),
+        "source": _SOURCES[row["source"]],
+        "tensor_source": _TENSOR_SOURCES[row["tensor_source"]] if row["tensor_source"] else None,
+        "variant": "one power limit, and each laptop sets its own" if is_laptop else row["variant"] or None,
+    }

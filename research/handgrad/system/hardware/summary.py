@@ -14,13 +14,18 @@ from handgrad_native import cxx, nvcc
 from handgrad_native.cache import BuildError, run_tool
 
 
-def hardware() -> dict[str, Any]:
-    gpu = find_gpu()
+def host_summary() -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": cpu_name(),
         "cores": cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def hardware() -> dict[str, Any]:
+    gpu = find_gpu()
+    return host_summary() | {
         "gpu": gpu and gpu.name,
         "capability": gpu and dotted(gpu.capability),
         "gpu_memory_bytes": gpu and gpu.memory_bytes,
