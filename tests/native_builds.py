@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from handgrad.backends.cpp import listed_step
+
 GXX = ["g++", "-O2", "-march=native", "-pthread", "-Wall", "-Werror"]
 # Builds several times sooner, since a helper is then compiled once, and not again at each of its calls.
 UNOPTIMIZED = ["-O0", "-Dalways_inline=unused"]
@@ -62,3 +64,8 @@ def assert_passes(done, devices=1):
     assert len(losses) == devices and all(curve[-1] < curve[0] for curve in losses)
     times = re.findall(r"(forward|backward), ms: ([^(]+)", done.stdout)
     assert [(name, len(ten.split())) for name, ten in times] == [("forward", 10), ("backward", 10)] * devices
+
+
+def source_of(net):
+    """The C++ that the cpp back end builds."""
+    return listed_step(net).source

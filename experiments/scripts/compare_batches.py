@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from records import json_lines
 
 import handgrad
 from handgrad.bench.check.schedule import Runner
@@ -20,7 +21,6 @@ from handgrad.bench.timing.record import machine_fields
 from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.storage import json_lines
 
 EPOCHS, BATCHES = 10, (32, 128, 512, 2048, 8192, 30000)
 RUNNERS = {"cpu": Runner("jax", "cpu", "fp32"), "gpu": Runner("triton", "gpu", "bf16")}

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from records import json_lines
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.estimate.job import measure_on_gpu
@@ -32,7 +33,6 @@ from handgrad.model import PRECISIONS, parse_network
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import free_gpu_memory, nvml_handle, require_gpu
 from handgrad.system.hardware.host import cpu_count
-from handgrad.system.storage import json_lines
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import Job
 from handgrad.vram.run import MODELLED

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from large_file import Files, make_data, train_unsaved
 from matplotlib.figure import Figure as Canvas
+from records import json_lines
 
 import handgrad
 from handgrad.bench.timing.record import machine_fields
@@ -25,7 +26,6 @@ from handgrad.system.figures import png_of, tidy
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import find_gpu, nvml_handle
 from handgrad.system.hardware.host import cpu_count
-from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
 from handgrad.vram.plan import MemoryPlan
 

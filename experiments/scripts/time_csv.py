@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
+from records import json_lines
 
 from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.storage import json_lines
 from handgrad.training.data import DataSource, read
 
 ROUNDS = 5

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from records import json_lines
 
 import handgrad
 from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.host import cpu_count
-from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
 from handgrad.training.data import Dataset, DataSource, read
 

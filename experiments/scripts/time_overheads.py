@@ -12,10 +12,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from records import json_lines
+
 from handgrad.bench.sweep.results import timed_results
 from handgrad.bench.timing.record import PHASES, machine_fields
 from handgrad.system.folders import require_writable, write_files
-from handgrad.system.storage import json_lines
 
 ROUNDS = 10
 QUICK_COMMANDS = ("--help", "memory mnist", "memory 10000-30000-10", "memory 784-4096-4096-4096-4096-10")

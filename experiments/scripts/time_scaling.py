@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from records import json_lines
 
 from handgrad.backends import open_backend
 from handgrad.bench.check.agreement import compute_reference
@@ -23,7 +24,6 @@ from handgrad.system.figures import png_of
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware import summary
 from handgrad.system.hardware.host import cpu_count
-from handgrad.system.storage import json_lines
 
 SHAPES, FP32 = ("tall", "wide"), PRECISIONS["fp32"]
 ONE_OF_EACH_KIND = ("1", "7", "8", "12", "17", "18")

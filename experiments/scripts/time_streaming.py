@@ -20,13 +20,13 @@ from typing import Any
 
 import numpy as np
 from large_file import LEFT_OUT, Files, make_data, train_unsaved
+from records import json_lines
 
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing.record import machine_fields
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, own_memory
-from handgrad.system.storage import json_lines
 from handgrad.system.workers import Worker, job_environment
 
 EPOCHS = 4

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import handgrad
-from handgrad.backends.cpp import source_of
 from handgrad_native import cache, cxx
+from native_builds import source_of
 from support import python
 
 EXPORTED = 'extern "C" __attribute__((visibility("default")))'

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import handgrad
-from handgrad.backends.cpp import source_of
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.multiply import multiply
+from native_builds import source_of
 from support import EVERY_OP, build, cli, python, sampled
 
 GUARD = -12345.0

@@ -13,13 +13,12 @@ import pytest
 
 import handgrad
 from handgrad.backends import open_backend
-from handgrad.backends.cpp import source_of
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.model import dropout
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.cache import SOURCES
-from native_builds import TOOLCHAINS, built_with, in_namespaces, needs_x86, run
+from native_builds import TOOLCHAINS, built_with, in_namespaces, needs_x86, run, source_of
 from support import build, python
 
 pytestmark = pytest.mark.exhaustive

@@ -3,10 +3,10 @@
 import pytest
 
 import handgrad
-from handgrad.backends.cpp import source_of
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.cpu.general import generalised
 from handgrad.compiler.export.programs import programs
+from native_builds import source_of
 from own_support import FILES, edited
 from support import assert_agrees
 

@@ -48,13 +48,9 @@ class _Listed:
 
 
 @functools.lru_cache(64)
-def _listed(net: Network) -> _Listed:
+def listed_step(net: Network) -> _Listed:
     symbolic, free_sizes = generalised(net)
     return _Listed(general := general_step(symbolic), list_phases(general, _PHASES), free_sizes)
-
-
-def source_of(net: Network) -> str:
-    return _listed(net).source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +75,7 @@ class CppBackend(CompiledBackend[Any]):
 
     def _scratch_floats(self, batch: int, split: bool) -> int:
         """Estimates the scratch memory. Blocks of rows that fit the cache take next to nothing."""
-        sizes = {"batch": batch, **(listed := _listed(self.net)).free_sizes}
+        sizes = {"batch": batch, **(listed := listed_step(self.net)).free_sizes}
         shared, row = (
             sum(evaluate(tuple(terms), sizes)) for terms in listed.listings["step"].floats(listed.general.batch)
         )
@@ -88,7 +84,7 @@ class CppBackend(CompiledBackend[Any]):
 
     def plan(self, batch: int, split: bool) -> CppPlan:
         require_memory(4 * self._scratch_floats(batch, split), "the step")
-        return _plan(step_program(self.net, batch, self.precision), _listed(self.net), batch, split)
+        return _plan(step_program(self.net, batch, self.precision), listed_step(self.net), batch, split)
 
     def plan_program(self, program: Program, split: bool = False) -> CppPlan:
         if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:

@@ -26,11 +26,6 @@ def as_lines(records: Iterable[Any]) -> str:
     return "".join(json.dumps(as_json(record), ensure_ascii=False, allow_nan=False) + "\n" for record in records)
 
 
-def json_lines(records: Iterable[Mapping[str, Any]]) -> bytes:
-    """For the benchmarks' records, which have no class."""
-    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
-
-
 def read_records(path: Path, kind: type[RecordT]) -> list[RecordT]:
     return [parse_record(line, kind, place) for place, line in numbered_lines(path)]
 
