@@ -11,12 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from handgrad import __version__
-from handgrad.cli import compare, doctor, memory, stress
 from handgrad.cli.bench_suite_sweep import bench, suite, sweep
 from handgrad.cli.check_report import check, report
+from handgrad.cli.doctor_memory import doctor, memory
 from handgrad.cli.output import note
 from handgrad.cli.plot_explain import explain, plot
 from handgrad.cli.show_export import export, list_networks, show
+from handgrad.cli.stress_compare import compare, stress
 from handgrad.cli.train_predict import predict, train
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
@@ -46,7 +47,7 @@ def root(
 app.command("list")(list_networks)
 for command in (
     *(show, check, bench, report, export, suite, sweep, plot, explain, train, predict),
-    *(memory.memory, doctor.doctor, stress.stress, compare.compare),
+    *(memory, doctor, stress, compare),
 ):
     app.command()(command)
 for info in app.registered_commands:  # the list of commands cuts no summary short, and \b keeps an example on one line

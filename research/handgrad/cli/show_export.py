@@ -15,9 +15,9 @@ def list_networks(as_json: options.Json = False) -> None:
 
     Example: handgrad list
     """
-    from handgrad.report.description import catalogue
+    from handgrad.model.variants import SUMMARIES
 
-    rows = catalogue()
+    rows = [{"network": name, "formula": formula, "sizes": sizes} for name, (formula, sizes) in SUMMARIES.items()]
     if as_json:
         return print_json({"networks": rows})
     return print_parts([Table(["NET", "sizes", "out"], [[r["network"], r["sizes"], r["formula"]] for r in rows], 3)])

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 from handgrad.model import Network
-from handgrad.model.variants import SUMMARIES, formula_of
+from handgrad.model.variants import formula_of
 from handgrad.report import russian
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.report.language import Text, digits, title_in
@@ -96,7 +96,3 @@ def description_parts(about: Description, language: str = "en") -> list[Part]:
         Paragraph(_CODE(language)),
         Code(about.code),
     ]
-
-
-def catalogue() -> list[dict[str, str]]:
-    return [{"network": name, "formula": formula, "sizes": sizes} for name, (formula, sizes) in SUMMARIES.items()]

@@ -1,4 +1,4 @@
-"""The `memory` command."""
+"""What a machine or a named GPU can take: `doctor` answers for the back ends, and `memory` for a training job."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,10 +8,39 @@ import typer
 
 from handgrad.cli import options
 from handgrad.cli.options import BATCH, named_sizes, option
-from handgrad.cli.output import note, print_json, print_parts, save
+from handgrad.cli.output import note, print_json, print_parts, progress, save
 from handgrad.errors import HandgradError
 
 _NET_HELP = "A variant from 1 to 18, sizes such as 784-256-10, a .py file, mnist or cifar10."
+
+
+def doctor(
+    card: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Answer for this GPU, from its datasheet, and launch nothing.")
+    ] = None,
+    backends: options.Backends = None,
+    timeout: options.Timeout = 120,
+    as_json: options.Json = False,
+) -> None:
+    """Say what this machine has, which back ends it can run, and how to get the others.
+
+    Example: handgrad doctor --card "gtx 1080ti"
+    """
+    from handgrad.bench.config import chosen_backends
+    from handgrad.bench.doctor import answers, findings, machine
+    from handgrad.report import doctor_summary as summary
+
+    chosen, _ = chosen_backends(backends, device=None, precision=None)
+    if card is not None:
+        found, describe = findings.of_card(card, chosen), summary.card_summary
+    else:
+        with progress("Launching", len(chosen)) as advance:
+            here = machine.survey(timeout)
+            found = findings.of_machine(here, answers.answer_all(chosen, here, timeout, advance))
+        describe = summary.machine_summary
+    print_json(found) if as_json else print_parts(describe(found))
+    if findings.is_failure(found, by_name=backends is not None):
+        raise typer.Exit(1)
 
 
 def memory(

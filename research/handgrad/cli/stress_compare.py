@@ -1,4 +1,4 @@
-"""`stress`: the load test."""
+"""`stress` is the load test, and `compare` sets its results from several machines side by side."""
 
 import signal
 import time
@@ -11,21 +11,9 @@ import typer
 from rich.console import Console, Group
 from rich.live import Live
 
-from handgrad.cli.options import (
-    TIMEOUT,
-    Decimal,
-    Device,
-    Encoding,
-    Header,
-    Json,
-    M,
-    N,
-    Separator,
-    Size,
-    named_sizes,
-    option,
-)
-from handgrad.cli.output import listed, note, print_json, print_parts, rich_table
+from handgrad.cli import options
+from handgrad.cli.options import TIMEOUT, named_sizes, option
+from handgrad.cli.output import listed, note, print_json, print_parts, rich_table, save
 from handgrad.report.document import Table
 
 _OF_TRAINING = (
@@ -33,6 +21,7 @@ _OF_TRAINING = (
     *("encoding", "batch", "optimizer", "lr", "stream", "n", "m"),
 )
 _LOG_SECONDS = 10
+_THREE_YEARS = 3 * 365 * 24
 
 
 @contextmanager
@@ -71,7 +60,7 @@ def stress(
         option("Of compute, memory, launch and input, with commas.  [default: all]", "--presets", "--preset"),
     ] = None,
     cards: Annotated[str | None, option("By nvidia-smi's numbers, with commas.  [default: all]")] = None,
-    device: Device = None,
+    device: options.Device = None,
     workers: Annotated[int | None, option("Load the CPU, with this many processes.")] = None,
     cores: Annotated[int | None, option("For all the workers and their loaders.  [default: all]")] = None,
     fill: Annotated[str | None, option("Fill and check this much of the memory, such as 90%.", metavar="SHARE")] = None,
@@ -82,30 +71,30 @@ def stress(
     target: Annotated[str | None, option("The column to predict.", metavar="COLUMN")] = None,
     ignore: Annotated[str | None, option("Columns to leave out.", metavar="COLUMNS")] = None,
     categorical: Annotated[str | None, option("Columns of numbers to one-hot.", metavar="COLUMNS")] = None,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    header: options.Header = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     batch: Annotated[int | None, option("Rows in a batch of NET.  [default: 256]")] = None,
     optimizer: Annotated[str | None, option("For NET.  [default: adam]")] = None,
     lr: Annotated[float | None, option("For NET.  [default: as for train]")] = None,
     stream: Annotated[
         bool | None, option("Stream NET's data, or keep it on the device.", "--stream/--no-stream")
     ] = None,
-    n: N = None,
-    m: M = None,
-    size: Size = None,
+    n: options.N = None,
+    m: options.M = None,
+    size: options.Size = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=10**6, help="Seconds after which a worker counts as hung.")
     ] = TIMEOUT,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Load every GPU with real training, check its results, and say what holds it back. With no GPU, load the CPU.
 
     Example: handgrad stress --seconds 600 --fill 90% --out my-pc
     """
-    options = {"network": net} | {name: value for name, value in locals().items() if name in _OF_TRAINING}
-    options["size"] = named_sizes(size) or None
+    given = {"network": net} | {name: value for name, value in locals().items() if name in _OF_TRAINING}
+    given["size"] = named_sizes(size) or None
     from handgrad.bench.stress import job
     from handgrad.bench.stress.devices import choose_places
     from handgrad.bench.stress.log import LOG, LogWriter
@@ -113,7 +102,7 @@ def stress(
     from handgrad.report.stress import page, summary
     from handgrad.system.folders import alone_in, set_aside, write_files
 
-    request = request_of(seconds, presets, fill, timeout, options, note)
+    request = request_of(seconds, presets, fill, timeout, given, note)
     places = choose_places(device, cards, workers, cores, backend)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
     with alone_in(out, "stress"):
@@ -133,3 +122,33 @@ def stress(
         print_parts([*summary.evidence(log), table, *summary.scaling(log), *listed("Failed:", log.failures())])
         print(f"{summary.outcome(log)} The page is {out / page.PAGE}")
     raise typer.Exit(130 if not log.is_whole else 1 if log.failures() else 0)
+
+
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The --out folders of stress.")],
+    buy: Annotated[
+        list[str] | None, typer.Option(metavar="DIR=PRICE", help="A machine's price. Repeat it for others.")
+    ] = None,
+    rent: Annotated[list[str] | None, typer.Option(metavar="DIR=PRICE", help="A machine's rent for an hour.")] = None,
+    electricity: Annotated[float, typer.Option(metavar="PRICE", help="Of a kWh, for bought machines.")] = 0,
+    hours: Annotated[float, typer.Option(help="Of work, over which a price is spread.")] = _THREE_YEARS,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page.")] = Path("comparison"),
+    as_json: options.Json = False,
+) -> None:
+    """Set the results of stress from several machines side by side, with what their work costs.
+
+    Example: handgrad compare my-pc cloud --buy my-pc=1800 --rent cloud=2.5 --electricity 0.2
+    """
+    from handgrad.report.compare.machines import read_machines
+    from handgrad.report.compare.page import PAGE, MachineComparison
+    from handgrad.report.compare.prices import Prices
+
+    machines = read_machines(folders)
+    found = MachineComparison(machines, Prices(machines, buy or [], rent or [], electricity, hours))
+    save(found.files(), out)
+    if as_json:
+        print_json(found.document() | {"report": str(out / PAGE)})
+    else:
+        print_parts([*found.rate_tables(), *found.cost_tables(), *listed("Warnings:", found.warnings)])
+        print(f"The page is {out / PAGE}")
+    raise typer.Exit(0 if found.passed else 1)
