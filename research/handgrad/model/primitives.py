@@ -50,7 +50,6 @@ def _group_outer(shapes: Sequence[Shape], _: Any) -> Any:
 class Primitive:
     """With no shape rule, the caller gives the shape. The kinds are listed below the table."""
 
-    name: str
     kind: str
     shape: ShapeRule | None = None
 
@@ -101,32 +100,29 @@ FUNCTIONS = {row.name: row for row in (
 # fmt: on
 
 PRIMITIVES = {
-    row.name: row
-    for row in (
-        *(Primitive(name, "arithmetic", _broadcast) for name in (*"+-*/", "negate", "if_positive", *FUNCTIONS)),
-        Primitive("input", "input"),  # the detail is its name
-        Primitive("number", "generated", lambda *_: (1, 1)),
-        Primitive("column_index", "generated"),
-        Primitive("dropout_keep", "generated"),  # the detail is (site, threshold)
-        Primitive("transpose", "view", lambda shapes, _: shapes[0][::-1]),
-        Primitive("slice", "view", _sliced),  # the detail is a Cut for each axis, or None for all of it
-        Primitive("shift", "move"),
-        Primitive("roll", "move"),
-        Primitive("join", "join", joined_shape),
-        Primitive("row_sum", "sum", lambda shapes, _: (shapes[0][0], 1)),
-        Primitive("row_max", "sum", lambda shapes, _: (shapes[0][0], 1)),
-        Primitive("column_sum", "sum", lambda shapes, _: (1, shapes[0][1])),
-        Primitive("matmul", "matmul", _matmul),
-        Primitive("group_dot", "matmul", _group_dot),
-        Primitive("group_outer", "matmul", _group_outer),
-        # The compiler replaces these by those above.
-        Primitive("row", "composite", lambda shapes, _: shapes[0]),  # a vector of parameters, as one row
-        Primitive("reshape", "composite"),
-        Primitive("dropout", "composite", _broadcast),  # the detail is (site, rate)
-        Primitive("one_hot", "composite", lambda shapes, classes: (shapes[0][0], classes)),
-        *(Primitive(name, "composite", lambda *_: (1, 1)) for name in ("batch", "dloss")),
-        *(Primitive(name, "composite", lambda *_: SCALAR) for name in ("mean_sum", "mean_squares", "cross_entropy")),
-    )
+    **dict.fromkeys((*"+-*/", "negate", "if_positive", *FUNCTIONS), Primitive("arithmetic", _broadcast)),
+    "input": Primitive("input"),  # the detail is its name
+    "number": Primitive("generated", lambda *_: (1, 1)),
+    "column_index": Primitive("generated"),
+    "dropout_keep": Primitive("generated"),  # the detail is (site, threshold)
+    "transpose": Primitive("view", lambda shapes, _: shapes[0][::-1]),
+    "slice": Primitive("view", _sliced),  # the detail is a Cut for each axis, or None for all of it
+    "shift": Primitive("move"),
+    "roll": Primitive("move"),
+    "join": Primitive("join", joined_shape),
+    "row_sum": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
+    "row_max": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
+    "column_sum": Primitive("sum", lambda shapes, _: (1, shapes[0][1])),
+    "matmul": Primitive("matmul", _matmul),
+    "group_dot": Primitive("matmul", _group_dot),
+    "group_outer": Primitive("matmul", _group_outer),
+    # The compiler replaces these by those above.
+    "row": Primitive("composite", lambda shapes, _: shapes[0]),  # a vector of parameters, as one row
+    "reshape": Primitive("composite"),
+    "dropout": Primitive("composite", _broadcast),  # the detail is (site, rate)
+    "one_hot": Primitive("composite", lambda shapes, classes: (shapes[0][0], classes)),
+    **dict.fromkeys(("batch", "dloss"), Primitive("composite", lambda *_: (1, 1))),
+    **dict.fromkeys(("mean_sum", "mean_squares", "cross_entropy"), Primitive("composite", lambda *_: SCALAR)),
 }
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model import Network, NetworkSource
-from handgrad.model.networks import built_in_source, mlp, opened, parse_network, sizes_named
+from handgrad.model import Network
+from handgrad.model.networks import DEFAULT_MLP, opened, parse_network, source_named
 from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
@@ -45,25 +45,20 @@ def options_of(net: Any) -> dict[str, Any]:
 def network_of(settings: Settings, schema: Schema | None = None) -> Network:
     """The sizes that `settings` leave open come from `schema`."""
     name, n = settings.network, settings.n
-    if isinstance(name, NetworkSource):
-        n = n or name.only_n or (schema.width if schema else None)
-    elif isinstance(sizes := sizes_named(name), int):
-        n = n or (schema.width if schema else None)
+    if source := source_named(name):
+        n = n or source.only_n or (schema.width if schema else None)
     elif name.strip().lower() == "mlp":
-        first, last = (schema.width, _outputs(schema)) if schema else (sizes[0], sizes[-1])
-        name = f"{n or first}-{sizes[1]}-{last}"
+        first, hidden, last = DEFAULT_MLP.split("-")
+        name = f"{n or schema.width}-{hidden}-{_outputs(schema)}" if schema else f"{n or first}-{hidden}-{last}"
     return parse_network(name, n, settings.m, settings.dropout, settings.loss, settings.size)
 
 
 def task_of(settings: Settings) -> Task:
-    if isinstance(settings.network, NetworkSource):
-        return settings.network.target
-    sizes = sizes_named(settings.network)
-    if isinstance(sizes, int):
-        if settings.loss == "cross_entropy":
-            raise HandgradError(f"variant {sizes} has the squared loss; for classes, use layer sizes or mlp")
-        return built_in_source(sizes).target
-    return mlp(sizes, settings.loss).target
+    if (source := source_named(settings.network)) is None:
+        return parse_network(settings.network, loss=settings.loss).target
+    if source.family == "variant" and settings.loss == "cross_entropy":
+        raise HandgradError(f"variant {source} has the squared loss; for classes, use layer sizes or mlp")
+    return source.target
 
 
 def as_input(name: str, value: Any) -> Path | np.ndarray:

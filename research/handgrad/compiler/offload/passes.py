@@ -65,20 +65,25 @@ def block_width(shape: Shape, columns: int) -> int:
     return min(columns, shape[1]) if is_matrix(shape) else shape[1]
 
 
-def parameter_blocks(shape: Shape, columns: int) -> list[range]:
-    return blocks_of(shape[1], block_width(shape, columns))
-
-
 def step_passes(net: Network, rows: int, precision: Precision, columns: int, recomputes: bool) -> Passes:
     """Returns the passes of a step, whose totals are "loss" and each parameter's gradient."""
     program = step_program(net, rows, precision)
-    seen = _Recomputation(program, _dropped(program) if recomputes else set())
+    dropped = _dropped(program) if recomputes else set()
+    shared = {*program.inputs.values(), *(set(program.saved) - dropped if dropped else program.forward)}
+    copies: dict[Value, Value] = {}
+
+    def in_backward(value: Value) -> Value:
+        """Backward works on copies of what forward has dropped. Each copy is made when it is first needed."""
+        if value not in shared and value not in copies:
+            copies[value] = replace(value, args=tuple(map(in_backward, value.args)))
+        return copies.get(value, value)
+
     for value in program.backward:
-        seen.in_backward(value)
+        in_backward(value)
     totals = [_output("total", "loss", program.outputs["loss"])]
-    totals += [_output("total", name, seen.in_backward(program.outputs[name])) for name in net.shapes]
-    saved = {*program.saved, *(seen.copies.get(value, value) for value in program.saved)}
-    return _Cutter(net, _needed([*program.forward, *seen.copies.values()], totals), saved, rows, columns).run()
+    totals += [_output("total", name, in_backward(program.outputs[name])) for name in net.shapes]
+    saved = {*program.saved, *(copies.get(value, value) for value in program.saved)}
+    return _Cutter(net, _needed([*program.forward, *copies.values()], totals), saved, rows, columns).run()
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
@@ -103,20 +108,6 @@ def _dropped(program: Program) -> set[Value]:
     stretch = math.isqrt(max(len(wide) - 1, 0)) + 1
     last_start = (len(wide) - 1) // stretch * stretch
     return {value for place, value in enumerate(wide[:last_start], start=1) if place % stretch}
-
-
-class _Recomputation:
-    """Backward's values again, on copies of what forward has dropped. Each copy is made when it is first needed."""
-
-    def __init__(self, program: Program, dropped: set[Value]) -> None:
-        kept = set(program.saved) - dropped if dropped else program.forward
-        self._shared = {*program.inputs.values(), *kept}
-        self.copies: dict[Value, Value] = {}
-
-    def in_backward(self, value: Value) -> Value:
-        if value not in self._shared and value not in self.copies:
-            self.copies[value] = replace(value, args=tuple(map(self.in_backward, value.args)))
-        return self.copies.get(value, value)
 
 
 class _Cutter:

@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from handgrad.compiler.offload.passes import parameter_blocks
+from handgrad.compiler.offload.passes import block_width
+from handgrad.compiler.offload.windows import blocks_of
 from handgrad.model import DTYPES, Network, Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher
@@ -56,7 +57,7 @@ class BlockStore:
         self.places = {  # the columns of each block, by its parameter and its number within that
             (name, index): slice(block.start, block.stop)
             for name, shape in net.matrix_shapes.items()
-            for index, block in enumerate(parameter_blocks(shape, columns))
+            for index, block in enumerate(blocks_of(shape[1], block_width(shape, columns)))
         }
 
     def _for_each(self, job: Callable[[str, int], None]) -> None:

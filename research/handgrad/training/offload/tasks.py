@@ -11,7 +11,7 @@ from handgrad.backends.inside_jax import Multiply
 from handgrad.backends.jax import JaxOps
 from handgrad.compiler.offload.passes import Pass, Passes
 from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, factor_windows, operand_axes
-from handgrad.model import DTYPES, Value, step_detail
+from handgrad.model import DTYPES, step_detail
 from handgrad.training.mesh import SAME_BITS
 
 # The arrays have new addresses at every call, so a CUDA graph would have to be updated each time, which is slower.
@@ -67,7 +67,8 @@ def pass_program(
                 factors = factor_windows(value, axis)
                 found[value, axis] = multiply(*((found[w].astype(operand), flips) for w, flips in factors))
             else:
-                found[value, axis] = _computed(ops, value, [found[w] for w in zip(value.args, axes, strict=True)])
+                args = [found[w] for w in zip(value.args, axes, strict=True)]
+                found[value, axis] = args[0] if value.op in OUTPUTS else ops.apply(value.op, args, step_detail(value))
             if (value, axis) in rounded_first:
                 rounded = jax.lax.optimization_barrier(found[value, axis].astype(operand))
                 found[value, axis] = rounded.astype(jnp.float32)
@@ -101,7 +102,3 @@ def _summed_factors(own: Pass) -> set[Window]:
         elif axes and value.op == "column_sum":
             summed.update(zip(value.args, axes, strict=True))
     return factors & summed
-
-
-def _computed(ops: JaxOps, value: Value, args: list[Any]) -> Any:
-    return args[0] if value.op in OUTPUTS else ops.apply(value.op, args, step_detail(value))
