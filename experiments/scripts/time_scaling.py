@@ -18,7 +18,8 @@ from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.suite.entries import cases
-from handgrad.bench.timing.measure import check_phases, time_phases
+from handgrad.bench.timing.measure import check_phases
+from handgrad.bench.timing.sampling import time_phases
 from handgrad.model import PRECISIONS
 from handgrad.system.figures import png_of
 from handgrad.system.folders import require_writable, write_files

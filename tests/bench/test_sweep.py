@@ -17,7 +17,7 @@ from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep import job
 from handgrad.bench.sweep.results import as_csv, read_results
 from handgrad.bench.sweep.run import Site, run_sweep
-from handgrad.bench.timing.measure import check_and_time
+from handgrad.bench.timing.sampling import check_and_time
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DoesNotFitError
 from handgrad.report import sweep_summary as summary

@@ -10,7 +10,7 @@ from handgrad.backends import open_backend
 from handgrad.bench.check.agreement import Reference, compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing import clock, measure, timer
+from handgrad.bench.timing import clock, measure, sampling, timer
 from handgrad.bench.timing.timer import take_turns
 from handgrad.errors import WrongResultError
 from handgrad.system.workers import Worker, job_environment
@@ -74,7 +74,7 @@ def test_a_back_end_that_disagrees_is_not_timed():
 def misbehave(cell, workload):
     if cell.precision == "fp64":
         os.kill(os.getpid(), signal.SIGKILL)
-    return measure.check_and_time(cell, workload) | {"reason": str(os.getpid())}
+    return sampling.check_and_time(cell, workload) | {"reason": str(os.getpid())}
 
 
 def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeypatch):

@@ -5,19 +5,24 @@
 //                      "mute" supports no reading.
 //   DESCRIBED_DRIVER   the driver's version
 //   DESCRIBED_OFFER    the GPUs that CUDA offers, in its order, as one digit each
+//   DESCRIBED_USERS    a file with a line "pid percent" for each process on the GPU. Without it, as under WSL, only
+//                      the whole GPU's use is told, which is DESCRIBED_PERCENT.
 #include <dlfcn.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 #include <string>
+#include <vector>
 
 namespace {
 
 constexpr int kNotSupported = 3, kNotFound = 6, kLost = 15;      // nvmlReturn_t
 constexpr int kNoDevice = 100, kNoBinary = 209;                  // CUresult
 constexpr int kShared = 97, kMajor = 75, kMinor = 76, kSms = 16; // CUdevice_attribute
+constexpr int kTooSmall = 7;                                     // nvmlReturn_t
 constexpr unsigned long long kMemory = 8ull << 30;
 
 struct Card {
@@ -36,6 +41,22 @@ Card card(size_t index) {
 }
 
 int support(size_t handle) { return card(handle - 1).name == "mute" ? kNotSupported : 0; }
+
+// Fills an array of NVML's structs, each of `words` 32-bit words that start with a process id.
+int list_users(unsigned* count, unsigned* structs, int words, int percent_word) {
+    if (!getenv("DESCRIBED_USERS"))
+        return kNotSupported;
+    std::ifstream file(getenv("DESCRIBED_USERS"));
+    std::vector<unsigned> found;
+    for (unsigned pid, percent; file >> pid >> percent;) {
+        found.resize(found.size() + words);
+        found.end()[-words] = pid, found.end()[percent_word - words] = percent;
+    }
+    *count = found.size() / words;
+    if (structs)
+        memcpy(structs, found.data(), 4 * found.size());
+    return structs || found.empty() ? 0 : kTooSmall;
+}
 int no_binary() { return kNoBinary; }
 
 } // namespace
@@ -79,6 +100,16 @@ int nvmlDeviceGetMemoryInfo(size_t handle, unsigned long long* total_free_used) 
     return total_free_used[0] = total_free_used[1] = kMemory, total_free_used[2] = 0, support(handle);
 }
 int nvmlDeviceGetComputeMode(size_t handle, int* mode) { return *mode = 0, support(handle); }
+int nvmlDeviceGetComputeRunningProcesses_v3(size_t, unsigned* count, unsigned* infos) {
+    return list_users(count, infos, 6, 2);
+}
+int nvmlDeviceGetProcessUtilization(size_t, unsigned* samples, unsigned* count, unsigned long long) {
+    int status = list_users(count, samples, 8, 4);
+    return status || *count ? status : kNotFound;
+}
+int nvmlDeviceGetUtilizationRates(size_t, unsigned* gpu_memory) {
+    return getenv("DESCRIBED_PERCENT") ? *gpu_memory = atoi(getenv("DESCRIBED_PERCENT")), 0 : kNotSupported;
+}
 
 // A CUdevice is the GPU's index.
 int cuInit(unsigned) { return *getenv("DESCRIBED_OFFER") ? 0 : kNoDevice; }

@@ -23,15 +23,23 @@ def require_writable(folder: Path) -> None:
 
 @contextmanager
 def alone_in(folder: Path, job: str) -> Iterator[None]:
-    """Locks the folder for one job. The operating system releases the lock if the process is killed."""
+    """Locks the folder against jobs of every kind. The operating system releases the lock if the process is killed."""
     from filelock import FileLock, Timeout
 
     require_writable(folder)
+    path, holder = folder / ".handgrad.lock", ""
     try:
-        lock = FileLock(folder / f".{job}.lock").acquire(timeout=0)
+        lock = FileLock(path).acquire(timeout=0)
     except Timeout:
-        raise HandgradError(f"another {job} is writing into {folder}; wait for it, or choose another --out") from None
+        with suppress(OSError, ValueError):
+            holder = path.read_text()
+        raise HandgradError(
+            f"another {holder if holder.isalpha() else 'job'} is writing into {folder}; "
+            "wait for it, or choose another --out"
+        ) from None
     with lock:
+        with suppress(OSError):  # the name is only for the message above
+            path.write_text(job)
         yield
 
 

@@ -18,7 +18,8 @@ from handgrad.bench.check.schedule import Subject
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
 from handgrad.bench.timing.clock import take_samples
-from handgrad.bench.timing.measure import Workload, check_workload, make_workload, open_cell, time_phases
+from handgrad.bench.timing.measure import Workload, check_workload, make_workload, open_cell
+from handgrad.bench.timing.sampling import time_phases
 
 _opened = functools.cache(open_cell)
 

@@ -7,7 +7,8 @@ from handgrad.bench.check.agreement import require_room_for_reference
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields, outcome
 from handgrad.bench.sweep.record import SweepRecord
-from handgrad.bench.timing.measure import check_and_time, require_backend
+from handgrad.bench.timing.measure import require_backend
+from handgrad.bench.timing.sampling import check_and_time
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DoesNotFitError
 from handgrad.system.hardware.gpu import require_gpu

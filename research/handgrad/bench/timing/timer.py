@@ -2,13 +2,9 @@
 
 import contextlib
 import functools
-import os
-import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
-
-from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from handgrad.bench.check.agreement import require_room_for_reference
 from handgrad.bench.check.schedule import Runner
@@ -16,14 +12,15 @@ from handgrad.bench.config import Cell, cell_of, require_timeable
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.bench.timing.ceilings import measure_ceilings
 from handgrad.bench.timing.clock import SAMPLES
-from handgrad.bench.timing.measure import Workload, check_and_time, make_workload, require_backend
+from handgrad.bench.timing.locks import alone_on, first_gpu
+from handgrad.bench.timing.measure import Workload, make_workload, require_backend
 from handgrad.bench.timing.record import TimingRecord
+from handgrad.bench.timing.sampling import check_and_time
 from handgrad.errors import HandgradError
 from handgrad.model import Network
 from handgrad.system.hardware.host import allowed_cores, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
-from handgrad_native.cache import cache_folder
 
 Key = TypeVar("Key")
 _MOST_KEPT_BYTES = 2**32  # of workloads, which the next back end would otherwise compute again
@@ -38,11 +35,9 @@ class Timer(Pool):
     def __init__(self, timeout: float = 600, note: Note = lambda _: None, cores: Sequence[int] = ()) -> None:
         super().__init__(timeout)
         self.cores = list(cores or allowed_cores())
-        self.gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+        self.gpu = first_gpu()
         self.reference_worker = Worker(job_environment(len(self.cores), "cpu") | _NO_SPINNING, self.cores, timeout)
-        self._say_waiting = functools.cache(
-            lambda: note("Another job is timing on this machine, so the two take turns.")
-        )
+        self._note_once = functools.cache(note)
         self._workloads: dict[tuple[Cell, str], Workload | HandgradError] = {}
         self._room = min(_MOST_KEPT_BYTES, free_memory() // 16)
         self.ceilings = functools.cache(self._measure_ceilings)
@@ -82,26 +77,8 @@ class Timer(Pool):
             return vars(worker.call(measure_ceilings, device, precision, timeout=_CEILINGS_SECONDS))
         return None
 
-    @contextlib.contextmanager
-    def alone(self, device: str) -> Iterator[None]:
-        """Makes other timers on this host wait for these cores and this GPU.
-
-        A timer that waits holds the turnstile, so the one that it waits for cannot pass it to take them again.
-        """
-        with contextlib.ExitStack() as held:
-            with _locked("turnstile"):
-                for part in [*(f"core-{core}" for core in self.cores), *[f"card-{self.gpu}"] * (device == "gpu")]:
-                    held.enter_context(_locked(part, self._say_waiting))
-            yield
-
-
-def _locked(part: str, on_wait: Callable[[], object] = lambda: None) -> AcquireReturnProxy:
-    lock = FileLock(cache_folder() / f"{socket.gethostname()}-{part}.lock".replace("/", "-"))
-    try:
-        return lock.acquire(timeout=0)
-    except Timeout:
-        on_wait()
-        return lock.acquire()
+    def alone(self, device: str) -> contextlib.AbstractContextManager[None]:
+        return alone_on(self.cores, [self.gpu] * (device == "gpu"), self._note_once)
 
 
 def take_turns(jobs: Mapping[Key, Callable[[int], Fields]], rounds: int) -> dict[Key, Fields]:

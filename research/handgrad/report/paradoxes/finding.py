@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.bench.timing.noise import are_apart, exceeds_in_turns
+from handgrad.bench.timing.noise import exceeds_in_turns, median_interval
 from handgrad.errors import HandgradError
 from handgrad.report.paradoxes.surprise import Evidence, Measure, NotSeenError, Paradox, Records, Surprise, where
 
@@ -74,7 +74,8 @@ def _tested(finding: ParadoxFinding, surprise: Surprise, measure: Measure) -> Pa
         return replace(finding, verdict="not repeated", trials=[*finding.trials, again])
     for trial in trials:
         removed = (_gaps(again) - _gaps(trial)).tolist()  # sample by sample, so what a round does to both cancels
-        trial |= {"share": 1 - gap(trial) / gap(again), "is_past_noise": are_apart(removed, [_LEAST * gap(again)])}
+        is_past_noise = median_interval(removed)[0] > _LEAST * gap(again)
+        trial |= {"share": 1 - gap(trial) / gap(again), "is_past_noise": is_past_noise}
     finding = replace(finding, verdict="unexplained", trials=[*finding.trials, again, *trials])
     telling = [trial for trial in trials if trial["is_past_noise"] and _PART <= trial["share"] <= _TOO_MUCH]
     if not telling:

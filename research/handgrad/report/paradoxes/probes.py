@@ -15,7 +15,8 @@ from handgrad.backends import open_backend
 from handgrad.backends.base import Backend, Inputs, Phases
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import take_samples
-from handgrad.bench.timing.measure import Workload, check_workload, time_phases
+from handgrad.bench.timing.measure import Workload, check_workload
+from handgrad.bench.timing.sampling import time_phases
 from handgrad.model import Network
 
 Sampler = Callable[[int], list[float]]

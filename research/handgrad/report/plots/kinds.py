@@ -12,7 +12,7 @@ from matplotlib.typing import LineStyleType
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.sweep.record import SweepRecord
-from handgrad.bench.timing.noise import are_apart
+from handgrad.bench.timing.noise import ratio as ratio_of
 from handgrad.model import PRECISIONS
 from handgrad.report.plots import panels
 from handgrad.report.plots.panels import WAYS, NothingToDrawError, Records
@@ -121,7 +121,7 @@ def winners(records: Records) -> Iterator[Canvas]:
             x, y = columns.index(panels.value_of(best, across)), rows.index(panels.value_of(best, down))
             panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=COLOURS[best.backend], edgecolor="white"))
             lead = f"{second.median() / best.median():.2f}×"
-            lead = lead if are_apart(second.samples("step"), best.samples("step")) else "≈"
+            lead = lead if ratio_of(second.samples("step"), best.samples("step")).has_winner else "≈"
             name = backend_label(best.backend).replace(" ", "\n")
             words = "\n".join(filter(None, [name, panels.label(best, named), lead]))
             if is_legible:

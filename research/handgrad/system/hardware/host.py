@@ -25,6 +25,7 @@ _MEMORY_FILES = {
     2: ("memory.max", "memory.current", ""),
 }
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # together, the time and its period
+_THROTTLED = {1: ("throttled_time", 1e-9), 2: ("throttled_usec", 1e-6)}  # the key in cpu.stat, and its unit in seconds
 _UNLIMITED = 2**62  # version 1 writes about 2⁶³
 
 
@@ -105,6 +106,16 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
             if time > 0 and period > 0:  # version 1 writes −1 for none
                 quotas.append(time / period)
     return min(quotas, default=None)
+
+
+def throttled_seconds(root: Path = Path("/")) -> float:
+    """How long CPU quotas have paused this group and its parents so far, summed over the cores."""
+    seconds = 0.0
+    for folder, version in _groups(root, "cpu"):
+        key, unit = _THROTTLED[version]
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            seconds += unit * int(dict(map(str.split, (folder / "cpu.stat").read_text().splitlines()))[key])
+    return seconds
 
 
 @functools.cache

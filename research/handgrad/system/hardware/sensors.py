@@ -5,6 +5,8 @@ older than the call), or because the GPU has fallen off the bus.
 """
 
 import contextlib
+import statistics
+import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -91,6 +93,22 @@ class Sensors:
     def number(self) -> int | None:
         """The GPU's index in nvidia-smi."""
         return self._get("GetIndex")
+
+    def processes(self) -> set[int]:
+        """The ids of the processes that compute or draw on the GPU."""
+        lists = (self._get(f"Get{kind}RunningProcesses_v3") or [] for kind in ("Compute", "Graphics"))
+        return {process.pid for processes in lists for process in processes}
+
+    def utilisation_by_process(self, seconds: float) -> dict[int, float] | None:
+        """By process id, the share of the last `seconds` in which its kernels ran. An idle process is left out."""
+        if self._handle is None:
+            return None
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, int(1e6 * (time.time() - seconds)))
+        except pynvml.NVMLError as error:
+            return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
+        pids = {sample.pid for sample in samples}
+        return {pid: statistics.fmean(each.smUtil for each in samples if each.pid == pid) / 100 for pid in pids}
 
     def settings(self) -> GpuSettings:
         return GpuSettings(

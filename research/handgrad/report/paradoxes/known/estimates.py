@@ -8,8 +8,8 @@ from dataclasses import replace
 from handgrad.backends import BACKENDS
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import SweepRecord
-from handgrad.bench.timing.measure import in_turn
 from handgrad.bench.timing.noise import clearly_exceeds
+from handgrad.bench.timing.sampling import in_turn
 from handgrad.compiler.cost import step_cost
 from handgrad.model import PRECISIONS
 from handgrad.report.language import Text
