@@ -1,5 +1,6 @@
 """The `train` and `predict` commands."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -101,11 +102,11 @@ def predict(
 
     Example: handgrad predict penguins new-penguins.csv --out species.csv
     """
-    from handgrad.system.folders import replacing, require_writable
+    from handgrad.system.folders import creating, require_writable
     from handgrad.training.folder import RunFolder
     from handgrad.training.prediction import as_csv, predictions
 
-    if out and out.exists():
+    if out and os.path.lexists(out):
         raise HandgradError(f"{out} exists already; choose another --out")
     given = {"header": header, "separator": separator, "decimal": decimal, "encoding": encoding, "device": device}
     names, blocks = predictions(folder, file, probabilities, given, note)
@@ -113,7 +114,7 @@ def predict(
         require_writable(out.parent)
         words = [*names, *(RunFolder(folder).description()[1].classes or ())]
         marked = "utf-8" if all(word.isascii() for word in words) else "utf-8-sig"  # or Excel reads another encoding
-        with replacing(out) as unfinished, unfinished.open("w", encoding=marked, newline="") as written:
+        with creating(out) as unfinished, unfinished.open("w", encoding=marked, newline="") as written:
             written.writelines(as_csv(names, blocks))
         print_json({"file": str(out)}) if as_json else note(f"Wrote {out}")
     elif as_json:
