@@ -72,6 +72,9 @@ def test_utf_16_is_refused_with_the_remedy(grid_of):
         ("batch:", "batch has no value"),
         ("batch: []", "batch has no value"),
         ("batch: [[1]]", "single value"),
+        ("batch:256\nn: 4", "line 2: this is not YAML: .*could not find expected ':'"),
+        ("```", "line 2: it marks a block of code in Markdown"),
+        ("exclude:\n\t- n: 1024\n\t\tbatch: 256", "line 4: it is indented with a tab"),
         ("batch: &a [*a]", "recursive"),
         ("batch: [1", "line 2: this is not YAML"),
         ("batch: " + "[" * 2000, "nested too deeply"),
@@ -88,6 +91,7 @@ def test_utf_16_is_refused_with_the_remedy(grid_of):
         ("exclude: [cpp]", "line 2: expected `key: value`"),
         ("batch: 1e999999999", "at most 2147483647"),
         ("batch: nan", "must be a number"),
+        ("exclude: {m: 8}", "line 2: .*no network of the grid takes its m from an axis"),
         ("exclude: [{}]", "exclude everything"),
         ("exclude: {network: 7}", "leave no cell"),
         ("backend: cpp\nprecision: bf16", "no cell: cpp does not run in bf16"),
@@ -116,6 +120,54 @@ def test_a_fault_is_named(grid_of, text, cause):
 def test_a_faulty_override_is_named(grid_of, overrides, cause):
     with pytest.raises(HandgradError, match=cause):
         grid_of("batch: 1", *overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("precision:\xa0fp32\nbackend: numpy", 2, r"U\+00A0 .no-break space.*type a plain space"),
+        ("# a\xa0comment\nn: 64\xa0\nbatch:\xa01", 4, "no-break space"),
+        ("n:\n\xa0\xa0- 64\n\xa0\xa0- 128\nbatch: 1", 3, "no-break space"),
+        ("batch: 4\u202f096", 2, "narrow no-break space"),
+        ("\u200bbatch: 1", 2, "zero width space.*delete it"),
+        ("backend: \u201ccpp\u201d", 2, 'left double quotation mark.*type " instead'),
+        ("n:\n\u2013 64\nbatch: 1", 3, "en dash.*type - instead"),
+        ("batch\uff1a 1\nn: 4", 2, "fullwidth colon.*type : instead"),
+        ("backend: \uff43pp", 2, "type c instead"),
+        ("n: 64\xa0\nbacth: 1", 3, "unknown key 'bacth'"),  # this one does no harm
+    ],
+)
+def test_a_character_that_only_looks_right_is_named_with_its_line(grid_of, text, line, cause):
+    with pytest.raises(HandgradError, match=f"line {line}: .*{cause}"):
+        grid_of(f"network: 7\n{text}")
+
+
+GRID = "network: [7, 8, 784-10]\nn: [64, 128]\nbackend: [cpp, triton]\nexclude:\n- {n: 64, network: 8}\n"
+
+
+@pytest.mark.parametrize(
+    ("exclusion", "line", "cause"),
+    [
+        ("network: 7\n  n: 100", 7, "no cell has n 100; the grid has 64, 128"),
+        ("backend: [torch, jax]", 6, "no cell has backend torch or jax; the grid has cpp, triton"),
+        ("batch: 64", 6, "no cell has batch 64; the grid has 256"),
+        ("{network: 7, m: 32}", 6, "no cell has network 7 together with m 32"),
+        ("{n: 64, network: 784-10}", 6, "no cell has .*network 784-10"),
+        ("{backend: cpp, device: gpu}", 6, "no cell has backend cpp together with device gpu"),
+        ("precision: bf16", 6, "no cell has precision bf16; the grid has fp32"),
+    ],
+)
+def test_an_exclusion_that_matches_nothing_is_refused_with_its_line(grid_of, exclusion, line, cause):
+    with pytest.raises(HandgradError, match=f"line {line}: this exclusion matches nothing, since {cause}"):
+        grid_of(f"{GRID}- {exclusion}")
+
+
+def test_an_exclusion_may_be_for_another_machine_or_for_cells_that_an_override_drops(grid_of):
+    assert len(grid_of(f"{GRID}- device: gpu\n- threads: 512\n- {{m: 32, n: [128, 5]}}").cells(False, 2)[0]) == 3
+    assert {cell.n for cell in grid_of(GRID, "n=32", "network=7").cells(False, 2)[0]} == {32}
+    assert {cell.batch for cell in grid_of(f"{GRID}- batch: 4", "batch=2,4").cells(False, 2)[0]} == {2}
+    with pytest.raises(HandgradError, match="the override of exclude: this exclusion matches nothing"):
+        grid_of(GRID, "n=32", "exclude={n: 64}")
 
 
 def test_an_exclusion_of_n_spares_a_perceptron_and_all_names_no_back_end(grid_of):

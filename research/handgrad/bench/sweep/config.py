@@ -7,17 +7,20 @@ YAML gives only the structure, and pydantic reads each value from its text. YAML
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
+from anyascii import anyascii
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
+from handgrad.bench.sweep.exclusions import mismatch
 from handgrad.bench.sweep.grid import Axes, SweepGrid
 from handgrad.errors import HandgradError, unknown
 from handgrad.model import is_file_name, precision_named, read_source, require_distinct
@@ -25,6 +28,7 @@ from handgrad.model.networks import VARIANTS, parse_network, size_defaults
 from handgrad.system.validation import adapter_of, as_value_error, message_of
 
 _MOST_BYTES, _MOST_VALUES, _MOST_EXCLUSIONS = 2**17, 1000, 100
+_MOST_LOOK_ALIKES = 20  # lines that are tried, each with a reading of the whole file
 
 
 def _text(value: Any) -> str:
@@ -158,39 +162,101 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
             raise HandgradError(f"{key} is overridden twice; give one list, such as {key}=a,b")
         texts[key] = f"{key}: {text}" if text[0] == "[" or key == "format_version" else f"{key}: [{text}]"
 
-    def read(types: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for name, text in texts.items() for key, value in _read(text, types, path, name).items()}
+    def read(types: dict[str, Any]) -> list[dict[str, Any]]:
+        return [_read(text, types, path, name) for name, text in texts.items()]
 
     # The networks are read first, and only once, since they decide which other keys there are.
-    networks = read({"network": _AXES["network"]}).get("network", [])
-    axes = read(_key_types(networks) | {"network": Any}) | {"network": networks}
+    firsts = read({"network": _AXES["network"]})
+    networks = _merged(firsts).get("network", [])
+    layers = [keys | first for keys, first in zip(read(_key_types(networks) | {"network": Any}), firsts, strict=True)]
     if not networks:
         raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    return SweepGrid({key: axes[key] for key in axes if key not in _OTHER_KEYS}, axes.get("exclude", []))
+    grid = _grid_of(_merged(layers))
+    # An override may well leave out the cells that one of the file's exclusions is for.
+    override = "exclude" if "exclude" in texts else ""
+    as_written = grid if override else _grid_of({"network": networks} | layers[0])
+    for index, exclusion in enumerate(grid.exclusions):
+        if (fault := mismatch(grid, exclusion)) and mismatch(as_written, exclusion):
+            line = _line_of(yaml.compose(texts[override].expandtabs(4), _Loader), ("exclude", index, fault[0]))
+            raise HandgradError(f"{_place(path, override, line)}: this exclusion matches nothing, since {fault[1]}")
+    return grid
+
+
+def _merged(layers: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {key: value for layer in layers for key, value in layer.items()}
+
+
+def _grid_of(keys: dict[str, Any]) -> SweepGrid:
+    return SweepGrid({key: keys[key] for key in keys if key not in _OTHER_KEYS}, keys.get("exclude", []))
+
+
+def _place(path: Path, override: str, line: int) -> str:
+    return f"the override of {override}" if override else f"{path}, line {line + 1}"
 
 
 def _read(text: str, types: dict[str, Any], path: Path, override: str) -> dict[str, Any]:
     """Returns the keys of the file at `path`, or of an `override`. Once `types` is whole, it refuses any other key."""
+    folder = Path() if override else path.parent
+    if isinstance(found := _parse(text, types, folder), dict):
+        return found
+    # YAML takes a look-alike for part of a word, and then fails on another line, or for a cause that cannot be seen.
+    for line, character, retyped in itertools.islice(_look_alikes(text), _MOST_LOOK_ALIKES):
+        if _parse(retyped, types, folder) != found:
+            plain = anyascii(character)
+            remedy = "type a plain space instead" if plain == " " else f"type {plain} instead" if plain else "delete it"
+            name = f"U+{ord(character):04X} ({unicodedata.name(character).lower()})"
+            found = line, f"it holds the character {name}, which pasted text often has; {remedy}"
+            break
+    raise HandgradError(f"{_place(path, override, found[0])}: {found[1]}")
+
+
+def _is_look_alike(character: str) -> bool:
+    """It is a space, a sign or an invisible mark beyond ASCII, or the full-width form of an ASCII character."""
+    is_sign = unicodedata.category(character).startswith(("Zs", "Cf", "P"))
+    return not character.isascii() and (is_sign or "\uff01" <= character <= "\uff5e")
+
+
+def _look_alikes(text: str) -> Iterator[tuple[int, str, str]]:
+    """For each line with some outside its comment: its number, the first, and the text with that line retyped."""
+    lines = text.splitlines(keepends=True)
+    for number, line in enumerate(lines):
+        code = re.split(r"(?:^|[ \t])#", line)[0]
+        if odd := list(filter(_is_look_alike, code)):
+            retyped = line.translate({ord(character): anyascii(character) for character in odd})
+            yield number, odd[0], "".join([*lines[:number], retyped, *lines[number + 1 :]])
+
+
+def _parse(text: str, types: dict[str, Any], folder: Path) -> dict[str, Any] | tuple[int, str]:
+    """Returns the keys, or else the line of the first fault, counted from 0, and its cause."""
     try:
         loader = _Loader(text.expandtabs(4))
         root = loader.get_single_node()
         return TypeAdapter(_mapping_of(types)).validate_python(
             loader.construct_document(root) if root else {},
             extra="forbid" if "exclude" in types else "ignore",
-            context=Path() if override else path.parent,
+            context=folder,
         )
     except ValidationError as errors:
         error = min(errors.errors(), key=lambda each: each["type"] == "missing")
-        line, cause = _line_of(root, error["loc"]), _cause_of(error, types)
+        return _line_of(root, error["loc"]), _cause_of(error, types)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        cause = cause if isinstance(error, ConstructorError) else f"this is not YAML: {cause}"
+        # The scanner finds that a key has no colon only when it reaches the next key.
+        mark = error.context_mark if error.context == "while scanning a simple key" else error.problem_mark
+        line, cause = mark.line if mark else 0, ", ".join(filter(None, (error.context, error.problem)))
+        return line, cause if isinstance(error, ConstructorError) else _syntax_cause(text, line, cause)
     except yaml.reader.ReaderError as error:
-        line, cause = text.count("\n", 0, error.position), "it holds a control character; save the file as UTF-8 text"
+        return text.count("\n", 0, error.position), "it holds a control character; save the file as UTF-8 text"
     except RecursionError:
-        line, cause = 0, "its lists or mappings are nested too deeply"
-    raise HandgradError(f"the override of {override}: {cause}" if override else f"{path}, line {line + 1}: {cause}")
+        return 0, "its lists or mappings are nested too deeply"
+
+
+def _syntax_cause(text: str, line: int, cause: str) -> str:
+    written = "".join(text.splitlines()[line : line + 1])
+    if written.startswith("```"):
+        return "it marks a block of code in Markdown; delete it, and the one that ends the block"
+    if re.match(r" *\t", written):
+        return "it is indented with a tab, so it does not line up with the lines above; indent with spaces"
+    return f"this is not YAML: {cause}"
 
 
 def _line_of(node: Any, path: Sequence[str | int]) -> int:
