@@ -27,6 +27,12 @@ from support import cli, cli_in_process, python
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 TINY = ("8-8-2", "--batch", 32)
+ONLY_A_FORMULA = """
+import handgrad
+class Linear(handgrad.Network):
+    def shapes(self, n): return {"w": (n, 1)}
+    def predict(self, f, p, x): return x @ p["w"]
+"""
 FAULTS = {
     "no-start": "it failed to start: ImportError: no such library",
     "no-steps": "it did no work",
@@ -192,6 +198,7 @@ def test_scaling_takes_every_count_of_a_few_workers():
         ("19", 2, "unknown network '19'"),
         ("7 --ignore a", 2, "--ignore needs --data"),
         ("7 --batch 0", 2, "batch must be at least 1"),
+        ("FORMULA", 2, "has no forward and backward"),
         ("--cards a", 2, "nvidia-smi's numbers"),
         ("--cards 0 --workers 2", 2, "must agree"),
         ("--workers 0", 2, "--workers must be at least 1"),
@@ -204,10 +211,12 @@ def test_scaling_takes_every_count_of_a_few_workers():
         ("--out /dev/null/run", 2, "cannot write into"),
     ],
 )
-def test_a_wrong_call_is_named_and_writes_nothing(arguments, status, cause, tmp_path):
+def test_a_wrong_call_is_named_and_writes_nothing(arguments, status, cause, tmp_path, tmp_path_factory):
     reaches_the_devices = status == 1 or "--out" in arguments
     run = functools.partial(cli, env=NO_GPU) if reaches_the_devices else cli_in_process
-    done = run("stress", *arguments.split(), cwd=tmp_path)
+    formula = tmp_path_factory.mktemp("own") / "formula.py"
+    formula.write_text(ONLY_A_FORMULA)
+    done = run("stress", *(formula if word == "FORMULA" else word for word in arguments.split()), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert cause in done.stderr and len(done.stderr.splitlines()) <= 2 and not list(tmp_path.iterdir())
 

@@ -78,6 +78,9 @@ def main() -> None:
     except _UsageError as error:
         note(f"handgrad: {error.format_message()}" if sys.argv[1:] else error.format_message())
         sys.exit(2)
+    except MemoryError as error:
+        note(f"handgrad: the job does not fit in memory; choose a smaller size. {error}".strip())
+        sys.exit(1)
     except (HandgradError, OSError) as error:
         note(f"handgrad: {error}")
         sys.exit(1 if isinstance(error, DoesNotFitError | DivergedError | BackendUnavailableError | OSError) else 2)

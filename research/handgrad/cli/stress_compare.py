@@ -102,8 +102,8 @@ def stress(
     from handgrad.report.stress import page, summary
     from handgrad.system.folders import alone_in, set_aside, write_files
 
-    request = request_of(seconds, presets, fill, timeout, given, note)
     places = choose_places(device, cards, workers, cores, backend)
+    request = request_of(seconds, presets, fill, timeout, given, [place.device for place in places], note)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
     with alone_in(out, "stress"):
         if earlier := set_aside([LOG, *page.FILES], out):

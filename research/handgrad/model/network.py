@@ -17,6 +17,7 @@ from handgrad.model.ops import Matrices, Matrix, Ops
 from handgrad.model.primitives import matrix_shape
 from handgrad.model.routine import Routine
 from handgrad.system.hardware.host import require_memory
+from handgrad.system.words import count
 
 if TYPE_CHECKING:
     from handgrad.model.source import NetworkSource, Sizes
@@ -80,7 +81,7 @@ class Network:
         """A batch `(x, y)` of a synthetic task. The seed picks the rows, and the task is the same for every seed."""
         batch = whole_number("batch", batch)
         random, task = np.random.default_rng([checked_seed(seed), 1]), np.random.default_rng(2)
-        require_memory(8 * batch * (self.n + self.outputs), f"a batch of {batch:,} rows for {self}")
+        require_memory(self.sample_bytes(batch), f"a batch of {count(batch, 'row')} for {self}")
         x = random.standard_normal((batch, self.n), np.float32)
         if self.target == "input":  # most of the variance lies in a few directions, which a bottleneck can keep
             rank = min(8, self.n // 16)
@@ -138,6 +139,22 @@ class Network:
         for name, values in params.items():
             values *= (0.5 if name in biases else 1) / math.sqrt(self.fan_in(name))
         return params
+
+    def sample_bytes(self, batch: int) -> int:
+        """What `sample` needs: two copies of x and y, and the teacher with its widest layer."""
+        if self.target == "input":
+            teacher = 2 * 8 * self.n
+        elif self.family == "mlp":
+            teacher = 2 * self.n * self.outputs
+        else:
+            teacher = self.parameter_count + batch * self.widest_layer
+        return 4 * (2 * batch * (self.n + self.outputs) + teacher)
+
+    @functools.cached_property
+    def widest_layer(self) -> int:
+        """The most columns that a matmul gives for each row of the batch."""
+        shapes = [value.shape for value in self.traced.predict.values if value.op == "matmul"]
+        return max((width for rows, width in shapes if type(rows) is not int and type(width) is int), default=0)
 
     def fan_in(self, parameter: str) -> int:
         return self._fan_ins[0].get(parameter, math.prod(self.shapes[parameter][:-1]))

@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends import arrays
+from handgrad.backends import arrays, backend_named
 from handgrad.errors import HandgradError
 from handgrad.model import Network
 from handgrad.model.networks import DEFAULT_MLP, opened, parse_network, source_named
+from handgrad.system.hardware.gpu import find_gpu
+from handgrad.system.hardware.host import require_memory
 from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
 from handgrad.training.data.reading import synthetic
 from handgrad.training.schedule import Split
 from handgrad.training.settings import DIALECT, FILES, Settings, flag
+from handgrad.vram.footprint import MOMENTS
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
-_SAMPLES = 10_240
+_SAMPLES, _MOST_SAMPLES = 10_240, 2**31 - 1
 _VALIDATION, _MOST_VALIDATION = 0.2, 10_000
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 256, 8, 32  # a small data set gets a smaller batch, for that many steps an epoch
 
@@ -82,10 +85,12 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
         data = _read(settings, inputs, task, note)
         net = network_of(settings, data.schema)
         require_fit(net, data.schema)
+        require_room(settings, net, len(data.x))
     else:
         if stray := [name for name in _OF_FILES if name in inputs or getattr(settings, name) is not None]:
             raise HandgradError(f"{flag(stray[0])} needs --data")
-        net, samples = network_of(settings), settings.samples or max(_SAMPLES, 5 * (settings.batch or 0))
+        net, samples = network_of(settings), synthetic_rows(settings)
+        require_room(settings, net, samples)
         note(f"No --data was given, so the run uses {count(samples, 'row')} of a synthetic task.")
         settings = replace(settings, samples=samples)
         data = synthetic(*net.sample(samples, settings.seed), net.outputs if task == "labels" else None)
@@ -93,6 +98,26 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
     chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "size", "loss")) | options_of(net)
     return Problem(replace(settings, **chosen, batch=batch), net, data, split)
+
+
+def synthetic_rows(settings: Settings) -> int:
+    return settings.samples or min(max(_SAMPLES, 5 * (settings.batch or 0)), _MOST_SAMPLES)
+
+
+def least_host_bytes(settings: Settings, net: Network, rows: int) -> int:
+    """No plan trains on `rows` in less of the CPU's memory. The data itself is not counted."""
+    state = 4 * (1 + MOMENTS[settings.optimizer]) * net.parameter_count  # a run on a GPU needs it for a checkpoint
+    if settings.device != "cpu" and "gpu" in backend_named(settings.backend).devices and find_gpu():
+        return state
+    if settings.vram:  # the plan may cut the batch and the layers
+        return state
+    at_once = min(settings.micro_batch or rows, settings.batch or _LEAST_BATCH, rows)
+    # cpp takes the batch in blocks of rows, and refuses by itself what is too large.
+    return state + 4 * net.parameter_count + 4 * at_once * net.widest_layer * (settings.backend != "cpp")
+
+
+def require_room(settings: Settings, net: Network, rows: int) -> None:
+    require_memory(least_host_bytes(settings, net, rows), f"training {net}")
 
 
 def _read(settings: Settings, inputs: Mapping[str, Path | np.ndarray], task: Task, note: Note) -> Dataset:

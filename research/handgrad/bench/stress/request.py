@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handgrad.backends import BACKENDS, backend_named, check_support
@@ -12,12 +12,14 @@ from handgrad.bench.stress.presets import PRESETS
 from handgrad.errors import HandgradError, one_of
 from handgrad.model import opened
 from handgrad.model.precision import require_training_precision
-from handgrad.system.words import Note
-from handgrad.training.problem import as_input, pose
+from handgrad.system.hardware.host import require_memory
+from handgrad.system.words import Note, count
+from handgrad.training.problem import as_input, least_host_bytes, pose, synthetic_rows
 from handgrad.training.settings import FILES, flag, settled
 
 OWN = "own"  # the workload of the user's network
 _MOST_SECONDS, _MOST_FILL = 1e7, 0.95
+_WORKER_BYTES = 2**27  # a process that has started JAX takes more than this
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,13 @@ class Assignment:
 
 
 def request_of(
-    seconds: float, presets: str | None, fill: str | None, timeout: float, options: Mapping[str, Any], note: Note
+    seconds: float,
+    presets: str | None,
+    fill: str | None,
+    timeout: float,
+    options: Mapping[str, Any],
+    devices: Sequence[Device],
+    note: Note,
 ) -> Request:
     """`options` are those of `train`, with None for what is not given."""
     given = {name: value for name, value in options.items() if value is not None}
@@ -50,9 +58,10 @@ def request_of(
     names = [] if presets is None else _presets(presets)
     share = None if fill is None else _share(fill)
     _require_own_back_end(given.get("backend"), given.get("precision"))
+    require_memory(len(devices) * _WORKER_BYTES, f"starting {count(len(devices), 'worker')}")
     if "network" in given:
         given["network"] = opened(given["network"])
-        _require_trainable(given, note)
+        _require_trainable(given, devices, note)
         names.append(OWN)
     elif stray := [name for name in given if name not in ("backend", "precision")]:
         raise HandgradError(f"{flag(stray[0])} goes with a network of your own, as in: handgrad stress 784-256-10")
@@ -82,8 +91,16 @@ def _require_own_back_end(backend: str | None, precision: str | None) -> None:
     require_training_precision(precision)
 
 
-def _require_trainable(options: Mapping[str, Any], note: Note) -> None:
+def _require_trainable(options: Mapping[str, Any], devices: Sequence[Device], note: Note) -> None:
     """Reading the data here also converts it once, for all the workers."""
     inputs, has_data = {name: as_input(name, options[name]) for name in FILES if name in options}, "data" in options
-    settings = settled({"held_out": 0, "samples": None if has_data else 1, **options})
-    pose(settings, inputs, note if has_data else lambda _: None)
+    settings = settled({"held_out": 0, "device": None if devices[0].is_card else "cpu", **options})
+    problem = pose(settings, inputs, note) if has_data else pose(replace(settings, samples=1), inputs, lambda _: None)
+    if not (net := problem.net).traced.derivation:
+        raise HandgradError(
+            f"{net} has no forward and backward, and only a hand-derived back end repeats its bits, which the checks "
+            "need; derive them, or give layer sizes"
+        )
+    rows = len(problem.data.x) if has_data else synthetic_rows(settings)
+    each = max(least_host_bytes(settings, net, rows), 0 if has_data else net.sample_bytes(rows))
+    require_memory(len(devices) * (_WORKER_BYTES + each), f"training {net} in {count(len(devices), 'worker')}")
