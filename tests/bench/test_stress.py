@@ -46,6 +46,13 @@ FAULTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def own_locks(tmp_path_factory, monkeypatch):
+    """These runs need no quiet machine, so they wait for no other test's timings."""
+    monkeypatch.setenv("HANDGRAD_LOCKS", folder := str(tmp_path_factory.mktemp("locks")))
+    monkeypatch.setitem(NO_GPU, "HANDGRAD_LOCKS", folder)
+
+
 @pytest.mark.parametrize(
     "faults",
     [
@@ -157,7 +164,8 @@ def test_every_step_is_repeated_however_early_the_load_ends(options, monkeypatch
         while load.catch_up(1):
             pass
         assert 2 * load.finish().repeats >= load.rounds.verified > 1
-    assert load.control("empty_step_seconds") > 0 and load.control("loader_rate") > 0
+    for control in ("empty_step_seconds", "loader_rate"):
+        assert load.prepare_control(control) and min(load.control()) > 0
 
 
 def test_a_digest_sees_any_one_bit_and_a_swap():

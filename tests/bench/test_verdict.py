@@ -6,7 +6,7 @@ import pytest
 
 from described_runs import SETTINGS, load, write_run
 from handgrad import mlp
-from handgrad.bench.stress.log import Controls, Failure
+from handgrad.bench.stress.log import CONTROLS, Failure
 from handgrad.bench.stress.presets import PRESETS, back_end_for, preset_for
 from handgrad.bench.stress.scaling import capacity_of, stages_of
 from handgrad.bench.stress.verdict import verdict_of, wanted_controls
@@ -81,7 +81,7 @@ def test_controls_run_only_where_they_can_tell_something(tmp_path):
     loads = {"large": [load(700e3)], "tiny": [load(1e7, **SMALL)], "starved": [starved(1e6)]}
     large, tiny, hungry = (set(wanted_controls(trial)) for trial in write_run(tmp_path, loads).trials)
     assert (tiny - large, hungry - large) == ({"empty_step_seconds"}, set(FED))
-    assert tiny | hungry == set(vars(Controls("", ""))) - {"workload", "device"}
+    assert tiny | hungry == set(CONTROLS)
 
 
 def test_a_missing_sensor_is_unknown_everywhere(tmp_path):
@@ -96,7 +96,7 @@ def test_energy_scaling_and_the_cards_that_a_host_can_feed(tmp_path):
     cards = [starved(1e6, {"loader_rate": 1.5e6, "fed_rate": 3e6}, cpu_seconds=1)] * 4
     log = write_run(tmp_path, {"a": cards}, fewer={1: 2e6, 2: 1.5e6})
     assert log.trials[0].joules_per_sample == pytest.approx(500 / 1e6) and log.trials[0].spread == (0.98e6, 1.02e6)
-    stages = [(stage.workers, stage.samples_per_second, stage.kept) for stage in stages_of(log.trials)]
+    stages = [(stage.workers, stage.rate.value, stage.kept.value) for stage in stages_of(log.trials)]
     assert stages == [(1, 2e6, 1), (2, 3e6, 0.75), (4, 4e6, 0.5)]
     assert capacity_of(log.trials, 16).cards == pytest.approx(4 * 1.5e6 / 3e6)  # by the loader
     assert capacity_of(log.trials, 3).cards == pytest.approx(1)  # at full speed, a GPU would take three cores

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from described_runs import load, write_run
+from described_runs import disturbed, load, write_run
 from handgrad.bench.stress.log import LOG, Failure, read_log
 from handgrad.errors import HandgradError
 from handgrad.report.compare.machines import read_machines
@@ -87,6 +87,7 @@ def edited(number, **changes):
         (edited(3, seconds=0), "seconds must be at least 1e-09"),
         (edited(3, samples=10**400), "samples must be at most 1e.30"),
         (edited(3, reading={"watts": -1}), "reading.watts must be at least 0, not -1"),
+        (edited(3, contention={"seconds": 0, "cores": 2}), "line 4, cannot be read: its contention has no time"),
         (edited(3, device="card 9"), "no workload 'compute' on 'card 9'"),
         ((SAMPLE.parent / "results.jsonl").read_text().splitlines(), "its kind is None"),
     ],
@@ -106,7 +107,7 @@ def test_rates_costs_and_the_hours_after_which_buying_pays(two):
         500,
         8e5,
     )
-    assert [row[4] for row in found.rate_tables()[0].rows] == ["0.250", "best"] and not found.warnings
+    assert [row[4] for row in found.rate_tables()[0].rows] == ["0.250× (0.240–0.260)", "best"] and not found.warnings
     # The rig does 720 million samples an hour, for 0.2 of its price and 0.1 of electricity.
     costs = {(cost.machine, cost.way): cost.per_million_samples for cost in found.costs}
     assert costs == pytest.approx(
@@ -119,9 +120,37 @@ def test_rates_costs_and_the_hours_after_which_buying_pays(two):
     assert dear.break_evens[0].hours is None and dear.cost_tables()[1].rows[0][-1] == "never"
 
 
-def test_a_difference_within_the_spread_is_said_to_be(two, tmp_path):
+def test_a_difference_within_the_noise_names_no_best(two, tmp_path):
     write_run(tmp_path / "twin", {"compute": [load(7.9e5)]})
-    assert "within the spread" in compared(two[1], tmp_path / "twin").rate_tables()[0].rows[1][4]
+    assert [row[4] for row in compared(two[1], tmp_path / "twin").rate_tables()[0].rows] == ["1", "≈ 1 (0.949–1.03)"]
+
+
+def test_every_price_has_its_interval(two):
+    found = compared(*two, buy=["rig=2000"], rent=["cloud=2.88"])
+    assert found.costs[1].interval == pytest.approx((1e-3 / 1.02, 1e-3 / 0.98))
+    assert found.break_evens[0].interval == pytest.approx((2000 / 0.72 * 0.98 / 1.02, 2000 / 0.72 * 1.02 / 0.98))
+    assert found.cost_tables()[0].rows[1][-1] == "0.00100 (0.000980–0.00102)"
+    # An hour's electricity now costs as much as renting its work, within the noise.
+    close = compared(*two, buy=["rig=2000"], rent=["cloud=2.88"], electricity=1.43)
+    assert not close.break_evens and "too uncertain to say when buying rig beats renting cloud" in close.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("rates", "cause"),
+    [
+        (disturbed(9e5), "other programs took 60% of the GPU"),
+        ([9e5], "it was timed only 1 time"),
+        ([2e5, 16e5] * 5, "its rate did not settle"),
+    ],
+)
+def test_no_ratio_and_no_price_rests_on_a_noisy_rate(rates, cause, two, tmp_path):
+    write_run(tmp_path / "laptop", {"compute": [load(rates)]})
+    found = compared(*two, tmp_path / "laptop", buy=["laptop=900"], rent=["cloud=2", "laptop=1"])
+    assert [row[4] for row in found.rate_tables()[0].rows] == ["0.250× (0.240–0.260)", "1", "noisy"]
+    assert [cost.machine for cost in found.costs] == ["cloud"] and not found.break_evens
+    (warning,) = found.warnings
+    assert warning.startswith(f"In compute: laptop gets no ratio and no price, because {cause}")
+    assert json.loads(json.dumps(found.document(), allow_nan=False))["workloads"][0]["entries"][2]["noisy"]
 
 
 def test_unlike_runs_are_warned_of_and_unlike_networks_kept_apart(tmp_path):

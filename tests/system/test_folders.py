@@ -8,7 +8,7 @@ import resource
 import pytest
 
 from handgrad import HandgradError
-from handgrad.system.folders import append_whole, creating, write_files
+from handgrad.system.folders import alone_in, append_whole, creating, write_files
 from handgrad.training import prediction
 from project import TESTS
 from support import cli_in_process
@@ -51,12 +51,15 @@ def any_file_system(request, monkeypatch):
     ],
     ids=["export", "compare", "memory"],
 )
-def test_a_full_disk_leaves_the_folder_as_it_was(command, room, tmp_path):
+def test_a_full_disk_or_another_job_leaves_the_folder_as_it_was(command, room, tmp_path):
     assert cli_in_process(*command, cwd=tmp_path).returncode == 0
     before = contents(tmp_path)
     with files_end_at(room):
         done = cli_in_process(*command, cwd=tmp_path)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and any(name in done.stderr for name in before)
+    with alone_in(tmp_path, "sweep"):
+        done = cli_in_process(*command, cwd=tmp_path)
+    assert done.returncode == 2 and "another sweep is writing" in done.stderr
     assert contents(tmp_path) == before
 
 

@@ -28,13 +28,15 @@ def doctor(
     """
     from handgrad.bench.config import chosen_backends
     from handgrad.bench.doctor import answers, findings, machine
+    from handgrad.bench.timing.locks import alone_on, first_gpu
     from handgrad.report import doctor_summary as summary
+    from handgrad.system.hardware.host import allowed_cores
 
     chosen, _ = chosen_backends(backends, device=None, precision=None)
     if card is not None:
         found, describe = findings.of_card(card, chosen), summary.card_summary
     else:
-        with progress("Launching", len(chosen)) as advance:
+        with alone_on(allowed_cores(), [first_gpu()], note), progress("Launching", len(chosen)) as advance:
             here = machine.survey(timeout)
             found = findings.of_machine(here, answers.answer_all(chosen, here, timeout, advance))
         describe = summary.machine_summary
@@ -90,8 +92,10 @@ def memory(
     )
     if plot:
         from handgrad.report.memory_plot import memory_picture
+        from handgrad.system.folders import alone_in
 
-        save({plot.name: memory_picture(found)}, plot.parent)
+        with alone_in(plot.parent, "job"):
+            save({plot.name: memory_picture(found)}, plot.parent)
         note(f"Wrote {plot}")
     print_json(asdict(found)) if as_json else print_parts(summary(found))
     raise typer.Exit(1 if found.fits is False else 0)

@@ -54,9 +54,11 @@ def export(
     """
     from handgrad.compiler.export.programs import programs
     from handgrad.model import open_network
+    from handgrad.system.folders import alone_in
 
     files = programs(open_network(net, n, m, sizes=named_sizes(size)), whole_number("batch", batch))
-    save({name: text.encode() for name, text in files.items()}, out)
+    with alone_in(out, "export"):
+        save({name: text.encode() for name, text in files.items()}, out)
     if as_json:
         return print_json({"files": [str(out / name) for name in files]})
     return print(f"Wrote {', '.join(files)} into {out}. Each begins with how to build and run it.")

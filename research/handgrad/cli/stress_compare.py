@@ -53,7 +53,7 @@ def stress(
     net: Annotated[
         str | None, typer.Argument(metavar="[NET]", help="A network of your own, as for train.  [default: the presets]")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="Under load, shared among the workloads. Setting up is extra.")] = 60,
+    seconds: Annotated[float, typer.Option(help="Under load, shared among the workloads. Retakes are extra.")] = 60,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the log and the page.")] = Path("stress"),
     presets: Annotated[
         str | None,
@@ -99,22 +99,23 @@ def stress(
     from handgrad.bench.stress.devices import choose_places
     from handgrad.bench.stress.log import LOG, LogWriter
     from handgrad.bench.stress.request import request_of
+    from handgrad.bench.timing.locks import alone_on
     from handgrad.report.stress import page, summary
-    from handgrad.system.folders import alone_in, set_aside, write_files
+    from handgrad.system.folders import alone_in, set_aside
 
     places = choose_places(device, cards, workers, cores, backend)
     request = request_of(seconds, presets, fill, timeout, given, [place.device for place in places], note)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
-    with alone_in(out, "stress"):
+    gpus = [place.environment["CUDA_VISIBLE_DEVICES"] for place in places if place.device.is_card]
+    with alone_in(out, "stress"), alone_on([core for place in places for core in place.cores], gpus, note):
         if earlier := set_aside([LOG, *page.FILES], out):
             note(f"The run that was there has moved to {earlier}")
-        header_line = job.header_of(request, places)
-        with (out / LOG).open("x", encoding="utf-8") as file, _live() as show:
-            log = LogWriter(file, header_line)
-            try:
+        log = LogWriter(out / LOG, job.header_of(request, places))
+        try:
+            with _live() as show:
                 job.stress(request, places, log, lambda activity, trials: show(activity, summary.live_table(trials)))
-            finally:  # however the run ends, the folder gets the page so far
-                write_files(page.files(log), out)
+        finally:  # however the run ends, the folder gets the page so far
+            save(page.files(log), out)
     if as_json:
         print_json(summary.document(log) | {"report": str(out / page.PAGE)})
     else:
@@ -142,10 +143,12 @@ def compare(
     from handgrad.report.compare.machines import read_machines
     from handgrad.report.compare.page import PAGE, MachineComparison
     from handgrad.report.compare.prices import Prices
+    from handgrad.system.folders import alone_in
 
     machines = read_machines(folders)
     found = MachineComparison(machines, Prices(machines, buy or [], rent or [], electricity, hours))
-    save(found.files(), out)
+    with alone_in(out, "compare"):
+        save(found.files(), out)
     if as_json:
         print_json(found.document() | {"report": str(out / PAGE)})
     else:

@@ -16,11 +16,26 @@ import psutil
 from handgrad.bench.pool import Fields, Pool
 from handgrad.bench.stress import worker
 from handgrad.bench.stress.devices import Place
-from handgrad.bench.stress.log import Checks, Controls, End, Failure, Header, LogWriter, Sample, Setup, Trial
+from handgrad.bench.stress.log import (
+    CONTROLS,
+    Checks,
+    Controls,
+    End,
+    Failure,
+    Header,
+    LogWriter,
+    Sample,
+    Setup,
+    Trial,
+    quiet_rates,
+)
 from handgrad.bench.stress.request import Assignment, Request
 from handgrad.bench.stress.verdict import wanted_controls
+from handgrad.bench.stress.watch import Watch, disturbs
+from handgrad.bench.timing.noise import is_steady
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError, WrongResultError
+from handgrad.system.hardware.contention import Contention
 from handgrad.system.hardware.host import free_memory, quota_below
 from handgrad.system.hardware.sensors import SensorReading
 from handgrad.system.workers import WorkerTimeoutError
@@ -32,11 +47,8 @@ _PREALLOCATE = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_ALLO
 _LEAST_STRETCHES, _MOST_STRETCHES = 10, 2000  # of a stage; between these, a stretch is a second
 _PATIENCE_SECONDS = 60  # for a stretch, beyond the time of the set-up, which has taken five steps or more
 _SHOW_SECONDS = 0.5
-# `fed_rate` is first, since it needs the device still hot. The others decide whether the empty step is needed.
-_CONTROLS = (
-    *("fed_rate", "loader_rate", "bus_bytes_per_second"),
-    *("flops_per_second", "bytes_per_second", "empty_step_seconds"),
-)
+_MOST_RETAKING_SECONDS = 30  # a stage that has not settled goes on for as long again, up to this
+_TRIES = 3  # of a control
 
 Show = Callable[[str, Sequence[Trial]], object]  # what is going on, and to which trials
 
@@ -72,6 +84,23 @@ def stress(request: Request, places: Sequence[Place], log: LogWriter, show: Show
         log.add(End(interrupted=True))
 
 
+class _Stage:
+    """The time of some workers under load. They all stop together, since each one's rate depends on the others."""
+
+    def __init__(self, seconds: float) -> None:
+        self.tick = min(max(1, seconds / _MOST_STRETCHES), max(0.1, seconds / _LEAST_STRETCHES), seconds)
+        self._planned = time.monotonic() + seconds
+        self._end = self._latest = self._planned + min(seconds, _MOST_RETAKING_SECONDS)
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() + self.tick / 2 >= self._end
+
+    def extend(self, is_needed: bool) -> None:
+        if not self.is_over:
+            self._end = self._latest if is_needed else self._planned
+
+
 class _Member:
     """One worker. Each method is a task: it runs in a thread of the pool, and yields its results as they come."""
 
@@ -88,9 +117,9 @@ class _Member:
         yield self.worker.call(worker.begin, self._assignment)
         self._patience = min(self._assignment.request.timeout, _PATIENCE_SECONDS + time.monotonic() - began)
 
-    def work(self, tick: float, deadline: float) -> Iterator[Fields]:
-        goes_on = False
-        while not goes_on or time.monotonic() + tick / 2 < deadline:
+    def work(self, stage: _Stage) -> Iterator[Fields]:
+        goes_on, tick = False, stage.tick
+        while not goes_on or not stage.is_over:
             yield self.worker.call(worker.ask, "work", tick, goes_on, timeout=tick + self._patience)
             goes_on = True
 
@@ -99,8 +128,27 @@ class _Member:
             pass
         yield self.worker.call(worker.ask, "finish")
 
-    def control(self, name: str) -> Iterator[Controls]:
-        yield replace(self.controls, **{name: self.worker.call(worker.ask, "control", name)})
+    def prepare_control(self, name: str) -> Iterator[bool]:
+        yield self.worker.call(worker.ask, "prepare_control", name)
+
+    def control(self) -> Iterator[tuple[list[float], float]]:
+        """Yields the samples, and the seconds that they took."""
+        began = time.monotonic()
+        yield self.worker.call(worker.ask, "control"), time.monotonic() - began
+
+    def add_control(self, name: str, samples: list[float], disturbance: Contention | None) -> bool:
+        """Returns whether it has settled. Quiet tries are pooled, and a disturbed one counts only if all are so."""
+        earlier = [] if name in self.controls.disturbed else self.controls.samples.get(name, [])
+        if not (disturbance and earlier):
+            samples = earlier + samples
+            disturbed = {other: found for other, found in self.controls.disturbed.items() if other != name}
+            changes: Fields = {
+                name: statistics.median(samples),
+                "samples": self.controls.samples | {name: samples},
+                "disturbed": disturbed | ({name: disturbance} if disturbance else {}),
+            }
+            self.controls = replace(self.controls, **changes)
+        return not disturbance and is_steady(samples)
 
 
 class _Coordinator:
@@ -110,7 +158,7 @@ class _Coordinator:
         self, pool: Pool, request: Request, workload: str, places: Sequence[Place], log: LogWriter, show: Show
     ) -> None:
         self._pool, self._workload, self._log, self._show = pool, workload, log, show
-        self._cores = {core for place in places for core in place.cores}
+        self._cores, self._watch = {core for place in places for core in place.cores}, Watch(places)
         versions, host_fill_bytes = log.header.versions, int((request.fill or 0) * free_memory() / len(places))
         has_triton = bool(versions["triton"] and versions["c++"])  # XLA calls our kernels through a little C++
         self._members = [
@@ -131,32 +179,56 @@ class _Coordinator:
         self._run_controls()
 
     def _load(self, members: Sequence[_Member], seconds: float) -> None:
-        tick = min(max(1, seconds / _MOST_STRETCHES), max(0.1, seconds / _LEAST_STRETCHES), seconds)
-        work = partial(_Member.work, tick=tick, deadline=time.monotonic() + seconds)
         activity = "loading" if members == self._members else f"loading {len(members)} of {len(self._members)}"
         psutil.cpu_percent(percpu=True)  # the next answer counts from here
         for member in members:
             member.reading = None
-        for member, stretch in self._results(activity, members, work, tick):
+        self._watch.restart()
+        stage, settled = _Stage(seconds), set[_Member]()
+        for member, stretch in self._results(activity, members, partial(_Member.work, stage=stage), stage.tick):
             if member.reading is None:
                 self._read_sensors(members)
             member.cores_used = stretch["cpu_seconds"] / stretch["seconds"]
-            stretch |= {"cores_busy": self._busy_share(members), "reading": member.reading}
+            contention = self._watch.during(member.place, stretch["seconds"])
+            stretch |= {"cores_busy": self._busy_share(members), "reading": member.reading, "contention": contention}
+            stretch["noisy"] = disturbs(contention, member.place.device.is_card, self._cores_busy)
             self._log.add(Sample(self._workload, member.place.device.name, len(members), self._log.now, **stretch))
+            (settled.add if is_steady(quiet_rates(member.trial.stages[len(members)])) else settled.discard)(member)
+            stage.extend(any(other in self._members and other not in settled for other in members))
 
     def _run_controls(self) -> None:
-        """All the workers run a control at once, so that they share the host as they did under load."""
         members = self._members  # one that fails in a control keeps those before it
-        for name in _CONTROLS:
+        for name in CONTROLS:
             wanting = [m for m in self._members if name in wanted_controls(replace(m.trial, controls=m.controls))]
-            for member, controls in self._results("running controls", wanting, partial(_Member.control, name=name)):
-                member.controls = controls
+            prepared = self._results("running controls", wanting, partial(_Member.prepare_control, name=name))
+            ready = [member for member, fits in prepared if fits]
+            for _ in range(_TRIES):
+                if self._try_control(name, [member for member in ready if member in self._members]):
+                    break
         for member in members:
             self._log.add(member.controls)
 
-    def _read_sensors(self, members: Sequence[_Member]) -> None:
+    def _try_control(self, name: str, members: Sequence[_Member]) -> bool:
+        """All run it at once, so that they share the host as they did under load. Returns whether that is enough."""
+        is_enough = True
+        self._watch.restart()
+        psutil.cpu_percent(percpu=True)
+        results = self._results("running controls", members, _Member.control)
+        for number, (member, (samples, seconds)) in enumerate(results):
+            if number == 0:
+                self._read_cores()
+            contention = self._watch.during(member.place, seconds)
+            is_disturbed = disturbs(contention, member.place.device.is_card, self._cores_busy)
+            if samples and not member.add_control(name, samples, contention if is_disturbed else None):
+                is_enough &= not member.trial.estimate.is_known  # then no control could give it a verdict
+        return is_enough
+
+    def _read_cores(self) -> None:
         percents = [percent for core, percent in enumerate(psutil.cpu_percent(percpu=True)) if core in self._cores]
         self._cores_busy = statistics.fmean(percents) / 100 if percents else None
+
+    def _read_sensors(self, members: Sequence[_Member]) -> None:
+        self._read_cores()
         for member in members:
             member.reading = member.place.sensors.read()
 

@@ -1,10 +1,9 @@
 """One workload on this process's device, from its set-up to its controls."""
 
 import contextlib
-import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +20,7 @@ from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_b
 from handgrad.bench.stress.log import Checks, Setup
 from handgrad.bench.stress.presets import back_end_for, preset_for, preset_options
 from handgrad.bench.stress.request import OWN, Assignment
-from handgrad.bench.timing.clock import median_seconds
+from handgrad.bench.timing.clock import take_samples
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
 from handgrad.model import DTYPES, ITEMSIZES
@@ -39,11 +38,13 @@ from handgrad.training.trainer import Trainer, trainer_of
 from handgrad.vram.footprint import update_traffic
 
 _GAPS = 0.25  # of the run's peak, left unfilled for the gaps that open in XLA's pool
-_SECONDS = 0.5  # of a control
+_SAMPLES, _SAMPLE_SECONDS = 5, 0.1  # of a control that trains or loads
 _TILE = 1024
 _PAST_CACHES, _SENT = 3 * 2**27, 2**26  # bytes
 _EMPTY_WIDTH, _EMPTY_ROWS = 16, {"gpu": 16, "cpu": 1}  # a GPU's least tile; a CPU works on each row
 _LANES = 2  # the feed loads two chunks at once
+
+_Sampler = Callable[[], list[float]]
 
 
 def options_for(assignment: Assignment) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _counters() -> dict[str, float]:
 
 
 class Load:
-    """Call `warm_up`, `work` any number of times, `catch_up` until it is done, `finish`, and then `control`."""
+    """Call `warm_up`, `work` any number of times, `catch_up` until it is done, `finish`, and then the controls."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._trial = assignment, (assignment.workload, assignment.device.name)
@@ -80,6 +81,8 @@ class Load:
                 f"choose a smaller network{', or a larger --fill' * bool(assignment.request.fill)}"
             )
         self.schedule, self._trainer = self.start.schedule, trainer_of(self.start)
+        self._control: _Sampler | None = None
+        self._control_needs = contextlib.ExitStack()
 
     def warm_up(self) -> Setup:
         """A round and a call compile all that the load will run, and show how much memory that takes."""
@@ -150,20 +153,45 @@ class Load:
             checked_bytes=self.memory_test.checked_bytes,
         )
 
-    def control(self, name: str) -> float | None:
-        """`name` is a field of `Controls`. Returns None if the control does not fit in memory."""
-        try:
-            return getattr(_ControlRuns(self.start, self.schedule, self._trainer, self.rounds), name)()
-        except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, DoesNotFitError):
-                return None
+    def prepare_control(self, name: str) -> bool:
+        """Compiles and warms up one of CONTROLS. Returns False if it does not fit in memory."""
+        self._control_needs.close()
+        self._control = None  # which frees the memory of the one before
+        runs = _ControlRuns(self.start, self.schedule, self._trainer, self.rounds, self._control_needs)
+        with _unless_out_of_memory():
+            self._control = getattr(runs, name)()
+        return self._control is not None
+
+    def control(self) -> list[float]:
+        """Times the control that was prepared, as often as it is asked. There are no samples if it does not fit."""
+        assert self._control
+        with _unless_out_of_memory():
+            return self._control()
+        return []
+
+
+@contextlib.contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (is_out_of_memory(error) or isinstance(error, DoesNotFitError)):
             raise
 
 
-def _rate(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> float:
+def _training_rates(loop: TrainingLoop, deliveries: Iterator[Delivery]) -> _Sampler:
+    def rate() -> float:
+        began = time.perf_counter()
+        return run_for(loop, deliveries, _SAMPLE_SECONDS)[0] / (time.perf_counter() - began)
+
     run_for(loop, deliveries, 0)
-    began = time.perf_counter()
-    return run_for(loop, deliveries, _SECONDS)[0] / (time.perf_counter() - began)
+    return lambda: [rate() for _ in range(_SAMPLES)]
+
+
+def _call_rates(amount: float, call: Callable[[], Any], wait: Callable[[Any], object]) -> _Sampler:
+    """Each call does `amount` of work."""
+    wait(call())
+    return lambda: [1000 * amount / ms for ms in take_samples(call, wait)[0]]
 
 
 @dataclass(frozen=True)
@@ -174,17 +202,18 @@ class _ControlRuns:
     schedule: Schedule
     trainer: Trainer
     rounds: Rounds
+    needs: contextlib.ExitStack  # what stays open while the control is timed
 
-    def flops_per_second(self) -> float:
+    def flops_per_second(self) -> _Sampler:
         """A large matmul. It uses JAX, since XLA holds the GPU's memory and the GPU may be too old for PyTorch."""
         precision, device = self.start.engine.precision, self.start.mesh.device
         tiles = 1 if device == "cpu" else 4 if precision.name == "fp32" else 8
         tile = np.random.default_rng(0).standard_normal((_TILE, _TILE), np.float32).astype(DTYPES[precision.operand])
         square = self.start.mesh.put(np.tile(tile, (tiles, tiles)))
         multiply = jax.jit(lambda a: matmul(a, a, precision, device), compiler_options=SAME_BITS)
-        return 2 * len(square) ** 3 / median_seconds(lambda: multiply(square), jax.block_until_ready)
+        return _call_rates(2 * len(square) ** 3, lambda: multiply(square), jax.block_until_ready)
 
-    def bytes_per_second(self) -> float:
+    def bytes_per_second(self) -> _Sampler:
         """A pass over a large array. It counts the bytes that are read and those that are written."""
         held, add = [self.start.mesh.zeros((_PAST_CACHES // 4,))], jax.jit(lambda a: a + 1, donate_argnums=0)
 
@@ -192,22 +221,23 @@ class _ControlRuns:
             held[0] = add(held[0])
             return held[0]
 
-        return 2 * _PAST_CACHES / median_seconds(one_pass, jax.block_until_ready)
+        return _call_rates(2 * _PAST_CACHES, one_pass, jax.block_until_ready)
 
-    def bus_bytes_per_second(self) -> float:
-        """Returns the bytes a second that reach the GPU, by the same copies that training makes."""
+    def bus_bytes_per_second(self) -> _Sampler:
+        """The bytes a second that reach the GPU, by the same copies that training makes."""
         from handgrad_native.pinned import PinnedRows
 
         host, twin = PinnedRows((1, _SENT), np.dtype(np.uint8)), self.start.mesh.zeros((1, _SENT), np.uint8)
-        send = functools.partial(host.send, twin.unsafe_buffer_pointer(), 0, 1)
-        return _SENT / median_seconds(send, lambda _: host.wait())
+        address = twin.unsafe_buffer_pointer()
+        self.needs.callback(twin.delete)  # until then the copies write into it
+        return _call_rates(_SENT, lambda: host.send(address, 0, 1), lambda _: host.wait())
 
-    def loader_rate(self) -> float:
-        """Returns samples a second. It starts where training ended, since the rows before that may be cached by now."""
+    def loader_rate(self) -> _Sampler:
+        """Samples a second. It starts where training ended, since the rows before that may be cached by now."""
         schedule, first_step = self.schedule, self.rounds.steps
         matrices, steps = feed.matrices(self.start.problem.data), schedule.split.training // schedule.batch
 
-        def lane(number: int) -> float:
+        def lane(number: int) -> Iterator[float]:
             buffers = [np.ones((schedule.rows_per_call, rows.width), rows.dtype) for rows in matrices]
             place = first_step + number * (steps - first_step if first_step < steps else steps) // _LANES
             samples, began = 0, time.perf_counter()
@@ -215,22 +245,29 @@ class _ControlRuns:
                 for rows, buffer in zip(matrices, buffers, strict=True):
                     feed.gather(rows, order.rows.ravel(), buffer, pool)
                 samples += order.count
-                if time.perf_counter() - began >= _SECONDS:
-                    break
-            return samples / (time.perf_counter() - began)
+                if (seconds := time.perf_counter() - began) >= _SAMPLE_SECONDS:
+                    yield samples / seconds
+                    samples, began = 0, time.perf_counter()
 
-        with feed.gather_pool() as pool, ThreadPoolExecutor(_LANES) as lanes:
-            return sum(lanes.map(lane, range(_LANES)))
+        def sample() -> list[float]:
+            each = threads.map(lambda rates: list(itertools.islice(rates, _SAMPLES)), lanes)
+            return [sum(rates) for rates in zip(*each, strict=True)]
 
-    def fed_rate(self) -> float:
-        """Returns samples a second when one call's rows stay on the device. It uses up the state of the rounds."""
+        pool, threads = map(self.needs.enter_context, (feed.gather_pool(), ThreadPoolExecutor(_LANES)))
+        lanes = list(map(lane, range(_LANES)))
+        list(threads.map(next, lanes))
+        return sample
+
+    def fed_rate(self) -> _Sampler:
+        """Samples a second when one call's rows stay on the device. It uses up the state of the rounds."""
         held, schedule = [], self.schedule
         for order, delivery in self.start.deliveries(schedule, first_calls(whole_batches(schedule), 1)):
             delivery.result()
             held.append((order, delivery))
-        return _rate(loop_of(schedule, self.trainer, self.rounds.loop.state), itertools.cycle(held))
+        loop = loop_of(schedule, self.trainer, self.rounds.loop.state)
+        return _training_rates(loop, itertools.cycle(held))
 
-    def empty_step_seconds(self) -> float:
+    def empty_step_seconds(self) -> _Sampler:
         """Times the same layers and optimizer at a tiny size, so that only the cost of the launches is left."""
         schedule, settings = self.schedule, self.start.description
         batch, steps = min(schedule.batch, _EMPTY_ROWS[self.start.mesh.device]), schedule.steps_per_call
@@ -239,5 +276,6 @@ class _ControlRuns:
         options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}
         empty = prepare(options, None, 1, Display(quiet=True))
         trainer, course = trainer_of(empty), replace(empty.schedule, steps_at_once=steps)
-        with contextlib.closing(empty.deliveries(course, whole_batches(course))) as deliveries:
-            return batch / _rate(loop_of(course, trainer, trainer.first_state()), deliveries)
+        deliveries = self.needs.enter_context(contextlib.closing(empty.deliveries(course, whole_batches(course))))
+        rates = _training_rates(loop_of(course, trainer, trainer.first_state()), deliveries)
+        return lambda: [batch / rate for rate in rates()]

@@ -4,20 +4,28 @@ The frozen classes are the lines of stress.jsonl. They are a stored format: add 
 """
 
 import json
-import os
 import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, get_args
+from typing import Any, get_args
 
+from handgrad.bench.stress.rates import Interval, are_enough, around, exactly
+from handgrad.bench.timing.noise import Ratio, ratio
 from handgrad.errors import HandgradError
+from handgrad.system.folders import append_whole, creating
+from handgrad.system.hardware.contention import Contention, overall
 from handgrad.system.hardware.sensors import GpuSettings, SensorReading
 from handgrad.system.storage import as_json, numbered_lines, parse_record
 from handgrad.system.validation import Amount, Count, Divisor, PositiveCount
 
 LOG = "stress.jsonl"
+# In the order in which they run. `fed_rate` needs the device still hot, and the others decide if the last is needed.
+CONTROLS = (
+    *("fed_rate", "loader_rate", "bus_bytes_per_second"),
+    *("flops_per_second", "bytes_per_second", "empty_step_seconds"),
+)
 _SYNC_SECONDS = 5  # an overloaded machine may lose power, and the last readings say why
 
 
@@ -48,6 +56,11 @@ class Header:
         for names in (self.workloads, [device.name for device in self.devices]):
             if not names or len(set(names)) < len(names):
                 raise ValueError("it has no workload and device, or has one twice")
+
+
+def _require_measured(contention: Contention | None) -> None:
+    if contention and not (0 < contention.seconds < 1e30 and 0 < contention.cores < 1e30):
+        raise ValueError("its contention has no time or no cores")
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,11 @@ class Sample(OfTrial):
     disk_bytes: Count | None
     cores_busy: Amount | None  # the share of their cores that any process used, or of the quota that the workers did
     reading: SensorReading
+    contention: Contention | None = None  # what other programs took meanwhile
+    noisy: bool = False  # that was enough to change the rate
+
+    def __post_init__(self) -> None:
+        _require_measured(self.contention)
 
     @property
     def rate(self) -> float:
@@ -114,6 +132,18 @@ class Controls(OfTrial):
     fed_rate: Divisor | None = None  # samples a second, from rows that are already on the device
     loader_rate: Divisor | None = None  # samples a second that the loader gathers, and sends nowhere
     bus_bytes_per_second: Divisor | None = None  # from pinned memory to the GPU
+    samples: dict[str, list[Divisor]] = field(default_factory=dict)  # of which each figure above is the median
+    disturbed: dict[str, Contention] = field(default_factory=dict)  # those that other programs spoilt at every try
+
+    def __post_init__(self) -> None:
+        for contention in self.disturbed.values():
+            _require_measured(contention)
+
+    def estimate(self, name: str) -> Ratio | None:
+        """A log that keeps no samples has only the figure."""
+        if samples := self.samples.get(name):
+            return ratio(samples, 1, name in self.disturbed)
+        return exactly(value) if (value := getattr(self, name)) else None
 
 
 @dataclass(frozen=True)
@@ -137,6 +167,25 @@ def rate_of(samples: Sequence[Sample]) -> float:
     return sum(sample.samples for sample in samples) / sum(sample.seconds for sample in samples) if samples else 0.0
 
 
+def quiet_rates(samples: Sequence[Sample]) -> list[float]:
+    return [sample.rate for sample in samples if not sample.noisy]
+
+
+def counted(samples: Sequence[Sample]) -> list[Sample]:
+    """The stretches that no other program disturbed, or all of them if those are too few."""
+    return [sample for sample in samples if not sample.noisy] if are_enough(quiet_rates(samples)) else list(samples)
+
+
+def estimate_of(samples: Sequence[Sample]) -> Ratio:
+    """A stage's samples a second."""
+    kept = counted(samples)
+    return around(rate_of(kept), [sample.rate for sample in kept], any(sample.noisy for sample in kept))
+
+
+def contention_in(samples: Sequence[Sample]) -> Contention | None:
+    return overall(laps) if (laps := [sample.contention for sample in samples if sample.contention]) else None
+
+
 @dataclass
 class Trial:
     """One workload on one device. Its figures are from the stage in which all the workers ran."""
@@ -150,8 +199,17 @@ class Trial:
     failures: list[str] = field(default_factory=list)
 
     @property
-    def samples(self) -> list[Sample]:
+    def full_load(self) -> list[Sample]:
         return self.stages[max(self.stages)] if self.stages else []
+
+    @property
+    def samples(self) -> list[Sample]:
+        return counted(self.full_load)
+
+    @property
+    def estimate(self) -> Ratio:
+        """The rate, with its interval."""
+        return estimate_of(self.full_load)
 
     @property
     def rate(self) -> float:
@@ -159,10 +217,10 @@ class Trial:
         return rate_of(self.samples)
 
     @property
-    def spread(self) -> tuple[float, float]:
+    def spread(self) -> Interval | None:
         """The rates of the slowest and the fastest stretch, once a tenth are left out at each end."""
-        rates = sorted(sample.rate for sample in self.samples) or [0.0]
-        return rates[len(rates) // 10], rates[-1 - len(rates) // 10]
+        rates = sorted(sample.rate for sample in self.samples)
+        return (rates[len(rates) // 10], rates[-1 - len(rates) // 10]) if are_enough(rates) else None
 
     @property
     def flops_per_second(self) -> float:
@@ -171,7 +229,7 @@ class Trial:
     @property
     def joules_per_sample(self) -> float | None:
         watts = self.median("watts")
-        return watts / self.rate if watts and self.rate else None
+        return watts / self.rate if watts and self.estimate.is_known else None
 
     def per_second(self, amount: str) -> float | None:
         """`amount` names a field that each sample counts."""
@@ -181,6 +239,11 @@ class Trial:
     def readings(self, name: str) -> list[float]:
         """Returns the known values of a field of the samples, or of their sensor readings."""
         return [value for sample in self.samples if (value := (vars(sample) | vars(sample.reading))[name]) is not None]
+
+    def peak(self, name: str) -> float | None:
+        """The highest of a sensor's readings, whoever else was running."""
+        values = (getattr(sample.reading, name) for sample in self.full_load)
+        return max((value for value in values if value is not None), default=None)
 
     def median(self, name: str) -> float | None:
         return statistics.median(values) if (values := self.readings(name)) else None
@@ -243,11 +306,12 @@ class Log:
 class LogWriter(Log):
     """A log that also writes each record to its file."""
 
-    def __init__(self, file: IO[str], header: Header) -> None:
+    def __init__(self, path: Path, header: Header) -> None:
         super().__init__(header)
-        self._file = file
+        self._path = path
         self._began = self._synced = time.monotonic()
-        self._write(header)
+        with creating(path) as unfinished:
+            unfinished.write_bytes(_line_of(header))
 
     @property
     def now(self) -> float:
@@ -255,16 +319,16 @@ class LogWriter(Log):
 
     def add(self, record: LogRecord) -> None:
         super().add(record)
-        self._write(record)
-
-    def _write(self, record: LogRecord) -> None:
-        fields = as_json(record)
-        line = {"format_version": fields["format_version"], "kind": type(record).__name__.lower()} | fields
-        self._file.write(json.dumps(line, allow_nan=False) + "\n")
-        self._file.flush()
-        if time.monotonic() - self._synced > _SYNC_SECONDS:
-            os.fsync(self._file.fileno())
+        is_due = time.monotonic() - self._synced > _SYNC_SECONDS
+        append_whole(self._path, _line_of(record), flush=is_due)
+        if is_due:
             self._synced = time.monotonic()
+
+
+def _line_of(record: LogRecord) -> bytes:
+    fields = as_json(record)
+    line = {"format_version": fields["format_version"], "kind": type(record).__name__.lower()} | fields
+    return f"{json.dumps(line, allow_nan=False)}\n".encode()
 
 
 def read_log(folder: Path) -> Log:

@@ -4,20 +4,26 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handgrad.bench.stress.log import Trial, rate_of
+from handgrad.bench.stress.log import Trial, estimate_of
+from handgrad.bench.stress.rates import Interval, exactly, joined, over, times
+from handgrad.bench.timing.noise import Ratio
 from handgrad.system.words import count, figure, worth_of_cores
 
 
 @dataclass(frozen=True)
 class ScalingStage:
+    """The ratios are to the stage of one worker, and None if there was no such stage."""
+
     workers: int
-    samples_per_second: float  # of all together
-    kept: float | None  # the share of its rate alone that the first worker keeps, which holds for unlike GPUs too
+    rate: Ratio  # the samples a second of all together
+    speed_up: Ratio | None
+    kept: Ratio | None  # the share of its rate alone that the first worker keeps, which holds for unlike GPUs too
 
 
 @dataclass(frozen=True)
 class Capacity:
     cards: float
+    interval: Interval
     reason: str
 
 
@@ -26,23 +32,25 @@ def stages_of(trials: Sequence[Trial]) -> list[ScalingStage]:
     worked = [trial for trial in trials if trial.stages]
     if len(worked) < 2 or any(trial.failures for trial in worked):
         return []
-    first, alone = worked[0].stages, rate_of(worked[0].stages.get(1, []))
-    return [
-        ScalingStage(
-            workers,
-            sum(rate_of(trial.stages.get(workers, [])) for trial in worked),
-            rate_of(first[workers]) / alone if alone else None,
-        )
-        for workers in sorted(first)
-    ]
+    first, stages = worked[0].stages, []
+    alone = estimate_of(first[1]) if 1 in first else None
+    for workers in sorted(first):
+        rate = joined(sum, (estimate_of(trial.stages[workers]) for trial in worked if workers in trial.stages))
+        if workers == 1:
+            stages.append(ScalingStage(workers, rate, *[exactly(1) if rate.is_known else rate] * 2))
+        else:
+            kept = alone and over(estimate_of(first[workers]), alone)
+            stages.append(ScalingStage(workers, rate, alone and over(rate, alone), kept))
+    return stages
 
 
-def _demand(trial: Trial) -> float:
+def _demand(trial: Trial) -> Ratio:
     """The samples a second that a GPU would take from a host that always kept up."""
     assert trial.setup and trial.controls
-    fed, bus = trial.controls.fed_rate, trial.controls.bus_bytes_per_second
-    link = bus / trial.setup.row_bytes if bus and trial.setup.row_bytes else None
-    return max(trial.rate, min([rate for rate in (fed, link) if rate], default=0))
+    fed, bus = trial.controls.estimate("fed_rate"), trial.controls.estimate("bus_bytes_per_second")
+    link = times(bus, 1 / trial.setup.row_bytes) if bus and trial.setup.row_bytes else None
+    limits = [rate for rate in (fed, link) if rate]
+    return joined(max, [trial.estimate, joined(min, limits)]) if limits else trial.estimate
 
 
 def capacity_of(trials: Sequence[Trial], cores: int, quota: float | None = None) -> Capacity | None:
@@ -50,12 +58,15 @@ def capacity_of(trials: Sequence[Trial], cores: int, quota: float | None = None)
     gpus = [trial for trial in trials if trial.device.is_card and trial.controls and trial.rate]
     if not gpus:
         return None
-    limits = []
-    if each := statistics.fmean((t.per_second("cpu_seconds") or 0) * _demand(t) / t.rate for t in gpus):
+    limits = {}
+    each = joined(statistics.fmean, (times(_demand(t), (t.per_second("cpu_seconds") or 0) / t.rate) for t in gpus))
+    if each.value:
         supply = f"the {worth_of_cores(quota)} that the CPU quota allows" if quota else count(cores, "core")
-        limits.append(Capacity((quota or cores) / each, f"a GPU at full speed takes {figure(each)} of {supply}"))
-    if gathered := sum(trial.controls.loader_rate or 0 for trial in gpus if trial.controls):
-        demand = statistics.fmean(map(_demand, gpus))
-        reason = f"the host gathers {figure(gathered)} samples/s, and a GPU can take {figure(demand)} samples/s"
-        limits.append(Capacity(gathered / demand, reason))
-    return min(limits, key=lambda limit: limit.cards, default=None)
+        limits[f"a GPU at full speed takes {figure(each.value)} of {supply}"] = times(each.inverse, quota or cores)
+    if loaders := [rate for t in gpus if t.controls and (rate := t.controls.estimate("loader_rate"))]:
+        gathered, demand = joined(sum, loaders), joined(statistics.fmean, map(_demand, gpus))
+        host, gpu = figure(gathered.value), figure(demand.value)
+        limits[f"the host gathers {host} samples/s, and a GPU can take {gpu} samples/s"] = over(gathered, demand)
+    if not limits or not (least := joined(min, limits.values())).is_known:
+        return None
+    return Capacity(least.value, (least.low, least.high), min(limits, key=lambda reason: limits[reason].value))

@@ -7,18 +7,22 @@ The questions go from the outside in, and the first that is answered with yes de
 3. Is the GPU idle while the host has no core to spare?
 4. Otherwise, which of arithmetic, memory traffic and launches would alone take the largest share of a step?
 
+No verdict is given on a rate or a control that other programs disturbed, or that has no narrow interval.
+
 A GPU at its default power limit, with most of its clock, is doing what it was built to do: an H100 sits there under
 any heavy 16-bit load. That goes into the evidence, and the verdict is what the power is spent on.
 """
 
 from dataclasses import dataclass
 
-from handgrad.bench.stress.log import Controls, Trial
+from handgrad.bench.stress.log import CONTROLS, Controls, Trial
+from handgrad.bench.stress.rates import exactly, over, times
+from handgrad.bench.timing.noise import Ratio
 from handgrad.system.hardware.sensors import HEAT, POWER_BRAKE, POWER_CAP, SLOWDOWN
 from handgrad.system.words import figure
 
 _STARVED = 0.2  # of the time, or of the rate on data that is already there
-_SATURATED = 0.85  # of the link's rate, or of the cores
+SATURATED = 0.85  # of the link's rate, or of the cores
 _FROM_DISK = 0.1  # of the bytes that are consumed
 _OFTEN, _MOSTLY = 0.25, 0.5  # of the readings
 _HOT_CELSIUS = 85
@@ -26,6 +30,7 @@ _LOWERED_LIMIT = 0.95  # of the default
 _SLOWED_CLOCK, _CRAWLING_CLOCK = 0.9, 0.6  # of the most
 _IDLE_BELOW = 0.8  # utilisation
 _EXPLAINS, _TOO_LITTLE = 0.5, 0.1  # of a step
+_NEED_NO_CONTROL = ("disk", "heat", "power")  # the counters and the sensors show these
 
 TITLES = {  # on a GPU, and on the CPU
     "arithmetic": ("GPU arithmetic", "CPU arithmetic"),
@@ -45,15 +50,23 @@ class Verdict:
     bottleneck: str  # a key of TITLES
     title: str
     evidence: list[str]
+    noisy: bool = False  # then the bottleneck is unknown, and the trial's samples and controls say why
 
 
 def verdict_of(trial: Trial) -> Verdict:
     if not trial.setup or not trial.rate:
         return Verdict("unknown", "unknown", ["No work was done."])
     name, evidence = _Diagnosis(trial).bottleneck()
+    if not trial.estimate.is_known or (noisy_controls(trial) and name not in _NEED_NO_CONTROL):
+        return Verdict("unknown", "no verdict", [], noisy=True)
     if trial.controls is None:
         evidence.append("The control experiments did not run.")
     return Verdict(name, TITLES[name][not trial.device.is_card], evidence)
+
+
+def noisy_controls(trial: Trial) -> list[str]:
+    estimates = {name: trial.controls.estimate(name) for name in CONTROLS} if trial.controls else {}
+    return [name for name, found in estimates.items() if found and not found.is_known]
 
 
 def wanted_controls(trial: Trial) -> list[str]:
@@ -74,29 +87,37 @@ def pcie_link(trial: Trial) -> str:
     return "gen {} ×{}".format(*seen) + " of gen {} ×{}".format(*most) * is_below
 
 
+def _share(words: str, share: Ratio) -> list[str]:
+    """The sentence with the share in its gap and the interval at its end, or none if the noise swallows the share."""
+    interval = f"{100 * share.low:.0f}–{share.high:.0%}"
+    return [f"{words.format(format(share.value, '.0%'))} ({interval})."] * share.is_known
+
+
 class _Diagnosis:
     """The figures of a trial that was set up, the questions that are asked of them, and the evidence."""
 
     def __init__(self, trial: Trial) -> None:
         assert trial.setup
         self.trial, self.setup, self.rate, self.throttles = trial, trial.setup, trial.rate, trial.throttles or {}
-        self.controls = trial.controls or Controls(trial.workload, trial.device.name)
+        self.estimate, controls = trial.estimate, trial.controls or Controls(trial.workload, trial.device.name)
+        estimates = {name: controls.estimate(name) for name in CONTROLS}
+        self.controls = {name: found for name, found in estimates.items() if found and found.is_known}
         self.consumed = self.rate * self.setup.row_bytes  # the bytes of data that training used in a second
         self.waited = trial.per_second("waited") or 0
-        self.has_no_spare_core = (trial.median("cores_busy") or 0) >= _SATURATED
+        self.has_no_spare_core = (trial.median("cores_busy") or 0) >= SATURATED
         settings, clock = trial.device.settings, trial.median("clock_mhz")
         self.clock = clock / settings.most_clock_mhz if clock and settings.most_clock_mhz else None  # as a share
         limit, default = settings.power_limit_watts, settings.default_power_limit_watts
         self.has_lowered_limit = bool(limit and default and limit < _LOWERED_LIMIT * default)
 
-        self.shares: dict[str, float] = {}  # of a step, that each would take alone at the rate of its control
-        steps = self.rate / self.setup.batch
-        if flops := self.controls.flops_per_second:
-            self.shares["arithmetic"] = steps * self.setup.step_flops / flops
-        if traffic := self.controls.bytes_per_second:
-            self.shares["memory"] = steps * self.setup.step_bytes / traffic
-        if empty := self.controls.empty_step_seconds:
-            self.shares["launches"] = steps * empty
+        self.alone: dict[str, Ratio] = {}  # the seconds of a step that each would take at the rate of its control
+        if flops := self.controls.get("flops_per_second"):
+            self.alone["arithmetic"] = over(exactly(self.setup.step_flops), flops)
+        if traffic := self.controls.get("bytes_per_second"):
+            self.alone["memory"] = over(exactly(self.setup.step_bytes), traffic)
+        if empty := self.controls.get("empty_step_seconds"):
+            self.alone["launches"] = empty
+        self.shares = {name: seconds.value * self.rate / self.setup.batch for name, seconds in self.alone.items()}
         self.largest_share = max(self.shares.values(), default=0)
 
     def bottleneck(self) -> tuple[str, list[str]]:
@@ -110,20 +131,29 @@ class _Diagnosis:
         evidence = [*self._of_step(), *self._of_utilisation(), *self._starving(), *self._of_clock()]
         if self.shares and self.largest_share < _EXPLAINS:
             evidence.append("No single cause explains half of a step's time, so this verdict is weak.")
-        name = max(self.shares, key=self.shares.__getitem__) if self.largest_share >= _TOO_LITTLE else "unknown"
+        if self.largest_share < _TOO_LITTLE:
+            return "unknown", evidence
+        name = max(self.shares, key=self.shares.__getitem__)
+        if tied := [other for other in self.alone if other != name and self.alone[other].high > self.alone[name].low]:
+            return "unknown", [*evidence, f"The shares of {name} and {tied[0]} cannot be told apart."]
         return name, evidence
+
+    def _figure(self, control: str) -> float | None:
+        return found.value if (found := self.controls.get(control)) else None
 
     # The questions
 
     def is_starved(self) -> bool:
         """A thread with no core is late to notice a wait. A short control alone may be faster just for being cooler."""
-        is_slowed = (fed := self.controls.fed_rate) is not None and 1 - self.rate / fed >= _STARVED
+        is_slowed = (fed := self.controls.get("fed_rate")) is not None and self.estimate.high <= (
+            1 - _STARVED
+        ) * fed.low
         return self.waited >= _STARVED or (is_slowed and (self.waited >= _STARVED / 10 or self.has_no_spare_core))
 
     def _input_limit(self) -> str:
-        bus, loader = self.controls.bus_bytes_per_second, self.controls.loader_rate
+        bus, loader = self._figure("bus_bytes_per_second"), self._figure("loader_rate")
         bus_share = self.consumed / bus if bus else 0
-        if bus_share >= _SATURATED:
+        if bus_share >= SATURATED:
             return "pcie"
         if (self.trial.per_second("disk_bytes") or 0) >= _FROM_DISK * self.consumed and not self.has_no_spare_core:
             return "disk"
@@ -154,19 +184,22 @@ class _Diagnosis:
         if not self.setup.streams:
             return []
         found = [f"The device waited for data {self.waited:.0%} of the time."]
-        if fed := self.controls.fed_rate:
-            found.append(f"With its data already on the device, training runs {figure(fed / self.rate)} times as fast.")
+        if (fed := self.controls.get("fed_rate")) and (gain := over(fed, self.estimate)).is_known:
+            pace = f"{figure(gain.value)} times as fast" if gain.has_winner else "about as fast"
+            found.append(
+                f"With its data already on the device, training runs {pace} ({figure(gain.low)}–{figure(gain.high)})."
+            )
         return found
 
     def _of_input(self) -> list[str]:
         consumed, found = self.consumed, []
-        if bus := self.controls.bus_bytes_per_second:
-            bare = f"the {figure(bus / 1e9)} GB/s that a plain copy reaches"
-            found.append(f"PCIe carried {figure(consumed / 1e9)} GB/s, which is {consumed / bus:.0%} of {bare}.")
-        if loader := self.controls.loader_rate:
-            found.append(
-                f"Training used {self.rate / loader:.0%} of the {figure(loader)} samples/s that the loader can gather."
-            )
+        if bus := self.controls.get("bus_bytes_per_second"):
+            bare = f"the {figure(bus.value / 1e9)} GB/s that a plain copy reaches"
+            carried = over(times(self.estimate, self.setup.row_bytes), bus)
+            found += _share(f"PCIe carried {figure(consumed / 1e9)} GB/s, which is {{}} of {bare}", carried)
+        if loader := self.controls.get("loader_rate"):
+            words = f"Training used {{}} of the {figure(loader.value)} samples/s that the loader can gather"
+            found += _share(words, over(self.estimate, loader))
         if (disk := self.trial.per_second("disk_bytes")) is not None:
             used, read = figure(consumed / 1e6), figure(disk / 1e6)
             found.append(f"Training used {used} MB/s of data, and {read} MB/s were read from the disk.")
@@ -181,11 +214,13 @@ class _Diagnosis:
         shares, step = self.shares, self.setup.batch / self.rate
         flops, traffic = self.trial.flops_per_second / 1e12, self.setup.step_bytes / step / 1e9
         words = {
-            "arithmetic": f"It computes {figure(flops)} TFLOP/s, which is {{:.0%}} of the rate of a large matmul.",
-            "memory": f"It moves at least {figure(traffic)} GB/s, which is {{:.0%}} of the rate of a large copy.",
-            "launches": f"A step takes {figure(step * 1e6)} µs, and its launches alone take {{:.0%}} of that time.",
+            "arithmetic": f"It computes {figure(flops)} TFLOP/s, which is {{}} of the rate of a large matmul",
+            "memory": f"It moves at least {figure(traffic)} GB/s, which is {{}} of the rate of a large copy",
+            "launches": f"A step takes {figure(step * 1e6)} µs, and its launches alone take {{}} of that time",
         }
-        return [words[name].format(shares[name]) for name in sorted(shares, key=shares.__getitem__, reverse=True)]
+        seconds = times(self.estimate.inverse, self.setup.batch)
+        names = sorted(shares, key=shares.__getitem__, reverse=True)
+        return [sentence for name in names for sentence in _share(words[name], over(self.alone[name], seconds))]
 
     def _of_utilisation(self) -> list[str]:
         kernels, memory = self.trial.median("utilisation"), self.trial.median("memory_utilisation")
@@ -201,8 +236,8 @@ class _Diagnosis:
         ]
         if found and self.clock:
             found.append(f"The clock was {self.trial.median('clock_mhz'):,.0f} MHz, {self.clock:.0%} of its maximum.")
-        if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := self.trial.readings("celsius")):
-            found.append(f"The GPU reached {max(celsius):.0f} °C.")
+        if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := self.trial.peak("celsius")):
+            found.append(f"The GPU reached {celsius:.0f} °C.")
         if POWER_CAP in throttles and settings.power_limit_watts and settings.default_power_limit_watts:
             lowered = f"below its default of {settings.default_power_limit_watts:,.0f} W"
             remark = lowered if self.has_lowered_limit else "which has not been lowered"

@@ -14,8 +14,8 @@ _MOST_LISTED = 8
 
 def _parts(grid: SweepGrid, exclusion: Axes) -> Iterator[list[Axes]]:
     """A cell joins one option of each part. They cover every machine, and the combinations that are left out."""
-    ways = itertools.product(*map(grid._axis, ("backend", "device", "precision")), (True, False))
-    runners = (default_runner(BACKENDS[name], *rest) for name, *rest in ways)
+    ways = itertools.product(grid._axis("backend"), grid._axis("device"), grid._axis("precision"), (True, False))
+    runners = (default_runner(BACKENDS[name], device, precision, has_gpu) for name, device, precision, has_gpu in ways)
     yield [{key: [value] for key, value in vars(runner).items()} for runner in runners]
     yield [_sizes(grid, network) for network in grid._axis("network")]
     yield [{"batch": grid._axis("batch"), "threads": grid.axes.get("threads") or exclusion.get("threads", [])}]

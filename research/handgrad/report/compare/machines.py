@@ -1,13 +1,17 @@
 """The machines of a comparison, what each did in each workload, and where they are not comparable."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from handgrad.bench.stress.log import LOG, Log, Trial, read_log
+from handgrad.bench.stress.log import LOG, Log, Trial, contention_in, read_log
+from handgrad.bench.stress.rates import Interval, joined, known_interval
 from handgrad.bench.stress.verdict import verdict_of
+from handgrad.bench.timing.noise import Ratio
 from handgrad.errors import HandgradError
+from handgrad.report.stress.summary import noise_cause, others_share
 from handgrad.system.words import worth_of_cores
 
 _SETTINGS = {"network": "network", "batch": "batch", "backend": "back end", "precision": "precision"}
@@ -28,11 +32,18 @@ class MachineResult:
 
     machine: str
     samples_per_second: float
-    spread: tuple[float, float]
+    spread: Interval | None
     flops_per_second: float
     watts: float | None  # of its GPUs alone
     bottlenecks: list[str]
     passed: bool
+    interval: Interval | None  # of the rate; None if other programs disturbed it, or it is too uncertain
+    noisy: bool
+    others_share: float | None  # of the cores or the GPU, that other programs took
+
+    @property
+    def rate(self) -> Ratio:
+        return Ratio(self.samples_per_second, *(self.interval or (0, math.inf)))
 
 
 @dataclass(frozen=True)
@@ -68,14 +79,19 @@ def _settings(trials: Sequence[Trial], field: str) -> str:
 def _entry(machine: StressedMachine, workload: str) -> MachineResult:
     trials, log = _working(machine, workload), machine.log
     watts = [trial.median("watts") for trial in trials]
+    spreads = [spread for trial in trials if (spread := trial.spread)]
+    is_known = all(trial.estimate.is_known for trial in trials)
     return MachineResult(
         machine=machine.name,
         samples_per_second=sum(trial.rate for trial in trials),
-        spread=(sum(trial.spread[0] for trial in trials), sum(trial.spread[1] for trial in trials)),
+        spread=(sum(s[0] for s in spreads), sum(s[1] for s in spreads)) if len(spreads) == len(trials) else None,
         flops_per_second=sum(trial.flops_per_second for trial in trials),
         watts=sum(filter(None, watts)) if all(watts) else None,
         bottlenecks=list(dict.fromkeys(verdict_of(trial).title for trial in trials)),
         passed=all(trial.checks and not log.faults(trial) for trial in log.workloads[workload]),
+        interval=known_interval(joined(sum, (trial.estimate for trial in trials))) if is_known else None,
+        noisy=not is_known,
+        others_share=others_share(contention_in([sample for trial in trials for sample in trial.samples])),
     )
 
 
@@ -108,6 +124,9 @@ def _workload_warnings(machines: Sequence[StressedMachine]) -> list[str]:
     for workload in _workload_names(machines):
         trials = {machine.name: _working(machine, workload) for machine in machines}
         told = [f"{name} has no result." for name, own in trials.items() if not own]
+        for name, own in trials.items():
+            if cause := next(filter(None, (noise_cause(trial.full_load) for trial in own)), None):
+                told.append(f"{name} gets no ratio and no price, because {cause}.")
         for field, words in _SETTINGS.items():
             told += _differing(f"the {words}", {name: _settings(own, field) for name, own in trials.items()})
         for difference in told:

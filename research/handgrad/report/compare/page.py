@@ -9,10 +9,12 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
+from handgrad.bench.stress.rates import Interval, over
 from handgrad.report import render
 from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine, warnings_of, workloads_of
 from handgrad.report.compare.prices import Prices
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
+from handgrad.report.noise_summary import NOISY, RATIO_KEY, ratio_cell
 from handgrad.report.stress.page import machine_facts
 from handgrad.report.stress.summary import shown, span
 from handgrad.report.style import series_colour
@@ -23,25 +25,32 @@ PAGE = "compare.html"
 
 
 def _against_best(entry: MachineResult, workload: ComparedWorkload) -> str:
+    """The fastest is called the best only if it is clearly ahead of every other."""
     passed = [other for other in workload.entries if other.passed]
     if not entry.passed or len(passed) < 2:
         return ""
-    best = max(passed, key=lambda other: other.samples_per_second)
-    share = figure(entry.samples_per_second / best.samples_per_second)
-    return "best" if entry is best else f"{share}, within the spread" if entry.spread[1] >= best.spread[0] else share
+    best = max(passed, key=lambda other: (not other.noisy, other.samples_per_second))
+    if entry is not best or entry.noisy:
+        return ratio_cell(over(entry.rate, best.rate))
+    return "best" if all(over(other.rate, best.rate).high < 1 for other in passed if other is not best) else "1"
+
+
+def _with_interval(value: float, interval: Interval | None) -> str:
+    return f"{figure(value)} ({span(interval)})"
 
 
 def _rate_table(workload: ComparedWorkload) -> Table:
     rows = [
         [
             *(entry.machine, ", ".join(entry.bottlenecks) if entry.passed else "DID NOT PASS"),
-            *(figure(entry.samples_per_second), span(*entry.spread), _against_best(entry, workload)),
+            *(figure(entry.samples_per_second), span(entry.spread), _against_best(entry, workload)),
             figure(entry.flops_per_second / 1e12),
-            shown(entry.watts, scale=1000 / entry.samples_per_second),
+            shown(None if entry.noisy else entry.watts, scale=1000 / entry.samples_per_second),
+            shown(entry.others_share, ".0%"),
         ]
         for entry in workload.entries
     ]
-    header = ["machine", "bottleneck", "samples/s", "spread", "÷ best", "TFLOP/s", "mJ/sample"]
+    header = ["machine", "bottleneck", "samples/s", "spread", "÷ best", "TFLOP/s", "mJ/sample", "other programs"]
     return Table(header, rows, 2, f"{workload.name}: {workload.network}")
 
 
@@ -54,11 +63,18 @@ class MachineComparison:
         self.passed = not any(machine.log.failures() for machine in machines)
 
     def rate_tables(self) -> list[Part]:
-        return [*map(_rate_table, self.workloads)]
+        has_ratios = any(len(workload.entries) > 1 for workload in self.workloads)
+        return [*map(_rate_table, self.workloads), *[Paragraph(RATIO_KEY("en"))] * has_ratios]
 
     def cost_tables(self) -> list[Part]:
-        costs = [[c.workload, c.network, c.machine, c.way, figure(c.per_million_samples)] for c in self.costs]
-        hours = [[b.workload, b.bought, b.rented, figure(b.hours) if b.hours else "never"] for b in self.break_evens]
+        costs = [
+            [c.workload, c.network, c.machine, c.way, _with_interval(c.per_million_samples, c.interval)]
+            for c in self.costs
+        ]
+        hours = [
+            [b.workload, b.bought, b.rented, _with_interval(b.hours, b.interval) if b.hours else "never"]
+            for b in self.break_evens
+        ]
         parts: list[Part] = [
             Table(["workload", "network", "machine", "", "cost"], costs, 4, "The cost of a million samples"),
             Table(["workload", "bought", "rented", "hours of work"], hours, 3, "When buying becomes cheaper"),
@@ -78,13 +94,17 @@ class MachineComparison:
             for place, entry in enumerate(workload.entries):
                 shade = series_colour(names.index(entry.machine))
                 hatched: dict[str, Any] = {} if entry.passed else {"fill": False, "hatch": "///", "edgecolor": shade}
+                if entry.noisy and entry.passed:
+                    panel.text(0.01, place, NOISY("en"), va="center", transform=panel.get_yaxis_transform())
+                    continue
                 panel.barh(place, entry.samples_per_second, 0.6, color=shade, **hatched)
-                panel.plot(entry.spread, [place] * 2, color="black", marker="|", linewidth=1)
+                if entry.spread:
+                    panel.plot(entry.spread, [place] * 2, color="black", marker="|", linewidth=1)
             labels = [textwrap.fill(entry.machine[-48:], 24) for entry in workload.entries]
             panel.set_yticks(range(len(labels)), labels, parse_math=False)
             title = textwrap.fill(f"{workload.name}: {workload.network}"[:100], 50)
             panel.set_title(title, fontsize=10, parse_math=False)
-            panel.set(xlabel="samples/s", ylim=(most - 0.4, -0.6))
+            panel.set(xlabel="samples/s", xlim=(0, None), ylim=(most - 0.4, -0.6))
             panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
             tidy(panel, label_size=8)
         caption = "Each bar sums a machine's workers, and its line shows the spread. A hatched bar failed its checks."

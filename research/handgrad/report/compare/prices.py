@@ -1,11 +1,14 @@
 """What a million samples cost on a machine that is bought or rented, and when buying pays. Any one currency will do."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from handgrad.bench.stress.rates import Interval, exactly, over, times
+from handgrad.bench.timing.noise import Ratio
 from handgrad.errors import HandgradError
 from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine
 
@@ -20,6 +23,7 @@ class RunPrice:
     machine: str
     way: str  # "bought" or "rented"
     per_million_samples: float
+    interval: Interval
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class BreakEven:
     bought: str
     rented: str
     hours: float | None  # of work on the bought machine; None if its electricity alone costs more than renting
+    interval: Interval | None
 
 
 class Prices:
@@ -54,21 +59,34 @@ class Prices:
             for entry in _priced(workload, listed):
                 price = listed[entry.machine]
                 hourly = price / self.hours + self._hourly_electricity(entry) if way == "bought" else price
-                cost = hourly * _MILLION_IN_AN_HOUR / entry.samples_per_second
-                yield RunPrice(workload.name, workload.network, entry.machine, way, cost)
+                cost = times(entry.rate.inverse, hourly * _MILLION_IN_AN_HOUR)
+                yield RunPrice(workload.name, workload.network, entry.machine, way, cost.value, (cost.low, cost.high))
+
+    def _hours_to_pay(self, workload: ComparedWorkload) -> Iterator[tuple[str, str, Ratio]]:
+        """hours = price ÷ (the rent for the work of one such hour − that hour's electricity), or ∞ if that is lost"""
+        for bought, rented in itertools.product(_priced(workload, self.buy), _priced(workload, self.rent)):
+            work = exactly(1) if bought is rented else over(bought.rate, rented.rate)
+            rent, electricity = times(work, self.rent[rented.machine]), self._hourly_electricity(bought)
+            saved = Ratio(rent.value - electricity, rent.low - electricity, rent.high - electricity)
+            yield bought.machine, rented.machine, times(saved.inverse, self.buy[bought.machine])
 
     def break_evens(self, workload: ComparedWorkload) -> Iterator[BreakEven]:
-        """hours = price ÷ (the rent for the work of one such hour − that hour's electricity)"""
-        for bought, rented in itertools.product(_priced(workload, self.buy), _priced(workload, self.rent)):
-            rent = self.rent[rented.machine] * bought.samples_per_second / rented.samples_per_second
-            saved = rent - self._hourly_electricity(bought)
-            hours = self.buy[bought.machine] / saved if saved > 0 else None
-            yield BreakEven(workload.name, bought.machine, rented.machine, hours)
+        for bought, rented, hours in self._hours_to_pay(workload):
+            if hours.is_known:
+                yield BreakEven(workload.name, bought, rented, hours.value, (hours.low, hours.high))
+            elif hours.low == math.inf:
+                yield BreakEven(workload.name, bought, rented, None, None)
 
     def warnings(self, workloads: Sequence[ComparedWorkload]) -> list[str]:
         unmetered = (entry.machine for each in workloads for entry in _priced(each, self.buy) if not entry.watts)
         names = dict.fromkeys(unmetered) if self.electricity else {}
-        return [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]
+        found = [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]
+        return found + [
+            f"In {each.name}: the rates are too uncertain to say when buying {bought} beats renting {rented}."
+            for each in workloads
+            for bought, rented, hours in self._hours_to_pay(each)
+            if not hours.is_known and hours.low < math.inf
+        ]
 
 
 def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMachine]) -> dict[str, float]:
@@ -90,5 +108,5 @@ def _by_machine(flag: str, items: Sequence[str], machines: Sequence[StressedMach
 
 
 def _priced(workload: ComparedWorkload, prices: dict[str, float]) -> list[MachineResult]:
-    """The entries that have a price. A machine that failed its checks gets none."""
-    return [entry for entry in workload.entries if entry.passed and entry.machine in prices]
+    """The entries that have a price. A machine that failed its checks gets none, and nor does a noisy rate."""
+    return [entry for entry in workload.entries if entry.passed and not entry.noisy and entry.machine in prices]

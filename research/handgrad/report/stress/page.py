@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 
 from handgrad.bench.stress.log import Header, Log, Sample, Trial
 from handgrad.bench.stress.scaling import stages_of
+from handgrad.bench.timing.noise import Ratio
 from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
 from handgrad.report.stress import summary
@@ -85,6 +86,7 @@ _ROWS: dict[str, Callable[[Sample], float | None]] = {
     "clock, MHz\n(× if throttled)": lambda s: s.reading.clock_mhz,
     "PCIe link, GB/s": _link_rate,
     "cores used": lambda s: s.cpu_seconds / s.seconds,
+    "other\nprograms, %": lambda s: _times(summary.others_share(s.contention), 100),
 }
 
 
@@ -149,19 +151,23 @@ def _time_plot(log: Log) -> list[Figure]:
 
 
 def _scaling_plot(log: Log) -> list[Figure]:
-    curves = {name: s for name, trials in log.workloads.items() if (s := stages_of(trials)) and s[0].kept}
+    curves: dict[str, dict[int, Ratio]] = {}
+    for name, trials in log.workloads.items():
+        known = {stage.workers: up for stage in stages_of(trials) if (up := stage.speed_up) and up.is_known}
+        curves |= {name: known} if len(known) > 1 else {}
     if not curves:
         return []
     canvas = Canvas((6.5, 3.6), layout="constrained")
-    panel, most = canvas.subplots(), max(stages[-1].workers for stages in curves.values())
+    panel, most = canvas.subplots(), max(map(max, curves.values()))
     panel.plot([1, most], [1, most], color="#888888", linestyle="--", linewidth=1, label="ideal scaling")
-    for index, (name, stages) in enumerate(curves.items()):
-        speed_ups = [stage.samples_per_second / stages[0].samples_per_second for stage in stages]
-        workers = [stage.workers for stage in stages]
-        panel.plot(workers, speed_ups, marker="os^Dv"[index % 5], color=series_colour(index), label=name)
+    for index, (name, known) in enumerate(curves.items()):
+        values, lows, highs = zip(*((up.value, up.low, up.high) for up in known.values()), strict=True)
+        panel.plot(list(known), values, marker="os^Dv"[index % 5], color=series_colour(index), label=name)
+        panel.vlines(list(known), lows, highs, color=series_colour(index))
     panel.set(xlabel="workers", ylabel="speed-up over one worker", ylim=(0, None))
     panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     for text in panel.legend(frameon=False).get_texts():
         text.set_parse_math(False)
     tidy(panel, label_size=8)
-    return [Figure(_SCALING, png_of(canvas), "The rate of all the workers together, against that of the first alone.")]
+    caption = "The rate of all the workers together, against that of the first alone, with its confidence interval."
+    return [Figure(_SCALING, png_of(canvas), caption)]
