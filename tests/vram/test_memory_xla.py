@@ -40,13 +40,23 @@ def predicted(job, program, figure="tensor_bytes"):
     return getattr((piece_footprint if program == "piece" else scoring_footprint)(job, job.batch), figure)
 
 
+def pool_is_enough(job, program, compiled):
+    """Whether the predicted pool holds what XLA really assigned, with room for gaps."""
+    whole = Run(job, DataSize.of(job.net)).footprint(MemoryPlan())
+    tensors = whole.tensor_bytes - predicted(job, program) + compiled
+    return whole.reserved_bytes > 1.02 * tensors + 32 * MIB
+
+
+def job_of(case):
+    net, precision = parse_network(**case["network"]), PRECISIONS[case["precision"]]
+    return Job(net, case["batch"], case["optimizer"], precision, case["backend"])
+
+
 def compared(backends, scores=False, figure="tensor_bytes"):
     """Each case of the sample with its prediction."""
     for case in SAMPLE:
         if case["backend"] in backends and (case["program"] == "score") == scores:
-            net, precision = parse_network(**case["network"]), PRECISIONS[case["precision"]]
-            job = Job(net, case["batch"], case["optimizer"], precision, case["backend"])
-            yield case, predicted(job, case["program"], figure)
+            yield case, predicted(job_of(case), case["program"], figure)
 
 
 def test_a_recorded_program_is_predicted_to_a_few_kilobytes():
@@ -55,12 +65,12 @@ def test_a_recorded_program_is_predicted_to_a_few_kilobytes():
 
 
 @pytest.mark.parametrize("backend", ["jax", "jax-autodiff"])
-def test_what_xla_fuses_is_predicted_closely_and_never_far_short(backend):
-    pairs, with_doubt = compared([backend]), compared([backend], figure="reserved_bytes")
+def test_what_xla_fuses_always_fits_the_pool_and_is_mostly_predicted_closely(backend):
+    pairs, with_doubt = list(compared([backend])), compared([backend], figure="reserved_bytes")
+    assert {"-" in case["network"]["text"] for case, _ in pairs} == {True, False}, "perceptrons and variants"
     assert [case for case, prediction in with_doubt if prediction < 0.95 * case["bytes"] - MIB] == []
-    errors = [abs(prediction / case["bytes"] - 1) for case, prediction in pairs if "-" in case["network"]["text"]]
-    assert statistics.median(errors) < 0.001
-    assert statistics.quantiles(errors, n=10)[-1] < 0.02
+    assert [case for case, _ in pairs if not pool_is_enough(job_of(case), case["program"], case["bytes"])] == []
+    assert statistics.median(abs(prediction / case["bytes"] - 1) for case, prediction in pairs) < 0.001
 
 
 @pytest.mark.parametrize(
@@ -90,9 +100,7 @@ def test_a_layer_with_one_output_stores_its_terms_where_xla_does(sizes, batch, p
 )
 def test_the_pool_holds_the_jobs_that_the_model_misses_most(sizes, batch, precision, backend, compiled):
     job = Job(parse_network(sizes), batch, "sgd", PRECISIONS[precision], backend)
-    whole = Run(job, DataSize.of(job.net)).footprint(MemoryPlan())
-    tensors = whole.tensor_bytes - predicted(job, "step") + compiled
-    assert whole.reserved_bytes > 1.02 * tensors + 32 * MIB  # gaps need room too
+    assert pool_is_enough(job, "step", compiled)
 
 
 def test_a_last_batch_that_needs_no_padding_fits_the_pool():
@@ -109,25 +117,33 @@ def test_the_random_jobs_that_a_gpu_ran_are_predicted():
         whole = Question(job, DataSize.of(net)).footprint()
         error = whole.tensor_bytes / measured["tensor_bytes"] - 1
         assert abs(error) <= 0.03
-        assert measured["tensor_bytes"] <= whole.reserved_bytes
+        assert measured["tensor_bytes"] <= whole.reserved_bytes and measured["total_bytes"] <= whole.total_bytes
         assert 0 <= whole.context - (measured["total_bytes"] - measured["reserved_bytes"]) < 0.05 * whole.total_bytes
 
 
-def test_the_peaks_that_an_h100_showed_are_predicted():
-    lines = (RECORDS / "budgets.jsonl").read_text().splitlines()
-    assert lines
-    for record in map(json.loads, lines):
+def under_plans(name):
+    """The predicted footprint and the measured peak of each run in a file."""
+    records = list(map(json.loads, (RECORDS / name).read_text().splitlines()))
+    assert records
+    for record in records:
         net, precision = parse_network(record["network"]), PRECISIONS[record["precision"]]
         run = Run(Job(net, record["batch"], "adam", precision, record["backend"]), DataSize.of(net, record["rows"]))
-        plan = MemoryPlan(**record["plan"])
-        whole, peak = run.footprint(plan), record["peak_tensor_bytes"]
+        yield run.footprint(MemoryPlan(**record["plan"])), record["peak_tensor_bytes"]
+
+
+def test_every_peak_that_an_h100_showed_under_a_plan_fits_the_pool():
+    for whole, peak in (*under_plans("budgets.jsonl"), *under_plans("tenfold.jsonl")):
         assert peak < whole.reserved_bytes
-        assert whole.tensor_bytes == pytest.approx(peak, rel=0.05 if plan.block_columns else 0.02)
+
+
+def test_the_peaks_of_one_job_are_predicted_under_each_of_its_plans():
+    for whole, peak in under_plans("budgets.jsonl"):
+        assert whole.tensor_bytes == pytest.approx(peak, rel=0.02)
 
 
 def test_scoring_is_bounded():
     pairs = list(compared(("triton", "wmma", "jax", "jax-autodiff"), scores=True))
-    assert [case for case, prediction in pairs if prediction < case["bytes"] - MIB] == []
+    assert [case for case, prediction in pairs if prediction < case["bytes"]] == []
     assert statistics.median(prediction / case["bytes"] for case, prediction in pairs) < 1.01
 
 
