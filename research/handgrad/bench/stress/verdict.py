@@ -89,8 +89,8 @@ def pcie_link(trial: Trial) -> str:
 
 def _share(words: str, share: Ratio) -> list[str]:
     """The sentence with the share in its gap and the interval at its end, or none if the noise swallows the share."""
-    interval = f"{100 * share.low:.0f}–{share.high:.0%}"
-    return [f"{words.format(format(share.value, '.0%'))} ({interval})."] * share.is_known
+    value, low, high = (f"{each:.0%}" for each in (share.value, share.low, share.high))
+    return [words.format(value) + f" ({low[:-1]}–{high})" * (low != high) + "."] * share.is_known
 
 
 class _Diagnosis:

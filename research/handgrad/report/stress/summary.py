@@ -185,7 +185,8 @@ def scaling(log: Log) -> list[Part]:
                 causes.append(f"{name} with {count(stage.workers, 'worker')} has no rate, because {cause}.")
         if capacity := capacity_of(trials, log.header.cores, log.header.cpu_quota):
             cards, low, high = (f"{each:,.{int(each < 10)}f}" for each in (capacity.cards, *capacity.interval))
-            estimates.append(f"{name}: about {cards} ({low}–{high}), since {capacity.reason}.")
+            interval = f" ({low}–{high})" * (low != high)
+            estimates.append(f"{name}: about {cards}{interval}, since {capacity.reason}.")
     table = Table(["workload", "workers", "samples/s", "speed-up", "first worker's rate ÷ alone"], rows, 1)
     parts: list[Part] = [table, Paragraph(RATIO_KEY("en")), Bullets(causes)] if rows else []
     heading = Paragraph("How many such GPUs this host could supply with data, if it had the slots and the power:")
