@@ -71,6 +71,7 @@ class Dataset:
     test: "Dataset | None"
     origin: Origin = field(repr=False)
     is_scanned: bool = True
+    validation: "Dataset | None" = None  # the files or npz keys that are named as validation data
 
     def locate(self, row: int, column: int) -> str:
         return f"{self.origin.place(self.x.stored_row(row))}, {column_words(self.schema.feature_at(column).name)}"
