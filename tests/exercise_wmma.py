@@ -6,8 +6,7 @@ from handgrad.backends import open_backend
 from handgrad.backends.base import Backend
 from handgrad.backends.cuda import CudaBackend
 from handgrad.backends.step import step_on
-from handgrad.bench.check.agreement import compute_reference
-from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.schedule import Subject, subjects_named
 from handgrad.compiler.codegen.cuda.launches import grouped
 from handgrad.compiler.gpu.plan import Slots
@@ -22,11 +21,9 @@ def build(subject: Subject, precision: str) -> Backend:
 
 
 def exercise(subject: Subject, backend: Backend) -> None:
-    case = draw_case(subject.net, subject.batch, backend.precision)
-    result = step_on(backend)(case.params, case.x, case.y, case.seed)
-    tensor, error = compute_reference(subject.net, case).worst(*result)
-    if not error <= backend.precision.bound:
-        raise SystemExit(f"{tensor} of {subject.net} is off by {error:.1e} in {backend.precision.name}")
+    trial = draw_trial(subject.net, subject.batch, backend.precision)
+    result = step_on(backend)(trial.case.params, trial.case.x, trial.case.y, trial.case.seed)
+    trial.require_agreement(True, *result, f"in {subject.net} in {backend.precision.name}, ")
 
 
 if __name__ == "__main__":

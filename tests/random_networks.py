@@ -70,11 +70,13 @@ def applied(ops, p, kind, args, detail):
 
 
 class Recipe:
-    def __init__(self, seed, sizes):
+    def __init__(self, seed, sizes, layers):
         self.draw, self.sizes = random.Random(seed), sizes
         self.widths, self.steps, self.shapes = [self.draw.choice(sizes)], [], {}
-        for _ in range(self.draw.randint(1, 7)):
+        for _ in range(0 if layers else self.draw.randint(1, 7)):
             self.add_step(self.draw.choice(KINDS), self.pick())
+        for _ in range(layers - 1):
+            self.add_layer(len(self.steps))
         self.add_linear(len(self.steps), self.draw.choice([1, 1, *sizes]))
         used = {len(self.steps)}
         for place in range(len(self.steps), 0, -1):
@@ -97,6 +99,15 @@ class Recipe:
     def add_linear(self, a, columns):
         w = self.parameter(self.widths[a], columns)
         return self.add("linear", [a], (w, self.parameter(columns) if self.draw.random() < 0.7 else None), columns)
+
+    def add_layer(self, a):
+        """A matmul and a function, on the path to the output. Some have a skip connection, or one more step."""
+        width = self.widths[a] if (skips := self.draw.random() < 0.3) else self.draw.choice(self.sizes)
+        self.add("function", [self.add_linear(a, width)], self.draw.choice([*SLOPES, "relu", "tanh"]), width)
+        if skips:
+            self.add("+", [a, len(self.steps)], None, width)
+        if self.draw.random() < 0.3:
+            self.add_step(self.draw.choice(KINDS[4:]), len(self.steps))
 
     def add_step(self, kind, a):
         choice, width, size = self.draw.choice, self.widths[a], self.draw.choice(self.sizes)
@@ -132,8 +143,9 @@ class Recipe:
                 self.add_linear(a, size)
 
 
-def random_network(seed, sizes=(1, 2, 3, 6, 9)):
-    recipe = Recipe(seed, sizes)
+def random_network(seed, sizes=(1, 2, 3, 6, 9), layers=0):
+    """With no `layers`, its steps are joined at random, and it is shallow."""
+    recipe = Recipe(seed, sizes, layers)
 
     def run(ops, p, x):
         values, pullbacks = {0: x}, {}

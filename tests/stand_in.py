@@ -6,8 +6,7 @@ import functools
 from gpu_builds import numbered
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cuda import CudaTarget
-from handgrad.bench.check.agreement import compute_reference
-from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.timing.measure import check_phases
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.gpu.plan import Slots
@@ -65,6 +64,4 @@ class StandIn(CompiledBackend):
 
 def assert_agrees_on_stand_in(net, batch, limits, passes=False):
     backend = StandIn(net, limits)
-    case = draw_case(net, batch, backend.precision)
-    bound = backend.precision.bound
-    assert check_phases(backend, case, compute_reference(net, case), bound, passes)["max_error"] <= bound
+    check_phases(backend, draw_trial(net, batch, backend.precision), passes)

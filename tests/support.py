@@ -11,8 +11,7 @@ import pytest
 
 import handgrad
 from handgrad.backends import BACKENDS
-from handgrad.bench.check.agreement import bound_for, compute_reference
-from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.bounds import draw_trial, usual_bound
 from handgrad.bench.check.schedule import Runner, runners_of
 from handgrad.cli.app import main
 from handgrad.errors import BackendUnavailableError
@@ -85,15 +84,22 @@ def step_of(net, runner):
         raise
 
 
+def is_by_hand(runner):
+    return BACKENDS[runner.backend].by_hand
+
+
 def bound_of(runner):
-    return bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
+    return usual_bound(PRECISIONS[runner.precision], is_by_hand(runner))
+
+
+def trial_for(net, batch, runner, against="numpy", probe=None):
+    return draw_trial(net, batch, PRECISIONS[runner.precision], [is_by_hand(runner)], probe, against)
 
 
 def assert_agrees(net, batch, runner, against="numpy", probe=None):
-    case = draw_case(net, batch, PRECISIONS[runner.precision], probe)
-    result = step_of(net, runner)(case.params, case.x, case.y, case.seed)
-    tensor, error = compute_reference(net, case, against).worst(*result)
-    assert error <= bound_of(runner), f"{tensor} of {net} at batch {batch}"
+    trial = trial_for(net, batch, runner, against, probe)
+    result = step_of(net, runner)(trial.case.params, trial.case.x, trial.case.y, trial.case.seed)
+    trial.require_agreement(is_by_hand(runner), *result, f"in {net} at batch {batch}, ")
 
 
 def python(*args, **options):

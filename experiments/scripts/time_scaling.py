@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from records import json_lines
 
 from handgrad.backends import open_backend
-from handgrad.bench.check.agreement import compute_reference
+from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.suite.entries import cases
@@ -38,13 +38,13 @@ def build(subject: Subject) -> None:
 
 
 def samples_of(subject: Subject) -> dict[int, list[float]]:
-    checked = draw_case(subject.net, subject.batch, FP32)
-    reference, timed = compute_reference(subject.net, checked), Case(checked.params, *subject.net.sample(subject.batch))
+    checked = draw_trial(subject.net, subject.batch, FP32)
+    timed = Case(checked.case.params, *subject.net.sample(subject.batch))
     time.sleep(0.2)  # NumPy's threads may still be spinning
     samples = {}
     for threads in THREADS:
         backend = open_backend("cpp", subject.net, threads=threads)
-        check_phases(backend, checked, reference, FP32.bound, passes=False)
+        check_phases(backend, checked, passes=False)
         samples[threads] = time_phases(backend, timed, ("step",))["step_ms"]
     return samples
 

@@ -22,6 +22,10 @@ class WrongResultError(HandgradError):
     """A back end or a device has computed wrong numbers."""
 
 
+class InconclusiveError(HandgradError):
+    """Rounding may cost so much that a comparison could not tell right numbers from wrong ones."""
+
+
 class DivergedError(HandgradError):
     """Training was stopped, since its loss or gradients grew out of bounds."""
 

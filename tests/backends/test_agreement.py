@@ -14,8 +14,8 @@ import handgrad
 from handgrad.backends import open_backend
 from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.bench.check.agreement import compute_reference
-from handgrad.bench.check.cases import PROBES, draw_case
+from handgrad.bench.check.bounds import draw_trial
+from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing.measure import check_phases
 from handgrad_native.blocks import Limits
@@ -34,6 +34,7 @@ from support import (
     paired,
     runners,
     sampled,
+    trial_for,
 )
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
@@ -45,9 +46,7 @@ FLOAT64, CPP = Runner("numpy", "cpu", "fp64"), Runner("cpp", "cpu", "fp32")
 
 
 def assert_backend_agrees(backend, batch):
-    case = draw_case(backend.net, batch, backend.precision)
-    result = backend.step(backend.place(case.params, case.x, case.y), case.seed)
-    assert compute_reference(backend.net, case).worst(*result)[1] <= backend.precision.bound
+    check_phases(backend, draw_trial(backend.net, batch, backend.precision), passes=False)
 
 
 @every_network
@@ -114,8 +113,7 @@ def test_the_smallest_size(name, runner):
 def test_forward_and_backward_run_apart(name, runner):
     net = build(name)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
-    case = draw_case(net, 37, backend.precision)
-    assert check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] <= bound_of(runner)
+    assert check_phases(backend, trial_for(net, 37, runner))["max_error"] <= bound_of(runner)
 
 
 @paired((["1", "2", "5", "8", "10", "13", "16", "mlp"], default_runners("triton")), quick=["8", "10"])
@@ -130,8 +128,7 @@ def test_aligned_rows_with_ragged_tiles(name, runner):
     net = build(name, 400, 5)
     assert_agrees(net, 150, runner)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
-    case = draw_case(net, 21, backend.precision)
-    assert check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] <= bound_of(runner)
+    assert check_phases(backend, trial_for(net, 21, runner))["max_error"] <= bound_of(runner)
 
 
 @pytest.mark.parametrize("runner", runners("triton", precision="fp16"))

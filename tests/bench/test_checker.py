@@ -10,6 +10,7 @@ import pytest
 import handgrad
 from handgrad.bench.check import run, schedule
 from handgrad.bench.check.agreement import compute_reference
+from handgrad.bench.check.bounds import Verdict
 from handgrad.bench.check.cases import PROBES, draw_case
 from handgrad.errors import DoesNotFitError
 from handgrad.model.precision import PRECISIONS
@@ -91,9 +92,9 @@ def misbehave(comparison):
         case "jax":
             raise DoesNotFitError("no room")
         case "torch":
-            return "w1", 2e-4
+            return Verdict("w1", 2e-4, 1e-4)
         case "jax-autodiff":
-            return "b1", float("nan")
+            return Verdict("b1", np.inf, 1e-4)
     return run.measure(comparison)
 
 

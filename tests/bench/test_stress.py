@@ -42,7 +42,7 @@ FAULTS = {
     "killed": "its process was killed by signal 9",
     "hung": "it hung: no answer in",
     "bad-memory": "wrong numbers: 1 word changed in the filled memory",
-    "always-wrong": "wrong numbers: the gradient of w1 is",
+    "always-wrong": "wrong numbers: w1 is off by",
 }
 
 

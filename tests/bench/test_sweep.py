@@ -44,7 +44,7 @@ def misbehave(cell, workload):
     if cell.batch == 5:
         os.kill(os.getpid(), signal.SIGKILL)
     if cell.batch == 7:
-        workload.reference.values["loss"] = workload.reference.values["loss"] * 2
+        workload.checked.reference.values["loss"] = workload.checked.reference.values["loss"] * 2
     return check_and_time(cell, workload) | {"reason": f"{os.getpid()} on {allowed_cores()}"}
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 import signal
@@ -7,14 +8,15 @@ import numpy as np
 import pytest
 
 from handgrad.backends import open_backend
-from handgrad.bench.check.agreement import Reference, compute_reference
+from handgrad.bench.check.agreement import Reference
+from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.timing import clock, measure, sampling, timer
 from handgrad.bench.timing.timer import take_turns
 from handgrad.errors import WrongResultError
 from handgrad.system.workers import Worker, job_environment
-from support import bound_of, build, default_runners
+from support import build, default_runners, trial_for
 
 
 class QueuedDevice:
@@ -46,8 +48,7 @@ def test_a_short_step_is_repeated_within_a_sample():
 def assert_phases_agree(name, runner):
     net = build(name)
     backend = open_backend(runner.backend, net, runner.precision, runner.device)
-    case = draw_case(net, 37, backend.precision)
-    assert measure.check_phases(backend, case, compute_reference(net, case), bound_of(runner))["max_error"] < 1e-5
+    assert measure.check_phases(backend, trial_for(net, 37, runner))["max_error"] < 1e-5
 
 
 @pytest.mark.parametrize("name", ["2", "7"])
@@ -66,9 +67,9 @@ def test_what_torch_compile_times_gives_the_right_gradients(runner):
 def test_a_back_end_that_disagrees_is_not_timed():
     net = build("7")
     backend = open_backend("numpy", net)
-    case, other = (draw_case(net, 37, backend.precision, seed=seed) for seed in (0, 1))
+    trial, other = draw_trial(net, 37, backend.precision), draw_case(net, 37, backend.precision, seed=99)
     with pytest.raises(WrongResultError, match="is off by"):
-        measure.check_phases(backend, case, compute_reference(net, other), 1e-4)
+        measure.check_phases(backend, dataclasses.replace(trial, case=other))
 
 
 def misbehave(cell, workload):

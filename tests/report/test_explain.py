@@ -50,7 +50,7 @@ def test_every_method_gives_samples(runner):
 
 def test_a_probe_of_a_wrong_back_end_is_refused():
     fixture = fixture_of(RUNNERS[0])
-    fixture.workload.reference.values["w1"] *= 2
+    fixture.workload.checked.reference.values["w1"] *= 2
     for method, *options in ANY_BACKEND:
         with pytest.raises(WrongResultError):
             method(fixture, *options)

@@ -10,14 +10,19 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
-from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError
+from handgrad.errors import BackendUnavailableError, DoesNotFitError, HandgradError, InconclusiveError
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, WorkerTimeoutError
 
 Fields = dict[str, Any]  # some of the fields of a record
 # Takes a title and a number of jobs, and gives the function to call as each job ends.
 ProgressBar = Callable[[str, int], contextlib.AbstractContextManager[Note]]
-_STATUSES = {BackendUnavailableError: "skipped", DoesNotFitError: "oom", WorkerTimeoutError: "timeout"}
+_STATUSES = {
+    BackendUnavailableError: "skipped",
+    InconclusiveError: "skipped",
+    DoesNotFitError: "oom",
+    WorkerTimeoutError: "timeout",
+}
 
 
 def no_progress(title: str, total: int) -> contextlib.AbstractContextManager[Note]:

@@ -29,8 +29,15 @@ class Precision:
     name: str
     operand: str  # the type of x, the parameters and the operands of matmuls: a key of DTYPES
     sums: str  # the type of y, sums, the loss and the gradients
-    bound: float
+    bits: int  # of the significand of a matmul's operands
+    least_bound: float  # covers what no model of rounding knows, such as the order of a library's sums
+    bound: float  # the usual bound, which is exceeded only where rounding is shown to cost more
     autodiff_bound: float  # the autodiff back ends round every intermediate value to the operand type
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding an operand to the nearest value."""
+        return 2.0**-self.bits
 
     def round(self, array: np.ndarray) -> np.ndarray:
         """Returns the nearest values that this precision holds exactly, in the type of its sums."""
@@ -43,11 +50,11 @@ class Precision:
 PRECISIONS = {
     precision.name: precision
     for precision in (
-        Precision("fp64", "fp64", "fp64", 1e-10, 1e-10),
-        Precision("fp32", "fp32", "fp32", 1e-4, 1e-4),
-        Precision("tf32", "fp32", "fp32", 5e-3, 5e-3),
-        Precision("fp16", "fp16", "fp32", 5e-3, 5e-3),
-        Precision("bf16", "bf16", "fp32", 1e-2, 3e-2),
+        Precision("fp64", "fp64", "fp64", 53, 1e-10, 1e-10, 1e-10),
+        Precision("fp32", "fp32", "fp32", 24, 1e-4, 1e-4, 1e-4),
+        Precision("tf32", "fp32", "fp32", 11, 1e-3, 5e-3, 5e-3),
+        Precision("fp16", "fp16", "fp32", 11, 1e-3, 5e-3, 5e-3),
+        Precision("bf16", "bf16", "fp32", 8, 4e-3, 1e-2, 3e-2),
     )
 }
 

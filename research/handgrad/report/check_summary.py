@@ -1,5 +1,6 @@
 """Check records as tables, for the terminal and the report alike."""
 
+import math
 from collections.abc import Sequence
 
 from handgrad.bench.check.run import CheckRecord
@@ -20,8 +21,11 @@ _NAMES = {
     "one tile": Text("one tile", "один блок"),
     "given": Text("your size", "ваш размер"),
 }
-_CAPTION = Text("{step}: the largest relative error at each size", "{step}: наибольшая относительная ошибка")
-_HEADER = Text("network|back end|precision|against|bound", "сеть|реализация|точность|эталон|допуск")
+_CAPTION = Text(
+    "{step}: the largest relative error at each size / the bound for that tensor",
+    "{step}: наибольшая относительная ошибка / допуск для этого тензора",
+)
+_HEADER = Text("network|back end|precision|against", "сеть|реализация|точность|эталон")
 _FAILURE = Text(
     "{backend} on the {device} in {precision}, {title} at batch {batch}{probe}: {reason}",
     "{backend} на {device} в {precision}, {title}, пакет {batch}{probe}: {reason}",
@@ -44,10 +48,9 @@ def _column(record: CheckRecord) -> str:
 def _cell(records: list[CheckRecord], language: str) -> str:
     if not records:
         return "–"
-    errors = [record.error for record in records if record.error is not None]
-    worst = f"{max(errors):.1e}" if len(errors) == len(records) else ""
-    has_passed = all(record.status == "ok" for record in records)
-    return worst if has_passed else f"{worst} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
+    worst = max(records, key=lambda record: (record.status != "ok", record.error is None, record.error or 0))
+    figures = "" if worst.error is None else f"{worst.error:.1e} / {worst.bound or math.inf:.1e}".replace("e-0", "e-")
+    return figures if worst.status == "ok" else f"{figures} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
 
 
 def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[Table]:
@@ -61,9 +64,8 @@ def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[T
         columns, body = list(dict.fromkeys(map(_column, own))), []
         for key, row in rows.items():
             cells = (_cell([r for r in row if _column(r) == column], language) for column in columns)
-            body.append([*key, *cells, f"{row[0].bound:.0e}"])
-        *keys, bound = _HEADER.split(language)
-        header = [*keys, *(name_in(language, column) for column in columns), bound]
+            body.append([*key, *cells])
+        header = [*_HEADER.split(language), *(name_in(language, column) for column in columns)]
         caption = _CAPTION(language, {"step": name_in(language, step)})
         tables.append(with_local_digits(Table(header, body, 4, caption), language))
     return tables

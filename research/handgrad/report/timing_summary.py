@@ -58,7 +58,7 @@ def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Tab
             *_against_eager(record, records, language),
             figure(record.first_call_ms or 0),
             f"{record.max_error:.1e}",
-            f"{record.error_bound:.0e}",
+            f"{record.error_bound:.1e}",
         ]
         for record in timed(records)
     ]

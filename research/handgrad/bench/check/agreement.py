@@ -7,36 +7,23 @@ changes the measure only where they cancel more than chance would have it.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from handgrad.backends import BackendInfo, arrays, open_backend
-from handgrad.backends.numpy import ArrayStep, NumpyOps
+from handgrad.backends import arrays, open_backend
+from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
+from handgrad.bench.check.programs import rebuilt, run_step
 from handgrad.compiler.cost import step_cost
-from handgrad.model import PRECISIONS, Array, Network, Precision, dropout
+from handgrad.compiler.lowering import step_for_any_batch
+from handgrad.model import MATMULS, PRECISIONS, SUMS, Network, Value
 from handgrad.system.hardware.host import require_memory
 
 _FP64 = PRECISIONS["fp64"]
+_CANCELLED = 1e-12  # a sum that is this much smaller than its terms is nothing but their rounding
 REFERENCES = {"numpy": "NumPy", "jax-autodiff": "jax.grad", "torch": "torch autograd"}  # by the back end that gives it
-
-
-class _TermSizes(NumpyOps):
-    """Every sum becomes the root of the sum of its terms' squares."""
-
-    def matmul(self, a: Array, w: Array) -> Array:
-        return np.sqrt((a * a) @ (w * w))
-
-    def group_outer(self, x: Array, dz: Array) -> Array:
-        return np.sqrt(super().group_outer(x * x, dz * dz))
-
-    def row_sum(self, a: Array) -> Array:
-        return np.linalg.norm(a, axis=1, keepdims=True)
-
-    def column_sum(self, a: Array) -> Array:
-        return np.linalg.norm(a, axis=0, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -55,9 +42,7 @@ class Reference:
     def _error(self, name: str, got: Any) -> float:
         if got is None or tuple(got.shape) != self.values[name].shape:
             return math.inf
-        # Not `norm`: it wakes BLAS's threads, which would spin through the first 0.1 s of the timing that follows.
-        off = np.ravel(arrays.to_numpy(got, "fp64") - self.values[name])
-        distance = math.sqrt(np.einsum("i,i", off, off))
+        distance = norm(arrays.to_numpy(got, "fp64") - self.values[name])
         if distance == 0:
             return 0.0
         return distance / self.scales[name] if self.scales[name] > 0 and math.isfinite(distance) else math.inf
@@ -73,13 +58,39 @@ def compute_reference(net: Network, case: Case, source: str = "numpy") -> Refere
 def reference_with(net: Network, case: Case, loss: Any, grads: Mapping[str, Any]) -> Reference:
     """These results of the case, with the sizes that errors in them are measured by."""
     values = {name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items()}
-    terms = {}
+    scales = {name: norm(value) for name, value in values.items()}
     if net.traced.derivation:
-        keys, inputs = dropout.key_array(case.seed, net.dropout_sites), (case.params, case.x, case.y)
-        _, saved = ArrayStep(net, _FP64, NumpyOps(keys, np.float64)).forward(*inputs)
-        terms = ArrayStep(net, _FP64, _TermSizes(keys, np.float64)).backward(*inputs, saved)
-    scales = {name: float(max(np.linalg.norm(values[name]), np.linalg.norm(terms.get(name, 0)))) for name in values}
+        scales = {name: max(scales[name], size) for name, size in _term_sizes(net, case, every_sum=False).items()}
+        if min(scales.values()) < _CANCELLED * max(scales.values()):
+            whole = _term_sizes(net, case, every_sum=True)
+            scales |= {name: size for name, size in whole.items() if scales[name] < _CANCELLED * size}
     return Reference(values, scales)
+
+
+def norm(array: np.ndarray) -> float:
+    """Not NumPy's: that wakes BLAS's threads, which would spin through the first 0.1 s of the timing that follows."""
+    flat = np.ravel(array)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def _term_sizes(net: Network, case: Case, every_sum: bool) -> dict[str, float]:
+    """The norms of the results, if each sum over the batch were the root of the sum of its terms' squares.
+
+    `every_sum` takes the other sums of the backward pass so too. That finds a gradient which is 0 in every row, such
+    as that of a shift of all the logits, but it overrates the gradients of a deep network.
+    """
+    program = step_for_any_batch(net, False, as_written=True)
+    batch, backward = program.inputs["x"].shape[0], set(program.backward)
+    new: dict[Value, Value] = {}
+    for value in program.values:
+        args = tuple(new[arg] for arg in value.args)
+        new[value] = replace(value, args=args)
+        is_sum = value.op in MATMULS | SUMS and any(batch in arg.shape for arg in args)
+        if is_sum and (batch not in value.shape or (every_sum and value in backward)):
+            squares = tuple(Value("*", (arg, arg), arg.shape) for arg in args)
+            new[value] = Value("sqrt", (replace(value, args=squares),), value.shape)
+    sizes = run_step(net, rebuilt(program, new), case, NumpyOps, np.float64)
+    return {name: norm(size) for name, size in sizes.items()}
 
 
 def reference_bytes(net: Network, batch: int) -> int:
@@ -89,7 +100,3 @@ def reference_bytes(net: Network, batch: int) -> int:
 
 def require_room_for_reference(net: Network, batch: int) -> None:
     require_memory(reference_bytes(net, batch), f"checking {net} at batch {batch:,} in float64")
-
-
-def bound_for(backend: BackendInfo, precision: Precision) -> float:
-    return precision.bound if backend.by_hand else precision.autodiff_bound

@@ -10,11 +10,12 @@ from typing import Any
 from handgrad.backends import BACKENDS
 from handgrad.backends.step import value_and_grad
 from handgrad.bench.check import agreement
-from handgrad.bench.check.cases import PROBES, Case, Probe, draw_case
+from handgrad.bench.check.bounds import Verdict, draw_trial
+from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.diagnosis import Finding, diagnose
-from handgrad.bench.check.schedule import STEPS, Comparison, Runner, Subject
+from handgrad.bench.check.schedule import STEPS, Comparison
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
-from handgrad.errors import HandgradError
+from handgrad.errors import HandgradError, InconclusiveError
 from handgrad.model import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
@@ -35,44 +36,41 @@ class CheckRecord:
     device: str
     precision: str
     against: str
-    bound: float
     status: str  # ok, failed or skipped
     reason: str = ""
     error: float | None = None  # the largest over the loss and the gradients; None unless it is finite
-    tensor: str = ""  # where it is largest
+    tensor: str = ""  # where it is largest, or if any is past its bound, where it is furthest past it
+    bound: float | None = None  # that tensor's
     diagnosis: list[Finding] = field(default_factory=list)  # in the first failed record of a wrong derivation
 
 
-@functools.lru_cache(1 + len(PROBES))
-def _case(subject: Subject, precision: str, probe: Probe | None, against: str) -> tuple[Case, agreement.Reference]:
-    case = draw_case(subject.net, subject.batch, PRECISIONS[precision], probe)
-    return case, agreement.compute_reference(subject.net, case, against)
-
-
+_trial = functools.lru_cache(2 + len(PROBES))(draw_trial)
 _step = functools.lru_cache(1)(value_and_grad)
 
 
-def measure(comparison: Comparison) -> tuple[str, float]:
-    """The tensor that is furthest from the reference, and its error."""
+def measure(comparison: Comparison) -> Verdict:
     subject, runner = comparison.subject, comparison.runner
-    step = _step(subject.net, runner.backend, runner.precision, runner.device)
-    case, reference = _case(subject, runner.precision, comparison.probe, comparison.against)
-    return reference.worst(*step(case.params, case.x, case.y, case.seed))
+    step, by_hand = (
+        _step(subject.net, runner.backend, runner.precision, runner.device),
+        BACKENDS[runner.backend].by_hand,
+    )
+    precision = PRECISIONS[runner.precision]
+    trial = _trial(subject.net, subject.batch, precision, (by_hand,), comparison.probe, comparison.against)
+    return trial.judge(by_hand, *step(trial.case.params, trial.case.x, trial.case.y, trial.case.seed))
 
 
 def compare(worker: Worker, comparison: Comparison) -> Fields:
     """The job of `check` and `doctor`. Its fields name a `tensor` whenever the back end gave a result."""
-    tensor, error = worker.call(measure, comparison)
-    if not math.isfinite(error):
-        return {"status": "failed", "reason": f"{tensor} is NaN, infinite or misshapen", "tensor": tensor}
-    if error > (bound := _bound(comparison.runner)):
-        reason = f"{tensor} is off by {error:.1e}, and the bound is {bound:.0e}"
-        return {"status": "failed", "reason": reason, "error": error, "tensor": tensor}
-    return {"error": error, "tensor": tensor}
-
-
-def _bound(runner: Runner) -> float:
-    return agreement.bound_for(BACKENDS[runner.backend], PRECISIONS[runner.precision])
+    try:
+        verdict = worker.call(measure, comparison)
+    except InconclusiveError as error:
+        subject, runner = comparison.subject, comparison.runner
+        if comparison.step == STEPS[0]:  # without this step, nothing shows that the derivation is right
+            return {"status": "failed", "reason": str(error)}
+        place = f"{runner.backend} in {runner.precision}, {subject.net} at batch {subject.batch:,}"
+        return {"status": "skipped", "reason": f"{place}: {error}"}
+    fields = {name: value for name, value in verdict._asdict().items() if value != math.inf}
+    return fields if verdict.share <= 1 else fields | {"status": "failed", "reason": str(verdict)}
 
 
 def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
@@ -86,7 +84,6 @@ def _record(comparison: Comparison, status: str, **fields: Any) -> CheckRecord:
         probe=comparison.probe,
         **vars(comparison.runner),
         against=agreement.REFERENCES[comparison.against],
-        bound=_bound(comparison.runner),
         status=status if status in ("ok", "skipped") else "failed",
         **fields,
     )

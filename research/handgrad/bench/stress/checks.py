@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from handgrad.backends import open_backend
+from handgrad.backends import BACKENDS, open_backend
 from handgrad.backends.step import step_on
-from handgrad.bench.check.agreement import compute_reference, require_room_for_reference
-from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.agreement import require_room_for_reference
+from handgrad.bench.check.bounds import Verdict, draw_trial
 from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_batches
 from handgrad.errors import WrongResultError
 from handgrad.model import Network, mlp
@@ -55,24 +55,15 @@ class ReferenceCheck:
         (width, rows), precision = _MOST[start.mesh.device], start.engine.precision
         net, batch = narrowed(start.problem.net, width), min(start.schedule.batch, rows)
         require_room_for_reference(net, batch)
-        self.net, self.bound, self._device = net, precision.bound, start.mesh.local[0]
-        self._case = draw_case(net, batch, precision)
-        if net.target == "labels":  # the case repeats its rows, and unlike labels on them would cancel the gradient
-            self._case = replace(self._case, y=np.unique(self._case.x[:, 0], return_inverse=True)[1] % net.outputs)
-        self._reference = compute_reference(net, self._case)
+        self.net, self._device, self._by_hand = net, start.mesh.local[0], BACKENDS[start.description.backend].by_hand
+        self._trial = draw_trial(net, batch, precision, [self._by_hand])
         self._step = step_on(open_backend(start.description.backend, net, precision.name, start.mesh.device))
 
-    def error(self) -> float:
-        """The worst tensor's, which is within the bound."""
-        case = self._case
+    def verdict(self) -> Verdict:
+        """On the tensor with the largest error, which is within its bound."""
+        case = self._trial.case
         inputs = jax.device_put((case.params, case.x, case.y), self._device)  # so that the step's memory is XLA's too
-        tensor, error = self._reference.worst(*self._step(*inputs, case.seed))
-        if not error <= self.bound:
-            subject = "the loss" if tensor == "loss" else f"the gradient of {tensor}"
-            raise WrongResultError(
-                f"wrong numbers: {subject} is {error:.1e} from float64, and the bound is {self.bound:.0e}"
-            )
-        return error
+        return self._trial.require_agreement(self._by_hand, *self._step(*inputs, case.seed), "wrong numbers: ")
 
 
 def digest(array: Any) -> Any:

@@ -87,7 +87,7 @@ class Load:
     def warm_up(self) -> Setup:
         """A round and a call compile all that the load will run, and show how much memory that takes."""
         self._reference = ReferenceCheck(self.start)
-        self._cold_error = self._reference.error()
+        self._cold_verdict = self._reference.verdict()
         self.rounds = Rounds(self.start, self.schedule, self._trainer)
         self.rounds.train(0, self.rounds.calls + 1)
         self.memory_test = MemoryTest(self.start.mesh, self._room())
@@ -142,14 +142,14 @@ class Load:
     def finish(self) -> Checks:
         """Checks against the reference again, now that the device is hot."""
         self.memory_test.release()
-        error, rounds = max(self._cold_error, self._reference.error()), self.rounds
+        worst, rounds = max(self._cold_verdict, self._reference.verdict(), key=lambda each: each.error), self.rounds
         return Checks(
             *self._trial,
             steps=rounds.steps,
             repeats=rounds.repeats,
             reference_network=str(self._reference.net),
-            reference_error=error,
-            reference_bound=self._reference.bound,
+            reference_error=worst.error,
+            reference_bound=worst.bound,
             checked_bytes=self.memory_test.checked_bytes,
         )
 

@@ -23,7 +23,7 @@ from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, 
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
-_WIDE = 64
+WIDE = 64
 _SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient are column-major
 _FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
 _MANY_PARTIALS = 16  # more than these are added up once, and not again by each stage that needs their sum
@@ -295,7 +295,7 @@ class _Planner(Generic[TilingT]):
             return
         home = self.homes.get(value, stage)
         if home is not stage and not self.store.readable(value, stage.level) and not self._follows(value, stage):
-            dtype = self.operand if value in self.program.saved and value.shape[1] >= _WIDE else "fp32"
+            dtype = self.operand if value in self.program.saved and value.shape[1] >= WIDE else "fp32"
             self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
         if tensor := self.store.readable(value.args[0] if value.op in MOVES else value, stage.level):
             stage.loads[value] = tensor

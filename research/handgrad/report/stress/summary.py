@@ -159,7 +159,7 @@ def check_table(log: Log) -> Table:
     rows = [
         [
             *(trial.workload, trial.device.name, checks.reference_network, f"{checks.reference_error:.1e}"),
-            *(f"{checks.reference_bound:.0e}", f"{checks.steps:,}", f"{checks.repeats:,}"),
+            *(f"{checks.reference_bound:.1e}", f"{checks.steps:,}", f"{checks.repeats:,}"),
             *(in_gib(trial.setup.filled_bytes), in_gib(checks.checked_bytes)),
         ]
         for trial in log.trials

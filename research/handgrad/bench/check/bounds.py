@@ -1,0 +1,144 @@
+"""A bound for each tensor, from what rounding may cost for this network on these inputs, and the verdict on a result.
+
+    bound = max(cost, min(3 cost, the precision's usual bound), the precision's least bound)
+
+Inputs on which a cost exceeds the usual bound are drawn again, and the best draw is kept.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from handgrad.bench.check.agreement import Reference, compute_reference
+from handgrad.bench.check.cases import Case, Probe, draw_case
+from handgrad.bench.check.costs import rounding_costs, sample_rows
+from handgrad.bench.check.rounding import Run, derivation_run, is_narrow
+from handgrad.compiler.cost import step_cost
+from handgrad.errors import InconclusiveError, WrongResultError
+from handgrad.model import Network, Precision
+
+WIDEST = 0.2  # a wider bound shows nothing
+CLEAR = 4e-2  # a bound up to this catches an error of 5%
+_HEADROOM = 3
+_FEWEST_RUNS, _MOST_RUNS, _RUN_BYTES = 4, 24, 2**26  # large runs are few, and their errors vary little
+# A larger case takes seconds to draw, so it starts with the surer draw, and stops at a clear one.
+_LARGE_BYTES = 2**26
+# The gain and the residual of each draw. A large residual is less changed by the rounding of the outputs, and a small
+# one does not overflow fp16. Small weights keep products from growing, and large ones keep gradients from fading.
+_DRAWS = ((1, 1), (1, 4), (0.5, 4), (2, 4), (1, 16), (4, 4), (1, 4), (0.5, 16), (2, 16), (8, 16), (0.25, 0.25), (1, 16))
+
+
+class Verdict(NamedTuple):
+    tensor: str  # "loss", or a parameter
+    error: float
+    bound: float
+
+    @property
+    def share(self) -> float:
+        """Of the bound, that the error takes. It is at most 1 if the tensor agrees."""
+        return self.error / self.bound if math.isfinite(self.error) else math.inf
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.error):
+            return f"{self.tensor} is NaN, infinite or misshapen"
+        return f"{self.tensor} is off by {self.error:.1e}, and the bound is {self.bound:.1e}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Inputs, their right results, and how far from those a back end may be."""
+
+    case: Case
+    reference: Reference
+    bounds: dict[bool, dict[str, float]]  # by `BackendInfo.by_hand`, and then by tensor
+
+    def verdicts(self, by_hand: bool, loss: Any, grads: Mapping[str, Any]) -> list[Verdict]:
+        errors = self.reference.errors(loss, grads)
+        return [Verdict(name, error, self.bounds[by_hand][name]) for name, error in errors.items()]
+
+    def judge(self, by_hand: bool, loss: Any, grads: Mapping[str, Any]) -> Verdict:
+        """Returns the tensor that is furthest past its bound, or if all agree, the one with the largest error."""
+        verdicts = self.verdicts(by_hand, loss, grads)
+        if (worst := max(verdicts, key=lambda each: each.share)).share > 1:
+            return worst
+        if (widest := max(verdicts, key=lambda each: each.bound)).bound > WIDEST:
+            raise InconclusiveError(
+                f"rounding alone may change {widest.tensor} by more than {WIDEST:.0%} on all the inputs that were "
+                "tried, so a comparison would show nothing; use a precision with more bits or a wider range"
+            )
+        return max(verdicts, key=lambda each: each.error)
+
+    def require_agreement(self, by_hand: bool, loss: Any, grads: Mapping[str, Any], when: str = "") -> Verdict:
+        if (verdict := self.judge(by_hand, loss, grads)).share > 1:
+            raise WrongResultError(f"{when}{verdict}")
+        return verdict
+
+
+def usual_bound(precision: Precision, by_hand: bool) -> float:
+    return precision.bound if by_hand else precision.autodiff_bound
+
+
+def draw_trial(
+    net: Network,
+    batch: int,
+    precision: Precision,
+    kinds: Collection[bool] = (True,),
+    probe: Probe | None = None,
+    against: str = "numpy",
+) -> Trial:
+    """`kinds` holds `by_hand` of each back end that is to be judged. `against` is a key of REFERENCES."""
+
+    def rank(trial: Trial) -> tuple[bool, int, float]:
+        """The least is the best. A gradient of 0, as behind ReLUs that are all off, shows nothing either."""
+        excess = max(max(bounds.values()) / usual_bound(precision, kind) for kind, bounds in trial.bounds.items())
+        return _widest(trial) > WIDEST, list(trial.reference.scales.values()).count(0), excess
+
+    best: Trial | None = None
+    is_large = step_cost(net, batch, precision).value_bytes > _LARGE_BYTES
+    runs = _RUN_BYTES // step_cost(net, sample_rows(batch), precision).value_bytes
+    for seed, (gain, residual) in enumerate((_DRAWS[1], _DRAWS[0], *_DRAWS[2:]) if is_large else _DRAWS):
+        case = draw_case(net, batch, precision, probe, seed, gain, residual)
+        trial = _bounded(net, case, compute_reference(net, case, against), precision, kinds, _FEWEST_RUNS)
+        if best and rank(trial) >= rank(best):
+            continue  # more runs could only widen its bounds
+        if runs > _FEWEST_RUNS and (is_narrow(precision) or _widest(trial) > precision.least_bound):
+            trial = _bounded(net, case, trial.reference, precision, kinds, min(runs, _MOST_RUNS))
+        best = min(best or trial, trial, key=rank)
+        _, zeros, excess = rank(best)
+        if (excess <= 1 and not zeros) or (is_large and _widest(best) <= CLEAR):
+            break
+    assert best is not None
+    return best
+
+
+def _widest(trial: Trial) -> float:
+    return max(max(bounds.values()) for bounds in trial.bounds.values())
+
+
+def _bounded(
+    net: Network, case: Case, reference: Reference, precision: Precision, kinds: Collection[bool], runs: int
+) -> Trial:
+    # In fp32 and fp64 every back end rounds after each operation, so the derivation stands for the baselines too.
+    is_derived = bool(net.traced.derivation)
+    models = {by_hand: is_derived and (by_hand or not is_narrow(precision)) for by_hand in kinds}
+    costs = {
+        model: rounding_costs(_run(net, precision, len(case.x), model), runs, case, reference)
+        for model in set(models.values())
+    }
+    bounds = {
+        by_hand: {
+            name: max(cost, min(_HEADROOM * cost, usual_bound(precision, by_hand)), precision.least_bound)
+            for name, cost in costs[model].items()
+        }
+        for by_hand, model in models.items()
+    }
+    return Trial(case, reference, bounds)
+
+
+def _run(net: Network, precision: Precision, batch: int, of_derivation: bool) -> Run:
+    if of_derivation:
+        return derivation_run(net, precision)
+    from handgrad.bench.check.rounding_autodiff import autodiff_run
+
+    return autodiff_run(net, precision, batch)
