@@ -101,7 +101,8 @@ def test_two_workers_pass_on_the_users_table_and_an_earlier_run_is_kept(tmp_path
         assert result["checks"]["repeats"] > 0 and result["controls"]["fed_rate"] > 0
         assert result["checks"]["checked_bytes"] > 2 * result["setup"]["filled_bytes"] > 0
     assert report["results"] == json.loads(json.dumps(summary.document(read_log(out))))["results"]
-    assert (out / "earlier-1" / LOG).read_text() == "earlier" and (out / "stress-scaling.png").exists()
+    assert (out / "earlier-1" / LOG).read_text() == "earlier"
+    assert (out / "stress-scaling.png").exists() == all(stage["speed_up"] for stage in report["scaling"][OWN])
     log = read_log(out)
     assert log.header.cpu_quota == 0.001 and log.trials[0].median("cores_busy") == 1, "the quota is used up"
 
