@@ -29,9 +29,6 @@ SAVED_AS = {
     "aligned by spaces": "# mass tail kind\n" + ROWS.replace(",", "   "),
     "old Mac": CLEAN.replace("\n", "\r").rstrip(),
     "gzip": gzip.compress(CLEAN.encode()),
-    "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
-    "Windows-1251": RUSSIAN.encode("cp1251"),
     "Persian": CLEAN.translate(str.maketrans("0123456789.,", "۰۱۲۳۴۵۶۷۸۹٫،")),
     "title": "Pets, 2024\n\n" + CLEAN,
     "padded title": "Pets,,\n,,\n" + CLEAN,
@@ -149,7 +146,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         (RUSSIAN.replace("0,5", "0.5"), "line 4, column 'mass': '0.5' has another decimal mark"),
         ("a;y\n1,234;x\n5;z\n", "line 2, column 1: '1,234' may have a decimal mark or a"),
         (CLEAN.replace("пёс", '"пёс'), "line 3: a quote is opened and never closed"),
-        (CLEAN.encode() + b"1,2,\xff\n", "line 5, is not utf-8"),
+        (CLEAN.encode() + b"1,2,\xff\n", "line 5, is not UTF-8"),
         (CLEAN.replace("кот", '"кот'), "line 2: a quote is opened and never closed"),
         ("400,410,kind\n" + "1,2,p\n3,4,q\n" * 3, "line 1, may be data, or a header of numbers"),
         (CLEAN + CLEAN, "line 5, column 'mass'"),
@@ -162,7 +159,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         ("a,a,y\n1,2,3\n", "calls both column 1 and column 2 'a'"),
         ("a,b,y\n", "no rows of data"),
         ("", "is empty"),
-        (bytes(range(1, 256)) * 3, "no known format"),
+        (bytes(range(1, 256)) * 3, "is not UTF-8 text"),
         (b"PAR1\x15 cut", "damaged or cut short"),
         ("1," * 100_000 + "1\n", "the limit is 100,000"),
         (gzip.compress(b"a,y\n" + b"1" * 2**25, 1), "line 2, is longer than the limit"),
@@ -217,8 +214,6 @@ def test_options_settle_what_is_ambiguous(write):
     assert load(path, decimal=",").x[0] == np.float32(1.234) and load(path, decimal=".").x[0] == 1234
     assert len(load(write("7,8,9\n1,2,0\n3,4,1\n"), header=True).x) == 2
     assert len(load(write("a,b\nc,d\ne,d\n"), header=False).x) == 3
-    assert load(write(CLEAN.encode("koi8-r")), encoding="koi8-r").schema.classes == ["кот", "пёс"]
-    assert load(write("a,y\n1,café\n2,thé\n".encode("cp1252"))).schema.classes == ["café", "thé"]
 
 
 def test_a_long_file_is_cut_between_records(write):
@@ -331,7 +326,7 @@ def test_any_table_survives_any_dialect(tmp_path_factory, rows, marks, encoding,
     writer.writerows([["a", "b", "kind"]] * has_header)
     writer.writerows([*("" if v is None else repr(v).replace(".", marks[1]) for v in row[:2]), row[2]] for row in rows)
     (path := tmp_path_factory.mktemp("dialect") / "t.csv").write_bytes(text.getvalue().encode(encoding))
-    found = load(path, target="3")
+    found = load(path, target="3", encoding=None if encoding.startswith("utf-8") else encoding)
     np.testing.assert_array_equal(found.x, np.array([row[:2] for row in rows], np.float32))
     assert [found.schema.classes[number] for number in found.y[:, 0]] == [row[2] for row in rows]
 

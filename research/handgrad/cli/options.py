@@ -37,7 +37,7 @@ Header = Annotated[
 ]
 Separator = Annotated[str | None, option("A table's separator: comma, semicolon, tab, bar or space.")]
 Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
-Encoding = Annotated[str | None, option("A table's encoding, such as cp1251.")]
+Encoding = Annotated[str | None, option("The encoding of text files, such as cp1252.  [default: UTF-8]")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]
 BATCH, TIMEOUT = 256, 600

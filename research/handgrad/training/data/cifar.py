@@ -21,9 +21,10 @@ def map_cifar(path: Path, request: ReadRequest) -> tuple[np.ndarray, Targets]:
     trained_on = like.targets[0] if like and like.targets and like.targets[0] in kinds else None
     kind = one_of("CIFAR --target", (request.source.target or trained_on or kinds[-1]).lower(), kinds)
     byte = kinds.index(kind)
-    names = _names(path.with_name(NAME_FILES[kind]), counts[byte])
     if like and like.classes and trained_on:  # the names must be the run's, whichever files lie here
         names = like.classes if whole_number_in(like.classes[0]) is None else None
+    else:
+        names = _names(path.with_name(NAME_FILES[kind]), counts[byte], request.source.encoding)
     labels = Targets([records[:, byte : byte + 1]], [kind], Origin([(str(path), len(records))]), names, bool(names))
     return records[:, len(counts) :], labels
 
@@ -41,11 +42,13 @@ def _records(path: Path) -> tuple[np.ndarray, list[int]]:
     raise HandgradError(f"{path} is damaged, or is not CIFAR: {fault}")
 
 
-def _names(path: Path, count: int) -> list[str] | None:
+def _names(path: Path, count: int, encoding: str | None) -> list[str] | None:
     if not path.exists():
         return None
-    with naming_faults(path):
-        names = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]
+    from handgrad.training.data.decoding import whole_lines  # here, since it imports PyArrow
+
+    text = b"".join(block for _, block in whole_lines(path, encoding, 2**16)).decode()
+    names = [line.strip() for line in text.splitlines() if line.strip()]
     if not len(names) == len(set(names)) == count:
         raise HandgradError(f"{path} must list {count} different class names, one a line, and has {len(set(names))}")
     return names

@@ -1,119 +1,73 @@
-"""A text file as UTF-8, in pieces of whole records."""
+"""Reads a text file in pieces. It is UTF-8, unless --encoding names another encoding."""
 
-import codecs
-import json
 import re
-from collections.abc import Iterator
+from codecs import BOM_UTF8, iterdecode
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
 
 from handgrad.errors import HandgradError
 from handgrad.training.data.files import opened
 from handgrad.training.data.limits import MOST_LINE_BYTES
 
-_PROBE_BYTES = 2**18
+Piece = tuple[int, bytes]  # the number of its first line, from 1, and whole lines in UTF-8 that end in \n
+_TOO_LONG = "is longer than the limit of 16 MiB, or has a quote that is never closed"
 
 
-def encoding_of(path: Path) -> str:
-    with opened(path) as file:
-        head = file.read(_PROBE_BYTES)
-    encoding: str = json.detect_encoding(head)
+def whole_lines(path: Path, encoding: str | None, size: int, first: int = 1) -> Iterator[Piece]:
+    """About `size` bytes at a time, from the line `first` on."""
+    line, rest = 1, b""
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < _PROBE_BYTES)
+        with opened(path) as file:
+            blocks = iter(lambda: file.read(size), b"")
+            if encoding:  # a wrong byte becomes wrong UTF-8, so that it is found below, with its line
+                blocks = (s.encode(errors="surrogatepass") for s in iterdecode(blocks, encoding, "surrogateescape"))
+            for block in chain(blocks, [b"\n"]):
+                end = max(last := block.rfind(b"\n"), block.rfind(b"\r", last + 1, -1)) + 1
+                text, rest = (b"".join([rest, memoryview(block)[:end]]), block[end:]) if end else (b"", rest + block)
+                if len(rest) > MOST_LINE_BYTES:
+                    raise HandgradError(f"{path}, line {line}, {_TOO_LONG}")
+                text = text.removeprefix(BOM_UTF8) if line == 1 else text
+                text = re.sub(rb"\r(?!\n)", b"\n", text).replace(b"\r", b"") if b"\r" in text else text
+                offsets = pa.py_buffer(np.array([0, len(text)], np.int32))
+                pa.StringArray.from_buffers(1, offsets, pa.py_buffer(text)).validate(full=True)  # faster than decode
+                if wanted := text.split(b"\n", first - line)[-1] if line < first else text:
+                    yield max(line, first), wanted
+                line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+    except pa.ArrowInvalid:
+        line += text.decode(errors="replace").partition("\ufffd")[0].count("\n")
+        raise not_text(path, line, encoding) from None
     except UnicodeError:
-        # Cyrillic words are made of high bytes, while Western ones have an accent here and there.
-        encoding = (
-            "cp1251" if re.search(rb"[\xc0-\xff]{3}", head) or not re.search(rb"[a-z][\xc0-\xff]", head) else "cp1252"
-        )
-        if re.search(rb"[\xc2-\xdf][\x80-\xbf][\xc2-\xdf][\x80-\xbf]|[a-z]\xc3[\x80-\xbf]", head):
-            encoding = "utf-8"  # with a fault, which is named when its line is read
-        text = head.decode(encoding, "replace")
-    if 20 * len(re.findall(r"[\0-\x08\x0e-\x19]", text[:4096])) > len(text[:4096]):
-        raise HandgradError(f"{path} is in no known format; use CSV, TSV, Parquet, npy, npz, IDX or CIFAR's binary")
-    return encoding
+        raise not_text(path, line, encoding) from None
 
 
-def undecodable(path: Path, line: int, encoding: str) -> HandgradError:
-    return HandgradError(f"{path}, line {line}, is not {encoding} text; name its encoding, as in --encoding cp1251")
+def not_text(path: Path, line: int, encoding: str | None) -> HandgradError:
+    return HandgradError(
+        f"{path}, line {line}, is not {encoding or 'UTF-8'} text; save the table as CSV in UTF-8, or name its "
+        "encoding, such as --encoding cp1252 (Western European), cp1251 (Cyrillic) or utf-16"
+    )
 
 
-def line_breaks(text: bytes) -> int:
-    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
-
-
-def utf8_blocks(path: Path, encoding: str, size: int) -> Iterator[bytes]:
-    """A file that is UTF-8 already is passed on unchecked."""
-    with opened(path) as file:
-        if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
-            yield file.read(size).removeprefix(codecs.BOM_UTF8)
-            yield from iter(lambda: file.read(size), b"")
-            return
-        decoder, lines, block = codecs.getincrementaldecoder(encoding)(), 1, b"?"
-        while block:
-            block = file.read(size)
-            try:
-                text = decoder.decode(block, final=not block)
-            except UnicodeError as error:
-                before = block[: getattr(error, "start", 0)].decode(encoding, "replace")
-                raise undecodable(path, lines + before.count("\n"), encoding) from None
-            lines += text.count("\n")
-            yield text.encode(errors="replace")
-
-
-def line_at(path: Path, encoding: str, offset: int) -> int:
-    """The line of a byte of the UTF-8 text. It reads the file again, so that only a fault pays for counting."""
-    line, last = 1, b""
-    for block in utf8_blocks(path, encoding, 2**22):
-        line += line_breaks(block[:offset]) - (last + block[: min(1, offset)] == b"\r\n")
-        last = block[-1:]
-        if (offset := offset - len(block)) <= 0:
-            break
-    return line
-
-
-def pieces(path: Path, encoding: str, separator: str, start: int, size: int) -> Iterator[tuple[int, bytes]]:
-    """Whole records from the offset `start` on, about `size` bytes at a time, each with its offset."""
-    offset, rest = 0, b""
-    for block in utf8_blocks(path, encoding, size):
-        if offset < start:
-            block, offset = block[start - offset :], min(start, offset + len(block))
-        end = max(last := block.rfind(b"\n"), block.rfind(b"\r", last + 1)) + 1
-        text, rest = (b"".join([rest, memoryview(block)[:end]]), block[end:]) if end else (b"", rest + block)
-        if (whole := _whole_records(text, separator)) < len(text):
-            text, rest = text[:whole], text[whole:] + rest
-        if text:
-            yield offset, text
-        offset += len(text)
+def whole_records(pieces: Iterable[Piece], separator: str, path: Path) -> Iterator[Piece]:
+    """Joins pieces that end inside a quoted cell. A quote opens one only at a cell's start."""
+    cell_text = rb'[^"\n]++|(?<=[^%s\n])"|"(?:[^"]++|"")*+"' % re.escape(separator.encode())
+    line, rest = 0, b""
+    for first, block in pieces:
+        line, text = line if rest else first, rest + block
+        closed = re.match(rb"(?:(?:%s)*+\n)*+" % cell_text, text) if b'"' in text and text.count(b'"') % 2 else None
+        end = closed.end() if closed else len(text)
+        if end:
+            yield line, text[:end]
+        if rest := text[end:]:
+            line += text.count(b"\n", 0, end)
         if len(rest) > MOST_LINE_BYTES:
-            raise too_long(path, line_at(path, encoding, offset))
+            raise HandgradError(f"{path}, line {line}, {_TOO_LONG}")
     if rest:
-        if _whole_records(rest + b"\n", separator) <= len(rest):
-            raise unclosed(path, line_at(path, encoding, offset))
-        yield offset, rest + b"\n"
+        raise unclosed(path, line)
 
 
 def unclosed(path: Path, line: int) -> HandgradError:
     return HandgradError(f"{path}, line {line}: a quote is opened and never closed")
-
-
-def too_long(path: Path, line: int) -> HandgradError:
-    return HandgradError(
-        f"{path}, line {line}, is longer than the limit of 16 MiB, or has a quote that is never closed"
-    )
-
-
-def stray_quote(text: bytes, separator: str) -> int | None:
-    """The offset of a quote that swallows lines: the next one does not end a cell, so it was not meant to pair."""
-    ends = re.escape(separator.encode())
-    for cell in re.finditer(rb'(?<![^%s\r\n])"(?:[^"]++|"")*+"([^%s\s])?' % (ends, ends), text):
-        if cell[1] and line_breaks(cell[0]):
-            return cell.start()
-    return None
-
-
-def _whole_records(text: bytes, separator: str) -> int:
-    """The length of the lines before a quoted cell that is left open. A quote opens one only at a cell's start."""
-    if b'"' not in text or text.count(b'"') % 2 == 0:
-        return len(text)
-    cell_text = rb'[^"\r\n]++|(?<=[^%s\r\n])"|"(?:[^"]++|"")*+"' % re.escape(separator.encode())
-    match = re.match(rb"(?:(?:%s)*+[\r\n]++)*+" % cell_text, text)
-    return match.end() if match else 0
