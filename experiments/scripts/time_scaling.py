@@ -18,8 +18,9 @@ from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.cases import Case, draw_case
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.suite.entries import cases
+from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.measure import check_phases
-from handgrad.bench.timing.sampling import time_phases
+from handgrad.bench.timing.sampling import phase_sampler
 from handgrad.model import PRECISIONS
 from handgrad.system.figures import png_of
 from handgrad.system.folders import require_writable, write_files
@@ -45,7 +46,7 @@ def samples_of(subject: Subject) -> dict[int, list[float]]:
     for threads in THREADS:
         backend = open_backend("cpp", subject.net, threads=threads)
         check_phases(backend, checked, passes=False)
-        samples[threads] = time_phases(backend, timed, ("step",))["step_ms"]
+        samples[threads] = phase_sampler(backend, timed, ("step",))(SAMPLES)["step_ms"]
     return samples
 
 

@@ -49,10 +49,34 @@ def timed(backend, milliseconds):
 
 def test_the_ratio_is_to_the_fastest_baseline_and_needs_them_all():
     records = [timed("cpp", 2), timed("jax", 1), timed("torch", 9), timed("torch-compile", 5), timed("jax-autodiff", 6)]
-    assert [match.speed_up for (match,) in summary.matches(records).values()] == [2.5, 5]
+    assert [match.speed_up.value for (match,) in summary.matches(records).values()] == [2.5, 5]
     assert summary.matches(records[:-1]) == {}
     records[-1] = dataclasses.replace(records[-1], status="failed")
     assert summary.matches(records) == {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cell", "mean"),
+    [
+        ({}, "2.50× (2.50–2.50)", "2.50× (2.50–2.50)"),
+        ({"step_ms": [1.8, 1.9, *[2.1] * 6, 2.2, 3]}, "≈ 1 (0.950–1.10)", "1.62× (1.54–1.66)"),
+        ({"step_ms": [3, 3, *[4] * 6, 20, 20]}, "2.00× (1.50–2.50)", "2.24× (1.94–2.50)"),
+        ({"step_ms": [1, 1, *[9] * 8]}, "noisy", "noisy"),
+        ({"noisy": True, "disturbed_samples": 6}, "noisy", "noisy"),
+    ],
+)
+def test_a_noisy_baseline_reaches_its_ratio_and_the_mean(fault, cell, mean):
+    rates = {"bytes_per_second": 1, "flops_per_second": 1}
+    times = {"cpp": 2, "torch-compile": 5, "jax-autodiff": 6, "torch": 9}
+    records = [
+        dataclasses.replace(timed(backend, ms), network=network, max_error=0, ceilings=rates)
+        for network in "78"
+        for backend, ms in times.items()
+    ]
+    records[-1] = dataclasses.replace(records[-1], **fault)
+    cases, means, *_ = summary.tables(records)
+    assert ([row[5] for row in cases.rows], means.rows[0][4]) == (["2.50× (2.50–2.50)", cell], mean)
+    assert (cases.rows[1][0] == "8, noisy") == ("noisy" in fault)
 
 
 def test_variants_that_do_not_allow_a_size_are_named():

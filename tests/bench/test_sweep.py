@@ -17,11 +17,12 @@ from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep import job
 from handgrad.bench.sweep.results import as_csv, read_results
 from handgrad.bench.sweep.run import Site, run_sweep
-from handgrad.bench.timing.sampling import check_and_time
+from handgrad.bench.timing.sampling import check_and_prepare
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DoesNotFitError
 from handgrad.report import sweep_summary as summary
 from handgrad.system.folders import alone_in
+from handgrad.system.hardware.contention import Contention
 from handgrad.system.hardware.host import allowed_cores
 from handgrad.system.storage import as_lines
 from project import TESTS
@@ -37,7 +38,7 @@ def cell(batch, threads=1):
 def misbehave(cell, workload):
     """The batch chooses how."""
     if cell.batch == 2 and not os.environ.setdefault("IS_USED", ""):
-        return {"reason": "in a fresh worker"}
+        return {"reason": "in a fresh worker"}, check_and_prepare(cell, workload)[1]
     os.environ["IS_USED"] = "yes"
     if cell.batch in (2, 3):
         raise DoesNotFitError("no room")
@@ -45,7 +46,8 @@ def misbehave(cell, workload):
         os.kill(os.getpid(), signal.SIGKILL)
     if cell.batch == 7:
         workload.checked.reference.values["loss"] = workload.checked.reference.values["loss"] * 2
-    return check_and_time(cell, workload) | {"reason": f"{os.getpid()} on {allowed_cores()}"}
+    fields, sample = check_and_prepare(cell, workload)
+    return fields | {"reason": f"{os.getpid()} on {allowed_cores()}"}, sample
 
 
 @pytest.fixture
@@ -58,8 +60,8 @@ def timer(monkeypatch):
 
 
 def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on(timer, monkeypatch):
-    monkeypatch.setattr(job, "check_and_time", misbehave)
-    records = [job.run_cell(timer, cell(batch)) for batch in (1, 8, 2, 3, 5, 7, 2**31 - 1)]
+    monkeypatch.setattr(job, "check_and_prepare", misbehave)
+    records = [job.run_case(timer, [cell(batch)])[0] for batch in (1, 8, 2, 3, 5, 7, 2**31 - 1)]
     assert [r.status for r in records] == ["ok"] * 3 + ["oom"] + ["failed"] * 2 + ["oom"]
     causes = [f" on {allowed_cores()[:1]}"] * 2 + ["fresh", "no room", "signal 9", "off by", "GiB"]
     assert all(cause in record.reason for cause, record in zip(causes, records, strict=True))
@@ -69,7 +71,17 @@ def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on(timer, monkeypa
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
 def test_no_back_end_is_its_own_reference(backend, timer):
     exact = dataclasses.replace(cell(9), backend=backend, precision="fp64")
-    assert 0 < check_and_time(exact, timer.workload(exact, exact.reference))["max_error"] < 1e-12
+    assert 0 < check_and_prepare(exact, timer.workload(exact, exact.reference))[0]["max_error"] < 1e-12
+
+
+def test_the_cells_of_a_case_take_turns_and_cases_with_the_same_workers_come_together():
+    cells = [
+        dataclasses.replace(cell(batch, threads), backend=backend, precision=precision)
+        for backend, precision in [("numpy", "fp32"), ("numpy", "fp64"), ("torch", "fp32")]
+        for batch in (1, 2)
+        for threads in (1, 2)
+    ]
+    assert job.cases_of(cells) == [cells[first::4] for first in (0, 2, 1, 3)]
 
 
 def test_with_no_room_only_the_latest_workload_is_kept(timer):
@@ -122,6 +134,16 @@ def test_a_changed_cell_is_run_and_a_failure_only_when_asked(tmp_path):
     assert (tmp_path / "earlier-1/results.csv").read_text() == "my notes"
 
 
+def test_a_noisy_cell_passes_is_marked_and_runs_again_when_asked(tmp_path):
+    noise = {"noisy": True, "disturbed_samples": 10, "contention": Contention(1, 2, programs=1)}
+    assert summary.has_passed(Recorded(**noise).sweep(tmp_path, [1]), True)
+    Recorded(noisy=False).sweep(tmp_path, [1, 2])
+    frame = handgrad.load_results(tmp_path)
+    assert list(frame[~frame.noisy].batch) == [2] and frame["contention.programs"][0] == 1
+    (site := Recorded(noisy=False)).sweep(tmp_path, [1, 2], retry=True)
+    assert site.ran == [1] and read_results(tmp_path / "retried.jsonl")[0].contention == noise["contention"]
+
+
 @pytest.mark.parametrize(("field", "key"), [("hardware", "gpu"), ("hardware", "cpu"), ("versions", "torch")])
 def test_machines_mix_only_when_asked(field, key, tmp_path):
     first = Recorded()
@@ -157,6 +179,7 @@ def test_a_rate_above_the_peak_is_flagged():
     fast = dataclasses.replace(record, step_ms=[300 * record.step_flops / record.ceilings["flops_per_second"]] * 10)
     assert summary.has_passed([record], True) and not summary.has_passed([fast], True)
     assert "not to be trusted" in summary.failures([fast])[0]
+    assert not dataclasses.replace(fast, ceilings=fast.ceilings | {"noisy": 1}).has_failed
 
 
 def test_the_frame(tmp_path):

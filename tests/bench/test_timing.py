@@ -1,5 +1,5 @@
 import dataclasses
-import functools
+import itertools
 import os
 import signal
 import time
@@ -12,8 +12,7 @@ from handgrad.bench.check.agreement import Reference
 from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
-from handgrad.bench.timing import clock, measure, sampling, timer
-from handgrad.bench.timing.timer import take_turns
+from handgrad.bench.timing import bench, clock, measure, sampling
 from handgrad.errors import WrongResultError
 from handgrad.system.workers import Worker, job_environment
 from support import build, default_runners, trial_for
@@ -43,6 +42,13 @@ def test_the_work_is_timed_and_not_its_launch(monkeypatch):
 def test_a_short_step_is_repeated_within_a_sample():
     samples, calls = clock.take_samples(lambda: None, lambda _: None)
     assert len(samples) == 10 and calls > 100
+
+
+def test_an_interruption_while_the_calls_are_counted_does_not_shorten_later_samples(monkeypatch):
+    now, lengths = [0.0], itertools.chain([0.05], itertools.repeat(0.001))
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: now[-1])
+    repeated = clock.RepeatedCall(lambda: now.append(now[-1] + next(lengths)), lambda _: None)
+    assert [repeated.take_samples(2)[1] for _ in range(2)] == pytest.approx([1, 20], abs=1)
 
 
 def assert_phases_agree(name, runner):
@@ -75,35 +81,17 @@ def test_a_back_end_that_disagrees_is_not_timed():
 def misbehave(cell, workload):
     if cell.precision == "fp64":
         os.kill(os.getpid(), signal.SIGKILL)
-    return sampling.check_and_time(cell, workload) | {"reason": str(os.getpid())}
+    fields, sample = sampling.check_and_prepare(cell, workload)
+    return fields | {"reason": str(os.getpid())}, sample
 
 
 def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeypatch):
-    monkeypatch.setattr(timer, "check_and_time", misbehave)
+    monkeypatch.setattr(bench, "check_and_prepare", misbehave)
     runners = [Runner("numpy", "cpu", "fp64"), Runner("triton", "cpu", "fp32"), *[Runner("numpy", "cpu", "fp32")] * 2]
-    crashed, skipped, timed, again = records = timer.run_bench(build("7"), 5, runners, timeout=300)
+    crashed, skipped, timed, again = records = bench.run_bench(build("7"), 5, runners, timeout=300)
     assert [record.status for record in records] == ["failed", "skipped", "ok", "ok"]
     assert "signal 9" in crashed.reason and "interpreter" in skipped.reason and timed.reason != again.reason
     assert crashed.step_ms is None and len(timed.step_ms) == 10
-
-
-def test_jobs_take_turns_and_a_late_failure_drops_the_samples():
-    order = []
-
-    def job(name, count):
-        order.append(name)
-        if name == "fails" and len(order) > 2:
-            return {"status": "timeout", "reason": "no answer"}
-        return {"step_ms": [len(order)] * count, "calls_per_sample": {"step": len(order)}}
-
-    taken = take_turns({name: functools.partial(job, name) for name in ("works", "fails")}, rounds=5)
-    assert order == ["works", "fails"] * 2 + ["works"] * 3
-    assert taken["works"] == {
-        "status": "ok",
-        "step_ms": [1, 1, 3, 3, 5, 5, 6, 6, 7, 7],
-        "calls_per_sample": {"step": 1},
-    }
-    assert taken["fails"] == {"status": "timeout", "reason": "no answer"}
 
 
 def processor_seconds_after_a_comparison():

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ import typer
 import handgrad
 from handgrad.bench.suite.run import SuiteRecord
 from handgrad.bench.sweep.config import read_grid
+from handgrad.bench.timing.noise import geometric_mean
 from handgrad.cli.app import app
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.suite_summary import matches
@@ -99,9 +99,9 @@ def test_the_headline_ratios_are_those_of_the_records():
         found = matches(read_records(ROOT / "experiments" / folder / "suite.jsonl", SuiteRecord))
         quoted = dict(zip(("small", "tall", "wide"), map(str.strip, row[2:]), strict=True))
         assert {shape: ratio for shape, ratio in quoted.items() if ratio} == {
-            shape: f"{statistics.geometric_mean(match.speed_up for match in own):.2f}"
+            shape: f"{mean.value:.2f}"
             for (backend, shape), own in found.items()
-            if backend == row[0].strip(" `")
+            if backend == row[0].strip(" `") and not (mean := geometric_mean(m.speed_up for m in own)).is_swallowed
         }
 
 

@@ -8,10 +8,12 @@ import pytest
 
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell
+from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep.results import read_results
 from handgrad.bench.timing.measure import make_workload
+from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import WrongResultError
-from handgrad.report.paradoxes import controls, page, probes
+from handgrad.report.paradoxes import controls, job, page, probes
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.paradoxes.known import estimates, overheads, rivals
 from handgrad.system.storage import as_lines, read_records
@@ -78,6 +80,20 @@ def test_records_of_another_machine_are_refused(tmp_path):
     assert done.returncode == 2 and "another machine" in done.stderr and "Z80" in done.stderr
 
 
+def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
+    def time_in_turns(_, entrants):
+        return {each: {"status": "ok", "ms": [1.0] * 10, "disturbed_samples": disturbed} for each in entrants}
+
+    monkeypatch.setattr(job.Timer, "time_in_turns", time_in_turns)
+    monkeypatch.setattr(job, "PARADOXES", {"more-threads": job.PARADOXES["more-threads"]})
+    record = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields())
+    records = [dataclasses.replace(record, threads=threads, step_ms=[threads] * 10) for threads in (1, 2)]
+    for disturbed, verdict in [(2, "not repeated"), (10, "noisy")]:  # noqa: B007
+        (finding,) = job.investigate_here(records, 60, print, no_progress)
+        assert finding.verdict == verdict
+    assert "Not judged, since other programs" in page.overview([finding], "en")[0].items[0]
+
+
 def test_stored_findings_still_make_a_page():
     files = page.files(read_records(SAMPLES / "findings.jsonl", ParadoxFinding), "ru")
     assert '<html lang="ru">' in files["explain.html"].decode() and files["paradox-first-call.png"].startswith(
@@ -94,5 +110,7 @@ def test_a_sweep_is_explained(tmp_path):
     found = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] != "absent"]
     assert done.returncode == 0 and "first-call" in [finding["paradox"] for finding in found]
     for finding in found:
+        if finding["verdict"] == "noisy" and not finding["trials"]:  # its detector was disturbed
+            continue
         assert [trial["name"] for trial in finding["trials"][:2]] == ["seen", "again"]
         assert (tmp_path / f"sweep/explain/paradox-{finding['paradox']}.png").exists()

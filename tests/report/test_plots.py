@@ -16,7 +16,7 @@ from handgrad.system.storage import as_lines
 from project import TESTS
 from support import cli_in_process
 
-BASE = read_results(TESTS / "samples/format-1/sweep")[0]
+BASE = dataclasses.replace(read_results(TESTS / "samples/format-1/sweep")[0], forward_ms=[2] * 9, backward_ms=[3] * 9)
 
 
 def timed(ms, **fields):
@@ -50,8 +50,19 @@ def test_the_map_names_the_winner_a_tie_and_unlike_precisions():
     records = [timed(ms, batch=batch) for batch, ms in [(1, 1), (2, 2), (4, 4)]]
     (canvas,) = winners(records + [timed(2, batch=batch, **card) for batch in (1, 2, 4)])
     words = [text.get_text().split("\n") for text in canvas.axes[0].texts]
-    assert (words[0], words[1][-1], words[2]) == (["numpy", "CPU, fp32", "2.00×"], "≈", ["wmma", "GPU, fp16", "2.00×"])
+    assert (words[0], words[1][-1]) == (["numpy", "CPU, fp32", "2.00×", "2.00–2.00"], "≈")
+    assert words[2][:3] == ["wmma", "GPU, fp16", "2.00×"]
     assert "The precisions differ" in canvas.get_suptitle()
+
+
+def test_a_disturbed_timing_is_ringed_and_gives_no_winner_and_no_ratio():
+    records = [timed(1, batch=1), timed(2, batch=2, noisy=True, disturbed_samples=10)]
+    (canvas,) = time_against("batch", records)
+    assert points(canvas.axes[0])[-1][1:] == ([2], [2]) and canvas.legends[0].get_texts()[-1].get_text() == "noisy"
+    (canvas,) = winners(records + [timed(9, batch=batch, backend="cpp") for batch in (1, 2)])
+    assert [text.get_text() for text in canvas.axes[0].texts] == ["numpy\n9.00×\n9.00–9.00", "noisy"]
+    (canvas,) = backward_over_forward(records)
+    assert len(canvas.axes[0].collections) == 1 and "too noisy: 1 of 2" in " ".join(canvas.get_suptitle().split())
 
 
 def test_the_legend_says_that_jax_is_hand_derived():
@@ -67,7 +78,7 @@ def test_no_back_end_is_too_pale_for_a_white_page():
 
 def test_the_roofline_the_ratio_and_the_error():
     ceilings = {"bytes_per_second": 1e10, "flops_per_second": 1e11}
-    record = timed(2, step_flops=10**8, step_bytes=10**6, ceilings=ceilings, forward_ms=[2], backward_ms=[3])
+    record = timed(2, step_flops=10**8, step_bytes=10**6, ceilings=ceilings)
     (_, *dot), (_, corners, roof) = points(next(roofline([record])).axes[0])
     assert dot == [[100], [50]] and (corners[1], roof[1:]) == (10, [100, 100])
     assert points(next(backward_over_forward([record])).axes[0])[0][2] == [1.5]

@@ -12,7 +12,8 @@ from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.report.assignment import job, sections
 from handgrad.report.description import describe
-from handgrad.report.paradoxes.finding import ParadoxFinding
+from handgrad.report.paradoxes.finding import ParadoxFinding, withheld
+from handgrad.system.hardware.contention import Contention
 from handgrad.system.storage import read_records
 from pages import HOSTILE, Page, in_browser
 from project import TESTS
@@ -71,9 +72,12 @@ def test_a_report_in_which_nothing_could_be_timed(tmp_path):
 def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
     findings = read_records(SAMPLES / "findings.jsonl", ParadoxFinding)
     no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")
-    pages = {}
+    busy = Contention(1, 2, programs=1, stolen=0.5, throttled=0.5, gpu=0.5)
+    disturbed = dataclasses.replace(TIMINGS[0], noisy=True, disturbed_samples=10, contention=busy)
+    timings, pages = [disturbed, dataclasses.replace(TIMINGS[1], noisy=True), *TIMINGS[2:], no_card], {}
+    findings.append(withheld(next(finding for finding in findings if finding.cause)))
     for language in ("en", "ru"):
-        job.write_report(NET, CHECKS, [*TIMINGS, no_card], tmp_path, language, findings)
+        job.write_report(NET, CHECKS, timings, tmp_path, language, findings)
         pages[language] = (tmp_path / "report.md").read_text()
     assert read_records(tmp_path / "findings.jsonl", ParadoxFinding) == findings and "Объяснение —" in pages["ru"]
     assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
@@ -96,4 +100,24 @@ def test_an_unlike_comparison_says_so():
     eager = row("torch", "GPU bf16")
     assert "the precisions differ (bf16 against fp32)" in sections.compare(eager, row("torch", "GPU fp32"))
     assert "0.50 times the arithmetic" in sections.compare(row("triton", "GPU bf16"), eager)
-    assert ";" not in sections.compare(row("jax-autodiff", "GPU bf16"), eager)
+    assert sections.compare(row("jax-autodiff", "GPU bf16"), eager).endswith(")")
+
+
+@pytest.mark.parametrize(
+    ("fields", "english", "russian"),
+    [
+        (
+            {"step_ms": [2.5] * 5 + [2.4] * 5},
+            "2.45 times as fast as torch (6.00 ms; 95% interval 2.40–2.50)",
+            "2,40–2,50",
+        ),
+        ({"step_ms": [12] * 10}, "2.00 times slower than", "медленнее (2,00×"),
+        ({"step_ms": [5, 8] * 5}, "within the noise of torch", "в пределах шума"),
+        ({"step_ms": [1, 3] * 5}, "faster than torch (6.00 ms), but the noise hides by how much", "во сколько раз"),
+        ({"step_ms": [1] * 10, "disturbed_samples": 10}, "not compared with torch", "не сравнивается"),
+    ],
+)
+def test_a_sentence_claims_only_what_is_past_the_noise(fields, english, russian):
+    eager = dataclasses.replace(row("torch", "CPU fp32"), step_ms=[6.0] * 10)
+    ours = dataclasses.replace(eager, **fields)
+    assert english in sections.compare(ours, eager) and russian in sections.compare(ours, eager, "ru")

@@ -1,5 +1,6 @@
 """The commands that time: `bench` one network, `suite` the benchmark, and `sweep` a grid from a YAML file."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Annotated
@@ -33,7 +34,7 @@ def bench(
     Example: handgrad bench 7 --n 4096 --batch 1024 --backends torch,cpp --device cpu
     """
     from handgrad.bench.config import chosen_backends, default_runner
-    from handgrad.bench.timing.timer import run_bench
+    from handgrad.bench.timing.bench import run_bench
     from handgrad.model import open_network
     from handgrad.report import timing_summary as summary
     from handgrad.system.hardware.gpu import find_gpu
@@ -44,12 +45,11 @@ def bench(
     network = open_network(net, n, m, sizes=named_sizes(size))
     chosen, device = chosen_backends(backends, device, precision)
     runners = [default_runner(info, device, precision, bool(find_gpu())) for info in chosen]
-    records = run_bench(network, whole_number("batch", batch), runners, timeout, progress)
+    records = run_bench(network, whole_number("batch", batch), runners, timeout, note, progress)
     if as_json:
         print_json({"results": records})
     else:
-        table = [summary.overview_table(records)] if summary.timed(records) else []
-        print_parts([Paragraph(f"{network}, batch {batch}"), *table])
+        print_parts([Paragraph(f"{network}, batch {batch}"), *summary.overview(records)])
         print_parts(listed("Not timed:", summary.missing_rows(records)))
     tolerated = ("ok",) if backends else ("ok", "skipped")
     raise typer.Exit(0 if summary.timed(records) and all(record.status in tolerated for record in records) else 1)
@@ -73,7 +73,7 @@ def suite(
     """
     from handgrad.bench.suite import entries, run
     from handgrad.report import suite_summary as summary
-    from handgrad.system.folders import require_writable
+    from handgrad.system.folders import alone_in
     from handgrad.system.hardware.host import keep_to_cores
     from handgrad.system.storage import as_lines
 
@@ -82,17 +82,16 @@ def suite(
     contenders = entries.chosen_contenders(backends, device, precision)
     names = [shape.strip() for shape in shapes.split(",")]
     subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device, named_sizes(size))
-    if out:
-        require_writable(out)
     records: list[run.SuiteRecord] = []
-    try:
-        records.extend(run.run_suite(subjects, contenders, timeout, progress))
-    finally:  # what has been timed is saved even if the run is interrupted
-        if out and records:
-            from handgrad.report.suite_plot import speed_ups
+    with alone_in(out, "suite") if out else contextlib.nullcontext():
+        try:
+            records.extend(run.run_suite(subjects, contenders, timeout, note, progress))
+        finally:  # what has been timed is saved even if the run is interrupted
+            if out and records:
+                from handgrad.report.suite_plot import speed_ups
 
-            figures = {"speed-ups.png": speed_ups(records)} if summary.matches(records) else {}
-            save({"suite.jsonl": as_lines(records).encode(), **figures}, out)
+                figures = {"speed-ups.png": speed_ups(records)} if summary.matches(records) else {}
+                save({"suite.jsonl": as_lines(records).encode(), **figures}, out)
     missing = summary.missing(records)
     if as_json:
         print_json({"passed": not missing, "results": records, "not_run": left_out})
@@ -108,7 +107,7 @@ def sweep(
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replaces that key.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of the records.")] = Path("sweep"),
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and run none.")] = False,
-    retry: Annotated[bool, typer.Option("--retry", help="Run again the cells that have failed.")] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Run again the failed and the noisy cells.")] = False,
     mix: Annotated[bool, typer.Option("--mix", help="Accept unlike machines or versions in one folder.")] = False,
     ray: Annotated[str | None, option("Spread the cells over this Ray cluster.", metavar="ADDRESS")] = None,
     timeout: options.Timeout = TIMEOUT,
@@ -121,6 +120,7 @@ def sweep(
     from handgrad.bench.sweep.config import read_grid
     from handgrad.bench.sweep.run import open_site, run_sweep
     from handgrad.report import sweep_summary as summary
+    from handgrad.report.timing_summary import noise_notes
     from handgrad.system.words import count
 
     grid = read_grid(file, overrides or [])
@@ -139,5 +139,6 @@ def sweep(
     else:
         print_parts(listed("Left out:", left_out, _MOST_LISTED) + listed("Skipped:", summary.skips(records)))
         print_parts(listed("Failed (--retry runs these again):", summary.failures(records)))
+        print_parts(listed("Noisy (--retry runs these again):", noise_notes(records)))
         print(f"{summary.tally(records)} The records are in {out}")
     raise typer.Exit(0 if passed else 1)

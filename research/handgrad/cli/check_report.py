@@ -72,33 +72,36 @@ def report(
     """
     from handgrad.bench.check.agreement import require_room_for_reference
     from handgrad.bench.check.run import run_comparisons
-    from handgrad.bench.timing.timer import run_bench
+    from handgrad.bench.timing.bench import run_bench
+    from handgrad.bench.timing.locks import alone_on, first_gpu
     from handgrad.model import open_network
     from handgrad.report import check_summary
     from handgrad.report import timing_summary as summary
     from handgrad.report.assignment import job
     from handgrad.report.language import LANGUAGES
     from handgrad.report.paradoxes.job import investigate_here
-    from handgrad.system.folders import require_writable
+    from handgrad.system.folders import alone_in
+    from handgrad.system.hardware.host import allowed_cores
 
     network, language = open_network(net, n, m, sizes=named_sizes(size)), one_of("language", lang, LANGUAGES)
     runners = job.report_runners(precision and one_of("tensor-core precision", precision, ("fp16", "bf16")))
     require_room_for_reference(network, whole_number("batch", batch))
-    require_writable(out)
-    checks = run_comparisons(job.report_comparisons(network, runners), timeout, progress)
-    timings = run_bench(network, batch, runners, timeout, progress)
-    findings = []
-    try:
-        if explain and (timed := summary.timed(timings)):
-            findings = investigate_here(timed, timeout, note, progress)
-    finally:  # the timings outlast an interruption of the controls
-        if earlier := job.write_report(network, checks, timings, out, language, findings):
-            note(f"The report that was there has moved to {earlier}")
+    with alone_in(out, "report"):
+        with alone_on(allowed_cores(), [first_gpu()], note):  # the checks would disturb another job's timings
+            checks = run_comparisons(job.report_comparisons(network, runners), timeout, progress)
+        timings = run_bench(network, batch, runners, timeout, note, progress)
+        findings = []
+        try:
+            if explain and (timed := summary.timed(timings)):
+                findings = investigate_here(timed, timeout, note, progress)
+        finally:  # the timings outlast an interruption of the controls
+            if earlier := job.write_report(network, checks, timings, out, language, findings):
+                note(f"The report that was there has moved to {earlier}")
     passed = not check_summary.has_failed(checks) and all(record.status in ("ok", "skipped") for record in timings)
     if as_json:
         print_json({"passed": passed, "report": str(out / "report.html"), "results": timings})
     else:
-        print_parts([summary.overview_table(timings), *listed("Not timed:", summary.missing_rows(timings))])
+        print_parts([*summary.overview(timings), *listed("Not timed:", summary.missing_rows(timings))])
         print_parts([*listed("Failed:", check_summary.failures(checks)), *check_summary.diagnoses(checks)])
         print(f"{check_summary.verdict(checks)} The report is {out / 'report.html'}")
     raise typer.Exit(0 if passed else 1)

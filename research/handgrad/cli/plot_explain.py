@@ -22,12 +22,12 @@ def plot(
     """
     from handgrad.bench.sweep.results import results_file, timed_results
     from handgrad.report.plots.job import figures, with_ceilings
-    from handgrad.system.folders import require_writable
+    from handgrad.system.folders import alone_in
 
     records, out = timed_results(folder), out or results_file(folder).with_name("plots")
-    require_writable(out)
-    files, not_drawn = figures(with_ceilings(records, note))
-    save(files, out)
+    with alone_in(out, "plot"):
+        files, not_drawn = figures(with_ceilings(records, note))
+        save(files, out)
     if as_json:
         return print_json({"files": [str(out / name) for name in files], "not_drawn": not_drawn})
     print_parts(listed("Not drawn:", not_drawn))
@@ -52,13 +52,13 @@ def explain(
     from handgrad.report.language import LANGUAGES
     from handgrad.report.paradoxes import page
     from handgrad.report.paradoxes.job import investigate_here
-    from handgrad.system.folders import require_writable
+    from handgrad.system.folders import alone_in
 
     language = one_of("language", lang, LANGUAGES)
     records, out = runnable_results(folder, network or []), out or results_file(folder).with_name("explain")
-    require_writable(out)
-    findings = investigate_here(records, timeout, note, progress)
-    save(page.files(findings, language), out)
+    with alone_in(out, "explain"):
+        findings = investigate_here(records, timeout, note, progress)
+        save(page.files(findings, language), out)
     if as_json:
         print_json({"findings": findings, "report": str(out / "explain.html")})
     else:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from handgrad.backends import BACKENDS
 from handgrad.bench.suite.entries import contenders
 from handgrad.bench.suite.run import SuiteRecord
-from handgrad.report.document import Paragraph, Part, Table
+from handgrad.bench.timing.noise import Ratio, geometric_mean, least, ratio
+from handgrad.report.document import Bullets, Paragraph, Part, Table
+from handgrad.report.noise_summary import NOISY, RATIO_KEY, ratio_cell
 from handgrad.report.style import backend_label
+from handgrad.report.timing_summary import marked, noise_notes
 from handgrad.system.words import figure
 
 
@@ -22,8 +25,13 @@ class Match:
         return min(self.baselines, key=SuiteRecord.median)
 
     @property
-    def speed_up(self) -> float:
-        return self.best.median() / self.ours.median()
+    def speed_up(self) -> Ratio:
+        """Its interval allows for any baseline's being the best."""
+        return least(map(self.ours.speed_up_over, self.baselines))
+
+    @property
+    def noisy(self) -> bool:
+        return any(record.noisy for record in (self.ours, *self.baselines))
 
 
 def label(record: SuiteRecord) -> str:
@@ -46,17 +54,23 @@ def _mebibytes(record: SuiteRecord | None) -> str:
     return "–" if record is None or record.workspace_bytes is None else f"{record.workspace_bytes / 2**20:,.1f}"
 
 
+def _over_floor(record: SuiteRecord) -> str:
+    is_disturbed = record.is_disturbed or bool((record.ceilings or {}).get("noisy"))
+    found = ratio(record.samples("step"), record.floor_ms or 1, is_disturbed)
+    return f"{found.value:.2f}" if found.is_known else NOISY("en")
+
+
 def _row(match: Match) -> list[str]:
     ours, best = match.ours, match.best
     compiled = next((r for r in match.baselines if r.backend == "torch-compile" and not r.graph_replay), None)
     return [
-        ours.network,
+        marked(ours.network, match.noisy),
         label(best),
         figure(1000 * best.median()),
         figure(1000 * ours.median()),
         figure(1000 * statistics.median(ours.call_ms)) if ours.call_ms else "–",
-        f"{match.speed_up:.2f}",
-        f"{ours.median() / (ours.floor_ms or 1):.2f}",
+        ratio_cell(match.speed_up),
+        _over_floor(ours),
         f"{ours.max_error:.1e}",
         _mebibytes(ours),
         _mebibytes(compiled),
@@ -73,16 +87,22 @@ def tables(records: Sequence[SuiteRecord]) -> list[Part]:
         parts.append(Table(header, [_row(match) for match in group], 2, caption))
         speed_ups = [match.speed_up for match in group]
         microseconds = 1000 * statistics.geometric_mean(match.ours.median() for match in group)
-        figures = [figure(microseconds), f"{statistics.geometric_mean(speed_ups):.2f}", f"{min(speed_ups):.2f}"]
-        means.append([backend_label(backend), shape, str(len(group)), *figures])
+        figures = [figure(microseconds), ratio_cell(geometric_mean(speed_ups)), ratio_cell(least(speed_ups))]
+        means.append(
+            [backend_label(backend), marked(shape, any(match.noisy for match in group)), str(len(group)), *figures]
+        )
     ceilings = records[0].ceilings or {}
     return [
         *parts,
         Table(["back end", "shape", "cases", "our µs", "speed-up", "worst speed-up"], means, 2, "Geometric means"),
+        Paragraph(RATIO_KEY("en")),
         Paragraph(
             f"A floor is the least time that this run's roofline allows: {figure(ceilings['bytes_per_second'] / 1e9)} "
             f"GB/s in a copy, and {figure(ceilings['flops_per_second'] / 1e9)} GFLOP/s in a large matmul."
+            + " Other programs lowered these rates."
+            * bool(ceilings.get("noisy"))
         ),
+        Bullets(noise_notes(records)),
     ]
 
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.timing.record import PHASES, TimingRecord
-from handgrad.report.document import Table
+from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.report.language import Text, with_local_digits
+from handgrad.report.noise_summary import NOISY, RATIO_KEY, contention_clause, ratio_cell
 from handgrad.report.style import backend_label
+from handgrad.system.hardware.contention import overall
 from handgrad.system.words import figure
 
 _SAME_ARITHMETIC = 1.1  # counts within this ratio differ only in how the elementwise work is spelled
@@ -25,14 +27,37 @@ _RUSSIAN_REASONS = {
     "no C++ compiler was found": "не найден компилятор C++. Установите g++ (apt install g++) или clang++",
     "nvcc was not found": "не найден nvcc. Установите CUDA Toolkit или, в папке handgrad, pip install '.[nvcc]'",
 }
+_DISTURBED = Text(
+    "Noisy timings: {count} of {total}, because {cause}. Time them again when the machine is free, or on fewer cores.",
+    "Шум в измерениях ({count} из {total}): {cause}. Повторите их на свободной машине или на меньшем числе ядер.",
+)
+_UNSTEADY = Text(
+    "Noisy timings: {count} of {total}, because their samples did not settle.",
+    "Шум в измерениях ({count} из {total}): замеры не установились.",
+)
 
 
 def timed(records: Sequence[TimingRecord]) -> list[TimingRecord]:
     return [record for record in records if record.status == "ok"]
 
 
+def marked(name: str, noisy: bool | None, language: str = "en") -> str:
+    return f"{name}, {NOISY(language)}" if noisy else name
+
+
+def noise_notes(records: Sequence[TimingRecord], language: str = "en") -> list[str]:
+    """Why timings are noisy, with a sentence for each of the two causes."""
+    notes, total = [], len(timed(records))
+    if laps := [record.contention for record in records if record.disturbed_samples and record.contention]:
+        cause = contention_clause(overall(laps), language)
+        notes.append(_DISTURBED(language, {"count": len(laps), "total": total, "cause": cause}))
+    if unsteady := sum(bool(record.noisy) for record in records) - len(laps):
+        notes.append(_UNSTEADY(language, {"count": unsteady, "total": total}))
+    return notes
+
+
 def _label(record: TimingRecord, language: str) -> list[str]:
-    return [backend_label(record.backend, language), record.setting]
+    return [backend_label(record.backend, language), marked(record.setting, record.noisy, language)]
 
 
 def arithmetic_ratio(record: TimingRecord, other: TimingRecord) -> float | None:
@@ -47,7 +72,17 @@ def _against_eager(record: TimingRecord, records: Sequence[TimingRecord], langua
         return ["–", "–"]
     ratio = arithmetic_ratio(record, baseline)
     arithmetic = f"{ratio:.2f}×" if ratio else Text("same", "та же")(language)
-    return [f"{figure(baseline.median() / record.median())}×", arithmetic]
+    if record is baseline:
+        return ["1×", arithmetic]
+    speed_up = record.speed_up_over(baseline)
+    return [ratio_cell(speed_up) if speed_up.is_known else NOISY(language), arithmetic]  # the table changes the digits
+
+
+def overview(records: Sequence[TimingRecord], language: str = "en") -> list[Part]:
+    """The table of medians, with what a reader needs in order to trust it."""
+    if not timed(records):
+        return []
+    return [overview_table(records, language), Paragraph(RATIO_KEY(language)), Bullets(noise_notes(records, language))]
 
 
 def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Table:

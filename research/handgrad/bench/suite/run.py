@@ -1,6 +1,5 @@
-"""Compiles and checks side by side, and then times one step at a time while every other worker is idle."""
+"""Compiles and checks side by side, and then times each case's contenders in turns."""
 
-import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +12,17 @@ from handgrad.bench.config import Cell, cell_of
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.bench.suite import trial
 from handgrad.bench.suite.entries import Contender
-from handgrad.bench.timing.ceilings import measure_ceilings
+from handgrad.bench.timing.ceilings import Ceilings
 from handgrad.bench.timing.measure import require_backend
 from handgrad.bench.timing.record import TimingRecord
-from handgrad.bench.timing.timer import take_turns
+from handgrad.bench.timing.timer import Entrant, Timer
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
+from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
 
 # How long a back end takes to compile, where the others take 1. It decides their shares of the workers.
 _COMPILE_COST = {"torch": 0, "jax-autodiff": 2, "torch-compile": 4}
-# On a shared host, a CPU can run at half speed for some seconds. Taking turns spreads that over all the contenders.
-_ROUNDS = {"cpu": 5, "gpu": 1}
 _GPU_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
 
 
@@ -54,7 +52,11 @@ def _worker_counts(backends: set[str], device: str) -> dict[str, int]:
 
 
 def run_suite(
-    subjects: Sequence[Subject], contenders: Sequence[Contender], timeout: float, progress: ProgressBar = no_progress
+    subjects: Sequence[Subject],
+    contenders: Sequence[Contender],
+    timeout: float,
+    note: Note = lambda _: None,
+    progress: ProgressBar = no_progress,
 ) -> Iterator[SuiteRecord]:
     """Yields one record for each contender in each case. `timeout` is for one call of a worker, in seconds."""
     for subject in subjects:
@@ -87,13 +89,14 @@ def run_suite(
             checks[job] = outcome(check, job)
             advance(f"{job.cell.net}, {job.cell.backend}: check {checks[job]['status']}")
 
-    def time_step(job: _Job, samples: int) -> Fields:
-        return outcome(job.worker.call, trial.time_step, job.cell, job.graph, workloads[job.case].result(), samples)
+    def entrant_of(job: _Job) -> Entrant:
+        return Entrant(job.cell, job.worker, trial.prepare_step, lambda: (job.graph, workloads[job.case].result()))
 
     with (
         tempfile.TemporaryDirectory(prefix="handgrad-") as folder,
         progress("Checking, then timing", 2 * len(subjects) * len(contenders)) as advance,
-        Pool(timeout, sum(counts.values())) as pool,
+        Timer(timeout, note, at_once=sum(counts.values())) as pool,
+        pool.alone(device),
     ):
         grid = [[job_of(case, contender) for contender in contenders] for case in range(len(subjects))]
         checks: dict[_Job, Fields] = {}
@@ -101,12 +104,13 @@ def run_suite(
             workloads = [references.submit(save_workload, case) for case in range(len(subjects))]
             list(pool.map(check_in_order, {job.worker for row in grid for job in row}))
 
-        ceilings = worker_of("torch", 0).call(measure_ceilings, device, precision)
+        rates = pool.ceilings_in(worker_of("torch", 0), device, precision, cpu_count())
+        ceilings = Ceilings(rates["bytes_per_second"], rates["flops_per_second"])
         for subject, row in zip(subjects, grid, strict=True):
-            passed = {job: functools.partial(time_step, job) for job in row if checks[job]["status"] == "ok"}
-            timings = take_turns(passed, _ROUNDS[device])
+            passed = {entrant_of(job): job for job in row if checks[job]["status"] == "ok"}
+            timings = {passed[entrant]: fields for entrant, fields in pool.time_in_turns(list(passed)).items()}
             floor_ms = ceilings.floor_ms(subject.net, subject.batch, precision)
-            shared = {"shape": subject.size, "floor_ms": floor_ms, "ceilings": vars(ceilings)}
+            shared = {"shape": subject.size, "floor_ms": floor_ms, "ceilings": rates}
             for job in row:
                 fields = checks[job] | timings.get(job, {})
                 advance(f"{subject.net}, {job.cell.backend}: timing {fields['status']}")

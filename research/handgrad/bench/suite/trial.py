@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import gc
-import itertools
 import pickle
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from handgrad.backends import BACKENDS, Backend, arrays, out_of_memory_as_error
 from handgrad.backends.compiled import CompiledBackend
@@ -17,9 +15,9 @@ from handgrad.bench.check.cases import Case
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
-from handgrad.bench.timing.clock import take_samples
+from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload, make_workload, open_cell
-from handgrad.bench.timing.sampling import time_phases
+from handgrad.bench.timing.sampling import Prepared, in_turn, phase_sampler, release
 
 _opened = functools.cache(open_cell)
 
@@ -36,17 +34,19 @@ def _load_workload(path: Path) -> Workload:
         return pickle.load(file)
 
 
-@contextlib.contextmanager
-def _using(cell: Cell, graph: bool | None) -> Iterator[Backend]:
-    """Afterwards it frees PyTorch's cached GPU memory, which the other workers need."""
+def _backend(cell: Cell, graph: bool | None) -> Backend:
     backend = _opened(cell)
     if graph is not None:
         backend.replays_graphs = graph
-    with out_of_memory_as_error(backend.net, cell.batch):
-        yield backend
-    if "torch" in sys.modules:
-        gc.collect(1)
-        sys.modules["torch"].cuda.empty_cache()
+    return backend
+
+
+@contextlib.contextmanager
+def _using(cell: Cell, graph: bool | None) -> Iterator[Backend]:
+    """Afterwards it frees the memory, which the other workers need."""
+    with out_of_memory_as_error(cell.net, cell.batch):
+        yield _backend(cell, graph)
+    release()
 
 
 def check(cell: Cell, graph: bool | None, workload_path: Path) -> Fields:
@@ -61,31 +61,26 @@ def check(cell: Cell, graph: bool | None, workload_path: Path) -> Fields:
     return fields
 
 
-def time_step(cell: Cell, graph: bool | None, workload_path: Path, samples: int) -> Fields:
-    case = _load_workload(workload_path).timed
-    with _using(cell, graph) as backend:
-        fields = time_phases(backend, case, ("step",), samples)
-        compiled = isinstance(backend, CompiledBackend) or cell.backend == "torch-compile"
-        if backend.device == "gpu" and compiled and not graph:
-            fields["workspace_bytes"] = _workspace_bytes(backend, case)
-        if isinstance(backend, CompiledBackend):
-            fields["call_ms"] = _call_samples(backend, case, samples)
-    return fields
+def prepare_step(cell: Cell, graph: bool | None, workload_path: Path) -> Prepared:
+    backend, case = _backend(cell, graph), _load_workload(workload_path).timed
+    step, fields = phase_sampler(backend, case, ("step",)), {}
+    compiled = isinstance(backend, CompiledBackend) or cell.backend == "torch-compile"
+    if backend.device == "gpu" and compiled and not graph:
+        fields["workspace_bytes"] = _workspace_bytes(backend, case)
+    if not isinstance(backend, CompiledBackend):
+        return fields, step
+    call = _public_call(backend, case)
+    return fields, lambda count: step(count) | {"call_ms": call.take_samples(count)[0]}
 
 
-def _call_samples(backend: Backend, case: Case, samples: int) -> list[float]:
+def _public_call(backend: Backend, case: Case) -> RepeatedCall:
     """The public `step` in a loop, on arrays that are on the device. On a GPU, their addresses change every call."""
-    step, turns = step_on(backend), itertools.cycle([backend.place(case.params, case.x, case.y) for _ in range(2)])
-    first = next(turns)
-    labels = arrays.like(case.y, first.x, "labels") if backend.net.target == "labels" else None
-
-    def call() -> Any:
-        inputs = next(turns)
-        return step(inputs.params, inputs.x, inputs.y if labels is None else labels)
-
-    wait = backend.phases(first, None).wait
+    step, copies = step_on(backend), [backend.place(case.params, case.x, case.y) for _ in range(2)]
+    labels = arrays.like(case.y, copies[0].x, "labels") if backend.net.target == "labels" else None
+    call = in_turn([functools.partial(step, c.params, c.x, c.y if labels is None else labels) for c in copies])
+    wait = backend.phases(copies[0], None).wait
     wait(call())
-    return take_samples(call, wait, samples)[0]
+    return RepeatedCall(call, wait)
 
 
 def _workspace_bytes(backend: Backend, case: Case) -> int | None:

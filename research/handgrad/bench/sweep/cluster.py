@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handgrad.bench.config import Cell
-from handgrad.bench.sweep.job import run_cell
+from handgrad.bench.sweep.job import cases_of, run_case
 from handgrad.bench.sweep.record import Machine, SweepRecord
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
@@ -27,7 +27,7 @@ except ImportError:
     raise BackendUnavailableError("--ray needs Ray; run pip install '.[ray]' in handgrad's folder") from None
 
 _START_SECONDS = 120
-_MOST_LOSSES = 3  # of actors under one cell, before the cell itself is blamed
+_MOST_LOSSES = 3  # of actors under one case, before the case itself is blamed
 
 
 class SweepActor:
@@ -40,8 +40,8 @@ class SweepActor:
     def describe(self) -> tuple[Machine, int]:
         return machine_fields(), len(self._timer.cores)
 
-    def run(self, cell: Cell) -> SweepRecord:
-        return run_cell(self._timer, cell)
+    def run(self, case: Sequence[Cell]) -> list[SweepRecord]:
+        return run_case(self._timer, case)
 
 
 @dataclass
@@ -100,29 +100,29 @@ class Cluster:
         return started
 
     def run_all(self, cells: Sequence[Cell]) -> Iterator[SweepRecord]:
-        """A cell whose actor is lost goes back in the queue, and the actor is started again if its node lives."""
-        queue, idle = collections.deque(cells), list(self._shares)
-        running: dict[Any, tuple[NodeShare, Cell]] = {}
-        losses: collections.Counter[Cell] = collections.Counter()
+        """A case whose actor is lost goes back in the queue, and the actor is started again if its node lives."""
+        queue, idle = collections.deque(map(tuple, cases_of(cells))), list(self._shares)
+        running: dict[Any, tuple[NodeShare, tuple[Cell, ...]]] = {}
+        losses: collections.Counter[tuple[Cell, ...]] = collections.Counter()
         while queue or running:
             while queue and idle:
-                share, cell = idle.pop(), queue.popleft()
-                running[share.actor.run.remote(cell)] = share, cell
+                share, case = idle.pop(), queue.popleft()
+                running[share.actor.run.remote(case)] = share, case
             if not running:
                 raise BackendUnavailableError("every node of the cluster has been lost; the same command resumes")
             (answer,), _ = ray.wait(list(running))
-            share, cell = running.pop(answer)
+            share, case = running.pop(answer)
             try:
-                yield replace(ray.get(answer), node=share.node)
+                yield from (replace(record, node=share.node) for record in ray.get(answer))
                 idle.append(share)
             except RayError as error:
-                losses[cell] += 1
-                if losses[cell] < _MOST_LOSSES:
-                    queue.appendleft(cell)
+                losses[case] += 1
+                if losses[case] < _MOST_LOSSES:
+                    queue.appendleft(case)
                 else:
                     reason = f"{_MOST_LOSSES} of Ray's workers were lost while running it: {_last_line(error)}"
                     place = {"host": share.host, "node": share.node, **share.machine}
-                    yield SweepRecord.of(cell, place | {"status": "failed", "reason": reason})
+                    yield from (SweepRecord.of(cell, place | {"status": "failed", "reason": reason}) for cell in case)
                 ray.kill(share.actor)
                 idle += self._start([share])
 

@@ -34,7 +34,7 @@ class SweepGrid:
         return len(self._axis("backend")) < len(BACKENDS)
 
     def cells(self, has_gpu: bool, cores: int) -> tuple[list[Cell], list[str]]:
-        """Returns the cells in the order that needs the fewest workers, and why other combinations cannot exist."""
+        """Returns the cells, and why other combinations cannot exist."""
         left_out: list[str] = []
         ways = dict.fromkeys(self._ways(has_gpu, cores, left_out))
         sizes = dict.fromkeys(self._sizes(left_out))

@@ -24,7 +24,7 @@ class SweepRecord(TimingRecord):
     node: str | None = None  # Ray's name for it
     card: str | None = None  # as CUDA_VISIBLE_DEVICES names it on that host
     cores: list[int] | None = None
-    started: float | None = None  # seconds since 1970; the GPU and the cores were this cell's until `finished`
+    started: float | None = None  # seconds since 1970; the GPU and the cores were its case's until `finished`
     finished: float | None = None
     ceilings: dict[str, float] | None = None
 
@@ -35,7 +35,7 @@ class SweepRecord(TimingRecord):
     @property
     def is_too_fast(self) -> bool:
         """If a step is faster than the hardware allows, the clock has timed the launch, and not the work."""
-        if not (self.step_ms and self.step_flops and self.ceilings):
+        if not (self.step_ms and self.step_flops and self.ceilings) or self.ceilings.get("noisy"):
             return False
         return 1000 * self.step_flops / self.median() > _PAST_BELIEF * self.ceilings["flops_per_second"]
 

@@ -77,14 +77,14 @@ def runnable_results(folder: Path, files: Sequence[str]) -> list[SweepRecord]:
 def _row(record: SweepRecord) -> dict[str, Any]:
     """What was run and its medians come first. A field that is a mapping becomes columns such as `hardware.gpu`."""
     fields = as_json(record)
-    first = ("network", "n", "m", "batch", "backend", "device", "precision", "threads", "status")
+    first = ("network", "n", "m", "batch", "backend", "device", "precision", "threads", "status", "noisy")
     sizes = {f"sizes.{name}" if name in fields else name: size for name, size in fields.pop("sizes").items()}
     row = {name: fields.pop(name) for name in first} | sizes
     row |= {f"{phase}_median_ms": record.median(phase) if record.samples(phase) else None for phase in PHASES}
     for name, value in fields.items():
         if isinstance(value, dict):
             row |= {f"{name}.{key}": inner for key, inner in value.items()}
-        elif name != "ceilings":
+        elif name not in ("ceilings", "contention"):
             row[name] = value
     return row
 
@@ -93,14 +93,15 @@ def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     """One row for each timing record in the `--out` folder of a sweep or a report, failures included.
 
     The columns are the records' fields, and `forward_median_ms`, `backward_median_ms` and `step_median_ms`. Samples
-    stay lists, `network` stays text, and nested fields are named like `hardware.gpu`.
+    stay lists, `network` stays text, and nested fields are named like `hardware.gpu`. `noisy` marks the timings that
+    other programs disturbed, or whose samples did not settle.
     """
     import pandas
 
     if not isinstance(folder, str | os.PathLike):
         raise HandgradError(f"folder must be a path, not {folder!r}")
     frame = pandas.DataFrame(map(_row, read_results(Path(folder))))
-    return frame.astype({"m": "Int64", **{f"{phase}_median_ms": float for phase in PHASES}})
+    return frame.astype({"m": "Int64", "noisy": "boolean", **{f"{phase}_median_ms": float for phase in PHASES}})
 
 
 def as_csv(records: Sequence[SweepRecord]) -> bytes:

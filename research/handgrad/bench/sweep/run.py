@@ -1,6 +1,5 @@
 """Runs the cells that a folder lacks, on this machine or on a cluster."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import ProgressBar
 from handgrad.bench.sweep.grid import SweepGrid
-from handgrad.bench.sweep.job import run_cell
+from handgrad.bench.sweep.job import cases_of, run_case
 from handgrad.bench.sweep.record import Machine, SweepRecord, attached, differences
 from handgrad.bench.sweep.results import as_csv
 from handgrad.bench.timing.record import machine_fields
@@ -25,7 +24,7 @@ RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
 
 
 class SweepJournal:
-    """One sweep at a time appends to a folder's records, and each record is on the disk before the next cell."""
+    """One sweep at a time appends to a folder's records, and a case's are on the disk before the next starts."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS
@@ -49,16 +48,19 @@ class SweepJournal:
             )
 
     def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
-        """The cells that are left, which include those that were skipped, and with `retry` those that failed.
+        """The cells that are left, which include those that were skipped, and with `retry` the failed and noisy.
 
         A last line that was cut short is dropped.
         """
         wanted = set(cells)
 
-        def runs_again(record: SweepRecord) -> bool:
-            return record.cell in wanted and (record.status == "skipped" or (retry and record.has_failed))
+        def is_spoilt(record: SweepRecord) -> bool:
+            return record.has_failed or bool(record.noisy)
 
-        if failures := [record for record in self.records if runs_again(record) and record.has_failed]:
+        def runs_again(record: SweepRecord) -> bool:
+            return record.cell in wanted and (record.status == "skipped" or (retry and is_spoilt(record)))
+
+        if failures := [record for record in self.records if runs_again(record) and is_spoilt(record)]:
             _append(self.path.with_name(RETRIED), failures)
         self.records = [record for record in self.records if not runs_again(record)]
         if (content := as_lines(self.records).encode()) != self._stored:
@@ -92,8 +94,11 @@ class Site:
 def open_site(grid: SweepGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
         with Timer(timeout, note) as timer:
-            run = functools.partial(run_cell, timer)
-            yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), lambda cells: map(run, cells))
+
+            def run_all(cells: Sequence[Cell]) -> Iterator[SweepRecord]:
+                return (record for case in cases_of(cells) for record in run_case(timer, case))
+
+            yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), run_all)
         return
     from handgrad.bench.sweep.cluster import Cluster
 

@@ -1,1 +1,1 @@
-"""Timings of forward, backward and step. A `Timer` gives the workers, and `measure` runs in them."""
+"""Timings of forward, backward and step. A `Timer` gives the workers; `measure` and `sampling` run in them."""

@@ -8,7 +8,10 @@ from typing import Any, Self
 from handgrad import __version__
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
+from handgrad.bench.timing.clock import SAMPLES
+from handgrad.bench.timing.noise import Ratio, ratio
 from handgrad.system.hardware import summary
+from handgrad.system.hardware.contention import Contention
 from handgrad.system.words import figure
 
 PHASES = ("forward", "backward", "step")
@@ -17,6 +20,11 @@ PHASES = ("forward", "backward", "step")
 @functools.cache
 def machine_fields() -> Fields:
     return {"hardware": summary.hardware(), "versions": summary.versions(), "handgrad_version": __version__}
+
+
+def is_disturbed(disturbed_samples: int | None) -> bool:
+    """Whether a median is. Fewer disturbed samples only widen its interval."""
+    return 2 * (disturbed_samples or 0) >= SAMPLES
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,10 @@ class TimingRecord(Cell):
     error_bound: float | None = None
     step_flops: int | None = None  # what this back end's way of getting the gradient computes
     step_bytes: int | None = None  # the least that a step moves: the inputs read once, the results written once
+    noisy: bool | None = None  # even after retaking, some samples were disturbed, or they did not settle
+    disturbed_samples: int | None = None  # of a phase's, taken while other programs had the cores or the GPU
+    retaken_samples: int | None = None
+    contention: Contention | None = None  # while the samples were taken
 
     @classmethod
     def of(cls, cell: Cell, outcome: Fields) -> Self:
@@ -53,5 +65,14 @@ class TimingRecord(Cell):
     def median(self, phase: str = "step") -> float:
         return statistics.median(self.samples(phase))
 
+    @property
+    def is_disturbed(self) -> bool:
+        return is_disturbed(self.disturbed_samples)
+
+    def speed_up_over(self, other: "TimingRecord") -> Ratio:
+        return ratio(other.samples("step"), self.samples("step"), self.is_disturbed or other.is_disturbed)
+
     def __str__(self) -> str:
-        return f"{self.cell}: {f'{figure(self.median())} ms a step' if self.status == 'ok' else self.status}"
+        if self.status != "ok":
+            return f"{self.cell}: {self.status}"
+        return f"{self.cell}: {figure(self.median())} ms a step{', noisy' if self.noisy else ''}"

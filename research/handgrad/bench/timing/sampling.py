@@ -1,6 +1,8 @@
-"""What runs in a worker to time a back end."""
+"""What runs in a worker to time a back end. The worker holds a sampler, with its inputs, from one turn to the next."""
 
+import gc
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,36 +10,73 @@ from handgrad.backends import BACKENDS, Backend, out_of_memory_as_error
 from handgrad.bench.check.cases import Case
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
-from handgrad.bench.timing.clock import SAMPLES, take_samples
+from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload, open_cell
 from handgrad.bench.timing.record import PHASES
 from handgrad.compiler.cost import step_cost
+from handgrad.errors import HandgradError
 
+Sample = Callable[[int], Fields]  # takes a number of samples
+Prepared = tuple[Fields, Sample]  # with the fields that are known before any sample
+LOST = "its process was ended by the failure of another job"
 _FAR_PAST_ANY_CACHE = 2**30  # bytes
+_held: dict[int, tuple[Cell, Sample]] = {}
 
 
-def check_and_time(cell: Cell, workload: Workload) -> Fields:
+def hold(key: int, prepare: Callable[..., Prepared], cell: Cell, *arguments: Any) -> Fields:
+    with out_of_memory_as_error(cell.net, cell.batch):
+        fields, sample = prepare(cell, *arguments)
+    _held[key] = cell, sample
+    return fields
+
+
+def sample_held(key: int, count: int) -> Fields:
+    if key not in _held:
+        raise HandgradError(LOST)
+    cell, sample = _held[key]
+    try:
+        return sample(count)
+    except Exception:
+        with out_of_memory_as_error(cell.net, cell.batch):  # building the network in every turn would take time
+            raise
+
+
+def release() -> None:
+    """Also frees PyTorch's cached GPU memory, which the other workers need."""
+    _held.clear()
+    if "torch" in sys.modules:
+        gc.collect(1)
+        sys.modules["torch"].cuda.empty_cache()
+
+
+def check_and_prepare(cell: Cell, workload: Workload) -> Prepared:
     """The job of `bench` and `sweep`."""
     backend = open_cell(cell)
     cost = step_cost(backend.net, cell.batch, backend.precision)
     flops = cost.flops if BACKENDS[cell.backend].by_hand else workload.autodiff_flops
-    with out_of_memory_as_error(backend.net, cell.batch):
-        fields = check_workload(cell, backend, workload) | time_phases(backend, workload.timed)
-    return fields | {"step_flops": flops, "step_bytes": cost.least_bytes}
+    fields = check_workload(cell, backend, workload) | {"step_flops": flops, "step_bytes": cost.least_bytes}
+    return fields, phase_sampler(backend, workload.timed)
 
 
-def time_phases(backend: Backend, case: Case, names: Sequence[str] = PHASES, count: int = SAMPLES) -> Fields:
-    """On a GPU, calls take turns on two copies of the inputs, or a step would find the last one's x in L2."""
-    copies = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
-    turns = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(copies)]
-    fields: Fields = {"graph_replay": turns[0].graph_replay, "calls_per_sample": {}}
-    with turns[0].settings():
-        for name in names:
-            calls = [getattr(phases, name) for phases in turns]
-            for call in calls:
-                turns[0].wait(call())  # may compile or capture
-            fields[f"{name}_ms"], fields["calls_per_sample"][name] = take_samples(in_turn(calls), turns[0].wait, count)
-    return fields
+def phase_sampler(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> Sample:
+    """On a GPU, calls alternate between two copies of the inputs, or a step would find the last one's x in L2."""
+    count = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
+    copies = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(count)]
+    first = copies[0]
+    with first.settings():
+        for name in dict.fromkeys([*["forward"] * ("backward" in names), *names]):
+            for phases in copies:
+                first.wait(getattr(phases, name)())  # may compile or capture
+    calls = {name: RepeatedCall(in_turn([getattr(each, name) for each in copies]), first.wait) for name in names}
+
+    def sample(count: int) -> Fields:
+        fields: Fields = {"graph_replay": first.graph_replay, "calls_per_sample": {}}
+        with first.settings():
+            for name, call in calls.items():
+                fields[f"{name}_ms"], fields["calls_per_sample"][name] = call.take_samples(count)
+        return fields
+
+    return sample
 
 
 def in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:

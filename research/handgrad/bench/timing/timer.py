@@ -1,39 +1,57 @@
-"""Drives the timing workers: the pool of one GPU and its cores, and jobs that run one after another or take turns."""
+"""Drives the timing workers: the pool of one GPU and its cores, and as many contenders at once as the memory holds."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from handgrad.bench.check.agreement import require_room_for_reference
-from handgrad.bench.check.schedule import Runner
-from handgrad.bench.config import Cell, cell_of, require_timeable
-from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
+from handgrad.bench.check.agreement import reference_bytes, require_room_for_reference
+from handgrad.bench.config import Cell
+from handgrad.bench.pool import Fields, Pool, outcome
 from handgrad.bench.timing.ceilings import measure_ceilings
-from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.locks import alone_on, first_gpu
-from handgrad.bench.timing.measure import Workload, make_workload, require_backend
-from handgrad.bench.timing.record import TimingRecord
-from handgrad.bench.timing.sampling import check_and_time
+from handgrad.bench.timing.measure import Workload, make_workload
+from handgrad.bench.timing.sampling import LOST, Prepared, hold, release, sample_held
+from handgrad.bench.timing.turns import Job, TurnTaker
+from handgrad.compiler.cost import step_cost
 from handgrad.errors import HandgradError
-from handgrad.model import Network
+from handgrad.model import PRECISIONS
+from handgrad.system.hardware.contention import ContentionMeter
+from handgrad.system.hardware.gpu import bus_address, cuda_devices, find_gpu
 from handgrad.system.hardware.host import allowed_cores, free_memory
+from handgrad.system.hardware.sensors import Sensors
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
 
-Key = TypeVar("Key")
 _MOST_KEPT_BYTES = 2**32  # of workloads, which the next back end would otherwise compute again
 _CEILINGS_SECONDS = 120
 # BLAS's threads then sleep at once. Otherwise they would still be spinning when the timing starts.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
+_PROCESS_BYTES = {"cpu": 2**30, "gpu": 2**29}  # of a new worker's libraries, in the host's memory and in the GPU's
+_COPIES = 4  # of a step's values that a sampler on a GPU holds: two sets of inputs, each for the step and the passes
+# Besides running out of memory: being killed for it, a library that cannot allocate, or a GPU in exclusive mode.
+_CROWDED_OUT = re.compile(f"signal 9|alloc|busy or unavailable|DEVICE_UNAVAILABLE|{LOST}", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """A contender before it is timed. `prepare(cell, *arguments())` runs in the worker, and `arguments` runs here."""
+
+    cell: Cell
+    worker: Worker
+    prepare: Callable[..., Prepared]
+    arguments: Callable[[], Sequence[Any]]
 
 
 class Timer(Pool):
-    """A pool for one job at a time, on the first visible GPU and on `cores`, which by default are all."""
+    """A pool that times on the first visible GPU and on `cores`, which by default are all."""
 
-    def __init__(self, timeout: float = 600, note: Note = lambda _: None, cores: Sequence[int] = ()) -> None:
-        super().__init__(timeout)
+    def __init__(
+        self, timeout: float = 600, note: Note = lambda _: None, cores: Sequence[int] = (), at_once: int = 1
+    ) -> None:
+        super().__init__(timeout, at_once)
         self.cores = list(cores or allowed_cores())
         self.gpu = first_gpu()
         self.reference_worker = Worker(job_environment(len(self.cores), "cpu") | _NO_SPINNING, self.cores, timeout)
@@ -41,6 +59,8 @@ class Timer(Pool):
         self._workloads: dict[tuple[Cell, str], Workload | HandgradError] = {}
         self._room = min(_MOST_KEPT_BYTES, free_memory() // 16)
         self.ceilings = functools.cache(self._measure_ceilings)
+        self._sensors = Sensors(bus_address(cuda_devices()[0]) if find_gpu() else None)
+        self._turns = TurnTaker(ContentionMeter(self._sensors), self.cores)
 
     def __exit__(self, *_: object) -> None:
         self.reference_worker.close()
@@ -74,47 +94,67 @@ class Timer(Pool):
             self.worker(job_environment(threads, device), self.cores[:threads]) as worker,
             contextlib.suppress(HandgradError),
         ):
-            return vars(worker.call(measure_ceilings, device, precision, timeout=_CEILINGS_SECONDS))
+            return self.ceilings_in(worker, device, precision, threads, _CEILINGS_SECONDS)
         return None
+
+    def ceilings_in(
+        self, worker: Worker, device: str, precision: str, threads: int, timeout: float | None = None
+    ) -> dict[str, float]:
+        """The two rates, and `noisy` as 1 if other programs have lowered them."""
+        job = Job(device, threads, lambda _: vars(worker.call(measure_ceilings, device, precision, timeout=timeout)))
+        rates, is_disturbed = self._turns.take_once(job)
+        return rates | ({"noisy": 1.0} if is_disturbed else {})
 
     def alone(self, device: str) -> contextlib.AbstractContextManager[None]:
         return alone_on(self.cores, [self.gpu] * (device == "gpu"), self._note_once)
 
+    def time_in_turns(self, entrants: Sequence[Entrant], on_ready: Note = lambda _: None) -> dict[Entrant, Fields]:
+        """The fields of each. If the memory does not hold them all, they take turns in smaller groups.
 
-def take_turns(jobs: Mapping[Key, Callable[[int], Fields]], rounds: int) -> dict[Key, Fields]:
-    """Each job takes its share of the samples in each round, so that a slow spell falls on all of them alike.
+        One that the others, or what its worker did before, may have crowded out is then timed alone.
+        """
+        is_crowded = len(entrants) > 1 or any(entrant.worker.is_running for entrant in entrants)
+        results: dict[Entrant, Fields] = {}
+        group: dict[Entrant, Fields] = {}
+        for entrant in entrants:
+            if not self._has_room(entrant):
+                results |= self._time_group(group)
+                group = {}
+                if not self._has_room(entrant):
+                    self.keep(0)
+            group[entrant] = outcome(self._prepare, entrant)
+            on_ready(f"{entrant.cell}: check {group[entrant]['status']}")
+        results |= self._time_group(group)
+        for entrant, fields in results.items():
+            if is_crowded and (fields["status"] == "oom" or _CROWDED_OUT.search(fields.get("reason", ""))):
+                self.keep(0)
+                results[entrant] = self._time_group({entrant: outcome(self._prepare, entrant)})[entrant]
+        return results
 
-    A job is given the number of samples, and returns lists of them. One that returns a failure loses all its samples.
-    """
-    taken: dict[Key, Fields] = {key: {"status": "ok"} for key in jobs}
-    for key in rounds * list(jobs):
-        if (earlier := taken[key])["status"] == "ok":
-            taken[key] = latest = {"status": "ok"} | jobs[key](SAMPLES // rounds)
-            for name in earlier.keys() & latest.keys():
-                if isinstance(latest[name], list):
-                    latest[name] = earlier[name] + latest[name]
-                elif name == "calls_per_sample":
-                    latest[name] = min(earlier[name], latest[name], key=lambda calls: calls["step"])
-    return taken
+    def _has_room(self, entrant: Entrant) -> bool:
+        """By a rough estimate. It must not be left to failure: Linux kills any process, and WSL silently swaps."""
+        cell, is_new = entrant.cell, not entrant.worker.is_running
+        if reference_bytes(cell.net, cell.batch) + is_new * _PROCESS_BYTES["cpu"] > free_memory():
+            return False
+        if cell.device == "cpu" or not (gpu := find_gpu()):
+            return True
+        needed = _COPIES * step_cost(cell.net, cell.batch, PRECISIONS[cell.precision]).value_bytes
+        return needed + is_new * _PROCESS_BYTES["gpu"] <= gpu.memory_bytes - (self._sensors.read().used_bytes or 0)
 
+    @staticmethod
+    def _prepare(entrant: Entrant) -> Fields:
+        return entrant.worker.call(hold, id(entrant), entrant.prepare, entrant.cell, *entrant.arguments())
 
-def run_bench(
-    net: Network, batch: int, runners: Sequence[Runner], timeout: float, progress: ProgressBar = no_progress
-) -> list[TimingRecord]:
-    """Times each runner in a fresh process, and returns its record. `timeout` is for each one, in seconds."""
-
-    def time_alone(cell: Cell) -> Fields:
-        require_timeable(cell.runner)
-        with timer.worker_for(cell) as worker:
-            worker.call(require_backend, cell)
-            with timer.reference_worker:
-                workload = timer.workload(cell, "jax-autodiff")
-            return worker.call(check_and_time, cell, workload)
-
-    require_room_for_reference(net, batch)
-    records = []
-    with Timer(timeout) as timer, progress("Timing", len(runners)) as advance:
-        for cell in (cell_of(net, batch, runner) for runner in runners):
-            records.append(TimingRecord.of(cell, outcome(time_alone, cell)))
-            advance(str(records[-1]))
-    return records
+    def _time_group(self, prepared: dict[Entrant, Fields]) -> dict[Entrant, Fields]:
+        jobs = {
+            each: Job(each.cell.device, each.cell.threads, functools.partial(each.worker.call, sample_held, id(each)))
+            for each, fields in prepared.items()
+            if fields["status"] == "ok"
+        }
+        taken = self._turns.take_turns(jobs)
+        for worker in {each.worker for each in prepared if each.worker.is_running}:
+            with contextlib.suppress(HandgradError):  # a worker that fails is ended, which frees its memory too
+                worker.call(release)
+        return prepared | {
+            each: prepared[each] | fields if fields["status"] == "ok" else fields for each, fields in taken.items()
+        }

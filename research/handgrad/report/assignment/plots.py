@@ -6,11 +6,12 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from handgrad.bench.timing.noise import median_interval
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Figure
 from handgrad.report.language import Text, digits, number
 from handgrad.report.style import COLOURS, backend_label
-from handgrad.report.timing_summary import PHASE_NAMES
+from handgrad.report.timing_summary import PHASE_NAMES, marked
 from handgrad.system.figures import png_of, tidy
 
 
@@ -20,7 +21,8 @@ def _rows(records: Sequence[TimingRecord], panels: int, language: str) -> tuple[
     axes = list(canvas.subplots(1, panels, sharey=True, squeeze=False)[0])
     settings = list(dict.fromkeys(record.setting for record in records))
     places = [index + 0.6 * settings.index(record.setting) for index, record in enumerate(records)]
-    axes[0].set_yticks(places, [f"{backend_label(r.backend, language)}, {r.setting}" for r in records])
+    names = [marked(f"{backend_label(r.backend, language)}, {r.setting}", r.noisy, language) for r in records]
+    axes[0].set_yticks(places, names)
     axes[0].set_ylim(places[-1] + 0.7, -0.7)
     for panel in axes:
         tidy(panel, "x", label_size=9)
@@ -32,13 +34,18 @@ def _rows(records: Sequence[TimingRecord], panels: int, language: str) -> tuple[
 
 
 def _log_dots(
-    panel: Axes, records: Sequence[TimingRecord], places: list[float], values: list[float], language: str
+    panel: Axes,
+    records: Sequence[TimingRecord],
+    places: list[float],
+    values: list[float],
+    language: str,
+    label_at: Sequence[float] = (),
 ) -> None:
     """Draws dots, since on a logarithmic axis the length of a bar means nothing."""
     panel.scatter(values, places, s=70, c=[COLOURS[r.backend] for r in records], edgecolors="black", linewidths=0.6)
-    for value, place in zip(values, places, strict=True):
+    for value, end, place in zip(values, label_at or values, places, strict=True):
         words = number(value, language)
-        panel.annotate(words, (value, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
+        panel.annotate(words, (end, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
     panel.set_xscale("log")
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: digits(f"{value:,.12g}", language)))
     panel.xaxis.set_minor_formatter(ticker.NullFormatter())
@@ -52,14 +59,19 @@ def _log_limits(values: Sequence[float]) -> tuple[float, float]:
 
 def medians(records: Sequence[TimingRecord], language: str) -> Figure:
     canvas, axes, places = _rows(records, len(PHASES), language)
-    limits = _log_limits([record.median(phase) for record in records for phase in PHASES])
+    spans = {phase: [median_interval(record.samples(phase)) for record in records] for phase in PHASES}
+    limits = _log_limits([end for phase in PHASES for span in spans[phase] for end in span])
     for panel, phase in zip(axes, PHASES, strict=True):
-        _log_dots(panel, records, places, [record.median(phase) for record in records], language)
+        lows, highs = zip(*spans[phase], strict=True)
+        panel.hlines(places, lows, highs, color="#444444", linewidth=1, zorder=0.9)
+        _log_dots(panel, records, places, [record.median(phase) for record in records], language, highs)
         label = Text("median time (ms)", "медиана времени (мс)")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label, xlim=limits)
     caption = Text(
-        "Median times; further left is faster. Lines separate rows that differ in device or precision.",
-        "Медианы времени; левее — быстрее. Линии разделяют строки с разным устройством или точностью.",
+        "Median times with their confidence intervals; further left is faster. Long lines separate rows that differ "
+        "in device or precision.",
+        "Медианы времени с доверительными интервалами; левее — быстрее. Длинные линии разделяют строки с разным "
+        "устройством или точностью.",
     )
     return Figure("times", png_of(canvas), caption(language))
 

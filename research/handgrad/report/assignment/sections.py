@@ -13,14 +13,38 @@ from handgrad.report.assignment import plots
 from handgrad.report.description import describe, description_parts
 from handgrad.report.document import Bullets, Paragraph, Part, Section, Table, sections_of
 from handgrad.report.language import Text, digits, title_in
+from handgrad.report.noise_summary import interval
 from handgrad.report.paradoxes import page
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.style import backend_label
 from handgrad.system.hardware.host import gibibytes
 
 _PLACE = Text(" on the {device} in {precision}", " на {device} в {precision}")
-_FASTER = Text("{ratio} times as fast as {other} ({ms} ms)", "быстрее ({ratio}×), чем {other} ({ms} мс)")
-_SLOWER = Text("{ratio} times slower than {other} ({ms} ms)", "медленнее ({ratio}×), чем {other} ({ms} мс)")
+_FASTER = Text(
+    "{ratio} times as fast as {other} ({ms} ms; 95% interval {interval})",
+    "быстрее ({ratio}×, 95%-й интервал {interval}), чем {other} ({ms} мс)",
+)
+_SLOWER = Text(
+    "{ratio} times slower than {other} ({ms} ms; 95% interval {interval})",
+    "медленнее ({ratio}×, 95%-й интервал {interval}), чем {other} ({ms} мс)",
+)
+_SOMEWHAT_FASTER = Text(
+    "faster than {other} ({ms} ms), but the noise hides by how much",
+    "быстрее, чем {other} ({ms} мс), но шум не позволяет сказать, во сколько раз",
+)
+_SOMEWHAT_SLOWER = Text(
+    "slower than {other} ({ms} ms), but the noise hides by how much",
+    "медленнее, чем {other} ({ms} мс), но шум не позволяет сказать, во сколько раз",
+)
+_LEVEL = Text("within the noise of {other} ({ms} ms)", "в пределах шума не отличается от {other} ({ms} мс)")
+_NOT_COMPARED = Text(
+    "not compared with {other}, because other programs disturbed the timings",
+    "не сравнивается с {other}, так как измерениям мешали другие программы",
+)
+_NO_FASTEST = Text(
+    "{setting}: no step is called the fastest, because other programs disturbed the timings.",
+    "{setting}: самый быстрый шаг не назван, так как измерениям мешали другие программы.",
+)
 _PRECISIONS_DIFFER = Text("the precisions differ ({ours} against {theirs})", "точность разная ({ours} против {theirs})")
 _ARITHMETIC_DIFFERS = Text("it does {share} times the arithmetic", "отношение объёмов арифметики равно {share}")
 _FASTEST = Text(
@@ -57,13 +81,16 @@ _TIMING_METHOD = Text(
     "Forward ends with the loss. Backward turns what forward saved into every gradient. The step is both, and may be "
     "fused into less than their sum; each is timed itself. Inputs start on the device. A sample is the mean of “calls” "
     "calls on one batch (on a GPU, on two copies of it in turn), waited for, and the spread is the samples' standard "
-    "deviation over their mean. Each back end ran alone, in its own process. The first call includes compiling, or "
-    "loading what an earlier run compiled.",
+    "deviation over their mean. Each back end had its own process, and those on one device took turns, two samples "
+    "at a time. Samples that were unsteady, or that other programs disturbed, were retaken within a time limit. The "
+    "first call includes compiling, or loading what an earlier run compiled.",
     "Прямой проход заканчивается функцией потерь. Обратный превращает сохранённое прямым во все градиенты. Шаг — это "
     "оба прохода; после слияния ядер он может быть короче их суммы, и каждое время измерено отдельно. Входы заранее "
     "лежат на устройстве. Замер — среднее по указанному числу вызовов на одном пакете (на GPU — на двух его копиях по "
     "очереди) с ожиданием результата; разброс — стандартное отклонение замеров, делённое на их среднее. Каждая "
-    "реализация работала одна, в своём процессе. Первый вызов включает компиляцию или загрузку скомпилированного "
+    "реализация работала в своём процессе, а на одном устройстве они чередовались, по два замера за раз. Неустойчивые "
+    "замеры и те, которым мешали другие программы, повторялись, пока позволяло время. "
+    "Первый вызов включает компиляцию или загрузку скомпилированного "
     "ранее.",
 )
 _REPLAYED = Text(
@@ -93,11 +120,22 @@ def _place(record: TimingRecord, language: str) -> str:
 
 def compare(record: TimingRecord, other: TimingRecord, language: str = "en") -> str:
     """One step against another, naming every way in which they are not like for like."""
-    ratio = other.median() / record.median()
+    speed_up = record.speed_up_over(other)
     place = "" if record.setting == other.setting else _place(other, language)
     name = backend_label(other.backend, language) + place
-    facts = {"ratio": max(ratio, 1 / ratio), "other": name, "ms": other.median()}
-    clauses = [(_FASTER if ratio >= 1 else _SLOWER)(language, facts)]
+    is_faster = speed_up.value >= 1
+    ratio = speed_up if is_faster else speed_up.inverse
+    facts = {"other": name, "ms": other.median()}
+    if ratio.is_disturbed:
+        return _NOT_COMPARED(language, facts)
+    if not ratio.has_winner:
+        words = _LEVEL
+    elif not ratio.is_known:
+        words = _SOMEWHAT_FASTER if is_faster else _SOMEWHAT_SLOWER
+    else:
+        words = _FASTER if is_faster else _SLOWER
+        facts |= {"ratio": ratio.value, "interval": interval(ratio, language)}
+    clauses = [words(language, facts)]
     if record.precision != other.precision:
         clauses.append(_PRECISIONS_DIFFER(language, {"ours": record.precision, "theirs": other.precision}))
     if share := summary.arithmetic_ratio(record, other):
@@ -110,7 +148,9 @@ def _headlines(timed: Sequence[TimingRecord], language: str) -> Iterator[str]:
         rivals = sorted((record for record in timed if record.setting == setting), key=TimingRecord.median)
         ours = next((record for record in rivals if BACKENDS[record.backend].by_hand), None)
         baseline = next((record for record in rivals if not BACKENDS[record.backend].by_hand), None)
-        if ours and baseline:
+        if ours and baseline and any(record.is_disturbed for record in rivals):  # any of them might have been fastest
+            yield _NO_FASTEST(language, {"setting": setting})
+        elif ours and baseline:
             facts = {"setting": setting, "backend": backend_label(ours.backend, language), "ms": ours.median()}
             yield _FASTEST(language, facts | {"comparison": compare(ours, baseline, language)})
     eager = [record for record in timed if record.backend == "torch"]
@@ -123,7 +163,7 @@ def _summary(checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], lan
     lines = [f"{_CHECK(language)}: {check_summary.verdict(checks, language)}", *_headlines(timed, language)]
     if missing := len(timings) - len(timed):
         lines.append(_NOT_TIMED(language, {"missing": missing, "rows": len(timings)}))
-    overview: list[Part] = [plots.medians(timed, language), summary.overview_table(timed, language)] if timed else []
+    overview: list[Part] = [plots.medians(timed, language), *summary.overview(timed, language)] if timed else []
     return [Bullets(lines), *check_summary.diagnoses(checks, language), *overview]
 
 

@@ -65,10 +65,12 @@ def square_matmul(fixture: Fixture, side: int, as_asked: bool) -> Sampler:
 
     exact = functools.partial(matmul, precision=fixture.unchecked.precision, device=fixture.cell.device)
     multiply = jax.jit(exact if as_asked else jax.numpy.matmul)
-    sample = fixture.repeating(lambda: multiply(a, a))
+    own_precision = functools.partial(jax.enable_x64, fixture.cell.precision == "fp64")
+    with own_precision():
+        sample = fixture.repeating(lambda: multiply(a, a))
 
     def in_own_precision(count: int) -> list[float]:
-        with jax.enable_x64(fixture.cell.precision == "fp64"):
+        with own_precision():
             return sample(count)
 
     return in_own_precision

@@ -20,7 +20,7 @@ class ParadoxFinding:
     """A stored format: add to its fields, and never rename or remove one."""
 
     paradox: str
-    verdict: str  # absent, explained, partly explained, unexplained, not repeated or untested
+    verdict: str  # absent, explained, partly explained, unexplained, not repeated, noisy or untested
     cause: str | None = None
     share: float | None = None
     reason: str = ""  # why it is untested
@@ -50,6 +50,19 @@ def _gaps(trial: dict[str, Any]) -> np.ndarray:
     return np.subtract(trial["slow_ms"], trial["fast_ms"])
 
 
+def share_interval(again: dict[str, Any], trial: dict[str, Any]) -> tuple[float, float]:
+    """Of the share of the gap that a control removes. It is found sample by sample, so what a round does cancels."""
+    low, high = median_interval(((_gaps(again) - _gaps(trial)) / gap(again)).tolist())
+    return min(low, trial["share"]), max(high, trial["share"])
+
+
+def withheld(finding: ParadoxFinding) -> ParadoxFinding:
+    """The finding without its verdict and its controls, since other programs disturbed its timings."""
+    if finding.verdict == "untested":
+        return finding
+    return replace(finding, verdict="noisy", cause=None, share=None, trials=finding.trials[:2])
+
+
 def investigate(paradox: Paradox, records: Records, measure: Measure) -> ParadoxFinding:
     finding = ParadoxFinding(paradox.name, "absent")
     try:
@@ -73,9 +86,8 @@ def _tested(finding: ParadoxFinding, surprise: Surprise, measure: Measure) -> Pa
     if not exceeds_in_turns(again["slow_ms"], again["fast_ms"]):
         return replace(finding, verdict="not repeated", trials=[*finding.trials, again])
     for trial in trials:
-        removed = (_gaps(again) - _gaps(trial)).tolist()  # sample by sample, so what a round does to both cancels
-        is_past_noise = median_interval(removed)[0] > _LEAST * gap(again)
-        trial |= {"share": 1 - gap(trial) / gap(again), "is_past_noise": is_past_noise}
+        trial["share"] = 1 - gap(trial) / gap(again)
+        trial["is_past_noise"] = share_interval(again, trial)[0] > _LEAST
     finding = replace(finding, verdict="unexplained", trials=[*finding.trials, again, *trials])
     telling = [trial for trial in trials if trial["is_past_noise"] and _PART <= trial["share"] <= _TOO_MUCH]
     if not telling:

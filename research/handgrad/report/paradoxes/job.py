@@ -8,22 +8,21 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 
-from handgrad.backends import out_of_memory_as_error
+from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields, ProgressBar
 from handgrad.bench.sweep.record import SweepRecord, differences, is_from
 from handgrad.bench.timing.measure import Workload
-from handgrad.bench.timing.record import TimingRecord, machine_fields
-from handgrad.bench.timing.timer import Timer, take_turns
+from handgrad.bench.timing.record import TimingRecord, is_disturbed, machine_fields
+from handgrad.bench.timing.sampling import Prepared, hold, sample_held
+from handgrad.bench.timing.timer import Entrant, Timer
 from handgrad.errors import HandgradError
-from handgrad.report.paradoxes.finding import ParadoxFinding, investigate
+from handgrad.report.paradoxes.finding import ParadoxFinding, investigate, withheld
 from handgrad.report.paradoxes.known import PARADOXES
-from handgrad.report.paradoxes.probes import Fixture, Probe, Reading, Sampler
+from handgrad.report.paradoxes.probes import Fixture, Probe, Reading
 from handgrad.system.words import Note, count
 
-_ROUNDS = 5
 _CACHES = ("HANDGRAD_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 _MOST_IDLE_WORKERS = 4
-_samplers: dict[Probe, Sampler] = {}  # in a worker
 
 
 def investigate_here(
@@ -42,36 +41,30 @@ def investigate_here(
     findings = []
     with Timer(timeout, note) as timer, progress("Investigating", len(PARADOXES)) as advance:
         for paradox in PARADOXES.values():
-            findings.append(replace(investigate(paradox, ours, functools.partial(_measure, timer)), **machine))
+            disturbed: list[Probe] = []
+            finding = investigate(paradox, ours, functools.partial(_measure, timer, disturbed))
+            findings.append(replace(withheld(finding) if disturbed else finding, **machine))
             advance(f"{paradox.name}: {findings[-1].verdict}")
     return findings
 
 
-def _prepare(probe: Probe, workload: Workload) -> None:
-    with out_of_memory_as_error(probe.cell.net, probe.cell.batch):
-        _samplers[probe] = probe.method(Fixture(probe.cell, workload), *probe.options)
+def _prepare(cell: Cell, probe: Probe, workload: Workload) -> Prepared:
+    sample = probe.method(Fixture(cell, workload), *probe.options)
+    return {}, lambda count: {"ms": sample(count)}
 
 
-def _sample(probe: Probe, count: int) -> Fields:
-    with out_of_memory_as_error(probe.cell.net, probe.cell.batch):
-        return {"ms": _samplers[probe](count)}
-
-
-def _forget() -> None:
-    _samplers.clear()
-
-
-def _measure(timer: Timer, readings: Sequence[Reading]) -> list[list[float]]:
-    """Returns the samples of each reading, in ms."""
+def _measure(timer: Timer, disturbed: list[Probe], readings: Sequence[Reading]) -> list[list[float]]:
+    """Returns the samples of each reading, in ms. The probes that other programs disturbed are added to the list."""
     probes = list(dict.fromkeys(probe for each in readings for _, probe in each.terms))
     with timer.alone("gpu" if any(probe.cell.device == "gpu" for probe in probes) else "cpu"):
-        try:
-            taken = {probe: _once(timer, probe) for probe in probes if probe.in_new_process}
-            taken |= _in_turns(timer, [probe for probe in probes if not probe.in_new_process])
-        except BaseException:
-            timer.keep(0)  # the other workers still hold what they have prepared
-            raise
+        taken = {probe: _once(timer, probe) for probe in probes if probe.in_new_process}
+        taken |= _in_turns(timer, [probe for probe in probes if not probe.in_new_process])
+    disturbed += [probe for probe, fields in taken.items() if is_disturbed(fields.get("disturbed_samples"))]
     return [each.samples({probe: fields["ms"] for probe, fields in taken.items()}) for each in readings]
+
+
+def _arguments(timer: Timer, probe: Probe) -> tuple[Probe, Workload]:
+    return probe, timer.workload(probe.cell, probe.cell.reference)
 
 
 def _once(timer: Timer, probe: Probe) -> Fields:
@@ -79,16 +72,17 @@ def _once(timer: Timer, probe: Probe) -> Fields:
         tempfile.TemporaryDirectory(prefix="handgrad-") as empty,
         timer.worker_for(probe.cell, **dict.fromkeys(_CACHES, empty)) as worker,
     ):
-        worker.call(_prepare, probe, timer.workload(probe.cell, probe.cell.reference))
-        return worker.call(_sample, probe, 1)
+        worker.call(hold, 0, _prepare, probe.cell, *_arguments(timer, probe))
+        return worker.call(sample_held, 0, 1)
 
 
 def _in_turns(timer: Timer, probes: Sequence[Probe]) -> dict[Probe, Fields]:
-    workers = {probe: timer.worker_for(probe.cell, probe.cell.backend.partition("-")[0]) for probe in probes}
-    for probe, worker in workers.items():
-        worker.call(_prepare, probe, timer.workload(probe.cell, probe.cell.reference))
-    taken = take_turns({probe: functools.partial(workers[probe].call, _sample, probe) for probe in probes}, _ROUNDS)
-    for worker in set(workers.values()):
-        worker.call(_forget)
+    entrants = {}
+    for probe in probes:
+        worker = timer.worker_for(probe.cell, probe.cell.backend.partition("-")[0])
+        entrants[probe] = Entrant(probe.cell, worker, _prepare, functools.partial(_arguments, timer, probe))
+    taken = timer.time_in_turns(list(entrants.values()))
     timer.keep(_MOST_IDLE_WORKERS)
-    return taken
+    if failed := next((fields for fields in taken.values() if fields["status"] != "ok"), None):
+        raise HandgradError(failed["reason"])
+    return {probe: taken[entrant] for probe, entrant in entrants.items()}

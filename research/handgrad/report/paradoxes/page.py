@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
@@ -11,7 +12,7 @@ from handgrad.model import is_file_name
 from handgrad.report import render
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number
-from handgrad.report.paradoxes.finding import ParadoxFinding, gap, medians
+from handgrad.report.paradoxes.finding import ParadoxFinding, gap, medians, share_interval
 from handgrad.report.paradoxes.known import CAUSES, PARADOXES
 from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
@@ -22,10 +23,12 @@ _SUMMARY = Text("Summary", "Итоги")
 _METHOD = Text(
     "A surprise is a gap between two times that exceeds their noise. Each was timed again on this machine ({machine}), "
     "in turns with its controls. A control changes one cause, and its share is the part of the gap that it removes. "
+    "A share's confidence interval is in brackets. "
     "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round, "
     "and one above 200% has left it larger, so it explains nothing.",
     "Парадокс — это разница двух времён, превышающая шум. Каждый измерен заново на этой машине ({machine}) вперемежку "
-    "с контрольными опытами. Опыт меняет одну причину, а её доля — это устранённая им часть разницы. Причины могут "
+    "с контрольными опытами. Опыт меняет одну причину, а её доля — это устранённая им часть разницы. "
+    "В скобках дан доверительный интервал доли. Причины могут "
     "пересекаться, поэтому доли не обязаны давать в сумме 100%. Доля выше 100% означает, что разница сменила знак, "
     "а выше 200% — что она ещё и выросла, и такой опыт ничего не объясняет.",
 )
@@ -36,12 +39,14 @@ _ABSENT = Text(
 )
 _CONCLUSIONS = {
     "explained": Text(
-        "Explained by {cause}: its control removes {share} of the gap.",
-        "Объяснение — {cause}: контрольный опыт устраняет {share} разницы.",
+        "Explained by {cause}: its control removes {share} of the gap ({interval}).",
+        "Объяснение — {cause}: контрольный опыт устраняет {share} разницы ({interval}).",
     ),
     "partly explained": Text(
-        "Partly explained. The largest cause found is {cause}, whose control removes only {share} of the gap.",
-        "Объяснено частично. Главная из найденных причин — {cause}: её опыт устраняет лишь {share} разницы.",
+        "Partly explained. The largest cause found is {cause}, whose control removes only {share} of the gap "
+        "({interval}).",
+        "Объяснено частично. Главная из найденных причин — {cause}: её опыт устраняет лишь {share} разницы "
+        "({interval}).",
     ),
     "unexplained": Text(
         "Unexplained: no control accounts for a fifth of the gap, beyond the noise.",
@@ -50,6 +55,10 @@ _CONCLUSIONS = {
     "not repeated": Text(
         "Not repeated: timed again, the gap does not clearly exceed the noise.",
         "Не повторилось: при новом измерении разница не выделяется на фоне шума.",
+    ),
+    "noisy": Text(
+        "Not judged, since other programs took the cores or the GPU during the timings. Run explain without them.",
+        "Вывода нет: во время измерения процессор или GPU занимали другие программы. Повторите explain без них.",
     ),
     "untested": Text(
         "Untested, since a measurement failed: {reason}.", "Не проверено, измерение не удалось: {reason}."
@@ -69,6 +78,7 @@ _TRIALS = {"seen": Text("as first seen", "исходное наблюдение"
 _CONTROL = Text("control {k}", "опыт {k}")
 _TESTS = Text("Control {k}, for {cause}: {control}.", "Опыт {k} ({cause}): {control}.")
 _NOISE = Text("within noise", "в пределах шума")
+_INTERVAL = Text("{low} to {high}", "от {low} до {high}")
 _BELOW_ZERO = Text(
     "A time below zero is a difference: what the control takes away was timed apart, and came out longer than the "
     "whole. So that control's share is rough.",
@@ -85,9 +95,17 @@ def _percent(share: float) -> str:
     return f"{round(100 * share)}%".replace("-", "−")
 
 
+def _interval(finding: ParadoxFinding, trial: dict[str, Any], language: str) -> str:
+    low, high = map(_percent, share_interval(finding.trials[1], trial))
+    return _INTERVAL(language, {"low": low, "high": high})
+
+
 def _conclusion(finding: ParadoxFinding, language: str) -> str:
-    cause = finding.cause and CAUSES[finding.cause].words(language, finding.facts)
-    facts = {"cause": cause, "share": _percent(finding.share or 0), "reason": finding.reason}
+    facts = {"reason": finding.reason}
+    if finding.cause:
+        control = next(trial for trial in finding.trials if trial["name"] == finding.cause)
+        facts["cause"] = CAUSES[finding.cause].words(language, finding.facts)
+        facts |= {"share": _percent(control["share"]), "interval": _interval(finding, control, language)}
     conclusion = _CONCLUSIONS[finding.verdict](language, facts)
     if finding.cause:
         seen, again = map(gap, finding.trials[:2])
@@ -108,7 +126,9 @@ def _observation(finding: ParadoxFinding, language: str) -> str:
     network += f", n = {cell['n']}" * is_file_name(cell["network"])
     network += "".join(f", {name} = {size}" for name, size in cell.get("sizes", {}).items())
     facts = finding.facts | {"slow": slow, "fast": fast}
-    sentences = [f"{network}, {_BATCH(language, cell)}.", PARADOXES[finding.paradox].observation(language, facts)]
+    sentences = [f"{network}, {_BATCH(language, cell)}."]
+    if finding.verdict != "noisy":
+        sentences.append(PARADOXES[finding.paradox].observation(language, facts))
     return " ".join(sentences + [_UNLIKE(language)] * bool(facts.get("precisions_differ")))
 
 
@@ -123,8 +143,9 @@ def _section(finding: ParadoxFinding, language: str) -> Section:
             cause = CAUSES[trial["name"]]
             words = {"cause": cause.words(language, finding.facts), "control": cause.control(language, finding.facts)}
             controls.append(_TESTS(language, {"k": k, **words}))
-            is_noise = trial["share"] > 0 and not trial["is_past_noise"]
-            share = _percent(trial["share"]) + f" ({_NOISE(language)})" * is_noise
+            low, high = share_interval(finding.trials[1], trial)
+            share = _NOISE(language) if low <= 0 <= high else _percent(trial["share"])
+            share += f" ({_interval(finding, trial, language)})"
         rows.append([names[-1], *(number(ms, language) for ms in (*medians(trial), gap(trial))), share])
     parts: list[Part] = [Paragraph(_observation(finding, language)), *[Bullets(controls)] * bool(controls)]
     parts.append(Table(["", *sides, *_COLUMNS.split(language)], rows, 1, _MEDIANS(language)))

@@ -14,9 +14,9 @@ import numpy as np
 from handgrad.backends import open_backend
 from handgrad.backends.base import Backend, Inputs, Phases
 from handgrad.bench.config import Cell
-from handgrad.bench.timing.clock import take_samples
+from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload
-from handgrad.bench.timing.sampling import time_phases
+from handgrad.bench.timing.sampling import phase_sampler
 from handgrad.model import Network
 
 Sampler = Callable[[int], list[float]]
@@ -81,11 +81,13 @@ class Fixture:
 
     def repeating(self, call: Callable[[], Any]) -> Sampler:
         """Times `call` by the same method as the records."""
+        repeated = RepeatedCall(call, self.phases.wait)
+        with self.phases.settings():
+            self.phases.wait(call())
 
         def sample(count: int) -> list[float]:
             with self.phases.settings():
-                self.phases.wait(call())
-                return take_samples(call, self.phases.wait, count)[0]
+                return repeated.take_samples(count)[0]
 
         return sample
 
@@ -99,8 +101,8 @@ class Fixture:
 
 
 def as_recorded(fixture: Fixture, phase: str) -> Sampler:
-    backend, names = fixture.backend, ("forward", phase) if phase == "backward" else (phase,)
-    return lambda count: time_phases(backend, fixture.case, names, count)[f"{phase}_ms"]
+    sample = phase_sampler(fixture.backend, fixture.case, [phase])
+    return lambda count: sample(count)[f"{phase}_ms"]
 
 
 def timed(cell: Cell, phase: str = "step") -> Reading:

@@ -12,8 +12,9 @@ from matplotlib.typing import LineStyleType
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.sweep.record import SweepRecord
-from handgrad.bench.timing.noise import ratio as ratio_of
+from handgrad.bench.timing.noise import Ratio, least, ratio
 from handgrad.model import PRECISIONS
+from handgrad.report.noise_summary import interval
 from handgrad.report.plots import panels
 from handgrad.report.plots.panels import WAYS, NothingToDrawError, Records
 from handgrad.report.style import COLOURS, backend_label
@@ -21,6 +22,7 @@ from handgrad.system.words import figure
 
 _DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 _GUIDE = "#444444"  # the colour of a line that stands for no back end
+_NO_WINNER = "#e8e8e8"
 _AXIS_NAMES = {"n": "n (inputs)", "batch": "batch (rows)"}
 _MOST_ACROSS, _MOST_DOWN = 24, 40
 _MARKERS = dict(zip(PRECISIONS, "hspd*", strict=True))
@@ -46,13 +48,15 @@ def time_against(size: str, records: Records) -> Iterator[Canvas]:
             places, look = [panels.value_of(record, size) for record in series], panels.look(series[0].backend)
             dash = dashes.get(panels.label(series[0], ways), "-")
             panel.plot(places, [record.median() for record in series], linestyle=dash, **look)
-            least, most = ([edge(record.samples("step")) for record in series] for edge in (min, max))
-            panel.fill_between(places, least, most, color=look["color"], alpha=0.18, linewidth=0)
+            for place, record in zip(places, series, strict=True):
+                panels.ring_if_noisy(panel, record, place, record.median())
+            fastest, slowest = ([edge(record.samples("step")) for record in series] for edge in (min, max))
+            panel.fill_between(places, fastest, slowest, color=look["color"], alpha=0.18, linewidth=0)
         panels.logarithmic(panel.yaxis, [sample for record in group for sample in record.samples("step")])
         _size_axis(panel, sorted({panels.value_of(record, size) for record in group}))
         panel.set(xlabel=_AXIS_NAMES.get(size, name), ylabel="step (ms)")
 
-    legend = panels.backend_legend(records)
+    legend = panels.backend_legend(records) | panels.noise_legend(records)
     legend |= {name: Line2D([], [], color=_GUIDE, linestyle=dash) for name, dash in dashes.items()}
     title = f"Time against {name}: a line is the median, and its band spans all the samples"
     return panels.pages(title, groups, keys, draw, legend)
@@ -74,7 +78,9 @@ def roofline(records: Records) -> Iterator[Canvas]:
     usable = [record for record in records if record.ceilings and record.step_flops and record.step_bytes]
     if not usable:
         raise NothingToDrawError("the records hold no ceilings, and this is not the machine to measure them on")
-    legend = panels.backend_legend(usable) | {"measured roof": Line2D([], [], color=_GUIDE)}
+    legend = (
+        panels.backend_legend(usable) | panels.noise_legend(usable) | {"measured roof": Line2D([], [], color=_GUIDE)}
+    )
     title = "Roofline, by each back end's own FLOPs. A step can exceed the memory roof if its inputs stay in cache"
     return panels.pages(title, panels.by(usable, WAYS), WAYS, _draw_roofline, legend)
 
@@ -86,14 +92,16 @@ def _draw_roofline(panel: Axes, group: Records) -> None:
     rates = [(record.step_flops or 0) / record.median() / 1e6 for record in group]
     for record, intensity, rate in zip(group, intensities, rates, strict=True):
         panel.plot(intensity, rate, linestyle="", **panels.look(record.backend))
+        panels.ring_if_noisy(panel, record, intensity, rate)
     ridge = peak / bandwidth
     corners = [min(*intensities, ridge / 4) / 1.3, ridge, max(*intensities, 4 * ridge) * 1.3]
     panel.plot(corners, [min(peak, bandwidth * intensity) for intensity in corners], color=_GUIDE)
     words = f"copy: {figure(bandwidth)} GB/s; large matmul: {figure(peak)} GFLOP/s"
+    words += " (noisy)" * all(each.get("noisy") for each in ceilings)
     panel.text(0.02, 0.99, words, transform=panel.transAxes, va="top", fontsize="small")
     panels.logarithmic(panel.xaxis, corners)
-    least, most = min(*rates, bandwidth * corners[0]), max(peak, *rates)
-    panels.logarithmic(panel.yaxis, [least, most * max(2, (most / least) ** 0.08)])  # with room for the words
+    low, high = min(*rates, bandwidth * corners[0]), max(peak, *rates)
+    panels.logarithmic(panel.yaxis, [low, high * max(2, (high / low) ** 0.08)])  # with room for the words
     panel.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="rate of a step (GFLOP/s)")
 
 
@@ -117,15 +125,18 @@ def winners(records: Records) -> Iterator[Canvas]:
         columns, rows = panels.values_along(group, across), panels.values_along(group, down)
         is_legible = len(columns) <= _MOST_ACROSS and len(rows) <= _MOST_DOWN
         for contest in panels.by(group, [across, down]):
-            best, second = sorted(contest, key=SweepRecord.median)[:2]
+            best, *others = sorted(contest, key=SweepRecord.median)
             x, y = columns.index(panels.value_of(best, across)), rows.index(panels.value_of(best, down))
-            panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=COLOURS[best.backend], edgecolor="white"))
-            lead = f"{second.median() / best.median():.2f}×"
-            lead = lead if ratio_of(second.samples("step"), best.samples("step")).has_winner else "≈"
-            name = backend_label(best.backend).replace(" ", "\n")
-            words = "\n".join(filter(None, [name, panels.label(best, named), lead]))
+            lead = least(map(best.speed_up_over, others))
+            colour, lines = _NO_WINNER, ["noisy"]
+            if lead.is_known or lead.has_winner:
+                colour, name = COLOURS[best.backend], backend_label(best.backend).replace(" ", "\n")
+                is_noisy = any(record.noisy for record in contest)
+                lines = [name, panels.label(best, named), _lead(lead, is_noisy)]
+            panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colour, edgecolor="white"))
             if is_legible:
-                panel.text(x, y, words, ha="center", va="center", fontsize=7.5, color=_ink_on(COLOURS[best.backend]))
+                words = "\n".join(filter(None, lines))
+                panel.text(x, y, words, ha="center", va="center", fontsize=7.5, color=_ink_on(colour))
         panel.grid(False)
         panel.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5), xlabel=across, ylabel=down)
         for axis, values, most in ((panel.xaxis, columns, _MOST_ACROSS), (panel.yaxis, rows, _MOST_DOWN)):
@@ -133,10 +144,17 @@ def winners(records: Records) -> Iterator[Canvas]:
             axis.set_ticks(range(0, len(values), every), [str(value or "–") for value in values[::every]])
 
     wide, tall = (max(len(panels.values_along(group, key)) for group in groups) for key in (across, down))
-    size = 0.9 + 0.95 * min(wide, _MOST_ACROSS), 0.9 + (0.62 if named else 0.48) * min(tall, _MOST_DOWN)
-    title = "The fastest step, and its lead over the next (≈: within the noise)"
+    size = 0.9 + 0.95 * min(wide, _MOST_ACROSS), 0.9 + (0.75 if named else 0.6) * min(tall, _MOST_DOWN)
+    title = "The fastest step, and its lead with a 95% interval (≈: within the noise)"
     title += ". The precisions differ" * ("precision" in named)
     return panels.pages(title, groups, keys, draw, panels.backend_legend(rivals), size)
+
+
+def _lead(lead: Ratio, is_noisy: bool) -> str:
+    if not lead.is_known:
+        return "noisy"
+    words = f"{figure(lead.value)}×" if lead.has_winner else "≈"
+    return words + ", noisy" * is_noisy + f"\n{interval(lead)}" * lead.has_winner
 
 
 def _ink_on(colour: str) -> str:
@@ -144,8 +162,15 @@ def _ink_on(colour: str) -> str:
     return "black" if 0.3 * red + 0.59 * green + 0.11 * blue > 0.45 else "white"
 
 
+def _backward_ratio(record: SweepRecord) -> Ratio:
+    return ratio(record.samples("backward"), record.samples("forward"), record.is_disturbed)
+
+
 def backward_over_forward(records: Records) -> Iterator[Canvas]:
-    """A mark for each record. The x axis is whichever of the sizes has the most values."""
+    """A mark for each record whose ratio can be given. The x axis is whichever of the sizes has the most values."""
+    total, records = len(records), [record for record in records if _backward_ratio(record).is_known]
+    if not records:
+        raise NothingToDrawError("the timings are too noisy for any ratio")
     sizes = ("network", "batch", "n", "m", *panels.own_sizes(records))
     across = max(sizes, key=lambda key: len(panels.values_along(records, key)))
     keys = WAYS if across == "network" else ("network", *WAYS)
@@ -154,12 +179,15 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
     rule: dict[str, Any] = {"color": _GUIDE, "linestyle": "--", "linewidth": 1}
 
     def draw(panel: Axes, group: Records) -> None:
-        ratios = [record.median("backward") / record.median("forward") for record in group]
-        for record, ratio in zip(group, ratios, strict=True):
+        ratios = list(map(_backward_ratio, group))
+        for record, found in zip(group, ratios, strict=True):
             aside = 0.7 * ((backends.index(record.backend) + 0.5) / len(backends) - 0.5)
-            panel.plot(values.index(panels.value_of(record, across)) + aside, ratio, **panels.look(record.backend))
+            place = values.index(panels.value_of(record, across)) + aside
+            panel.vlines(place, found.low, found.high, color=COLOURS[record.backend], linewidth=1)
+            panel.plot(place, found.value, **panels.look(record.backend))
+            panels.ring_if_noisy(panel, record, place, found.value)
         panel.axhline(2, **rule)
-        panels.logarithmic(panel.yaxis, [*ratios, 0.5, 2])
+        panels.logarithmic(panel.yaxis, [*(end for found in ratios for end in (found.low, found.high)), 0.5, 2])
         every = 1 + len(values) // 25
         names = [str(value or "–") for value in values[::every]]
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if max(map(len, names)) > 5 else {}
@@ -169,9 +197,12 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
         panel.grid(axis="x", which="minor", color="#e8e8e8")
         panel.set(xlim=(-0.5, len(values) - 0.5), xlabel=across, ylabel="backward ÷ forward (medians)")
 
-    legend = panels.backend_legend(records) | {"2, the rule of thumb": Line2D([], [], **rule)}
+    legend = panels.backend_legend(records) | panels.noise_legend(records)
+    legend["2, the rule of thumb"] = Line2D([], [], **rule)
     size = (min(12.0, max(4.2, 1 + 0.5 * len(values))), 3.1)
-    title = "The time of the backward pass ÷ that of the forward pass, with a mark for each size"
+    title = "Backward's time ÷ forward's, with a mark and a 95% interval for each size"
+    if too_noisy := total - len(records):
+        title += f". Left out as too noisy: {too_noisy} of {total}"
     return panels.pages(title, panels.by(records, keys), keys, draw, legend, size)
 
 
@@ -188,13 +219,14 @@ def error_against_speed(records: Records) -> Iterator[Canvas]:
     for name in (name for name in PRECISIONS if any(record.precision == name for record in drawn)):
         legend[name] = Line2D([], [], linestyle="", marker=_MARKERS[name], markersize=9, color="white", mec="black")
     title = "Error against speed. The reference is float64, on inputs already rounded to the precision"
-    return panels.pages(title, list(largest.values()), keys, _draw_errors, legend)
+    return panels.pages(title, list(largest.values()), keys, _draw_errors, legend | panels.noise_legend(drawn))
 
 
 def _draw_errors(panel: Axes, group: Records) -> None:
     for record in group:
         look: dict[str, Any] = panels.look(record.backend) | {"marker": _MARKERS[record.precision], "markersize": 9}
         panel.plot(record.median(), record.max_error or 0, **look)
+        panels.ring_if_noisy(panel, record, record.median(), record.max_error or 0)
     errors = [record.max_error or 0 for record in group]
     panels.logarithmic(panel.xaxis, [record.median() for record in group])
     panel.set(yscale="log", ylim=(min(errors) / 5, max(errors) * 5))

@@ -23,6 +23,7 @@ Legend = dict[str, Line2D]
 WAYS = ("device", "precision", "threads", "machine")
 _MARKERS = dict(zip(BACKENDS, "osD^vPX<>", strict=True))  # so that no reader depends on colour alone
 _MOST_PANELS = 12
+_RING: dict[str, Any] = {"marker": "o", "markersize": 13, "fillstyle": "none", "color": "#d62728", "linestyle": ""}
 _WORDS: dict[str, Callable[[Any], str]] = {
     "network": lambda name: f"variant {name}" if name.isdigit() else name,
     "n": "n = {}".format,
@@ -77,6 +78,15 @@ def _in_words(key: str, value: Any) -> str:
 def look(backend: str) -> dict[str, Any]:
     edge = {"markeredgecolor": "black", "markeredgewidth": 0.5}
     return {"color": COLOURS[backend], "marker": _MARKERS[backend], "markersize": 6, **edge}
+
+
+def ring_if_noisy(panel: Axes, record: SweepRecord, x: float, y: float) -> None:
+    if record.noisy:
+        panel.plot(x, y, **_RING)
+
+
+def noise_legend(records: Records) -> Legend:
+    return {"noisy": Line2D([], [], **_RING)} if any(record.noisy for record in records) else {}
 
 
 def backend_legend(records: Records) -> Legend:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from handgrad.backends import BACKENDS
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.record import SweepRecord
-from handgrad.bench.timing.noise import clearly_exceeds
+from handgrad.bench.timing.noise import clearly_exceeds, ratio
 from handgrad.bench.timing.sampling import in_turn
 from handgrad.compiler.cost import step_cost
 from handgrad.model import PRECISIONS
@@ -108,9 +108,10 @@ def idle_tensor_cores(evidence: Evidence) -> Surprise:
     plain, cell = (replace(record.cell, precision=name) for name in ("fp32", "tf32"))
     rates = [controls.matmul_time(each, 1, "torch") for each in (plain, cell)]
     matmul, on_tensor_cores, step, step_in_tf32 = evidence.measure([*rates, timed(plain), timed(cell)])
-    if not clearly_exceeds(matmul, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):
+    found = ratio(matmul, on_tensor_cores)
+    if found.is_swallowed or not clearly_exceeds(matmul, on_tensor_cores) or clearly_exceeds(step, step_in_tf32):
         raise NotSeenError
-    gain = statistics.median(matmul) / statistics.median(on_tensor_cores)
+    gain = found.value
     hoped = 1 / gain * timed(plain)
     tests = [
         Control(_MEMORY, timed(cell) - _memory_time(cell, 4 * cell.batch * cell.n), hoped),
