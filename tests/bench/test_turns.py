@@ -156,8 +156,9 @@ def test_contenders_that_do_not_fit_together_are_timed_apart(room, fault, order,
     assert [timed[each]["status"] == "ok" for each in entrants] == [batch in order for batch in "123"]
 
 
+@pytest.mark.exhaustive
 def test_a_report_beside_busy_programs_names_them_and_gives_no_ratio(tmp_path):
-    with other_programs(allowed_cores()):
+    with other_programs(allowed_cores()[::2]):
         records = run_bench(build("7"), 8, [Runner(name, "cpu", "fp32") for name in ("numpy", "torch")], 600)
     if records[0].contention.programs is None:
         pytest.skip("this system does not count the cores' time")

@@ -37,7 +37,7 @@ def alone_on(cores: Iterable[int], gpus: Iterable[str], note: Note) -> Iterator[
 
 
 def _locked(folder: Path, part: str, note: Note) -> AcquireReturnProxy:
-    lock = FileLock(folder / f"{socket.gethostname()}-{part}.lock".replace("/", "-"))
+    lock = FileLock(folder / f"{socket.gethostname()}-{part}.lock".replace("/", "-"), mode=0o666)  # for any user
     try:
         return lock.acquire(timeout=0)
     except Timeout:

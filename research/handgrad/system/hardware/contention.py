@@ -29,8 +29,8 @@ class Contention:
     seconds: float
     cores: int  # that were watched
     programs: float | None = None  # how many of them other programs kept busy
-    stolen: float = 0  # how many a hypervisor gave to other virtual machines
-    throttled: float = 0  # how many a CPU quota kept paused
+    stolen: float = 0.0  # how many a hypervisor gave to other virtual machines
+    throttled: float = 0.0  # how many a CPU quota kept paused
     gpu: float | None = None  # the share of the time in which other programs ran on the GPU
 
     def disturbs(self, device: str) -> bool:
@@ -50,7 +50,7 @@ def overall(laps: Sequence[Contention]) -> Contention:
         return statistics.fmean(*zip(*known, strict=True)) if known else None
 
     seconds, cores = sum(lap.seconds for lap in laps), max(lap.cores for lap in laps)
-    return Contention(seconds, cores, mean("programs"), mean("stolen") or 0, mean("throttled") or 0, mean("gpu"))
+    return Contention(seconds, cores, mean("programs"), mean("stolen") or 0.0, mean("throttled") or 0.0, mean("gpu"))
 
 
 class _Counters(NamedTuple):
