@@ -34,7 +34,8 @@ from handgrad.model import PRECISIONS, VARIANTS, parse_network
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS
 from handgrad.training.scaling import Scaling, scaling_shapes
-from handgrad.training.update import State, finish, optimizer_of, piece_program, score_program, steps_program
+from handgrad.training.settings import Settings
+from handgrad.training.update import State, finish, optimizer_of, piece_program, scheduled, score_program, steps_program
 from handgrad.vram.footprint import H100, MOMENTS, Job
 from handgrad.vram.xla_compiled import target_of
 from handgrad.vram.xla_step import piece_footprint, scoring_footprint, step_footprint
@@ -131,7 +132,7 @@ def bytes_beyond_arguments(function: Callable[..., Any], *arguments: Any, donate
 
 def compiled_bytes(job: Job, program: str) -> int:
     net, engine, steps = job.net, engine_of(job), LOOPED_STEPS if program == "steps" else 1
-    settings: Any = SimpleNamespace(optimizer=job.optimizer, lr=0.01, weight_decay=0.01 * (job.optimizer == "adamw"))
+    settings = Settings("", optimizer=job.optimizer, lr=0.01, weight_decay=0.01 * (job.optimizer == "adamw"))
     optimizer, params = optimizer_of(settings), {name: on_gpu(shape) for name, shape in net.shapes.items()}
     state = State(params, jax.tree.map(lambda a: on_gpu(a.shape, a.dtype), jax.eval_shape(optimizer.init, params)))
     scaling = Scaling(**{name: on_gpu(shape) for name, shape in scaling_shapes(net).items()})
@@ -140,13 +141,16 @@ def compiled_bytes(job: Job, program: str) -> int:
     chunk = Chunk(on_gpu((rows, net.n)), y, on_gpu((steps, job.batch), np.int32))
     if program == "score":
         return held + bytes_beyond_arguments(score_program(engine), params, scaling, chunk, on_gpu((), np.int32))
+    optimizer_at, factor = scheduled(settings, 1), on_gpu(())
     if program == "piece":
         sums, add = (on_gpu(), params), piece_program(engine, 0, weight=1 / 3)
         piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
-        update = bytes_beyond_arguments(functools.partial(finish, optimizer), *state, sums, donated=(0, 1, 2))
+        update = bytes_beyond_arguments(
+            functools.partial(finish, optimizer_at), *state, sums, count, factor, donated=(0, 1, 2)
+        )
         return held + bytes_of(sums) + max(piece, update)
-    take_steps = steps_program(engine, optimizer, 0)
-    return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, count, donated=(0,))
+    take_steps = steps_program(engine, optimizer_at, 0)
+    return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, count, factor, donated=(0,))
 
 
 def draw(seed: int, count: int, backends: list[str]) -> None:

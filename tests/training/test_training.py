@@ -92,7 +92,7 @@ def test_streamed_and_resident_data_give_the_same_bits(device, train, monkeypatc
 )
 def test_digits_are_learnt_and_the_scores_are_those_of_the_predictions(runner, train):
     x, y = load_digits(return_X_y=True)
-    result = train("mlp", x, y + 1, **vars(runner))
+    result = train("mlp", x, y + 1, max_epochs=15, **vars(runner))
     assert (result.network, result.rows, result.features, result.scored_rows) == ("64-256-10", 1797, 64, 359)
     assert result.accuracy >= 0.95 and result.classes == [str(digit + 1) for digit in range(10)]
     held_out = Split(1797, 359, 0).validation_rows(np.arange(359))
@@ -199,7 +199,6 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
         ("mlp", {"optimizer": "adamm"}, "did you mean 'adam"),
         ("mlp", {"precision": "fp64"}, "weights in fp32"),
         ("mlp", {"samples": 10}, "does not go with --data"),
-        ("mlp", {"test": np.ones((4, 32)), "test_labels": np.ones(4), "held_out": 0.1}, "takes the place of"),
         ("mlp", {"test": [[1.0]]}, "test must be a path or a NumPy"),
         ("mlp", {"backend": "numpy", "devices": 2}, "numpy runs on only one device"),
         ("mlp", {"devices": 999}, "needs 999 in a process"),

@@ -20,16 +20,29 @@ def train(
     data: Annotated[Path | None, option("A file or a folder.  [default: synthetic data]")] = None,
     labels: Annotated[Path | None, option("The targets, if they are in a file of their own.")] = None,
     target: Annotated[str | None, option("The column to predict, by name or number.", metavar="COLUMN")] = None,
-    test: Annotated[Path | None, option("A test set to score on, in place of validation rows.")] = None,
+    test: Annotated[Path | None, option("A test set, which is scored once, at the end.")] = None,
     test_labels: Annotated[Path | None, option("The targets of --test.")] = None,
     held_out: Annotated[float | None, option("The share of validation rows.  [default: 0.2; 10,000 at most]")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder.")] = Path("run"),
     resume: Annotated[bool, option("Continue the run in --out, with its options.", "--resume")] = False,
     overwrite: Annotated[bool, option("Move the run in --out aside, and start anew.", "--overwrite")] = False,
-    epochs: Annotated[int | None, option("Passes over the data.  [default: 10]")] = None,
+    epochs: Annotated[
+        int | None,
+        option("Train for exactly this many.  [default: until validation stops improving; 10 on synthetic data]"),
+    ] = None,
+    max_epochs: Annotated[int | None, option("The cap on a run without --epochs.  [default: 1000]")] = None,
+    patience: Annotated[
+        int | None, option("Stop after this many epochs with no improvement.  [default: 6 to 60]")
+    ] = None,
     batch: Annotated[int | None, option("Rows in a batch.  [default: 256; fewer on little data]")] = None,
     optimizer: Annotated[str | None, option("sgd, momentum, adam or adamw.  [default: adam]")] = None,
     lr: Annotated[float | None, option("The learning rate.  [default: 0.001; 0.01 for sgd and momentum]")] = None,
+    schedule: Annotated[
+        str | None, option("The rate is constant, cosine or plateau.  [default: plateau; constant with --epochs]")
+    ] = None,
+    warmup: Annotated[
+        int | None, option("The cosine schedule's warm-up.  [default: 5% of all]", metavar="STEPS")
+    ] = None,
     weight_decay: Annotated[float | None, option("The weight decay.  [default: 0; 0.01 for adamw]")] = None,
     seed: Annotated[int | None, option("For the weights, the split, the order and dropout.  [default: 0]")] = None,
     backend: Annotated[str | None, option("The back end.  [default: jax]")] = None,
@@ -76,14 +89,13 @@ def train(
     given = {name: value for name, value in locals().items() if name != "as_json"}
     given["size"] = named_sizes(size) or None
     from handgrad.training import job
+    from handgrad.training.summary import summary_of
 
     with libraries_print_to_stderr():
         result = job.train(**given)
     if as_json:
         return print_json({name: value for name, value in vars(result).items() if name != "params"})
-    measure = f"RMS error {result.rmse:.4g}" if result.accuracy is None else f"Accuracy {result.accuracy:.2%}"
-    rows = f"{result.scored_rows:,} {result.scored_on.replace('held-out', 'validation')} rows"
-    return print(f"{measure} and loss {result.loss:.4g} on {rows}. The run is in {result.folder}")
+    return print(summary_of(result))
 
 
 def predict(

@@ -50,7 +50,7 @@ def run_of(problem: Problem, settings: Settings) -> Run:
         gpu.limits if gpu else H100,
     )
     size = DataSize(feed.row_bytes(data), feed.stored_bytes(data), problem.split.training)
-    return Run(job, size, settings.devices or 1)
+    return Run(job, size, settings.devices or 1, settings.keeps_best)
 
 
 @contextlib.contextmanager

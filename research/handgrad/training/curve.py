@@ -6,7 +6,7 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.system.figures import png_of, tidy
 from handgrad.training.history import History
 
-_TRAINING, _SCORED = "#0072B2", "#D55E00"
+_TRAINING, _SCORED, _KEPT = "#0072B2", "#D55E00", "#555555"
 _MOST_MARKERS = 40
 
 
@@ -23,6 +23,10 @@ def curve_picture(history: History, title: str, scored_set: str) -> bytes:
     look = {"color": _SCORED, "marker": "o" if len(epochs) <= _MOST_MARKERS else "", "markersize": 4}
     left.plot(*zip(*points, strict=True), color=_TRAINING, linewidth=1, label="training batches")
     left.plot(ends, [epoch.loss for epoch in epochs], **look, label=f"{scored_set} rows")
+    if history.plateau:
+        for panel in (left, right):
+            label = f"the kept weights, epoch {history.kept_epoch:,}"
+            panel.axvline(history.kept_epoch, color=_KEPT, linewidth=1, linestyle="--", label=label)
     left.legend(frameon=False)
     left.set_ylabel("loss")
     low, high = min(loss for _, loss in points), max(loss for _, loss in points)

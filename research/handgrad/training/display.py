@@ -1,5 +1,6 @@
 """What a run shows on standard error: a bar on a terminal, and otherwise a line now and then."""
 
+import bisect
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from handgrad.training.schedule import Schedule
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 30
 _LOG_EPOCHS = 20  # a run prints the scores of about this many epochs
+_UP_TO, _EVERY = (5, 30, 200), (1, 5, 20, 100)  # or, with no known end, of each up to the 5th, each 5th to the 30th, …
 
 
 class Display:
@@ -37,8 +39,9 @@ class Display:
             yield lambda done: bar.advance(task, done)
 
     @contextmanager
-    def training(self, mesh: DeviceMesh, epochs: int, schedule: Schedule) -> Iterator[Callable[[History], None]]:
-        shown_at, every, steps_per_epoch = time.monotonic(), -(-epochs // _LOG_EPOCHS), schedule.steps_per_epoch
+    def training(self, mesh: DeviceMesh, epochs: int | None, schedule: Schedule) -> Iterator[Callable[[History], None]]:
+        """`epochs` is None if the run stops by itself. Its lines then thin out as it goes on."""
+        shown_at, steps_per_epoch = time.monotonic(), schedule.steps_per_epoch
         pause = _BAR_SECONDS if self._console.is_terminal else _LOG_SECONDS
 
         def show(history: History) -> None:
@@ -46,9 +49,10 @@ class Display:
             ended, epoch = len(history.epochs), history.current
             if self._quiet:
                 return
+            every = -(-epochs // _LOG_EPOCHS) if epochs else _EVERY[bisect.bisect(_UP_TO, ended)]
             if not epoch.steps and (ended % every == 0 or ended == epochs):
-                last = history.epochs[-1]
-                self.note(f"Epoch {ended:,}/{epochs:,}: {_scores(last, schedule.scored_set)}; {_pace(last, mesh)}")
+                last, number = history.epochs[-1], f"{ended:,}/{epochs:,}" if epochs else f"{ended:,}"
+                self.note(f"Epoch {number}: {_scores(last, schedule.scored_set)}; {_pace(last, mesh)}")
             elif epoch.steps and time.monotonic() - shown_at >= pause:
                 text = f"epoch {ended + 1:,}: {_pace(epoch, mesh)}"
                 bar.update(task, completed=ended * steps_per_epoch + epoch.steps, description=text)
@@ -59,7 +63,7 @@ class Display:
             shown_at = time.monotonic()
 
         with self._bar() as bar:
-            task = bar.add_task("compiling", total=epochs * steps_per_epoch)
+            task = bar.add_task("compiling", total=epochs and epochs * steps_per_epoch)
             yield show
 
 

@@ -36,8 +36,8 @@ def matrices(data: Dataset) -> list[Rows]:
 
 
 def row_forms(data: Dataset) -> list[tuple[int, np.dtype[Any]]]:
-    """The width and the type of x, and of y. The type also holds the test set's values."""
-    parts = [matrices(part) for part in (data, data.test) if part]
+    """The width and the type of x, and of y. The type also holds the values of the validation and test sets."""
+    parts = [matrices(part) for part in (data, data.validation, data.test) if part]
     return [(same[0].width, np.result_type(*(rows.dtype for rows in same))) for same in zip(*parts, strict=True)]
 
 
@@ -47,7 +47,7 @@ def row_bytes(data: Dataset) -> int:
 
 def stored_bytes(data: Dataset) -> int:
     own = sum(len(rows) * rows.width * rows.dtype.itemsize for rows in matrices(data))
-    return own + (stored_bytes(data.test) if data.test else 0)
+    return own + sum(stored_bytes(part) for part in (data.validation, data.test) if part)
 
 
 def _chunk(arrays: list[Any], picks: Any) -> Chunk:
@@ -84,10 +84,10 @@ def resident(data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices]) -
     if mesh.device == "cpu":
         require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream avoids,")
     with gather_pool() as pool:
-        held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.test) if part]
+        held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.validation) if part]
     for indices in batches:
         ready: Future[Chunk] = Future()
-        ready.set_result(_chunk(held[indices.of_test], _placed(mesh, indices.rows)))
+        ready.set_result(_chunk(held[indices.of_validation_set], _placed(mesh, indices.rows)))
         yield indices, ready
 
 
@@ -145,7 +145,7 @@ def streamed(
     data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices], most_rows: int, count: int = SLOTS
 ) -> Generator[Delivery, None, None]:
     """Prefetches into `count` slots. Asking for chunk k overwrites chunk k + 1 − count, which must be finished."""
-    parts = [matrices(part) for part in (data, data.test) if part]
+    parts = [matrices(part) for part in (data, data.validation) if part]
     kind = _PinnedBuffer if mesh.device == "gpu" and mesh.size == 1 else _HostBuffer
     forms = [((most_rows, width), dtype) for width, dtype in row_forms(data)]
     require_memory(count * most_rows * row_bytes(data), "streaming the data")
@@ -157,7 +157,7 @@ def streamed(
 
     def load(indices: BatchIndices, slot: list[Any]) -> Chunk:
         shards, total = mesh.own_shards(indices.rows), mesh.shards(indices.rows.shape[1])
-        pairs = zip(slot, parts[indices.of_test], strict=True)
+        pairs = zip(slot, parts[indices.of_validation_set], strict=True)
         arrays = [buffer.load(rows, shards.ravel(), total > 1, pool) for buffer, rows in pairs]
         return _chunk(arrays, in_order(*shards[0].shape, total))
 

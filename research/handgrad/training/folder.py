@@ -2,6 +2,7 @@
 
 A checkpoint is weights.safetensors and the optimizer's file that it names. That file is written first, under a new
 name, so replacing the weights is the one act that moves the run on. All else is there before the first weights.
+Where the weights are the best epoch's, the optimizer's file also holds the latest, from which training goes on.
 """
 
 import json
@@ -32,10 +33,12 @@ from handgrad.vram.plan import MemoryPlan
 DESCRIPTION, WEIGHTS, SCALING = "run.json", "weights.safetensors", "preprocessing.safetensors"
 TABLE, PICTURE = "curve.csv", "curve.png"
 _OPTIMIZER = r"optimizer-[0-9]+\.safetensors"
+_LATEST = "latest."  # before a parameter's name
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunDescription(Settings):
+    schedule: str = "constant"  # a run of format 1 names none
     schema: dict[str, Any]
     fingerprint: str
     network_digest: str | None = None  # these two are of a user's network
@@ -67,11 +70,12 @@ class RunFolder:
         replace_file(self.path / DESCRIPTION, text.encode(errors="backslashreplace"))  # a path may be no Unicode
         self._write(SCALING, scaling._asdict())
 
-    def save(self, params: Mapping[str, Any], moments: Any, history: History) -> None:
+    def save(self, params: Mapping[str, Any], moments: Any, history: History, best: Mapping[str, Any] | None) -> None:
         name = f"optimizer-{history.steps + len(history.epochs)}.safetensors"
-        self._write(name, named_moments(moments), {"history": json.dumps(as_json(history))})
+        latest = {_LATEST + key: values for key, values in params.items()} if best else {}
+        self._write(name, named_moments(moments) | latest, {"history": json.dumps(as_json(history))})
         try:
-            self._write(WEIGHTS, params, {"optimizer": name})
+            self._write(WEIGHTS, best or params, {"optimizer": name})
         finally:
             self.tidy()
         if history.epochs:
@@ -106,6 +110,19 @@ class RunFolder:
 
     def weights(self, net: Network) -> dict[str, np.ndarray]:
         return self._arrays(WEIGHTS, net.shapes)
+
+    def best_weights(self, net: Network) -> dict[str, np.ndarray] | None:
+        """None if the run does not keep them, or has not ended an epoch."""
+        return self.weights(net) if self._has_best() else None
+
+    def latest_weights(self, net: Network) -> dict[str, np.ndarray]:
+        if not self._has_best():
+            return self.weights(net)
+        found = self._arrays(self._optimizer_file(), {_LATEST + name: shape for name, shape in net.shapes.items()})
+        return dict(zip(net.shapes, found.values(), strict=True))
+
+    def _has_best(self) -> bool:
+        return bool((history := self.history()).plateau and history.epochs)
 
     def scaling(self, net: Network) -> Scaling:
         return Scaling(**self._arrays(SCALING, scaling_shapes(net)))

@@ -1,4 +1,4 @@
-"""A run's account of its epochs, and the rule that stops one that diverges."""
+"""A run's account of its epochs, and the rules that stop one that diverges or no longer improves."""
 
 import csv
 import io
@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from handgrad.errors import DivergedError
+from handgrad.training.scores import Scores
 
 _POINTS = 20  # of the training loss, in an epoch
 _MOST_SKIPS = 10  # in a row, in fp16
 _BLOWN_UP = 1000  # a run has diverged if an epoch's loss is this many times the first step's, and as many times 1
+_LEAST_GAIN, _NEGLIGIBLE = 1e-3, 1e-5  # an epoch improves if it gains these shares of the loss and of the first step's
+_CUTS, _CUT, _LEAST_FACTOR = 3, 0.5, 1e-3  # each third of the patience with no improvement halves the rate
 
 
 @dataclass
@@ -48,11 +51,42 @@ class Epoch:
 
 
 @dataclass
+class Plateau:
+    """Counts the epochs since the scored loss last improved."""
+
+    patience: int
+    loss: float | None = None  # at that improvement
+    epochs: int = 0
+    rate_factor: float = 1.0  # what --schedule plateau multiplies the learning rate by
+
+    def add(self, loss: float, first_loss: float) -> None:
+        if self.loss is None or loss < self.loss - _LEAST_GAIN * abs(self.loss) - _NEGLIGIBLE * abs(first_loss):
+            self.loss, self.epochs = loss, 0
+            return
+        self.epochs += 1
+        if self.epochs % -(-self.patience // _CUTS) == 0:
+            self.rate_factor = max(_CUT * self.rate_factor, _LEAST_FACTOR)
+
+
+@dataclass
 class History:
     epochs: list[Epoch] = field(default_factory=list)  # those that have ended
     current: Epoch = field(default_factory=Epoch)
     first_loss: float | None = None
     skips_in_a_row: int = 0
+    plateau: Plateau | None = None  # of a run that keeps its best weights
+    confusion: list[list[int]] | None = None  # of the kept epoch
+
+    @property
+    def kept_epoch(self) -> int:
+        """The number, from 1, of the epoch whose weights are the run's result: the first best, or else the last."""
+        if not (self.plateau and self.epochs):
+            return len(self.epochs)
+        return 1 + int(np.argmin([epoch.loss or 0 for epoch in self.epochs]))
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.plateau is not None and self.plateau.epochs >= self.plateau.patience
 
     @property
     def steps(self) -> int:
@@ -85,19 +119,21 @@ class History:
                 raise self._diverged(f"{_MOST_SKIPS} steps in a row overflowed fp16", ", or bf16")
             epoch.skipped_steps += is_skipped
 
-    def end_epoch(self, loss: float, measure: float, classifies: bool) -> None:
-        """`loss` and `measure`, which is the accuracy or the squared error, are means over the scored rows."""
+    def end_epoch(self, scores: Scores) -> None:
         epoch, first = self.current, self.first_loss or 0
         if not any(epoch.loss_rows):
             raise self._diverged("every step of the epoch overflowed fp16", ", or bf16")
         if epoch.training_loss > _BLOWN_UP * max(first, 1):
             raise self._diverged(f"the loss has grown from {first:.3g} to {epoch.training_loss:.3g}")
-        if not math.isfinite(loss + measure):
+        if not math.isfinite(scores.loss + (scores.rmse or 0)):
             raise self._diverged("the loss on the scored rows is not finite", ", or look for a huge value in them")
-        epoch.loss = loss
-        epoch.accuracy, epoch.rmse = (measure, None) if classifies else (None, math.sqrt(measure))
+        epoch.loss, epoch.accuracy, epoch.rmse = scores.loss, scores.accuracy, scores.rmse
         self.epochs.append(epoch)
         self.current = Epoch()
+        if self.plateau:
+            self.plateau.add(scores.loss, first)
+        if self.kept_epoch == len(self.epochs):
+            self.confusion = scores.confusion
 
     def _diverged(self, sign: str, remedy: str = "") -> DivergedError:
         place = f"step {self.current.steps:,} of epoch {len(self.epochs) + 1:,}"

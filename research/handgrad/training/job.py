@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from handgrad.backends import out_of_memory_as_error
@@ -21,22 +23,33 @@ from handgrad.training.folder import PICTURE, RunFolder
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import agree, join_processes
 from handgrad.training.problem import options_of
+from handgrad.training.scores import Scores, ScoreSums, baseline_of, confused_classes
 from handgrad.training.settings import FIXED, ROUNDING
 from handgrad.training.start import Start, prepare
-from handgrad.training.trainer import trainer_of
-from handgrad.training.update import State
+from handgrad.training.trainer import Trainer, trainer_of
+from handgrad.training.update import State, Weights
 from handgrad.vram.amounts import in_gib
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """`loss`, `accuracy` (0 to 1) and `rmse` are the last epoch's, on the rows that `scored_on` names."""
+    """The scores are those of the weights of `kept_epoch`, on the rows that `scored_on` names.
+
+    The baseline always answers `baseline_class`, which is the commonest among the training rows, or else their mean.
+    """
 
     network: str
     loss: float
-    accuracy: float | None
+    accuracy: float | None  # from 0 to 1
     rmse: float | None
+    r2: float | None
+    baseline_accuracy: float | None
+    baseline_class: str | None
+    baseline_rmse: float | None
     scored_on: str
+    epochs: int
+    kept_epoch: int
+    stopped_by: str  # the option that ended the run: "epochs", "patience" or "max_epochs"
     rows: int
     training_rows: int
     scored_rows: int
@@ -46,6 +59,7 @@ class TrainingResult:
     streamed: bool
     plan: dict[str, Any]
     folder: str
+    confusion: list[list[int]] | None = field(repr=False)  # [true class][predicted class], for up to 100 classes
     history: list[dict[str, Any]] = field(repr=False)  # the rows of curve.csv
     params: dict[str, np.ndarray] = field(repr=False)
 
@@ -93,7 +107,7 @@ def train(
         except HandgradError:
             agree(processes, None)
             raise
-        alike = (*FIXED, *ROUNDING, "epochs", "fingerprint", "network_digest", "plan")
+        alike = (*FIXED, *ROUNDING, "epochs", "max_epochs", "fingerprint", "network_digest", "plan")
         shared = [getattr(start.description, name) for name in alike]
         agree(processes, repr([shared, start.history.steps, len(start.history.epochs)]))
         if rank == 0 and overwrite and (earlier := set_aside(folder.files(), folder.path)):
@@ -110,12 +124,12 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     _announce(start, display)
     describe = functools.cache(lambda: folder.describe(settings, start.scaling))
 
-    def save(state: Any) -> State:
+    def save(state: Any, best: Weights | None) -> State:
         whole = trainer.whole(state)
         try:
             if writes:
                 describe()
-                folder.save(*whole, history)
+                folder.save(*whole, history, best)
         except OSError as error:
             kept = "--resume will use its last checkpoint" if folder.has_checkpoint else "it has no checkpoint"
             raise OSError(f"cannot save the run in {folder.path}: {error.strerror or error}; {kept}") from None
@@ -124,37 +138,76 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
     if writes:
         folder.tidy()
     trainer, deliveries = trainer_of(start), start.deliveries(schedule)
+    net, data = problem.net, problem.data
+    sums = ScoreSums(net.target == "labels", confused_classes(net))
     with display.training(mesh, settings.epochs, schedule) as show, contextlib.closing(deliveries):
-        may_skip, classifies = settings.precision == "fp16", problem.net.target == "labels"
         loop = TrainingLoop(
-            schedule, trainer, trainer.first_state(), history, may_skip, classifies, save, show, settings.save_every
+            schedule,
+            trainer,
+            trainer.first_state(),
+            history,
+            settings.precision == "fp16",
+            sums,
+            save,
+            show,
+            settings.save_every,
+            stops_early=not settings.epochs,
+            best=start.checkpoint.best_weights(net) if start.checkpoint else None,
         )
-        params = loop.run(deliveries).params
+        latest = loop.run(deliveries).params
+    params = {name: loop.best[name] if loop.best else np.array(latest[name]) for name in net.shapes}
+    del loop, latest  # the kept weights take their place on the devices
     if writes:
         from handgrad.training.curve import curve_picture
 
         title = f"{problem.net}: {settings.optimizer}, learning rate {settings.lr:g}, batch {schedule.batch:,}"
         replace_file(folder.path / PICTURE, curve_picture(history, title, schedule.scored_set))
-    last = history.epochs[-1]
-    assert last.loss is not None
+    x_mean, kept = np.asarray(start.scaling.x_fill), history.epochs[history.kept_epoch - 1]
+    assert kept.loss is not None
+    if data.test:
+        scores, scored_on, rows = _tested(start, trainer, params, sums), "test", len(data.test.x)
+        baseline = baseline_of(net, data, problem.split, x_mean, data.test, rows, lambda places: places)
+    else:
+        scores, rows = Scores(kept.loss, kept.accuracy, kept.rmse, history.confusion), schedule.scored_rows
+        scored_on = schedule.scored_set.replace("validation", "held-out")
+        baseline = baseline_of(net, data, problem.split, x_mean, data.validation or data, rows, schedule.scored_at)
+    classes = data.schema.classes
     return TrainingResult(
-        network=str(problem.net.name),
-        loss=last.loss,
-        accuracy=last.accuracy,
-        rmse=last.rmse,
-        scored_on=schedule.scored_set.replace("validation", "held-out"),
+        network=str(net.name),
+        **vars(scores),
+        r2=baseline.r2(scores.rmse),
+        baseline_accuracy=baseline.accuracy,
+        baseline_class=classes[baseline.commonest] if classes and baseline.commonest is not None else None,
+        baseline_rmse=baseline.rmse,
+        scored_on=scored_on,
+        epochs=len(history.epochs),
+        kept_epoch=history.kept_epoch,
+        stopped_by="epochs" if settings.epochs else "patience" if history.has_stalled else "max_epochs",
         rows=len(problem.data.x),
         training_rows=problem.split.training,
-        scored_rows=schedule.scored_rows,
+        scored_rows=rows,
         features=problem.net.n,
-        classes=problem.data.schema.classes,
+        classes=classes,
         batch=schedule.batch,
         streamed=settings.plan.streams,
         plan=vars(settings.plan),
         folder=str(folder.path),
         history=history.table(),
-        params={name: np.array(params[name]) for name in problem.net.shapes},
+        params=params,
     )
+
+
+def _tested(start: Start, trainer: Trainer, params: Weights, sums: ScoreSums) -> Scores:
+    test, schedule, state = start.problem.data.test, start.schedule, trainer.holding(params)
+    assert test
+    with contextlib.closing(start.deliveries(schedule, schedule.testing(len(test.x)), test)) as deliveries:
+        for indices, delivery in deliveries:
+            sums.add(jax.block_until_ready(trainer.score(state, delivery.result(), indices)), indices.count)
+    if not math.isfinite((scores := sums.taken()).loss + (scores.rmse or 0)):
+        raise HandgradError(
+            f"the run is saved, but its loss on {test.origin} is not finite; look for a huge value there"
+        )
+    return scores
 
 
 def _announce(start: Start, display: Display) -> None:
@@ -166,6 +219,16 @@ def _announce(start: Start, display: Display) -> None:
         f"{count(schedule.scored_rows, f'{schedule.scored_set} row')}: {settings.backend} in {settings.precision} on "
         f"{place}, {settings.optimizer} with a learning rate of {settings.lr:g}, batch {schedule.batch:,}."
     )
+    if not settings.epochs:
+        patience, cap = count(settings.patience or 0, "epoch"), count(settings.last_epoch, "epoch")
+        display.note(
+            f"It stops when the {schedule.scored_set} loss has not improved for {patience}, or after {cap}, and keeps "
+            "the best weights." + " On a plateau, the learning rate is halved." * (settings.schedule == "plateau")
+        )
+    if settings.schedule == "cosine":
+        display.note(f"The rate rises for {count(settings.warmup or 0, 'step')}, and then falls to 0 along a cosine.")
+    if problem.data.test:
+        display.note(f"The test set, {problem.data.test.origin}, is scored once, at the end.")
     if start.mesh.device == "gpu":
         size = gibibytes(stored_bytes(problem.data))
         display.note(f"The data, {size}, {'is streamed to' if fit.plan.streams else 'stays on'} the GPU.")

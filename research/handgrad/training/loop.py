@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ import numpy as np
 from handgrad.training.feed import Chunk, Delivery
 from handgrad.training.history import History
 from handgrad.training.schedule import BatchIndices, Schedule
+from handgrad.training.scores import ScoreSums
 from handgrad.training.trainer import Trainer
+from handgrad.training.update import Weights
 
 _SOONEST_SAVE = 5.0  # seconds
 _WORK_PER_SAVE = 20  # so saving takes about 5% of a run at most
@@ -30,13 +32,14 @@ class TrainingLoop:
     state: Any
     history: History
     may_skip: bool = False
-    classifies: bool = False
-    save: Callable[[Any], Any] = lambda state: None
+    sums: ScoreSums = field(default_factory=ScoreSums)
+    save: Callable[[Any, Weights | None], Any] = lambda state, best: None
     show: Callable[[History], object] = lambda history: None
     save_every: float | None = None
+    stops_early: bool = False
+    best: Weights | None = None  # in host memory, if the history has a plateau and an epoch has ended
 
     _running: tuple[BatchIndices, Any] | None = None
-    _scores: np.ndarray = field(default_factory=lambda: np.zeros(2))
     _since: float = 0.0  # the time up to here has been counted
 
     def run(self, deliveries: Iterable[Delivery]) -> Any:
@@ -48,6 +51,10 @@ class TrainingLoop:
             for indices, delivery in deliveries:
                 if interrupted is None:  # the first delivery may have had the whole data set to copy
                     interrupted, self._since = stack.enter_context(_deferred_interrupt()), time.perf_counter()
+                if self._running and self._running[0].trains != indices.trains:
+                    self._settle()  # so that no time of scoring counts as training, and the scores decide what follows
+                if self.stops_early and self.history.has_stalled:
+                    break
                 self._start(indices, self._receive(indices, delivery))
                 if interrupted.is_set():
                     break
@@ -55,7 +62,7 @@ class TrainingLoop:
                 if time.perf_counter() - saved_at >= (by_cost if self.save_every is None else self.save_every):
                     save_seconds, saved_at = self._save(), time.perf_counter()
             self._settle()
-            return self.save(self.state)
+            return self.save(self.state, self.best)
 
     def _receive(self, indices: BatchIndices, delivery: Future[Chunk]) -> Chunk:
         """Rows that arrive while the last call runs are queued behind it. Only idle devices count as waiting."""
@@ -73,9 +80,9 @@ class TrainingLoop:
         return any(hasattr(outcome, "is_ready") and not outcome.is_ready() for outcome in outcomes)
 
     def _start(self, indices: BatchIndices, chunk: Chunk) -> None:
-        if self._running and self._running[0].trains != indices.trains:
-            self._settle()  # so that no time of scoring counts as training
         if indices.trains:
+            if self.history.plateau:
+                indices = replace(indices, rate_factor=self.history.plateau.rate_factor)
             self.state, outcome = self.trainer.advance(self.state, chunk, indices)
         else:
             outcome = self.trainer.score(self.state, chunk, indices)
@@ -90,17 +97,19 @@ class TrainingLoop:
         # Every device must have finished with its rows, and np.asarray waits for the first alone.
         jax.block_until_ready(outcome)
         has_news, history = indices.steps or not indices.trains, self.history  # within a step, no loss is fetched
-        values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
-        since, self._since = self._since, time.perf_counter()
         if indices.trains:
+            values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
+            since, self._since = self._since, time.perf_counter()
             history.current.seconds += self._since - since
             history.add_steps(values[: indices.steps], indices.batch, self.schedule.steps_per_epoch, self.may_skip)
         else:
-            self._scores += values
-        if indices.ends_epoch:
-            loss, measure = (self._scores / self.schedule.scored_rows).tolist()
-            history.end_epoch(loss, measure, self.classifies)
-            self._scores[:] = 0
+            self.sums.add(outcome, indices.count)
+            if indices.ends_epoch:
+                history.end_epoch(self.sums.taken())
+                if history.plateau and history.kept_epoch == len(history.epochs):
+                    self.best = None  # so that the host never holds two copies
+                    self.best = self.trainer.weights(self.state)
+            self._since = time.perf_counter()
         if has_news:
             self.show(history)
 
@@ -108,7 +117,7 @@ class TrainingLoop:
         """Returns the seconds that it took. Among a step's micro-batches, it saves the state before that step."""
         self._settle()
         start = time.perf_counter()
-        self.save(self.state)
+        self.save(self.state, self.best)
         self._since = time.perf_counter()
         return self._since - start
 

@@ -20,6 +20,7 @@ from handgrad.training.data.cells import listed
 from handgrad.training.data.reading import synthetic
 from handgrad.training.schedule import Split
 from handgrad.training.settings import DIALECT, FILES, Settings, flag
+from handgrad.training.stopping import with_schedule, with_synthetic_epochs
 from handgrad.vram.footprint import MOMENTS
 
 _OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
@@ -89,13 +90,14 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
     else:
         if stray := [name for name in _OF_FILES if name in inputs or getattr(settings, name) is not None]:
             raise HandgradError(f"{flag(stray[0])} needs --data")
-        net, samples = network_of(settings), synthetic_rows(settings)
+        net, samples, settings = network_of(settings), synthetic_rows(settings), with_synthetic_epochs(settings)
         require_room(settings, net, samples)
         note(f"No --data was given, so the run uses {count(samples, 'row')} of a synthetic task.")
         settings = replace(settings, samples=samples)
         data = synthetic(*net.sample(samples, settings.seed), net.outputs if task == "labels" else None)
     split = Split(len(data.x), _validation_rows(settings, data), settings.seed)
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
+    settings = with_schedule(settings, -(-split.training // batch))
     chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "size", "loss")) | options_of(net)
     return Problem(replace(settings, **chosen, batch=batch), net, data, split)
 
@@ -107,6 +109,7 @@ def synthetic_rows(settings: Settings) -> int:
 def least_host_bytes(settings: Settings, net: Network, rows: int) -> int:
     """No plan trains on `rows` in less of the CPU's memory. The data itself is not counted."""
     state = 4 * (1 + MOMENTS[settings.optimizer]) * net.parameter_count  # a run on a GPU needs it for a checkpoint
+    state += 4 * net.parameter_count * settings.keeps_best
     if settings.device != "cpu" and "gpu" in backend_named(settings.backend).devices and find_gpu():
         return state
     if settings.vram:  # the plan may cut the batch and the layers
@@ -160,9 +163,12 @@ def require_fit(net: Network, schema: Schema) -> None:
 
 def _validation_rows(settings: Settings, data: Dataset) -> int:
     rows, share = len(data.x), settings.held_out
-    if data.test and share:
-        raise HandgradError(f"the test set, {data.test.origin}, takes the place of --held-out; leave that out")
-    if data.test or share == 0:
+    if data.validation and share is not None:
+        raise HandgradError(
+            f"the validation set, {data.validation.origin}, takes the place of --held-out; leave that out"
+        )
+    # Beside a test set, validation rows are worth their cost only if they choose the epoch.
+    if data.validation or share == 0 or (data.test and share is None and not settings.keeps_best):
         return 0
     if rows < 2:
         raise HandgradError(f"{data.origin} has one row, so none can be kept for validation; add --held-out 0")

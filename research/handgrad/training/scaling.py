@@ -143,8 +143,9 @@ def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Sca
         return found
 
     x = surveyed(data, problem.split.is_training)
-    if data.test and not data.test.is_scanned:
-        surveyed(data.test, lambda rows: np.zeros(len(rows), bool))
+    for part in (data.validation, data.test):
+        if part and not part.is_scanned:
+            surveyed(part, lambda rows: np.zeros(len(rows), bool))
     y = survey(data.y, problem.split.is_training, data.locate) if data.y and net.target == "values" else None
     is_number = np.repeat([f.categories is None for f in schema.features], [f.width for f in schema.features])
     of_x = _where(is_number & standardize, x.mean, x.deviation)

@@ -5,7 +5,7 @@ depends on these bits, and NumPy does not promise to keep its own, so never chan
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from handgrad.model.dropout import mix
 from handgrad.vram.feeding import even_piece, steps_per_call
 
 _ROUNDS = 8
+_MOST_SAMPLED = 10_000  # training rows that are scored after each epoch, where a test set gives the result
 
 
 class Permutation:
@@ -64,10 +65,11 @@ class BatchIndices:
     count: int
     trains: bool
     first_step: int = 0  # counted over all epochs
-    of_test: bool = False  # the rows are the test set's
+    of_validation_set: bool = False  # the rows are those of `Dataset.validation`
     ends_epoch: bool = False
     batch: int = 0  # the rows of each step; a micro-batch has fewer
     first_row: int = 0  # a micro-batch's, within its step
+    rate_factor: float = 1.0  # `Plateau.rate_factor`, which the loop fills in
 
     @property
     def ends_step(self) -> bool:
@@ -82,13 +84,14 @@ class BatchIndices:
 @dataclass(frozen=True)
 class Schedule:
     split: Split
-    test_rows: int
+    validation_set_rows: int  # of `Dataset.validation`, which takes the place of the split's
     batch: int
     seed: int
     steps_at_once: int  # at most
     shards: int = 1  # the devices
     micro_batch: int | None = None  # with it, `steps_at_once` is 1
     most_scored: int | None = None  # rows of a call, if fewer than training takes
+    has_test: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -96,11 +99,18 @@ class Schedule:
 
     @property
     def scored_set(self) -> str:
-        return "test" if self.test_rows else "validation" if self.split.validation else "training"
+        """The rows that are scored after each epoch."""
+        return "validation" if self.validation_set_rows or self.split.validation else "training"
 
     @property
     def scored_rows(self) -> int:
-        return self.test_rows or self.split.validation or self.split.training
+        training = min(self.split.training, _MOST_SAMPLED) if self.has_test else self.split.training
+        return self.validation_set_rows or self.split.validation or training
+
+    def scored_at(self, places: np.ndarray) -> np.ndarray:
+        """The numbers of the scored rows. A sample of the training rows is drawn as validation rows would be."""
+        is_drawn = not self.validation_set_rows and self.scored_rows < self.split.training + self.split.validation
+        return self.split.validation_rows(places) if is_drawn else places
 
     @property
     def steps_per_call(self) -> int:
@@ -114,7 +124,11 @@ class Schedule:
         """`steps_done` is within the first of `epochs`, which count from 0."""
         for epoch in epochs:
             yield from self._training(epoch, steps_done if epoch == epochs.start else 0)
-            yield from self._scoring()
+            yield from self._scoring(self.scored_rows, self.scored_at, self.validation_set_rows > 0)
+
+    def testing(self, rows: int) -> Iterator[BatchIndices]:
+        """Scores all the rows of another data set, in calls no larger than an epoch's may be."""
+        return self._scoring(rows, lambda places: places, False)
 
     def _training(self, epoch: int, steps_done: int) -> Iterator[BatchIndices]:
         shuffle = Permutation(self.split.training, self.seed, 1 + epoch)
@@ -130,11 +144,11 @@ class Schedule:
                 yield BatchIndices(np.resize(rows, shape), len(rows), True, step, batch=batch, first_row=first - start)
             start = stop
 
-    def _scoring(self) -> Iterator[BatchIndices]:
-        most = self.most_scored or self.rows_per_call
-        size = -(-even_piece(self.scored_rows, most) // self.shards) * self.shards
-        for start in range(0, self.scored_rows, size):
-            places = np.arange(start, min(start + size, self.scored_rows))
-            rows = self.split.validation_rows(places) if self.scored_set == "validation" else places
-            padded, is_last = np.resize(rows, (1, size)), start + size >= self.scored_rows
-            yield BatchIndices(padded, len(rows), False, of_test=self.test_rows > 0, ends_epoch=is_last)
+    def _scoring(
+        self, total: int, numbers: Callable[[np.ndarray], np.ndarray], of_validation_set: bool
+    ) -> Iterator[BatchIndices]:
+        size = -(-even_piece(total, self.most_scored or self.rows_per_call) // self.shards) * self.shards
+        for start in range(0, total, size):
+            rows = numbers(np.arange(start, min(start + size, total)))
+            padded, is_last = np.resize(rows, (1, size)), start + size >= total
+            yield BatchIndices(padded, len(rows), False, of_validation_set=of_validation_set, ends_epoch=is_last)

@@ -29,6 +29,9 @@ _Text = Annotated[
 _Path = Annotated[str, checked_by(os.path.abspath)]
 _Network = Annotated[str, checked_by(lambda name: name if isinstance(name, str) else str(name))]  # keeps a user's code
 _Optimizer = Annotated[str, checked_by(lambda name: one_of("optimizer", str(name).lower(), DEFAULT_RATES))]
+_Schedule = Annotated[
+    str, checked_by(lambda name: one_of("schedule", str(name).lower(), ("constant", "cosine", "plateau")))
+]
 _Loss = Annotated[
     str, checked_by(lambda name: one_of("loss", str(name).replace("-", "_"), ("cross_entropy", "squared")))
 ]
@@ -60,10 +63,14 @@ class Settings:
     held_out: _Share | None = None
     standardize: StrictBool | None = None
 
-    epochs: _Size = 10
+    epochs: _Size | None = None  # None in a saved run too, if it stops by itself
+    max_epochs: _Size | None = None
+    patience: _Size | None = None  # epochs
     batch: _Size | None = None
     optimizer: _Optimizer = "adam"
     lr: Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)] | None = None
+    schedule: _Schedule | None = None
+    warmup: Annotated[StrictInt, Field(ge=0)] | None = None  # steps
     weight_decay: _Number | None = None
     seed: Annotated[StrictInt, Field(ge=0, le=2**32 - 1)] = 0
 
@@ -80,12 +87,21 @@ class Settings:
     def dialect(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in DIALECT}
 
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the run was started without --epochs. It still keeps its best weights if it is resumed with them."""
+        return self.epochs is None or self.patience is not None
+
+    @property
+    def last_epoch(self) -> int:
+        return self.epochs or self.max_epochs or 0
+
 
 OPTIONS = [field.name for field in dataclasses.fields(Settings)]
 # A resumed run with another of these would be another run. With another of ROUNDING, only its last bits differ.
 FIXED = (
     *("network", "n", "m", "dropout", "loss", "samples", "held_out", "standardize"),
-    *("batch", "optimizer", "lr", "weight_decay", "seed"),
+    *("batch", "optimizer", "lr", "schedule", "warmup", "patience", "weight_decay", "seed"),
 )
 ROUNDING = ("backend", "precision", "device", "devices")
 FITTING = ("vram", "micro_batch")

@@ -9,14 +9,16 @@ from handgrad.backends import Backend, open_backend
 from handgrad.errors import HandgradError
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
+from handgrad.training.data import Dataset
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
-from handgrad.training.history import History
+from handgrad.training.history import History, Plateau
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.problem import Problem, as_input, pose
 from handgrad.training.scaling import Scaling, fit_scaling
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.settings import FILES, FITTING, FIXED, OPTIONS, ROUNDING, flag, settled
+from handgrad.training.stopping import require_one_end
 from handgrad.vram.feeding import steps_at_once
 from handgrad.vram.plan import MemoryPlan
 
@@ -34,20 +36,19 @@ class Start:
 
     @property
     def schedule(self) -> Schedule:
-        split, test, plan = self.problem.split, self.problem.data.test, self.fit.plan
+        split, data, plan = self.problem.split, self.problem.data, self.fit.plan
         batch, seed = min(self.description.batch or 0, split.training), self.description.seed
-        test_rows, at_once = len(test.x) if test else 0, 1 if plan.splits else steps_at_once(self.problem.net, batch)
-        return Schedule(split, test_rows, batch, seed, at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored)
+        at_once = 1 if plan.splits else steps_at_once(self.problem.net, batch)
+        calls = at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored
+        return Schedule(split, len(data.validation.x) if data.validation else 0, batch, seed, *calls, bool(data.test))
 
     def deliveries(
-        self, schedule: Schedule, batches: Iterable[BatchIndices] | None = None
+        self, schedule: Schedule, batches: Iterable[BatchIndices] | None = None, data: Dataset | None = None
     ) -> Generator[feed.Delivery, None, None]:
-        """Delivers the rows for the rest of the run, or for `batches`, which must not ask for the test set."""
-        data, mesh, history = self.problem.data, self.mesh, self.history
+        """Delivers the rows for the rest of the run, or for `batches` of `data`, which defaults to the run's."""
+        data, mesh, history = data or self.problem.data, self.mesh, self.history
         if batches is None:
-            batches = schedule.batches(range(len(history.epochs), self.description.epochs), history.current.steps)
-        else:
-            data = replace(data, test=None)
+            batches = schedule.batches(range(len(history.epochs), self.description.last_epoch), history.current.steps)
         if self.fit.plan.streams:
             return feed.streamed(data, mesh, batches, schedule.rows_per_call + mesh.size - 1, self.fit.plan.slots)
         return feed.resident(data, mesh, batches)
@@ -71,6 +72,7 @@ def prepare(
     if saved and saved.samples is None and "data" not in inputs:
         raise HandgradError("the saved run learnt from arrays; pass them again")
     settings = settled(options | {name: value if isinstance(value, Path) else None for name, value in inputs.items()})
+    require_one_end(given, settings)
     settings = replace(settings, devices=settings.devices or processes)
     ask_for_cpu_devices((settings.devices or 1) // processes)
     problem = pose(settings, inputs, display.note)
@@ -101,10 +103,12 @@ def prepare(
         display.note(f"The saved run's plan was: {saved.plan}. The new plan will round differently.")
     if checkpoint:
         history, scaling = checkpoint.history(), checkpoint.scaling(problem.net)
-        if settings.epochs < len(history.epochs) + bool(history.current.steps):
-            raise HandgradError(f"the saved run is already past --epochs {settings.epochs}")
+        if settings.last_epoch < len(history.epochs) + bool(history.current.steps):
+            end = flag("epochs" if settings.epochs else "max_epochs")
+            raise HandgradError(f"the saved run is already past {end} {settings.last_epoch}")
     else:
-        history, scaling = History(), fit_scaling(problem, engine.precision, display)
+        history = History(plateau=Plateau(settings.patience) if settings.patience else None)
+        scaling = fit_scaling(problem, engine.precision, display)
     return Start(problem, description, engine, mesh, scaling, history, checkpoint, fit)
 
 
@@ -116,6 +120,8 @@ def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Di
         if saved.network_digest != wanted.network_digest:
             raise HandgradError(f"{wanted.network} does not compute what the saved run's network did; {remedy}")
         saved = replace(saved, network=wanted.network, m=wanted.m, dropout=wanted.dropout)  # the digest covers these
+    if saved.schedule == "cosine" and saved.epochs != wanted.epochs:
+        raise HandgradError(f"the saved run's cosine schedule ends at --epochs {saved.epochs}; {remedy}")
     for name in (*FIXED, *ROUNDING):
         if (before := getattr(saved, name)) != (now := getattr(wanted, name)):
             change = f"{name if name == 'network' else flag(name)} {'unset' if before is None else before}, not {now}"

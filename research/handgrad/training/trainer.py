@@ -18,7 +18,7 @@ from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
 from handgrad.training.offload.trainer import BlockTrainer
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
-from handgrad.training.update import State, optimizer_of
+from handgrad.training.update import State, Weights, optimizer_of, rate_arguments
 
 Advance = Callable[[Any, Chunk, BatchIndices], tuple[Any, Any]]
 _REPLICATED = PartitionSpec()
@@ -30,15 +30,24 @@ class Trainer:
 
     first_state: Callable[[], Any]
     advance: Advance  # it donates the state, and returns the new one with each step's loss
-    score: Callable[[Any, Chunk, BatchIndices], Any]  # gives the sums of `update.score_program`
+    score: Callable[[Any, Chunk, BatchIndices], Any]  # gives what `update.score_program` gives
     whole: Callable[[Any], State]
+    weights: Callable[[Any], Weights]  # a copy in host memory, which later steps leave alone
+    holding: Callable[[Weights], Any]  # a state with no optimizer, for `score`
 
 
 def trainer_of(start: Start) -> Trainer:
     start, plan = replace(start, scaling=start.mesh.put(start.scaling)), start.description.plan
     if plan.block_columns:
-        blocks = BlockTrainer(start)
-        return Trainer(lambda: blocks.store.cut(_on_host(start)), blocks.advance, blocks.score, blocks.store.whole)
+        store = (blocks := BlockTrainer(start)).store
+        return Trainer(
+            lambda: store.cut(_on_host(start)),
+            blocks.advance,
+            blocks.score,
+            store.whole,
+            store.weights,
+            lambda weights: store.cut(State(weights, ())),
+        )
     is_inside = runs_inside_jax(start.description.backend, start.engine.device)
     sums = _spread(start.mesh, update.score_program, start.engine)
     return Trainer(
@@ -46,12 +55,14 @@ def trainer_of(start: Start) -> Trainer:
         _accumulator(start, is_inside) if plan.micro_batch else (_inside_jax if is_inside else _outside_jax)(start),
         lambda state, chunk, indices: sums(state.params, start.scaling, chunk, indices.count),
         lambda state: state,
+        lambda state: {name: np.array(values) for name, values in state.params.items()},
+        lambda weights: State(start.mesh.put(weights), ()),
     )
 
 
 def _on_host(start: Start) -> State:
     net, checkpoint = start.problem.net, start.checkpoint
-    params = checkpoint.weights(net) if checkpoint else net.init(start.description.seed)
+    params = checkpoint.latest_weights(net) if checkpoint else net.init(start.description.seed)
     form = jax.eval_shape(optimizer_of(start.description).init, params)
     if checkpoint:
         return State(params, checkpoint.moments(form))
@@ -86,11 +97,12 @@ def _spread(mesh: DeviceMesh, program_of: Callable[..., Any], *fixed: Any, donat
 
 
 def _inside_jax(start: Start) -> Advance:
-    optimizer, seed = optimizer_of(start.description), start.description.seed
-    take_steps = _spread(start.mesh, update.steps_program, start.engine, optimizer, seed, donated=(0,))
+    optimizer_at, seed = update.scheduled(start.description, start.schedule.steps_per_epoch), start.description.seed
+    take_steps = _spread(start.mesh, update.steps_program, start.engine, optimizer_at, seed, donated=(0,))
 
     def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
-        return take_steps(state, start.scaling, chunk, np.uint32(indices.first_step % 2**32), np.uint32(indices.steps))
+        first, factor = rate_arguments(indices)
+        return take_steps(state, start.scaling, chunk, first, np.uint32(indices.steps), factor)
 
     return advance
 
@@ -109,16 +121,17 @@ def _gradient_outside_jax(start: Start) -> Callable[..., Any]:
 
 def _outside_jax(start: Start) -> Advance:
     """The back end may still hold the weights, so they are not donated."""
-    gradient, optimizer = _gradient_outside_jax(start), optimizer_of(start.description)
+    gradient = _gradient_outside_jax(start)
+    optimizer_at = update.scheduled(start.description, start.schedule.steps_per_epoch)
 
     @functools.partial(jax.jit, donate_argnums=1, compiler_options=SAME_BITS)
-    def apply(params: Any, moments: Any, loss: Any, grads: Any) -> tuple[State, Any]:
-        return update.apply_if_finite(optimizer, State(params, moments), loss, grads)
+    def apply(params: Any, moments: Any, loss: Any, grads: Any, step: Any, factor: Any) -> tuple[State, Any]:
+        return update.apply_if_finite(optimizer_at(step, factor), State(params, moments), loss, grads)
 
     def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         losses = []
         for k in range(indices.steps):  # no variable holds the gradients, or they would stay beside the next step's
-            state, loss = apply(*state, *gradient(state.params, chunk, indices, k))
+            state, loss = apply(*state, *gradient(state.params, chunk, indices, k), *rate_arguments(indices, k))
             losses.append(loss)
         return state, losses
 
@@ -127,12 +140,12 @@ def _outside_jax(start: Start) -> Advance:
 
 def _accumulator(start: Start, is_inside: bool) -> Advance:
     """Gradient accumulation. Each call adds one micro-batch to the sums, and a step's last also updates the state."""
-    mesh, optimizer = start.mesh, optimizer_of(start.description)
+    mesh, optimizer_at = start.mesh, update.scheduled(start.description, start.schedule.steps_per_epoch)
     add_piece = _spread(mesh, update.piece_program, start.engine, start.description.seed, donated=(0,))
     gradient = None if is_inside else _gradient_outside_jax(start)
     jit = functools.partial(jax.jit, compiler_options=SAME_BITS)
     added = jit(update.added, donate_argnums=0)
-    finish = jit(functools.partial(update.finish, optimizer), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
+    finish = jit(functools.partial(update.finish, optimizer_at), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
     sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in start.engine.net.shapes.items()}
 
     def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
@@ -145,7 +158,7 @@ def _accumulator(start: Start, is_inside: bool) -> Advance:
             sums = add_piece(sums, state.params, start.scaling, chunk, *place, weight=weight)
         if not indices.ends_step:
             return state, sums[0][None]
-        state, sums, loss = finish(*state, sums)
+        state, sums, loss = finish(*state, sums, *rate_arguments(indices))
         return state, loss
 
     return advance

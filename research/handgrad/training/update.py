@@ -20,11 +20,15 @@ from handgrad.model import DTYPES, PRECISIONS, Network, dropout
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS
 from handgrad.training.scaling import Scaling
+from handgrad.training.schedule import BatchIndices
+from handgrad.training.scores import confused_classes
 from handgrad.training.settings import Settings
 
 _MOMENTUM = 0.9
 
 Sums = tuple[Any, dict[str, Any]]  # of the micro-batches' losses and gradients, in fp32
+Weights = dict[str, np.ndarray]
+Scheduled = Callable[[Any, Any], Any]  # gives the optimizer for a step's number and the plateau's factor
 
 
 class State(NamedTuple):
@@ -32,12 +36,30 @@ class State(NamedTuple):
     optimizer: Any
 
 
-def optimizer_of(settings: Settings) -> Any:
+def optimizer_of(settings: Settings, rate: Any = None) -> Any:
+    """Its state has one form, whatever the rate. So the rate may be a run-time value, in place of `settings.lr`."""
+    rate = settings.lr if rate is None else rate
     if settings.optimizer == "adamw":
-        return optax.adamw(settings.lr, weight_decay=settings.weight_decay)
+        return optax.adamw(rate, weight_decay=settings.weight_decay)
     momentum = _MOMENTUM if settings.optimizer == "momentum" else None
-    rule = optax.adam(settings.lr) if settings.optimizer == "adam" else optax.sgd(settings.lr, momentum)
+    rule = optax.adam(rate) if settings.optimizer == "adam" else optax.sgd(rate, momentum)
     return optax.chain(optax.add_decayed_weights(settings.weight_decay), rule) if settings.weight_decay else rule
+
+
+def scheduled(settings: Settings, steps_per_epoch: int) -> Scheduled:
+    """A schedule follows the run's count of steps, so a checkpoint needs no state for it."""
+    if settings.schedule == "cosine":
+        steps = settings.last_epoch * steps_per_epoch
+        cosine = optax.warmup_cosine_decay_schedule(0.0, settings.lr, settings.warmup, float(steps))
+        return lambda step, factor: optimizer_of(settings, cosine(step.astype(jnp.float32)))
+    if settings.schedule == "plateau":
+        return lambda step, factor: optimizer_of(settings, settings.lr * factor)
+    return lambda step, factor: optimizer_of(settings)
+
+
+def rate_arguments(indices: BatchIndices, k: int = 0) -> tuple[np.uint32, np.float32]:
+    """The arguments of a `Scheduled`, for the k-th step of a call."""
+    return np.uint32((indices.first_step + k) % 2**32), np.float32(indices.rate_factor)
 
 
 def batch_of(net: Network, scaling: Scaling, chunk: Chunk, step: Any) -> tuple[Any, Any]:
@@ -76,15 +98,15 @@ def _gradient(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any
     return of_rows
 
 
-def steps_program(engine: Backend, optimizer: Any, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
+def steps_program(engine: Backend, optimizer_at: Scheduled, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
     """All the steps of a call are one XLA program."""
     gradient = _gradient(engine, seed, is_sharded)
 
-    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, steps: Any) -> Any:
+    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, steps: Any, factor: Any) -> Any:
         def step(k: Any, carried: tuple[State, Any]) -> tuple[State, Any]:
             state, losses = carried
             result = gradient(state.params, *batch_of(engine.net, scaling, chunk, k), first + k)
-            state, loss = apply_if_finite(optimizer, state, *result)
+            state, loss = apply_if_finite(optimizer_at(first + k, factor), state, *result)
             return state, losses.at[k].set(loss)
 
         start = state, jnp.zeros(len(chunk.picks), jnp.float32)
@@ -108,16 +130,24 @@ def piece_program(engine: Backend, seed: int, weight: float, is_sharded: bool = 
     return add
 
 
-def finish(optimizer: Any, params: Any, moments: Any, sums: Sums) -> tuple[State, Sums, Any]:
+def finish(
+    optimizer_at: Scheduled, params: Any, moments: Any, sums: Sums, step: Any, factor: Any
+) -> tuple[State, Sums, Any]:
     """The update after the last micro-batch. It clears the sums, so that their memory never returns to the pool."""
-    state, loss = apply_if_finite(optimizer, State(params, moments), *sums)
+    state, loss = apply_if_finite(optimizer_at(step, factor), State(params, moments), *sums)
     return state, jax.tree.map(jnp.zeros_like, sums), loss[None]
+
+
+def confusion_cells(net: Network, out: Any, labels: Any) -> Any:
+    """Each row's place in the flattened confusion matrix, or None if the network gets none."""
+    return labels * net.outputs + out.argmax(1).astype(jnp.int32) if confused_classes(net) else None
 
 
 def score_program(engine: Backend, is_sharded: bool = False) -> Callable[..., Any]:
     """Scores rows by the plain formula, in fp32, with no dropout.
 
-    It gives two sums over them: of the loss, and of right answers or unscaled squared errors.
+    It gives two sums over them: of the loss, and of right answers or unscaled squared errors. Beside them it gives
+    `confusion_cells`.
     """
     net = engine.net
     on_tensor_cores = engine.device == "gpu" and engine.precision.name != "fp32"  # or scoring would outlast training
@@ -130,12 +160,13 @@ def score_program(engine: Backend, is_sharded: bool = False) -> Callable[..., An
             measure = (out.argmax(1) == y).sum()
         else:
             measure = jnp.square((out - (x if y is None else y)) * scaling.y_scale[None]).mean()
-        return jnp.array([net.run_loss(plain, params, x, y), measure], jnp.float32)
+        return jnp.array([net.run_loss(plain, params, x, y), measure], jnp.float32), confusion_cells(net, out, y)
 
     def sums(params: Any, scaling: Scaling, chunk: Chunk, count: Any) -> Any:
-        rows = jax.vmap(functools.partial(of_row, params, scaling))(*batch_of(net, scaling, chunk, 0))
+        rows, cells = jax.vmap(functools.partial(of_row, params, scaling))(*batch_of(net, scaling, chunk, 0))
         first = len(rows) * jax.lax.axis_index(AXIS) if is_sharded else 0
         total = jnp.where((first + jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
-        return jax.lax.psum(total, AXIS) if is_sharded else total
+        results = (jax.lax.psum(total, AXIS), jax.lax.all_gather(cells, AXIS)) if is_sharded else (total, cells)
+        return results[0], jax.tree.map(jnp.ravel, results[1])
 
     return sums

@@ -27,6 +27,7 @@ class Run:
     job: Job
     data: DataSize
     devices: int = 1
+    keeps_best: bool = False  # a copy of the weights, in host memory
 
     @property
     def may_use_blocks(self) -> bool:
@@ -78,7 +79,7 @@ class Run:
     def host_bytes(self, plan: MemoryPlan) -> int:
         """The stream's buffers, one checkpoint, and twice the state that lives there: its pool grows by doubling."""
         buffers = plan.slots * self._rows_per_call(plan) * self.devices * self.data.row_bytes if plan.streams else 0
-        checkpoint = 4 * (1 + MOMENTS[self.job.optimizer]) * self.job.net.parameter_count
+        checkpoint = 4 * (1 + MOMENTS[self.job.optimizer] + self.keeps_best) * self.job.net.parameter_count
         return buffers + checkpoint + 2 * block_step.host_bytes(self.job, plan)
 
     def step_seconds(self, plan: MemoryPlan) -> float:

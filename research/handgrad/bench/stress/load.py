@@ -57,7 +57,8 @@ def options_for(assignment: Assignment) -> dict[str, Any]:
     return (
         workload
         | budget
-        | {"backend": backend, "precision": precision, "device": "gpu" if gpu else "cpu", "held_out": 0}
+        | {"backend": backend, "precision": precision, "device": "gpu" if gpu else "cpu"}
+        | {"held_out": 0, "epochs": 1}  # nothing is scored, and the clock ends the run
     )
 
 

@@ -94,7 +94,7 @@ def _require_own_back_end(backend: str | None, precision: str | None) -> None:
 def _require_trainable(options: Mapping[str, Any], devices: Sequence[Device], note: Note) -> None:
     """Reading the data here also converts it once, for all the workers."""
     inputs, has_data = {name: as_input(name, options[name]) for name in FILES if name in options}, "data" in options
-    settings = settled({"held_out": 0, "device": None if devices[0].is_card else "cpu", **options})
+    settings = settled({"held_out": 0, "epochs": 1, "device": None if devices[0].is_card else "cpu", **options})
     problem = pose(settings, inputs, note) if has_data else pose(replace(settings, samples=1), inputs, lambda _: None)
     if not (net := problem.net).traced.derivation:
         raise HandgradError(

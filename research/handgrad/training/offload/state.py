@@ -18,7 +18,7 @@ from handgrad.compiler.offload.windows import blocks_of
 from handgrad.model import DTYPES, Network, Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.offload.prefetcher import Blocks, Key, Prefetcher
-from handgrad.training.update import State
+from handgrad.training.update import State, Weights
 from handgrad.vram.plan import COPIES, OPTIMIZER, WEIGHTS
 
 BLOCK = "block"  # optax sees each block as the only parameter, under this name, and gives it a count of its own
@@ -87,22 +87,27 @@ class BlockStore:
         self._for_each(add)
         return state
 
+    def weights(self, state: Blocks) -> Weights:
+        kinds = needed_kinds(self._precision)
+        return self._assembled(lambda *at: rejoined(*(np.asarray(state[Key(kind, *at)]) for kind in kinds)))
+
     def whole(self, state: Blocks) -> State:
         """Joins the blocks into host arrays, in the form that a run without blocks has."""
 
-        def assembled(block_at: Callable[[str, int], Any]) -> dict[str, np.ndarray]:
-            whole = {name: np.empty(shape, np.float32) for name, shape in self._net.matrix_shapes.items()}
-
-            def fill(name: str, index: int) -> None:
-                whole[name][:, self.places[name, index]] = block_at(name, index)
-
-            self._for_each(fill)
-            return {name: whole[name].reshape(shape) for name, shape in self._net.shapes.items()}
-
         def joined(*nodes: Any) -> Any:
+            if not _is_by_parameter(nodes[0]):
+                return np.array(nodes[0])
             by_place = dict(zip(self.places, nodes, strict=True))
-            return assembled(lambda *at: by_place[at][BLOCK]) if _is_by_parameter(nodes[0]) else np.array(nodes[0])
+            return self._assembled(lambda *at: by_place[at][BLOCK])
 
-        kinds, moments = needed_kinds(self._precision), (state[Key(OPTIMIZER, *at)] for at in self.places)
-        params = assembled(lambda *at: rejoined(*(np.asarray(state[Key(kind, *at)]) for kind in kinds)))
-        return State(params, jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))
+        moments = (state[Key(OPTIMIZER, *at)] for at in self.places)
+        return State(self.weights(state), jax.tree.map(joined, *moments, is_leaf=_is_by_parameter))
+
+    def _assembled(self, block_at: Callable[[str, int], Any]) -> Weights:
+        whole = {name: np.empty(shape, np.float32) for name, shape in self._net.matrix_shapes.items()}
+
+        def fill(name: str, index: int) -> None:
+            whole[name][:, self.places[name, index]] = block_at(name, index)
+
+        self._for_each(fill)
+        return {name: whole[name].reshape(shape) for name, shape in self._net.shapes.items()}

@@ -22,7 +22,15 @@ from handgrad.training.offload.tasks import pass_program
 from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
-from handgrad.training.update import State, apply_if_finite, batch_of, dropout_keys, optimizer_of
+from handgrad.training.update import (
+    State,
+    apply_if_finite,
+    batch_of,
+    confusion_cells,
+    dropout_keys,
+    rate_arguments,
+    scheduled,
+)
 from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, operand_kind
 
 
@@ -33,7 +41,8 @@ class BlockTrainer:
         engine, settings, plan, mesh = start.engine, start.description, start.description.plan, start.mesh
         assert plan.block_columns
         self._engine, self._net, self._plan, self._columns = engine, engine.net, plan, plan.block_columns
-        self._seed, self._optimizer, self._scaling = settings.seed, optimizer_of(settings), start.scaling
+        self._seed, self._scaling, self._put = settings.seed, start.scaling, mesh.put
+        self._optimizer_at = scheduled(settings, start.schedule.steps_per_epoch)
         self._operand, self._operand_kind = DTYPES[engine.precision.operand], operand_kind(engine.precision)
         matrices = {name for name, shape in self._net.matrix_shapes.items() if is_matrix(shape)}
         self._prefetcher = Prefetcher(mesh, lambda key: key.kind in plan.on_host and key.name in matrices)
@@ -53,7 +62,7 @@ class BlockTrainer:
         if not indices.ends_step:
             return state, [self._loss]
         pieces = self._floats(indices.batch / self._piece_rows)
-        self._prefetcher.run(state, self._update_tasks(state, pieces))
+        self._prefetcher.run(state, self._update_tasks(state, pieces, self._put(rate_arguments(indices))))
         loss, self._loss = self._loss, self._zero
         return state, [loss / pieces]
 
@@ -80,20 +89,23 @@ class BlockTrainer:
         keys = dropout_keys(self._net, self._seed, step, first_row)
         return {"x": x.astype(self._operand), **targets}, keys
 
-    def _updated(self, held: dict[str, Any], loss: Any, pieces: Any) -> tuple[dict[str, Any], Any]:
+    def _updated(self, held: dict[str, Any], loss: Any, pieces: Any, rate: Any) -> tuple[dict[str, Any], Any]:
         precision, total = self._engine.precision, held[GRADIENTS]
         state = State({BLOCK: rejoined(*(held[kind] for kind in needed_kinds(precision)))}, held[OPTIMIZER])
-        state, loss = apply_if_finite(self._optimizer, state, loss, {BLOCK: total / pieces})
+        state, loss = apply_if_finite(self._optimizer_at(*rate), state, loss, {BLOCK: total / pieces})
         rest = {OPTIMIZER: state.optimizer, GRADIENTS: jnp.zeros_like(total)}
         return parted(state.params[BLOCK], precision) | rest, loss
 
     def _summed(self, losses: Any, out: Any, y: Any, scaling: Scaling, count: Any) -> Any:
+        labels = y[:, 0].astype(jnp.int32)
         if self._net.target == "labels":
-            measure = out.argmax(1) == y[:, 0].astype(jnp.int32)
+            measure = out.argmax(1) == labels
         else:
             measure = jnp.square((out - y) * scaling.y_scale[None]).mean(1)
         rows = jnp.stack([losses[:, 0], measure.astype(jnp.float32)], 1)
-        return jnp.where((jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0)
+        return jnp.where((jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0), confusion_cells(
+            self._net, out, labels
+        )
 
     # The tasks
 
@@ -166,11 +178,11 @@ class BlockTrainer:
         start = -math.inf if (value.op, axis) == ("row_max", SUMMED) else 0
         return self._filled(shape, start, self._operand if value in program.narrow else DTYPES["fp32"])
 
-    def _update_tasks(self, state: Blocks, pieces: Any) -> Iterator[Task]:
+    def _update_tasks(self, state: Blocks, pieces: Any, rate: Any) -> Iterator[Task]:
         """The small matrices come first, so that they are started while the GPU still has the last piece to do."""
 
         def run(keys: tuple[Key, ...], held: Blocks) -> Blocks:
-            by_kind, self._loss = self._update({key.kind: held[key] for key in keys}, self._loss, pieces)
+            by_kind, self._loss = self._update({key.kind: held[key] for key in keys}, self._loss, pieces, rate)
             gradient = keys[-1]
             written = {gradient._replace(kind=kind): block for kind, block in by_kind.items()}
             if self._prefetcher.lives_on_host(gradient):  # zeros are not worth a trip
