@@ -159,7 +159,8 @@ def test_keys_that_differ_in_a_number_are_different(tmp_path):
     np.savez(path := tmp_path / "d.npz", x=X, y1=Y, y2=2 - Y, x_test=X, y1_test=Y, y2_test=2 - Y, x_val=X)
     found = load(path, target="y2")
     assert found.y[:, 0].tolist() == whole(found.dataset.test.y)[:, 0].tolist() == (2 - Y).tolist()
-    assert "'y2_test' as test labels. Left out 'y1', 'y1_test', 'x_val'." in found.notes
+    assert "'y2_test' as test labels" in found.notes and "Left out 'y1', 'y1_test'." in found.notes
+    assert "Left out the validation part" in found.notes and found.dataset.validation is None
     np.savez(path, x=X, y1=Y)
     assert "has no key 'y2'" in refusal(path, target="y2")
 
@@ -307,7 +308,24 @@ def test_the_fingerprint_follows_the_content(tmp_path):
     first = fingerprint("a.npy", X)
     assert first == fingerprint("moved.npy", X)
     assert len({first, fingerprint("a.npy", X + (X == 4)), fingerprint("a.npy", X, Y[::-1])}) == 3
-    large = np.zeros((5000, 1000), np.float32)
-    before = load(large, "input").dataset.fingerprint
-    large[-1, -1] = 1
-    assert load(large, "input").dataset.fingerprint != before
+    assert load(tmp_path / "moved.npy", labels=Y, ignore="1").dataset.fingerprint != first
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_one_changed_cell_of_a_large_array_changes_the_fingerprint(tmp_path, in_memory):
+    large, found = np.zeros((60_000, 100), np.float32), set()
+    for value in (0, 1, 0):
+        large[30_200, 50] = value
+        found.add(load(large if in_memory else saved(tmp_path / "x.npy", large), "input").dataset.fingerprint)
+    assert len(found) == 2
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_with_a_wrong_checksum_is_refused(tmp_path, save, order):
+    save(path := tmp_path / "d.npz", x=np.asarray(np.random.default_rng(0).random((2000, 8)), order=order))
+    assert len(load(path, "input").x) == 2000
+    with path.open("r+b") as file:
+        file.seek(100_000)
+        file.write(bytes(8))
+    assert f"{path} is damaged" in refusal(path, "input")

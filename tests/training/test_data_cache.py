@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -64,7 +65,7 @@ def table(tmp_path):
 
 
 def copies(cache):
-    return list(cache.glob("*/*/"))
+    return [file.parent for file in cache.glob("*/*/x")]
 
 
 def test_a_changed_source_replaces_its_copy(table, cache):
@@ -93,7 +94,30 @@ def test_a_damaged_copy_is_made_again(table, cache, file):
 def test_a_full_disk_is_named_and_leaves_nothing(table, cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     assert "1.0 MB is free; make room, or set HANDGRAD_CACHE" in refusal(table)
-    assert not copies(cache)
+    assert not list(cache.glob("*/*/"))
+
+
+def test_only_what_handgrad_made_is_deleted(table, cache):
+    load(table)
+    home = copies(cache)[0].parent
+    folders = [cache / "survey", cache / "0123456789abcdef", cache / "survey" / "unfinished", home / "mine"]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "source").write_text("collected in 2024")
+    table.write_text("a,y\n7,p\n2,q\n")
+    load(table)
+    load(table.rename(table.with_name("moved.csv")))
+    assert all((folder / "source").exists() for folder in folders) and len(copies(cache)) == 1
+
+
+def test_a_file_is_hashed_and_checked_only_once(tmp_path):
+    def bytes_read():
+        before = psutil.Process().io_counters().read_chars
+        load(path, "input")
+        return psutil.Process().io_counters().read_chars - before
+
+    np.savez(path := tmp_path / "d.npz", x=np.zeros((4000, 1000), np.float32))
+    assert bytes_read() > path.stat().st_size > 10 * bytes_read()
 
 
 def test_readers_that_start_together_convert_once(table):

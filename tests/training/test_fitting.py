@@ -218,7 +218,7 @@ def test_a_run_stopped_within_a_step_resumes_to_the_same_bits(name, train, tmp_p
 def test_a_checkpoint_passes_from_plan_to_plan(train, tmp_path):
     net, options = handgrad.mlp([6, 9, 3]), {"optimizer": "adam", "samples": 40}
     for epochs, plan in enumerate((None, PLANS["blocks"], None), start=1):
-        last = train(net, plan, out=tmp_path, resume=True, epochs=epochs, **options)
+        last = train(net, plan, out=tmp_path, resume=epochs > 1, epochs=epochs, **options)
     assert_same_run(net, last, train(net, epochs=3, **options), 1e-3)
 
 
@@ -281,8 +281,9 @@ def test_devices_share_micro_batches(train, tmp_path):
 
 @pytest.mark.exhaustive
 def test_a_resumed_run_keeps_its_plan_until_its_budget_changes(train, tmp_path):
-    net, options = handgrad.mlp([6, 9, 3]), {"out": tmp_path, "resume": True, "samples": 40, "device": "cpu"}
+    net, options = handgrad.mlp([6, 9, 3]), {"out": tmp_path, "samples": 40, "device": "cpu"}
     train(net, PLANS["micro-batches"], vram="8GB", epochs=1, **options)
+    options["resume"] = True
     assert train(net, epochs=2, **options).plan["micro_batch"] == 7
     assert train(net, vram="9GB", epochs=3, **options).plan["micro_batch"] is None
     assert len(train(net, backend="numpy", epochs=4, **options).history) == 4  # without the saved --vram

@@ -90,16 +90,16 @@ def test_a_run_stopped_between_any_two_files_resumes_to_the_same_bits(renames, u
     ],
 )
 def test_kill_9_and_ctrl_c_lose_nothing(way, tmp_path):
-    command = [*SMALL_FLAGS, *way.split(), "--epochs", 300, "--resume", "--out"]
+    command = [*SMALL_FLAGS, *way.split(), "--epochs", 300, "--out"]
     whole, broken, chance = started(*command, tmp_path / "whole"), tmp_path / "broken", random.Random(0)
     for sign in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT):
         (broken / "curve.csv").unlink(missing_ok=True)
-        process = started(*command, broken, "--save-every", 0)
+        process = started(*command, broken, "--save-every", 0, *["--resume"] * broken.exists())
         wait_for(broken / "curve.csv", process)
         time.sleep(chance.uniform(0, 0.1))
         process.send_signal(sign)
         assert "Traceback" not in process.communicate()[1] and process.returncode in (-9, 130)
-    assert "Resuming after" in cli(*command, broken, "--save-every", 100).stderr and whole.wait() == 0
+    assert "Resuming after" in cli(*command, broken, "--resume", "--save-every", 100).stderr and whole.wait() == 0
     assert_same_weights(broken, tmp_path / "whole")
     assert len(list(broken.glob("optimizer*"))) == 1 and not list(broken.glob(".*safetensors*"))
 
@@ -261,9 +261,9 @@ def two_processes(*flags, second=()):
 
 @pytest.mark.exhaustive
 def test_two_processes_match_one_device_and_resume(unbroken, tmp_path):
-    flags = ["--devices", 16, "--out", tmp_path, "--json", "--resume"]
+    flags = ["--devices", 16, "--out", tmp_path, "--json"]
     assert [status for *_, status in two_processes(*flags, "--epochs", 1)] == [0, 0]
-    for output, _, status in two_processes(*flags, "--epochs", 2):
+    for output, _, status in two_processes(*flags, "--resume", "--epochs", 2):
         assert status == 0
         assert_matches_one_device(tmp_path, output, unbroken)
 

@@ -22,6 +22,7 @@ def train(
     target: Annotated[str | None, option("The column to predict, by name or number.", metavar="COLUMN")] = None,
     test: Annotated[Path | None, option("A test set, which is scored once, at the end.")] = None,
     test_labels: Annotated[Path | None, option("The targets of --test.")] = None,
+    exclude: Annotated[str | None, option("Files of the folder, or npz keys, not to read.", metavar="NAMES")] = None,
     held_out: Annotated[float | None, option("The share of validation rows.  [default: 0.2; 10,000 at most]")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder.")] = Path("run"),
     resume: Annotated[bool, option("Continue the run in --out, with its options.", "--resume")] = False,

@@ -95,6 +95,8 @@ def train(
     folder, display = RunFolder(Path(out)), Display(quiet or rank > 0)
     with contextlib.ExitStack() as stack:
         try:
+            if resume and not folder.files():
+                raise HandgradError(f"{folder.path} has no run to resume; correct --out, or leave out --resume")
             if rank == 0:
                 stack.enter_context(alone_in(folder.path, "run"))
                 if (files := folder.files()) and not (resume or overwrite):

@@ -23,7 +23,7 @@ from handgrad.training.settings import DIALECT, FILES, Settings, flag
 from handgrad.training.stopping import with_schedule, with_synthetic_epochs
 from handgrad.vram.footprint import MOMENTS
 
-_OF_FILES = (*FILES[1:], "target", "ignore", "categorical", *DIALECT)
+_OF_FILES = (*FILES[1:], "exclude", "target", "ignore", "categorical", *DIALECT)
 _SAMPLES, _MOST_SAMPLES = 10_240, 2**31 - 1
 _VALIDATION, _MOST_VALIDATION = 0.2, 10_000
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 256, 8, 32  # a small data set gets a smaller batch, for that many steps an epoch
@@ -130,6 +130,7 @@ def _read(settings: Settings, inputs: Mapping[str, Path | np.ndarray], task: Tas
         raise HandgradError("--test-labels needs --test")
     columns = (settings.target, settings.ignore, settings.categorical)
     source = DataSource(inputs["data"], inputs.get("labels"), *columns, **settings.dialect)
+    source = replace(source, exclude=settings.exclude)
     data = read(source, task, note)
     if "test" not in inputs:
         return data

@@ -52,6 +52,7 @@ class Settings:
     labels: _Path | None = None
     test: _Path | None = None
     test_labels: _Path | None = None
+    exclude: _Text | None = None
     target: _Text | None = None
     ignore: _Text | None = None
     categorical: _Text | None = None

@@ -10,10 +10,12 @@ from handgrad.errors import HandgradError
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset
+from handgrad.training.data.copies import require_no_copies
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.history import History, Plateau
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
+from handgrad.training.migration import is_sampled, never_read, sampled_fingerprint
 from handgrad.training.problem import Problem, as_input, pose
 from handgrad.training.scaling import Scaling, fit_scaling
 from handgrad.training.schedule import BatchIndices, Schedule
@@ -71,11 +73,19 @@ def prepare(
     inputs = {name: as_input(name, options[name]) for name in FILES if options.get(name) is not None}
     if saved and saved.samples is None and "data" not in inputs:
         raise HandgradError("the saved run learnt from arrays; pass them again")
+    if saved and is_sampled(saved.fingerprint):
+        options["exclude"] = options["exclude"] or never_read(inputs["data"])
     settings = settled(options | {name: value if isinstance(value, Path) else None for name, value in inputs.items()})
     require_one_end(given, settings)
     settings = replace(settings, devices=settings.devices or processes)
     ask_for_cpu_devices((settings.devices or 1) // processes)
     problem = pose(settings, inputs, display.note)
+    fingerprint = " ".join(part.fingerprint for part in problem.data.parts)
+    if not saved:
+        require_no_copies(problem.data)
+    elif is_sampled(saved.fingerprint):
+        sampled = " ".join(sampled_fingerprint(part, saved.schema) for part in problem.data.parts)
+        saved = replace(saved, fingerprint=fingerprint) if sampled == saved.fingerprint else saved
     with pool_sized(problem, problem.settings, processes):
         engine = open_backend(settings.backend, problem.net, settings.precision, settings.device)
         mesh = DeviceMesh(settings.backend, engine.device, settings.devices or 1, processes)
@@ -90,7 +100,7 @@ def prepare(
     description = RunDescription(
         **vars(settings),
         schema=problem.data.schema.as_json(),
-        fingerprint=" ".join(part.fingerprint for part in (problem.data, problem.data.test) if part),
+        fingerprint=fingerprint,
         network_digest=problem.net.digest,
         formula=problem.net.stored_formula() if problem.net.family == "own" else None,
     )

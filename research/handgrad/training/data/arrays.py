@@ -8,13 +8,13 @@ import numpy as np
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import Note, count
-from handgrad.training.data.binary import map_array, map_member, npz_keys, require_shape
+from handgrad.training.data.binary import Member, map_array, npz_keys, require_shape
 from handgrad.training.data.cells import listed
 from handgrad.training.data.choosing import choose, columns_in, numbered
 from handgrad.training.data.cifar import map_cifar
 from handgrad.training.data.dataset import Origin, Samples, Targets
 from handgrad.training.data.files import format_of
-from handgrad.training.data.finding import Item, Member
+from handgrad.training.data.finding import Item
 from handgrad.training.data.rows import Layout, blocks, runs
 from handgrad.training.data.schema import Feature
 from handgrad.training.data.source import ReadRequest
@@ -90,9 +90,7 @@ def _array(item: Item, note: Note) -> tuple[str, np.ndarray]:
         raise HandgradError("the array is masked, and its mask would be lost; pass array.filled(numpy.nan)")
     if isinstance(item, np.ndarray):
         return "the array", np.asarray(item)
-    if isinstance(item, Member):
-        return f"{item.path}[{item.key}]", map_member(item.path, item.key, note)
-    if format_of(item) != "npz":
+    if isinstance(item, Member) or format_of(item) != "npz":
         return str(item), map_array(item, note)
     if len(keys := npz_keys(item)) > 1:
         raise HandgradError(f"{item} holds {listed(keys)}; choose the labels with --target")

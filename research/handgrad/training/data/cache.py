@@ -6,6 +6,7 @@ data/<source>/<state>-<options>/ appears by a rename, so it is whole or absent. 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,10 +26,6 @@ _VERSION = 2  # raise it when the same file and options would be converted diffe
 _SPARE_BYTES = 2**26
 
 
-def size_words(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
-
-
 class CacheEntry:
     """A folder that is being filled."""
 
@@ -39,7 +36,7 @@ class CacheEntry:
         if self._written + size > MOST_UNPACKED_BYTES:
             raise HandgradError(f"{self._name} unpacks to more than 1 TiB, which is the limit")
         if size + _SPARE_BYTES > (free := shutil.disk_usage(self.folder).free):
-            raise self.failure(f"it needs {size_words(size + _SPARE_BYTES)} more, and {size_words(free)} is free")
+            raise self.failure(f"it needs {(size + _SPARE_BYTES) / 1e6:,.1f} MB more, and {free / 1e6:,.1f} MB is free")
 
     def append(self, file: str, content: bytes | np.ndarray) -> None:
         flat = content if isinstance(content, bytes) else np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
@@ -74,9 +71,8 @@ def cached(
                 note(f"Reading {name} from its converted copy in {finished}.")
                 return found
             _remove_orphans(home.parent)
-            for old in home.glob("*/"):
-                if old == finished or not old.name.startswith(state):
-                    shutil.rmtree(old, ignore_errors=True)
+            _remove_copies(home, state)
+            shutil.rmtree(finished, ignore_errors=True)
             entry.folder.mkdir(parents=True)
             (home / "source").write_bytes(os.fsencode(first))
             note(f"Converting {name} once, into {finished}.")
@@ -92,6 +88,11 @@ def cached(
             return _load(finished)
     except OSError as error:
         raise entry.failure(error.strerror) from None
+
+
+def remembered(paths: Sequence[Path], question: Any, answer: Callable[[], Any]) -> Any:
+    """`answer()`, which is called again only when the size or time of a file has changed."""
+    return cached(paths, str(paths[0]), question, lambda _: answer(), lambda _: None)[0] if paths else answer()
 
 
 def _load(folder: Path) -> tuple[Any, dict[str, np.ndarray]]:
@@ -116,10 +117,20 @@ def _state(paths: Sequence[Path]) -> str:
     return _digest(states)
 
 
+def _remove_copies(home: Path, state: str = "gone") -> None:
+    """All but those of this state. The cache may be a folder of the user's, so what has another name stays."""
+    for folder in home.glob("*/"):
+        if re.fullmatch(r"unfinished|[0-9a-f]{16}-[0-9a-f]{16}", folder.name) and not folder.name.startswith(state):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove_orphans(root: Path) -> None:
-    """The copies of files that have been deleted or moved."""
-    for record in list(root.glob("*/source")):
+    """The copies of files that have been deleted or moved. A folder is ours if it is named by its source's digest."""
+    for record in list(root.glob("[0-9a-f]" * 16 + "/source")):
         with suppress(OSError, Timeout):
-            if not os.path.exists(record.read_bytes()):
-                with FileLock(record.parent.with_suffix(".lock"), timeout=0):
-                    shutil.rmtree(record.parent)
+            home, source = record.parent, os.fsdecode(record.read_bytes())
+            if home.name in (_digest([source, False]), _digest([source, True])) and not os.path.exists(source):
+                with FileLock(home.with_suffix(".lock"), timeout=0):
+                    _remove_copies(home)
+                    record.unlink()
+                    home.rmdir()

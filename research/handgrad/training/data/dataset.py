@@ -1,16 +1,13 @@
 """What reading gives, and the steps towards it that every format shares."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from handgrad.training.data.rows import Layout, Rows
 from handgrad.training.data.schema import Feature, Schema
-
-_HASHED_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2**24, 256, 2**14
 
 
 @dataclass(frozen=True)
@@ -72,20 +69,11 @@ class Dataset:
     origin: Origin = field(repr=False)
     is_scanned: bool = True
     validation: "Dataset | None" = None  # the files or npz keys that are named as validation data
+    paths: Sequence[Path] = ()  # the file of each shard of x
+
+    @property
+    def parts(self) -> list["Dataset"]:
+        return [part for part in (self, self.validation, self.test) if part]
 
     def locate(self, row: int, column: int) -> str:
         return f"{self.origin.place(self.x.stored_row(row))}, {column_words(self.schema.feature_at(column).name)}"
-
-
-def fingerprint(schema: Schema, matrices: Sequence[Rows], file_sizes: Sequence[int]) -> str:
-    """Of the content, and of no name or date. A large matrix is sampled in runs of rows, from its first to its last."""
-    digest = hashlib.sha256(json.dumps([vars(schema), file_sizes], default=vars).encode())
-    for rows in matrices:
-        row_bytes = rows.width * rows.dtype.itemsize
-        run = len(rows) if len(rows) * row_bytes <= _HASHED_WHOLE_BYTES else max(1, _SAMPLE_BYTES // row_bytes)
-        sample = np.empty((run, rows.width), rows.dtype)
-        digest.update(f"{len(rows)} {rows.dtype}".encode())
-        for start in np.unique(np.linspace(0, len(rows) - run, _SAMPLES).astype(np.int64)):
-            rows.take(np.arange(start, start + run), sample)
-            digest.update(sample.data)
-    return digest.hexdigest()[:32]

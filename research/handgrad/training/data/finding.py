@@ -1,15 +1,15 @@
-"""Finds the features, the labels and the test part among a folder's files or an npz's keys, by their names."""
+"""Tells features from labels, and training from validation and test data, by the names of files and npz keys."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from handgrad.errors import HandgradError
-from handgrad.system.words import Note
-from handgrad.training.data.binary import npz_keys
+from handgrad.training.data.binary import Member, npz_keys
 from handgrad.training.data.cells import listed
 from handgrad.training.data.cifar import NAME_FILES
 from handgrad.training.data.files import format_of, naming_faults
@@ -18,21 +18,14 @@ from handgrad.training.data.source import ReadRequest
 _FEATURE_WORDS = {"x", "data", "features", "images", "inputs"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 _TEST_WORDS = {"test", "testing", "t10k"}
-_VALIDATION_WORDS = {"val", "valid", "validation", "dev"}
+VALIDATION_WORDS = {"val", "valid", "validation", "dev"}
 _JOINED = re.compile(r"(?<![a-z])([xy]?)(train|test|val|valid)(set|data|images|labels|[xy]|)(?![a-z])")  # as in xtest
 _NOT_DATA = re.compile(
-    r"(?i)[._~].*|(readme|license|licence)\b.*|.*submission\.csv|"
-    r".*\.(md|json|html|crc|py|ipynb|yaml|yml|names|pdf|ini)"
+    r"(?i)(\.|~\$).*|_[^.]*|thumbs\.db|.*zone\.identifier|.*submission\.csv|"
+    r"(readme|licen[cs]e)\b(?!.*\.(csv|tsv|parquet|np[yz])).*|.*\.(md|json|html|crc|py|ipynb|yaml|yml|names|pdf|ini)"
 )
 
-
-@dataclass(frozen=True)
-class Member:
-    path: Path
-    key: str
-
-
-Item = Path | Member | np.ndarray
+Item = Any  # a Path, a Member, or an array or a data frame in memory
 
 
 @dataclass
@@ -42,146 +35,124 @@ class SplitItems:
     target_is_key: bool = False
 
 
-def find(request: ReadRequest) -> tuple[SplitItems, SplitItems | None]:
-    """The part to read, and the test part if there is one as well."""
+def find(request: ReadRequest) -> dict[str, SplitItems]:
+    """The "training" part, and any "validation" and "test" part. Data to test or predict on is all "training"."""
     source = request.source
-    if isinstance(source.data, np.ndarray):
-        main, test = SplitItems([source.data]), SplitItems()
-    else:
-        main, test = _by_name(_files(source.data, request.note), request.note)
-        if not source.data.is_dir() and request.wants_targets and format_of(source.data) == "idx":
-            main.labels = _sibling_labels(source.data)
-        main, test = _open_archives(main, test, request)
-    if request.like and test.data:
-        request.note(f"Took the test part of {source.data}.")
-        main, test = test, SplitItems()
-    if request.wants_targets and test.data and not test.labels and (main.labels or source.labels is not None):
-        request.note(f"Left out the test part of {source.data}, which has no labels.")
-        test = SplitItems()
-    if isinstance(source.labels, np.ndarray):
+    parts = _parts(source.data, request) if isinstance(source.data, Path) else {"training": SplitItems([source.data])}
+    if request.like:
+        if "test" in parts:
+            request.note(f"Took only the test part of {source.data}.")
+        taken = [parts["test"]] if "test" in parts else list(parts.values())
+        data, labels = [x for part in taken for x in part.data], [y for part in taken for y in part.labels]
+        parts = {"training": SplitItems(data, labels, taken[0].target_is_key)}
+    if not (main := parts.get("training")):
+        raise HandgradError(f"{source.data} has no training features; name one of its files with --data")
+    if isinstance(source.labels, Path) and request.wants_targets:
+        main.labels = [_label_member(file, source.target) for file in _files(source.labels, request)]
+        main.target_is_key |= isinstance(main.labels[0], Member)
+    elif source.labels is not None:
         main.labels = [source.labels]
-    elif source.labels is not None and request.wants_targets:
-        main.labels = [*_files(source.labels, request.note)]
-        main = _with_label_keys(main, source.target)
-    return main, test if test.data else None
+    for name in [name for name, part in parts.items() if request.wants_targets and main.labels and not part.labels]:
+        request.note(f"Left out the {name} part of {source.data}, which has no labels.")
+        del parts[name]
+    return parts
 
 
-def _words(name: str) -> set[str]:
+def paths_of(items: list[Item]) -> list[Path]:
+    return [item.path if isinstance(item, Member) else item for item in items if isinstance(item, Path | Member)]
+
+
+def words(name: str) -> set[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[XY])(?=[Tt]rain|[Tt]est)", " ", name)
     return set(re.findall(r"t10k|[a-z]+", _JOINED.sub(r"\1 \2 \3", spaced.lower())))
 
 
-def _stem(key: str) -> tuple[set[str], list[str]]:
-    """Equal for y2, y2_train and test_y2, and not for y1."""
-    return _words(key) - _TEST_WORDS - {"train"}, re.findall(r"\d+", key.replace("t10k", ""))
+def marked(names: list[str], marks: set[str]) -> set[str]:
+    """A word counts only if it sets some names apart from the others."""
+    found = {name for name in names if words(name) & marks}
+    return found if len(found) < len(names) else set()
 
 
-def _files(path: Path, note: Note) -> list[Path]:
+def _part_of(names: list[str], default: str) -> dict[str, str]:
+    training = marked(names, {"train", "training"})
+    devices = {name for name in names if not training and re.search(r"(?i)dev[\W_]?\d", name)}  # such as dev1.csv
+    parts = dict.fromkeys(marked(names, VALIDATION_WORDS) - training - devices, "validation")
+    return dict.fromkeys(names, default) | parts | dict.fromkeys(marked(names, _TEST_WORDS), "test")
+
+
+def _included(names: Iterable[str], request: ReadRequest) -> list[str]:
+    patterns = [pattern.strip() for pattern in (request.source.exclude or "").split(",")]
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _files(path: Path, request: ReadRequest) -> list[Path]:
     """A folder's, with shard 2 before shard 10."""
     with naming_faults(path):
         if not path.is_dir():
             return [path]
-        entries = [e for e in path.iterdir() if not _NOT_DATA.fullmatch(e.name) and e.name not in NAME_FILES.values()]
-    folders = sorted(entry.name for entry in entries if entry.is_dir())
-    names = {entry.name for entry in entries} - set(folders)
-    names -= {f"{name}.gz" for name in names}  # torchvision keeps each file both ways
+        entries = sorted(path.iterdir(), key=lambda e: (re.sub(r"\d+", lambda m: m[0].zfill(20), e.name), e.name))
+    names = set(_included((e.name for e in entries if not (e.is_dir() or _NOT_DATA.fullmatch(e.name))), request))
+    names -= {*NAME_FILES.values(), *(f"{name}.gz" for name in names)}  # torchvision keeps each file both ways
+    others = [e.name + "/" * e.is_dir() for e in entries if e.name not in names and e.name not in NAME_FILES.values()]
     if not names:
-        raise HandgradError(f"{path} has no data files" + (f", only the folders {listed(folders)}" if folders else ""))
-    if folders:
-        note(f"Did not look into the folders {listed(folders)} in {path}.")
-    return [path / name for name in sorted(names, key=lambda n: (re.sub(r"\d+", lambda m: m[0].zfill(20), n), n))]
+        raise HandgradError(f"{path} has no data files" + (f", only {listed(others)}" if others else ""))
+    if others:
+        request.note(f"In {path}, did not read {listed(others, 20)}.")
+    return [entry for entry in entries if entry.name in names]
 
 
-def _roles(main: SplitItems, test: SplitItems) -> dict[str, list[Item]]:
-    return {"data": main.data, "labels": main.labels, "test data": test.data, "test labels": test.labels}
+def _parts(path: Path, request: ReadRequest) -> dict[str, SplitItems]:
+    names = [file.name for file in _files(path, request)]
+    parts: dict[str, SplitItems] = defaultdict(SplitItems)
+    labels, all_keys = marked(names, _LABEL_WORDS), []
+    for name, part in _part_of(names, "training").items():
+        file = path / name if path.is_dir() else path
+        if name in labels or format_of(file) != "npz":
+            (parts[part].labels if name in labels else parts[part].data).append(file)
+            continue
+        all_keys += (keys := npz_keys(file))
+        of_key = _part_of(_included(keys, request), part)
+        for own in dict.fromkeys(of_key.values()):
+            _add_members(parts[own], file, [key for key in of_key if of_key[key] == own], request)
+    seen = [*all_keys, *(entry.name for entry in path.glob("*"))]
+    if request.source.exclude and not request.like and _included(seen, request) == seen:
+        raise HandgradError(f"--exclude {request.source.exclude!r} matches no file or npz key in {path}")
+    if not path.is_dir() and "images" in path.name and format_of(path) == "idx":
+        name = path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
+        parts["training"].labels = [file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()][:1]
+    parts = {name: part for name, part in parts.items() if part.data}
+    roles = {f"{name} {kind}": getattr(part, kind) for name, part in parts.items() for kind in ("data", "labels")}
+    taken = {role: list(dict.fromkeys(item.name for item in items)) for role, items in roles.items() if items}
+    if len(names) > 1 or len(all_keys) > 1:
+        unused = sorted({*all_keys, *labels}.difference(*taken.values()))
+        sentence = f"In {path}, took " + "; ".join(f"{listed(found, 4)} as {role}" for role, found in taken.items())
+        request.note(sentence + (f". Left out {listed(unused, 20)}." if unused else "."))
+    return parts
 
 
-def _by_name(files: list[Path], note: Note) -> tuple[SplitItems, SplitItems]:
-    """A word counts only if it sets some files apart from the others."""
-
-    def having(words: set[str]) -> set[Path]:
-        found = {file for file in files if _words(file.name) & words}
-        return found if len(found) < len(files) else set()
-
-    if unused := having(_VALIDATION_WORDS):
-        note(f"Left out {listed(sorted(file.name for file in unused))}, whose name marks it as validation data.")
-        files = [file for file in files if file not in unused]
-    main, test = SplitItems(), SplitItems()
-    tests, labels = having(_TEST_WORDS), having(_LABEL_WORDS)
-    for file in files:
-        split = test if file in tests else main
-        (split.labels if file in labels else split.data).append(file)
-    if not main.data:
-        raise HandgradError(f"{files[0].parent} has no training features, only {listed([f.name for f in files])}")
-    if len(files) > 1:
-        parts = _roles(main, test)
-        names = {role: [file.name for file in files if file in found] for role, found in parts.items() if found}
-        note(f"In {files[0].parent}, took " + "; ".join(f"{listed(n, 3)} as {role}" for role, n in names.items()) + ".")
-    return main, test
+def _label_member(path: Path, target: str | None) -> Path | Member:
+    keys = npz_keys(path) if format_of(path) == "npz" else []
+    keys = [key for key in keys if (key == target if target else words(key) & _LABEL_WORDS)]
+    return Member(path, keys[0]) if len(keys) == 1 else path
 
 
-def _sibling_labels(images: Path) -> list[Item]:
-    name = images.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
-    siblings = [images.with_name(name + ending) for ending in ("", ".gz")] if "images" in images.name else []
-    return next(([sibling] for sibling in siblings if sibling.is_file()), [])
-
-
-def _archives(items: Sequence[Item]) -> list[Path]:
-    """All of the items, or none."""
-    paths = [item for item in items if isinstance(item, Path) and format_of(item) == "npz"]
-    return paths if len(paths) == len(items) else []
-
-
-def _with_label_keys(split: SplitItems, target: str | None) -> SplitItems:
-    if not (archives := _archives(split.labels)):
-        return split
-    labels: list[Item] = []
-    for path in archives:
-        keys = [key for key in npz_keys(path) if (key == target if target else _words(key) & _LABEL_WORDS)]
-        labels.append(Member(path, keys[0]) if len(keys) == 1 else path)
-    return SplitItems(split.data, labels, target_is_key=isinstance(labels[0], Member))
-
-
-def _open_archives(main: SplitItems, test: SplitItems, request: ReadRequest) -> tuple[SplitItems, SplitItems]:
-    """Replaces each npz by its members."""
-    if not (archives := _archives([*main.data, *test.data])):
-        return main, test
-    opened = SplitItems(labels=main.labels), SplitItems(labels=test.labels)
-    for path in archives:
-        keys = all_keys = npz_keys(path)
-        if len(keys) > 1:
-            keys = [key for key in keys if not _words(key) & _VALIDATION_WORDS] or keys
-        tests = [key for key in keys if _words(key) & _TEST_WORDS]
-        own = opened[path in test.data]
-        if groups := [key for key in keys if key not in tests]:
-            _add_members(own, path, groups, request)
-        if tests:
-            _add_members(opened[1] if groups else own, path, tests, request)
-        if path == archives[0] and len(all_keys) > 1:
-            request.note(_keys_taken(path, all_keys, *opened))
-    return opened
-
-
-def _keys_taken(path: Path, keys: list[str], main: SplitItems, test: SplitItems) -> str:
-    roles = {item.key: role for role, items in _roles(main, test).items() for item in items if isinstance(item, Member)}
-    unused = [key for key in keys if key not in roles]
-    taken = "; ".join(f"{key!r} as {role}" for key, role in roles.items())
-    return f"In {path}, took {taken}." + (f" Left out {listed(unused)}." if unused else "")
+def _stem(key: str) -> tuple[set[str], list[str]]:
+    """Equal for y2, y2_train and test_y2, and not for y1."""
+    return words(key) - _TEST_WORDS - VALIDATION_WORDS - {"train"}, re.findall(r"\d+", key.replace("t10k", ""))
 
 
 def _add_members(split: SplitItems, path: Path, keys: list[str], request: ReadRequest) -> None:
     target = request.source.target or ""
-    named = [key for key in keys if key.lower() == target.lower()] or [
-        key for key in keys if _words(target) and _stem(key) == _stem(target)
-    ]
+    named = [key for key in keys if key.lower() == target.lower()]
+    named = named or [key for key in keys if words(target) and _stem(key) == _stem(target)]
     split.target_is_key |= bool(named)
     labels = named or [key for key in keys if _stem(key)[0] in [{w} for w in _LABEL_WORDS]]
     if keys == ["arr_0", "arr_1"]:  # numpy.savez(file, x, y)
         labels = labels or ["arr_1"]
     others = [key for key in keys if key not in labels]
-    features = [key for key in others if _words(key) & _FEATURE_WORDS] or others
+    features = [key for key in others if words(key) & _FEATURE_WORDS] or others
     is_unknown = target and not named and not re.fullmatch(r"[\d, ]+", target)
-    if is_unknown and request.source.labels is None and request.wants_targets:
+    if is_unknown and len(keys) > 1 and request.source.labels is None and request.wants_targets:
         raise HandgradError(f"{path} has no key {target!r} for --target; it has {listed(keys)}")
     if len(features) != 1 or len(labels) > 1:
         raise HandgradError(f"{path} holds {listed(keys)}; save the features as x, and name the labels with --target")

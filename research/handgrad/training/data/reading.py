@@ -11,9 +11,10 @@ from handgrad.system.words import Note, count
 from handgrad.training.data.arrays import array_samples, array_targets, target_names
 from handgrad.training.data.cells import listed, name_key
 from handgrad.training.data.choosing import UnlabelledError, is_named, numbered
-from handgrad.training.data.dataset import Dataset, Origin, Samples, fingerprint
+from handgrad.training.data.dataset import Dataset, Origin, Samples
 from handgrad.training.data.files import format_of
-from handgrad.training.data.finding import Item, Member, SplitItems, find
+from handgrad.training.data.finding import Item, SplitItems, find, paths_of
+from handgrad.training.data.fingerprint import fingerprint
 from handgrad.training.data.rows import Rows
 from handgrad.training.data.schema import Feature, Schema
 from handgrad.training.data.source import DataSource, ReadRequest, Task
@@ -27,13 +28,14 @@ def read(source: DataSource, task: Task, note: Note, like: Schema | None = None,
     `y` is None and no row is dropped.
     """
     request = ReadRequest(source, task, note, like, needs_targets)
-    main, test = find(request)
-    dataset = _dataset(main, request)
-    try:
-        return replace(dataset, test=_dataset(test, replace(request, like=dataset.schema))) if test else dataset
-    except UnlabelledError:
-        note(f"Left out the test part of {source.data}, which has no labels.")
-        return dataset
+    parts = find(request)
+    dataset, others = _dataset(parts.pop("training"), request), {}
+    for name, part in parts.items():
+        try:
+            others[name] = _dataset(part, replace(request, like=dataset.schema))
+        except UnlabelledError:
+            note(f"Left out the {name} part of {source.data}, which has no labels.")
+    return replace(dataset, validation=others.get("validation"), test=others.get("test"))
 
 
 def synthetic(x: np.ndarray, y: np.ndarray | None, classes: int | None) -> Dataset:
@@ -101,7 +103,5 @@ def _dataset(split: SplitItems, request: ReadRequest) -> Dataset:
         y = Rows(encoded.parts, kept=kept, dtype=np.float32 if classes is None else np.int32)
     x = Rows(samples.parts, samples.layout, kept)
     schema = request.like or Schema(samples.features, classes, targets.names if targets else [], samples.columns)
-    paths = [item.path if isinstance(item, Member) else item for item in split.data]
-    sizes = [path.stat().st_size for path in paths if isinstance(path, Path)]
-    known_by = fingerprint(schema, [x] if y is None else [x, y], sizes)
-    return Dataset(x, y, schema, known_by, None, samples.origin, samples.is_scanned)
+    known_by = fingerprint(request.source, split, x, y) if request.needs_targets else ""
+    return Dataset(x, y, schema, known_by, None, samples.origin, samples.is_scanned, paths=paths_of(split.data))

@@ -77,6 +77,13 @@ class Rows:
     def stored_row(self, row: int) -> int:
         return row if self._kept is None else int(self._kept[row])
 
+    def shown_before(self, stored_rows: list[int]) -> list[int]:
+        return stored_rows if self._kept is None else self._kept.searchsorted(stored_rows).tolist()
+
+    def gathered(self, indices: np.ndarray) -> np.ndarray:
+        self.take(indices, out := np.empty((len(indices), self.width), self.dtype))
+        return out
+
     def take(self, indices: np.ndarray, out: np.ndarray) -> None:
         """out[i] = row indices[i]"""
         if not len(indices):

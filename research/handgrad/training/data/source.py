@@ -30,6 +30,7 @@ class DataSource:
     decimal: str | None = None
     encoding: str | None = None
     separator: str | None = None  # one of SEPARATORS, or its name
+    exclude: str | None = None  # a folder's files or an npz's keys, as names or patterns with commas between them
 
     @property
     def separator_mark(self) -> str | None:

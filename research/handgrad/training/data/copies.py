@@ -1,0 +1,57 @@
+"""Refuses a file whose rows are in another file too, since the run would be scored on rows that it has learnt."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from handgrad.errors import HandgradError
+from handgrad.training.data.cache import remembered
+from handgrad.training.data.dataset import Dataset
+
+# A sampled row matches if another file has it exactly as often as its own file. For a row that occurs n times, the
+# chance of that is under 1 / (2√n). A few rows may differ in a copy, by the rounding of another format.
+_SAMPLED_ROWS, _LEAST_BITS, _MATCHING_SHARE = 64, 16, 0.9
+
+
+def require_no_copies(data: Dataset) -> None:
+    """Compares the encoded rows, so neither their order nor the files' formats matter."""
+    kinds = {"training": data, "validation": data.validation, "test": data.test}
+    names = [f"{name} ({kind} data)" for kind, part in kinds.items() if part for name, _ in part.origin.files]
+    key = ["copy", *(part.fingerprint for part in data.parts)]
+    if len(names) > 1 and (pair := remembered(data.paths[:1], key, lambda: _copy_and_original(data))):
+        raise HandgradError(
+            f"the rows of {names[pair[0]]} are in {names[pair[1]]} too, which would make the score too good; "
+            "give only one of them, or leave a folder's file out with --exclude NAME"
+        )
+
+
+def _copy_and_original(data: Dataset) -> tuple[int, int] | None:
+    files = []
+    for part in data.parts:
+        ends = part.x.shown_before([0, *accumulate(rows for _, rows in part.origin.files)])
+        files += [(part, range(start, stop)) for start, stop in pairwise(ends)]
+    samples = [np.unique(_hashes(part, rows[:: len(rows) // _SAMPLED_ROWS or 1])) for part, rows in files]
+    sought, counts, holders = np.unique(np.concatenate(samples)), [], defaultdict(list)
+    for number, (part, rows) in enumerate(files):
+        counts.append(found := Counter[int]())
+        for start in range(0, len(rows), step := 2**20 // part.x.width or 1):
+            hashes = _hashes(part, rows[start : start + step])
+            found.update(hashes[sought[sought.searchsorted(hashes) % len(sought)] == hashes].tolist())
+        for row_and_count in found.items():
+            holders[row_and_count].append(number)
+    for number, sample in reversed(list(enumerate(samples))):
+        matches = Counter(other for row in sample.tolist() for other in holders[row, counts[number][row]])
+        bits = sum(1 + math.log2(counts[number][row]) / 2 for row in sample.tolist())
+        for other, rows_matched in matches.items():
+            if other != number and rows_matched >= _MATCHING_SHARE * len(sample) and bits >= _LEAST_BITS:
+                return number, other
+    return None
+
+
+def _hashes(part: Dataset, rows: range) -> np.ndarray:
+    """uint64 [rows]: the bits of the features and targets as float32, times random factors."""
+    values = np.hstack([m.gathered(np.arange(rows.start, rows.stop, rows.step)) for m in (part.x, part.y) if m])
+    bits = np.nan_to_num(values.astype(np.float32) + 0, nan=np.inf).view(np.uint32)  # −0 + 0 is 0
+    return np.einsum("rc,c->r", bits, np.random.default_rng(0).integers(2**64, size=bits.shape[1], dtype=np.uint64))
