@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from handgrad.bench.check.diagnosis import Finding
+from handgrad.bench.check.gradcheck.finding import FLAWS, Finding
 from handgrad.report.language import Text, digits
 
 _FORWARD_RIGHT = Text(
@@ -49,6 +49,36 @@ _AND_TIMES = Text(", times {times}", ", умноженному на {times}")
 _REGION = Text("{how} in {places}, and right elsewhere", "{how} в {places}, а в остальных местах верен")
 _ROWS, _COLUMNS = Text("rows {span}", "строках {span}"), Text("columns {span}", "столбцах {span}")
 _OF = Text(" of ", ", ")
+_ON_LINE = Text(
+    "The mistake in {names} is on line {lines}{when}.", "Ошибка в {names} находится в строке {lines}{when}."
+)
+_WHEN = Text(", and shows only where {variable} is {ranges}", " и проявляется, только когда {variable} {ranges}")
+_RANGES = {  # by whether it has a lower and an upper limit
+    (True, False): Text("above {low}", "больше {low}"),
+    (False, True): Text("below {high}", "меньше {high}"),
+    (True, True): Text("between {low} and {high}", "лежит между {low} и {high}"),
+}
+_OR = Text(" or ", " или ")
+_UNREACHED = Text(
+    " That side is not checked. If no input can reach it, remove the branch.",
+    " Эта ветвь не проверена. Если её нельзя достичь, уберите ветвление.",
+)
+_FLAWS = {
+    "overflow": Text(
+        "On line {line}, {op} overflows in fp32 when it is given {at}, so the result is NaN or infinite, although it "
+        "is finite in fp64. Write the formula in a form that stays in range.",
+        "В строке {line} операция {op} переполняется в fp32, получив {at}, и результат равен NaN или бесконечности, "
+        "хотя в fp64 он конечен. Запишите формулу так, чтобы переполнения не было.",
+    ),
+    "never-positive": Text(
+        "On line {line}, no input was found at which {op} is used and its first argument is positive.",
+        "В строке {line} не найдено входа, при котором {op} используется, а его первый аргумент положителен.",
+    ),
+    "always-positive": Text(
+        "On line {line}, no input was found at which {op} is used and its first argument is zero or negative.",
+        "В строке {line} не найдено входа, при котором {op} используется, а его первый аргумент не положителен.",
+    ),
+}
 
 
 def _times(finding: Finding, language: str) -> str:
@@ -72,18 +102,52 @@ def _how(finding: Finding, language: str) -> str:
     spans = [(_COLUMNS, finding.columns), (_ROWS, finding.rows)]
     if places := _OF(language).join(words(language, {"span": span}) for words, span in spans if span):
         return _REGION(language, {"how": _HOWS[kind](language, facts), "places": places})
-    return (_NO_PATTERN if kind == "unknown" else _HOWS[kind])(language, facts)
+    return (_NO_PATTERN if kind == "unknown" and not finding.ranges else _HOWS[kind])(language, facts)
 
 
-def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:
-    loss, *gradients = findings
+def _number(value: float | None, language: str) -> str:
+    return "" if value is None else digits(f"{value:.7g}", language).replace("-", "−", value < 0)
+
+
+def _flaw(finding: Finding, language: str) -> str:
+    facts = {"op": finding.op, "line": finding.lines[0], "at": _number(finding.at, language)}
+    return _FLAWS[finding.kind](language, facts) + _UNREACHED(language) * (finding.kind != "overflow")
+
+
+def _places(findings: Sequence[Finding], language: str) -> list[str]:
+    """One sentence for each mistake, which may have spoilt several tensors."""
+    spoilt: dict[tuple[str, str], list[str]] = {}
+    for finding in (finding for finding in findings if finding.lines):
+        ranges = _OR(language).join(
+            _RANGES[low is not None, high is not None](
+                language, {"low": _number(low, language), "high": _number(high, language)}
+            )
+            for low, high in finding.ranges
+        )
+        when = _WHEN(language, {"variable": finding.variable, "ranges": ranges}) * bool(ranges)
+        name = "forward" if finding.tensor == "loss" else finding.tensor
+        spoilt.setdefault((_OR(language).join(map(str, finding.lines)), when), []).append(name)
+    return [
+        _ON_LINE(language, {"names": ", ".join(names), "lines": lines, "when": when})
+        for (lines, when), names in spoilt.items()
+    ]
+
+
+def _mistakes(loss: Finding, gradients: Sequence[Finding], language: str) -> list[str]:
     if loss.kind == "undefined":
         return [_UNDEFINED(language)]
     wrong = [finding for finding in gradients if finding.kind != "right"]
     lines = [_GRADIENT(language, {"tensor": finding.tensor, "how": _how(finding, language)}) for finding in wrong]
     if lines and (right := [finding.tensor for finding in gradients if finding.kind == "right"]):
         lines.append(_RIGHT(language, {"names": ", ".join(right)}))
+    places = _places([loss, *wrong], language)
     if loss.kind == "right":
-        return [_FORWARD_RIGHT(language), *lines]
+        return [_FORWARD_RIGHT(language), *lines, *places]
     of_backward = [(_BACKWARD_TOO if lines else _BACKWARD_RIGHT)(language), *lines] if gradients else []
-    return [_FORWARD_WRONG(language, {"how": _how(loss, language)}), *of_backward]
+    return [_FORWARD_WRONG(language, {"how": _how(loss, language)}), *of_backward, *places]
+
+
+def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:
+    tensors = [finding for finding in findings if finding.kind not in FLAWS]
+    flaws = [_flaw(finding, language) for finding in findings if finding.kind in FLAWS]
+    return (_mistakes(tensors[0], tensors[1:], language) if tensors else []) + flaws

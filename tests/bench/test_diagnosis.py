@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import handgrad
-from handgrad.bench.check.diagnosis import diagnose, pattern
+from handgrad.bench.check.gradcheck.diagnosis import diagnose, pattern
 from handgrad.report.diagnosis import sentences
 from own_support import FILES, edited, own
 
@@ -14,12 +14,12 @@ NO_PATTERN = "and not by a factor, a sign, a transpose or a region"
 
 
 def said(tmp_path, *changes, name="gated"):
-    return sentences(diagnose(handgrad.network(edited(tmp_path / "net.py", *changes, name=name), n=24)))
+    return sentences(diagnose(handgrad.network(edited(tmp_path / "net.py", *changes, name=name), n=24))[1])
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_right_network_has_nothing_to_blame(name):
-    assert diagnose(own(name)) == []
+    assert diagnose(own(name))[1] == []
 
 
 @pytest.mark.parametrize(
@@ -115,4 +115,4 @@ def test_dead_units_are_no_region():
 
 def test_the_diagnosis_in_russian(tmp_path):
     net = handgrad.network(edited(tmp_path / "net.py", (WA, WA + " / 2")), n=24)
-    assert sentences(diagnose(net), "ru")[1] == "Градиент wa равен верному, умноженному на 0,5."
+    assert sentences(diagnose(net)[1], "ru")[1] == "Градиент wa равен верному, умноженному на 0,5."
