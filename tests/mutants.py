@@ -19,7 +19,7 @@ def changes(value):
     if op in ("-", "/") or (op == "join" and args[0].shape == args[1].shape):
         yield "swapped operands", [replace(value, args=(args[1], args[0], *args[2:]))]
     if op in ("+", "-", "*"):
-        for place in (0, 1):
+        for place in (place for place in (0, 1) if args[place].op != "dloss"):  # the tracer refuses that one
             nothing = Value("number", (), (1, 1), float(op == "*"))
             zeros = Value("*", (args[place], zero := replace(nothing, detail=0.0)), args[place].shape)
             neutral = Value("+", (zeros, nothing), zeros.shape)

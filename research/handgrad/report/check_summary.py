@@ -19,6 +19,7 @@ _NAMES = {
     "batch 1": Text("batch 1", "пакет 1"),
     "large": Text("large", "большой"),
     "one tile": Text("one tile", "один блок"),
+    "all branches": Text("all branches", "все ветви"),
     "given": Text("your size", "ваш размер"),
 }
 _CAPTION = Text(
@@ -77,8 +78,9 @@ def failures(records: Sequence[CheckRecord], language: str = "en") -> list[str]:
         words = {"device": record.device.upper(), "title": title_in(language, record.title), "probe": probe}
         return _FAILURE(language, vars(record) | words)
 
-    diagnosed = {record.network for record in records if record.diagnosis}
-    return [failure(r) for r in records if r.status == "failed" and not (r.network in diagnosed and r.tensor)]
+    wrong = {record.network for record in records if record.finds_mistake}
+    unexplained = (r for r in records if not (r.diagnosis or (r.network in wrong and r.tensor)))
+    return [failure(record) for record in unexplained if record.status == "failed"]
 
 
 def diagnoses(records: Sequence[CheckRecord], language: str = "en") -> list[Part]:
@@ -100,7 +102,7 @@ def not_run(records: Sequence[CheckRecord]) -> list[str]:
 
 def never_ran(records: Sequence[CheckRecord], backends: Sequence[str]) -> list[str]:
     """Those of `backends` that never ran, unless a wrong derivation was the reason."""
-    wrong = {record.network for record in records if record.diagnosis}
+    wrong = {record.network for record in records if record.finds_mistake}
     ran = {record.backend for record in records if record.status != "skipped" or record.network in wrong}
     return [name for name in backends if name not in ran]
 

@@ -148,6 +148,6 @@ def _mistakes(loss: Finding, gradients: Sequence[Finding], language: str) -> lis
 
 
 def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:
-    tensors = [finding for finding in findings if finding.kind not in FLAWS]
-    flaws = [_flaw(finding, language) for finding in findings if finding.kind in FLAWS]
-    return (_mistakes(tensors[0], tensors[1:], language) if tensors else []) + flaws
+    if findings and findings[0].kind not in FLAWS:
+        return _mistakes(findings[0], findings[1:], language)
+    return [_flaw(finding, language) for finding in findings]

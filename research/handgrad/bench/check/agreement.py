@@ -51,13 +51,9 @@ class Reference:
 def compute_reference(net: Network, case: Case, source: str = "numpy") -> Reference:
     """In float64 on the CPU, by one of REFERENCES. Autograd stands in for a derivation that is not there yet."""
     source = "torch" if source == "numpy" and not net.traced.derivation else source
-    backend = open_backend(source, net, "fp64", "cpu")
-    return reference_with(net, case, *backend.step(backend.place(case.params, case.x, case.y), case.seed))
-
-
-def reference_with(net: Network, case: Case, loss: Any, grads: Mapping[str, Any]) -> Reference:
-    """These results of the case, with the sizes that errors in them are measured by."""
-    values = {name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items()}
+    values = _results(net, case, source)
+    if source != "numpy":
+        values |= _settled(net, case, values)
     scales = {name: norm(value) for name, value in values.items()}
     if net.traced.derivation:
         scales = {name: max(scales[name], size) for name, size in _term_sizes(net, case, every_sum=False).items()}
@@ -65,6 +61,26 @@ def reference_with(net: Network, case: Case, loss: Any, grads: Mapping[str, Any]
             whole = _term_sizes(net, case, every_sum=True)
             scales |= {name: size for name, size in whole.items() if scales[name] < _CANCELLED * size}
     return Reference(values, scales)
+
+
+def _results(net: Network, case: Case, source: str) -> dict[str, np.ndarray]:
+    backend = open_backend(source, net, "fp64", "cpu")
+    loss, grads = backend.step(backend.place(case.params, case.x, case.y), case.seed)
+    return {name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items()}
+
+
+def _settled(net: Network, case: Case, by_autodiff: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if not (spoilt := [name for name in net.shapes if not math.isfinite(norm(by_autodiff[name]))]):
+        return {}
+    from handgrad.bench.check.gradcheck.differences import settled_gradients
+
+    inputs = case.params | {"x": case.x} | ({} if case.y is None else {"y": case.y})
+    return settled_gradients(net, inputs, case.seed, spoilt)
+
+
+def defeats_autodiff(net: Network, case: Case) -> bool:
+    """Whether autodiff gives NaN for a gradient that exists, because of a side that `if_positive` did not take."""
+    return bool(_settled(net, case, _results(net, case, "torch")))
 
 
 def norm(array: np.ndarray) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from handgrad.bench.check.agreement import Reference, compute_reference
+from handgrad.bench.check.agreement import Reference, compute_reference, defeats_autodiff
 from handgrad.bench.check.cases import Case, Probe, draw_case
 from handgrad.bench.check.costs import rounding_costs, sample_rows
 from handgrad.bench.check.rounding import Run, derivation_run, is_narrow
@@ -49,6 +49,7 @@ class Verdict(NamedTuple):
 class Trial:
     """Inputs, their right results, and how far from those a back end may be."""
 
+    net: Network
     case: Case
     reference: Reference
     bounds: dict[bool, dict[str, float]]  # by `BackendInfo.by_hand`, and then by tensor
@@ -61,6 +62,10 @@ class Trial:
         """Returns the tensor that is furthest past its bound, or if all agree, the one with the largest error."""
         verdicts = self.verdicts(by_hand, loss, grads)
         if (worst := max(verdicts, key=lambda each: each.share)).share > 1:
+            if not by_hand and self.net.traced.derivation and defeats_autodiff(self.net, self.case):
+                raise InconclusiveError(
+                    "autodiff gives NaN on this formula, because a side of if_positive that is not taken has no slope"
+                )
             return worst
         if (widest := max(verdicts, key=lambda each: each.bound)).bound > WIDEST:
             raise InconclusiveError(
@@ -133,7 +138,7 @@ def _bounded(
         }
         for by_hand, model in models.items()
     }
-    return Trial(case, reference, bounds)
+    return Trial(net, case, reference, bounds)
 
 
 def _run(net: Network, precision: Precision, batch: int, of_derivation: bool) -> Run:

@@ -12,11 +12,11 @@ from handgrad.backends.step import value_and_grad
 from handgrad.bench.check import agreement
 from handgrad.bench.check.bounds import Verdict, draw_trial
 from handgrad.bench.check.cases import PROBES
-from handgrad.bench.check.diagnosis import Finding, diagnose
-from handgrad.bench.check.schedule import STEPS, Comparison
+from handgrad.bench.check.gradcheck.finding import FLAWS, Finding
+from handgrad.bench.check.schedule import GRADCHECK, STEPS, Comparison
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.errors import HandgradError, InconclusiveError
-from handgrad.model import PRECISIONS
+from handgrad.model import PRECISIONS, Network
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.workers import Worker, job_environment
@@ -41,7 +41,11 @@ class CheckRecord:
     error: float | None = None  # the largest over the loss and the gradients; None unless it is finite
     tensor: str = ""  # where it is largest, or if any is past its bound, where it is furthest past it
     bound: float | None = None  # that tensor's
-    diagnosis: list[Finding] = field(default_factory=list)  # in the first failed record of a wrong derivation
+    diagnosis: list[Finding] = field(default_factory=list)  # what is wrong with the derivation
+
+    @property
+    def finds_mistake(self) -> bool:
+        return any(finding.kind not in FLAWS for finding in self.diagnosis)
 
 
 _trial = functools.lru_cache(2 + len(PROBES))(draw_trial)
@@ -59,8 +63,20 @@ def measure(comparison: Comparison) -> Verdict:
     return trial.judge(by_hand, *step(trial.case.params, trial.case.x, trial.case.y, trial.case.seed))
 
 
+def gradcheck(net: Network) -> Fields:
+    from handgrad.bench.check.gradcheck.diagnosis import TOLERANCE, diagnose
+
+    error, findings = diagnose(net)
+    if not findings:
+        return {"error": error, "bound": TOLERANCE}
+    fields = {"status": "failed", "reason": "see the diagnosis", "diagnosis": findings}
+    return fields | {"error": error if TOLERANCE < error < math.inf else None, "bound": TOLERANCE}
+
+
 def compare(worker: Worker, comparison: Comparison) -> Fields:
     """The job of `check` and `doctor`. Its fields name a `tensor` whenever the back end gave a result."""
+    if comparison.subject.size == GRADCHECK:
+        return worker.call(gradcheck, comparison.subject.net)
     try:
         verdict = worker.call(measure, comparison)
     except InconclusiveError as error:
@@ -122,18 +138,23 @@ def run_comparisons(
             records[each] = record = _record(each, **outcome(compare, pool.worker(environment), each))
             advance(f"{record.title}, {record.backend}, {record.precision}")
 
-    def explain(wrong: Comparison) -> None:
-        label = wrong.subject.label
+    def explain(failed: Comparison) -> None:
         with contextlib.suppress(HandgradError):  # then the failures stand unexplained
-            if findings := pool.worker(environment).call(diagnose, wrong.subject.net):
-                records[wrong] = replace(records[wrong], diagnosis=findings)
-                for each in (c for c in comparisons if c.subject.label == label and c.step != STEPS[0]):
-                    records[each] = _record(each, "skipped", reason=f"The other back ends, until {label} is put right")
+            found = pool.worker(environment).call(gradcheck, failed.subject.net)
+            records[failed] = replace(records[failed], diagnosis=found.get("diagnosis", []))
+
+    def wrong_networks() -> set[str]:
+        return {record.network for record in records.values() if record.finds_mistake}
 
     with progress("Checking", len(comparisons)) as advance, Pool(timeout, count) as pool:
         first = [comparison for comparison in comparisons if comparison.step == STEPS[0]]
         list(pool.map(run_batch, _batches(first)))
-        wrong = {c.subject.label: c for c in reversed(first) if records[c].status == "failed" and records[c].tensor}
-        list(pool.map(explain, wrong.values()))
+        # A mistake may show only at another size, such as an odd one.
+        failed = {c.subject.label: c for c in reversed(first) if records[c].status == "failed" and records[c].tensor}
+        list(pool.map(explain, [failed[label] for label in failed.keys() - wrong_networks()]))
+        wrong = wrong_networks()
+        for each in (c for c in comparisons if c.subject.label in wrong and c not in records):
+            reason = f"The other back ends, until {each.subject.label} is put right"
+            records[each] = _record(each, "skipped", reason=reason)
         list(pool.map(run_batch, _batches([comparison for comparison in comparisons if comparison not in records])))
     return sorted((records[comparison] for comparison in comparisons), key=lambda record: STEPS.index(record.step))

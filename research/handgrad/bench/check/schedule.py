@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
+from handgrad.bench.check.gradcheck import ROWS
 from handgrad.model import VARIANTS, Network, Sizes, mlp, opened_all, parse_network
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}
+GRADCHECK = "all branches"  # in place of a size: the derivation alone, at many scales
 STEPS = ("NumPy against autodiff", "The CPU against NumPy", "The GPU against the CPU", "One autodiff against the other")
 _INTERPRETED_ELEMENTS = 2**18  # of x and the parameters: the most that Triton's interpreter does in a few seconds
 
@@ -53,6 +55,15 @@ def _near(net: Network, n: int, m: int) -> Network:
     if net.family == "mlp" or not net.source:
         return net
     return net.source.near(n, net, {"m": m} if net.family == "variant" else None)
+
+
+def _small(net: Network) -> Network:
+    """Returns the same code at a size where hundreds of runs are quick."""
+    _, n, m = SIZES["small"]
+    if net.family == "mlp":
+        widths = [min(width, n) for width in net.sizes.values()]
+        return mlp(widths, "cross_entropy" if net.target == "labels" else "squared")
+    return net if net.n <= n else _near(net, n, m)
 
 
 def _mlp_subjects() -> list[Subject]:
@@ -116,6 +127,10 @@ def schedule(
             probes = PROBES if info.by_hand and subject.batch > 1024 else ()
             against = "numpy" if is_derived else other_autodiff(runner.backend)
             comparisons += [Comparison(subject, runner, against, probe) for probe in (None, *probes)]
+    derived = {subject.label: subject.net for subject in reversed(subjects) if subject.net.traced.derivation}
+    comparisons += [
+        Comparison(Subject(label, GRADCHECK, _small(net), ROWS), trusted, "torch") for label, net in derived.items()
+    ]
     return comparisons, list(dict.fromkeys(left_out))
 
 

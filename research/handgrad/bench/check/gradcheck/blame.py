@@ -18,7 +18,7 @@ from handgrad.model import ARITHMETIC, Value, needed, walk
 
 Range = tuple[float | None, float | None]  # None stands for no limit
 Truth = tuple[Value, bool]  # a value of the formula, and whether it is transposed
-_MOST_RANGES = 2
+_MOST_RANGES, _EDGE_SHARE = 2, 1e-3
 
 
 @dataclass(eq=False)
@@ -56,12 +56,15 @@ def _ranges(samples: list[list[float]]) -> list[Range]:
     if {at for at, is_wrong in samples if is_wrong} & {at for at, is_wrong in samples if not is_wrong}:
         return []
     runs = [list(run) for _, run in itertools.groupby(sorted(samples), lambda sample: sample[1])]
-    edges = [None, *(_roundest(left[-1][0], right[0][0]) for left, right in itertools.pairwise(runs)), None]
+    edges = [None, *(_edge(left[-1], right[0]) for left, right in itertools.pairwise(runs)), None]
     return [ends for ends, run in zip(itertools.pairwise(edges), runs, strict=False) if run[0][1]]
 
 
-def _roundest(low: float, high: float) -> float:
-    """Returns the number with the fewest digits from `low` to `high`."""
+def _edge(left: list[float], right: list[float]) -> float:
+    """Returns a round number between two samples. If they are far apart, it is near the one that was right."""
+    (low, is_low_wrong), (high, _) = left, right
+    reach = _EDGE_SHARE * max(abs(low), abs(high), 0.01)
+    low, high = (max(low, high - reach), high) if is_low_wrong else (low, min(high, low + reach))
     middles = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
     return next((number for number in (0.0, *middles) if low <= number <= high), low)
 
@@ -81,7 +84,11 @@ def culprits(wrong: Mapping[str, Evaluation]) -> dict[str, Culprit]:
     results = {name: evaluation.derived.program.outputs[name] for name, evaluation in wrong.items()}
     sources = {name: walk([result], lambda _: False) for name, result in results.items()}
     for name in sorted(wrong, key=lambda name: len(sources[name])):
-        known = (culprit for culprit in found.values() if culprit.value in sources[name] and culprit.of_loss == (name == "loss"))
+        known = (
+            culprit
+            for culprit in found.values()
+            if culprit.value in sources[name] and culprit.of_loss == (name == "loss")
+        )
         found[name] = next(known, None) or _culprit(wrong[name], name, _suspects(wrong[name], name, results[name]))
     return found
 

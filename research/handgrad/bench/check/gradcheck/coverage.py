@@ -14,12 +14,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from handgrad.bench.check.gradcheck import ROWS, USUAL_BATCHES
 from handgrad.bench.check.gradcheck.evaluation import Evaluation, norm
 from handgrad.bench.check.gradcheck.tape import Point, Tape, is_finite
 from handgrad.model import Network, Program, Value, roles
 
-USUAL_BATCHES = (24, 37, 53)  # of the first evaluations, whose scales are all 1
-_ROWS = 4  # of the others
 _X_SCALES = (1e-6, 1e-4, 1e-2, 0.1, 3, 10, 30, 100, 300, 1e3, 1e4)
 _WEIGHT_SCALES = (1e-6, 1e-3, 0.1, 3, 10, 100)
 _RESIDUAL_SCALES = (1e-8, 1e-6, 1e-4, 1e-2, 10, 100, 1e4)
@@ -121,7 +120,7 @@ class Coverage:
         scales += [dict.fromkeys(names, scale) for scale in _WEIGHT_SCALES] + [dict.fromkeys([*names, "x"], 1e-5)]
         scales += [{name: float(10 ** self._normal()) for name in (*names, "x", "y")} for _ in range(_MIXED_DRAWS)]
         yield from (self._drawn(next(seeds), batch, {}) for batch in USUAL_BATCHES)
-        yield from (self._drawn(next(seeds), _ROWS, each) for each in scales)
+        yield from (self._drawn(next(seeds), ROWS, each) for each in scales)
 
     def _drawn(self, seed: int, batch: int, scales: dict[str, float]) -> Point:
         """The scale of y is that of the residuals."""

@@ -14,8 +14,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from handgrad.bench.check.gradcheck import USUAL_BATCHES
 from handgrad.bench.check.gradcheck.blame import culprits
-from handgrad.bench.check.gradcheck.coverage import USUAL_BATCHES, Coverage
+from handgrad.bench.check.gradcheck.coverage import Coverage
 from handgrad.bench.check.gradcheck.evaluation import TOLERANCE, Evaluation
 from handgrad.bench.check.gradcheck.finding import Finding
 from handgrad.model import Network
@@ -23,6 +24,7 @@ from handgrad.model import Network
 _ROUNDING = 1e-9  # relative, in float64
 _MOST_RUNS = 3  # a region in more pieces than these is no clue
 _UNREACHED = {True: "never-positive", False: "always-positive"}  # by the side
+Pair = tuple[Evaluation, Evaluation]  # at one point: against the plain loss, and against forward itself
 Draws = np.ndarray  # [draws, rows, columns]
 
 
@@ -85,20 +87,20 @@ def pattern(name: str, got: Draws, references: Mapping[str, Draws], batches: Seq
 
 
 def diagnose(net: Network) -> tuple[float, list[Finding]]:
-    """Returns the largest error of all the evaluations, and what is wrong, which is nothing in a right derivation.
+    """Returns the largest error that was seen, and what is wrong, which is nothing in a right derivation.
 
-    If a result is wrong, there is one finding for the loss, and then one for each gradient. The others follow.
+    If a result is wrong, there is one finding for the loss, and then one for each gradient. Otherwise they are FLAWS.
     """
-    coverage, errors, overflows = Coverage(net), [], dict[tuple[int | None, str], Finding]()
+    coverage, errors, overflows = Coverage(net), list[float](), dict[tuple[int | None, str], Finding]()
     for evaluation in coverage.evaluations():
+        if evaluation.wrong:
+            return max(evaluation.errors.values()), _mistakes(net)
         errors += evaluation.errors.values()
         for value, argument in evaluation.overflows():
             finding = Finding("", "overflow", lines=[value.line or 0], op=value.op, at=float(f"{argument:.3g}"))
             overflows.setdefault((value.line, value.op), finding)
     if not errors:
         return math.inf, [Finding("loss", "undefined")]
-    if max(errors) > TOLERANCE:
-        return max(errors), [*_mistakes(net), *overflows.values()]
     unreached = {
         (value.line, value.op, side): Finding("", _UNREACHED[side], lines=[value.line or 0], op=value.op)
         for value, side in coverage.unreached()
@@ -109,12 +111,12 @@ def diagnose(net: Network) -> tuple[float, list[Finding]]:
 def _mistakes(net: Network) -> list[Finding]:
     """The evaluations are drawn again for each pass, because all of them together might not fit in memory."""
 
-    def passes() -> Iterator[tuple[Evaluation, Evaluation]]:
+    def passes() -> Iterator[Pair]:
         for evaluation in Coverage(net).evaluations():
             yield evaluation, Evaluation(coverage.derivation, coverage.derivation, evaluation.point)
 
     coverage = Coverage(net)
-    worst, wrong, usual = dict.fromkeys(coverage.derivation.outputs, 0.0), dict[str, Evaluation](), []
+    worst, wrong, usual = dict.fromkeys(coverage.derivation.outputs, 0.0), dict[str, Evaluation](), list[Pair]()
     for of_forward, of_backward in passes():
         usual += [(of_forward, of_backward)] * (len(usual) < len(USUAL_BATCHES))
         for name in worst:

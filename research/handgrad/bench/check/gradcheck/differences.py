@@ -19,10 +19,10 @@ def settled_gradients(
     """Differentiates the sides that were taken, and returns each gradient that a central difference confirms."""
     formula = net.traced.loss
     assert formula is not None
-    matrices = {name: torch.atleast_2d(torch.tensor(array)) for name, array in inputs.items()}
+    matrices = {name: torch.atleast_2d(torch.tensor(array.astype(float))) for name, array in inputs.items()}
     if net.target == "labels":
         matrices["y"] = matrices["y"].T.long()
-    point = Point({name: each.double() if each.is_floating_point() else each for name, each in matrices.items()}, seed)
+    point = Point(matrices, seed)
     grads, random, settled = Tape(formula, point).by_autograd, torch.Generator().manual_seed(0), {}
     for name in names:
         direction = {name: torch.randn(grads[name].shape, generator=random, dtype=torch.float64)}

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from handgrad.backends.baselines.torch import TorchOps
-from handgrad.model import ARITHMETIC, FUNCTIONS, MATMULS, Program, Value, dropout, evaluate, step_detail
+from handgrad.model import ARITHMETIC, FUNCTIONS, MATMULS, VIEWS, Program, Value, dropout, evaluate, step_detail
 
 _SMOOTH = {name for name, row in FUNCTIONS.items() if not row.is_piecewise_linear}
+_EXACT = {"number", "dloss", "batch", "row", "join", "negate", "if_positive", *VIEWS}  # they make no NaN, either way
 _ROUNDED = {*"+-*/", *_SMOOTH, *MATMULS, "row_sum", "column_sum", "cross_entropy"}
 _COARSE_ROUNDING = 2.0**-42  # a thousand times that of float64
 
@@ -57,7 +58,8 @@ class _Ops(TorchOps):
 
     def dropout_keep(self, detail: Any) -> Tensor:
         (site, threshold), shape = detail
-        return dropout.keep(*map(self.arange, shape), self.keys[site], threshold / 2**32, int).to(self.sums)
+        rows, columns = map(self.arange, shape)
+        return dropout.keep(rows, columns, self.keys[site], threshold / 2**32, int).to(self.sums)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super().cross_entropy(logits, labels[:, 0])
@@ -75,6 +77,7 @@ class Tape:
         replaced: Mapping[Value, Tensor] = {},
     ) -> None:
         self.program, self.point, self.tensors = program, point, dict(replaced)
+        self._is_finite = True  # so far
         self._ops = _Ops(dtype, dropout.site_keys(point.seed, program.dropout_sites), point.batch)
         for value in (value for value in program.values if value not in replaced):
             if value.op == "input":
@@ -88,7 +91,9 @@ class Tape:
     def _apply(self, value: Value, args: list[Tensor]) -> Tensor:
         op, detail = value.op, step_detail(value)
         result = self._ops.apply(op, args, detail)
-        if op == "if_positive" or (op != "sqrt" and all(map(is_finite, (result, *args)))):
+        if op not in _EXACT and not is_finite(result):
+            self._is_finite = False
+        if op in _EXACT or (self._is_finite and op != "sqrt"):
             return result
         if op in ARITHMETIC:
             fine = functools.reduce(torch.logical_and, (each.isfinite() for each in (result, *args)))
