@@ -172,7 +172,7 @@ def test_a_report_holds_the_diagnosis_and_keeps_the_file_as_text(swept, tmp_path
     net = handgrad.network(edited(tmp_path / "net.py", ('"dt1": both', '"dt1": -both'), name="odd_names"), n=16)
     comparisons, _ = schedule.schedule([schedule.Subject("net.py", "small", net, 5)], job.report_runners(), False)
     checks = run.run_comparisons(comparisons, 600)
-    assert {record.status for record in checks[2:]} == {"skipped"}
+    assert {record.status for record in checks[3:]} == {"skipped"}
     job.write_report(net, checks, read_results(swept / "sweep"), tmp_path)
     assert read_records(tmp_path / "checks.jsonl", run.CheckRecord) == checks
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))

@@ -25,7 +25,7 @@ _RESIDUAL_SCALES = (1e-8, 1e-6, 1e-4, 1e-2, 10, 100, 1e4)
 _MIXED_DRAWS = 12
 _OFFSETS = (1e-9, 1e-12, 1e-6, 1e-3, 0.3, 3, 30)  # from a threshold, as shares of the inputs' sizes
 _TRIES, _TRIES_IF_UNREACHED, _NEWTON_RUNS, _STARTS = 4, 16, 100, 3
-_EDGES = 2  # how often each threshold is approached
+_EDGES = 4  # how often each threshold is approached, since a test such as |z| − 2 has several zeros
 _EXP_OVERFLOW = 100.0
 _LEAST_SHARE = 1e-4  # of the largest gradient among a branch's elements
 
