@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 
@@ -62,8 +63,9 @@ def test_check_prints_errors_beside_bounds_and_says_what_it_could_not_run():
     done = cli("check", 8, "--n", 64, "--precision", "fp16", env=NO_CARD | {"CXX": "no-such-compiler"})
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.index("NumPy against autodiff") < done.stdout.index("The CPU against NumPy")
-    for piece in ("jax.grad", "torch autograd", "1e-10", "5e-03", "wmma cannot run: no GPU", "no-such-compiler"):
+    for piece in ("jax.grad", "torch autograd", " / 1.0e-10", "wmma cannot run: no GPU", "no-such-compiler"):
         assert piece in done.stdout
+    assert "all branches" in done.stdout and re.search(r"fp16 +NumPy +\d\.\de-\d / \d\.\de-3", done.stdout)
 
 
 def test_a_missing_back_end_fails_only_when_it_is_named():
