@@ -3,7 +3,7 @@ import pytest
 
 import handgrad
 from handgrad.model import dropout
-from support import default_runners, step_of
+from support import COMPILED, assert_agrees, cli_in_process, default_runners, runners, step_of
 
 
 def mask(seed, site=0, shape=(1024, 1024), rate=0.1):
@@ -49,3 +49,39 @@ def test_every_back_end_drops_the_same_values(runner):
         _, grads = step(net.init(), *net.sample(1), seed)
         expected = mask(seed, 0, (1, 64), 0.5).T & mask(seed, 1, (1, 16), 0.5)
         np.testing.assert_array_equal(grads["w1"] != 0, expected)
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [*default_runners("numpy", "jax", "jax-autodiff", *COMPILED), *runners("triton", "wmma", precision="bf16")],
+)
+def test_a_perceptron_with_dropout_agrees_with_autograd(runner):
+    assert_agrees(handgrad.mlp([40, 33, 17, 5], dropout=0.4), 37, runner, against="torch")
+
+
+def test_a_perceptron_drops_from_each_hidden_layer_by_its_own_mask():
+    net, plain = handgrad.mlp([4, 9, 7, 1], dropout=0.5), handgrad.mlp([4, 9, 7, 1])
+    params, (x, y) = net.init(), net.sample(6)
+    h = x
+    for k in (1, 2):
+        h = np.maximum(h @ params[f"w{k}"] + params[f"b{k}"], 0)
+        h = 2 * h * mask(3, k - 1, h.shape, 0.5)
+    loss, _ = handgrad.value_and_grad(net, "numpy")(params, x, y, 3)
+    assert loss == pytest.approx(np.mean((h @ params["w3"] + params["b3"] - y) ** 2), rel=1e-5)
+    assert (
+        net != plain == handgrad.mlp([4, 9, 7, 1], dropout=0) and str(net) == "mlp 4-9-7-1 (squared loss, dropout 0.5)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("show 7 --m 4", "--m has no effect on variant 7"),
+        ("check 7 8-4 --m 4", "--m has no effect on variant 7, 8-4"),
+        ("stress 8-4 --m 4", "--m has no effect on 8-4"),
+        ("memory 7 --loss cross-entropy", "variant 7 has the squared loss"),
+    ],
+)
+def test_a_size_or_a_loss_that_the_network_lacks_is_refused(arguments, cause, tmp_path):
+    done = cli_in_process(*arguments.split(), cwd=tmp_path)
+    assert done.returncode == 2 and cause in done.stderr

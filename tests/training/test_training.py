@@ -102,6 +102,16 @@ def test_digits_are_learnt_and_the_scores_are_those_of_the_predictions(runner, t
     assert -np.log(chances).mean() == pytest.approx(result.loss, rel=1e-2)
 
 
+def test_a_perceptron_takes_hidden_sizes_and_dropout_and_resumes_with_them(train):
+    net = handgrad.mlp([6, 12, 5, 3], dropout=0.3)
+    x, y = net.sample(70)
+    first = train("mlp", x, y, hidden="12, 5", dropout=0.3, optimizer="momentum", **PLAINLY | {"epochs": 1})
+    result = handgrad.train("mlp", x, y, out=first.folder, resume=True, epochs=2)
+    assert result.network == "6-12-5-3"
+    assert_same_steps(net, result.params, by_torch(net, x, y, "momentum"), 1e-4)
+    assert (handgrad.predict(result.folder, x)["prediction"].astype(int) == y).mean() == pytest.approx(result.accuracy)
+
+
 @sampled("1", "15")
 def test_every_network_learns_its_synthetic_task(name, train):
     history = train(build(name, n=64, m=4), samples=2560, batch=32, epochs=8, lr=0.01).history
@@ -192,6 +202,14 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
         (8, {"m": 5}, r"n = 32, m = 5\): m must divide n"),
         (7, {"loss": "cross-entropy"}, "variant 7 has the squared loss"),
         (handgrad.network(7, n=32), {"n": 16}, "n = 16 contradicts"),
+        (7, {"dropout": 0.5}, "--dropout has no effect on variant 7"),
+        ("32-3", {"dropout": 0.5}, "dropout has no effect on mlp 32-3, which has no hidden layer"),
+        ("mlp", {"dropout": 0.5, "size": {"dropout": 0.2}}, "dropout is given twice"),
+        ("mlp", {"m": 4}, "--m has no effect on mlp"),
+        ("32-8-3", {"hidden": 16}, "--hidden has no effect on 32-8-3"),
+        (7, {"hidden": 16}, "--hidden has no effect on variant 7"),
+        ("mlp", {"hidden": "16,x"}, "hidden.* must be a whole number, not 'x'"),
+        ("mlp", {"hidden": [16, 0]}, "hidden.* must be at least 1"),
         ("mlp", {"epoch": 3}, "did you mean 'epochs'"),
         ("mlp", {"lr": 0}, "lr must be above 0, not 0"),
         ("mlp", {"lr": float("nan")}, "lr must be a number, not nan"),

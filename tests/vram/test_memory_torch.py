@@ -42,7 +42,7 @@ def cross_entropy_as_on_cuda(logits, labels):
 def as_on_cuda(monkeypatch):
     """The functions for which the CPU picks other types or other operations than CUDA."""
     monkeypatch.setattr(functional, "cross_entropy", cross_entropy_as_on_cuda)
-    monkeypatch.setattr(functional, "dropout", lambda a, rate: torch.native_dropout(a, rate, True)[0])
+    monkeypatch.setattr(functional, "dropout", lambda a, rate, *_: torch.native_dropout(a, rate, True)[0])
     monkeypatch.setattr(torch.Tensor, "square", lambda a: a.float().pow(2), raising=False)
     monkeypatch.setattr(torch, "cat", torch.autocast("cpu", enabled=False)(torch.cat))
 
@@ -100,6 +100,12 @@ def predicted(job):
 )
 def test_layers_allocate_and_free_exactly_as_pytorch_does(as_on_cuda, sizes, loss, batch, optimizer, precision):
     job = job_of(handgrad.mlp(sizes, loss), batch, optimizer, precision)
+    assert predicted(job) == measured(job)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_layers_with_dropout_do_too(as_on_cuda, precision):
+    job = job_of(handgrad.mlp([50, 70, 30, 11], dropout=0.2), 37, "adam", precision)
     assert predicted(job) == measured(job)
 
 

@@ -49,11 +49,14 @@ def train(
     backend: Annotated[str | None, option("The back end.  [default: jax]")] = None,
     precision: options.TrainingPrecision = None,
     device: options.Device = None,
+    hidden: Annotated[
+        str | None, option("The hidden layers of mlp, such as 128,64.  [default: 256]", metavar="SIZES")
+    ] = None,
     n: Annotated[int | None, option("The input width of a variant.  [default: the data's, or 1024]", "--n")] = None,
     m: options.M = None,
     size: options.Size = None,
     dropout: Annotated[
-        float | None, option("The dropout rate of variant 2, or of a network that has this size.  [default: 0.1]")
+        float | None, option("The dropout rate of the hidden layers.  [default: 0; 0.1 in variant 2]")
     ] = None,
     loss: options.Loss = None,
     samples: Annotated[int | None, option("Rows of synthetic data.  [default: 10240]")] = None,

@@ -121,7 +121,7 @@ class Network:
     def named_sizes(self) -> dict[str, Any]:
         """The sizes that records and runs keep by name: all but n and m, or a variant's that were changed."""
         if self.family == "mlp" or not self.source:
-            return {}
+            return {name: size for name, size in self.sizes.items() if name == "dropout"}
         usual = self.source.defaults if self.family == "variant" else {}
         return {name: size for name, size in self.sizes.items() if name not in ("n", "m") and size != usual.get(name)}
 

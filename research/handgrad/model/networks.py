@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,12 @@ def network(
     return parse_network(name, n, m, dropout, sizes=sizes)
 
 
-def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
+def mlp(sizes: Iterable[int], loss: str | None = None, dropout: float | None = None) -> Network:
     """Returns a perceptron with these layer sizes, input first.
 
     `loss` is "cross_entropy" (`y` holds integer labels [B]) or "squared" (`y` is [B, outputs]). It defaults to
-    cross-entropy, or with a single output to the squared loss.
+    cross-entropy, or with a single output to the squared loss. `dropout` is the share of each hidden layer's values
+    that a training step drops.
     """
     if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
         raise HandgradError(f"sizes must be a list of layer sizes, such as [784, 256, 10], not {sizes!r}")
@@ -51,13 +52,19 @@ def mlp(sizes: Iterable[int], loss: str | None = None) -> Network:
     if classifies:
         whole_number("the number of classes", widths[-1], least=2, most=MOST_CLASSES)
     layers = {f"n{k}": width for k, width in enumerate(widths) if k}
-    return built_in_source(0, "labels" if classifies else "values").at(widths[0], layers)
+    target, rate = "labels" if classifies else "values", 0 if dropout is None else checked_rate(dropout)
+    if not rate:
+        return built_in_source(0, target).at(widths[0], layers)
+    if len(widths) < 3:
+        raise HandgradError(f"dropout has no effect on mlp {widths[0]}-{widths[1]}, which has no hidden layer")
+    return built_in_source(0, target, drops=True).at(widths[0], {**layers, "dropout": rate})
 
 
 @functools.cache
-def built_in_source(number: int, target: str = "") -> NetworkSource:
+def built_in_source(number: int, target: str = "", drops: bool = False) -> NetworkSource:
     """Returns a variant's source, or with 0 the perceptron's."""
-    source = read_source(str(VARIANTS.get(number, _FOLDER / "perceptron.py")), str(number or "mlp"))
+    perceptron = _FOLDER / ("perceptron_with_dropout.py" if drops else "perceptron.py")
+    source = read_source(str(VARIANTS.get(number, perceptron)), str(number or "mlp"))
     source.family, source.target = "variant" if number else "mlp", target or source.target
     return source
 
@@ -124,8 +131,11 @@ def parse_network(
     """
     sizes = dict(sizes or {})
     n = sizes.pop("n", n)
+    for name, size in (("m", m), ("dropout", dropout)):
+        if size is not None and sizes.get(name, size) != size:
+            raise HandgradError(f"{name} is given twice, as {size} and as {sizes[name]}")
     if (source := source_named(text)) is None:
-        net = mlp(sizes_named(text), loss)  # type: ignore[arg-type]
+        net = mlp(sizes_named(text), loss, sizes.pop("dropout", dropout))  # type: ignore[arg-type]
         if n not in (None, net.n):
             raise HandgradError(f"n = {n} contradicts {net}, whose first size is its n")
         if sizes:
@@ -135,10 +145,25 @@ def parse_network(
     given = {name: size for name, size in usual.items() if size is not None and name in source.defaults}
     if loss is not None and source.family == "own":
         raise HandgradError(f"{text} has a loss of its own, so it takes no --loss")
+    if loss is not None and one_of("loss", loss, ("cross_entropy", "squared")) != "squared":
+        raise HandgradError(f"variant {text} has the squared loss; for classes, use layer sizes or mlp")
     return source.at(n, given | sizes)
 
 
 def open_network(
     name: Any, n: int | None = None, m: int | None = None, loss: str | None = None, sizes: Sizes | None = None
 ) -> Network:
-    return parse_network(opened(name), n, m, None, loss, sizes)
+    require_effect([name := opened(name)], m)
+    return parse_network(name, n, m, None, loss, sizes)
+
+
+def require_effect(names: Sequence[str], m: int | None, dropout: float | None = None) -> None:
+    """Refuses a command's --m or --dropout, if none of its networks has that size."""
+    sources = list(map(source_named, names))
+    sizes = {size for source in sources for size in (source.defaults if source else ["dropout"])}
+    titles = ", ".join(source.title() if source else name for source, name in zip(sources, names, strict=True))
+    for size, value, takers in (("m", m, "variants 6, 8, 11 and 14"), ("dropout", dropout, "perceptrons, variant 2")):
+        if value is not None and size not in sizes:
+            raise HandgradError(
+                f"--{size} has no effect on {titles}; it is for {takers}, and your own networks that have it"
+            )

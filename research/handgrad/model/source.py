@@ -106,11 +106,14 @@ class NetworkSource(str):
         return sizes
 
     def _built_in_name(self, sizes: Sizes) -> str:
-        return "-".join(map(str, sizes.values())) if self.family == "mlp" else str(self)
+        widths = (size for name, size in sizes.items() if name != "dropout")
+        return "-".join(map(str, widths)) if self.family == "mlp" else str(self)
 
     def title(self, sizes: Sizes | None = None) -> str:
         if self.family == "mlp":
-            return f"mlp {self._built_in_name(sizes or {})}".strip() + " (squared loss)" * (self.target != "labels")
+            notes = ["squared loss"] * (self.target != "labels")
+            notes += [f"dropout {sizes['dropout']:g}"] if sizes and "dropout" in sizes else []
+            return f"mlp {self._built_in_name(sizes or {})}".strip() + f" ({', '.join(notes)})" * bool(notes)
         return "variant " * (self.family == "variant") + self + (f" ({_listed(sizes)})" if sizes else "")
 
     def traced_at(self, sizes: Sizes) -> Network:

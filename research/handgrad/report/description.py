@@ -69,7 +69,8 @@ def describe(net: Network, language: str = "en") -> Description:
     readings = [_READING, _READINGS.get(net.name)] if net.family == "variant" else []
     if language == "ru" and net.family != "own":
         equations = next(block for block in derivation.split("\n\n") if "   " in block)  # they stand in columns
-        prose = textwrap.fill(russian.DERIVATIONS[str(source)], 110)
+        drops = net.family == "mlp" and net.dropout_sites > 0
+        prose = textwrap.fill(russian.DERIVATIONS[str(source)] + russian.MASKS * drops, 110)
         formula, derivation = map(russian.phrases_translated, (formula, f"{prose}\n\n{equations}"))
     return Description(
         network=str(net.name),

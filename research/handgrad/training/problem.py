@@ -11,7 +11,7 @@ import numpy as np
 from handgrad.backends import arrays, backend_named
 from handgrad.errors import HandgradError
 from handgrad.model import Network
-from handgrad.model.networks import DEFAULT_MLP, opened, parse_network, source_named
+from handgrad.model.networks import DEFAULT_MLP, opened, parse_network, require_effect, source_named
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.system.words import Note, count
@@ -39,7 +39,8 @@ class Problem:
 
 def options_of(net: Any) -> dict[str, Any]:
     if type(net) is Network and net.family == "mlp":
-        return {"network": net.name, "n": net.n, "loss": "cross_entropy" if net.target == "labels" else "squared"}
+        loss = "cross_entropy" if net.target == "labels" else "squared"
+        return {"network": net.name, "n": net.n, "loss": loss, "dropout": net.sizes.get("dropout")}
     if type(net) is Network:
         size = {name: size for name, size in net.named_sizes.items() if name != "dropout"} or None
         return {"network": net.name, **{name: net.sizes.get(name) for name in ("n", "m", "dropout")}, "size": size}
@@ -53,7 +54,8 @@ def network_of(settings: Settings, schema: Schema | None = None) -> Network:
         n = n or source.only_n or (schema.width if schema else None)
     elif name.strip().lower() == "mlp":
         first, hidden, last = DEFAULT_MLP.split("-")
-        name = f"{n or schema.width}-{hidden}-{_outputs(schema)}" if schema else f"{n or first}-{hidden}-{last}"
+        inputs, outputs = (schema.width, _outputs(schema)) if schema else (first, last)
+        name = "-".join(map(str, [n or inputs, *([hidden] if settings.hidden is None else settings.hidden), outputs]))
     return parse_network(name, n, settings.m, settings.dropout, settings.loss, settings.size)
 
 
@@ -63,6 +65,16 @@ def task_of(settings: Settings) -> Task:
     if source.family == "variant" and settings.loss == "cross_entropy":
         raise HandgradError(f"variant {source} has the squared loss; for classes, use layer sizes or mlp")
     return source.target
+
+
+def _require_used_sizes(settings: Settings) -> None:
+    name, source = settings.network, source_named(settings.network)
+    require_effect([name], settings.m, settings.dropout)
+    if settings.hidden is None or name.strip().lower() == "mlp":
+        return
+    if source or settings.hidden != list(map(int, name.split("-")[1:-1])):
+        remedy = "use --size hidden=N" if source and "hidden" in source.defaults else "it is for the network mlp"
+        raise HandgradError(f"--hidden has no effect on {source.title() if source else name}; {remedy}")
 
 
 def as_input(name: str, value: Any) -> Path | np.ndarray:
@@ -79,6 +91,7 @@ def as_input(name: str, value: Any) -> Path | np.ndarray:
 
 def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note) -> Problem:
     """`inputs` maps names in FILES to the paths or arrays that were given. Without any, the data is synthetic."""
+    _require_used_sizes(settings)
     task = task_of(settings)
     if settings.standardize is None:
         settings = replace(settings, standardize="data" in inputs)

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
+from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
 from handgrad.backends import backend_named, check_support, device_named
 from handgrad.errors import HandgradError, one_of
@@ -20,7 +21,17 @@ DEFAULT_RATES = {"adam": 1e-3, "adamw": 1e-3, "momentum": 1e-2, "sgd": 1e-2}
 FILES = ("data", "labels", "test", "test_labels")
 DIALECT = ("header", "separator", "decimal", "encoding")  # how a table is written
 
+
+def _listed_widths(given: Any) -> list[Any]:
+    """From 128, "128,64" or a sequence. The type then checks each width."""
+    if isinstance(given, str):
+        return [int(part) if re.fullmatch(r"\s*[0-9]{1,20}\s*", part) else part for part in given.split(",")]
+    widths = given if isinstance(given, Iterable) else [given]
+    return [width.item() if isinstance(width, np.generic) else width for width in widths]
+
+
 _Size = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
+_Widths = Annotated[list[_Size], BeforeValidator(_listed_widths)]
 _Number = Annotated[StrictFloat, Field(ge=0, allow_inf_nan=False)]
 _Share = Annotated[_Number, Field(lt=1)]
 _Text = Annotated[
@@ -46,6 +57,7 @@ class Settings:
     m: _Size | None = None
     dropout: _Share | None = None
     size: dict[str, StrictInt | StrictFloat] | None = None  # the network's other sizes, by name
+    hidden: _Widths | None = None  # of `mlp`
     loss: _Loss | None = None
 
     data: _Path | None = None  # the four of FILES: a path, or None if there is none or it was an array

@@ -72,7 +72,7 @@ def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
     if job.backend not in FUSED_BY_XLA:
         return script_call(job)
     updates = _updates(job, accumulates, in_place)
-    if job.net.family != "mlp":
+    if job.net.family != "mlp" or job.net.dropout_sites:
         # Where branches meet, small choices of fusion that are not modelled decide which order XLA keeps.
         return temporaries(updates, job.limits, in_worst_order=True)
     # Padding matters where a weight's gradient is itself a column sum.

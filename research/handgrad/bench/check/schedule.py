@@ -7,6 +7,7 @@ from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
 from handgrad.bench.check.gradcheck import ROWS
 from handgrad.model import VARIANTS, Network, Sizes, mlp, opened_all, parse_network
+from handgrad.model.networks import require_effect
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}
@@ -78,8 +79,9 @@ def subjects_named(
     names: Sequence[str], given: tuple[int, int | None, int | None] | None = None, sizes: Sizes | None = None
 ) -> list[Subject]:
     """The networks as the command line names them, or all. `given` is one (batch, n, m) in place of SIZES."""
-    subjects = []
-    for name in opened_all(names) or [*map(str, VARIANTS), "mlp"]:
+    subjects, names = [], opened_all(names) or [*map(str, VARIANTS), "mlp"]
+    require_effect(names, given[2] if given else None)
+    for name in names:
         if given:
             batch, n, m = given
             net = parse_network(f"{n}-256-10" if name == "mlp" and n else name, n, m, sizes=sizes)

@@ -40,9 +40,10 @@ def run_plain_loop(job: Job, device: str, steps: int = STEPS) -> None:
 
 def _layers(net: Network, device: torch.device, dtype: torch.dtype) -> tuple[Iterable[nn.Parameter], LossFunction]:
     model = nn.Sequential()
-    for inputs, outputs in itertools.pairwise(net.sizes.values()):
-        model.extend([nn.Linear(inputs, outputs, device=device, dtype=dtype), nn.ReLU()])
-    del model[-1]
+    for inputs, outputs in itertools.pairwise(map(int, net.name.split("-"))):
+        if model:
+            model.extend([nn.ReLU(), nn.Dropout(net.sizes["dropout"])] if net.dropout_sites else [nn.ReLU()])
+        model.append(nn.Linear(inputs, outputs, device=device, dtype=dtype))
     if takes_mse_loss(net):
         return model.parameters(), lambda x, y: functional.mse_loss(model(x), y)
     return model.parameters(), lambda x, y: functional.cross_entropy(model(x), y)

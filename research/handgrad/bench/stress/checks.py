@@ -43,8 +43,9 @@ _TURNS = 20  # calls of `MemoryTest.check_some` that go through all of the fille
 def narrowed(net: Network, width: int) -> Network:
     """The same layers, none much wider than that."""
     if net.family == "mlp":
-        *layers, outputs = (min(size, width) for size in net.sizes.values())
-        return mlp([*layers[:_MOST_LAYERS], outputs], "cross_entropy" if net.target == "labels" else "squared")
+        *layers, outputs = (min(int(size), width) for size in net.name.split("-"))
+        loss = "cross_entropy" if net.target == "labels" else "squared"
+        return mlp([*layers[:_MOST_LAYERS], outputs], loss, net.sizes.get("dropout"))
     return net.source.near(width, net) if net.source and width < net.n else net
 
 

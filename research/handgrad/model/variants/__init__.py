@@ -27,4 +27,6 @@ SUMMARIES = {  # each one's formula, and the sizes that it takes
 
 
 def formula_of(net: Network) -> str:
+    if net.family == "mlp" and net.dropout_sites:
+        return SUMMARIES["mlp"][0].replace("relu(… relu(FC1 x))", "dropout(relu(… dropout(relu(FC1 x))))")
     return "predict(x)" if net.family == "own" else SUMMARIES[str(net.source)][0]
