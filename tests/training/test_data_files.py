@@ -58,6 +58,11 @@ def test_a_byte_order_mark_is_no_part_of_the_first_cell(tmp_path):
     assert load(path).x.tolist() == load(path, encoding="utf-8").x.tolist() == [[1], [2], [3]]
 
 
+def test_a_last_line_with_no_end_may_finish_a_quoted_cell(tmp_path):
+    (path := tmp_path / "t.csv").write_text('a,y\n1,5" pipe\n2,"two\nlines"')
+    assert load(path).schema.classes == ['5" pipe', "two lines"]
+
+
 def test_the_names_of_cifar_s_classes_are_not_guessed_either(tmp_path):
     (tmp_path / "data_batch_1.bin").write_bytes(b"".join(bytes([label]) + b"\x80" * 3072 for label in (0, 9)))
     (tmp_path / "batches.meta.txt").write_text("\n".join("абвгдежзик"), "cp1251")

@@ -3,7 +3,7 @@
 import re
 from codecs import BOM_UTF8, iterdecode
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +19,17 @@ _TOO_LONG = "is longer than the limit of 16 MiB, or has a quote that is never cl
 
 def whole_lines(path: Path, encoding: str | None, size: int, first: int = 1) -> Iterator[Piece]:
     """About `size` bytes at a time, from the line `first` on."""
-    line, rest = 1, b""
+    line, rest = 1, bytearray()
     try:
         with opened(path) as file:
             blocks = iter(lambda: file.read(size), b"")
             if encoding:  # a wrong byte becomes wrong UTF-8, so that it is found below, with its line
                 blocks = (s.encode(errors="surrogatepass") for s in iterdecode(blocks, encoding, "surrogateescape"))
-            for block in chain(blocks, [b"\n"]):
+            for block, following in pairwise(chain(blocks, [b""])):
+                block += b"" if following else b"\n"
                 end = max(last := block.rfind(b"\n"), block.rfind(b"\r", last + 1, -1)) + 1
-                text, rest = (b"".join([rest, memoryview(block)[:end]]), block[end:]) if end else (b"", rest + block)
+                text, rest = (b"".join([rest, memoryview(block)[:end]]), bytearray()) if end else (b"", rest)
+                rest += block[end:]
                 if len(rest) > MOST_LINE_BYTES:
                     raise HandgradError(f"{path}, line {line}, {_TOO_LONG}")
                 text = text.removeprefix(BOM_UTF8) if line == 1 else text
