@@ -17,8 +17,9 @@ def whole(rows):
 def load(data, task="labels", like=None, needs_targets=True, **options):
     notes = []
     dataset = read(DataSource(data, **options), task, notes.append, like, needs_targets)
-    y = None if dataset.y is None else whole(dataset.y)
-    return SimpleNamespace(x=whole(dataset.x), y=y, schema=dataset.schema, notes="\n".join(notes), dataset=dataset)
+    x, y, schema = whole(dataset.x), None if dataset.y is None else whole(dataset.y), dataset.schema
+    x = (x + np.array(schema.origins)).astype(x.dtype) if any(schema.origins) else x
+    return SimpleNamespace(x=x, y=y, schema=schema, notes="\n".join(notes), dataset=dataset)
 
 
 def refusal(*arguments, **options):

@@ -63,7 +63,7 @@ def test_an_array_is_the_same_however_it_is_stored(tmp_path_factory, array, orde
 
 @pytest.mark.parametrize("dtype", ["<f4", "<f8", ">f4", "<i8"])
 def test_a_c_order_array_is_mapped_where_it_lies(tmp_path, dtype):
-    assert load(saved(tmp_path / "x.npy", X.astype(dtype)), labels=Y).notes == ""
+    assert "Converting" not in load(saved(tmp_path / "x.npy", X.astype(dtype)), labels=Y).notes
 
 
 @pytest.mark.parametrize("save", [np.save, np.savez])
@@ -109,7 +109,6 @@ def test_threads_take_any_rows_of_shards(tmp_path):
 def test_labels_become_class_numbers(tmp_path, labels, classes):
     found = load(X, labels=saved(tmp_path / "y.npy", labels))
     assert (found.y.dtype, found.y[:, 0].tolist(), found.schema.classes) == (np.int32, Y.tolist(), classes)
-    assert ("Numbered the labels" in found.notes) == (classes[0] in ("1", "-1"))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +128,7 @@ def test_a_first_label_that_never_recurs_is_no_header(tmp_path):
 def test_rows_with_no_target_are_dropped_and_still_located(tmp_path):
     found = load(saved(tmp_path / "x.npy", X), "values", labels=np.array([1.5, np.nan, 3, 4, np.nan, 6]))
     np.testing.assert_array_equal(found.x, X[[0, 2, 3, 5]])
-    assert found.y.tolist() == [[1.5], [3], [4], [6]] and "Dropped 2 rows" in found.notes
+    assert found.y.tolist() == [[1.5], [3], [4], [6]] and "dropped 2 rows" in found.notes
     assert found.dataset.locate(1, 2).endswith("x.npy, row 3, column 3")
     assert load(X, labels=np.array(["a", None, "b", np.nan, "a", "b"], object)).y[:, 0].tolist() == [0, 1, 0, 1]
 

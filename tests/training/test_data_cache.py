@@ -142,7 +142,7 @@ def test_a_killed_conversion_is_done_again(table, cache):
 def test_arrays_need_no_heavy_library():
     code = (
         "import sys, numpy; from handgrad.training.data import DataSource, read;"
-        "read(DataSource(numpy.eye(2)), 'input', print);"
+        "read(DataSource(numpy.eye(2)), 'input', len);"
         "print({'jax', 'torch', 'pyarrow', 'pandas'} & set(sys.modules))"
     )
     assert python("-c", code).stdout == "set()\n"

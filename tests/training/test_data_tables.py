@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -83,23 +84,25 @@ def test_text_is_encoded_and_gaps_are_counted(write, parquet):
         columns = {name: list(cells) for name, *cells in zip(*csv.reader(BIRDS.split()), strict=True)}
         typed = {"mass": [1, None, 3, 4, 5], "island": pa.array(columns["island"]).dictionary_encode()}
         pq.write_table(pa.table(columns | typed), path, row_group_size=2)
-    first, again = load(path, target="KIND"), load(path, target="KIND")
+    first, again = (load(path, target="KIND", spellings="merge") for _ in range(2))
     expected = [[1, 0, 0, 1, 0, 1], [0, 1, 0, np.nan, 1, 0], [1, 0, 0, 3, 0, 0], [0, 0, 1, 5, 0, 1]]
     for found in (first, again):
         np.testing.assert_array_equal(found.x, expected)
         assert found.y[:, 0].tolist() == [1, 0, 1, 0]
-        for words in ("Encoded column 'island'", "missing in 2 rows", "Dropped 1 row", "'Male' as 'male' in 1 row"):
+        for words in ("'North', 'South', 'West'", "1 missing value", "dropped 1 row", "'male' is read as 'Male'"):
             assert words in found.notes
     assert "Converting" in first.notes and "converted copy" in again.notes
     assert first.dataset.locate(3, 5) == f"{path}, row 5, column 'sex'"
 
 
 def test_prediction_follows_the_saved_schema(write):
-    schema = Schema.from_json(json.loads(json.dumps(load(write(BIRDS), target="1").schema.as_json())))
-    later = write("Sex;note;MASS;Island\nfemale;x;2,5;West\n;;;\nMALE;y;1;East\n", "later.csv")
+    schema = Schema.from_json(
+        json.loads(json.dumps(load(write(BIRDS), target="1", spellings="merge").schema.as_json()))
+    )
+    later = write("Sex;note;MASS;Island\nfemale;x;2,5;West\n;z;;\n;;;\nMALE;y;1;East\n", "later.csv")
     found = load(later, like=schema, needs_targets=False)
     np.testing.assert_array_equal(found.x, [[0, 0, 1, 2.5, 1, 0], [0, 0, 0, np.nan, 0, 0], [0, 0, 0, 1, 0, 1]])
-    assert found.y is None and "'East', unseen in training" in found.notes
+    assert found.y is None and "'East' had no input in training" in found.notes
     for bare in ("West,2.5,female\n", "a,West,2.5,female\n"):
         assert load(write(bare), like=schema, needs_targets=False).x.tolist() == [[0, 0, 1, 2.5, 1, 0]]
     assert load(write("sex,mass,island,Kind\nmale,1,West,b\n"), like=schema, target="1").y.tolist() == [[1]]
@@ -116,19 +119,23 @@ def test_a_malformed_schema_is_refused(write, change):
 
 
 def test_the_target_is_guessed_aloud(write):
-    found = load(write("a,Label,b\n1,10,2\n3,9.0,4\n5,10,6\n"))
+    found = load(write("a,Label,b\n1,10,2\n3,9,4\n5,10,6\n"))
     assert "Took column 'Label' as the target" in found.notes and found.schema.classes == ["9", "10"]
-    assert "--target" in refusal(write("kind,mass\na,1.5\nb,2.5\n"))
+    assert load(write("kind,mass\na,1.5\nb,2.5\n"), None).y.tolist() == [[1.5], [2.5]]
     assert load(write("a,b,c\n1,2,3\n4,5,6.5\n"), "values", target="c, 1").y.tolist() == [[3, 1], [6.5, 4]]
     assert load(write(CLEAN), "input", target="kind").x.shape == (3, 2)
     assert load(write("x,cat,dog\n5,0,1\n6,1,0\n"), target="cat,dog").y.tolist() == [[1], [0]]
 
 
 def test_columns_of_no_use_are_left_out_aloud(write):
-    path = write("id,name,void,doors,x,y\n" + "".join(f"{k},p{k},,{k % 3},{k},{k % 2}\n" for k in range(30)))
+    path = write("id,name,void,doors,x,y\n" + "".join(f"{k},p{k},,{k % 3},{k % 7},{k % 2}\n" for k in range(30)))
     found = load(path)
     assert [feature.name for feature in found.schema.features] == ["doors", "x"]
-    assert all(f"Left out column '{name}'" in found.notes for name in ("id", "name", "void"))
+    assert re.findall(r"(\w+) +(key|unused)\b", found.notes)[-3:] == [
+        ("id", "key"),
+        ("name", "unused"),
+        ("void", "unused"),
+    ]
     assert load(path, ignore="x", categorical="doors").x[:3].tolist() == np.eye(3).tolist()
 
 
@@ -140,7 +147,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         ("mass,kind\n" + ROWS, "line 1, has 2 cells"),
         (CLEAN.replace("-3", "three"), "line 3, column 'mass': 'three' is not a number"),
         (ROWS.replace("1.5", "one"), "line 1, column 1: 'one' is not a number"),
-        (CLEAN.replace("пёс", '"a\nb"').replace("7", "1e39"), "line 5, column 'tail length': '1e39' is outside"),
+        (CLEAN.replace("пёс", '"a\nb"').replace("7", "1e39"), "line 5, column 'tail length': 1e+39 is outside"),
         (CLEAN.replace("7", "-inf"), "line 4, column 'tail length': '-inf' is outside"),
         ("a,y\n$5,x\n$6,z\n", "line 2, column 'a': '$5' is not a plain number"),
         (RUSSIAN.replace("0,5", "0.5"), "line 4, column 'mass': '0.5' has another decimal mark"),
@@ -219,14 +226,9 @@ def test_options_settle_what_is_ambiguous(write):
 def test_a_long_file_is_cut_between_records(write):
     lines = [f'{k},"one\r\ntwo, ""{k % 2}""",{k % 3}" pipe,{"late" * (k > 70_000)},{k % 2}\r\n' for k in range(80_000)]
     text = "n,text,size,late,y\r\n" + "".join(lines)
-    found, k = load(write(text)), np.arange(80_000)
+    found, k = load(write(text), numeric="n"), np.arange(80_000)
     np.testing.assert_array_equal(found.x, np.column_stack([k, np.eye(2)[k % 2], np.eye(3)[k % 3], k > 70_000]))
     assert "line 150002, column 'n': 'oops'" in refusal(write(text.replace("\n75000,", "\noops,")))
-
-
-def test_too_many_categories_are_refused(write):
-    path = write("town,y\n" + "".join(f"t{k // 3},{k % 2}\n" for k in range(30_003)))
-    assert "line 30002, column 'town': more than 10,000 different values" in refusal(path)
 
 
 def test_ten_thousand_columns(write):
@@ -271,18 +273,22 @@ def test_features_and_labels_as_pandas_writes_them(write, index):
 
 
 def test_short_names_of_classes(write):
-    found = load(write("a,y\n" + "".join(f"1,{name}\n" for name in ["Na", "NA", "no", "no", "No", "M", "m"])))
-    assert found.schema.classes == ["M", "Na", "m", "no"] and "kept 'M', 'm' apart" in found.notes
+    found = load(
+        write("a,y\n" + "".join(f"1,{name}\n" for name in ["Na", "NA", "no", "no", "No", "M", "m"])),
+        missing="NA",
+        spellings="merge",
+    )
+    assert found.schema.classes == ["M", "Na", "m", "no"]
 
 
 def test_what_may_be_a_slip_is_pointed_out(write, tmp_path):
     write("a,b,y\n9,1,p\n", "part-2.csv")
     path = write("a,y\n" + "1,p\n2,q\n" * 10 + "30,Total\n", "part-1.csv")
     found = load(tmp_path)
-    assert "only one row has the class 'Total'" in found.notes and "part-2.csv has more columns" in found.notes
+    assert "only one row has 'Total'" in found.notes and "part-2.csv has more columns" in found.notes
     assert "taken to be 'a', 'y'" in load(write("1,p\n"), like=found.schema).notes
     assert "'y' is the name of a target and of a feature" in load(path, labels=path).notes
-    assert "each of 'house', 'price'" in load(np.ones((1, 1)), "values", labels=write("house,price\n1,2.5\n")).notes
+    assert "house, price" in load(np.ones((1, 1)), "values", labels=write("house,price\n1,2.5\n")).notes
 
 
 def test_parquet_as_pandas_writes_it(write):

@@ -213,7 +213,7 @@ def edit_description(**changes):
         (lambda run: (run / "run.json").unlink(), "cannot read .*run.json.*name the --out folder"),
         (edit_description(format_version=2), "its format version is 2"),
         (edit_description(n="many"), "n must be a whole number, not 'many'"),
-        (edit_description(schema={}), "description of the data is malformed"),
+        (edit_description(schema={}), "schema is malformed"),
         (edit_description(network="5-8-3"), r"lacks w1 as F32 \[5, 8\]"),
         (lambda run: os.truncate(run / "weights.safetensors", 999), "cannot read .*weights.safetensors"),
         (lambda run: save_file({"x": np.ones(1)}, run / "preprocessing.safetensors"), "lacks x_fill"),

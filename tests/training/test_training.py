@@ -217,7 +217,7 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
         ("mlp", {"optimizer": "adamm"}, "did you mean 'adam"),
         ("mlp", {"precision": "fp64"}, "weights in fp32"),
         ("mlp", {"samples": 10}, "does not go with --data"),
-        ("mlp", {"test": [[1.0]]}, "test must be a path or a NumPy"),
+        ("mlp", {"test": [[1.0]]}, "test must be a path, a pandas DataFrame"),
         ("mlp", {"backend": "numpy", "devices": 2}, "numpy runs on only one device"),
         ("mlp", {"devices": 999}, "needs 999 in a process"),
         ("mlp", {"rank": 0}, "go together"),

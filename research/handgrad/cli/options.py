@@ -31,12 +31,13 @@ Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after whic
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Language = Annotated[str, typer.Option("--lang", help="The language of the pages: en or ru.")]
 TrainingPrecision = Annotated[str | None, option("fp32, tf32, fp16 or bf16.  [default: fp32; fp16 for wmma]")]
-Loss = Annotated[str | None, option("cross-entropy or squared.  [default: squared for one output]")]
+Loss = Annotated[str | None, option("cross-entropy or squared.  [default: by the target, or the outputs]")]
 Header = Annotated[
     bool | None, option("Whether a table's first row holds the names of its columns.", "--header/--no-header")
 ]
 Separator = Annotated[str | None, option("A table's separator: comma, semicolon, tab, bar or space.")]
 Decimal = Annotated[str | None, option("A table's decimal mark: . or ,")]
+DateOrder = Annotated[str | None, option("dmy or mdy, for dates such as 03/04/2024.")]
 Encoding = Annotated[str | None, option("The encoding of text files, such as cp1252.  [default: UTF-8]")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a sweep or a report.")]

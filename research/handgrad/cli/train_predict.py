@@ -63,8 +63,16 @@ def train(
     standardize: Annotated[
         bool | None, option("Scale columns by the training rows.  [default: yes]", "--standardize/--no-standardize")
     ] = None,
+    numeric: Annotated[str | None, option("Columns that are numbers.", metavar="COLUMNS")] = None,
+    date: Annotated[str | None, option("Columns that are dates or times.", metavar="COLUMNS")] = None,
+    categorical: Annotated[str | None, option("Columns that are categories.", metavar="COLUMNS")] = None,
+    key: Annotated[str | None, option("Columns that name the rows, for the predictions.", metavar="COLUMNS")] = None,
     ignore: Annotated[str | None, option("Columns to leave out.", metavar="COLUMNS")] = None,
-    categorical: Annotated[str | None, option("Numeric columns to one-hot encode.", metavar="COLUMNS")] = None,
+    date_order: options.DateOrder = None,
+    missing: Annotated[
+        str | None, option("What marks a missing value.  [default: NA, NULL, ? and the like]", metavar="WORDS")
+    ] = None,
+    spellings: Annotated[str | None, option("keep or merge values such as Male and male, or 1 and 1.0.")] = None,
     header: options.Header = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
@@ -111,6 +119,7 @@ def predict(
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    date_order: options.DateOrder = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -119,19 +128,16 @@ def predict(
     Example: handgrad predict penguins new-penguins.csv --out species.csv
     """
     from handgrad.system.folders import creating, require_writable
-    from handgrad.training.folder import RunFolder
-    from handgrad.training.prediction import as_csv, predictions
+    from handgrad.training.prediction import as_csv, predictions, write_csv
 
     if out and os.path.lexists(out):
         raise HandgradError(f"{out} exists already; choose another --out")
     given = {"header": header, "separator": separator, "decimal": decimal, "encoding": encoding, "device": device}
-    names, blocks = predictions(folder, file, probabilities, given, note)
+    names, blocks = predictions(folder, file, probabilities, given | {"date_order": date_order}, note)
     if out:
         require_writable(out.parent)
-        words = [*names, *(RunFolder(folder).description()[1].classes or ())]
-        marked = "utf-8" if all(word.isascii() for word in words) else "utf-8-sig"  # or Excel reads another encoding
-        with creating(out) as unfinished, unfinished.open("w", encoding=marked, newline="") as written:
-            written.writelines(as_csv(names, blocks))
+        with creating(out) as unfinished:
+            write_csv(unfinished, names, blocks)
         print_json({"file": str(out)}) if as_json else note(f"Wrote {out}")
     elif as_json:
         rows = (zip(*(column.tolist() for column in columns), strict=True) for columns in blocks)

@@ -1,4 +1,4 @@
-"""What each parameter does in the plain formula, as far as drawing weights, checking and scaling need to know."""
+"""What each parameter does in the plain formula, as far as drawing weights and checking need to know."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -71,13 +71,3 @@ def fan_ins(formula: Program) -> tuple[dict[str, Any], set[str]]:
             found[name] = summed or 1
             biases |= {name} if value.op == "+" else set()
     return found, biases
-
-
-def fitted_by_squares(loss: Program) -> Value | None:
-    """Returns what y is subtracted from, if y enters the loss only through the mean square of that difference."""
-    y = loss.inputs.get("y")
-    misfits = [value for value in loss.values if y in value.args]
-    readers = [value for value in loss.values if any(misfit in value.args for misfit in misfits)]
-    if [value.op for value in (*misfits, *readers)] != ["-", "mean_squares"]:
-        return None
-    return misfits[0].args[misfits[0].args[0] is y]

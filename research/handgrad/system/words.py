@@ -5,6 +5,15 @@ from collections.abc import Callable
 
 Note = Callable[[str], object]  # tells the user a sentence while a job runs
 
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(t|uary|ruary|ch|il|e|y|ust|t?ember|ober)?\.?"
+_CHANGED = re.compile(
+    rf"""(?ix) 0\d+ | \d{{12,}} | [\d.]+e[-+]?\d+ | [\d,]*[.,]\d+ | \d+\.  # numbers that would be spelt anew
+    | [$€£(]\ ?[\d.,]+\)? | [\d.,]+\ ?[%€] | \d+\ \d+/\d+
+    | (\d+[-/. ]*)? {_MONTH} [-/, ]* \d+ (,?\ \d+)? | \d+[-/. ]* {_MONTH}
+    | ([-\d/.]+\ )? \d+ ((:\d+)+(\.\d+)? (\ ?[ap]m)? | \ [ap]m?)  # times"""
+)
+_FORMULA = re.compile(r"(^|[;\t])\s*[-=+@]|^[\t\r]")  # some locales cut a line at its semicolons
+
 
 def figure(value: float) -> str:
     """The number with three significant digits, and no exponent."""
@@ -38,5 +47,4 @@ def as_text(text: str) -> str:
     """A CSV cell. An apostrophe goes before what a spreadsheet would run, or turn into a date or another number."""
     numbers = re.split(r"[-./]", text) if re.fullmatch(r"[0-9]{1,4}([-./][0-9]{1,4}){1,2}", text) else []
     is_date = numbers and sum(int(number) > 31 for number in numbers) <= 1
-    is_number = re.fullmatch(r"0[0-9]+|[0-9]{12,}|[0-9]+[eE][0-9]+|[0-9]+\.[0-9]+", text)
-    return f"'{text}" if is_date or is_number or re.match(r"\s*[-=+@]|[\t\r]", text) else text
+    return f"'{text}" if is_date or _CHANGED.fullmatch(text) or _FORMULA.search(text) else text

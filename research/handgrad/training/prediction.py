@@ -1,9 +1,11 @@
 """`predict`: a saved run on new rows, which are read, encoded and scaled as the training rows were."""
 
-import csv
-import io
+import codecs
+import functools
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +21,7 @@ from handgrad.model import Network
 from handgrad.system.words import Note, as_text
 from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.arrays import missing_words
+from handgrad.training.data.source import is_frame
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunFolder
 from handgrad.training.problem import as_input, network_of, require_fit
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     import pandas
 
 _BLOCK_ELEMENTS = 2**23  # of the widest layer
-_OPTIONS = (*DIALECT, "device")
+_OPTIONS = (*DIALECT, "date_order", "device")
 
 Columns = list[np.ndarray]  # of one block of rows
 
@@ -37,18 +40,24 @@ Columns = list[np.ndarray]  # of one block of rows
 def predict(
     folder: str | os.PathLike[str], data: Any, *, probabilities: bool = False, quiet: bool = False, **options: Any
 ) -> "pandas.DataFrame":
-    """One row for each row of `data`, a path or an array, from the run that `train` saved in `folder`.
+    """One row for each row of `data`, a path, a DataFrame or an array, from the run that `train` saved in `folder`.
 
-    A classifier gives `prediction`, a class's name, and its `probability`, or with `probabilities` that of every
-    class. Any other network gives its targets, in their own units. The options are `device`, and `header`,
-    `separator`, `decimal` and `encoding`, which default to those of the run.
+    The key comes first, if `data` has it, and a DataFrame's index is kept. A classifier gives `prediction`, a class's
+    name, and its `probability`, or with `probabilities` that of every class. Any other network gives its targets, in
+    their own units. The options are `device`, and `header`, `separator`, `decimal`, `encoding` and `date_order`,
+    which default to those of the run.
     """
     import pandas
 
     if not isinstance(folder, str | os.PathLike):
         raise HandgradError(f"folder must be a path, not {folder!r}")
     names, blocks = predictions(Path(folder), data, probabilities, options, Display(quiet).note)
-    return pandas.DataFrame(dict(enumerate(map(np.concatenate, zip(*blocks, strict=True))))).set_axis(names, axis=1)
+    table = pandas.DataFrame(dict(enumerate(map(np.concatenate, zip(*blocks, strict=True))))).set_axis(names, axis=1)
+    keys = [name for name in RunFolder(Path(folder)).description()[1].keys if name in names]
+    if is_frame(data):
+        table = table.set_axis(data.index).drop(columns=[name for name in keys if name in data.index.names])
+        return table.assign(**{name: data[name].array for name in keys if name in getattr(data, "columns", ())})
+    return table.astype({name: "int64" for name in keys if table[name].str.fullmatch("0|-?[1-9][0-9]{0,17}").all()})
 
 
 def predictions(
@@ -68,12 +77,19 @@ def predictions(
         raise HandgradError(f"{net} predicts numbers, which have no probabilities")
     engine = open_backend("jax-autodiff", net, "fp32", settings.device)
     params, scaling = folder.weights(net), folder.scaling(net)
-    source = DataSource(as_input("data", data), target=settings.target, **settings.dialect)
+    of_cells: dict[str, Any] = {
+        "missing": saved.missing,
+        "spellings": saved.spellings,
+        "date_order": given.get("date_order"),
+    }
+    source = DataSource(as_input("data", data), target=settings.target, **of_cells, **settings.dialect)
     kept = {name: value for name, value in saved.dialect.items() if value is not None and name not in given}
     if kept and isinstance(source.data, Path):
         words = " ".join(_as_typed(name, value) for name, value in kept.items())
         note(f"Reading {source.data} as the training data was read: {words}. Override these if this file differs.")
     rows = read(source, net.target, note, like=schema, needs_targets=False)
+    keys = rows.keys.columns if rows.keys else []
+    origins = np.array(schema.origins if net.target == "input" else schema.target_origins)
     size = min(len(rows.x), max(1, _BLOCK_ELEMENTS // max(max(shape) for shape in net.shapes.values())))
 
     @jax.jit
@@ -92,11 +108,12 @@ def predictions(
                     place = rows.origin.place(start + wrong[0])
                     raise HandgradError(f"{place}: the prediction is not finite; look for a huge value there")
                 incomplete += missing
-                yield _columns(out, schema, probabilities)
+                of_keys = [key.slice(start, len(block)).to_numpy() for key in keys]
+                yield of_keys + _columns(out + origins if origins.any() else out, schema, probabilities)
         if incomplete and not rows.is_scanned:
             note(missing_words(incomplete, rows.origin))
 
-    return _names(net, schema, probabilities), blocks()
+    return [*(rows.keys.column_names if keys else ()), *_names(net, schema, probabilities)], blocks()
 
 
 def _as_typed(option: str, value: str | bool) -> str:
@@ -109,8 +126,7 @@ def _names(net: Network, schema: Schema, probabilities: bool) -> list[str]:
         return ["prediction", *chances]
     if net.target != "input":
         return schema.targets
-    of_features = ([f"{f.name}: {c}" for c in f.categories] if f.categories else [f.name] for f in schema.features)
-    return [name for names in of_features for name in names]
+    return [name for feature in schema.features for name in feature.inputs]
 
 
 def _columns(out: np.ndarray, schema: Schema, probabilities: bool) -> Columns:
@@ -121,15 +137,27 @@ def _columns(out: np.ndarray, schema: Schema, probabilities: bool) -> Columns:
 
 def as_csv(names: list[str], blocks: Iterable[Columns]) -> Iterator[str]:
     """Yields the text block by block. The header comes with the first rows, so bad input leaves no output at all."""
-    header = [[as_text(name) for name in names]]
+    header = [[*map(_text_cell, names)]]
     for columns in blocks:
-        text = io.StringIO()
-        cells = [map(_class_cell, column) if column.dtype == object else column.astype(str) for column in columns]
-        csv.writer(text, lineterminator="\n").writerows([*header, *zip(*cells, strict=True)])
+        cells = [map(_text_cell, column) if column.dtype == object else column.astype(str) for column in columns]
+        yield "".join(",".join(row) + "\n" for row in (*header, *zip(*cells, strict=True)))
         header = []
-        yield text.getvalue()
 
 
-def _class_cell(name: str) -> str:
-    """A class name that is a number is written as a number, not as quoted text."""
-    return name if re.fullmatch(r"-?(0|[1-9][0-9]{0,10})(\.[0-9]*[1-9])?", name) else as_text(name)
+def write_csv(path: Path, names: list[str], blocks: Iterable[Columns]) -> None:
+    """The file has a byte order mark if it is not all ASCII, or Excel would read it in another encoding."""
+    with tempfile.TemporaryFile(dir=path.parent) as body, path.open("wb") as file:
+        is_ascii = True
+        for text in as_csv(names, blocks):
+            is_ascii &= text.isascii()
+            body.write(text.encode())
+        body.seek(0)
+        file.write(b"" if is_ascii else codecs.BOM_UTF8)
+        shutil.copyfileobj(body, file)
+
+
+@functools.lru_cache(2**16)
+def _text_cell(name: str) -> str:
+    """A name that a spreadsheet shows as spelt stays a number. Quotes also keep a semicolon from ending a cell."""
+    cell = name if re.fullmatch(r"-?(0|[1-9][0-9]{0,10})(\.[0-9]*[1-9])?", name) else as_text(name)
+    return '"' + cell.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', cell) else cell

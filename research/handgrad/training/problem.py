@@ -18,12 +18,15 @@ from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
 from handgrad.training.data.reading import synthetic
+from handgrad.training.data.roles import IsTraining
+from handgrad.training.data.source import is_frame
 from handgrad.training.schedule import Split
-from handgrad.training.settings import DIALECT, FILES, Settings, flag
+from handgrad.training.settings import COLUMNS, DIALECT, FILES, Settings, flag
 from handgrad.training.stopping import with_schedule, with_synthetic_epochs
 from handgrad.vram.footprint import MOMENTS
 
-_OF_FILES = (*FILES[1:], "exclude", "target", "ignore", "categorical", *DIALECT)
+_OF_SOURCE = ("exclude", *COLUMNS, *DIALECT)
+_OF_FILES = (*FILES[1:], *_OF_SOURCE)
 _SAMPLES, _MOST_SAMPLES = 10_240, 2**31 - 1
 _VALIDATION, _MOST_VALIDATION = 0.2, 10_000
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 256, 8, 32  # a small data set gets a smaller batch, for that many steps an epoch
@@ -59,9 +62,11 @@ def network_of(settings: Settings, schema: Schema | None = None) -> Network:
     return parse_network(name, n, settings.m, settings.dropout, settings.loss, settings.size)
 
 
-def task_of(settings: Settings) -> Task:
+def task_of(settings: Settings) -> Task | None:
+    """None if it follows from the target."""
     if (source := source_named(settings.network)) is None:
-        return parse_network(settings.network, loss=settings.loss).target
+        task = parse_network(settings.network, loss=settings.loss).target
+        return task if settings.loss or task == "values" else None
     if source.family == "variant" and settings.loss == "cross_entropy":
         raise HandgradError(f"variant {source} has the squared loss; for classes, use layer sizes or mlp")
     return source.target
@@ -77,26 +82,31 @@ def _require_used_sizes(settings: Settings) -> None:
         raise HandgradError(f"--hidden has no effect on {source.title() if source else name}; {remedy}")
 
 
-def as_input(name: str, value: Any) -> Path | np.ndarray:
+def as_input(name: str, value: Any) -> Any:
+    """Returns a path, a NumPy array, or a DataFrame or Series."""
     if isinstance(value, str | os.PathLike):
         return Path(value)
+    if is_frame(value):
+        return value
     if arrays.kind_of(value) is None:
         raise HandgradError(
-            f"{name} must be a path or a NumPy, JAX or torch array, not {type(value).__name__}; "
-            "save a data frame with to_parquet, or convert with numpy.asarray"
+            f"{name} must be a path, a pandas DataFrame or Series, or a NumPy, JAX or torch array, "
+            f"not {type(value).__name__}; convert it with numpy.asarray"
         )
     array = value if isinstance(value, np.ndarray) else arrays.to_numpy(value)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note) -> Problem:
+def pose(settings: Settings, inputs: Mapping[str, Any], note: Note, resumed: Schema | None = None) -> Problem:
     """`inputs` maps names in FILES to the paths or arrays that were given. Without any, the data is synthetic."""
     _require_used_sizes(settings)
     task = task_of(settings)
     if settings.standardize is None:
         settings = replace(settings, standardize="data" in inputs)
     if "data" in inputs:
-        data = _read(settings, inputs, task, note)
+        data = _read(settings, inputs, task, note, resumed)
+        if task is None:
+            settings = replace(settings, loss="cross_entropy" if data.schema.classes else "squared")
         net = network_of(settings, data.schema)
         require_fit(net, data.schema)
         require_room(settings, net, len(data.x))
@@ -107,7 +117,7 @@ def pose(settings: Settings, inputs: Mapping[str, Path | np.ndarray], note: Note
         require_room(settings, net, samples)
         note(f"No --data was given, so the run uses {count(samples, 'row')} of a synthetic task.")
         settings = replace(settings, samples=samples)
-        data = synthetic(*net.sample(samples, settings.seed), net.outputs if task == "labels" else None)
+        data = synthetic(*net.sample(samples, settings.seed), net.outputs if net.target == "labels" else None)
     split = Split(len(data.x), _validation_rows(settings, data), settings.seed)
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
     settings = with_schedule(settings, -(-split.training // batch))
@@ -136,15 +146,20 @@ def require_room(settings: Settings, net: Network, rows: int) -> None:
     require_memory(least_host_bytes(settings, net, rows), f"training {net}")
 
 
-def _read(settings: Settings, inputs: Mapping[str, Path | np.ndarray], task: Task, note: Note) -> Dataset:
+def _read(
+    settings: Settings, inputs: Mapping[str, Any], task: Task | None, note: Note, resumed: Schema | None
+) -> Dataset:
     if settings.samples is not None:
         raise HandgradError("--samples is the size of the synthetic data, so it does not go with --data")
     if "test_labels" in inputs and "test" not in inputs:
         raise HandgradError("--test-labels needs --test")
-    columns = (settings.target, settings.ignore, settings.categorical)
-    source = DataSource(inputs["data"], inputs.get("labels"), *columns, **settings.dialect)
-    source = replace(source, exclude=settings.exclude)
-    data = read(source, task, note)
+    source = DataSource(inputs["data"], inputs.get("labels"), **{name: getattr(settings, name) for name in _OF_SOURCE})
+    outputs = int(settings.network.rpartition("-")[2]) if task is None and "-" in settings.network else None
+
+    def training(rows: int) -> IsTraining:
+        return Split(rows, min(_held_out_rows(settings, rows, "test" in inputs), rows - 1), settings.seed).is_training
+
+    data = read(source, task, note, training=training, outputs=outputs, resumed=resumed)
     if "test" not in inputs:
         return data
     test = replace(source, data=inputs["test"], labels=inputs.get("test_labels"))
@@ -159,7 +174,7 @@ def require_fit(net: Network, schema: Schema) -> None:
     outputs = net.outputs if net.target == "input" else _outputs(schema)
     if (net.n, net.outputs) == (schema.width, outputs):
         return
-    encoded = " once its text is one-hot encoded" if schema.width != len(schema.features) else ""
+    encoded = " once its categories and dates are encoded" if schema.width != len(schema.features) else ""
     targets = f"{outputs:,} classes ({listed(schema.classes)})" if schema.classes else count(outputs, "target")
     faults = []
     if net.n != schema.width:
@@ -172,6 +187,8 @@ def require_fit(net: Network, schema: Schema) -> None:
         remedy = "change the sizes in that file" + ", or leave out --n" * (net.n != schema.width)
     else:
         remedy = "use " + "-".join([str(schema.width), *net.name.split("-")[1:-1], str(outputs)])
+        if not schema.classes and outputs == 1 < net.outputs:
+            remedy += " to predict its numbers, or give --loss cross-entropy if they are classes"
     raise HandgradError(f"{net} {', and '.join(faults)}; {remedy}")
 
 
@@ -181,13 +198,18 @@ def _validation_rows(settings: Settings, data: Dataset) -> int:
         raise HandgradError(
             f"the validation set, {data.validation.origin}, takes the place of --held-out; leave that out"
         )
-    # Beside a test set, validation rows are worth their cost only if they choose the epoch.
-    if data.validation or share == 0 or (data.test and share is None and not settings.keeps_best):
-        return 0
-    if rows < 2:
+    held_out = 0 if data.validation else _held_out_rows(settings, rows, bool(data.test))
+    if held_out == rows:
         raise HandgradError(f"{data.origin} has one row, so none can be kept for validation; add --held-out 0")
+    return held_out
+
+
+def _held_out_rows(settings: Settings, rows: int, has_test: bool) -> int:
+    # Beside a test set, validation rows are worth their cost only if they choose the epoch.
+    if (share := settings.held_out) == 0 or (has_test and share is None and not settings.keeps_best):
+        return 0
     wanted = round(share * rows) if share else min(round(_VALIDATION * rows), _MOST_VALIDATION)
-    return min(max(wanted, 1), rows - 1)
+    return max(min(wanted, rows - 1), 1)
 
 
 def _default_batch(rows: int, devices: int) -> int:

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
+from handgrad.backends.numpy import NumpyOps
 from handgrad.errors import HandgradError
-from handgrad.model import DTYPES, Network, Precision, roles
+from handgrad.model import DTYPES, Network, Precision
 from handgrad.system.hardware.host import cpu_count
 from handgrad.training.data import Dataset, Rows, Schema
 from handgrad.training.data.arrays import missing_words
+from handgrad.training.data.cells import listed
 from handgrad.training.display import Display
 from handgrad.training.problem import Problem
 
@@ -28,7 +30,10 @@ Locate = Callable[[int, int], str]  # a row and a column, in the user's terms
 
 
 class Scaling(NamedTuple):
-    """The network sees (x − x_shift) / x_scale, and learns (y − y_shift) / y_scale. All are float32 vectors."""
+    """The network sees (x − x_shift) / x_scale, and learns (y − y_shift) / y_scale. All are float32 vectors.
+
+    x and y are counted from the schema's origins.
+    """
 
     x_fill: Any  # stands in for a missing number
     x_shift: Any
@@ -132,7 +137,7 @@ def _of_block(block: np.ndarray, incomplete_rows: int) -> Survey:
 
 
 def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Scaling:
-    """One-hot columns stay 0 or 1, and a constant column is only shifted."""
+    """One-hot columns, sines and cosines are not scaled. A constant column has no effect, whatever it holds later."""
     net, data, schema, standardize = problem.net, problem.data, problem.data.schema, bool(problem.settings.standardize)
 
     def surveyed(part: Dataset, counts: Any) -> Survey:
@@ -147,23 +152,55 @@ def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Sca
         if part and not part.is_scanned:
             surveyed(part, lambda rows: np.zeros(len(rows), bool))
     y = survey(data.y, problem.split.is_training, data.locate) if data.y and net.target == "values" else None
-    is_number = np.repeat([f.categories is None for f in schema.features], [f.width for f in schema.features])
-    of_x = _where(is_number & standardize, x.mean, x.deviation)
-    out = roles.fitted_by_squares(net.traced.loss) if net.traced.loss else None
+    is_number = np.array([f.role != "category" and not part for f in schema.features for part in range(f.width)])
+    origins, y_origins = np.array(schema.origins), np.array(schema.target_origins or [0.0] * net.outputs)
+    is_constant = is_number & standardize & _is_constant(x, origins)
+    x_shift, x_scale = _where(is_number & standardize, x.mean, np.where(is_constant, 1, x.deviation), origins)
+    if (constant := np.flatnonzero(is_constant)).size:
+        names = listed([schema.feature_at(column).name for column in constant[:3]])
+        more = f" and {len(constant) - 3:,} more" * (len(constant) > 3)
+        display.note(f"The network does not use what is constant in the training rows: {names}{more}.")
+    last_op = net.traced.predict.outputs["out"].op
     if y is None:
-        of_y = of_x if net.target == "input" else (np.zeros(net.outputs), np.ones(net.outputs))
-    elif out and out.op == "tanh":
-        of_y = _where(standardize, y.most / 2 + y.least / 2, (y.most / 2 - y.least / 2) / _TANH_REACH)
+        of_y = (x_shift, x_scale) if net.target == "input" else (np.zeros(net.outputs), np.ones(net.outputs))
+    elif last_op == "tanh":
+        reach = (y.most / 2 - y.least / 2) / _TANH_REACH
+        of_y = _where(standardize and _fits_by_difference(net), y.most / 2 + y.least / 2, reach, y_origins)
     else:
-        takes_any_value = out is not None and out.op not in ("sigmoid", "relu", "exp", "abs", "sqrt", "rsqrt")
-        of_y = _where(standardize and takes_any_value, y.mean, y.deviation)
-    scaling = Scaling(*(vector.astype(np.float32) for vector in (x.mean, *of_x, *of_y)))
+        takes_any_value = last_op not in ("sigmoid", "relu", "exp", "abs", "sqrt", "rsqrt")
+        of_y = _where(standardize and takes_any_value and _fits_by_difference(net), y.mean, y.deviation, y_origins)
+    vectors = (x.mean, x_shift, np.where(is_constant, np.inf, x_scale), *of_y)
+    scaling = Scaling(*(vector.astype(np.float32) for vector in vectors))
     _require_in_range(x, scaling, schema, precision)
     return scaling
 
 
-def _where(wanted: Any, shift: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.where(wanted, shift, 0), np.where(wanted & (scale > _LEAST_SCALE), scale, 1)
+def _where(wanted: Any, shift: np.ndarray, scale: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A column that is not scaled gets its origin back."""
+    return np.where(wanted, shift, 0 - origins), np.where(wanted & (scale > _LEAST_SCALE), scale, 1)
+
+
+def _is_constant(x: Survey, origins: np.ndarray) -> np.ndarray:
+    """Also if the values differ by no more than float32's rounding. Centred whole numbers, such as times, do differ."""
+    rounding = 4 * np.finfo(np.float32).eps * abs(origins + x.mean)
+    rounding = np.where(origins != 0, np.minimum(rounding, 0.5), rounding)
+    return (x.most.astype(np.float64) - x.least <= rounding) | (x.deviation <= _LEAST_SCALE)
+
+
+def _fits_by_difference(net: Network) -> bool:
+    """Whether y enters the loss only as out − y, so that it may be shifted and scaled.
+
+    It is tried, since such a loss can be written in many ways: a miss must cost the same whatever the outputs are.
+    """
+    if net.family != "own":
+        return True
+    ops, random, params = NumpyOps(dtype=np.float64), np.random.default_rng(0), net.random_parameters(0)
+    miss, costs = random.standard_normal((4, net.outputs)), []
+    with np.errstate(all="ignore"):
+        for x in random.standard_normal((2, 4, net.n)):
+            out = net.run_predict(ops, params, x)
+            costs.append(net.run_loss(ops, params, x, out + miss) - net.run_loss(ops, params, x, out))
+    return bool(np.allclose(costs[0], costs[1], rtol=1e-6, atol=0))
 
 
 def _require_in_range(x: Survey, scaling: Scaling, schema: Schema, precision: Precision) -> None:
@@ -171,7 +208,8 @@ def _require_in_range(x: Survey, scaling: Scaling, schema: Schema, precision: Pr
     for extremes in (x.least, x.most):
         scaled = np.where(x.count > 0, (extremes.astype(np.float64) - scaling.x_shift) / scaling.x_scale, 0)
         if abs(scaled[column := int(abs(scaled).argmax())]) > limit:
+            name, value = schema.feature_at(column).name, extremes[column] + schema.origins[column]
             raise HandgradError(
-                f"the feature {schema.feature_at(column).name!r} reaches {extremes[column]:,g}, and {precision.name} "
-                f"goes up to only {limit:,g}; add --standardize, or train in bf16 or fp32"
+                f"the feature {name!r} reaches {value:,g}, "
+                f"and {precision.name} goes up to only {limit:,g}; add --standardize, or train in bf16 or fp32"
             )

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, ValidationError
@@ -20,6 +20,7 @@ from handgrad.vram.amounts import amount
 DEFAULT_RATES = {"adam": 1e-3, "adamw": 1e-3, "momentum": 1e-2, "sgd": 1e-2}
 FILES = ("data", "labels", "test", "test_labels")
 DIALECT = ("header", "separator", "decimal", "encoding")  # how a table is written
+COLUMNS = ("target", "ignore", "categorical", "numeric", "date", "key", "date_order", "missing", "spellings")
 
 
 def _listed_widths(given: Any) -> list[Any]:
@@ -68,6 +69,12 @@ class Settings:
     target: _Text | None = None
     ignore: _Text | None = None
     categorical: _Text | None = None
+    numeric: _Text | None = None
+    date: _Text | None = None
+    key: _Text | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    missing: _Text | None = None
+    spellings: Literal["keep", "merge"] | None = None
     header: StrictBool | None = None
     separator: _Text | None = None
     decimal: _Text | None = None

@@ -9,7 +9,7 @@ from handgrad.backends import Backend, open_backend
 from handgrad.errors import HandgradError
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
-from handgrad.training.data import Dataset
+from handgrad.training.data import Dataset, Schema
 from handgrad.training.data.copies import require_no_copies
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
@@ -79,7 +79,9 @@ def prepare(
     require_one_end(given, settings)
     settings = replace(settings, devices=settings.devices or processes)
     ask_for_cpu_devices((settings.devices or 1) // processes)
-    problem = pose(settings, inputs, display.note)
+    # Format 1 chose the columns' roles by other rules, so its data is read by the schema that it stored.
+    schema = Schema.from_json(saved.schema) if saved and "keys" not in saved.schema else None
+    problem = pose(settings, inputs, display.note, schema)
     fingerprint = " ".join(part.fingerprint for part in problem.data.parts)
     if not saved:
         require_no_copies(problem.data)
@@ -99,7 +101,7 @@ def prepare(
         settings = replace(settings, **dict[str, Any]({name: None}))
     description = RunDescription(
         **vars(settings),
-        schema=problem.data.schema.as_json(),
+        schema=saved.schema if saved and schema else problem.data.schema.as_json(),
         fingerprint=fingerprint,
         network_digest=problem.net.digest,
         formula=problem.net.stored_formula() if problem.net.family == "own" else None,
@@ -124,7 +126,7 @@ def prepare(
 
 def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Display) -> None:
     remedy = "to start anew, choose another --out"
-    if saved.fingerprint != wanted.fingerprint:
+    if (saved.fingerprint, saved.schema) != (wanted.fingerprint, wanted.schema):
         raise HandgradError(f"the data is not what the saved run learnt from, or is read another way; {remedy}")
     if saved.network_digest and wanted.network_digest:
         if saved.network_digest != wanted.network_digest:

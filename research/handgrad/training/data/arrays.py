@@ -10,13 +10,13 @@ from handgrad.errors import HandgradError
 from handgrad.system.words import Note, count
 from handgrad.training.data.binary import Member, map_array, npz_keys, require_shape
 from handgrad.training.data.cells import listed
-from handgrad.training.data.choosing import choose, columns_in, numbered
+from handgrad.training.data.choosing import choose, columns_in, given_roles, numbered
 from handgrad.training.data.cifar import map_cifar
 from handgrad.training.data.dataset import Origin, Samples, Targets
 from handgrad.training.data.files import format_of
 from handgrad.training.data.finding import Item
-from handgrad.training.data.rows import Layout, blocks, runs
-from handgrad.training.data.schema import Feature
+from handgrad.training.data.rows import blocks, origins_of
+from handgrad.training.data.schema import Column
 from handgrad.training.data.source import ReadRequest
 
 _SCANNED_BYTES = 2**28  # a larger array is not read just to count its gaps
@@ -37,17 +37,22 @@ def array_samples(items: Sequence[Item], request: ReadRequest, holds_targets: bo
     names, like = numbered(parts[0].shape[1]), request.like
     if holds_targets and request.source.target is None and not (like and len(like.features) < len(names)):
         raise HandgradError(f"{origin} has no labels; give them with --labels, or their column's number with --target")
-    if request.source.categorical or (like and any(feature.categories for feature in like.features)):
-        raise HandgradError(f"{origin} is an array, and categories are read only from CSV and Parquet files")
+    roles = [f.role for f in like.features] if like else given_roles(names, str(origin), request.source).values()
+    if others := sorted({*roles} - {"number", "unused"}):
+        raise HandgradError(f"{origin} is an array of numbers, and only a table can have a {others[0]} column")
     choice = choose(names, str(origin), request, holds_targets)
     if choice.targets:
         columns = [_columns(part, choice.targets) for part in parts]
         targets = Targets(columns, [names[place] for place in choice.targets], origin)
-    layout = Layout(len(choice.features), runs([(place, to) for to, place in enumerate(choice.features)]))
     if is_scanned := sum(part.nbytes for part in parts) <= _SCANNED_BYTES:
         _check_cells(parts, np.array(choice.features), origin, request.note)
-    features = like.features if like else [Feature(names[place]) for place in choice.features]
-    return Samples(parts, layout, features, names, origin, targets, is_scanned)
+    origins = np.zeros(len(names))
+    if like:
+        origins[choice.features] = like.origins
+    elif not np.can_cast(parts[0].dtype, np.float32):
+        origins = np.nan_to_num(origins_of(parts[0]))
+    stored = [Column(names[place], "number", place, True, origin=float(origins[place])) for place in choice.features]
+    return Samples(parts, stored, names, origin, targets, is_scanned, origins if origins.any() else None)
 
 
 def array_targets(items: Sequence[Item], request: ReadRequest) -> Targets:

@@ -19,15 +19,24 @@ from handgrad.training.data.choosing import numbered
 Place = Callable[[int, int], str]  # words for a row of a batch and a column of its file
 
 
+class CellError(HandgradError):
+    """A cell does not fit the role of its column. `index` is the column's in its file."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 @dataclass(frozen=True)
 class Batch:
-    numbers: np.ndarray  # float32 [rows, columns asked for as numbers], none infinite
+    numbers: np.ndarray  # float64 [rows, columns asked for as numbers], none infinite
     texts: list[pa.Array]  # for each column asked for as text, with no nulls
     place: Place
+    cells: Iterator[list[str]] | None = None  # of each row of a text file, parsed only if they are asked for
 
 
 class SourceTable(Protocol):
-    path: Path
+    path: Path  # or what messages call a DataFrame
     names: list[str]
     holds_numbers: list[bool | None]  # None where the rows must tell
     unlikely: frozenset[int]  # columns never guessed to be the target: an index, or one with no name and no values
@@ -56,20 +65,16 @@ def distinct_texts(column: pa.Array) -> tuple[list[str], np.ndarray]:
 
 
 def numbers_in(column: pa.Array, decimal: str | None, place: Place, index: int) -> np.ndarray:
-    """float32 [rows] from text. `index` is the column's in its file."""
+    """float64 [rows] from text. `index` is the column's in its file."""
     with suppress(pa.ArrowInvalid):
         swapped = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".") if decimal == "," else column
-        if not np.isinf(values := swapped.cast(pa.float32()).to_numpy()).any():
+        if not np.isinf(values := swapped.cast(pa.float64()).to_numpy()).any():
             return values
     distinct, indices = distinct_texts(column)
-    numbers = np.empty(len(distinct), np.float32)
-    with np.errstate(over="ignore"):
-        for code, text in enumerate(map(cleaned, distinct)):
-            number = number_in(text, decimal)
-            numbers[code] = np.inf if number is None else number
+    numbers = np.array([np.inf if (n := number_in(cleaned(text), decimal)) is None else n for text in distinct])
     if len(wrong := np.flatnonzero(np.isinf(numbers)[indices])):
         text = cleaned(distinct[indices[wrong[0]]])
-        raise HandgradError(f"{place(int(wrong[0]), index)}: {shortened(text)} {_fault(text, decimal)}")
+        raise CellError(f"{place(int(wrong[0]), index)}: {shortened(text)} {_fault(text, decimal)}", index)
     return numbers[indices]
 
 
@@ -80,13 +85,11 @@ def _fault(text: str, decimal: str | None) -> str:
         return f"has another decimal mark than the rest; correct it, or give --decimal {other}"
     if is_numberlike(text):
         return "is not a plain number; write it without signs or units, or give --ignore for this column"
-    return (
-        "is not a number, as the rest of its column is; correct it, or give --ignore or --categorical for this column"
-    )
+    return "is not a number; correct it, name it with --missing, or give --categorical or --ignore for this column"
 
 
 def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:
-    """float32 [rows, columns], with NaN for a null."""
+    """float64 [rows, columns], with NaN for a null."""
     if not (columns and rows):
-        return np.empty((rows, len(columns)), np.float32)
+        return np.empty((rows, len(columns)), np.float64)
     return pa.RecordBatch.from_arrays(columns, names=[""] * len(columns)).to_tensor(null_to_nan=True).to_numpy()

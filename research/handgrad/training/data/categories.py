@@ -1,20 +1,41 @@
-"""Numbers the distinct values of a column, taking the spellings of one value together."""
+"""Numbers the distinct values of a column, and finds those that may be spellings of one value."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from handgrad.training.data.cells import cleaned, is_missing, number_in, whole_number_in
+from handgrad.training.data.cells import cleaned, number_in, spelt, whole_number_in
+from handgrad.training.data.limits import MOST_NAME_LETTERS, MOST_VALUES
 
 _CASE_MATTERS_UP_TO = 2  # letters: a and A are different classes in a set of letters, as Aa and AA are in genetics
 _SHORT_WORDS = ("no", "да")  # these go with `yes` and `нет`, whose case does not matter
 
 
-def category_key(name: str) -> str:
-    if (whole := whole_number_in(name)) is not None:
+class Categories:
+    """Only spaces and Unicode form make no difference here."""
+
+    def __init__(self) -> None:
+        self._codes: dict[str, int] = {}
+        self.counts: Counter[str] = Counter()  # in the order of the codes
+        self.is_full = False  # the values are too many or too long, and no more are kept
+
+    def encode(self, distinct: Iterable[str], indices: np.ndarray) -> np.ndarray:
+        """The code of each distinct[index], as float32, with NaN for an empty cell."""
+        codes = []
+        for text, times in zip(map(spelt, distinct), np.bincount(indices).tolist(), strict=True):
+            codes.append(self._codes.setdefault(text, len(self._codes)) if text else np.nan)
+            if text:
+                self.counts[text] += times
+                self.is_full |= len(text) > MOST_NAME_LETTERS or len(self._codes) > MOST_VALUES
+        return np.array(codes, np.float32)[indices]
+
+
+def loose_key(name: str) -> str:
+    """Equal for `Male`, `male` and `male.`, and for `1`, `01` and `1.0`."""
+    if (whole := whole_number_in(name := cleaned(name))) is not None:
         return str(whole)
     if re.fullmatch(r"[-+]?\d*[.,]\d+", name):
         return str(float(name.replace(",", ".")))
@@ -23,61 +44,36 @@ def category_key(name: str) -> str:
     return name.casefold().removesuffix(".") if is_word else name
 
 
-def in_order(names: Sequence[str]) -> list[str]:
+def alike(names: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(loose_key(name), []).append(name)
+    return groups
+
+
+def merged(counts: dict[str, int]) -> dict[str, int]:
+    """Each value in its commonest spelling."""
+    return {
+        max(sorted(group), key=counts.__getitem__): sum(counts[n] for n in group) for group in alike(counts).values()
+    }
+
+
+def in_order(names: Iterable[str]) -> list[str]:
     """Numbers by value, and then words."""
 
-    def rank(name: str) -> tuple[bool, float, str]:
-        value = number_in(key := category_key(name), None)
-        return (True, 0, key) if value is None or np.isnan(value) else (False, value, key)
+    def rank(name: str) -> tuple[bool, float, str, str]:
+        value = number_in(key := loose_key(name), None)
+        return (True, 0, key, name) if value is None or np.isnan(value) else (False, value, key, name)
 
     return sorted(names, key=rank)
 
 
-def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
-    """[len(names) + 1]: the place of each in `known`, or −1. The last is −1, for the code −1 of a missing value."""
-    places = {category_key(name): place for place, name in enumerate(known)}
-    return np.array([*(places.get(category_key(name), -1) for name in names), -1], np.int32)
+def places_among(names: Sequence[str], known: Sequence[str], is_exact: bool) -> tuple[np.ndarray, list[str]]:
+    """The place of each name in `known`, or −1, and words on the first few that were found in another spelling.
 
-
-class Categories:
-    def __init__(self) -> None:
-        self._codes: dict[str, int] = {}
-        self._spellings: list[Counter[str]] = []
-
-    def __len__(self) -> int:
-        return len(self._codes)
-
-    def encode(self, distinct: Sequence[str], indices: np.ndarray) -> np.ndarray:
-        """The code of each distinct[index], as float32, with NaN for a missing value."""
-        counts = np.bincount(indices, minlength=len(distinct)).tolist()
-        codes = [self._code(cleaned(text), times) for text, times in zip(distinct, counts, strict=True)]
-        return np.array(codes, np.float32)[indices]
-
-    def _code(self, text: str, times: int) -> float:
-        if is_missing(text):
-            return np.nan
-        key = category_key(text)
-        code = self._codes.setdefault(key, len(self._codes))
-        if code == len(self._spellings):
-            self._spellings.append(Counter())
-        self._spellings[code][text if whole_number_in(text) is None else key] += times
-        return code
-
-    @property
-    def names(self) -> list[str]:
-        """By code, each in its commonest spelling."""
-        return [spellings.most_common(1)[0][0] for spellings in self._spellings]
-
-    @property
-    def counts(self) -> list[int]:
-        return [spellings.total() for spellings in self._spellings]
-
-    def kept_apart(self) -> list[str]:
-        """The names that differ from another only in letter case."""
-        folded = Counter(map(str.casefold, names := self.names))
-        return [name for name in names if folded[name.casefold()] > 1]
-
-    def respelt(self) -> list[tuple[str, str, int]]:
-        """Each rarer spelling, the name that it was taken for, and its number of rows."""
-        ranked = (spellings.most_common() for spellings in self._spellings)
-        return [(text, ranks[0][0], times) for ranks in ranked for text, times in ranks[1:]]
+    One more −1 comes last, for the code −1 of a missing value.
+    """
+    places, groups = {name: place for place, name in enumerate(known)}, {} if is_exact else alike(known)
+    respelt = {n: g[0] for n in names if groups and n not in places and len(g := groups.get(loose_key(n), [])) == 1}
+    found = np.array([*(places.get(respelt.get(name, name), -1) for name in names), -1], np.int32)
+    return found, [f"{name!r} is read as {other!r}" for name, other in list(respelt.items())[:3]]

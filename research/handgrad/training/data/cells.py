@@ -3,15 +3,14 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 
 MISSING = ("", "NA", "N/A", "NaN", "NULL", "#N/A", "<NA>", "?", "\\N")
 _MISSING = {word.casefold() for word in MISSING}
-_NO_NUMBER = _MISSING | {"none", "-", "--", "–", "—", "."}  # in a column of text, these may well be categories
-_SIGNS = str.maketrans(
-    {"−": "-", "\u066b": ".", "\u066c": "'", "’": "'", "．": ".", "，": ",", "－": "-"}
-    | dict.fromkeys("\0\x1a\u061c\u200b\u200e\u200f\u202a\u202b\u202c\u2060\ufeff")
-)
-_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
+_NO_NUMBER = _MISSING | {"none", "."}  # in a column of text, these may well be categories
+DASHES = "-–—"
+_SIGNS = str.maketrans({"−": "-", "\u066b": ".", "\u066c": "'", "’": "'", "．": ".", "，": ",", "－": "-"})
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0\x1a\u061c\u200b\u200e\u200f\u202a\u202b\u202c\u2060\ufeff]")
 _NUMBERS = {
     mark: re.compile(
         rf"[-+]?((\d+|(?!0)\d{{1,3}}([{thousands}]\d{{3}})+)({re.escape(mark or '.')}\d*)?|{re.escape(mark or '.')}\d+)"
@@ -24,21 +23,34 @@ _NUMBERLIKE = re.compile(
 )
 
 
-def cleaned(text: str) -> str:
+def spelt(text: str) -> str:
     """Without stray spaces, quotes and invisible marks, and in one Unicode form."""
     if not (text.isascii() and text.isprintable()):
-        text = unicodedata.normalize("NFC", _COLOUR_CODES.sub("", text).translate(_SIGNS))
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
     text = " ".join(text.split())
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 
-def is_missing(text: str) -> bool:
+def cleaned(text: str) -> str:
+    """As `spelt`, and with the signs of numbers in ASCII."""
+    return spelt(text if text.isascii() else text.translate(_SIGNS))
+
+
+def is_missing(text: str, words: str | None = None) -> bool:
+    """`words` is the user's list, which takes the place of ours."""
+    if words is not None:
+        return text in ("", *map(spelt, words.split(",")))
     return text.casefold() in _MISSING and text != "Na"  # sodium
 
 
 def is_blank(text: str) -> bool:
     """Missing, if it is in a column of numbers."""
-    return text.casefold() in _NO_NUMBER
+    return text.casefold() in _NO_NUMBER or not text.strip(DASHES)
+
+
+def is_code(text: str) -> bool:
+    """Digits such as 02134, whose leading zero a number would lose."""
+    return text.isdigit() and text[0] == "0" and len(text) > 1
 
 
 def is_numberlike(text: str) -> bool:
@@ -80,6 +92,6 @@ def shortened(text: str) -> str:
     return repr(text if len(text) <= 40 else f"{text[:40]}…")
 
 
-def listed(names: list[str], most: int = 8) -> str:
+def listed(names: Sequence[str], most: int = 8) -> str:
     shown = ", ".join(map(shortened, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

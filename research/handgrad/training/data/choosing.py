@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from handgrad.errors import HandgradError
 from handgrad.training.data.cells import listed, name_key
 from handgrad.training.data.dataset import column_words
-from handgrad.training.data.schema import Schema
-from handgrad.training.data.source import ReadRequest
+from handgrad.training.data.schema import Role, Schema
+from handgrad.training.data.source import ROLE_OPTIONS, DataSource, ReadRequest
 
 TARGET_NAMES = ("label", "labels", "target", "class", "y")
-_ROW_NUMBER_NAMES = ("id", "unnamed:_0", "__index_level_0__", "rowid")
+_KEY_NAMES = ("id", "unnamed:_0", "rowid")
 
 
 class UnlabelledError(HandgradError):
@@ -22,7 +22,6 @@ class UnlabelledError(HandgradError):
 class Choice:
     features: list[int]
     targets: list[int]
-    guessed: bool = False
 
 
 def numbered(count: int) -> list[str]:
@@ -69,48 +68,44 @@ def _places(names: list[str]) -> dict[str, int]:
     return {name_key(name): place for place, name in reversed(list(enumerate(names)))}
 
 
+def given_roles(names: list[str], file: str, source: DataSource) -> dict[int, Role]:
+    roles: dict[int, Role] = {}
+    for option, role in ROLE_OPTIONS.items():
+        for place in columns_in(getattr(source, option), f"--{option}", names, file):
+            if (other := roles.setdefault(place, role)) != role:
+                raise HandgradError(f"{column_words(names[place])} is given two roles, {other} and {role}; give it one")
+    return roles
+
+
+def named_keys(names: list[str]) -> list[int]:
+    found = [place for place, name in enumerate(names) if name_key(name) in _KEY_NAMES]
+    return [0, *found] if is_named(names) and names[0] == "column 1" else found  # pandas and R leave an index unnamed
+
+
 def choose(
     names: list[str], file: str, request: ReadRequest, holds_targets: bool, unlikely: frozenset[int] = frozenset()
 ) -> Choice:
     """`holds_targets` says that they are to be found nowhere else. No `unlikely` column is guessed to be one."""
     if request.like:
         return _as_before(names, file, request, request.like, holds_targets)
-    source = request.source
-    left_out = set(columns_in(source.ignore, "--ignore", names, file))
+    source, roles = request.source, given_roles(names, file, request.source)
     targets = columns_in(source.target, "--target", names, file) if holds_targets or request.task == "input" else []
-    for place in _row_numbers(names):
-        if place not in left_out and place not in targets:
-            request.note(f"Left out {column_words(names[place])}, which by its name only numbers the rows.")
-            left_out.add(place)
-    if guessed := holds_targets and not targets:
-        targets = _guess(
-            names, [p for p in range(len(names)) if p not in left_out and p not in unlikely], file, request
-        )
-    left_out.update(targets)
-    if not (features := [place for place in range(len(names)) if place not in left_out]):
+    if holds_targets and not targets:
+        left_out = {*unlikely, *named_keys(names), *(p for p, role in roles.items() if role in ("key", "unused"))}
+        targets = _guess(names, [place for place in range(len(names)) if place not in left_out], file, request)
+    if not (features := [p for p in range(len(names)) if p not in targets and roles.get(p) != "unused"]):
         raise HandgradError(f"{file} has no column left to learn from: it has only {listed(names)}")
-    return Choice(features, targets if holds_targets else [], guessed)
+    return Choice(features, targets if holds_targets else [])
 
 
-def choose_labels(names: list[str], file: str, request: ReadRequest) -> Choice:
-    """In a file of nothing but targets."""
+def choose_labels(names: list[str], file: str, request: ReadRequest, keys: list[int]) -> Choice:
+    """In a file of nothing but targets and keys."""
+    usable = [place for place in range(len(names)) if place not in keys] or [0]
     targets = columns_in(request.source.target, "--target", names, file)
-    row_numbers = _row_numbers(names)
-    usable = [place for place in range(len(names)) if place not in row_numbers] or [0]
-    if request.task == "labels":
-        targets = targets or [place for place in usable if name_key(names[place]) in TARGET_NAMES]
-    elif request.like and is_named(names) and is_named(request.like.targets):
+    if request.like and is_named(names) and is_named(request.like.targets) and not request.like.classes:
         targets = matched(request.like.targets, names, file, "the training data")
-    if not targets and len(usable) > 1:
-        request.note(f"Took each of {listed([names[p] for p in usable])} in {file} as a target; --target chooses.")
+    targets = targets or [place for place in usable if name_key(names[place]) in TARGET_NAMES]
     return Choice([], targets or usable)
-
-
-def _row_numbers(names: list[str]) -> list[int]:
-    if not is_named(names):
-        return []
-    found = [place for place, name in enumerate(names) if name.casefold().replace(" ", "_") in _ROW_NUMBER_NAMES]
-    return [0, *found] if names[0] == "column 1" else found  # pandas and R leave their index unnamed
 
 
 def _guess(names: list[str], usable: list[int], file: str, request: ReadRequest) -> list[int]:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from handgrad.training.data.rows import Layout, Rows
-from handgrad.training.data.schema import Feature, Schema
+from handgrad.training.data.rows import Rows
+from handgrad.training.data.schema import Column, Schema
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Targets:
     origin: Origin
     spellings: list[str] | None = None  # what the numbers in `parts` stand for, if they are codes
     in_order: bool = False  # the spellings are the classes, whether or not each occurs
-    guessed: bool = False  # nobody named the column
+    numbers: list[float] | None = None  # the value of each spelling, if all are numbers
+    origins: list[float] = field(default_factory=list)  # a table's columns have had these subtracted
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,13 @@ class Samples:
     """A format's reader gives these. No row has been dropped for its target yet."""
 
     parts: list[np.ndarray]  # [rows, stored columns]
-    layout: Layout
-    features: list[Feature]
+    stored: list[Column]  # all but the targets
     columns: list[str]
     origin: Origin
     targets: Targets | None
     is_scanned: bool = True  # its missing cells have been counted, and it has no infinity
+    origins: np.ndarray | None = None  # still to be subtracted from an array's columns
+    keys: Any = None  # an Arrow table of text, of the columns that a join or the predictions need
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Dataset:
     is_scanned: bool = True
     validation: "Dataset | None" = None  # the files or npz keys that are named as validation data
     paths: Sequence[Path] = ()  # the file of each shard of x
+    keys: Any = None  # as in Samples
 
     @property
     def parts(self) -> list["Dataset"]:

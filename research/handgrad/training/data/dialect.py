@@ -13,7 +13,7 @@ from pathlib import Path
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
-from handgrad.training.data.cells import cleaned, holds_numbers, is_numberlike, shortened
+from handgrad.training.data.cells import cleaned, holds_numbers, is_code, is_numberlike, shortened
 from handgrad.training.data.decoding import not_text, whole_lines
 from handgrad.training.data.header import TextRecord, below_comments, find_table
 from handgrad.training.data.limits import MOST_COLUMNS, MOST_LINE_BYTES
@@ -67,7 +67,8 @@ def dialect_of(path: Path, request: ReadRequest) -> Dialect:
     if skipped := [record for record in sample if record.line < (header or rows[0]).line]:
         beginning = shortened(separator.join(skipped[0].cells))
         request.note(f"Skipped {count(len(skipped), 'line')} above the table in {path}, beginning with {beginning}.")
-    kinds = [holds_numbers(list(column)) for column in zip(*(record.cells for record in rows), strict=True)]
+    columns = zip(*(record.cells for record in rows), strict=True)
+    kinds = [not any(map(is_code, column)) and holds_numbers(list(column)) for column in columns]
     decimal = source.decimal or _decimal(rows, kinds, separator, path)
     first = next(record.line for record in sample if record.line > header.line) if header else rows[0].line
     body = head.splitlines(keepends=True)[first - 1 :]
@@ -77,7 +78,7 @@ def dialect_of(path: Path, request: ReadRequest) -> Dialect:
 def _separator(head: bytes, path: Path, request: ReadRequest) -> str:
     """Rows of one length, and cells that are numbers, speak for one. A single column gets a tab."""
     decimal = request.source.decimal
-    needs_two = request.task == "labels" and request.wants_targets  # a lone column of fractions has no classes
+    needs_two = request.wants_targets and request.source.labels is None  # a feature and the target
     needs_two |= bool(request.like and len(request.like.features) > 1 and not request.wants_targets)
     scores: dict[str, float] = {}
     to_beat = 0.0  # commas and spaces also stand inside cells, where cutting makes more numbers, as of 1,5 or 1 200

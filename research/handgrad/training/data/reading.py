@@ -1,6 +1,6 @@
 """Reads a source of any format into a data set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,24 +15,38 @@ from handgrad.training.data.dataset import Dataset, Origin, Samples
 from handgrad.training.data.files import format_of
 from handgrad.training.data.finding import Item, SplitItems, find, paths_of
 from handgrad.training.data.fingerprint import fingerprint
+from handgrad.training.data.roles import IsTraining, features_of, layout_of
 from handgrad.training.data.rows import Rows
 from handgrad.training.data.schema import Feature, Schema
-from handgrad.training.data.source import DataSource, ReadRequest, Task
-from handgrad.training.data.targets import as_classes, as_values
+from handgrad.training.data.source import DataSource, ReadRequest, Task, is_frame
+from handgrad.training.data.summary import differences, schema_table
+from handgrad.training.data.targets import encoded
+
+Training = Callable[[int], IsTraining]  # tells the training rows among so many
 
 
-def read(source: DataSource, task: Task, note: Note, like: Schema | None = None, needs_targets: bool = True) -> Dataset:
+def read(
+    source: DataSource,
+    task: Task | None,
+    note: Note,
+    like: Schema | None = None,
+    needs_targets: bool = True,
+    training: Training | None = None,
+    outputs: int | None = None,
+    resumed: Schema | None = None,
+) -> Dataset:
     """`note` gets a sentence on each thing that was done to the data.
 
     With `like`, the columns, categories and classes are those of an earlier data set. Without `needs_targets`,
-    `y` is None and no row is dropped.
+    `y` is None and no row is dropped. `resumed` is the schema that a run of format 1 made of this very source.
     """
-    request = ReadRequest(source, task, note, like, needs_targets)
+    request, others = ReadRequest(source, task, note, like, needs_targets, outputs), {}
     parts = find(request)
-    dataset, others = _dataset(parts.pop("training"), request), {}
+    training = None if "validation" in parts else training
+    dataset = _dataset(parts.pop("training"), replace(request, like=like or resumed), training, not resumed)
     for name, part in parts.items():
         try:
-            others[name] = _dataset(part, replace(request, like=dataset.schema))
+            others[name] = _dataset(part, replace(request, like=dataset.schema), None, not resumed)
         except UnlabelledError:
             note(f"Left out the {name} part of {source.data}, which has no labels.")
     return replace(dataset, validation=others.get("validation"), test=others.get("test"))
@@ -47,61 +61,82 @@ def synthetic(x: np.ndarray, y: np.ndarray | None, classes: int | None) -> Datas
     return Dataset(rows, targets, schema, "synthetic", None, Origin([("the synthetic data", len(x))]))
 
 
-def _tables(items: Sequence[Item]) -> list[Path]:
-    """All of the items, or none. Shards of different kinds are refused."""
+def _are_tables(items: Sequence[Item]) -> bool:
+    """Shards of different kinds are refused."""
     kinds = {format_of(item): item for item in items if isinstance(item, Path)}
     if len(kinds) > 1 and set(kinds) != {"text", "parquet"}:
         (kind, file), (other_kind, other), *_ = kinds.items()
         raise HandgradError(f"shards must be of one format, but {file} is {kind} and {other} is {other_kind}")
-    return [item for item in items if isinstance(item, Path)] if kinds.keys() & {"text", "parquet"} else []
+    return bool(kinds.keys() & {"text", "parquet"}) or any(map(is_frame, items))
 
 
-def _samples(split: SplitItems, request: ReadRequest) -> Samples:
+def _samples(split: SplitItems, request: ReadRequest, joins: bool) -> Samples:
     if split.target_is_key:
         request = replace(request, source=replace(request.source, target=None))
-    holds_targets = request.wants_targets and not split.labels
-    if tables := _tables(split.data):
-        from handgrad.training.data.tables import table_samples  # here, since it imports PyArrow
-
-        samples = table_samples(tables, request, holds_targets)
+    labels = split.labels if request.wants_targets else []
+    is_table, has_table = _are_tables(split.data), _are_tables(labels)
+    holds_targets = request.wants_targets and not labels
+    if is_table or has_table:
+        from handgrad.training.data import joining, tables  # here, since they import PyArrow
+    if labels and is_frame(labels[0]) and is_frame(split.data[0]):
+        data, series = joining.with_named_indexes(split.data[0], labels[0])
+        split, labels = replace(split, data=[data]), [series]
+    if is_table:
+        if has_table and joins:
+            request = replace(request, carried=joining.shared_key(split.data[0], labels[0], request))
+        samples = tables.table_samples(split.data, request, "both" if holds_targets else "features")
         request = replace(request, source=replace(request.source, header=None))  # that was said of the features
     else:
         samples = array_samples(split.data, request, holds_targets)
-    if not (split.labels and request.wants_targets):
+    if not labels:
         return samples
-    if tables := _tables(split.labels):
-        from handgrad.training.data.tables import table_targets
-
-        targets = table_targets(tables, request, samples)
-    else:
-        targets = array_targets(split.labels, request)
+    found = tables.table_labels(labels, request, samples) if has_table else None
+    if found and request.carried:
+        request.note(f"Joined {found.origin} to {samples.origin} by {listed(request.carried)}.")
+        return replace(samples, targets=joining.joined(samples, found))
+    targets = (found and found.targets) or array_targets(labels, request)
     pairs = [(str(samples.origin), len(samples.origin), str(targets.origin), len(targets.origin))]
-    if len(split.data) == len(split.labels):
+    if len(split.data) == len(labels):
         pairs = [(*data, *labels) for data, labels in zip(samples.origin.files, targets.origin.files, strict=True)]
-    for data_name, rows, labels_name, labels in pairs:
-        if rows != labels:
-            raise HandgradError(f"{data_name} has {count(rows, 'row')}, but {labels_name} has {count(labels, 'label')}")
-    both = {name_key(name) for name in targets.names} & {name_key(feature.name) for feature in samples.features}
+    for data_name, rows, labels_name, length in pairs:
+        if rows != length:
+            raise HandgradError(f"{data_name} has {count(rows, 'row')}, but {labels_name} has {count(length, 'label')}")
+    both = {*map(name_key, targets.names)} & {name_key(c.name) for c in samples.stored if c.role != "unused"}
     if not request.like and is_named(targets.names) and (shared := sorted(n for n in both if not n.isdigit())):
         request.note(f"{listed(shared)} is the name of a target and of a feature too; if they are one, give --ignore.")
     return replace(samples, targets=targets)
 
 
-def _dataset(split: SplitItems, request: ReadRequest) -> Dataset:
-    samples = _samples(split, request)
-    y, kept, classes = None, None, None
-    if targets := samples.targets:
-        encoded = (as_classes if request.task == "labels" else as_values)(targets, request)
-        if not encoded.present.any():
-            raise HandgradError(f"{targets.origin} has no row with a target")
-        if not encoded.present.all():
-            kept = np.flatnonzero(encoded.present)
-            request.note(
-                f"Dropped {count(len(encoded.present) - len(kept), 'row')} of {samples.origin} with no target."
-            )
-        classes = encoded.classes
-        y = Rows(encoded.parts, kept=kept, dtype=np.float32 if classes is None else np.int32)
-    x = Rows(samples.parts, samples.layout, kept)
-    schema = request.like or Schema(samples.features, classes, targets.names if targets else [], samples.columns)
+def _dataset(split: SplitItems, request: ReadRequest, training: Training | None = None, joins: bool = True) -> Dataset:
+    if like := request.like:
+        task: Task = "input" if request.task == "input" else "labels" if like.classes else "values"
+        request = replace(request, task=task, carried=[] if request.needs_targets else like.keys)
+    samples = _samples(split, request, joins)
+    targets, y, kept = samples.targets and encoded(samples.targets, request), None, None
+    present = targets.present if targets else np.broadcast_to(True, len(samples.origin))
+    if not present.any():
+        raise HandgradError(f"{samples.origin} has no row with a target")
+    remarks = targets.remarks if targets else []
+    if not present.all():
+        kept = np.flatnonzero(present)
+        remarks.append(f"dropped {count(len(present) - len(kept), 'row')} with no target")
+    if targets:
+        y = Rows(targets.parts, targets.layout, kept, np.float32 if targets.classes is None else np.int32)
+    is_kept_training = training(len(present if kept is None else kept)) if training else None
+
+    def is_training(rows: np.ndarray) -> np.ndarray:
+        if is_kept_training is None:
+            return present[rows]
+        return present[rows] & is_kept_training(rows if kept is None else kept.searchsorted(rows) % len(kept))
+
+    if (schema := like) is None:
+        features = features_of(samples, is_training, request)
+        keys = [column.name for column in samples.stored if column.role == "key"]
+        of_targets = (targets.classes, samples.targets.names) if targets and samples.targets else (None, [])
+        schema = Schema(features, *of_targets, samples.columns, keys, targets.origins if targets else [])
+    x = Rows(samples.parts, layout_of(samples, schema.features, request), kept)
+    if shown := differences(samples, remarks) if like else schema_table(samples, schema, remarks):
+        request.note(shown)
     known_by = fingerprint(request.source, split, x, y) if request.needs_targets else ""
-    return Dataset(x, y, schema, known_by, None, samples.origin, samples.is_scanned, paths=paths_of(split.data))
+    paths = paths_of(split.data)
+    return Dataset(x, y, schema, known_by, None, samples.origin, samples.is_scanned, paths=paths, keys=samples.keys)

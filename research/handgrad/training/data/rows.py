@@ -15,6 +15,14 @@ def blocks(array: np.ndarray, most_bytes: int = 2**22) -> Iterator[tuple[int, np
     return ((start, array[start : start + step]) for start in range(0, len(array), step))
 
 
+def origins_of(values: np.ndarray, always: bool = False) -> np.ndarray:
+    """[columns]: the least of a sample, where float32 would blur its differences; else 0, or NaN with no value."""
+    sample = values[:: 1 + values.size // 2**20].astype(np.float64)
+    least, most = np.fmin.reduce(sample, initial=np.nan), np.fmax.reduce(sample, initial=np.nan)
+    is_narrow = (most < least + abs(least) / 2**10) & ((most > least) | (abs(least) >= 2**24)) & (abs(least) < 2**64)
+    return np.where(always | is_narrow | np.isnan(least), least, 0)
+
+
 @dataclass(frozen=True)
 class OneHot:
     stored: int  # the column that holds a code, or NaN
@@ -28,10 +36,12 @@ class Layout:
     width: int
     copies: list[tuple[slice, slice]]  # from, to
     one_hots: list[OneHot] = field(default_factory=list)
+    origins: np.ndarray | None = None  # float64 [stored columns], subtracted before the output narrows them
 
     def fill(self, stored: np.ndarray, out: np.ndarray) -> None:
         if self.one_hots:
             out[:] = 0
+        stored = stored if self.origins is None else stored - self.origins
         for source, destination in self.copies:
             out[:, destination] = stored[:, source]
         for one_hot in self.one_hots:
@@ -68,6 +78,8 @@ class Rows:
         self._layout = layout or Layout(stored_width, [(slice(0, stored_width), slice(0, stored_width))])
         self.width = self._layout.width
         self._is_whole = self.width == stored_width and self._layout.copies == [(slice(0, self.width),) * 2]
+        if self._layout.origins is not None:
+            self._is_whole, dtype = False, np.float32
         small = (kind for kind in (np.uint8, np.float16) if all(part.dtype.type is kind for part in parts))
         self.dtype: np.dtype = np.dtype(dtype or next(small, np.float32))
 

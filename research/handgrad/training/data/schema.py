@@ -1,20 +1,44 @@
 """How a file's columns became features and classes: all that is needed to read another file the same way."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import ValidationError
 
 from handgrad.errors import HandgradError
+from handgrad.system.validation import adapter_of, message_of
+
+Role = Literal["number", "date", "category", "key", "unused"]
+DateOrder = Literal["dmy", "mdy"]
+Cycle = Literal["day", "week", "year"]
+CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365.2425}
 
 
 @dataclass(frozen=True)
 class Feature:
+    """A category if it has `categories`, a date if it has `cycles`, and otherwise a number."""
+
     name: str
-    categories: list[str] | None = None  # None for a number
+    categories: list[str] | None = None
+    pools_rare: bool = False  # one more input stands for every other value
+    cycles: list[Cycle] | None = None  # after the time in days, each gives a sine and a cosine
+    order: DateOrder | None = None  # of a date such as 03/04/2024
+    origin: float = 0.0  # subtracted in float64, before a number or a time becomes float32
+
+    @property
+    def role(self) -> Role:
+        return "category" if self.categories is not None else "number" if self.cycles is None else "date"
+
+    @property
+    def inputs(self) -> list[str]:
+        if self.categories is not None:
+            return [f"{self.name}: {value}" for value in self.categories + ["(other)"] * self.pools_rare]
+        return [self.name, *(f"{self.name}: {wave} of {c}" for c in self.cycles or () for wave in ("sin", "cos"))]
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return len(self.inputs)
 
 
 @dataclass(frozen=True)
@@ -23,10 +47,17 @@ class Schema:
     classes: list[str] | None
     targets: list[str]
     columns: list[str]  # all that the file had, in order, to match a file with no header
+    keys: list[str] = field(default_factory=list)
+    target_origins: list[float] = field(default_factory=list)  # empty if all are 0
 
     @property
     def width(self) -> int:
         return sum(feature.width for feature in self.features)
+
+    @property
+    def origins(self) -> list[float]:
+        """Of each input."""
+        return [origin for feature in self.features for origin in [feature.origin] + [0.0] * (feature.width - 1)]
 
     def feature_at(self, column: int) -> Feature:
         """`column` counts after encoding."""
@@ -41,24 +72,25 @@ class Schema:
     @classmethod
     def from_json(cls, fields: Any) -> "Schema":
         try:
-            schema = cls(**{**fields, "features": [Feature(**feature) for feature in fields["features"]]})
-        except (TypeError, KeyError) as error:
-            raise HandgradError(f"the saved description of the data is malformed: {error!r}") from None
-        optional = [schema.classes, *(feature.categories for feature in schema.features)]
-        checks = {
-            "features": schema.features and _are_names([feature.name for feature in schema.features]),
-            "classes or categories": all(names is None or (names and _are_names(names)) for names in optional),
-            "targets": _are_names(schema.targets),
-            "columns": _are_names(schema.columns),
-        }
-        if wrong := [name for name, passed in checks.items() if not passed]:
-            raise HandgradError(
-                f"the saved description of the data is malformed: its {wrong[0]} are not a list of names"
-            )
-        if not {feature.name for feature in schema.features} <= set(schema.columns):
-            raise HandgradError("the saved description of the data is malformed: a feature is not among its columns")
+            schema: Schema = adapter_of(cls).validate_python(fields, extra="forbid")
+        except ValidationError as error:
+            raise HandgradError(f"the saved schema is malformed: {message_of(error.errors()[0])}") from None
+        names = {feature.name for feature in schema.features}
+        if not names or not names <= set(schema.columns) or len(schema.target_origins) not in (0, len(schema.targets)):
+            raise HandgradError("the saved schema is malformed: its features or targets do not match its columns")
         return schema
 
 
-def _are_names(names: Any) -> bool:
-    return isinstance(names, list) and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+@dataclass
+class Column:
+    """A column as it is stored, before the training rows decide how it is encoded."""
+
+    name: str
+    role: Role
+    place: int = 0  # of its first stored column. A date has its time, and the sine and cosine of each cycle.
+    is_given: bool = False  # the user or an earlier schema chose its role
+    remark: str = ""  # why it has that role
+    origin: float | None = None  # None until it has had a value
+    order: DateOrder | None = None
+    values: list[str] = field(default_factory=list)  # what a category's codes stand for
+    missing: int = 0  # rows

@@ -47,17 +47,18 @@ class TextTable:
     def batches(self, numbers: list[int], texts: list[int], entry: CacheEntry) -> Iterator[Batch]:
         size = min(max(_LEAST_PIECE_BYTES, _PIECE_BYTES_A_COLUMN * len(self.names)), _MOST_PIECE_BYTES)
         threads = min(pa.cpu_count(), os.cpu_count() or 1, _MOST_THREADS)
-        typed, untyped = (self._conversion(numbers, texts, kind) for kind in (pa.float32(), pa.string()))
+        typed, untyped = (self._conversion(numbers, texts, kind) for kind in (pa.float64(), pa.string()))
 
         def parse(line: int, text: bytes) -> Batch:
             def place(row: int, column: int) -> str:
                 record = next(islice(self._rows(line, text), row, None))
                 return f"{self.path}, line {record.line}, {column_words(self.names[column])}"
 
+            cells = (record.cells for record in self._rows(line, text))
             with suppress(pa.ArrowInvalid):
                 rows, columns = self._columns(line, text, typed, forgiving=False)
                 if not np.isinf(matrix := as_matrix(columns[: len(numbers)], rows)).any():
-                    return Batch(matrix, columns[len(numbers) :], place)
+                    return Batch(matrix, columns[len(numbers) :], place, cells)
             try:
                 rows, columns = self._columns(line, text, untyped, forgiving=True)
             except pa.ArrowInvalid as error:
@@ -65,7 +66,7 @@ class TextTable:
                     raise ragged(self.path, wrong, len(self.names)) from None
                 raise HandgradError(f"{self.path} cannot be read from line {line} on: {str(error)[:100]!r}") from None
             read = [pa.array(numbers_in(columns[k], self.decimal, place, index)) for k, index in enumerate(numbers)]
-            return Batch(as_matrix(read, rows), columns[len(numbers) :], place)
+            return Batch(as_matrix(read, rows), columns[len(numbers) :], place, cells)
 
         lines = whole_lines(self.path, self._encoding, size, self._dialect.first_line)
         with ThreadPoolExecutor(threads) as pool:
