@@ -1,6 +1,8 @@
 import dataclasses
 import itertools
 import os
+import platform
+import resource
 import signal
 import time
 
@@ -12,8 +14,10 @@ from handgrad.bench.check.agreement import Reference
 from handgrad.bench.check.bounds import draw_trial
 from handgrad.bench.check.cases import draw_case
 from handgrad.bench.check.schedule import Runner
+from handgrad.bench.config import Cell
 from handgrad.bench.timing import bench, clock, measure, sampling
 from handgrad.errors import WrongResultError
+from handgrad.system.hardware.host import own_memory
 from handgrad.system.workers import Worker, job_environment
 from support import build, default_runners, trial_for
 
@@ -92,6 +96,28 @@ def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeyp
     assert [record.status for record in records] == ["failed", "skipped", "ok", "ok"]
     assert "signal 9" in crashed.reason and "interpreter" in skipped.reason and timed.reason != again.reason
     assert crashed.step_ms is None and len(timed.step_ms) == 10
+
+
+def allocating(cell):
+    """Its samples are the page faults of a step that allocates 64 MiB, which malloc would map anew each time."""
+
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(3):
+            b"x" * (2**26 * cell.batch)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    return {}, lambda count: [faults() for _ in range(count)]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")
+def test_a_timed_step_reuses_its_memory_and_the_worker_returns_it_afterwards():
+    with Worker() as worker:
+        worker.call(sampling.hold, 0, allocating, Cell("7", 16, None, 1, "numpy", "cpu", "fp32", 1))
+        first, *_, last = worker.call(sampling.sample_held, 0, 3)
+        held = worker.call(own_memory)
+        worker.call(sampling.release)
+        assert last <= first / 10 and worker.call(own_memory) < held - 2**25
 
 
 def processor_seconds_after_a_comparison():

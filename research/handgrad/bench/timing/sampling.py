@@ -10,6 +10,7 @@ from handgrad.backends import BACKENDS, Backend, out_of_memory_as_error
 from handgrad.bench.check.cases import Case
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
+from handgrad.bench.timing.allocator import keep_freed_memory, return_freed_memory
 from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload, open_cell
 from handgrad.bench.timing.record import PHASES
@@ -26,6 +27,9 @@ _held: dict[int, tuple[Cell, Sample]] = {}
 def hold(key: int, prepare: Callable[..., Prepared], cell: Cell, *arguments: Any) -> Fields:
     with out_of_memory_as_error(cell.net, cell.batch):
         fields, sample = prepare(cell, *arguments)
+    if cell.device == "cpu":
+        keep_freed_memory()
+    return_freed_memory()  # what the check used
     _held[key] = cell, sample
     return fields
 
@@ -42,11 +46,12 @@ def sample_held(key: int, count: int) -> Fields:
 
 
 def release() -> None:
-    """Also frees PyTorch's cached GPU memory, which the other workers need."""
+    """Also frees what PyTorch and malloc have cached, which the other workers need."""
     _held.clear()
     if "torch" in sys.modules:
         gc.collect(1)
         sys.modules["torch"].cuda.empty_cache()
+    return_freed_memory()
 
 
 def check_and_prepare(cell: Cell, workload: Workload) -> Prepared:
