@@ -214,7 +214,6 @@ def test_nothing_is_unpickled(tmp_path):
         (X, {"labels": np.zeros(6)}, "has only the class '0'"),
         (X, {"labels": np.ones((6, 2))}, "row 1: labels in 2 columns must be one-hot"),
         (X, {"target": "9"}, "a number from 1 to 4"),
-        (np.where(X == 4, np.float64(1e39), X), {"labels": Y}, "row 2, column 1: 1e+39 is outside the range"),
         (X.astype(complex), {"labels": Y}, "holds complex128"),
         (X[:0], {"labels": Y}, "has no rows"),
         (np.zeros((1, 2**20 + 1), np.uint8), {"labels": Y}, "the limit is 1,048,576"),

@@ -137,6 +137,15 @@ def test_files_that_share_rows_by_chance_are_no_copies(tmp_path, values):
         require_no_copies(load(tmp_path, "input").dataset)
 
 
+@pytest.mark.parametrize("option", [{"header": False}, {"separator": ";"}, {"decimal": ","}, {"encoding": "cp1251"}])
+def test_an_option_of_text_files_is_refused_for_an_array(tmp_path, option):
+    cause = f"--{next(iter(option))} has no effect, because the array is not a text file"
+    with pytest.raises(handgrad.HandgradError, match=cause):
+        handgrad.train("mlp", np.eye(4), np.arange(4) % 2, out=tmp_path, quiet=True, **option)
+    with pytest.raises(handgrad.HandgradError, match=cause):
+        handgrad.predict(OLD_FOLDER / "run", np.eye(2), **option)
+
+
 def test_resuming_needs_a_run(tmp_path):
     with pytest.raises(handgrad.HandgradError, match="typo has no run to resume"):
         handgrad.train("8-4-2", out=tmp_path / "typo", resume=True)

@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits
 import handgrad
 from handgrad.bench.check.schedule import Runner
 from handgrad.training import update
-from handgrad.training.data import arrays
 from handgrad.training.history import History
 from handgrad.training.schedule import Schedule, Split
 from handgrad.vram import feeding
@@ -178,8 +177,7 @@ def test_ten_skipped_steps_in_a_row_are_divergence():
         history.add_steps(nine[1:], 4, 100, may_skip=True)
 
 
-def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(train, monkeypatch, capsys):
-    monkeypatch.setattr(arrays, "_SCANNED_BYTES", 0)
+def test_the_gaps_of_an_array_are_counted_and_become_the_training_mean(train, capsys):
     x, y = handgrad.mlp([3, 1]).sample(50)
     x[[3, 4, 5], 1] = np.nan
     result = train("3-1", x, y, epochs=1, standardize=False)
@@ -187,7 +185,8 @@ def test_the_gaps_of_a_large_array_are_counted_and_become_the_training_mean(trai
     mean = np.nanmean(x[Split(50, 10, 0).training_rows(np.arange(40)), 1])
     gap, filled = handgrad.predict(result.folder, np.array([[1, np.nan, 1], [1, mean, 1]]))["target"]
     assert gap == pytest.approx(filled)
-    x[30, 2] = np.inf
+    x = x.astype(np.float64)
+    x[30, 2] = 1e39
     for use in (lambda: train("3-1", x, y), lambda: handgrad.predict(result.folder, x)):
         with pytest.raises(handgrad.HandgradError, match="the array, row 31, column 3"):
             use()

@@ -20,12 +20,11 @@ from handgrad.errors import HandgradError, one_of
 from handgrad.model import Network
 from handgrad.system.words import Note, as_text
 from handgrad.training.data import DataSource, Schema, read
-from handgrad.training.data.arrays import missing_words
 from handgrad.training.data.source import is_frame
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunFolder
-from handgrad.training.problem import as_input, network_of, require_fit
-from handgrad.training.scaling import Scaling, read_block
+from handgrad.training.problem import as_input, network_of, require_fit, require_text_files
+from handgrad.training.scaling import Scaling, missing_words, read_block
 from handgrad.training.settings import DIALECT, checked_options, flag
 
 if TYPE_CHECKING:
@@ -88,6 +87,7 @@ def predictions(
         words = " ".join(_as_typed(name, value) for name, value in kept.items())
         note(f"Reading {source.data} as the training data was read: {words}. Override these if this file differs.")
     rows = read(source, net.target, note, like=schema, needs_targets=False)
+    require_text_files(given, rows)
     keys = rows.keys.columns if rows.keys else []
     origins = np.array(schema.origins if net.target == "input" else schema.target_origins)
     size = min(len(rows.x), max(1, _BLOCK_ELEMENTS // max(max(shape) for shape in net.shapes.values())))
@@ -111,7 +111,7 @@ def predictions(
                 of_keys = [key.slice(start, len(block)).to_numpy() for key in keys]
                 yield of_keys + _columns(out + origins if origins.any() else out, schema, probabilities)
         if incomplete and not rows.is_scanned:
-            note(missing_words(incomplete, rows.origin))
+            note(missing_words(incomplete, rows))
 
     return [*(rows.keys.column_names if keys else ()), *_names(net, schema, probabilities)], blocks()
 

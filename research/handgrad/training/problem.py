@@ -166,6 +166,15 @@ def _read(
     return replace(data, test=read(test, task, note, like=data.schema))
 
 
+def require_text_files(given: Mapping[str, Any], data: Dataset) -> None:
+    """Refuses an option of DIALECT that none of the data's files has a use for."""
+    formats = {kind for part in data.parts for kind in part.formats}
+    besides_text = {"decimal": {"parquet", "frame"}, "encoding": {"cifar"}}
+    for name in DIALECT:
+        if given.get(name) is not None and not formats & {"text", *besides_text.get(name, ())}:
+            raise HandgradError(f"{flag(name)} has no effect, because {data.origin} is not a text file; leave it out")
+
+
 def _outputs(schema: Schema) -> int:
     return len(schema.classes or schema.targets)
 

@@ -15,8 +15,8 @@ from handgrad.backends.numpy import NumpyOps
 from handgrad.errors import HandgradError
 from handgrad.model import DTYPES, Network, Precision
 from handgrad.system.hardware.host import cpu_count
+from handgrad.system.words import count
 from handgrad.training.data import Dataset, Rows, Schema
-from handgrad.training.data.arrays import missing_words
 from handgrad.training.data.cells import listed
 from handgrad.training.display import Display
 from handgrad.training.problem import Problem
@@ -83,6 +83,10 @@ class Survey:
         return Survey(count, self.mean + step * share, squares, least, most, incomplete_rows)
 
 
+def missing_words(rows: int, data: Dataset) -> str:
+    return f"Values are missing in {count(rows, 'row')} of {data.origin}. Each is taken as its column's training mean."
+
+
 def read_block(rows: Rows, start: int, stop: int, locate: Locate) -> tuple[np.ndarray, int]:
     """The rows as float32, and how many have a missing cell. An infinity is refused."""
     block = np.empty((stop - start, rows.width), np.float32)
@@ -144,7 +148,7 @@ def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Sca
         with display.counting(f"reading {part.origin}", len(part.x)) as advance:
             found = survey(part.x, counts, part.locate, advance)
         if found.incomplete_rows and not part.is_scanned:
-            display.note(missing_words(found.incomplete_rows, part.origin))
+            display.note(missing_words(found.incomplete_rows, part))
         return found
 
     x = surveyed(data, problem.split.is_training)

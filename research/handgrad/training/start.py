@@ -16,7 +16,7 @@ from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.history import History, Plateau
 from handgrad.training.mesh import DeviceMesh, ask_for_cpu_devices
 from handgrad.training.migration import is_sampled, never_read, sampled_fingerprint
-from handgrad.training.problem import Problem, as_input, pose
+from handgrad.training.problem import Problem, as_input, pose, require_text_files
 from handgrad.training.scaling import Scaling, fit_scaling
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.settings import FILES, FITTING, FIXED, OPTIONS, ROUNDING, flag, settled
@@ -84,6 +84,7 @@ def prepare(
     problem = pose(settings, inputs, display.note, schema)
     fingerprint = " ".join(part.fingerprint for part in problem.data.parts)
     if not saved:
+        require_text_files(given, problem.data)
         require_no_copies(problem.data)
     elif is_sampled(saved.fingerprint):
         sampled = " ".join(sampled_fingerprint(part, saved.schema) for part in problem.data.parts)

@@ -15,11 +15,9 @@ from handgrad.training.data.cifar import map_cifar
 from handgrad.training.data.dataset import Origin, Samples, Targets
 from handgrad.training.data.files import format_of
 from handgrad.training.data.finding import Item
-from handgrad.training.data.rows import blocks, origins_of
+from handgrad.training.data.rows import origins_of
 from handgrad.training.data.schema import Column
 from handgrad.training.data.source import ReadRequest
-
-_SCANNED_BYTES = 2**28  # a larger array is not read just to count its gaps
 
 
 def array_samples(items: Sequence[Item], request: ReadRequest, holds_targets: bool) -> Samples:
@@ -44,15 +42,13 @@ def array_samples(items: Sequence[Item], request: ReadRequest, holds_targets: bo
     if choice.targets:
         columns = [_columns(part, choice.targets) for part in parts]
         targets = Targets(columns, [names[place] for place in choice.targets], origin)
-    if is_scanned := sum(part.nbytes for part in parts) <= _SCANNED_BYTES:
-        _check_cells(parts, np.array(choice.features), origin, request.note)
     origins = np.zeros(len(names))
     if like:
         origins[choice.features] = like.origins
     elif not np.can_cast(parts[0].dtype, np.float32):
         origins = np.nan_to_num(origins_of(parts[0]))
     stored = [Column(names[place], "number", place, True, origin=float(origins[place])) for place in choice.features]
-    return Samples(parts, stored, names, origin, targets, is_scanned, origins if origins.any() else None)
+    return Samples(parts, stored, names, origin, targets, origins if origins.any() else None)
 
 
 def array_targets(items: Sequence[Item], request: ReadRequest) -> Targets:
@@ -100,30 +96,3 @@ def _array(item: Item, note: Note) -> tuple[str, np.ndarray]:
     if len(keys := npz_keys(item)) > 1:
         raise HandgradError(f"{item} holds {listed(keys)}; choose the labels with --target")
     return _array(Member(item, keys[0]), note)
-
-
-def missing_words(rows: int, origin: Origin) -> str:
-    return (
-        f"Cells are missing in {count(rows, 'row')} of {origin}. A missing number becomes the mean of the "
-        "training rows, and a missing category is all zeros."
-    )
-
-
-def _check_cells(parts: list[np.ndarray], features: np.ndarray, origin: Origin, note: Note) -> None:
-    incomplete = first = 0
-    for part in parts:
-        for start, block in blocks(part) if part.dtype.kind == "f" else ():
-            with np.errstate(over="ignore"):
-                values = block.astype(np.float32, copy=False)
-            if np.isfinite(values).all():
-                continue
-            if len(wrong := np.argwhere(np.isinf(values[:, features]))):
-                row, column = wrong[0, 0], features[wrong[0, 1]]
-                raise HandgradError(
-                    f"{origin.place(first + start + row)}, column {column + 1}: "
-                    f"{block[row, column]} is outside the range of float32"
-                )
-            incomplete += int(np.isnan(values[:, features]).any(axis=1).sum())
-        first += len(part)
-    if incomplete:
-        note(missing_words(incomplete, origin))

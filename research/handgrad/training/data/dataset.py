@@ -1,6 +1,6 @@
 """What reading gives, and the steps towards it that every format shares."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,6 @@ class Samples:
     columns: list[str]
     origin: Origin
     targets: Targets | None
-    is_scanned: bool = True  # its missing cells have been counted, and it has no infinity
     origins: np.ndarray | None = None  # still to be subtracted from an array's columns
     keys: Any = None  # an Arrow table of text, of the columns that a join or the predictions need
 
@@ -70,9 +69,10 @@ class Dataset:
     fingerprint: str
     test: "Dataset | None"
     origin: Origin = field(repr=False)
-    is_scanned: bool = True
+    is_scanned: bool = True  # its missing cells have been counted, and it has no infinity, as is so of a table
     validation: "Dataset | None" = None  # the files or npz keys that are named as validation data
     paths: Sequence[Path] = ()  # the file of each shard of x
+    formats: Collection[str] = ()  # of the files of x and y, or "frame"
     keys: Any = None  # as in Samples
 
     @property

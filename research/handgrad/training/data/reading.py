@@ -138,5 +138,7 @@ def _dataset(split: SplitItems, request: ReadRequest, training: Training | None 
     if shown := differences(samples, remarks) if like else schema_table(samples, schema, remarks):
         request.note(shown)
     known_by = fingerprint(request.source, split, x, y) if request.needs_targets else ""
-    paths = paths_of(split.data)
-    return Dataset(x, y, schema, known_by, None, samples.origin, samples.is_scanned, paths=paths, keys=samples.keys)
+    items, is_table = [*split.data, *split.labels], _are_tables(split.data)
+    formats = {*map(format_of, paths_of(items)), *("frame" for item in items if is_frame(item))}
+    dataset = Dataset(x, y, schema, known_by, None, samples.origin, is_table)
+    return replace(dataset, paths=paths_of(split.data), formats=formats, keys=samples.keys)
