@@ -101,6 +101,12 @@ def test_each_column_gets_its_role_and_each_role_has_its_flag(table):
     assert "is given two roles" in refusal(path, numeric="zip", key="zip")
 
 
+def test_an_option_with_no_column_to_act_on_is_refused(train):
+    for option in ({"date_order": "dmy"}, {"missing": "-1"}, {"spellings": "keep"}):
+        with pytest.raises(handgrad.HandgradError, match="has no effect on the columns of the array"):
+            train(NOISE[:, None], NOISE, **option)
+
+
 def test_a_wide_table_is_summarised(table):
     found = load(table(**{f"p{k}": NOISE for k in range(100)}, kind=["a", "b"] * 60, y=K % 2))
     assert re.search(r"p0 … p99 \(100 columns\) +number +100\n +kind +category +2 ", found.notes)
@@ -166,6 +172,7 @@ def test_an_unsettled_order_of_day_and_month_is_asked_about(table):
     for cells, days in ((["04/04/2024"], [1]), (["5 April 2024"], [2]), (["04/06/2024", "04/13/2024"], [3, 10])):
         later = load(table(when=cells, other=cells), like=schema, needs_targets=False)
         assert whole(later.dataset.x)[:, 0].tolist() == days
+    assert np.ptp(load(table(when=["31.12.2024", "01.01.2025"], y=[0, 1])).x[:, 0]) == 1
     wrong = table(when=[*TIMES.strftime("%d.%m.%Y")[1:], "31.02.2024"], y=K % 2)
     assert "line 121, column 'when': '31.02.2024' is not a date" in refusal(wrong)
 

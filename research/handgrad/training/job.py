@@ -81,7 +81,9 @@ def train(
     """Trains `net` on `data`, or on synthetic data, and saves the run in the folder `out`.
 
     `net` is a network, or its name on the command line, whose open sizes then come from the data. `data`, `labels`,
-    `test` and `test_labels` are paths or arrays. The options are the flags of `handgrad train`, with `_` for `-`, such
+    `test` and `test_labels` are paths, DataFrames, Series or arrays.
+
+    The options are the flags of `handgrad train`, with `_` for `-`, such
     as `epochs`, `batch`, `lr`, `backend` and `target`. `quiet` hides the progress, and what was done to the data.
     """
     if not isinstance(out, str | os.PathLike):

@@ -160,6 +160,15 @@ def _read(
         return Split(rows, min(_held_out_rows(settings, rows, "test" in inputs), rows - 1), settings.seed).is_training
 
     data = read(source, task, note, training=training, outputs=outputs, resumed=resumed)
+    roles = {feature.role for feature in data.schema.features}
+    has_text = "category" in roles or data.schema.classes
+    idle = {
+        "date_order": "date" not in roles,
+        "spellings": not has_text,
+        "missing": not (has_text or data.keys is not None),
+    }
+    if names := [name for name, is_idle in idle.items() if is_idle and getattr(settings, name) is not None]:
+        raise HandgradError(f"{flag(names[0])} has no effect on the columns of {data.origin}; leave it out")
     if "test" not in inputs:
         return data
     test = replace(source, data=inputs["test"], labels=inputs.get("test_labels"))

@@ -47,7 +47,7 @@ def array_samples(items: Sequence[Item], request: ReadRequest, holds_targets: bo
         origins[choice.features] = like.origins
     elif not np.can_cast(parts[0].dtype, np.float32):
         origins = np.nan_to_num(origins_of(parts[0]))
-    stored = [Column(names[place], "number", place, True, origin=float(origins[place])) for place in choice.features]
+    stored = [Column(names[p], "number", p, True, float(origins[p]), place=p) for p in choice.features]
     return Samples(parts, stored, names, origin, targets, origins if origins.any() else None)
 
 

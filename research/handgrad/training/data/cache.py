@@ -22,7 +22,7 @@ from handgrad.training.data.files import naming_faults
 from handgrad.training.data.limits import MOST_UNPACKED_BYTES
 from handgrad_native.cache import cache_folder
 
-_VERSION = 3  # raise it when the same file and options would be converted differently
+_VERSION = 4  # raise it when the same file and options would be converted differently
 _SPARE_BYTES = 2**26
 
 

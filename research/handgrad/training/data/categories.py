@@ -51,11 +51,14 @@ def alike(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
+def twins_among(names: Iterable[str]) -> list[str]:
+    return next((group for group in alike(names).values() if len(group) > 1), [])
+
+
 def merged(counts: dict[str, int]) -> dict[str, int]:
     """Each value in its commonest spelling."""
-    return {
-        max(sorted(group), key=counts.__getitem__): sum(counts[n] for n in group) for group in alike(counts).values()
-    }
+    groups = alike(sorted(counts)).values()
+    return {max(group, key=counts.__getitem__): sum(counts[name] for name in group) for group in groups}
 
 
 def in_order(names: Iterable[str]) -> list[str]:

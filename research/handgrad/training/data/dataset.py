@@ -44,7 +44,6 @@ class Targets:
     origin: Origin
     spellings: list[str] | None = None  # what the numbers in `parts` stand for, if they are codes
     in_order: bool = False  # the spellings are the classes, whether or not each occurs
-    numbers: list[float] | None = None  # the value of each spelling, if all are numbers
     origins: list[float] = field(default_factory=list)  # a table's columns have had these subtracted
 
 

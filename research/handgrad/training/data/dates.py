@@ -60,7 +60,9 @@ def order_of(text: pa.Array) -> DateOrder | None:
 def days_in(text: pa.Array, order: DateOrder | None, place: Place, index: int) -> np.ndarray:
     """float64 [rows]: days since 1970, in UTC if a zone is given. `index` is the column's in its file."""
     with suppress(pa.ArrowInvalid):
-        return _days(text.cast(pa.timestamp("us")).to_numpy())
+        filled = pc.if_else(pc.equal(text, ""), None, text)
+        filled[:100].cast(pa.timestamp("us"))  # a cast that fails is slow, so a few cells go first
+        return _days(filled.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
     import pandas
 
     def refuse(code: int, fault: str) -> CellError:
@@ -73,10 +75,12 @@ def days_in(text: pa.Array, order: DateOrder | None, place: Place, index: int) -
         raise refuse(code, "may have the day or the month first; give --date-order dmy or --date-order mdy")
     is_spelt_so = pc.match_substring_regex(cells, rf"{_DATE}|^\d{{8}}$").to_numpy(zero_copy_only=False)
     for pattern, rewritten in ((_YEAR_LAST, r"\3-\2-\1" if order == "dmy" else r"\3-\1-\2"), *_TO_ISO):
-        cells = pc.replace_substring_regex(cells, pattern, rewritten)
+        if pc.match_substring_regex(cells, pattern).true_count:
+            cells = pc.replace_substring_regex(cells, pattern, rewritten)
     days, texts = np.full(len(cells), np.nan), cells.to_numpy(zero_copy_only=False)
     for spelling in _FORMATS:
-        left = np.isnan(days) & is_spelt_so
+        if not (left := np.isnan(days) & is_spelt_so).any():
+            break
         if spelling == "mixed":  # it would take 2024-13-01 for the 13th of January
             left &= ~pc.match_substring_regex(cells, r"^\d+-(1[3-9]|[2-9]\d)").to_numpy(zero_copy_only=False)
         with warnings.catch_warnings(action="ignore"):

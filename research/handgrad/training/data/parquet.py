@@ -44,14 +44,14 @@ class ArrowTable:
             raise HandgradError(f"{path} has {len(schema):,} columns, and must have 1 to {MOST_COLUMNS:,}")
         self.names = column_names(schema.names, path)
         self.holds_numbers: list[bool | None] = [_is_number(kind) or None for kind in schema.types]
-        self.types: dict[str, Role] = {}
+        self.types: dict[int, Role] = {}  # the roles that types settle
         index = _pandas_index(schema)
         self.unlikely = frozenset(place for place, name in enumerate(schema.names) if name in index)
-        for place, (name, kind) in enumerate(zip(self.names, schema.types, strict=True)):
+        for place, kind in enumerate(schema.types):
             if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
-                self.types[name] = "date"
+                self.types[place] = "date"
             elif place in self.unlikely or pa.types.is_dictionary(kind):
-                self.types[name] = "key" if place in self.unlikely else "category"
+                self.types[place] = "key" if place in self.unlikely else "category"
 
     def _groups(self, fields: list[pa.Field], entry: CacheEntry) -> Iterator[pa.Table]:
         raise NotImplementedError
@@ -100,13 +100,9 @@ class FrameTable(ArrowTable):
         frame = data.to_frame("target" if data.name is None else data.name) if data.ndim == 1 else data
         path = Path(f"the {type(data).__name__}")
         frame = frame.set_axis(column_names([*map(str, frame.columns)], path) if frame.shape[1] else [], axis=1)
-        for name in frame.columns[frame.dtypes == np.dtype(object)]:  # these may mix numbers with text
-            if not frame[name].map(lambda cell: isinstance(cell, list | tuple | dict | np.ndarray)).any():
-                frame[name] = frame[name].astype("string")
-        for name in [name for name, kind in frame.dtypes.items() if str(kind).startswith(("category", "period"))]:
-            frame[name] = (
-                frame[name].astype("string").astype("category" if frame[name].dtype == "category" else "string")
-            )
+        for name, kind in frame.dtypes.items():  # Arrow takes no column that mixes numbers with text
+            if str(kind).startswith(("object", "category", "period", "interval")):
+                frame[name] = frame[name].astype("string").astype("category" if kind == "category" else "string")
         names = {*frame.index.names} - {None, *frame.columns}
         try:
             self._table = pa.Table.from_pandas(frame, preserve_index=bool(names) or frame.index.dtype.kind == "M")

@@ -130,7 +130,7 @@ def _dataset(split: SplitItems, request: ReadRequest, training: Training | None 
         return present[rows] & is_kept_training(rows if kept is None else kept.searchsorted(rows) % len(kept))
 
     if (schema := like) is None:
-        features = features_of(samples, is_training, request)
+        features = features_of(samples, is_training, request.source)
         keys = [column.name for column in samples.stored if column.role == "key"]
         of_targets = (targets.classes, samples.targets.names) if targets and samples.targets else (None, [])
         schema = Schema(features, *of_targets, samples.columns, keys, targets.origins if targets else [])

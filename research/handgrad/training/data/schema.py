@@ -13,6 +13,7 @@ Role = Literal["number", "date", "category", "key", "unused"]
 DateOrder = Literal["dmy", "mdy"]
 Cycle = Literal["day", "week", "year"]
 CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365.2425}
+STORED_WIDTHS = {"number": 1, "category": 1, "date": 1 + 2 * len(CYCLE_DAYS)}  # a time, and its sines and cosines
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,14 @@ class Column:
 
     name: str
     role: Role
-    place: int = 0  # of its first stored column. A date has its time, and the sine and cosine of each cycle.
-    is_given: bool = False  # the user or an earlier schema chose its role
-    remark: str = ""  # why it has that role
+    index: int  # in its file
+    is_given: bool = False  # the user, its type or an earlier schema chose its role
     origin: float | None = None  # None until it has had a value
     order: DateOrder | None = None
-    values: list[str] = field(default_factory=list)  # what a category's codes stand for
+    is_target: bool = False
+    is_carried: bool = False  # its text is kept, to join the labels by or for the predictions
+    place: int = 0  # of its first stored column
+    counts: dict[str, int] = field(default_factory=dict)  # the rows of each of a category's values, by code
+    is_full: bool = False  # it has more values than those, or longer ones
     missing: int = 0  # rows
+    remark: str = ""

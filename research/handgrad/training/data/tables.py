@@ -5,35 +5,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
+from handgrad.training.data import choosing
 from handgrad.training.data.batches import SourceTable
 from handgrad.training.data.cache import CacheEntry, cached
-from handgrad.training.data.cells import cleaned, is_missing, is_numberlike, name_key, number_in
-from handgrad.training.data.choosing import (
-    TARGET_NAMES,
-    choose,
-    choose_labels,
-    given_roles,
-    is_named,
-    matched,
-    named_keys,
-)
-from handgrad.training.data.converting import Converter, role_of
+from handgrad.training.data.cells import is_numberlike, name_key
+from handgrad.training.data.choosing import TARGET_NAMES, is_named, matched, named_keys
+from handgrad.training.data.converting import Converter
 from handgrad.training.data.dataset import Origin, Samples, Targets, column_words
 from handgrad.training.data.files import format_of
-from handgrad.training.data.limits import MOST_NAME_LETTERS, MOST_VALUES
+from handgrad.training.data.limits import TOO_VARIED
 from handgrad.training.data.parquet import ArrowTable, FrameTable, ParquetTable
+from handgrad.training.data.rows import blocks
 from handgrad.training.data.schema import Column, Role
 from handgrad.training.data.source import ReadRequest
 from handgrad.training.data.text import TextTable
 
-_TOO_VARIED = f"it has over {MOST_VALUES:,} different values, or one of over {MOST_NAME_LETTERS:,} letters"
+Part = Literal["features", "targets", "both"]  # what files hold
+
+_SHEET_ROWS = range(6, 2**20 + 1)
 
 
 def open_table(item: Any, request: ReadRequest) -> SourceTable:
@@ -42,27 +38,27 @@ def open_table(item: Any, request: ReadRequest) -> SourceTable:
     return ParquetTable(item, request.source.decimal) if format_of(item) == "parquet" else TextTable(item, request)
 
 
-def table_samples(items: Sequence[Any], request: ReadRequest, part: str, target_role: Role | None = None) -> Samples:
-    """`part` is what the files hold: "features", "targets" or "both"."""
+def table_samples(items: Sequence[Any], request: ReadRequest, part: Part, target_role: Role | None = None) -> Samples:
+    """The target's values choose its role, so one converted copy serves a run before and after its task is stored."""
     facts, files = _converted(items, request, part, target_role)
-    origin = Origin(facts["files"])
+    origin, columns = Origin(facts["files"]), [Column(**column) for column in facts["columns"]]
     x, y = (files[file].view(np.float32).reshape(len(origin), -1) for file in "xy")
-    stored, wanted = ([Column(**column) for column in facts[which]] for which in ("stored", "targets"))
-    samples = Samples(
-        [x], stored, facts["columns"], origin, None, keys=pa.ipc.open_stream(files["keys"].data).read_all()
-    )
-    if not wanted:
-        return samples
-    first, numbers = wanted[0], facts["numbers"]
-    targets = Targets([y], [column.name for column in wanted], origin, origins=[c.origin or 0.0 for c in wanted])
-    if first.role == "category":
-        if None in numbers and (request.task == "values" or (request.task is None and facts["is_numeric"])):
-            return table_samples(items, request, part, "number")  # this names the line of the bad cell
-        are_numbers = facts["is_numeric"] or request.task == "values"
-        targets = replace(
-            targets, spellings=first.values, numbers=numbers if are_numbers and None not in numbers else None
-        )
-    return replace(samples, targets=targets)
+    wanted, stored = ([column for column in columns if column.is_target == is_target] for is_target in (True, False))
+    targets = Targets([y], [c.name for c in wanted], origin, origins=[c.origin or 0.0 for c in wanted])
+    if len(wanted) == 1:
+        target, task = wanted[0], request.task
+        if not task and request.outputs and len(np.unique(y[~np.isnan(y)])) == request.outputs:
+            task = "labels"
+        if (role := {"labels": "category", "values": "number"}.get(task or "", target.role)) != target.role:
+            return table_samples(items, request, part, cast(Role, role))
+        if target.is_full:
+            raise HandgradError(f"{origin}, {column_words(target.name)}, cannot be classes: {TOO_VARIED}")
+        targets = replace(targets, spellings=[*target.counts] if role == "category" else None)
+    for (name, rows), end in zip(origin.files, accumulate(rows for _, rows in origin.files), strict=True):
+        if request.needs_targets and _ends_in_totals(x[end - rows : end], stored):
+            raise HandgradError(f"{name}, row {rows}, the last, holds the totals of the rows above it; delete it")
+    keys = pa.ipc.open_stream(files["keys"].data).read_all()
+    return Samples([x], stored, facts["names"], origin, targets if wanted else None, keys=keys)
 
 
 def table_labels(items: Sequence[Any], request: ReadRequest, samples: Samples) -> Samples:
@@ -89,7 +85,7 @@ def table_labels(items: Sequence[Any], request: ReadRequest, samples: Samples) -
 def _converted(items: Sequence[Any], request: ReadRequest, *how: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     def convert(entry: CacheEntry) -> dict[str, Any]:
         notes: list[str] = []
-        return _convert(items, replace(request, note=notes.append), entry, *how) | {"notes": notes}
+        return {**_convert(items, replace(request, note=notes.append), entry, *how), "notes": notes}
 
     if isinstance(items[0], Path):
         flags = {flag: value for flag, value in vars(request.source).items() if flag not in ("data", "labels")}
@@ -105,103 +101,74 @@ def _converted(items: Sequence[Any], request: ReadRequest, *how: Any) -> tuple[d
     return facts, files
 
 
-def _convert(
-    items: Sequence[Any], request: ReadRequest, entry: CacheEntry, part: str, target_role: Role | None
-) -> dict[str, Any]:
+def _convert(items: Sequence[Any], request: ReadRequest, entry: CacheEntry, part: Part, role: Role | None) -> Any:
     tables = [open_table(item, request if k < 3 else replace(request, note=len)) for k, item in enumerate(items)]
-    first = tables[0]
-    columns, targets = _columns(first, request, part, target_role)
-    carried = {*map(name_key, request.carried)}
-    keys = [k for k, place in enumerate(columns) if name_key(first.names[place]) in carried]
-    everything = columns | targets
-    converter = Converter([*everything.values()], len(targets), keys, request.source, entry)
-    read = {
-        place: column for k, (place, column) in enumerate(everything.items()) if column.role != "unused" or k in keys
-    }
+    columns = _columns(first := tables[0], request, part, role)
+    read = [column.index for column in columns if column.role != "unused" or column.is_carried]
     entry.require(4 * first.rows * len(read))
-    places = [dict(zip(read, _places([*read], table, first, request), strict=True)) for table in tables]
-    is_paired = request.wants_targets and part != "both" and not keys  # by position, so every row counts
-    rows = converter.run(
-        [(t, [own.get(p, -1) for p in everything]) for t, own in zip(tables, places, strict=True)], not is_paired
-    )
+    shards = [(table, dict(zip(read, _places(read, table, first, request), strict=True))) for table in tables]
+    converter = Converter(columns, shards, request.source, entry)
+    rows = converter.run(part == "both" or bool(request.carried) or not request.wants_targets)  # else rows are paired
     origin = Origin([(str(table.path), length) for table, length in zip(tables, rows, strict=True)])
     if not len(origin):
         raise HandgradError(f"{origin} has no rows of data")
-    for table, end, length in zip(tables, accumulate(rows), rows, strict=True):
-        if request.needs_targets and converter.ends_in_totals(end - length, length):
-            raise HandgradError(
-                f"{table.path}, row {length}, the last, holds the totals of the rows above it; delete it"
-            )
     if converter.empty_rows:
         request.note(f"Skipped {count(converter.empty_rows, 'row')} of {origin} with no values.")
-    for k, column in enumerate(everything.values()):
-        column.missing = int(converter.gaps[column.place]) if column.role in ("number", "date", "category") else 0
-        if found := converter.categories.get(k):
-            if found.is_full and (column.is_given or k >= len(columns)):
-                raise HandgradError(
-                    f"{origin}, {column_words(column.name)}, cannot be categories or classes: {_TOO_VARIED}"
-                )
-            column.role, column.remark, column.values = (
-                ("unused", _TOO_VARIED, []) if found.is_full else ("category", "", [*found.counts])
-            )
-            column.missing += sum(n for text, n in found.counts.items() if is_missing(text, request.source.missing))
-        if column.missing == len(origin) and column.role != "unused" and not request.like and k < len(columns):
-            column.role, column.remark = "unused", "it is empty"
-    labels = found.counts if targets and (found := converter.categories.get(len(columns))) else {}
-    return {
-        "files": origin.files,
-        "columns": first.names,
-        "stored": [vars(column) for column in columns.values()],
-        "targets": [vars(column) for column in targets.values()],
-        "numbers": [number_in(cleaned(text), first.decimal) for text in labels],
-        "is_numeric": bool(labels) and not converter.columns[-1].is_given and role_of(labels, None) == "number",
-    }
+    return {"files": origin.files, "names": first.names, "columns": [*map(vars, columns)]}
 
 
 def _places(wanted: list[int], table: SourceTable, first: SourceTable, request: ReadRequest) -> list[int]:
     """Where a shard has these columns of the first."""
-    by_name = is_named(table.names) and is_named(first.names)
-    if len(table.names) != len(first.names) and not by_name:
+    if is_named(table.names) and is_named(first.names):
+        if len(table.names) > len(first.names) and not request.like:
+            request.note(f"{table.path} has more columns than {first.path}, and only those of both were read.")
+        return matched([first.names[place] for place in wanted], table.names, str(table.path), str(first.path))
+    if len(table.names) != len(first.names):
         raise HandgradError(f"{table.path} has {len(table.names):,} columns, and {first.path} has {len(first.names):,}")
-    if len(table.names) > len(first.names) and not request.like:
-        request.note(f"{table.path} has more columns than {first.path}, and only those of both were read.")
-    return (
-        matched([first.names[p] for p in wanted], table.names, str(table.path), str(first.path)) if by_name else wanted
-    )
+    return wanted
 
 
-def _columns(
-    table: SourceTable, request: ReadRequest, part: str, target_role: Role | None
-) -> tuple[dict[int, Column], dict[int, Column]]:
-    """The targets come second. Each is under its place in the table, with the role that it is first read in."""
+def _columns(table: SourceTable, request: ReadRequest, part: Part, target_role: Role | None) -> list[Column]:
+    """Each has the role that it is first read in. The targets come last."""
     names, file, like, order = table.names, str(table.path), request.like, request.source.date_order
-    types = table.types if isinstance(table, ArrowTable) else {}
-    joined = {*map(name_key, request.carried)}
-    keys = [place for place, name in enumerate(names) if name_key(name) in joined]
-    given = {} if like or part == "targets" else given_roles(names, file, request.source)
+    carried = {*map(name_key, request.carried)}
+    keys = [place for place, name in enumerate(names) if carried and name_key(name) in carried]
+    given: dict[int, Role] = dict.fromkeys(named_keys(names), "key")
+    given |= {keys[0]: "key"} if len(keys) == 1 and table.holds_numbers[keys[0]] else {}
+    given |= table.types if isinstance(table, ArrowTable) else {}
     if part == "targets":
-        choice = choose_labels(names, file, request, [*keys, *named_keys(names), *table.unlikely])
+        choice = choosing.choose_labels(names, file, request, [*keys, *named_keys(names), *table.unlikely])
     else:
-        choice = choose(names, file, request, part == "both", table.unlikely)
-    columns: dict[int, Column] = {}
+        choice = choosing.choose(names, file, request, part == "both", table.unlikely)
+    columns = {}
     if like:
-        for place, feature in zip(choice.features, like.features, strict=False):
-            columns[place] = Column(names[place], feature.role, 0, True, "", feature.origin, order or feature.order)
+        for p, feature in zip(choice.features, like.features, strict=False):
+            columns[p] = Column(names[p], feature.role, p, True, feature.origin, order or feature.order)
     elif part != "targets":
-        named = {*named_keys(names), *(keys if len(keys) == 1 and table.holds_numbers[keys[0]] else ())}
-        for place in sorted({*choice.features, *given} - {*choice.targets}):
-            role = given.get(place) or types.get(names[place]) or ("key" if place in named else None)
-            remark = "as you asked" if given.get(place) == "unused" else "it names the rows" if role == "key" else ""
-            guess: Role = "number" if table.holds_numbers[place] else "category"
-            columns[place] = Column(names[place], role or guess, 0, role is not None, remark, order=order)
-    columns |= {place: Column(names[place], "key") for place in keys if place not in (*columns, *choice.targets)}
-    targets = {}
-    for k, place in enumerate(choice.targets):
-        role = target_role or given.get(place) or ("category" if types.get(names[place]) == "category" else None)
-        if like or len(choice.targets) > 1:
-            role = "category" if like and like.classes and len(choice.targets) == 1 else "number"
+        given |= (asked := choosing.given_roles(names, file, request.source))
+        for p in sorted({*choice.features, *asked} - {*choice.targets}):
+            role = given.get(p, "number" if table.holds_numbers[p] else "category")
+            columns[p] = Column(names[p], role, p, p in given, order=order)
+    for p in sorted({*keys} - {*choice.targets}):
+        columns.setdefault(p, Column(names[p], "key", p)).is_carried = True
+    if like or len(choice.targets) > 1:
+        target_role = "category" if like and like.classes and len(choice.targets) == 1 else "number"
+    for k, p in enumerate(choice.targets):
+        role = target_role or given.get(p, "unused")
         origin = (like.target_origins[k:] or [0.0])[0] if like else None
-        targets[place] = Column(
-            names[place], "number" if role == "number" else "category", 0, role is not None, origin=origin
-        )
-    return columns, targets
+        is_given = role in ("number", "category")
+        columns[p] = Column(names[p], role if is_given else "category", p, is_given, origin, is_target=True)
+    return [*columns.values()]
+
+
+def _ends_in_totals(x: np.ndarray, columns: list[Column]) -> bool:
+    """Whether the last row has the sums of the others in most columns, as a spreadsheet's may."""
+    numbers = [column.place for column in columns if column.role == "number" and not column.origin][:16]
+    if not numbers or len(x) not in _SHEET_ROWS:
+        return False
+    last, start = x[-1, numbers], np.abs(np.nan_to_num(x[:-1][:100, numbers]))
+    large = (np.abs(last) > start.max(axis=0)) & (np.count_nonzero(start, axis=0) > 3)
+    if (needed := max(2, np.isfinite(last).sum() / 2)) > large.sum():
+        return False
+    sums = sum(np.nansum(block[:, numbers], axis=0, dtype=np.float64) for _, block in blocks(x[:-1]))
+    return bool((large & np.isclose(last, sums, rtol=1e-4, atol=0)).sum() >= needed)

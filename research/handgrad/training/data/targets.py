@@ -1,20 +1,21 @@
 """Decides between classification and regression, and turns targets into class numbers or float32 values."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
-from handgrad.training.data.categories import Categories, alike, in_order, merged, places_among
+from handgrad.training.data.categories import Categories, alike, in_order, merged, places_among, twins_among
 from handgrad.training.data.cells import is_blank, is_missing, is_numberlike, listed, shortened, whole_number_in
 from handgrad.training.data.dataset import Targets, column_words
-from handgrad.training.data.limits import MOST_VALUES
+from handgrad.training.data.limits import TOO_VARIED
 from handgrad.training.data.rows import Layout, blocks, origins_of
 from handgrad.training.data.source import ReadRequest
 
-_FEW_CLASSES, _MOST_FRACTIONS = 20, 1000
+_FEW_CLASSES = 20
 _WORDS_OF_TWO_MEANINGS = ("na", "n/a", "null", "?")
 NO_CLASSES = "name the column of classes with --target, or predict numbers with --loss squared"
 
@@ -29,76 +30,51 @@ class Encoded:
     layout: Layout | None = None
 
 
-def may_be_classes(names: Collection[str]) -> bool:
-    return len(names) <= _MOST_FRACTIONS or all(whole_number_in(n) is not None or is_blank(n) for n in names)
+def are_classes(counts: dict[str, int], name: str, is_final: bool = True) -> bool:
+    """Of numbers: a few whole ones that repeat, or labels that count from 0 or 1 with no gap and none rare."""
+    counts = {text: rows for text, rows in counts.items() if not is_blank(text)}
+    values, rows = [whole_number_in(key) for key in alike(counts)], sum(counts.values())
+    if not all(map(is_numberlike, counts)):  # it is a bad cell, and will be named
+        return False
+    if len(values) <= min(_FEW_CLASSES, max(3, rows // 2)):
+        return None not in values or len(values) < len(counts)  # 3.1 beside 3.10 may be names
+    if None in values or not name.casefold().startswith(("label", "class", "column ")):
+        return False
+    is_numbering = any({*values} == {*range(first, first + len(values))} for first in (0, 1))
+    return not is_final or (is_numbering and min(counts.values()) >= max(2, rows / len(values) / 10))
 
 
 def _blocks(targets: Targets) -> Iterator[tuple[slice, np.ndarray]]:
     first = 0
     for part in targets.parts:
-        for start, block in blocks(part, 2**20):
+        for start, block in blocks(part, 2**18):
             yield slice(first + start, first + start + len(block)), block
         first += len(part)
 
 
 def encoded(targets: Targets, request: ReadRequest) -> Encoded:
+    """A table's target has its role already. An array's is decided here."""
+    task, is_text = request.task, targets.parts[0].dtype.kind not in "biuf"
     if len(targets.names) > 1:
-        is_one_hot = request.task is None and all(_is_one_hot(block).all() for _, block in _blocks(targets))
-        return (
-            _as_classes(*_one_hot_codes(targets), request)
-            if is_one_hot or request.task == "labels"
-            else _as_values(targets, request)
-        )
-    is_stored_as_text = targets.spellings is not None or targets.parts[0].dtype.kind not in "biuf"
-    if not is_stored_as_text and (request.task == "values" or targets.origins):
-        if request.task == "labels":
-            raise HandgradError(
-                f"{targets.origin}, {column_words(targets.names[0])}, holds measured numbers; {NO_CLASSES}"
-            )
-        return _as_values(targets, request)
-    codes, coded = _codes(targets)
-    if codes is None and (is_stored_as_text or request.task == "labels"):
-        raise HandgradError(f"{targets.origin} has too many different labels, or too long a one; {NO_CLASSES}")
-    if codes is not None and request.task != "values" and (request.task or _are_classes(codes, coded, request.outputs)):
-        return _as_classes(codes, coded, request)
-    if codes is not None and targets.numbers is not None:
-        numbers = np.array([*targets.numbers, np.nan])[:, None]
-        origins = np.nan_to_num(origins_of(numbers))
-        with np.errstate(over="ignore"):
-            targets = replace(targets, parts=[(numbers - origins).astype(np.float32)[codes]], origins=origins.tolist())
-    elif is_stored_as_text:
-        raise HandgradError(f"{targets.origin} holds text, and this network predicts numbers; for classes, use mlp")
+        if task == "labels" or (not task and all(_is_one_hot(block).all() for _, block in _blocks(targets))):
+            return _as_classes(*_one_hot_codes(targets), request)
+    elif task != "values" and (targets.spellings is not None or not targets.origins):
+        codes, found = _codes(targets)
+        has_classes = bool(task or is_text or targets.spellings is not None or targets.parts[0].dtype == bool)
+        if has_classes and found.is_full:
+            raise HandgradError(f"{targets.origin} cannot be classes: {TOO_VARIED}; {NO_CLASSES}")
+        values = len(found.counts.keys() - {"nan"})
+        if has_classes or (not found.is_full and (values == request.outputs or are_classes(found.counts, "label"))):
+            return _as_classes(codes, replace(targets, spellings=targets.spellings or [*found.counts]), request)
+    if is_text:
+        raise HandgradError(f"{targets.origin} holds text, and this network predicts numbers")
     return _as_values(targets, request)
-
-
-def _counts(codes: np.ndarray, targets: Targets) -> dict[str, int]:
-    names = targets.spellings or []
-    rows = np.sum([np.bincount(block + 1, minlength=len(names) + 1)[1:] for _, block in blocks(codes)], axis=0)
-    return {name: times for name, times in zip(names, rows.tolist(), strict=True) if times}
-
-
-def _are_classes(codes: np.ndarray, targets: Targets, outputs: int | None) -> bool:
-    """Text is classes. So are a few whole numbers that repeat, or as many as the network has outputs."""
-    counts = {name: times for name, times in _counts(codes, targets).items() if not is_blank(name)}
-    if targets.numbers is None or len(alike(counts)) == outputs:
-        return True
-    values, rows = np.unique([number for number in targets.numbers if not np.isnan(number)]), sum(counts.values())
-    if len(values) <= min(_FEW_CLASSES, max(3, rows // 2)):
-        return not (values % 1).any() or len(values) < len(counts)  # 3.1 beside 3.10 may be names
-    # More are classes only if they are labels: numbered from 0 or 1 with no gap, and none rare.
-    is_label = targets.names[0].casefold().startswith(("label", "class", "column ")) or not targets.origins
-    is_numbering = np.array_equal(values, np.arange(len(values)) + (values[0] == 1))
-    return is_label and is_numbering and min(counts.values()) >= max(2, rows / len(values) / 10)
 
 
 def _as_values(targets: Targets, request: ReadRequest) -> Encoded:
     like, width, layout = request.like, len(targets.names), None
-    if any(part.dtype.kind not in "biuf" for part in targets.parts):
-        raise HandgradError(f"{targets.origin} holds text in several columns, and targets must then be numbers")
-    if like and len(like.targets) != width:
-        raise HandgradError(
-            f"{targets.origin} has {count(width, 'target')}, and the training data had {len(like.targets)}"
-        )
+    if like and (before := len(like.targets)) != width:
+        raise HandgradError(f"{targets.origin} has {count(width, 'target')}, and the training data had {before}")
     if not (origins := targets.origins):  # an array, which is centred as its rows are gathered
         origins = like.target_origins if like else np.nan_to_num(origins_of(targets.parts[0])).tolist()
         layout = Layout(width, [(slice(0, width),) * 2], origins=np.array(origins)) if any(origins) else None
@@ -119,24 +95,22 @@ def _as_values(targets: Targets, request: ReadRequest) -> Encoded:
 
 def _as_classes(codes: np.ndarray, targets: Targets, request: ReadRequest) -> Encoded:
     source, names, remarks = request.source, targets.spellings or [], []
-    is_gap = [is_blank(name) if targets.numbers else is_missing(name, source.missing) for name in names]
+    rows = np.sum([np.bincount(block + 1, minlength=len(names) + 1)[1:] for _, block in blocks(codes)], axis=0)
+    are_numbers = all(is_numberlike(name) or is_blank(name) for name in names)
+    gaps = {name for name in names if (is_blank(name) if are_numbers else is_missing(name, source.missing))}
+    counts = {name: times for name, times in zip(names, rows.tolist(), strict=True) if times}
     if request.like and (classes := request.like.classes):
         names = classes if len(targets.names) == len(classes) and names[0] == "0" else names  # one-hot, with no names
     else:
-        classes = names if targets.in_order else _classes(_counts(codes, targets), targets, request)
-        remarks = [f"classification into {len(classes):,} classes: {listed(classes, 6)}"]
-        remarks[0] += ", unless you give --loss squared" * (request.task is None and targets.numbers is not None)
-        if len(codes) >= _FEW_CLASSES and (
-            lone := [n for n, rows in _counts(codes, targets).items() if rows == 1 and n in classes]
-        ):
+        classes = names if targets.in_order else _classes(counts, gaps, are_numbers, targets, request)
+        other_way = ", unless you give --loss squared" * (are_numbers and not request.task)
+        remarks = [f"classification into {len(classes):,} classes{other_way}: {listed(classes, 6)}"]
+        if len(codes) >= _FEW_CLASSES and (lone := [name for name in classes if counts.get(name) == 1]):
             remarks.append(f"only one row has {listed(lone, 3)}, which may be a typo or a footer")
     places, respelt = places_among(names, classes, source.spellings == "keep")
-    codes = np.array(
-        [*(-1 if gap and place < 0 else k for k, (gap, place) in enumerate(zip(is_gap, places, strict=False))), -1],
-        np.int32,
-    )[codes]
+    is_unseen = (places < 0) & [*(name not in gaps for name in names), False]
     for start, block in blocks(codes):
-        if len(unseen := np.flatnonzero((places[block] < 0) & (block >= 0))):
+        if len(unseen := np.flatnonzero(is_unseen[block])):
             raise HandgradError(
                 f"{targets.origin.place(start + unseen[0])}: the class {shortened(names[block[unseen[0]]])} "
                 f"is not in the training data, which has {listed(classes)}"
@@ -145,58 +119,44 @@ def _as_classes(codes: np.ndarray, targets: Targets, request: ReadRequest) -> En
     return Encoded([codes[:, None]], codes >= 0, classes, remarks + respelt, [])
 
 
-def _classes(counts: dict[str, int], targets: Targets, request: ReadRequest) -> list[str]:
+def _classes(
+    counts: dict[str, int], gaps: set[str], are_numbers: bool, targets: Targets, request: ReadRequest
+) -> list[str]:
     source, where = request.source, f"{targets.origin}, {column_words(targets.names[0])},"
-    gaps = [name for name in counts if (is_blank(name) if targets.numbers else is_missing(name, source.missing))]
-    if (
-        source.missing is None
-        and not targets.numbers
-        and (word := next((g for g in gaps if g.casefold() in _WORDS_OF_TWO_MEANINGS), None))
-    ):
+    doubtful = [name for name in counts if name in gaps and name.casefold() in _WORDS_OF_TWO_MEANINGS]
+    if doubtful and source.missing is None and not are_numbers:
         raise HandgradError(
-            f"{where} has {word!r} in {count(counts[word], 'row')}, which may be a class or a missing value; "
-            f"give --missing '' to keep it as a class, or --missing {word!r} to drop those rows"
+            f"{where} has {doubtful[0]!r} in {count(counts[doubtful[0]], 'row')}, which may be a class or a missing "
+            f"value; give --missing '' to keep it as a class, or --missing {doubtful[0]!r} to drop those rows"
         )
     counts = {name: rows for name, rows in counts.items() if name not in gaps}
-    counts = merged(counts) if source.spellings == "merge" else counts
-    classes, rows = in_order(counts), sum(counts.values())
+    classes, rows = in_order(merged(counts) if source.spellings == "merge" else counts), sum(counts.values())
     if len(classes) == 1:
         raise HandgradError(f"{where} has only the class {shortened(classes[0])}; {NO_CLASSES}")
-    fractions = [name for name in classes if is_numberlike(name) and whole_number_in(name) is None]
-    if rows >= _FEW_CLASSES and 2 * len(classes) > rows and (fractions or not (request.task or targets.numbers)):
+    are_labels = are_numbers and all(whole_number_in(name) is not None for name in classes)
+    if rows >= _FEW_CLASSES and 2 * len(classes) > rows and not are_labels and (are_numbers or not request.task):
         raise HandgradError(
             f"{where} does not look like classes: it has {len(classes):,} different values in {count(rows, 'row')}, "
-            f"such as {shortened((fractions or classes)[0])}; {NO_CLASSES}"
+            f"such as {shortened(classes[0])}; {NO_CLASSES}"
         )
-    if not source.spellings and (twins := next((group for group in alike(classes).values() if len(group) > 1), None)):
-        raise HandgradError(
-            f"{where} has both {shortened(twins[0])} and {shortened(twins[1])}, which may be one class or two; "
-            "give --spellings merge or --spellings keep"
-        )
+    if not source.spellings and (twins := twins_among(classes)):
+        flags = "give --spellings merge or --spellings keep"
+        raise HandgradError(f"{where} has {listed(twins)}, which may be spellings of one class; {flags}")
     return classes
 
 
-def _codes(targets: Targets) -> tuple[np.ndarray | None, Targets]:
-    """int32 [rows], with −1 for a missing label, or None for too many labels; and the targets with their spellings."""
-    codes, categories = np.empty(len(targets.origin), np.int32), Categories()
-    for rows, block in _blocks(targets):
+def _codes(targets: Targets) -> tuple[np.ndarray, Categories]:
+    """int32 [rows], with −1 for a missing label, and the labels of an array."""
+    codes, found = np.empty(len(targets.origin), np.int32), Categories()
+    for rows, block in takewhile(lambda _: not found.is_full, _blocks(targets)):
         labels = block[:, 0]
         if targets.spellings is None:
             if labels.dtype.kind == "O":
                 labels = np.array(["" if label is None else _text_of(label) for label in labels])
             distinct, indices = np.unique(labels, return_inverse=True)
-            if len(distinct) > MOST_VALUES or (
-                labels.dtype.kind == "f" and not may_be_classes([*map(_text_of, distinct)])
-            ):
-                return None, targets
-            labels = categories.encode(map(_text_of, distinct), indices)
-            if categories.is_full:
-                return None, targets
+            labels = found.encode(map(_text_of, distinct), indices)
         codes[rows] = np.nan_to_num(labels, nan=-1)
-    if targets.spellings is not None:
-        return codes, targets
-    numbers = [*map(float, categories.counts)] if targets.parts[0].dtype.kind in "iuf" else None
-    return codes, replace(targets, spellings=[*categories.counts], numbers=numbers)
+    return codes, found
 
 
 def _text_of(label: object) -> str:
