@@ -2,7 +2,9 @@
 
 import csv
 import io
+import json
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from handgrad.system.words import as_text
 from handgrad.training import prediction, scaling
 from handgrad.training.data import DataSource, read
 from loading import load, refusal, whole
+from project import TESTS
 
 ROWS = 120
 K, NOISE = np.arange(ROWS), np.random.default_rng(0).normal(size=ROWS).round(3)
@@ -327,3 +330,21 @@ def test_targets_are_scaled_however_a_loss_of_their_difference_is_written(loss, 
             return loss(f, self.predict(f, p, x), y)
 
     assert scaling._fits_by_difference(handgrad.network(Own, n=3)) == is_scaled
+
+
+@pytest.mark.parametrize("name", ["guessed-roles", "schema"])
+def test_a_stored_run_keeps_its_encoding(name, train):
+    """Release 0.1 made the first, in which a counter is a feature, dates are one-hot and spellings are merged."""
+    sample = TESTS / "samples" / "format-1" / name
+    got, expected = handgrad.predict(sample, sample / "sales.csv"), pd.read_csv(sample / "expected.csv", dtype=str)
+    assert got.iloc[:, :-1].astype(str).equals(expected.iloc[:, :-1])
+    np.testing.assert_allclose(got["probability"], expected["probability"].astype(float), rtol=1e-5)
+    shutil.copytree(sample, "run")
+    loss = train(
+        sample / "sales.csv",
+        net=json.loads((sample / "run.json").read_text())["network"],
+        resume=True,
+        epochs=2,
+        batch=None,
+    ).loss
+    assert loss == pytest.approx(float((sample / "loss-after-2-epochs.txt").read_text()), rel=1e-4)

@@ -83,8 +83,8 @@ def train(
     `net` is a network, or its name on the command line, whose open sizes then come from the data. `data`, `labels`,
     `test` and `test_labels` are paths, DataFrames, Series or arrays.
 
-    The options are the flags of `handgrad train`, with `_` for `-`, such
-    as `epochs`, `batch`, `lr`, `backend` and `target`. `quiet` hides the progress, and what was done to the data.
+    The options are the flags of `handgrad train`, with `_` for `-`, such as `epochs`, `batch`, `lr`, `backend` and
+    `target`. `quiet` hides the progress, and what was done to the data.
     """
     if not isinstance(out, str | os.PathLike):
         raise HandgradError(f"out must be a path, not {out!r}")

@@ -60,7 +60,10 @@ def _tally(column: Column, block: np.ndarray) -> np.ndarray:
 
 def _set_aside(samples: Samples) -> None:
     """Finds the columns that no rows could make features of. The first that only tells the rows apart is the key."""
-    x, used = np.asarray(samples.parts[0])[: min(samples.origin.files[0][1], _MOST_KEY_ROWS)], []  # each shard may count from 1
+    x, used = (
+        np.asarray(samples.parts[0])[: min(samples.origin.files[0][1], _MOST_KEY_ROWS)],
+        [],
+    )  # each shard may count from 1
     for column in samples.stored:
         if column.role not in STORED_WIDTHS:
             column.remark = "as you asked" if column.role == "unused" else "it names the rows"
@@ -96,7 +99,7 @@ def _date(column: Column, extremes: np.ndarray) -> Feature:
     days, *ranges = extremes.sum(axis=0)
     cycles = [c for k, c in enumerate(CYCLE_DAYS) if days >= 0.85 * CYCLE_DAYS[c] and max(ranges[2 * k :][:2]) > 0.1]
     order = {"dmy": "; the day is first", "mdy": "; the month is first", None: ""}[column.order]
-    column.remark = "its time" + f", and its place in the {', '.join(cycles)}" * bool(cycles) + order
+    column.remark = "its time" + f", and its place in the {' and the '.join(cycles)}" * bool(cycles) + order
     return Feature(column.name, cycles=cycles, order=column.order, origin=column.origin or 0.0)
 
 
