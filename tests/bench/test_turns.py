@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import signal
+import sys
 import types
 
 import pytest
@@ -23,7 +24,7 @@ from handgrad.errors import DoesNotFitError, WrongResultError
 from handgrad.report.assignment.job import write_report
 from handgrad.system.hardware.contention import Contention
 from handgrad.system.hardware.host import allowed_cores
-from support import build
+from support import build, python
 
 
 class Machine:
@@ -154,6 +155,30 @@ def test_contenders_that_do_not_fit_together_are_timed_apart(room, fault, order,
         timed = timer.time_in_turns(entrants)
     assert (tmp_path / "log").read_text() == order
     assert [timed[each]["status"] == "ok" for each in entrants] == [batch in order for batch in "123"]
+
+
+ON_A_GPU = """
+import dataclasses, pathlib, sys
+from bench.test_turns import Cell, Entrant, Timer, logged, turns
+turns._PATIENCE_SECONDS = 0
+log, small = pathlib.Path(sys.argv[1]), Cell("7", 16, None, 1, "torch", "gpu", "fp32", 1)
+with Timer() as timer:
+    entrant = Entrant(small, timer.worker_for(small), logged, lambda: (log, None))
+    fields = timer.time_in_turns([entrant])[entrant]
+    print(fields["noisy"], fields["contention"].gpu, timer._has_room(entrant))
+    sys.modules[Timer.__module__].free_memory = lambda: 2**50
+    print(timer._has_room(dataclasses.replace(entrant, cell=dataclasses.replace(small, batch=2**26))))
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_gpus_other_users_and_its_memory_count(described, tmp_path):
+    """The GPU of tests/described_driver has 8 GiB, and the large batch takes 4 GiB for each copy."""
+    (users := tmp_path / "users").write_text(f"{2**23} 40")
+    settings = described("T4:75") | {"DESCRIBED_USERS": str(users), "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = python("-c", ON_A_GPU, tmp_path / "log", env=os.environ | settings)
+    noisy, share, *fits = done.stdout.split() or [done.stderr] * 2
+    assert (noisy, fits) == ("True", ["True", "False"]) and float(share) == pytest.approx(0.4)
 
 
 @pytest.mark.exhaustive
