@@ -38,6 +38,8 @@ def pytest_configure(config):
         os.environ["HANDGRAD_CACHE"] = folder.name
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["HANDGRAD_CACHE"], "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "main")  # each test process times without waiting for the others
+    os.environ["HANDGRAD_LOCKS"] = os.path.join(os.environ["HANDGRAD_CACHE"], f"locks-{worker}")
 
 
 def pytest_collection_modifyitems(items):
