@@ -121,13 +121,17 @@ def _parts(path: Path, request: ReadRequest) -> dict[str, SplitItems]:
         name = path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
         parts["training"].labels = [file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()][:1]
     parts = {name: part for name, part in parts.items() if part.data}
+    if len(names) > 1 or len(all_keys) > 1:
+        request.note(f"In {path}, {_what_was_taken(parts, {*all_keys, *labels})}.")
+    return parts
+
+
+def _what_was_taken(parts: dict[str, SplitItems], candidates: set[str]) -> str:
     roles = {f"{name} {kind}": getattr(part, kind) for name, part in parts.items() for kind in ("data", "labels")}
     taken = {role: list(dict.fromkeys(item.name for item in items)) for role, items in roles.items() if items}
-    if len(names) > 1 or len(all_keys) > 1:
-        unused = sorted({*all_keys, *labels}.difference(*taken.values()))
-        sentence = f"In {path}, took " + "; ".join(f"{listed(found, 4)} as {role}" for role, found in taken.items())
-        request.note(sentence + (f". Left out {listed(unused, 20)}." if unused else "."))
-    return parts
+    clauses = "; ".join(f"{listed(names, 4)} as {role}" for role, names in taken.items())
+    unused = sorted(candidates.difference(*taken.values()))
+    return f"took {clauses}" + (f". Left out {listed(unused, 20)}" if unused else "")
 
 
 def _label_member(path: Path, target: str | None) -> Path | Member:

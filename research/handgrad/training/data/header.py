@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
-from handgrad.training.data.cells import holds_numbers, is_blank, is_numberlike, name_key, number_in, shortened
+from handgrad.training.data.cells import holds_numbers, is_blank, is_numberlike, listed, name_key, number_in, shortened
 from handgrad.training.data.choosing import TARGET_NAMES, is_named
 from handgrad.training.data.source import ReadRequest
 
@@ -39,8 +39,8 @@ def below_comments(records: Iterable[TextRecord]) -> Iterator[TextRecord]:
 
 
 def ragged(path: Path, record: TextRecord, width: int) -> HandgradError:
-    cells = count(len(record.cells), "cell")
-    return HandgradError(f"{path}, line {record.line}, has {cells}, and the other rows have {width:,}")
+    cells, text = count(len(record.cells), "cell"), listed(record.cells, 3)
+    return HandgradError(f"{path}, line {record.line}, has {cells}, and the other rows have {width:,}: {text}")
 
 
 def find_table(
