@@ -37,14 +37,22 @@ def train(
     ] = None,
     batch: Annotated[int | None, option("Rows in a batch.  [default: 256; fewer on little data]")] = None,
     optimizer: Annotated[str | None, option("sgd, momentum, adam or adamw.  [default: adam]")] = None,
-    lr: Annotated[float | None, option("The learning rate.  [default: 0.001; 0.01 for sgd and momentum]")] = None,
+    lr: Annotated[
+        float | None,
+        option(
+            "The learning rate.  [default: 0.001; 0.01 for sgd and momentum; "
+            "0.003 for a regression by mlp without --epochs]"
+        ),
+    ] = None,
     schedule: Annotated[
         str | None, option("The rate is constant, cosine or plateau.  [default: plateau; constant with --epochs]")
     ] = None,
     warmup: Annotated[
         int | None, option("The cosine schedule's warm-up.  [default: 5% of all]", metavar="STEPS")
     ] = None,
-    weight_decay: Annotated[float | None, option("The weight decay.  [default: 0; 0.01 for adamw]")] = None,
+    weight_decay: Annotated[
+        float | None, option("The weight decay.  [default: 0; 0.01 for adamw; 1 / rows for mlp without --epochs]")
+    ] = None,
     seed: Annotated[int | None, option("For the weights, the split, the order and dropout.  [default: 0]")] = None,
     backend: Annotated[str | None, option("The back end.  [default: jax]")] = None,
     precision: options.TrainingPrecision = None,

@@ -21,7 +21,7 @@ from handgrad.training.data.reading import synthetic
 from handgrad.training.data.roles import IsTraining
 from handgrad.training.data.source import is_frame
 from handgrad.training.schedule import Split
-from handgrad.training.settings import COLUMNS, DIALECT, FILES, Settings, flag
+from handgrad.training.settings import COLUMNS, DEFAULT_RATES, DIALECT, FILES, Settings, flag
 from handgrad.training.stopping import with_schedule, with_synthetic_epochs
 from handgrad.vram.footprint import MOMENTS
 
@@ -29,6 +29,7 @@ _OF_SOURCE = ("exclude", *COLUMNS, *DIALECT)
 _OF_FILES = (*FILES[1:], *_OF_SOURCE)
 _SAMPLES, _MOST_SAMPLES = 10_240, 2**31 - 1
 _VALIDATION, _MOST_VALIDATION = 0.2, 10_000
+_ADAMW_DECAY, _REGRESSION_RATE = 0.01, 3e-3
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 256, 8, 32  # a small data set gets a smaller batch, for that many steps an epoch
 
 
@@ -120,7 +121,7 @@ def pose(settings: Settings, inputs: Mapping[str, Any], note: Note, resumed: Sch
         data = synthetic(*net.sample(samples, settings.seed), net.outputs if net.target == "labels" else None)
     split = Split(len(data.x), _validation_rows(settings, data), settings.seed)
     batch = settings.batch or _default_batch(split.training, settings.devices or 1)
-    settings = with_schedule(settings, -(-split.training // batch))
+    settings = with_schedule(_with_rate_and_decay(settings, net, split.training), -(-split.training // batch))
     chosen: dict[str, Any] = dict.fromkeys(("m", "dropout", "size", "loss")) | options_of(net)
     return Problem(replace(settings, **chosen, batch=batch), net, data, split)
 
@@ -228,6 +229,18 @@ def _held_out_rows(settings: Settings, rows: int, has_test: bool) -> int:
         return 0
     wanted = round(share * rows) if share else min(round(_VALIDATION * rows), _MOST_VALIDATION)
     return max(min(wanted, rows - 1), 1)
+
+
+def _with_rate_and_decay(settings: Settings, net: Network, rows: int) -> Settings:
+    """A perceptron that stops by itself has time to overfit, and its rate falls when it must.
+
+    So its weights decay by 1 / rows, which is a standard normal prior on each, and a regression starts faster.
+    """
+    rate, decay = DEFAULT_RATES[settings.optimizer], _ADAMW_DECAY * (settings.optimizer == "adamw")
+    if net.family == "mlp" and settings.optimizer == "adam" and settings.standardize and not settings.epochs:
+        rate, decay = rate if net.target == "labels" else _REGRESSION_RATE, 1 / rows
+    given = settings.weight_decay
+    return replace(settings, lr=settings.lr or rate, weight_decay=decay if given is None else given)
 
 
 def _default_batch(rows: int, devices: int) -> int:

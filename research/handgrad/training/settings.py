@@ -146,9 +146,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settled(options: Mapping[str, Any]) -> Settings:
-    """Checks the options, and makes the choices that need no data."""
+    """Checks the options, as far as that needs no data."""
     settings = Settings(**checked_options(options))
     check_support(backend_named(settings.backend), settings.precision, settings.device)
     require_training_precision(settings.precision)
-    decay = (0.01 if settings.optimizer == "adamw" else 0.0) if settings.weight_decay is None else settings.weight_decay
-    return dataclasses.replace(settings, lr=settings.lr or DEFAULT_RATES[settings.optimizer], weight_decay=decay)
+    return settings
