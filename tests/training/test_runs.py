@@ -84,13 +84,13 @@ def test_a_run_stopped_between_any_two_files_resumes_to_the_same_bits(renames, u
 @pytest.mark.parametrize(
     "way",
     [
-        pytest.param("--backend cpp", marks=pytest.mark.exhaustive),
-        pytest.param("--backend jax --device gpu --stream", marks=pytest.mark.gpu),
-        pytest.param("--backend triton --precision bf16", marks=pytest.mark.gpu),
+        pytest.param("--backend cpp --patience 300 --max-epochs 300", marks=pytest.mark.exhaustive),
+        pytest.param("--backend jax --device gpu --stream --patience 300 --max-epochs 300", marks=pytest.mark.gpu),
+        pytest.param("--backend triton --precision bf16 --epochs 300", marks=pytest.mark.gpu),
     ],
 )
 def test_kill_9_and_ctrl_c_lose_nothing(way, tmp_path):
-    command = [*SMALL_FLAGS, *way.split(), "--epochs", 300, "--out"]
+    command = [*SMALL_FLAGS, *way.split(), "--out"]
     whole, broken, chance = started(*command, tmp_path / "whole"), tmp_path / "broken", random.Random(0)
     for sign in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT):
         (broken / "curve.csv").unlink(missing_ok=True)
@@ -262,8 +262,8 @@ def two_processes(*flags, second=()):
 @pytest.mark.exhaustive
 def test_two_processes_match_one_device_and_resume(unbroken, tmp_path):
     flags = ["--devices", 16, "--out", tmp_path, "--json"]
-    assert [status for *_, status in two_processes(*flags, "--epochs", 1)] == [0, 0]
-    for output, _, status in two_processes(*flags, "--resume", "--epochs", 2):
+    assert [status for *_, status in two_processes(*flags, "--max-epochs", 1)] == [0, 0]
+    for output, _, status in two_processes(*flags, "--resume", "--max-epochs", 2):
         assert status == 0
         assert_matches_one_device(tmp_path, output, unbroken)
 

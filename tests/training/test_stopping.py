@@ -117,6 +117,15 @@ def test_a_test_set_is_scored_with_the_kept_weights_and_chooses_nothing(train):
     assert ["1", *map(str, result.confusion[1])] in [line.split() for line in summary_of(result).splitlines()]
 
 
+def test_a_validation_set_chooses_the_epoch_and_all_other_rows_train(tmp_path):
+    np.savez(tmp_path / "rows.npz", x_train=X[:60], y_train=Y[:60], x_val=X[60:], y_val=Y[60:])
+    result = train_with("6-9-1", data=tmp_path / "rows.npz", out=tmp_path / "run", **EARLY)
+    assert (result.training_rows, result.scored_rows, result.loss) == (60, 30, min(losses_of(result)))
+    predicted = handgrad.predict(result.folder, X[60:]).iloc[:, 0]
+    assert result.r2 == pytest.approx(metrics.r2_score(Y[60:], predicted), rel=1e-4)
+    assert RunFolder(tmp_path / "run").description()[0].weight_decay == 1 / 60
+
+
 def test_with_no_validation_rows_the_training_loss_ends_the_run(tmp_path):
     np.save(tmp_path / "rows.npy", np.c_[X, Y])
     flags = ["--data", "rows.npy", "--target", 7, "--held-out", 0, "--lr", 0.05, "--patience", 3, "--json"]

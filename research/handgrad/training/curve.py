@@ -11,11 +11,13 @@ _MOST_MARKERS = 40
 
 
 def curve_picture(history: History, title: str, scored_set: str) -> bytes:
-    epochs, canvas = history.epochs, Canvas(figsize=(9, 3.6), layout="constrained")
+    epochs, canvas = history.epochs, Canvas(figsize=(9, 3.9), layout="constrained")
     left, right = canvas.subplots(1, 2, sharex=True)
     ends, points = range(1, len(epochs) + 1), []
     for number, epoch in enumerate(epochs):
         parts = [(total, rows) for total, rows in zip(epoch.loss_sums, epoch.loss_rows, strict=True) if rows]
+        if len(epochs) > _MOST_MARKERS:  # the parts of so many epochs would be a band of noise
+            parts = [(sum(epoch.loss_sums), sum(epoch.loss_rows))]
         done = 0
         for total, rows in parts:
             points.append((number + (done + rows / 2) / sum(epoch.loss_rows), total / rows))
@@ -27,7 +29,7 @@ def curve_picture(history: History, title: str, scored_set: str) -> bytes:
         for panel in (left, right):
             label = f"the kept weights, epoch {history.kept_epoch:,}"
             panel.axvline(history.kept_epoch, color=_KEPT, linewidth=1, linestyle="--", label=label)
-    left.legend(frameon=False)
+    canvas.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     left.set_ylabel("loss")
     low, high = min(loss for _, loss in points), max(loss for _, loss in points)
     if low > 0 and high > 30 * low:
