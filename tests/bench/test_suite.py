@@ -69,7 +69,7 @@ def test_a_noisy_baseline_reaches_its_ratio_and_the_mean(fault, cell, mean):
     rates = {"bytes_per_second": 1, "flops_per_second": 1}
     times = {"cpp": 2, "torch-compile": 5, "jax-autodiff": 6, "torch": 9}
     records = [
-        dataclasses.replace(timed(backend, ms), network=network, max_error=0, ceilings=rates)
+        dataclasses.replace(timed(backend, ms), network=network, max_error=0, error_bound=1e-4, ceilings=rates)
         for network in "78"
         for backend, ms in times.items()
     ]

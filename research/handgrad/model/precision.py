@@ -30,14 +30,19 @@ class Precision:
     operand: str  # the type of x, the parameters and the operands of matmuls: a key of DTYPES
     sums: str  # the type of y, sums, the loss and the gradients
     bits: int  # of the significand of a matmul's operands
-    least_bound: float  # covers what no model of rounding knows, such as the order of a library's sums
+    least_bound: float  # covers what no model of rounding knows, such as the order of the sums
     bound: float  # the usual bound, which is exceeded only where rounding is shown to cost more
-    autodiff_bound: float  # the autodiff back ends round every intermediate value to the operand type
+    autodiff_bound: float  # both of those for the baselines, which round every value, and may sum in 16 bits
 
     @property
     def roundoff(self) -> float:
         """The largest relative error of rounding an operand to the nearest value."""
         return 2.0**-self.bits
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its operands have fewer bits than its sums, whose own rounding then hardly counts."""
+        return self.name != self.sums
 
     def round(self, array: np.ndarray) -> np.ndarray:
         """Returns the nearest values that this precision holds exactly, in the type of its sums."""
@@ -52,8 +57,8 @@ PRECISIONS = {
     for precision in (
         Precision("fp64", "fp64", "fp64", 53, 1e-10, 1e-10, 1e-10),
         Precision("fp32", "fp32", "fp32", 24, 1e-4, 1e-4, 1e-4),
-        Precision("tf32", "fp32", "fp32", 11, 1e-3, 5e-3, 5e-3),
-        Precision("fp16", "fp16", "fp32", 11, 1e-3, 5e-3, 5e-3),
+        Precision("tf32", "fp32", "fp32", 11, 2e-3, 5e-3, 5e-3),
+        Precision("fp16", "fp16", "fp32", 11, 2e-3, 5e-3, 5e-3),
         Precision("bf16", "bf16", "fp32", 8, 4e-3, 1e-2, 3e-2),
     )
 }

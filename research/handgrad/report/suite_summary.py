@@ -72,6 +72,7 @@ def _row(match: Match) -> list[str]:
         ratio_cell(match.speed_up),
         _over_floor(ours),
         f"{ours.max_error:.1e}",
+        f"{ours.error_bound:.1e}",
         _mebibytes(ours),
         _mebibytes(compiled),
     ]
@@ -79,7 +80,7 @@ def _row(match: Match) -> list[str]:
 
 def tables(records: Sequence[SuiteRecord]) -> list[Part]:
     header = ["network", "best baseline", "its µs", "our µs", "µs as called", "speed-up", "÷ floor", "error"]
-    header += ["our MiB", "compile's MiB"]
+    header += ["bound", "our MiB", "compile's MiB"]
     parts: list[Part] = []
     means = []
     for (backend, shape), group in matches(records).items():

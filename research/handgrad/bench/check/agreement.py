@@ -5,6 +5,7 @@ squares exceeds ‖reference‖, that is the denominator. Terms of random sign s
 changes the measure only where they cancel more than chance would have it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
 from handgrad.compiler.cost import step_cost
 from handgrad.compiler.lowering import step_for_any_batch
-from handgrad.model import MATMULS, PRECISIONS, SUMS, Network, Value
+from handgrad.model import MATMULS, PRECISIONS, SUMS, Network, Program, Value
 from handgrad.system.hardware.host import require_memory
 
 _FP64 = PRECISIONS["fp64"]
@@ -90,7 +91,13 @@ def norm(array: np.ndarray) -> float:
 
 
 def _term_sizes(net: Network, case: Case, every_sum: bool) -> dict[str, float]:
-    """The norms of the results, if each sum over the batch were the root of the sum of its terms' squares.
+    sizes = run_step(net, _with_term_sizes(net, every_sum), case, NumpyOps, np.float64)
+    return {name: norm(size) for name, size in sizes.items()}
+
+
+@functools.lru_cache(16)
+def _with_term_sizes(net: Network, every_sum: bool) -> Program:
+    """The step, with each sum over the batch replaced by the root of the sum of its terms' squares.
 
     `every_sum` takes the other sums of the backward pass so too. That finds a gradient which is 0 in every row, such
     as that of a shift of all the logits, but it overrates the gradients of a deep network.
@@ -105,8 +112,7 @@ def _term_sizes(net: Network, case: Case, every_sum: bool) -> dict[str, float]:
         if is_sum and (batch not in value.shape or (every_sum and value in backward)):
             squares = tuple(Value("*", (arg, arg), arg.shape) for arg in args)
             new[value] = Value("sqrt", (replace(value, args=squares),), value.shape)
-    sizes = run_step(net, rebuilt(program, new), case, NumpyOps, np.float64)
-    return {name: norm(size) for name, size in sizes.items()}
+    return rebuilt(program, new)
 
 
 def reference_bytes(net: Network, batch: int) -> int:

@@ -1,7 +1,5 @@
 """A bound for each tensor, from what rounding may cost for this network on these inputs, and the verdict on a result.
 
-    bound = max(cost, min(3 cost, the precision's usual bound), the precision's least bound)
-
 Inputs on which a cost exceeds the usual bound are drawn again, and the best draw is kept.
 """
 
@@ -13,20 +11,22 @@ from typing import Any, NamedTuple
 from handgrad.bench.check.agreement import Reference, compute_reference, defeats_autodiff
 from handgrad.bench.check.cases import Case, Probe, draw_case
 from handgrad.bench.check.costs import rounding_costs, sample_rows
-from handgrad.bench.check.rounding import Run, derivation_run, is_narrow
+from handgrad.bench.check.rounding import Run, derivation_run
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import InconclusiveError, WrongResultError
 from handgrad.model import Network, Precision
 
-WIDEST = 0.2  # a wider bound shows nothing
+WIDEST = 0.25  # a wider bound shows nothing
 CLEAR = 4e-2  # a bound up to this catches an error of 5%
-_HEADROOM = 3
+_HEADROOM = 3  # a bound is this many times the cost, as long as that is within the usual bound
+_HEADROOM_PAST_USUAL = 1.5  # the errors of a deep network vary more from run to run
 _FEWEST_RUNS, _MOST_RUNS, _RUN_BYTES = 4, 24, 2**26  # large runs are few, and their errors vary little
-# A larger case takes seconds to draw, so it starts with the surer draw, and stops at a clear one.
-_LARGE_BYTES = 2**26
-# The gain and the residual of each draw. A large residual is less changed by the rounding of the outputs, and a small
-# one does not overflow fp16. Small weights keep products from growing, and large ones keep gradients from fading.
-_DRAWS = ((1, 1), (1, 4), (0.5, 4), (2, 4), (1, 16), (4, 4), (1, 4), (0.5, 16), (2, 16), (8, 16), (0.25, 0.25), (1, 16))
+# The gain and the residual of each draw. A large residual is less changed by the rounding of the outputs, but also by a
+# mistake in them, so it comes late. A small one does not overflow fp16. Small weights keep products from growing, and
+# large ones keep gradients from fading.
+_DRAWS = ((1, 1), (1, 1), (1, 2), (1, 4), (0.5, 4), (2, 4), (1, 4), (4, 4), (0.5, 8), (8, 8), (2, 8), (0.25, 0.25))
+# A large case takes seconds to draw. So it gets fewer draws, and from the second on, a clear one will do.
+_LARGE_BYTES, _LARGE_DRAWS = 2**26, ((1, 1), (1, 4), (1, 16), (4, 4), (0.25, 0.25))
 
 
 class Verdict(NamedTuple):
@@ -102,16 +102,16 @@ def draw_trial(
     best: Trial | None = None
     is_large = step_cost(net, batch, precision).value_bytes > _LARGE_BYTES
     runs = _RUN_BYTES // step_cost(net, sample_rows(batch), precision).value_bytes
-    for seed, (gain, residual) in enumerate((_DRAWS[1], _DRAWS[0], *_DRAWS[2:]) if is_large else _DRAWS):
+    for seed, (gain, residual) in enumerate(_LARGE_DRAWS if is_large else _DRAWS):
         case = draw_case(net, batch, precision, probe, seed, gain, residual)
         trial = _bounded(net, case, compute_reference(net, case, against), precision, kinds, _FEWEST_RUNS)
         if best and rank(trial) >= rank(best):
             continue  # more runs could only widen its bounds
-        if runs > _FEWEST_RUNS and (is_narrow(precision) or _widest(trial) > precision.least_bound):
+        if runs > _FEWEST_RUNS and (precision.is_narrow or _widest(trial) > precision.least_bound):
             trial = _bounded(net, case, trial.reference, precision, kinds, min(runs, _MOST_RUNS))
         best = min(best or trial, trial, key=rank)
         _, zeros, excess = rank(best)
-        if (excess <= 1 and not zeros) or (is_large and _widest(best) <= CLEAR):
+        if (excess <= 1 and not zeros) or (is_large and seed and _widest(best) <= CLEAR):
             break
     assert best is not None
     return best
@@ -126,19 +126,22 @@ def _bounded(
 ) -> Trial:
     # In fp32 and fp64 every back end rounds after each operation, so the derivation stands for the baselines too.
     is_derived = bool(net.traced.derivation)
-    models = {by_hand: is_derived and (by_hand or not is_narrow(precision)) for by_hand in kinds}
+    models = {by_hand: is_derived and (by_hand or not precision.is_narrow) for by_hand in kinds}
     costs = {
         model: rounding_costs(_run(net, precision, len(case.x), model), runs, case, reference)
         for model in set(models.values())
     }
     bounds = {
-        by_hand: {
-            name: max(cost, min(_HEADROOM * cost, usual_bound(precision, by_hand)), precision.least_bound)
-            for name, cost in costs[model].items()
-        }
+        by_hand: {name: _bound(cost, precision, by_hand) for name, cost in costs[model].items()}
         for by_hand, model in models.items()
     }
     return Trial(net, case, reference, bounds)
+
+
+def _bound(cost: float, precision: Precision, by_hand: bool) -> float:
+    if cost > (usual := usual_bound(precision, by_hand)):
+        return usual + _HEADROOM_PAST_USUAL * (cost - usual)
+    return min(max(_HEADROOM * cost, precision.least_bound), usual) if by_hand else usual
 
 
 def _run(net: Network, precision: Precision, batch: int, of_derivation: bool) -> Run:

@@ -11,8 +11,9 @@ from handgrad.model import ArrayOps, Network, Precision, dropout, roles
 Probe = Literal["first", "last", "random"]
 PROBES: tuple[Probe, ...] = ("first", "last", "random")
 _TILE_ROWS = 128
-_CONDITIONED_ROWS = 32  # the parameters are adjusted to these. A network with kinks gets no others
+_CONDITIONED_ROWS = 32  # the parameters are adjusted to these, and a network with kinks repeats them
 _UNBIASED_ROWS = 8  # of those, if a kink has no bias: a change of the weights can clear only a few rows at once
+_REPEATING_BATCH = 2048  # a larger one gets more rows in fp32, where a long sum of repeats repeats its rounding errors
 _MASKED_ELEMENTS = 2**19  # of a kink's inputs after dropout, which are cleared row by row
 _LOUD = 256  # the error in a probe's tile: enough to drown the rounding noise of 65,536 other rows
 _DROPOUT_SEED = 2**40 + 7  # uses both halves of the seed
@@ -56,6 +57,7 @@ def draw_case(
     drawn = max(batch, _CONDITIONED_ROWS)
     if tests:  # a large batch of distinct rows would leave no gap for a kink, so it repeats a few, in random order
         drawn = _CONDITIONED_ROWS if all(map(roles.bias_of, tests)) else _UNBIASED_ROWS
+        drawn *= 1 if precision.is_narrow else max(1, batch // _REPEATING_BATCH)
     rows = precision.round(_jitter(random.standard_normal((drawn, net.n), np.float32), random, precision))
     tile, loud = _tile(batch, probe, random), np.full(batch, not probe)
     loud[tile] = True
@@ -70,7 +72,7 @@ def draw_case(
         count = max(_TILE_ROWS, _MASKED_ELEMENTS // max(test.shape[1] for test in tests))
         condition(net, params, np.concatenate([x[:count], rows]), masked, precision, random, gain)
     else:
-        condition(net, params, rows[:_CONDITIONED_ROWS], ArrayOps(), precision, random, gain)
+        condition(net, params, rows if tests else rows[:_CONDITIONED_ROWS], ArrayOps(), precision, random, gain)
     if net.target == "input":
         if tests and probe:
             (of_zeros,) = net.run_predict(ArrayOps(), params, rows[-1:])

@@ -5,6 +5,7 @@
   kink's inputs are moved away from 0, by small random changes to the last parameter before it.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -12,12 +13,14 @@ import numpy as np
 from handgrad.model import ARITHMETIC, ArrayOps, Network, Precision, Routine, Value, base, roles, step_detail, walk
 
 _FAINT, _STRONG = 0.25, 2.0  # the root mean squares of a matmul's result between which its weight is left as it is
-_LEAST_MARGIN = 0.02  # between a kink and its inputs, as a share of their root mean square
+# The margin between a kink and its inputs is a share of their root mean square. More rows leave narrower gaps.
+_LEAST_MARGIN, _MARGIN_OF_ALL_ROWS = 0.02, 0.64
 _MARGIN = 3.0  # in unit roundoffs, times the root of the number of operations on the longest path to the kink
 _STEPS = np.geomspace(0.05, 3, 24)  # the sizes of the changes that are tried, as shares of a root mean square
 LIVE_ROW = 0  # this row passes a quarter of the ReLUs of each layer, so that its gradient reaches every layer
 
 
+@functools.lru_cache(16)
 def before_targets(net: Network) -> list[Value]:
     """Returns the values of the plain loss that x and the parameters alone decide, in order."""
     assert net.traced.loss is not None
@@ -99,10 +102,10 @@ class _Conditioner:
         for place, value in enumerate(self.values):
             self._compute([value])
             self.depths[value] = max((self.depths[arg] + 1 for arg in value.args), default=0)
-            if value.op == "matmul" and _is_parameter(weight := base(value.args[1])) and self._is_new(weight, value):
-                self._rescale(weight, _size(self.arrays[value]), gain)
             for arg in filter(_is_parameter, value.args):
                 self.first_uses.setdefault(arg, place)
+            if value.op == "matmul" and _is_parameter(weight := base(value.args[1])) and self._is_new(weight, value):
+                self._rescale(weight, _size(self.arrays[value]), gain)
             if value in self.kinks:
                 self._clear(value)
 
@@ -116,8 +119,8 @@ class _Conditioner:
     def _downstream(self, parameter: Value) -> list[Value]:
         """Returns the parameter, and what has been computed from it so far."""
         found = {parameter: None}
-        for value in self.arrays:
-            if any(arg in found for arg in value.args):
+        for value in self.values[self.first_uses.get(parameter, 0) : len(self.arrays)]:
+            if not found.keys().isdisjoint(value.args):
                 found[value] = None
         return list(found)
 
@@ -136,8 +139,8 @@ class _Conditioner:
         if not (choices := of_columns or list(filter(_is_parameter, ancestors(test)))):
             return
         moved, size = max(choices, key=self.first_uses.__getitem__), _size(self.arrays[test])
-        share = max(_LEAST_MARGIN, _MARGIN * self.precision.roundoff * math.sqrt(self.depths[test]))
-        self.margins[test] = share * size
+        needed = _MARGIN * self.precision.roundoff * math.sqrt(self.depths[test])
+        self.margins[test] = size * max(needed, min(_LEAST_MARGIN, _MARGIN_OF_ALL_ROWS / len(self.rows)))
         downstream = self._downstream(moved)
         tests = [value for value in downstream if value in self.margins]
         by_column = all(moved in _of_columns(each) and each.shape == test.shape for each in tests)

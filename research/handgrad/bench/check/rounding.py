@@ -30,11 +30,6 @@ _EXPONENTS = {4: (np.uint32, 0xFF << 23), 8: (np.uint64, 0x7FF << 52)}  # the wo
 _SELECTIONS = {"negate", "if_positive", *(name for name, row in FUNCTIONS.items() if row.is_piecewise_linear)}
 
 
-def is_narrow(precision: Precision) -> bool:
-    """Whether its operands have fewer bits than its sums, whose own rounding then hardly counts."""
-    return precision.name != precision.sums
-
-
 class Rounder:
     """Gives an array the errors of one rounding. What the precision holds exactly is left as it is."""
 
@@ -42,7 +37,7 @@ class Rounder:
         self.precision, self._random = precision, np.random.default_rng(seed)
         limits = np.finfo(DTYPES["fp32" if precision.name == "bf16" else precision.operand])  # those have one range
         self._least, self._most = float(limits.smallest_normal), float(limits.max) / _AMPLIFICATION
-        self._epsilon = 2 * precision.roundoff * (1 if is_narrow(precision) else _REPEATED)
+        self._epsilon = 2 * precision.roundoff * (1 if precision.is_narrow else _REPEATED)
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         words, mask = _EXPONENTS[array.itemsize]
@@ -62,7 +57,7 @@ class Rounder:
 @functools.lru_cache(16)
 def derivation_run(net: Network, precision: Precision) -> Run:
     """`jax` rounds only as a matmul reads. The kernels also read back what they have stored. The runs take turns."""
-    dtype = np.float32 if is_narrow(precision) else np.float64
+    dtype = np.float32 if precision.is_narrow else np.float64
     programs = [_with_rounding(net, precision, stores) for stores in (True, False)]
 
     def run(case: Case, number: int | None) -> Tensors:
@@ -83,9 +78,9 @@ class _RoundingOps(NumpyOps):
 
 def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
     """Returns the step with a primitive "rounded" wherever a value loses bits."""
-    program = step_for_any_batch(net, precision.operand == "fp16", as_written=not (stores or is_narrow(precision)))
+    program = step_for_any_batch(net, precision.operand == "fp16", as_written=not (stores or precision.is_narrow))
     stored = set[Value]()
-    if not is_narrow(precision):
+    if not precision.is_narrow:
         stored = {value for value in program.values if value.op in (ARITHMETIC | MATMULS | SUMS) - _SELECTIONS}
     elif stores and precision.operand != precision.sums:
         stored = {base(arg) for value in program.values if value.op in MATMULS for arg in value.args}

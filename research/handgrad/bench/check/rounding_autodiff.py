@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from handgrad.backends import arrays
 from handgrad.backends.baselines.torch import TorchBackend, TorchOps
 from handgrad.bench.check.cases import Case
-from handgrad.bench.check.rounding import Rounder, Run, Tensors, is_narrow
+from handgrad.bench.check.rounding import Rounder, Run, Tensors
 from handgrad.model import Network, Precision, dropout
 
 _MATMULS = {"mm", "addmm"}
@@ -49,7 +49,7 @@ def autodiff_run(net: Network, precision: Precision, batch: int) -> Run:
     float32 stands for a 16-bit type, and float64 for the sums, so PyTorch promotes the types as it would the real ones.
     """
     cpu, scale = torch.device("cpu"), TorchBackend(net, precision, "cpu").loss_scale(batch)
-    narrow = "fp32" if is_narrow(precision) else "fp64"
+    narrow = "fp32" if precision.is_narrow else "fp64"
     wide = "fp64" if precision.operand != precision.sums else narrow
 
     def run(case: Case, number: int | None) -> Tensors:
