@@ -89,6 +89,70 @@ def test_a_gradient_of_the_data_is_an_error(backend, wrap, argument, name):
         jax.grad(wrap(handgrad.loss_fn(net, backend, device="cpu")), (0, argument))(net.init(), *net.sample(5))
 
 
+@every_backend
+def test_a_traced_label_that_names_no_class_makes_the_results_nan(runner):
+    net = build("mlp", 144)
+    loss, (params, x, y) = loss_of(net, runner), placed((net.init(), *net.sample(150)), runner)
+    alone, both = jax.jit(loss), jax.jit(jax.value_and_grad(loss))
+    for label, is_known in [(0, True), (net.outputs - 1, True), (-1, False), (net.outputs, False), (2**31 - 1, False)]:
+        results = alone(params, x, y.at[-1].set(label)), both(params, x, y.at[-1].set(label))
+        assert all((np.isfinite if is_known else np.isnan)(leaf).all() for leaf in jax.tree.leaves(results)), label
+    rows = jax.vmap(loss, (None, None, 0))(params, x, jnp.stack([y, y + net.outputs]))
+    assert np.isnan(rows).tolist() == [False, True]
+    with pytest.raises(handgrad.HandgradError, match="needs integer labels"):
+        alone(params, x, y + 0.5)
+
+
+def test_labels_may_have_a_type_that_cannot_name_every_class():
+    net = handgrad.mlp([4, 300])
+    loss, labels = jax.jit(handgrad.loss_fn(net, device="cpu")), np.array([0, 127])
+    arguments = net.init(), net.sample(2)[0]
+    assert loss(*arguments, labels.astype(np.int8)) == loss(*arguments, labels)
+
+
+@every_backend
+def test_forward_mode_gives_the_slope_along_the_tangent(runner):
+    net = build("7", 144)
+    loss, (params, tangent, x, y) = loss_of(net, runner), placed((net.init(), net.init(1), *net.sample(150)), runner)
+    value, slope = jax.jvp(lambda params: loss(params, x, y), (params,), (tangent,))
+    expected, grads = jax.value_and_grad(loss)(params, x, y)
+    np.testing.assert_allclose([value, slope], [expected, optax.tree.vdot(grads, tangent)], rtol=1e-4)
+    with pytest.raises(handgrad.HandgradError, match="no gradient of x"):
+        jax.jvp(lambda x: loss(params, x, y), (x,), (x,))
+
+
+def through_a_scan(function):
+    return lambda b: jax.lax.scan(lambda total, _: (total + function(b), None), 0.0, length=1)[0]
+
+
+SECOND_DERIVATIVES = {
+    "hessian": jax.hessian,
+    "reverse twice": lambda function: jax.jacrev(jax.grad(function)),
+    "forward twice": lambda function: jax.jacfwd(jax.jacfwd(function)),
+    "under jit": lambda function: jax.jit(jax.jacrev(jax.jit(jax.grad(function)))),
+    "through a scan": lambda function: jax.jacrev(jax.grad(through_a_scan(function))),
+}
+
+
+@pytest.mark.parametrize("twice", SECOND_DERIVATIVES.values(), ids=list(SECOND_DERIVATIVES))
+@pytest.mark.parametrize(
+    "runner",
+    default_runners("jax", "cpp")
+    + runners("triton", "wmma", device="gpu", precision="bf16")
+    + runners("jax", precision="fp16"),
+)
+def test_a_second_derivative_is_right_or_refused(twice, runner):
+    """The loss is the mean of (… + b2 − y)², so its second derivative in b2 is 2."""
+    net = build("12", 144)
+    loss, (params, x, y) = loss_of(net, runner), placed((net.init(), *net.sample(150)), runner)
+    second = twice(lambda b2: loss(params | {"b2": b2}, x, y))
+    if (runner.backend, runner.precision) == ("jax", "fp32"):
+        np.testing.assert_allclose(second(params["b2"]), 2, rtol=1e-5)
+    else:
+        with pytest.raises(handgrad.HandgradError, match=r'no second derivative.*backend="jax"'):
+            second(params["b2"])
+
+
 def test_bad_input():
     net = build("2")
     params, (x, y) = net.init(), net.sample(5)

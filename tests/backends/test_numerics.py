@@ -13,7 +13,20 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.model.arrays import ArrayOps
 from handgrad.model.precision import PRECISIONS
 from handgrad.system.hardware.gpu import find_gpu
-from support import COMPILED, NAMES, assert_agrees, bound_of, build, default_runners, paired, python, runners, step_of
+from handgrad_native import cpu
+from support import (
+    COMPILED,
+    NAMES,
+    assert_agrees,
+    bound_of,
+    build,
+    default_runners,
+    paired,
+    python,
+    runners,
+    sampled,
+    step_of,
+)
 
 on_gpu = pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="fp16"))
 
@@ -120,6 +133,44 @@ def test_nothing_reads_memory_that_it_has_not_written(name, runner, monkeypatch)
     assert allocations
     for allocation in map(arrays.to_numpy, allocations):
         assert np.isnan(allocation[:64]).all() and np.isnan(allocation[-64:]).all()
+
+
+POISONED_SCRATCH = """
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#define Scratch PlainScratch
+#include "cpu/scratch.hpp"
+#undef Scratch
+
+static std::atomic<int> poisoned{0};
+extern "C" __attribute__((visibility("default"))) int poisoned_matrices() { return poisoned; }
+
+struct Scratch : PlainScratch {
+    Matrix matrix(Index rows, Index columns) {
+        const Matrix taken = PlainScratch::matrix(rows, columns);
+        std::fill_n(taken.data, rows * std::max(taken.row_stride, ceil_div(columns, kLine) * kLine), NAN);
+        ++poisoned;
+        return taken;
+    }
+    Matrix columns(Index rows, Index columns) { return matrix(columns, rows).T(); }
+};
+"""
+
+
+@sampled("mlp")
+def test_cpp_reads_no_scratch_that_it_has_not_written(name, monkeypatch):
+    """`cpp` has no arena. So each matrix that it takes from its own scratch is filled with NaN, padding included."""
+    libraries, load = [], cpu.load
+
+    def poisoning(source, *flags):
+        libraries.append(load(POISONED_SCRATCH + source, *flags))
+        return libraries[-1]
+
+    monkeypatch.setattr(cpu, "load", poisoning)
+    for batch in (37, 1500):
+        assert_agrees(build(name), batch, Runner("cpp", "cpu", "fp32"))
+    assert libraries[-1].poisoned_matrices() > 0
 
 
 @pytest.mark.parametrize("name", ["2", "7", "18", "mlp"])

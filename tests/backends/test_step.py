@@ -51,7 +51,8 @@ def test_any_kind_and_layout_gives_the_same_result(runner):
     expected = flat(step(PARAMS, X, Y))
     for kind, convert in (KINDS | (CARD_KINDS if runner.device == "gpu" else {})).items():
         params, x, y = {name: convert(value) for name, value in PARAMS.items()}, convert(X), convert(Y)
-        loss, grads = step(params, x, y)
+        with torch.set_grad_enabled(kind != "torch-leaf"):
+            loss, grads = step(params, x, y)
         np.testing.assert_allclose(flat((loss, grads)), expected, rtol=1e-5, atol=1e-7, err_msg=kind)
         assert {(arrays.kind_of(v), arrays.on_gpu(v)) for v in (loss, *grads.values())} == {
             (arrays.kind_of(x), arrays.on_gpu(x))
@@ -178,6 +179,22 @@ def test_labels_on_the_card_are_checked_as_they_are_at_each_call(runner, dtype):
         labels[-1:].fill_(wrong)
         with pytest.raises(handgrad.HandgradError, match=f"label {wrong}"):
             step(params, x, labels)
+
+
+@pytest.mark.parametrize("runner", runners("numpy", "cpp", "jax", "torch", "triton", "cublas", precision="fp32"))
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_data_that_awaits_a_gradient_is_refused(name, runner):
+    convert = CARD_KINDS["cuda"] if runner.device == "gpu" else torch.from_numpy
+    params, data = {key: convert(value) for key, value in PARAMS.items()}, {"x": convert(X), "y": convert(Y)}
+    data[name] = data[name] * torch.ones((), requires_grad=True)
+    with pytest.raises(handgrad.HandgradError, match=rf"no gradient of {name}.*autograd.*{name}\.detach\(\)"):
+        step_of(NET, runner)(params, **data)
+
+
+def test_parameters_may_require_a_gradient():
+    step = handgrad.value_and_grad(NET, "numpy")
+    params = {name: torch.nn.Parameter(torch.from_numpy(value)) for name, value in PARAMS.items()}
+    np.testing.assert_array_equal(flat(step(params, torch.from_numpy(X), Y)), flat(step(PARAMS, X, Y)))
 
 
 def test_a_value_too_large_for_fp16_is_named():

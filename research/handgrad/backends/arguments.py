@@ -15,6 +15,13 @@ def check_network(net: object) -> None:
         raise HandgradError(f"net must come from handgrad.network or handgrad.mlp, not be {net!r}")
 
 
+def no_gradient_of(name: str, autodiff: str, detached: str) -> HandgradError:
+    return HandgradError(
+        f"handgrad gives no gradient of {name}, so the layers that made {name} would not learn; to train them, write "
+        f"the network's formula after them and differentiate it with {autodiff}, or else pass {detached}"
+    )
+
+
 def check_arguments(
     net: Network, params: Mapping[str, Any], x: Any, y: Any, kinds: Collection[str] = _LIBRARIES, traced: bool = False
 ) -> None:
@@ -33,6 +40,8 @@ def check_arguments(
             raise HandgradError(f"{name} must be a {', '.join(others)} or {last} array, not {type(array).__name__}")
         if not traced and arrays.is_traced(array):
             raise HandgradError(f"{name} is being traced by JAX; under jax.jit and jax.grad, use handgrad.loss_fn")
+        if name in ("x", "y") and arrays.awaits_gradient(array):
+            raise no_gradient_of(name, "PyTorch's autograd", f"{name}.detach()")
     if len(x.shape) != 2 or x.shape[0] == 0:
         raise HandgradError(f"x has shape {list(x.shape)}, and {net} needs [batch, {net.n}] with at least one row")
     batch = x.shape[0]

@@ -33,6 +33,11 @@ def is_traced(array: Any) -> bool:
     return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
 
 
+def awaits_gradient(array: Any) -> bool:
+    """Whether PyTorch's autograd would record what is done with it."""
+    return kind_of(array) == "torch" and array.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def on_gpu(array: Any) -> bool:
     kind = kind_of(array)
     if kind == "jax":

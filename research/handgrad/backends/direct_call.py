@@ -53,8 +53,10 @@ class DirectCall:
             return None
         if type(params) is not dict or params.keys() != shapes.keys():
             return None
+        if x.requires_grad or (type(y) in _TENSORS and y.requires_grad):
+            return None
         if net.target == "values" and type(y) in _TENSORS and y.is_floating_point():
-            given: list[Any] = [x, y if y.dtype is torch.float32 else y.detach().float(), *map(params.get, shapes)]
+            given: list[Any] = [x, y if y.dtype is torch.float32 else y.float(), *map(params.get, shapes)]
         elif net.target == "labels" and type(y) in _TENSORS and y.dtype in _UNSIGNED and y.is_contiguous():
             given = [x, y.float(), *map(params.get, shapes)]
         elif net.target == "input" and y is None:

@@ -1,14 +1,16 @@
 """`loss_fn`: a hand-derived back end as a JAX function, whose gradient is our backward pass."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from handgrad.backends import arrays, backend_named, open_backend
-from handgrad.backends.arguments import check_arguments, check_network
+from handgrad.backends.arguments import check_arguments, check_network, no_gradient_of
 from handgrad.backends.base import Backend
+from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.inside_jax import Pass, passes, runs_inside_jax
 from handgrad.backends.jax import gpu_device
 from handgrad.errors import HandgradError, checked_seed
@@ -27,7 +29,8 @@ def loss_fn(
     """Returns `loss(params, x, y, seed=0)`, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
 
     Its gradient with respect to `params` comes from the hand derivation, in the types of `params`. Asking for one of
-    `x` or `y` is an error. The options are those of `value_and_grad`.
+    `x` or `y` is an error. A traced label that names no class makes the loss and the gradients NaN. The options are
+    those of `value_and_grad`.
     """
     check_network(net)
     if backend_named(backend).name not in _INSIDE_JAX:
@@ -60,25 +63,42 @@ def _keys(seed: Any, sites: int) -> Any:
 
 
 def _with_our_gradient(engine: Backend) -> Pass:
-    """Under `jax.grad` the forward pass is the whole fused step, and the backward pass only scales its gradients."""
-    forward, step = passes(engine)
+    """The derivative runs the whole fused step. Its tangent is Σ gradient · dparam, which `jax.grad` transposes."""
+    net, (forward, step) = engine.net, passes(engine)
+    if isinstance(engine, CompiledBackend):
+        step = _with_no_derivative(step, 'use backend="jax", whose backward pass JAX can differentiate')
+    elif engine.precision.name == "fp16":
+        step = _with_no_derivative(step, 'fp16 would flush it to zero, so use backend="jax" in another precision')
 
-    @jax.custom_vjp
-    def loss(*arguments: Any) -> Any:
-        return forward(*arguments)
+    def for_known_labels(value: Any, y: Any) -> Any:
+        """Traced labels cannot be refused, so one that names no class makes the loss NaN."""
+        if net.target != "labels":
+            return value
+        most = min(net.outputs - 1, jnp.iinfo(y.dtype).max)
+        return jnp.where(((y >= 0) & (y <= most)).all(), value, jnp.nan)
 
-    def with_gradients(*primals: Any) -> tuple[Any, Any]:
-        for name, primal in zip("xy", primals[1:3], strict=True):
-            if primal is not None and primal.perturbed:
-                raise HandgradError(f"handgrad derives no gradient of {name}; pass jax.lax.stop_gradient({name})")
-        params, *rest = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-        value, grads = step(params, *rest)
-        return value, (grads, {name: jnp.zeros((), param.dtype) for name, param in params.items()})
+    @jax.custom_jvp
+    def loss(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
+        return for_known_labels(forward(params, x, y, keys), y)
 
-    def scale(saved: tuple[dict[str, Any], dict[str, Any]], cotangent: Any) -> tuple[Any, ...]:
-        grads, types = saved
-        factor = 0 if isinstance(cotangent, jax.custom_derivatives.SymbolicZero) else cotangent
-        return {name: (factor * grads[name]).astype(types[name].dtype) for name in types}, None, None, None
+    def with_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        for name, tangent in zip("xy", tangents[1:3], strict=True):
+            if tangent is not None and not isinstance(tangent, SymbolicZero):
+                raise no_gradient_of(name, "jax.grad", f"jax.lax.stop_gradient({name})")
+        value, grads = step(*primals)
+        value = for_known_labels(value, primals[2])
+        moved = {name: tangent for name, tangent in tangents[0].items() if not isinstance(tangent, SymbolicZero)}
+        slope = sum(((grads[name] * moved[name].astype(value.dtype)).sum() for name in moved), jnp.zeros_like(value))
+        return value, slope * jnp.where(jnp.isnan(value), jnp.nan, 1)  # jax.grad alone does not show the loss
 
-    loss.defvjp(with_gradients, scale, symbolic_zeros=True)
+    loss.defjvp(with_tangent, symbolic_zeros=True)
     return loss
+
+
+def _with_no_derivative(step: Pass, remedy: str) -> Pass:
+    def refuse(*_: Any) -> NoReturn:
+        raise HandgradError(f"this loss has no second derivative; {remedy}")
+
+    guarded = jax.custom_jvp(step)
+    guarded.defjvp(refuse)
+    return guarded
