@@ -8,7 +8,7 @@ from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.plan import Slots
 from handgrad.compiler.gpu.planner import plan
-from handgrad.compiler.lowering import step_program
+from handgrad.compiler.gpu.step import plan_step
 from handgrad.model.precision import PRECISIONS
 from handgrad_kernels.compiler import compile_kernels
 from handgrad_native import nvcc
@@ -25,8 +25,9 @@ CARDS = {
 WMMA_CARDS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
-def planned(net, batch, precision, target):
-    return plan(step_program(net, batch, PRECISIONS[precision]), PRECISIONS[precision], target, split=False)
+def planned(net, batch, precision, target, tries="first"):
+    chosen = PRECISIONS[precision]
+    return plan_step(lambda program, split: plan(program, chosen, target, split), net, batch, chosen, tries=tries)
 
 
 def triton_binaries(net, batch, precision, limits, only=""):

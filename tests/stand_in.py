@@ -56,10 +56,10 @@ class StandIn(CompiledBackend):
         self.target = CudaTarget(limits)
 
     def programs(self, plan):
-        return {
-            phase: OnFibers([generate_kernel(group, Slots(plan), self.target.limits) for group in grouped(stages)])
-            for phase, stages in plan.phases.items()
-        }
+        def kernels(each, phase):
+            return [generate_kernel(group, Slots(each), self.target.limits) for group in grouped(each.phases[phase])]
+
+        return {phase: OnFibers([k for each in plan.tries for k in kernels(each, phase)]) for phase in plan.phases}
 
 
 def assert_agrees_on_stand_in(net, batch, limits, passes=False):

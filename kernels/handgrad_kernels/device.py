@@ -76,6 +76,11 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def weighted_above(x: tl.tensor, limit: tl.constexpr, weight: tl.constexpr) -> tl.tensor:
+    return tl.where(x > limit, weight * x, x)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums)

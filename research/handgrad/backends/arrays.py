@@ -38,11 +38,14 @@ def awaits_gradient(array: Any) -> bool:
     return kind_of(array) == "torch" and array.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
+def is_cuda_tensor(array: Any) -> bool:
+    return kind_of(array) == "torch" and array.is_cuda
+
+
 def on_gpu(array: Any) -> bool:
-    kind = kind_of(array)
-    if kind == "jax":
+    if kind_of(array) == "jax":
         return next(iter(array.devices())).platform == "gpu"
-    return kind == "torch" and array.is_cuda
+    return is_cuda_tensor(array)
 
 
 def torch_dtype(dtype: str) -> Any:

@@ -1,17 +1,21 @@
 """What every back end provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from handgrad.backends import arrays
+from handgrad.compiler.loss_scaling import SCALES
 from handgrad.errors import DoesNotFitError
 from handgrad.model import Network, Precision, dropout
 
 Result = tuple[Any, dict[str, Any]]  # the loss, and the gradients in the shapes of the parameters
+_LEAST_NORMAL = 2.0**-14  # in fp16
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class Inputs:
     params: dict[str, Any]
     x: Any
     y: Any
+    is_queued: bool = False  # whether the caller's tensors are on a stream of the GPU, which the step must not wait for
+
+    def with_scales(self, scales: Any) -> "Inputs":
+        """Returns the inputs of one try in fp16. The first try's scales are None."""
+        return replace(self, params={**self.params, SCALES: scales})
 
     def in_order(self) -> list[Any]:
         """Returns the arrays as the step's program takes them."""
@@ -67,6 +76,7 @@ class Backend(ABC):
             {name: self.convert(params[name], operand, x) for name in self.net.shapes},
             self.convert(x, operand, x),
             None if y is None else self.convert(y, self.y_type, x),
+            arrays.is_cuda_tensor(x),
         )
 
     @property
@@ -96,6 +106,14 @@ class AutodiffBackend(Backend):
     def loss_scale(self, batch: int) -> float:
         """In fp16 the loss is scaled, or 1/B would flush the gradients to 0. A larger scale would overflow."""
         return float(min(1 << (batch.bit_length() - 1), 1024)) if self.precision.name == "fp16" else 1.0
+
+    def may_be_out_of_range(self, grads: Mapping[str, Any], batch: int) -> bool:
+        """Whether these gradients overflowed fp16, or are so small that their terms may have underflowed.
+
+        A gradient sums B terms of either sign, so those are about √B times smaller than it.
+        """
+        least = _LEAST_NORMAL * math.sqrt(batch) / self.loss_scale(batch)
+        return not all(least**2 <= float((grad * grad).mean()) < math.inf for grad in grads.values())
 
 
 def is_out_of_memory(error: Exception) -> bool:

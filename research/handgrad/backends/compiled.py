@@ -11,12 +11,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from handgrad.backends import arrays
+from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.memory import HOST, Memory, gpu_memory
 from handgrad.compiler.gpu.plan import Buffer, Plan, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
-from handgrad.compiler.lowering import lowered, step_program
+from handgrad.compiler.gpu.step import Tries, plan_step
+from handgrad.compiler.loss_scaling import SCALES
+from handgrad.compiler.lowering import lowered
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model import DTYPES, Network, Precision, Program, dropout
 from handgrad_native.cache import BuildError
@@ -71,6 +73,8 @@ if hasattr(os, "register_at_fork"):
 
 class CompiledBackend(Backend, Generic[TilingT]):
     target: Target[TilingT]
+    # What it launches in fp16 for a caller that should not wait. A second try needs kernels that can return at once.
+    queued_tries: Tries = "both"
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
@@ -87,9 +91,8 @@ class CompiledBackend(Backend, Generic[TilingT]):
     def plan_program(self, program: Program, split: bool = False) -> Plan[TilingT]:
         return plan(program, self.precision, self.target, split)
 
-    def plan(self, batch: int, split: bool) -> Plan[TilingT]:
-        """Plans the network's step."""
-        return self.plan_program(step_program(self.net, batch, self.precision), split)
+    def plan(self, batch: int, split: bool, tries: Tries = "first") -> Plan[TilingT]:
+        return plan_step(self.plan_program, self.net, batch, self.precision, split, tries)
 
     def compile(self, program: Program) -> Callable[..., dict[str, Any]]:
         """Returns `run(inputs, seed=0)`, which takes and gives arrays by name. A scalar input may be a number.
@@ -120,8 +123,8 @@ class CompiledBackend(Backend, Generic[TilingT]):
         with compiler_needed():
             return self.programs(planned)
 
-    def build_step(self, batch: int) -> tuple[Plan[Any], Executable]:
-        return (planned := self.plan(batch, split=False)), self.build(planned)["step"]
+    def build_step(self, batch: int, tries: Tries) -> tuple[Plan[Any], Executable]:
+        return (planned := self.plan(batch, False, tries)), self.build(planned)["step"]
 
     def memory(self, x: Any) -> Memory:
         return gpu_memory(x) if self.device == "gpu" else HOST
@@ -149,26 +152,54 @@ class CompiledBackend(Backend, Generic[TilingT]):
             memory.hand_over()
         return results
 
-    def read(self, planned: Plan[Any], results: Any) -> Result:
+    def read(self, planned: Plan[Any], results: Any, with_scales: bool = False) -> Result:
         """Cuts the vector of results, in any library, into the loss and the gradients."""
-        grads = {name: cut_result(results, planned.results[name], shape) for name, shape in self.net.shapes.items()}
+        shapes = self.net.shapes | ({SCALES: (1, -1)} if with_scales else {})
+        grads = {name: cut_result(results, planned.results[name], shape) for name, shape in shapes.items()}
         return cut_result(results, planned.results["loss"], ()), grads
 
     def step(self, inputs: Inputs, seed: int) -> Result:
+        if self.precision.name == "fp16" and not (inputs.is_queued and self.queued_tries == "both"):
+            return self._settled(inputs, seed)[1]
+        return self.read(*self._launched(inputs, seed, self.queued_tries))
+
+    def _settled(self, inputs: Inputs, seed: int) -> tuple[Any, Result]:
+        """Returns the scales that fit, and the result."""
+
+        def attempt(scales: Any) -> Result:
+            tries: Tries = "first" if scales is None else "later"
+            return self.read(*self._launched(self._scaled(inputs, scales), seed, tries), with_scales=True)
+
+        return retries.on_host(attempt)
+
+    def _scaled(self, inputs: Inputs, scales: Any) -> Inputs:
+        """The scales are copied, since they are a view of a try's results."""
+        if scales is None:
+            return inputs
+        return inputs.with_scales(self.convert(arrays.to_numpy(scales).copy(), "fp32", inputs.x))
+
+    def _launched(self, inputs: Inputs, seed: int, tries: Tries) -> tuple[Plan[Any], Any]:
         with self.lock:  # or two threads would build the same kernels
-            planned, executable = self.shared_step(inputs.x.shape[0])
+            planned, executable = self.shared_step(inputs.x.shape[0], tries)
         keys = dropout.site_words(seed, self.net.dropout_sites)
-        return self.read(planned, self._run(planned, executable, self.memory(inputs.x), inputs.in_order(), keys))
+        return planned, self._run(planned, executable, self.memory(inputs.x), inputs.in_order(), keys)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         memory = self.memory(inputs.x)
         stream, keys = memory.stream(), dropout.site_words(seed or 0, self.net.dropout_sites)
 
         @functools.cache
+        def settled() -> Inputs:
+            """In fp16, the phases are those of the one try whose scales fit."""
+            scales = self._settled(inputs, seed or 0)[0] if self.precision.name == "fp16" else None
+            return self._scaled(inputs, scales)
+
+        @functools.cache
         def prepared(split: bool) -> tuple[Plan[Any], dict[str, Executable], Any, Any]:
             """Builds executables of its own, and binds them once to memory of their own."""
-            executables = self.build(planned := self.plan(inputs.x.shape[0], split))
-            return planned, executables, *self._bind(planned, executables.values(), memory, inputs.in_order(), keys)
+            tries: Tries = "later" if SCALES in settled().params else "first"
+            executables = self.build(planned := self.plan(inputs.x.shape[0], split, tries))
+            return planned, executables, *self._bind(planned, executables.values(), memory, settled().in_order(), keys)
 
         def run(phase: str) -> tuple[Plan[Any], Any]:
             planned, executables, _, results = prepared(phase != "step")

@@ -18,6 +18,7 @@ from handgrad.compiler.cpu.general import General, general_program, general_step
 from handgrad.compiler.cpu.listing import Listing, list_phases
 from handgrad.compiler.gpu.arena import place_in_order
 from handgrad.compiler.gpu.plan import Plan, Slots, Tensor
+from handgrad.compiler.gpu.step import Tries
 from handgrad.compiler.gpu.store import boundary_tensors
 from handgrad.compiler.lowering import step_program
 from handgrad.errors import HandgradError
@@ -82,7 +83,7 @@ class CppBackend(CompiledBackend[Any]):
         saved = sum(math.prod(evaluate(value.shape, sizes)) for value in listed.listings["backward"].saved) * split
         return saved if shared <= cpu.MOST_SHARED_FLOATS else shared // 2 + batch * (row - self.net.n)
 
-    def plan(self, batch: int, split: bool) -> CppPlan:
+    def plan(self, batch: int, split: bool, tries: Tries = "first") -> CppPlan:
         require_memory(4 * self._scratch_floats(batch, split), "the step")
         return _plan(step_program(self.net, batch, self.precision), listed_step(self.net), batch, split)
 
@@ -144,7 +145,7 @@ class DirectHostCall:
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
         """Returns the executable, the floats of the results, and each result's slice and shape."""
-        plan, program = self._backend.shared_step(batch)
+        plan, program = self._backend.shared_step(batch, self._backend.queued_tries)
         views = [
             (slice(start := plan.results[name].offset // 4, start + math.prod(shape)), shape)
             for name, shape in {"loss": (), **self._shapes}.items()

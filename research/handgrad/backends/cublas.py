@@ -47,6 +47,7 @@ class CublasTarget(CudaTarget):
 
 class CublasBackend(CudaBackend):
     target_type = CublasTarget
+    queued_tries = "first"
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)

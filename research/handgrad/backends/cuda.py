@@ -46,7 +46,10 @@ class CudaBackend(CompiledBackend[Grid]):
         self._capability, self.target = gpu.capability, self.target_type(gpu.limits)
 
     def programs(self, plan: Plan[Grid]) -> dict[str, Executable]:
-        return {phase: CudaGraph(self.launches(grouped(own), Slots(plan))) for phase, own in plan.phases.items()}
+        def launches(phase: str) -> list[Launch]:
+            return [one for each in plan.tries for one in self.launches(grouped(each.phases[phase]), Slots(each))]
+
+        return {phase: CudaGraph(launches(phase)) for phase in plan.phases}
 
     def launches(self, groups: Sequence[Sequence[Stage[Grid]]], slots: Slots) -> list[Launch]:
         return build_launches(groups, slots, self.precision.operand, self.target.limits, self._capability)

@@ -1,6 +1,7 @@
 """The fast path from torch CUDA tensors to a compiled step. The general path costs more than a small step does."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,12 +25,13 @@ class DirectCall:
     def __init__(self, backend: CompiledBackend[Any]) -> None:
         self._backend, self._net = backend, backend.net
         self._shapes, self._operand = backend.net.shapes, arrays.torch_dtype(backend.precision.operand)
+        self._reads_loss = backend.precision.name == "fp16" and backend.queued_tries != "both"
         self._sites = backend.net.dropout_sites
         self._layout, self._host_labels = cached_by_batch(self._lay_out), functools.lru_cache(32)(PinnedRows)
 
     def _lay_out(self, batch: int) -> tuple[Any, ...]:
         """Returns the starter, each input's shape and type, the floats of the arena and the results, and the views."""
-        net, (plan, program) = self._net, self._backend.build_step(batch)
+        net, (plan, program) = self._net, self._backend.build_step(batch, self._backend.queued_tries)
 
         def start(*values: int) -> None:
             program.bind(values[:-1])
@@ -81,7 +83,9 @@ class DirectCall:
                 start(*values)
             elif not self._start_and_check(start, values, y):
                 return None
-        return _view(results, *loss), {name: _view(results, sizes, steps, first) for name, sizes, steps, first in grads}
+        value = _view(results, *loss)
+        views = {name: _view(results, sizes, steps, first) for name, sizes, steps, first in grads}
+        return None if self._reads_loss and math.isnan(value) else (value, views)  # the general path tries again
 
     def _start_and_check(self, start: Callable[..., None], values: tuple[int, ...], labels: torch.Tensor) -> bool:
         """Whether the labels are in range. They are read beside the step, which any label is safe in, so the GPU does

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 
-from handgrad.backends import arrays
+from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_result
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
 from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.gpu.step import Tries
 from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model import DTYPES, Array, Precision
 from handgrad_native import cxx
@@ -50,7 +51,7 @@ def training_pass(engine: Backend) -> Pass:
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         if isinstance(engine, JaxBackend):
-            loss, grads = engine.with_keys(keys, _MaskingOps).step(params, x, y)
+            loss, grads = engine.step_with(_MaskingOps, params, x, y, keys)
         else:
             loss, grads = engine.pure_step(params, x, y, keys)
         return loss, jax.tree.map(_stored_if_vector, grads)
@@ -103,12 +104,18 @@ def _compiled(engine: Backend, phase: str) -> Pass:
     assert isinstance(engine, CompiledBackend)
 
     @functools.cache
-    def built(batch: int) -> tuple[Plan[Any], Callable[..., Any]]:
-        return (planned := engine.plan(batch, split=phase != "step")), _kernel_call(engine, planned, phase)
+    def built(batch: int, tries: Tries) -> tuple[Plan[Any], Callable[..., Any]]:
+        return (planned := engine.plan(batch, phase != "step", tries)), _kernel_call(engine, planned, phase)
+
+    loops = engine.precision.name == "fp16" and phase == "step" and engine.queued_tries != "both"
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
-        planned, call = built(x.shape[0])
-        return engine.read(planned, call(*(array for array in (x, y, *params.values(), keys) if array is not None)))
+        def attempt(scales: Any) -> Any:
+            planned, call = built(x.shape[0], engine.queued_tries if scales is None else "later")
+            given = (array for array in (x, y, *params.values(), scales, keys) if array is not None)
+            return engine.read(planned, call(*given), with_scales=loops)
+
+        return retries.inside_jax(attempt) if loops else attempt(None)
 
     return _casting(engine, run)
 

@@ -3,14 +3,16 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from handgrad.backends import arrays
+from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.numpy import ArrayStep
+from handgrad.compiler.loss_scaling import SCALES
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import DTYPES, Network, Precision
 from handgrad.model.arrays import Array, ArrayOps, functions_of
@@ -121,7 +123,28 @@ class JaxBackend(JittedBackend):
         return ArrayStep(self.net, self.precision, ops(self.precision, self.device, keys))
 
     def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
-        return self.with_keys(keys).step(params, x, y)
+        return self.step_with(JaxOps, params, x, y, keys)
+
+    def step_with(self, ops: type[JaxOps], params: Any, x: Any, y: Any, keys: Any) -> Result:
+        def attempt(more: dict[str, Any]) -> Result:
+            return self.with_keys(keys, ops).step(params | more, x, y)
+
+        if self.precision.name != "fp16" or SCALES in params:
+            return attempt({})
+        return retries.inside_jax(lambda scales: attempt({SCALES: scales}))
+
+    def phases(self, inputs: Inputs, seed: int | None) -> Phases:
+        """The passes cannot try again when they run apart, so they are given scales that fit."""
+        phases_of = functools.partial(super().phases, seed=seed)
+        if self.precision.name != "fp16":
+            return phases_of(inputs)
+
+        @functools.cache
+        def apart() -> Phases:
+            scales, _ = retries.on_host(lambda scales: self.step(inputs.with_scales(scales), seed or 0))
+            return phases_of(inputs.with_scales(scales))
+
+        return replace(phases_of(inputs), forward=lambda: apart().forward(), backward=lambda: apart().backward())
 
     def pure_forward(self, params: Any, x: Any, y: Any, keys: Any) -> tuple[Any, Any]:
         return self.with_keys(keys).forward(params, x, y)

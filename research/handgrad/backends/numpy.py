@@ -7,6 +7,7 @@ import numpy as np
 
 from handgrad.backends import arrays
 from handgrad.backends.base import Backend, Inputs, Phases, Result
+from handgrad.compiler.loss_scaling import CHECKED_LOSS, SCALES, scaled_step
 from handgrad.compiler.lowering import step_program
 from handgrad.model import DTYPES, Network, Precision, Routine
 from handgrad.model.arrays import Array, ArrayOps, Arrays
@@ -15,25 +16,33 @@ _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + �
 
 
 @functools.lru_cache(256)
-def _routines(net: Network, batch: int, precision: Precision, as_written: bool) -> dict[str, Routine]:
-    program = step_program(net, batch, precision, as_written=as_written)
-    loss, *grads = program.outputs.values()
+def _routines(net: Network, batch: int, precision: Precision, as_written: bool, tries: str) -> dict[str, Routine]:
+    if is_scaled := bool(tries):
+        program = scaled_step(net, batch, rounds_saved=False, is_first=tries == "first")
+    else:
+        program = step_program(net, batch, precision, as_written=as_written)
+    outputs = program.outputs
+    loss, grads = outputs["loss"], [outputs[name] for name in net.shapes]
     return {
-        "step": Routine(program, [loss, *grads]),
+        "step": Routine(program, [outputs[CHECKED_LOSS], *grads, outputs[SCALES]] if is_scaled else [loss, *grads]),
         "forward": Routine(program, [loss, *program.saved]),
         "backward": Routine(program, grads, program.saved),
     }
 
 
 class ArrayStep:
-    """A network's step, which takes and gives arrays in the shapes that users give."""
+    """A network's step, which takes and gives arrays in the shapes that users give.
+
+    With SCALES among the parameters, it is one of the tries of `retries.py`.
+    """
 
     def __init__(self, net: Network, precision: Precision, ops: ArrayOps) -> None:
         self._net, self._precision, self._ops = net, precision, ops
 
     def step(self, params: Arrays, x: Array, y: Array) -> Result:
         loss, *grads = self._run("step", params, x, y)
-        return loss.reshape(()), self._shaped(grads)
+        scales = {SCALES: grads.pop()} if SCALES in params else {}
+        return loss.reshape(()), self._shaped(grads) | scales
 
     def forward(self, params: Arrays, x: Array, y: Array) -> tuple[Array, list[Array]]:
         loss, *saved = self._run("forward", params, x, y)
@@ -45,8 +54,10 @@ class ArrayStep:
     def _run(self, phase: str, params: Arrays, x: Array, y: Array, saved: list[Array] | None = None) -> list[Array]:
         inputs = {name: params[name].reshape(shape) for name, shape in self._net.matrix_shapes.items()} | {"x": x}
         inputs |= {} if y is None else {"y": y.reshape(x.shape[0], -1)}
+        tries = "" if SCALES not in params else "first" if params[SCALES] is None else "later"
+        inputs |= {SCALES: params[SCALES]} if tries == "later" else {}
         wide = {name: array.astype(self._ops.dtype, copy=False) for name, array in inputs.items()}
-        routines = _routines(self._net, x.shape[0], self._precision, isinstance(self._ops, NumpyOps))
+        routines = _routines(self._net, x.shape[0], self._precision, isinstance(self._ops, NumpyOps), tries)
         return routines[phase].run(self._ops, wide, saved or ())
 
     def _shaped(self, grads: list[Array]) -> Arrays:

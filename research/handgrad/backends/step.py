@@ -1,17 +1,22 @@
 """`value_and_grad`: a back end behind one calling convention, with its arguments checked."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from handgrad.backends import arrays, open_backend
 from handgrad.backends.arguments import check_arguments, check_network
-from handgrad.backends.base import Backend, Result, does_not_fit, is_out_of_memory
+from handgrad.backends.base import AutodiffBackend, Backend, Result, does_not_fit, is_out_of_memory
 from handgrad.backends.compiled import CompiledBackend
-from handgrad.errors import checked_seed, whole_number
+from handgrad.errors import HandgradError, checked_seed, whole_number
 from handgrad.model import Network, dropout
+
+Step = Callable[..., Result]
 
 
 def value_and_grad(
@@ -21,7 +26,7 @@ def value_and_grad(
     device: str | None = None,
     threads: int | None = None,
     micro_batch: int | None = None,
-) -> Callable[..., Result]:
+) -> Step:
     """Returns `step(params, x, y, seed=0)`, which gives the loss and a dict of gradients.
 
     `step` takes NumPy, JAX or torch arrays of any float type and layout, and never changes them. Its results are
@@ -32,12 +37,46 @@ def value_and_grad(
     """
     check_network(net)
     rows = None if micro_batch is None else whole_number("micro_batch", micro_batch)
-    return step_on(open_backend(backend, net, precision, device, threads), rows)
+    step = step_on(engine := open_backend(backend, net, precision, device, threads), rows)
+    if engine.precision.name != "fp16":
+        return step
+    if isinstance(engine, AutodiffBackend):
+        in_fp32 = functools.cache(lambda: step_on(open_backend(backend, net, "fp32", engine.device), rows))
+        return _repeating_in_fp32(engine, step, in_fp32, rows)
+    return _refusing_overflow(engine, step)
 
 
-def step_on(
-    engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed
-) -> Callable[..., Result]:
+def _repeating_in_fp32(engine: AutodiffBackend, step: Step, in_fp32: Callable[[], Step], rows: int | None) -> Step:
+    """A baseline has a fixed loss scale, and hides its intermediate values. So a doubtful step is done again."""
+
+    def checked(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
+        loss, grads = step(params, x, y, seed)
+        if math.isfinite(loss) and not engine.may_be_out_of_range(grads, min(len(x), rows or len(x))):
+            return loss, grads
+        return in_fp32()(params, x, y, seed)
+
+    return checked
+
+
+def _refusing_overflow(engine: Backend, step: Step) -> Step:
+    """An error needs the loss on the host. So where the step must not wait for it, the NaN loss is the only sign."""
+    queues_retry = isinstance(engine, CompiledBackend) and engine.queued_tries == "both"
+
+    def checked(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
+        result = step(params, x, y, seed)
+        if (queues_retry and arrays.is_cuda_tensor(x)) or math.isfinite(result[0]):
+            return result
+        if all(np.isfinite(arrays.to_numpy(array)).all() for array in (*params.values(), x, y) if array is not None):
+            raise HandgradError(
+                f"this step of {engine.net} has a value that fp16 cannot hold, or that is not a number, though its "
+                "inputs are finite; scale the data, or use bf16 or fp32"
+            )
+        return result
+
+    return checked
+
+
+def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed) -> Step:
     """A seed from `dropout.from_row` is past the range of users' seeds, so it needs another `read_seed`."""
     net, sums, direct_kind = engine.net, engine.precision.sums, "" if micro_batch else engine.direct_kind
 

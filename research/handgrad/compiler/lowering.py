@@ -10,8 +10,8 @@ from handgrad.model import Network, Precision, Program, Rewriter, Value, dropout
 from handgrad.model.arrays import OPERATORS
 
 # fp16 is accurate from about 1e-5 to 65,504, and dz / B falls below that at large batches. So each row's loss is
-# weighted by this constant while gradients pass through fp16, and the 1/B follows in fp32. The value leaves room for
-# errors from about 1e-4 to 4,000.
+# weighted by this constant while gradients pass through fp16, and the 1/B follows in fp32. The value suits errors from
+# about 1e-4 to 4,000. For others, `loss_scaling.py` finds further scales.
 _FP16_ROW_WEIGHT = 8.0
 
 

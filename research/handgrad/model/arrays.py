@@ -72,6 +72,10 @@ class ArrayOps:
     def column_sum(self, a: Array) -> Array:
         return a.sum(0)[None, :]
 
+    def square_sum(self, a: Array, detail: tuple[float, float]) -> Array:
+        (limit, weight), squares = detail, a * a
+        return self.xp.where(squares > limit, weight * squares, squares).sum().reshape(1, 1)
+
     def join(self, *pieces_and_axis: Any) -> Array:
         return self.xp.concatenate(pieces_and_axis[:-1], pieces_and_axis[-1])
 

@@ -91,7 +91,7 @@ class Graph:
             raise HandgradError(f"the shapes do not fit for {'@' if op == 'matmul' else op}: {shapes}")
         if op == "transpose" and args[0].op == "transpose":
             return args[0].args[0]
-        if (op == "transpose" and shape == (1, 1)) or (op in SUMS and shape == args[0].shape):
+        if (op == "transpose" and shape == (1, 1)) or (op in SUMS and detail is None and shape == args[0].shape):
             return args[0]
         if op == "slice" and detail == (None, None):
             return args[0]

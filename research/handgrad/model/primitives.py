@@ -113,6 +113,9 @@ PRIMITIVES = {
     "row_sum": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
     "row_max": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
     "column_sum": Primitive("sum", lambda shapes, _: (1, shapes[0][1])),
+    # Σ a², for loss scaling. The detail is (limit, weight): a square above the limit counts that many times.
+    # A kernel may test the sum of some neighbours' squares instead, which leaves one instruction for each element.
+    "square_sum": Primitive("sum", lambda *_: (1, 1)),
     "matmul": Primitive("matmul", _matmul),
     "group_dot": Primitive("matmul", _group_dot),
     "group_outer": Primitive("matmul", _group_outer),
@@ -135,5 +138,5 @@ ELEMENTWISE = ARITHMETIC | _of_kind("generated")  # each element follows from th
 VIEWS = _of_kind("view")  # the same memory, under other strides
 MOVES = _of_kind("move")  # the same memory, under a map of rows that strides cannot express
 SUMS = _of_kind("sum")
-ROW_REDUCTIONS = SUMS - {"column_sum"}
+ROW_REDUCTIONS = SUMS - {"column_sum", "square_sum"}
 MATMULS = _of_kind("matmul")

@@ -7,7 +7,7 @@ from typing import Any
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.gpu.planner import plan
-from handgrad.compiler.lowering import step_program
+from handgrad.compiler.gpu.step import Tries, plan_step
 from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import Footprint, Job
 
@@ -34,7 +34,11 @@ def target_of(job: Job) -> Target[Any]:
 
 @functools.lru_cache(256)
 def _plan(job: Job) -> Plan[Any]:
-    return plan(step_program(job.net, job.batch, job.precision), job.precision, target_of(job), split=False)
+    target, precision = target_of(job), job.precision
+    tries: Tries = "first" if job.backend == "cublas" else "both"
+    return plan_step(
+        lambda step, split: plan(step, precision, target, split), job.net, job.batch, precision, tries=tries
+    )
 
 
 def script_call(job: Job) -> Footprint:

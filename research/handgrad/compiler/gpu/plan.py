@@ -105,9 +105,10 @@ class Prologue:
 class Write:
     """A stage's result: `value` itself, or a partial sum over `value`."""
 
-    how: str  # "store", "row_sum", "row_max", "column_sum", "side_sum", or "outer" for xᵀ value
+    how: str  # "store", "row_sum", "row_max", "column_sum", "square_sum", "side_sum", or "outer" for xᵀ value
     value: Value
     tensor: Tensor
+    detail: Any = None  # that of a square_sum
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,13 @@ class Plan(Generic[TilingT]):
     arena_bytes: int
     results_bytes: int
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values
+    # A second try, for a caller that cannot wait for the first one's loss. It is always launched, with the same values.
+    retry: Plan[TilingT] | None = None
+    only_if_nan: Tensor | None = None  # each kernel of a second try returns at once, unless this number is NaN
+
+    @property
+    def tries(self) -> list[Plan[TilingT]]:
+        return [self, replace(self.retry, keys_in_memory=self.keys_in_memory)] if self.retry else [self]
 
 
 class Slots:
@@ -212,7 +220,7 @@ class Slots:
 
     def __init__(self, plan: Plan[Any]) -> None:
         self._homes = ["arena", "results", *plan.inputs]
-        self.keys_in_memory = plan.keys_in_memory
+        self.keys_in_memory, self.only_if_nan = plan.keys_in_memory, plan.only_if_nan
 
     def address(self, buffer: Buffer, offset: int = 0) -> Slot:
         return Slot(self._homes.index(buffer.home), buffer.offset + offset)

@@ -82,6 +82,8 @@ class _Planner(Generic[TilingT]):
         for value in calls:
             if value.op in ELEMENTWISE:
                 self._place_elementwise(value)
+            elif value.op == "square_sum":
+                self._place_square_sum(value)
             elif value.op in SUMS:
                 if not self._place_side_sum(value, calls):
                     self._place_sum(value)
@@ -116,6 +118,13 @@ class _Planner(Generic[TilingT]):
             self.homes[value], self.levels[value] = stage, stage.level
         else:
             self._write_partials(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
+
+    def _place_square_sum(self, value: Value) -> None:
+        """It is taken where its matrix is rounded, since the rounded copy would hide what has been lost."""
+        (matrix,) = value.args
+        writers = (s for s in self.stages for w in s.writes if w.value is matrix and w.tensor.buffer.dtype != "fp32")
+        stage = next(writers, None) or self._stage_for(matrix)
+        self._write_partials(stage, value.op, matrix, value, stage.tiling.row_blocks * stage.tiling.column_blocks)
 
     def _place_side_sum(self, value: Value, calls: list[Value]) -> bool:
         host, summed = patterns.host_matmul(value, calls), value.args[0]
@@ -280,7 +289,7 @@ class _Planner(Generic[TilingT]):
         return self.store.add(value, tensor, level)
 
     def _write(self, stage: Stage[TilingT], how: str, source: Value, result: Value, tensor: Tensor) -> None:
-        stage.writes.append(Write(how, source, tensor))
+        stage.writes.append(Write(how, source, tensor, result.detail if how == "square_sum" else None))
         self.store.add(result, tensor, stage.level + 1)
 
     def _write_partials(self, stage: Stage[TilingT], how: str, source: Value, result: Value, partials: int) -> None:

@@ -37,6 +37,7 @@ class Passes:
     columns: int  # of a block
     cut_names: frozenset[str]  # the parameters of more than one block
     narrow: frozenset[Value]  # stored in the type of operands, where all else is fp32
+    rescaled: frozenset[Value]  # in fp16, the gradients that a matmul scales to their own size before it rounds them
 
     def blocks(self, width: int | None) -> list[range]:
         return blocks_of(width or 1, self.columns)
@@ -83,14 +84,17 @@ def step_passes(net: Network, rows: int, precision: Precision, columns: int, rec
     totals = [_output("total", "loss", program.outputs["loss"])]
     totals += [_output("total", name, in_backward(program.outputs[name])) for name in net.shapes]
     saved = {*program.saved, *(copies.get(value, value) for value in program.saved)}
-    return _Cutter(net, _needed([*program.forward, *copies.values()], totals), saved, rows, columns).run()
+    values = _needed([*program.forward, *copies.values()], totals)
+    for_loss = set(needed(program.values, [program.outputs["loss"]]))
+    gradients = {copies.get(value, value) for value in program.values if value.args and value not in for_loss}
+    return _Cutter(net, values, saved, rows, columns).run(gradients if precision.operand == "fp16" else set())
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
     """Returns the passes of scoring, whose results are each row's "losses", and the network's "out"."""
     program = scoring_program(net, rows)
     results = [_output("result", name, value) for name, value in program.outputs.items()]
-    return _Cutter(net, _needed(program.values, results), set(), rows, columns).run()
+    return _Cutter(net, _needed(program.values, results), set(), rows, columns).run(set())
 
 
 def _output(op: str, name: str, value: Value) -> Value:
@@ -118,7 +122,7 @@ class _Cutter:
         self.stored = {v for v in values if v in saved or v in self.lefts or v.op in OUTPUTS or v.op == "input"}
         self.shard_axes: dict[Value, Axis] = {}
 
-    def run(self) -> Passes:
+    def run(self, rescaled: set[Value]) -> Passes:
         while True:
             for value in self.values:
                 self.shard_axes[value] = self._shard_axis(value)
@@ -130,8 +134,10 @@ class _Cutter:
         for value, reader in last_readers.items():
             if value.op != "input" and value.op not in OUTPUTS:
                 reader.frees.append(value)
-        narrow = {value for value in self.lefts if value.op != "input" and self.shard_axes[value] != SUMMED}
-        return Passes(passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow))
+        narrow = {value for value in self.lefts - rescaled if value.op != "input" and self.shard_axes[value] != SUMMED}
+        return Passes(
+            passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow), frozenset(rescaled)
+        )
 
     def _shard_axis(self, value: Value) -> Axis:
         """Finds the value's sharding axis, and stores what sums over it or cannot follow it (rules 3 and 4)."""

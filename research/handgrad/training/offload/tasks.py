@@ -1,5 +1,6 @@
 """A pass as one XLA program, which is called for a few blocks at a time. It compiles for each list of their widths."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from handgrad.backends.inside_jax import Multiply
 from handgrad.backends.jax import JaxOps
 from handgrad.compiler.offload.passes import Pass, Passes
 from handgrad.compiler.offload.windows import OUTPUTS, SUMMED, Axis, Window, factor_windows, operand_axes
-from handgrad.model import DTYPES, step_detail
+from handgrad.model import DTYPES, base, step_detail
 from handgrad.training.mesh import SAME_BITS
 
 # The arrays have new addresses at every call, so a CUDA graph would have to be updated each time, which is slower.
@@ -30,6 +31,7 @@ def pass_program(
     """
     operand = DTYPES[engine.precision.operand]
     rounded_first = _summed_factors(own) if operand != DTYPES["fp32"] else set()
+    rounded_first = {window for window in rounded_first if base(window[0]) not in program.rescaled}
 
     def run(widths: tuple[int, ...], checks: bool, start: Any, reads: Any, targets: Any, loss: Any, keys: Any) -> Any:
         def of_block(lists: list[list[Any]], k: int) -> list[Any]:
@@ -65,7 +67,11 @@ def pass_program(
                 found[value, axis] = window(found[value, None], axis)
             elif value.op == "matmul":
                 factors = factor_windows(value, axis)
-                found[value, axis] = multiply(*((found[w].astype(operand), flips) for w, flips in factors))
+                scales = {w: _scale_for_fp16(found[w]) for w, _ in factors if base(w[0]) in program.rescaled}
+                held = {w: found[w] * scales[w] if w in scales else found[w] for w, _ in factors}
+                result = multiply(*((held[w].astype(operand), flips) for w, flips in factors))
+                divisors = (scales[w] for w, _ in factors if w in scales)
+                found[value, axis] = functools.reduce(jnp.divide, divisors, result)
             else:
                 args = [found[w] for w in zip(value.args, axes, strict=True)]
                 found[value, axis] = args[0] if value.op in OUTPUTS else ops.apply(value.op, args, step_detail(value))
@@ -91,6 +97,12 @@ def pass_program(
         return written, loss
 
     return jax.jit(run, static_argnums=(0, 1), donate_argnums=4, compiler_options=_OPTIONS)
+
+
+def _scale_for_fp16(matrix: Any) -> Any:
+    """Returns the power of two that brings the largest value just under 2¹⁵. A task cannot be tried again."""
+    _, exponent = jnp.frexp(jnp.abs(matrix).max())
+    return jnp.ldexp(jnp.float32(1), jnp.minimum(15 - exponent, 120))
 
 
 def _summed_factors(own: Pass) -> set[Window]:

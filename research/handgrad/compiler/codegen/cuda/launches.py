@@ -10,7 +10,7 @@ from handgrad_native.blocks import Limits
 from handgrad_native.tiling import Grid
 from handgrad_native.words import TensorMap, Word
 
-_MOST_WORDS = 512  # of a launch's arguments
+_MOST_WORDS = 511  # of a launch's stages. Its arguments may take 512, and a second try adds one
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,11 @@ def generate_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits)
     headers: list[str] = []
     maps: list[TensorMap] = []
     words: list[Word] = []
-    structs, fields, calls, blocks = [], [], [], 0
+    structs, fields, calls, blocks, opening = [], [], [], 0, ["    pdl_wait();"]
+    if slots.only_if_nan:
+        fields.append("    const float* verdict;")
+        words.append(slots.start(slots.only_if_nan))
+        opening.append("    if (*p.verdict == *p.verdict)\n        return;")
     for index, stage in enumerate(stages):
         generator = StageGenerator(stage, slots, limits)
         structs.append(generator.source(f"Stage{index}"))
@@ -71,7 +75,7 @@ def generate_kernel(stages: Sequence[Stage[Grid]], slots: Slots, limits: Limits)
         "};\n",
         f'extern "C" __global__ void {clusters}__launch_bounds__({grid.threads}{least_blocks})',
         f"{name}({', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)}) {{",
-        "    pdl_wait();",
+        *opening,
         "    " + "\n    else ".join(reversed(calls)),
         "}\n",
     ]

@@ -170,6 +170,12 @@ class StageGenerator:
                 before.append(f"float sum{index}[{self._patch(write.value)[1]}] = {{}};")
                 inside.append(f"add_rows(sum{index}, {self._names[write.value]}, at);")
                 after.append(f"store_over_rows({self._tensor(write.tensor)}, sum{index}, {columns}, at);")
+            elif write.how == "square_sum":
+                self.headers.append("square_sum")
+                before.append(f"float sum{index} = 0.0f;")
+                limit, weight = write.detail
+                inside.append(f"add_squares(sum{index}, {self._names[write.value]}, {limit!r}f, {weight!r}f, at);")
+                after.append(f"store_total({self._tensor(write.tensor)}, sum{index}, grid, at);")
             elif write.how == "outer":
                 inside.append(f"groups.add_outer({self._names[write.value]});")
                 after.append(f"groups.store_outer({self._tensor(write.tensor)});")
@@ -196,6 +202,9 @@ class StageGenerator:
 
     def _load(self, value: Value, tensor: Tensor) -> str:
         arguments = [self._names[value], self._tensor(tensor), "at"]
+        if value.op == "square_sum":
+            self.headers.append("square_sum")
+            return f"load_total({', '.join(arguments)});"
         if value.op in MOVES:
             arguments += [self._field("Index", "by", [value.detail]), self._field("Index", "rows", [tensor.shape[0]])]
         function = {"shift": "load_shifted", "roll": "load_rolled"}.get(value.op, "load")

@@ -1,5 +1,6 @@
 """Writes elementwise ops as Triton expressions, and names their results."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def elementwise(
 ) -> str:
     """`at` names the tiles of row and column numbers."""
     if value.op == "number":
-        return repr(float(value.detail))
+        return 'float("nan")' if math.isnan(value.detail) else repr(float(value.detail))
     # A single row or column may stand in a larger tile, and its own number is 0.
     rows, columns = ("origin" if size == 1 else name for size, name in zip(value.shape, at, strict=True))
     if value.op == "column_index":

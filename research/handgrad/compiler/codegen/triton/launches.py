@@ -62,6 +62,8 @@ def generate_plan(
                 _shorten_a_pipeline(group)
             if not too_large:
                 phases[phase] = launches
+    for retry in plan.tries[1:]:
+        phases["step"] += generate_plan(retry, precision, limits, shared_bytes)["step"]
     return phases
 
 
@@ -95,7 +97,8 @@ def _refitted(stage: Stage[Tiles]) -> Stage[Tiles]:
     if stage.kind == "matmul":
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
-    return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not widths else stage
+    has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
+    return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not has_sums else stage
 
 
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
@@ -121,6 +124,8 @@ def _generate_launch(
         test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.ctas}:"
         body += f"\n{test}\n{textwrap.indent(call, '    ')}" if len(stages) > 1 else f"\n{call}"
         ctas += stage.tiling.ctas
+    if verdict := slots.only_if_nan:
+        body = f"\nverdict = {module.load_number(verdict)}\nif verdict == verdict:\n    return{body}"
     name, names = f"{stages[0].kind}_kernel", [parameter.name for parameter in module.parameters]
     body = "pdl_wait()\n" * limits.overlaps_launches + f"args = Args({', '.join(names)})\npid = tl.program_id(0){body}"
     entry = f"@triton.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from handgrad.compiler.gpu.plan import Slots, Tensor
+from handgrad.compiler.gpu.plan import Buffer, Slots, Tensor
 from handgrad.compiler.identifiers import take_name
 from handgrad_kernels.source import Parameter, Window
 from handgrad_native.words import Slot
@@ -79,9 +79,14 @@ class KernelModule:
         thing = buffer, tensor.offset, window
         return self._argument(thing, f"{buffer.name}_desc", f"*{buffer.dtype}", self._slots.start(tensor), window)
 
+    def _start(self, buffer: Buffer) -> str:
+        return self._argument(buffer, f"{buffer.name}_ptr", f"*{buffer.dtype}", self._slots.address(buffer))
+
+    def load_number(self, tensor: Tensor) -> str:
+        return f"tl.load({self._start(tensor.buffer)} + {tensor.offset})"
+
     def _pointer(self, tensor: Tensor, terms: Terms) -> str:
-        buffer = tensor.buffer
-        pointer = self._argument(buffer, f"{buffer.name}_ptr", f"*{buffer.dtype}", self._slots.address(buffer))
+        pointer = self._start(tensor.buffer)
         offsets = [axis.name if step == 1 else f"{axis.name} * {step}" for axis, step in terms or [(ORIGIN, 1)]]
         offset = " + ".join([*offsets, str(tensor.offset)] if tensor.offset else offsets)
         return f"{pointer} + {offset if offset.isidentifier() else f'({offset})'}"

@@ -14,6 +14,8 @@ from handgrad.model import Precision, Value
 from handgrad.model.primitives import MOVES, ROW_REDUCTIONS
 from handgrad_kernels.tiles import Tiles
 
+_OVER_ROWS = ("column_sum", "square_sum")
+
 
 def _tuple(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
@@ -25,6 +27,11 @@ def _record(name: str, fields: Mapping[str, object]) -> str:
     texts = [f"{field}={value}," for field, value in fields.items()]
     lines = [" ".join(texts[start : start + 4]) for start in range(0, len(texts), 4)]
     return "\n        ".join([f"{name}(", *lines]) + "\n    )"
+
+
+def _weighted(squares: str, write: Write) -> str:
+    limit, weight = write.detail
+    return f"weighted_above({squares}, {limit!r}, {weight!r})"
 
 
 def _passes_registers(source: Tensor | Prologue) -> bool:
@@ -148,23 +155,44 @@ class CallbackGenerator:
             shared = _tuple(names[value] for value in fixed)
             self.callbacks["SETUP"] = self.module.function("setup", "columns", [*first, f"return {shared}"])
             first = [f"{shared} = fixed"]
-        sums, outers = ([write for write in stage.writes if write.how == how] for how in ("column_sum", "outer"))
+        sums = [write for write in stage.writes if write.how in _OVER_ROWS]
+        outers = [write for write in stage.writes if write.how == "outer"]
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
-        body += [self._row_write(write) for write in stage.writes if write.how not in ("column_sum", "outer")]
-        body.append(f"return {_tuple(names[write.value] for write in sums + outers)}")
+        body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
+        body.append(f"return {_tuple(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
         self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
         self._finish(sums, outers)
 
+    def _terms(self, write: Write) -> str:
+        """In a matmul, squares are first summed along each row, since a tile of sums would take many registers."""
+        name, mask = self.names[write.value], self.columns.mask
+        if write.how != "square_sum":
+            return name
+        squares = f"tl.where({mask}, {name} * {name}, 0.0)" if mask else f"{name} * {name}"
+        return _weighted(f"tl.sum({squares}, 1, keep_dims=True)", write) if self.stage.kind == "matmul" else squares
+
+    def _sum_width(self, write: Write) -> int:
+        is_wide = self.stage.kind != "matmul" if write.how == "square_sum" else self._column_terms(write)
+        return self.columns.tile if is_wide else 1
+
+    def _store_sum(self, write: Write, sums: str) -> str:
+        if write.how == "square_sum" and self.stage.kind != "matmul":
+            sums = _weighted(sums, write)
+        tiles, over_rows = self.stage.tiling, f"tl.sum({sums}, 0, keep_dims=True)"
+        if write.how == "column_sum":
+            return self.module.store(write.tensor, self._column_terms(write), "pid_m", over_rows)
+        pid_n = tiles.skipped[1] or f"tl.min(columns) // {tiles.block_n}"
+        across = write.tensor.partials // tiles.row_blocks
+        pid = f"(pid_m * {across} + {pid_n})" if across > 1 else "pid_m"
+        return self.module.store(write.tensor, [], pid, f"tl.sum({over_rows}, 1, keep_dims=True)")
+
     def _finish(self, sums: list[Write], outers: list[Write]) -> None:
         """Adds the callbacks that store a CTA's partial sums over the rows."""
         if sums:
-            lines = [
-                self.module.store(w.tensor, self._column_terms(w), "pid_m", f"tl.sum(sums[{i}], 0, keep_dims=True)")
-                for i, w in enumerate(sums)
-            ]
+            lines = [self._store_sum(write, f"sums[{index}]") for index, write in enumerate(sums)]
             self.callbacks["FINISH"] = self.module.function("finish", "sums, columns, pid_m", lines)
-            self.callbacks["SUM_WIDTHS"] = _tuple(self.columns.tile if self._column_terms(w) else 1 for w in sums)
+            self.callbacks["SUM_WIDTHS"] = _tuple(map(self._sum_width, sums))
         if outers:
             dw = "dw.permute(0, 2, 1)" if self.stage.kind == "thin_matmul" else "tl.sum(dw, 0, keep_dims=True)"
             lines = [self.module.store(w.tensor, self._weight_terms(w.tensor), "pid_m", dw) for w in outers]
