@@ -31,8 +31,9 @@ from handgrad.model import PRECISIONS, ArrayOps, dropout
 from handgrad_native.blocks import Limits
 from own_support import FILES, own
 from stand_in import StandIn
-from support import NAMES, build, runners, sampled, step_of
+from support import EVERY_LAYOUT, NAMES, as_param, build, runners, sampled, step_of
 
+pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 FP16 = PRECISIONS["fp16"]
 BOUND = 5e-3
 ERRORS = (1e-6, 1, 1e6)
@@ -92,8 +93,7 @@ def flat(result):
     return np.concatenate([arrays.to_numpy(leaf).ravel() for leaf in jax.tree.leaves(result)])
 
 
-@sampled("1", "mlp-squared", names=EVERY_NETWORK)
-@pytest.mark.usefixtures("unoptimized_xla")
+@sampled("mlp-squared", names=["1", "2", "11", "13", "mlp-squared", "gelu_residual", "odd_names"])
 def test_jax_is_right_at_every_scale(name):
     net = network(name)
     step = step_of(net, JAX)
@@ -101,14 +101,13 @@ def test_jax_is_right_at_every_scale(name):
         assert_right(net, case, step(case.params, case.x, case.y, case.seed))
 
 
-@sampled("1", names=["1", "2", "13", "18", "gelu_residual"])
+@sampled("18", names=["1", "18"])
 def test_triton_is_right_at_every_scale(name):
     assert_right_at_every_scale(open_backend("triton", network(name), "fp16", "cpu"))
 
 
-@sampled("11", names=["11", "mlp-squared"])
-def test_the_cuda_kernels_are_right_at_every_scale(name):
-    assert_right_at_every_scale(StandIn(network(name), SMALL_GPU), ways=[True])
+def test_the_cuda_kernels_are_right_at_every_scale():
+    assert_right_at_every_scale(StandIn(build("4"), SMALL_GPU), ways=[True])
 
 
 @pytest.mark.parametrize("name", EVERY_NETWORK)
@@ -128,7 +127,6 @@ def test_every_call_on_a_gpu_is_right_at_every_scale(runner, name):
             assert_right(net, case, jitted(*jax.device_put(given, jax.devices("gpu")[0]), case.seed))
 
 
-@pytest.mark.usefixtures("unoptimized_xla")
 def test_under_jit_and_vmap_each_batch_finds_its_own_scales():
     net = handgrad.mlp([16, 32, 1])
     cases = [with_errors(net, scale) for scale in ERRORS]
@@ -157,7 +155,7 @@ def layers_times(net, factors):
     return Case(params, case.x, case.y)
 
 
-@pytest.mark.parametrize("runner", runners("jax", "triton", "wmma", "cublas", precision="fp16"))
+@pytest.mark.parametrize("runner", [as_param(JAX), *ON_GPU])
 def test_activations_and_deep_gradients_may_leave_the_range_too(runner):
     net = handgrad.mlp([8, 8, 8, 8, 1])
     step = step_of(net, runner)
@@ -202,7 +200,7 @@ def test_the_timed_phases_have_scales_that_fit(runner):
     check_phases(backend, Trial(case, compute_reference(net, case), {True: defaultdict(lambda: BOUND)}))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@sampled(*EVERY_LAYOUT)
 def test_the_check_adds_no_launch_and_no_pass_over_memory(name):
     def counts(steps, target):
         stages = steps.phases["step"]

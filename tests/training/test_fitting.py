@@ -222,13 +222,28 @@ def test_a_checkpoint_passes_from_plan_to_plan(train, tmp_path):
     assert_same_run(net, last, train(net, epochs=3, **options), 1e-3)
 
 
+@sampled("unsplit", names=["unsplit", "micro-batches", "all"])
+@pytest.mark.parametrize("runner", runners("jax", precision="fp16") + runners("wmma", "cublas", precision="fp16"))
+def test_fp16_takes_the_steps_of_fp32_on_large_targets_and_resumes_with_the_same_bits(runner, name, train, tmp_path):
+    net = handgrad.mlp([6, 9, 9, 1])
+    x, y = net.sample(48)
+    data = {"data": x, "labels": 1e6 * (y + 3), "samples": None, "held_out": 0, "standardize": False, "lr": 1e-8}
+    options = data | vars(runner)
+    whole = train(net, PLANS.get(name), **options)
+    assert not any(epoch["skipped_steps"] for epoch in whole.history)
+    assert_same_run(net, whole, train(net, **data), 5e-3)
+    train(net, PLANS.get(name), **options, epochs=1, out=tmp_path)
+    resumed = train(net, PLANS.get(name), **options, out=tmp_path, resume=True)
+    assert all(np.array_equal(resumed.params[key], whole.params[key]) for key in net.shapes)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["micro-batches", "all"])
 def test_a_step_that_is_not_finite_changes_nothing(name, train, tmp_path):
-    """In fp16 one huge target overflows the gradient of its micro-batch, and so costs its step."""
-    net = handgrad.mlp([6, 9, 1])
+    """In fp16 the sum of two huge inputs overflows in its micro-batch, and so costs its step."""
+    net = build("13", 32)
     x, y = net.sample(48)
-    y[5] = 1e4
+    x[5, [0, -1]] = 60_000
     options = {"data": x, "labels": y, "samples": None, "held_out": 0, "standardize": False, "precision": "fp16"}
     split, whole = (train(net, plan, **options, epochs=1) for plan in (PLANS[name], None))
     assert split.history[0]["skipped_steps"] == whole.history[0]["skipped_steps"] == 1

@@ -146,13 +146,13 @@ def test_a_step_that_overflows_leaves_the_state_untouched():
 
 
 def test_in_fp16_a_step_that_overflows_is_skipped_and_counted(train):
-    x, y = handgrad.mlp([4, 4, 1]).sample(64)
+    x, y = (net := build("13", 32)).sample(64)
     options = {"standardize": False, "held_out": 0, "batch": 8, "epochs": 2, "precision": "fp16"}
-    y[7] = 1e9  # the one output is summed in fp32, so it is the hidden layer that must overflow
-    result = train("4-4-1", x, y, **options)
+    x[7, [0, -1]] = 60_000  # this network adds them before its matmul, so no loss scale helps
+    result = train(net, x, y, **options)
     assert [epoch["skipped_steps"] for epoch in result.history] == [1, 1] and result.history[-1]["training_loss"] < 10
     with pytest.raises(handgrad.DivergedError, match="every step of the epoch overflowed fp16"):
-        train("4-4-1", x, y + 1e9, **options)
+        train(net, np.full_like(x, 60_000), y, **options)
 
 
 def test_a_feature_of_70_000_is_named_in_fp16_unless_it_is_standardised(train):
