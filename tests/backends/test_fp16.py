@@ -197,7 +197,7 @@ def test_the_baselines_are_right_at_every_scale(runner):
 def test_the_timed_phases_have_scales_that_fit(runner):
     net = build("4", 32)
     case, backend = with_errors(net, 1e6), open_backend(runner.backend, net, "fp16", runner.device)
-    check_phases(backend, Trial(case, compute_reference(net, case), {True: defaultdict(lambda: BOUND)}))
+    check_phases(backend, Trial(net, case, compute_reference(net, case), {True: defaultdict(lambda: BOUND)}))
 
 
 @sampled(*EVERY_LAYOUT)
@@ -214,6 +214,13 @@ def test_the_check_adds_no_launch_and_no_pass_over_memory(name):
         launches, elements = counts(planned(net, batch, "fp16", target), target)
         unchecked = counts(plan(step_program(net, batch, FP16), FP16, target, False), target)
         assert launches <= unchecked[0] and elements <= 1.01 * unchecked[1], (batch, n, target)
+
+
+@pytest.mark.parametrize("batch", [16, 8192])
+def test_the_scales_of_a_deep_perceptron_keep_each_launch_within_4_kib_of_arguments(batch):
+    for each in planned(handgrad.mlp([64] * 30 + [10]), batch, "fp16", CudaTarget(CARDS[90]), "both").tries:
+        kernels = [generate_kernel(group, Slots(each), CARDS[90]) for group in grouped(each.phases["step"])]
+        assert max(len(kernel.words) for kernel in kernels) <= 512
 
 
 def test_the_second_try_runs_only_after_a_failed_first():

@@ -18,7 +18,7 @@ _QUIET = np.errstate(over="ignore", under="ignore")  # σ(−1000) = 1 / (1 + �
 @functools.lru_cache(256)
 def _routines(net: Network, batch: int, precision: Precision, as_written: bool, tries: str) -> dict[str, Routine]:
     if is_scaled := bool(tries):
-        program = scaled_step(net, batch, rounds_saved=False, is_first=tries == "first")
+        program = scaled_step(net, batch, is_first=tries == "first")
     else:
         program = step_program(net, batch, precision, as_written=as_written)
     outputs = program.outputs

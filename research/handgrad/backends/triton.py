@@ -59,6 +59,10 @@ class TritonTarget(Target[Tiles]):
     def takes_side_sums(self) -> bool:
         return self._in_16_bits
 
+    @property
+    def shares_launches(self) -> bool:
+        return True
+
     def takes_prologue(self, tiling: Tiles) -> bool:
         return self._in_16_bits and tiling.computes_once
 

@@ -11,7 +11,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from handgrad.compiler.gpu.planner import WIDE
 from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.model import MATMULS, MOVES, VIEWS, Cut, Network, Program, Rewriter, Value, base, needed
 
@@ -30,14 +29,14 @@ _GROWING = frozenset({*"+-*/", "exp"})  # these can overflow fp16 though their a
 
 
 @functools.lru_cache(256)
-def scaled_step(net: Network, batch: int, *, rounds_saved: bool, is_first: bool, checks: bool = True) -> Program:
+def scaled_step(net: Network, batch: int, is_first: bool, checks: bool = True, wide: float = math.inf) -> Program:
     """Returns one try of the step in fp16. A later try has the input SCALES.
 
-    With `checks`, it has the outputs CHECKED_LOSS and SCALES. `rounds_saved` says whether the back end holds wide
-    saved values in fp16, as the GPU's planner does.
+    With `checks`, it has the outputs CHECKED_LOSS and SCALES. The back end may hold a saved value in fp16 if that
+    has `wide` columns or more.
     """
     step = _Constants(step_for_any_batch(net, True)).run()
-    return _Scaler(step, rounds_saved, is_first).scaled(checks).with_sizes({"batch": batch})
+    return _Scaler(step, is_first, wide).scaled(checks).with_sizes({"batch": batch})
 
 
 def _pieces(value: Value) -> list[Value]:
@@ -81,7 +80,7 @@ class _Constants(_Arithmetic):
 
 
 class _Scaler(_Arithmetic):
-    def __init__(self, program: Program, rounds_saved: bool, is_first: bool) -> None:
+    def __init__(self, program: Program, is_first: bool, wide: float) -> None:
         super().__init__(program)
         old = self.old
         self._for_loss, self._backward = set(needed(old.values, [old.outputs["loss"]])), set(old.backward)
@@ -89,8 +88,8 @@ class _Scaler(_Arithmetic):
         for value in old.values:
             if value.op in MATMULS or value is old.inputs.get("y") or self._derived.intersection(value.args):
                 self._derived.add(value)
-        wide = (value for value in old.saved if rounds_saved and value.shape[1] >= WIDE and value.args)
-        self._saved = {value for value in wide if value.op != "join" and self._needs_scale(value)}
+        rounded = (value for value in old.saved if isinstance(value.shape[1], int) and value.shape[1] >= wide)
+        self._saved = {value for value in rounded if value.args and value.op != "join" and self._needs_scale(value)}
         operands = {base(operand) for value in old.values for operand in _operands(value)}
         sources = [value for value in old.values if value in operands | self._saved and self._needs_scale(value)]
         self._inputs = {} if is_first else {SCALES: self.graph.add("input", (), SCALES, (1, len(sources) + 1))}

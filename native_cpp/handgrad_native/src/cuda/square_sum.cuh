@@ -37,6 +37,14 @@ template <class At> DEVICE void store_total(const Tensor<float>& out, float sum,
         *out.at(0, 0, at.block.rows.index * across + at.block.columns.index) = total;
 }
 
+// No load can pass the barriers of an earlier total. So a stage first asks for the partial sums of all its totals.
+DEVICE void prefetch_total(const Tensor<float>& tensor) {
+#ifdef __CUDA_ARCH__
+    if (threadIdx.x < tensor.partials)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(tensor.at(0, 0, threadIdx.x)));
+#endif
+}
+
 template <class At> DEVICE void load_total(float (&value)[1][1], const Tensor<float>& tensor, const At& at) {
     float sum = 0.0f;
 #pragma unroll 8

@@ -142,6 +142,11 @@ class Target(ABC, Generic[TilingT]):
     def takes_side_sums(self) -> bool:
         return False
 
+    @property
+    def shares_launches(self) -> bool:
+        """Whether a little row-wise work can run in the launch of a matmul."""
+        return False
+
     def takes_prologue(self, tiling: TilingT) -> bool:
         """Whether each of a matmul's blocks is to compute all that it needs of a prologue, in its loop."""
         return False

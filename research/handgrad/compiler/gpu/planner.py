@@ -19,12 +19,13 @@ from typing import Any, Generic
 from handgrad.compiler.gpu import arena, patterns
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
 from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, can_overwrite, pieces, viewed
-from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed
+from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed, walk
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
 WIDE = 64
 _SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient are column-major
+_MOST_TENSORS = 90  # that a row-wise stage reads and writes, so that they fit in the 4 KiB of a launch's arguments
 _FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
 _MANY_PARTIALS = 16  # more than these are added up once, and not again by each stage that needs their sum
 
@@ -32,6 +33,12 @@ _MANY_PARTIALS = 16  # more than these are added up once, and not again by each 
 def plan(program: Program, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
     """Plans a whole step, or if `split`, a forward and a backward pass that run apart."""
     return _Planner(patterns.with_paired_matmuls(program), precision, target, split).run()
+
+
+def _has_room(stage: Stage[Any], value: Value) -> bool:
+    results = [value, *(write.value for write in stage.writes)]
+    formulas = walk(results, lambda each: each.op not in ELEMENTWISE)
+    return len(results) + sum(each.op not in ELEMENTWISE for each in formulas) <= _MOST_TENSORS
 
 
 class _Planner(Generic[TilingT]):
@@ -224,6 +231,9 @@ class _Planner(Generic[TilingT]):
         wanted = [piece for name in names for piece in pieces(self.outputs[name], self.results[name])]
         wanted = [(v, tensor) for v, tensor in wanted if all(c.tensor != tensor for c in self.store.copies(v))]
         last = max((self._level(value) for value, _ in wanted if value not in self.homes), default=0)
+        for value in self.program.values if self.target.shares_launches else ():
+            if value.op == "square_sum" and self._level(value) < last:  # or one block would add them all up in turn
+                self._in_memory(value, "fp32")
         for value, tensor in wanted:
             self._stage_for(value, last).writes.append(Write("store", value, tensor))
 
@@ -248,7 +258,8 @@ class _Planner(Generic[TilingT]):
                 fits = max(partials, stage.size_k) <= _MANY_PARTIALS
             else:  # tiles for a few partial sums would be slow to add up many
                 fits = partials <= _MANY_PARTIALS or stage.size_k > _MANY_PARTIALS
-            if (stage.level, stage.shape) == (level, value.shape) and fits:
+            is_alike = (stage.level, stage.shape) == (level, value.shape)
+            if is_alike and fits and (stage.matmuls or _has_room(stage, value)):
                 return stage
         tiling = self.target.tile("rowwise", value.shape, partials, Factors())
         self.stages.append(Stage("rowwise", level, value.shape, partials, tiling))
@@ -264,6 +275,8 @@ class _Planner(Generic[TilingT]):
         return self._in_memory(value).level
 
     def _partials(self, value: Value) -> int:
+        if value.op == "square_sum":  # a whole block adds up its partial sums, whatever the stage's tiles are
+            return 1
         if copies := self.store.copies(value):
             return copies[0].tensor.partials
         return self._partials(value.args[0]) if value.op in VIEWS else self.partials.get(value, 1)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan, Tensor, TilingT
+from handgrad.compiler.gpu.planner import WIDE
 from handgrad.compiler.loss_scaling import CHECKED_LOSS, SCALES, scaled_step
 from handgrad.compiler.lowering import step_program
 from handgrad.model import Network, Precision, Program
@@ -26,7 +27,7 @@ def plan_step(
         return plan(step_program(net, batch, precision), split)
 
     def one_try(is_first: bool) -> Plan[TilingT]:
-        planned = plan(scaled_step(net, batch, rounds_saved=True, is_first=is_first, checks=not split), split)
+        planned = plan(scaled_step(net, batch, is_first, checks=not split, wide=WIDE), split)
         return planned if split else replace(planned, results=planned.results | {"loss": planned.results[CHECKED_LOSS]})
 
     planned = one_try(tries != "later")

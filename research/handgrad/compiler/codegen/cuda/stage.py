@@ -65,6 +65,7 @@ class StageGenerator:
             self.grid = group_outer_over_x(stage.size_k, stage.shape[0] * stage.shape[1], limits)
         self._height, self._width = _patch_for(stage)
         self._fields = ["Grid grid;"]
+        self._prefetches: list[str] = []
         self.headers = ["patches", *_HEADERS[stage.kind]]
         self.maps: list[TensorMap] = []  # the kernel's parameters that `run` takes after the block's number
         self.words: list[Word] = [*self.grid.whole, self.grid.rows_per_cta, self.grid.block_n, self.grid.k_per_cta]
@@ -182,7 +183,7 @@ class StageGenerator:
             else:
                 inside.append(self._row_write(write))
         loop = ["#pragma unroll 1", "for (; at.has_rows(); at.advance()) {", *(f"    {line}" for line in inside), "}"]
-        return [self._iterator(), *before, *loop, *after]
+        return [*self._prefetches, self._iterator(), *before, *loop, *after]
 
     def _patch(self, value: Value) -> tuple[int, int]:
         return self._height if value.shape[0] > 1 else 1, self._width if value.shape[1] > 1 else 1
@@ -204,6 +205,7 @@ class StageGenerator:
         arguments = [self._names[value], self._tensor(tensor), "at"]
         if value.op == "square_sum":
             self.headers.append("square_sum")
+            self._prefetches.append(f"prefetch_total({arguments[1]});")
             return f"load_total({', '.join(arguments)});"
         if value.op in MOVES:
             arguments += [self._field("Index", "by", [value.detail]), self._field("Index", "rows", [tensor.shape[0]])]
