@@ -25,13 +25,14 @@ from handgrad.bench.timing.measure import check_phases
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.plan import Slots
-from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.gpu.planner import WIDE, plan
+from handgrad.compiler.loss_scaling import SCALES, scaled_step
 from handgrad.compiler.lowering import step_program
-from handgrad.model import PRECISIONS, ArrayOps, dropout
+from handgrad.model import PRECISIONS, ArrayOps, Routine, dropout
 from handgrad_native.blocks import Limits
 from own_support import FILES, own
 from stand_in import StandIn
-from support import EVERY_LAYOUT, NAMES, as_param, build, runners, sampled, step_of
+from support import EVERY_LAYOUT, NAMES, as_param, build, exhaustive, runners, sampled, step_of
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 FP16 = PRECISIONS["fp16"]
@@ -162,6 +163,19 @@ def test_activations_and_deep_gradients_may_leave_the_range_too(runner):
     for factors in ([1e3, 1e3, 1e-3, 1e-3], [1e-3, 1e-3, 1e3, 1e3], [1, 1e-3, 1e-3, 1e-3]):
         case = layers_times(net, factors)
         assert_right(net, case, step(case.params, case.x, case.y))
+
+
+@pytest.mark.parametrize("backend", ["triton", exhaustive("cuda")])
+def test_every_block_adds_its_squares_to_the_sum(backend):
+    """The hidden layer has several blocks each way and a narrow edge. The next scales are ∝ 1 / √(Σ squares)."""
+    net = handgrad.mlp([64, 530, 1])
+    case = with_errors(net, 1, 260)
+    engine = StandIn(net, SMALL_GPU) if backend == "cuda" else open_backend(backend, net, "fp16", "cpu")
+    matrices = {name: case.params[name].reshape(shape) for name, shape in net.matrix_shapes.items()}
+    program, given = scaled_step(net, 260, is_first=True, wide=WIDE), {**matrices, "x": case.x, "y": case.y}
+    (expected,) = Routine(program, [program.outputs[SCALES]]).run(ArrayOps(), given)
+    steps, results = engine._launched(engine.place(case.params, case.x, case.y), 0, "first")
+    np.testing.assert_allclose(engine.read(steps, results, with_scales=True)[1][SCALES], expected, rtol=3e-4)
 
 
 def test_a_split_k_result_is_checked_before_it_is_rounded():

@@ -71,6 +71,14 @@ def _inputs(job: Job, itemsize: int) -> dict[str, Op]:
 def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
     if job.backend not in FUSED_BY_XLA:
         return script_call(job)
+    one_try = _fused_passes(job, accumulates, in_place)
+    if (job.backend, job.precision.name) != ("jax", "fp16"):
+        return one_try
+    # The loop of later tries keeps the batch and the first try's gradients beside its own temporaries.
+    return one_try + Footprint(reserve=one_try.tensor_bytes)
+
+
+def _fused_passes(job: Job, accumulates: bool, in_place: bool) -> Footprint:
     updates = _updates(job, accumulates, in_place)
     if job.net.family != "mlp" or job.net.dropout_sites:
         # Where branches meet, small choices of fusion that are not modelled decide which order XLA keeps.
