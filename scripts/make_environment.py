@@ -25,6 +25,7 @@ from handgrad_native.nvcc import locate_nvcc  # noqa: E402
 
 TESTED_TORCH = "torch==2.13.0"
 _PATIENCE = 60  # seconds: nvidia-smi wakes each GPU, and hangs on one that has failed
+_INSTALL_HOURS = 12  # the CUDA builds are several gigabytes, and a line may be slow
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,11 @@ def main(folder: Path) -> None:
         (packages / "borrowed.pth").write_text("\n".join([*site.getsitepackages(), site.getusersitepackages()]))
     install = [str(folder / "bin" / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
     for arguments in chosen.commands:
-        if subprocess.run([*install, *arguments]).returncode:
+        try:
+            status = subprocess.run([*install, *arguments], timeout=_INSTALL_HOURS * 3600).returncode
+        except subprocess.TimeoutExpired:
+            sys.exit(f"pip has not finished in {_INSTALL_HOURS} hours. Check the network, and run make again.")
+        if status:
             sys.exit("pip failed, as it says above. Run make again once that is put right.")
     print(*chosen.notes, sep="\n")
 

@@ -31,7 +31,7 @@ backend: numpy
 
 def seconds_of(*arguments: str | Path) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "handgrad", *arguments], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-m", "handgrad", *arguments], check=True, stdout=subprocess.DEVNULL, timeout=3600)
     return time.perf_counter() - start
 
 

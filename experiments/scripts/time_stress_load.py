@@ -46,13 +46,15 @@ def main(seconds: str, folder: str, *options: str) -> int:
 
     place = choose_places("gpu", None, None, None, None)[0]
     asked = ["--presets", "compute", "--cards", place.device.name.split()[-1], "--seconds", seconds, "--out", folder]
-    if subprocess.run([sys.executable, "-m", "handgrad", "stress", *asked, *options], stdout=sys.stderr).returncode:
+    command = [sys.executable, "-m", "handgrad", "stress", *asked, *options]
+    if subprocess.run(command, stdout=sys.stderr, timeout=3600 + 3 * float(seconds)).returncode:
         return 1
     log = read_log(Path(folder))
     (trial,) = log.trials
     assert trial.setup
     with Worker(place.environment) as worker:
-        loop = worker.call(time_stress_load.cublas_rate, trial.setup.precision, float(seconds))
+        precision, limit = trial.setup.precision, 600 + float(seconds)
+        loop = worker.call(time_stress_load.cublas_rate, precision, float(seconds), timeout=limit)
     ratio = trial.flops_per_second / loop
     rates = {"stress_flops_per_second": trial.flops_per_second, "cublas_flops_per_second": loop, "ratio": ratio}
     facts = {name: getattr(log.header, name) for name in ("seconds", "fill", "hardware", "versions")}

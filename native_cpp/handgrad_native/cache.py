@@ -10,7 +10,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from handgrad_native.processes import end_process
+
 SOURCES = Path(__file__).parent / "src"
+TOOL_SECONDS = 1800  # for one run of a compiler
 
 
 class BuildError(Exception):
@@ -51,13 +54,22 @@ def first_error(output: str) -> str:
 
 def run_tool(command: Sequence[str | Path]) -> str:
     """The standard output of a compiler."""
+    name, pipe = Path(command[0]).name, subprocess.PIPE
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        tool = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, errors="replace")
     except OSError as error:
         raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from error
-    if done.returncode:
-        raise BuildError(f"{Path(command[0]).name} failed with status {done.returncode}: {first_error(done.stderr)}")
-    return done.stdout
+    try:
+        output, errors = tool.communicate(timeout=TOOL_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"{name} has not finished in {TOOL_SECONDS:g} s, so it was stopped") from None
+    finally:
+        end_process(tool)
+        for stream in filter(None, (tool.stdout, tool.stderr)):
+            stream.close()
+    if tool.returncode:
+        raise BuildError(f"{name} failed with status {tool.returncode}: {first_error(errors)}")
+    return output
 
 
 def build(command: Sequence[str], identity: str, source: str, suffixes: tuple[str, str]) -> Path:
@@ -66,7 +78,7 @@ def build(command: Sequence[str], identity: str, source: str, suffixes: tuple[st
     The file is named after all that decides its bytes: the command, `identity` (the compiler's version and target),
     the source, and everything under src/. It appears by a rename, so it is whole or absent.
     """
-    from filelock import FileLock  # not at the top, since the set-up script imports this module
+    from filelock import FileLock, Timeout  # not at the top, since the set-up script imports this module
 
     digest = hashlib.sha256("\0".join([*command, identity, source]).encode())
     for path in sorted(SOURCES.rglob("*.*")):
@@ -74,7 +86,11 @@ def build(command: Sequence[str], identity: str, source: str, suffixes: tuple[st
     stem = cache_folder() / digest.hexdigest()[:32]
     source_file, output = stem.with_suffix(suffixes[0]), stem.with_suffix(suffixes[1])
     if not output.exists():
-        with FileLock(stem.with_suffix(".lock")):
+        try:
+            lock = FileLock(stem.with_suffix(".lock")).acquire(timeout=2 * TOOL_SECONDS)
+        except Timeout as error:
+            raise BuildError(f"another process has held {error.lock_file} for too long; end that process") from None
+        with lock:
             if not output.exists():
                 source_file.write_text(source, encoding="utf-8")
                 unfinished = stem.with_suffix(f".{os.getpid()}{suffixes[1]}")

@@ -54,6 +54,14 @@ def test_a_stopped_process_times_out_with_no_stacks():
     assert not hasattr(caught.value, "__notes__")
 
 
+def test_a_request_that_a_stopped_process_cannot_take_times_out_too():
+    with Worker() as worker:
+        os.kill(worker.call(os.getpid), signal.SIGSTOP)
+        with pytest.raises(WorkerTimeoutError):
+            worker.call(len, bytes(2**24), timeout=0.1)  # more than a pipe holds
+        assert worker.call(len, bytes(2**24)) == 2**24
+
+
 def test_no_child_outlives_a_killed_parent():
     program = """
 import os, subprocess

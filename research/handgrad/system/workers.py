@@ -19,17 +19,16 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import IO, Any, TypeVar
 
-import psutil
-
 from handgrad.errors import HandgradError
 from handgrad_native.cache import cache_folder
+from handgrad_native.processes import end_process, exit_status, kill_children
 
 T = TypeVar("T")
 
 # LLVM takes both user signals once Triton has compiled. Windows has none of the three.
 _SHOW_STACKS: int | None = getattr(signal, "SIGURG", None)
 _LOOKS, _LOOK_SECONDS = 20, 0.05  # at the log, for those stacks
-_EXIT_SECONDS = 30  # a process that is stuck inside a driver may never end, even when it is killed
+_CALL_SECONDS = 3600  # for a caller that names no limit of its own
 
 
 class WorkerError(HandgradError):
@@ -47,7 +46,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     """
 
     def __init__(
-        self, environment: Mapping[str, str] | None = None, cores: Sequence[int] = (), timeout: float | None = None
+        self, environment: Mapping[str, str] | None = None, cores: Sequence[int] = (), timeout: float = _CALL_SECONDS
     ) -> None:
         self._environment, self._cores, self._timeout = dict(environment or {}), cores, timeout
         self.is_retired = False  # then it starts no other process
@@ -64,14 +63,11 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                     self.close()
                 raise
 
-    def _exchange(self, request: bytes, timeout: float | None) -> Any:
+    def _exchange(self, request: bytes, timeout: float) -> Any:
         process = self._process or self._start()
         if self.is_retired:
             raise CancelledError
-        assert process.stdin is not None
-        with contextlib.suppress(OSError):  # a dead child shows below, with its cause
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
+        self._requests.put(request)  # a thread writes it, since a child that is stuck leaves the pipe full
         try:
             reply = self._replies.get(timeout=timeout)
         except queue.Empty:
@@ -82,7 +78,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         if self.is_retired:
             raise CancelledError
         if reply is None:
-            raise WorkerError(self._cause_of_death(_exit_status(process)))
+            raise WorkerError(self._cause_of_death(exit_status(process)))
         succeeded, result = pickle.loads(reply)
         if not succeeded:
             raise result
@@ -90,6 +86,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._requests: queue.Queue[bytes | None] = queue.Queue()
         self._replies: queue.Queue[bytes | None] = queue.Queue()
         # A temporary cache must be the parent's: a child that is killed could not remove its own.
         shared = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HANDGRAD_CACHE": str(cache_folder())}
@@ -102,6 +99,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         )
         if self._cores and hasattr(os, "sched_setaffinity"):  # libraries start their threads after the first request
             os.sched_setaffinity(process.pid, self._cores)
+        threading.Thread(target=_write_all, args=(process.stdin, self._requests), daemon=True).start()
         threading.Thread(target=_read_all, args=(process.stdout, self._replies), daemon=True).start()
         return process
 
@@ -134,30 +132,22 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def close(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            _kill_children(process.pid)
-            process.kill()
-            _exit_status(process)
+            end_process(process)
             self._replies.put(None)  # another thread may be waiting for a reply
+            self._requests.put(None)
             self._log.close()
-            with contextlib.suppress(OSError):
-                assert process.stdin is not None
-                process.stdin.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _exit_status(process: subprocess.Popen[bytes]) -> int | None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_EXIT_SECONDS)
-    return process.returncode
-
-
-def _kill_children(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
+def _write_all(stream: IO[bytes], messages: queue.Queue[bytes | None]) -> None:
+    """Sends each message, up to None. If the other side has gone, its reader tells of that."""
+    with contextlib.suppress(OSError), stream:
+        while (message := messages.get()) is not None:
+            pickle.dump(message, stream)
+            stream.flush()
+            del message  # it may hold gigabytes
 
 
 def _read_all(stream: IO[bytes], messages: queue.Queue[bytes | None]) -> None:
@@ -181,7 +171,7 @@ def serve() -> None:
 
     def follow_parent() -> None:
         _read_all(requests_in, requests)
-        _kill_children(os.getpid())
+        kill_children(os.getpid())
         os._exit(0)
 
     threading.Thread(target=follow_parent, daemon=True).start()

@@ -132,9 +132,10 @@ def _job(net: Network, batch: int, optimizer: object, precision: str | None, bac
 
 
 _CALLS = 3  # the optimizer's state, and the allocator's cache, have settled by then
+_MEASURE_SECONDS = 600
 
 
-def measure_on_gpu(question: Question, plan: MemoryPlan | None, timeout: float | None = None) -> dict[str, int]:
+def measure_on_gpu(question: Question, plan: MemoryPlan | None, timeout: float = _MEASURE_SECONDS) -> dict[str, int]:
     """Runs the job in a process of its own, and returns the three sums of a Footprint, in bytes."""
     with Worker() as worker:
         return worker.call(_measured, question, plan, timeout=timeout)

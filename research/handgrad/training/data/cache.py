@@ -24,6 +24,7 @@ from handgrad_native.cache import cache_folder
 
 _VERSION = 4  # raise it when the same file and options would be converted differently
 _SPARE_BYTES = 2**26
+_LOCK_SECONDS = 3600  # for another job that converts the same file
 
 
 class CacheEntry:
@@ -65,7 +66,7 @@ def cached(
     finished = home / f"{state}-{_digest(options)}"
     try:
         home.parent.mkdir(exist_ok=True)
-        with FileLock(home.with_suffix(".lock")):
+        with FileLock(home.with_suffix(".lock"), timeout=_LOCK_SECONDS):
             with suppress(OSError, ValueError, KeyError):
                 found = _load(finished)
                 note(f"Reading {name} from its converted copy in {finished}.")
@@ -86,6 +87,8 @@ def cached(
             finally:
                 shutil.rmtree(entry.folder, ignore_errors=True)
             return _load(finished)
+    except Timeout:
+        raise OSError(f"another job is still converting {name}; try again when it has finished, or end it") from None
     except OSError as error:
         raise entry.failure(error.strerror) from None
 
