@@ -1,6 +1,7 @@
 """Nothing waits for another process without a limit."""
 
 import ast
+import contextlib
 import re
 
 import filelock
@@ -10,6 +11,7 @@ import pytest
 from handgrad.training.data import cache as data_cache
 from handgrad_native import cache
 from project import ROOT
+from support import cli_in_process, python
 
 WAIT = re.compile(r"subprocess\.(run|call|check_\w+)|ray\.wait|.*(\.communicate|\.acquire|process\.wait)")
 
@@ -58,3 +60,34 @@ def test_a_lock_that_is_never_released_is_given_up(tmp_path, monkeypatch):
     (home,) = tmp_path.glob("data/*/")
     with filelock.FileLock(home.with_suffix(".lock")), pytest.raises(OSError, match="still converting rows"):
         convert()
+
+
+SLOW_THEN_HUNG = """
+import time
+from handgrad.system.watchdog import watchdog
+with watchdog(0.01, "too early"):
+    pass
+def hang():
+    time.sleep(1000)
+with watchdog(1, "it hung") as progress:
+    for _ in range(150):
+        time.sleep(0.01)
+        progress()
+    hang()
+"""
+
+
+def test_a_watchdog_ends_only_a_process_that_makes_no_progress_and_says_where_it_was():
+    done = python("-c", SLOW_THEN_HUNG)
+    assert done.returncode == 1 and "in hang" in done.stderr and done.stderr.endswith("it hung\n")
+
+
+def test_train_is_watched_at_every_call(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def counting(seconds, last_words):
+        yield lambda: limits.append(seconds)
+
+    limits = []
+    monkeypatch.setattr("handgrad.training.job.watchdog", counting)
+    assert cli_in_process("train", "4-2", "--samples", 40, "--epochs", 3, cwd=tmp_path).returncode == 0
+    assert len(limits) >= 3 and set(limits) == {3600}

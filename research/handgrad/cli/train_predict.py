@@ -100,6 +100,7 @@ def train(
     coordinator: Annotated[str | None, option("The address of the process of rank 0.", metavar="HOST:PORT")] = None,
     processes: Annotated[int | None, option("The number of processes that train together.")] = None,
     rank: Annotated[int | None, option("This process's number, from 0.")] = None,
+    timeout: options.Timeout = 3600,
     as_json: options.Json = False,
 ) -> None:
     """Train a network on your data, or on synthetic data, and save the run in a folder.

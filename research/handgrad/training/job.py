@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ import jax
 import numpy as np
 
 from handgrad.backends import out_of_memory_as_error
-from handgrad.errors import HandgradError
+from handgrad.errors import HandgradError, finite_number
 from handgrad.model import Network
 from handgrad.system.folders import alone_in, replace_file, set_aside
 from handgrad.system.hardware.host import gibibytes
+from handgrad.system.watchdog import watchdog
 from handgrad.system.words import count
 from handgrad.training.display import Display
-from handgrad.training.feed import stored_bytes
+from handgrad.training.feed import Delivery, stored_bytes
 from handgrad.training.folder import PICTURE, RunFolder
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import agree, join_processes
@@ -76,6 +78,7 @@ def train(
     coordinator: str | None = None,
     processes: int | None = None,
     rank: int | None = None,
+    timeout: float | None = None,
     **options: Any,
 ) -> TrainingResult:
     """Trains `net` on `data`, or on synthetic data, and saves the run in the folder `out`.
@@ -85,11 +88,14 @@ def train(
 
     The options are the flags of `handgrad train`, with `_` for `-`, such as `epochs`, `batch`, `lr`, `backend` and
     `target`. `quiet` hides the progress, and what was done to the data.
+    With `timeout`, the whole process is ended if the steps make no progress for that many seconds.
     """
     if not isinstance(out, str | os.PathLike):
         raise HandgradError(f"out must be a path, not {out!r}")
     if resume and overwrite:
         raise HandgradError("--resume continues a run and --overwrite starts anew, so give only one")
+    if timeout is not None and finite_number("timeout", timeout) <= 0:
+        raise HandgradError(f"timeout must be above 0, not {timeout}")
     given = {name: value for name, value in options_of(net).items() if value is not None}
     if twice := [name for name, value in given.items() if options.get(name) not in (None, value)]:
         raise HandgradError(f"{twice[0]} = {options[twice[0]]!r} contradicts {net}")
@@ -116,13 +122,17 @@ def train(
         agree(processes, repr([shared, start.history.steps, len(start.history.epochs)]))
         if rank == 0 and overwrite and (earlier := set_aside(folder.files(), folder.path)):
             display.note(f"The run that was there has moved to {earlier}")
+        hung = f"handgrad: training hung for {timeout} s, at the places above; --resume continues from a checkpoint"
+        progress = stack.enter_context(watchdog(timeout, hung))
         with out_of_memory_as_error(start.problem.net, start.description.batch or 0):
-            result = _run(start, folder, rank == 0, display)
+            result = _run(start, folder, rank == 0, display, progress)
         agree(processes, "the end")
     return result
 
 
-def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> TrainingResult:
+def _run(
+    start: Start, folder: RunFolder, writes: bool, display: Display, progress: Callable[[], None]
+) -> TrainingResult:
     problem, settings, mesh, history = start.problem, start.description, start.mesh, start.history
     schedule = start.schedule
     _announce(start, display)
@@ -138,6 +148,11 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
             kept = "--resume will use its last checkpoint" if folder.has_checkpoint else "it has no checkpoint"
             raise OSError(f"cannot save the run in {folder.path}: {error.strerror or error}; {kept}") from None
         return whole
+
+    def watched() -> Iterator[Delivery]:
+        for delivery in deliveries:
+            progress()
+            yield delivery
 
     if writes:
         folder.tidy()
@@ -158,7 +173,7 @@ def _run(start: Start, folder: RunFolder, writes: bool, display: Display) -> Tra
             stops_early=not settings.epochs,
             best=start.checkpoint.best_weights(net) if start.checkpoint else None,
         )
-        latest = loop.run(deliveries).params
+        latest = loop.run(watched()).params
     params = {name: loop.best[name] if loop.best else np.array(latest[name]) for name in net.shapes}
     del loop, latest  # the kept weights take their place on the devices
     if writes:
