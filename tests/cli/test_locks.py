@@ -37,7 +37,7 @@ def test_a_command_waits_for_the_cores(command, monkeypatch):
     acquire = locks.FileLock.acquire
 
     def interrupted(lock, timeout=None):
-        if timeout is None:
+        if timeout != 0:
             raise KeyboardInterrupt
         return acquire(lock, timeout)
 

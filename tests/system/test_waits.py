@@ -8,6 +8,7 @@ import filelock
 import psutil
 import pytest
 
+from handgrad.bench.timing import locks
 from handgrad.training.data import cache as data_cache
 from handgrad_native import cache
 from project import ROOT
@@ -60,6 +61,10 @@ def test_a_lock_that_is_never_released_is_given_up(tmp_path, monkeypatch):
     (home,) = tmp_path.glob("data/*/")
     with filelock.FileLock(home.with_suffix(".lock")), pytest.raises(OSError, match="still converting rows"):
         convert()
+    monkeypatch.setenv("HANDGRAD_LOCKS", str(tmp_path))
+    monkeypatch.setattr(locks, "LOCK_SECONDS", 0.01)
+    with locks.alone_on([0], [], print), pytest.raises(OSError, match="has held this machine"):
+        locks.alone_on([0], [], print).__enter__()
 
 
 SLOW_THEN_HUNG = """

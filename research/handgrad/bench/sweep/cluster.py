@@ -13,6 +13,7 @@ from typing import Any
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.job import cases_of, run_case
 from handgrad.bench.sweep.record import Machine, SweepRecord
+from handgrad.bench.timing.locks import LOCK_SECONDS
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import BackendUnavailableError, HandgradError
@@ -27,6 +28,7 @@ except ImportError:
     raise BackendUnavailableError("--ray needs Ray; run pip install '.[ray]' in handgrad's folder") from None
 
 _START_SECONDS = 120
+_MOST_CALLS = 20  # that a cell makes of its workers, each of which has its own limit
 _MOST_LOSSES = 3  # of actors under one case, before the case itself is blamed
 
 
@@ -110,8 +112,10 @@ class Cluster:
                 running[share.actor.run.remote(case)] = share, case
             if not running:
                 raise BackendUnavailableError("every node of the cluster has been lost; the same command resumes")
-            (answer,), _ = ray.wait(list(running))
-            share, case = running.pop(answer)
+            patience = LOCK_SECONDS + _MOST_CALLS * self._timeout * max(len(case) for _, case in running.values())
+            if not (answers := ray.wait(list(running), timeout=patience)[0]):
+                raise BackendUnavailableError(f"no node has answered in {patience:,.0f} s; the same command resumes")
+            share, case = running.pop(answer := answers[0])
             try:
                 yield from (replace(record, node=share.node) for record in ray.get(answer))
                 idle.append(share)

@@ -1,7 +1,6 @@
 """Runs the cells that a folder lacks, on this machine or on a cluster."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from handgrad.bench.sweep.results import as_csv
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import HandgradError
-from handgrad.system.folders import alone_in, replace_file, write_files
+from handgrad.system.folders import alone_in, append_whole, replace_file, write_files
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.storage import as_lines, read_records
 from handgrad.system.words import Note, count
@@ -61,7 +60,7 @@ class SweepJournal:
             return record.cell in wanted and (record.status == "skipped" or (retry and is_spoilt(record)))
 
         if failures := [record for record in self.records if runs_again(record) and is_spoilt(record)]:
-            _append(self.path.with_name(RETRIED), failures)
+            append_whole(self.path.with_name(RETRIED), as_lines(failures).encode())
         self.records = [record for record in self.records if not runs_again(record)]
         if (content := as_lines(self.records).encode()) != self._stored:
             replace_file(self.path, content)
@@ -69,15 +68,8 @@ class SweepJournal:
         return [cell for cell in cells if cell not in done]
 
     def add(self, record: SweepRecord) -> None:
-        _append(self.path, [record])
+        append_whole(self.path, as_lines([record]).encode())
         self.records.append(record)
-
-
-def _append(path: Path, records: Iterable[SweepRecord]) -> None:
-    with path.open("ab") as file:
-        file.write(as_lines(records).encode())
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @dataclass(frozen=True)

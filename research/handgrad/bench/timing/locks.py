@@ -13,6 +13,7 @@ from handgrad.system.folders import require_writable
 from handgrad.system.words import Note
 from handgrad_native.cache import cache_folder
 
+LOCK_SECONDS = 3600  # for which a job waits for another
 _WAITING = "Another job is timing on this machine, so the two take turns."
 
 
@@ -42,4 +43,7 @@ def _locked(folder: Path, part: str, note: Note) -> AcquireReturnProxy:
         return lock.acquire(timeout=0)
     except Timeout:
         note(_WAITING)
-        return lock.acquire()
+    try:
+        return lock.acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise OSError(f"another job has held this machine for {LOCK_SECONDS:g} s; wait for it, or end it") from None
