@@ -184,7 +184,7 @@ def _run(
     x_mean, kept = np.asarray(start.scaling.x_fill), history.epochs[history.kept_epoch - 1]
     assert kept.loss is not None
     if data.test:
-        scores, scored_on, rows = _tested(start, trainer, params, sums), "test", len(data.test.x)
+        scores, scored_on, rows = _tested(start, trainer, params, sums, progress), "test", len(data.test.x)
         baseline = baseline_of(net, data, problem.split, x_mean, data.test, rows, lambda places: places)
     else:
         scores, rows = Scores(kept.loss, kept.accuracy, kept.rmse, history.confusion), schedule.scored_rows
@@ -216,11 +216,12 @@ def _run(
     )
 
 
-def _tested(start: Start, trainer: Trainer, params: Weights, sums: ScoreSums) -> Scores:
+def _tested(start: Start, trainer: Trainer, params: Weights, sums: ScoreSums, progress: Callable[[], None]) -> Scores:
     test, schedule, state = start.problem.data.test, start.schedule, trainer.holding(params)
     assert test
     with contextlib.closing(start.deliveries(schedule, schedule.testing(len(test.x)), test)) as deliveries:
         for indices, delivery in deliveries:
+            progress()
             sums.add(jax.block_until_ready(trainer.score(state, delivery.result(), indices)), indices.count)
     if not math.isfinite((scores := sums.taken()).loss + (scores.rmse or 0)):
         raise HandgradError(
