@@ -272,6 +272,9 @@ def test_a_data_frame_is_read_as_its_file_is(tmp_path):
     np.testing.assert_array_equal(found.x, of_file.x)
     assert load(data.set_index("Passenger"), None).schema.keys == ["Passenger"]
     assert load(data.set_index("when").rename_axis(None), None).schema.features[-1].role == "date"
+    dated = data.set_index("when").rename_axis(None)
+    schema = load(dated[["x"]], None, labels=dated["y"].iloc[::-1]).schema
+    assert load(dated[["x"]], like=schema, needs_targets=False).x.shape == (ROWS, 8)
     for features in (data[["x"]], data[["x"]].iloc[::-1].rename_axis("row"), data["x"]):
         found = load(features, None, labels=data["x"].rename("z").iloc[SHUFFLED])
         assert found.x.tolist() == found.y.tolist()

@@ -74,6 +74,8 @@ def predictions(
     require_fit(net, schema)
     if probabilities and not schema.classes:
         raise HandgradError(f"{net} predicts numbers, which have no probabilities")
+    if "date_order" in given and all(feature.role != "date" for feature in schema.features):
+        raise HandgradError(f"--date-order has no effect, since the run in {path} has no column of dates")
     engine = open_backend("jax-autodiff", net, "fp32", settings.device)
     params, scaling = folder.weights(net), folder.scaling(net)
     of_cells: dict[str, Any] = {

@@ -103,9 +103,11 @@ class FrameTable(ArrowTable):
         for name, kind in frame.dtypes.items():  # Arrow takes no column that mixes numbers with text
             if str(kind).startswith(("object", "category", "period", "interval")):
                 frame[name] = frame[name].astype("string").astype("category" if kind == "category" else "string")
+        if frame.index.dtype.kind == "M" and frame.index.name is None:
+            frame = frame.rename_axis("index")
         names = {*frame.index.names} - {None, *frame.columns}
         try:
-            self._table = pa.Table.from_pandas(frame, preserve_index=bool(names) or frame.index.dtype.kind == "M")
+            self._table = pa.Table.from_pandas(frame, preserve_index=bool(names))
         except (pa.ArrowException, TypeError) as error:
             raise HandgradError(f"{path} cannot be read: {error.args[-1]}") from None
         super().__init__(path, decimal, self._table.schema, len(frame))

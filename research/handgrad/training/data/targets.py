@@ -104,7 +104,7 @@ def _as_classes(codes: np.ndarray, targets: Targets, request: ReadRequest) -> En
     else:
         classes = names if targets.in_order else _classes(counts, gaps, are_numbers, targets, request)
         other_way = ", unless you give --loss squared" * (are_numbers and not request.task)
-        remarks = [f"classification into {len(classes):,} classes{other_way}: {listed(classes, 6)}"]
+        remarks = [f"classification into {len(classes):,} classes ({listed(classes, 6)}){other_way}"]
         if len(codes) >= _FEW_CLASSES and (lone := [name for name in classes if counts.get(name) == 1]):
             remarks.append(f"only one row has {listed(lone, 3)}, which may be a typo or a footer")
     places, respelt = places_among(names, classes, source.spellings == "keep")
