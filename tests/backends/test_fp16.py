@@ -137,6 +137,18 @@ def test_under_jit_and_vmap_each_batch_finds_its_own_scales():
         assert_right(net, case, jax.tree.map(lambda leaf, index=index: leaf[index], results))
 
 
+def test_xla_moves_nothing_out_of_the_loop_of_later_tries():
+    """It would convert x for them at every step, which more than doubles the temporaries."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    backend = open_backend("jax", net := handgrad.network(12, n=512), "fp16", "cpu")
+    inputs = backend.place(net.init(), *net.sample(2048))
+    one_try, with_loop = (
+        jax.jit(backend.pure_step).lower(each.params, each.x, each.y, None).compile().memory_analysis()
+        for each in (inputs.with_scales(None), inputs)
+    )
+    assert with_loop.temp_size_in_bytes < 1.2 * one_try.temp_size_in_bytes
+
+
 def test_micro_batches_may_differ_in_scale_and_no_call_depends_on_another():
     net = handgrad.mlp([16, 32, 1])
     step, usual = handgrad.value_and_grad(net, "jax", "fp16", "cpu", micro_batch=20), with_errors(net, 1, 40)

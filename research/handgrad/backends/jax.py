@@ -126,12 +126,16 @@ class JaxBackend(JittedBackend):
         return self.step_with(JaxOps, params, x, y, keys)
 
     def step_with(self, ops: type[JaxOps], params: Any, x: Any, y: Any, keys: Any) -> Result:
-        def attempt(more: dict[str, Any]) -> Result:
-            return self.with_keys(keys, ops).step(params | more, x, y)
-
         if self.precision.name != "fp16" or SCALES in params:
-            return attempt({})
-        return retries.inside_jax(lambda scales: attempt({SCALES: scales}))
+            return self.with_keys(keys, ops).step(params, x, y)
+
+        def attempt(scales: Any) -> Result:
+            given = keys, params | {SCALES: scales}, x, y
+            # Without the barrier, XLA moves parts of the later tries out of their loop, and every step pays for them.
+            own_keys, *inputs = given if scales is None else jax.lax.optimization_barrier(given)
+            return self.with_keys(own_keys, ops).step(*inputs)
+
+        return retries.inside_jax(attempt)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         """The passes cannot try again when they run apart, so they are given scales that fit."""
