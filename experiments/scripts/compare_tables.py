@@ -46,7 +46,7 @@ def date_features(columns: pd.DataFrame) -> np.ndarray:
     features = []
     for _, texts in columns.items():
         dates = pd.to_datetime(texts, dayfirst="." in texts.iloc[0]).dt
-        turns = np.array([dates.hour / 24, dates.dayofweek / 7, dates.dayofyear / 365.25])
+        turns = np.array([dates.hour / 24, dates.day_of_week / 7, dates.day_of_year / 365.25])
         features += [dates.year + turns[2], *np.sin(2 * np.pi * turns), *np.cos(2 * np.pi * turns)]
     return np.column_stack(features)
 

@@ -66,7 +66,7 @@ def _rentals(random: np.random.Generator, rows: int) -> pd.DataFrame:
     hour, season = hours % 24, -np.cos(2 * np.pi * hours / (365 * 24))
     warmth = 12 + 10 * season + random.normal(0, 4, rows)
     rush, leisure = np.exp(-((hour - 8) ** 2) / 3) + np.exp(-((hour - 17) ** 2) / 5), np.exp(-((hour - 14) ** 2) / 20)
-    demand = 20 + 200 * np.where(time.dayofweek < 5, rush, leisure) * (1 + warmth / 40) * (1 + hours / 40_000)
+    demand = 20 + 200 * np.where(time.day_of_week < 5, rush, leisure) * (1 + warmth / 40) * (1 + hours / 40_000)
     return pd.DataFrame(
         {
             "record": np.arange(1, rows + 1),
