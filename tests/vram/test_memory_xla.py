@@ -103,6 +103,20 @@ def test_the_pool_holds_the_jobs_that_the_model_misses_most(sizes, batch, precis
     assert pool_is_enough(job, "step", compiled)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "batch", "optimizer", "precision", "backend", "program", "compiled"),
+    [
+        ("177-4096-128-16384-1024-10", 512, "adam", "tf32", "jax-autodiff", "piece", 478_745_344),
+        ("8192-64-64-83-62-1", 8192, "adam", "bf16", "jax", "step", 188_955_392),
+        ("368-64-128-8192-4096", 15_627, "adamw", "bf16", "triton", "steps", 1_282_451_456),
+    ],
+)
+def test_a_perceptron_with_dropout_is_bounded(sizes, batch, optimizer, precision, backend, program, compiled):
+    """Compiled for an H100 under JAX 0.10.2."""
+    job = Job(parse_network(sizes, dropout=0.2), batch, optimizer, PRECISIONS[precision], backend)
+    assert compiled - MIB < predicted(job, program) < 1.05 * compiled
+
+
 def test_a_last_batch_that_needs_no_padding_fits_the_pool():
     whole, last = (Job(parse_network("58-3128-1"), rows, "sgd", PRECISIONS["fp32"], "jax") for rows in (35_238, 187**2))
     assert predicted(whole, "step") < predicted(last, "step") <= predicted(whole, "step", "reserved_bytes")

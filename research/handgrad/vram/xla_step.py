@@ -81,7 +81,8 @@ def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
 def _fused_passes(job: Job, accumulates: bool, in_place: bool) -> Footprint:
     updates = _updates(job, accumulates, in_place)
     if job.net.family != "mlp" or job.net.dropout_sites:
-        # Where branches meet, small choices of fusion that are not modelled decide which order XLA keeps.
+        # Where branches meet, or a mask meets its layer, small choices of fusion that are not modelled decide which
+        # order XLA keeps.
         return temporaries(updates, job.limits, in_worst_order=True)
     # Padding matters where a weight's gradient is itself a column sum.
     with_padding = job.net.outputs == 1 and any(op.is_padded for op in post_order(updates, lambda op: op.args))
