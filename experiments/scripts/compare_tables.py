@@ -97,7 +97,7 @@ def print_table(records: list[dict[str, Any]]) -> None:
     for name, measure in {record["table"]: record["measure"] for record in records}.items():
         errors = [[r["error"] for r in records if (r["table"], r["by"]) == (name, by)] for by in CONTENDERS]
         *others, own = means = list(map(statistics.mean, errors))
-        cells = [f"{mean:,.4g}" if measure == "RMS" else f"{mean:.2%}" for mean in means]
+        cells = [f"{float(f'{mean:.4g}'):,g}" if measure == "RMS" else f"{mean:.2%}" for mean in means]
         print(f"| {name} | {measure} | {' | '.join(cells)} | {own / min(others):.2f} |")
 
 
