@@ -351,3 +351,9 @@ def test_a_stored_run_keeps_its_encoding(name, train):
         batch=None,
     ).loss
     assert loss == pytest.approx(float((sample / "loss-after-2-epochs.txt").read_text()), rel=1e-4)
+
+
+@pytest.mark.parametrize(("step", "repeats", "role"), [(1, False, "key"), (1, True, "number"), (3, False, "number")])
+def test_a_sample_of_a_counter_is_a_key_and_measured_or_evenly_stepped_numbers_are_not(step, repeats, role, table):
+    values = 10_001 + step * np.random.default_rng(0).choice(5000 // step, 1000, replace=repeats)
+    assert roles(load(table(code=values, x=np.resize(NOISE, 1000), y=np.arange(1000) % 2)))["code"] == role

@@ -20,6 +20,7 @@ IsTraining = Callable[[np.ndarray], np.ndarray]  # of row numbers
 _FEW_VALUES, _LEAST_ROWS = 20, 5  # among more values than the first, one needs so many rows to have its own input
 _LEAST_COVER = 0.2  # the share of a column's rows that must have such values
 _KEY_SHARE, _MOST_KEY_ROWS, _MOST_KEY_LETTERS = 0.98, 2**20, 100  # a key's values differ in this share of the rows
+_CHANCE_PAIRS = 20  # where chance gives so many equal pairs, none at all has a probability of e⁻²⁰
 _YEARS, _UNIX_TIME = range(1800, 2101), 10**9
 
 
@@ -81,7 +82,7 @@ def _set_aside(samples: Samples) -> None:
 
 
 def _tells_rows_apart(column: Column, x: np.ndarray, rows: int) -> bool:
-    """Short text that never repeats, or whole numbers that never repeat and fill half their range, in any order."""
+    """Short text that never repeats, or whole numbers that never repeat though their range is narrow, in any order."""
     if column.role == "category":
         is_short = max(map(len, column.counts)) <= _MOST_KEY_LETTERS
         return is_short and len(column.counts) >= max(_FEW_VALUES, _KEY_SHARE * sum(column.counts.values()))
@@ -90,7 +91,12 @@ def _tells_rows_apart(column: Column, x: np.ndarray, rows: int) -> bool:
         if column.role == "date" or len(values) < max(_FEW_VALUES, _KEY_SHARE * len(cells)) or (values % 1).any():
             return False
     least, most = int(values[0]), int(values[-1])
-    counts_rows = most - least < 2 * rows and least < _UNIX_TIME and not (least in _YEARS and most in _YEARS)
+    # Among n measured values in a range R, about n² / 2R pairs are equal. A sample of a counter has none, and no step.
+    is_sample = len(values) == len(cells) and len(cells) ** 2 > 2 * _CHANCE_PAIRS * (most - least)
+    is_sample = is_sample and np.gcd.reduce(np.diff(values).astype(np.int64)) == 1
+    counts_rows = (
+        (most - least < 2 * rows or is_sample) and least < _UNIX_TIME and not (least in _YEARS and most in _YEARS)
+    )
     return counts_rows or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", column.name) is not None
 
 
