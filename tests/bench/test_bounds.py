@@ -127,6 +127,12 @@ def test_a_right_random_network_passes(seed, layers, batch, runner):
     assert_agrees(random_network(seed, (8, 16, 24), layers), batch, runner)
 
 
+@pytest.mark.exhaustive
+def test_a_draw_that_overflows_is_not_taken_for_the_best():
+    """This network squares its values again and again, so the draw with the largest weights gives NaN."""
+    assert_agrees(random_network(258, layers=30), 2, Runner("torch", "cpu", "fp16"))
+
+
 def assert_passes_before_timing(net, batch, backends, device):
     workload = make_workload(net, batch, "bf16", "numpy")
     for cell in (cell_of(net, batch, Runner(backend, device, "bf16")) for backend in backends):

@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from handgrad.bench.check.agreement import Reference, compute_reference, defeats_autodiff
 from handgrad.bench.check.cases import Case, Probe, draw_case
 from handgrad.bench.check.costs import rounding_costs, sample_rows
@@ -84,6 +86,7 @@ def usual_bound(precision: Precision, by_hand: bool) -> float:
     return precision.bound if by_hand else precision.autodiff_bound
 
 
+@np.errstate(all="ignore")
 def draw_trial(
     net: Network,
     batch: int,
@@ -104,11 +107,14 @@ def draw_trial(
     runs = _RUN_BYTES // step_cost(net, sample_rows(batch), precision).value_bytes
     for seed, (gain, residual) in enumerate(_LARGE_DRAWS if is_large else _DRAWS):
         case = draw_case(net, batch, precision, probe, seed, gain, residual)
-        trial = _bounded(net, case, compute_reference(net, case, against), precision, kinds, _FEWEST_RUNS)
+        reference = compute_reference(net, case, against)
+        if best and not all(map(math.isfinite, reference.scales.values())):
+            continue  # larger weights have made it overflow
+        trial = _bounded(net, case, reference, precision, kinds, _FEWEST_RUNS)
         if best and rank(trial) >= rank(best):
             continue  # more runs could only widen its bounds
         if runs > _FEWEST_RUNS and (precision.is_narrow or _widest(trial) > precision.least_bound):
-            trial = _bounded(net, case, trial.reference, precision, kinds, min(runs, _MOST_RUNS))
+            trial = _bounded(net, case, reference, precision, kinds, min(runs, _MOST_RUNS))
         best = min(best or trial, trial, key=rank)
         _, zeros, excess = rank(best)
         if (excess <= 1 and not zeros) or (is_large and seed and _widest(best) <= CLEAR):
