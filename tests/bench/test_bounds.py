@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import pickle
 import types
 
 import numpy as np
@@ -170,6 +171,12 @@ def test_suite_times_every_contender_of_a_right_network(net, shape, tmp_path):
 def test_the_bounds_follow_the_depth_and_the_tensor():
     shallow, deep = (trial_of(net, 37).bounds[True] for net in (handgrad.mlp([32, 10]), DEEP))
     assert shallow["w1"] < deep["w1"] and deep["loss"] < deep["w1"] and deep["w1"] > RELEASED["bf16"][0]
+
+
+def test_each_copy_of_a_network_that_reaches_a_worker_gets_the_same_inputs():
+    first, second = (draw_case(pickle.loads(pickle.dumps(NARROW)), 37, BF16) for _ in range(2))
+    assert (first.x == second.x).all() and len(np.unique(second.x, axis=0)) < 32
+    assert all((first.params[name] == second.params[name]).all() for name in NARROW.shapes)
 
 
 def test_no_input_of_a_wide_relu_with_no_bias_is_near_0():

@@ -5,7 +5,6 @@
   kink's inputs are moved away from 0, by small random changes to the last parameter before it.
 """
 
-import functools
 import math
 
 import numpy as np
@@ -20,7 +19,6 @@ _STEPS = np.geomspace(0.05, 3, 24)  # the sizes of the changes that are tried, a
 LIVE_ROW = 0  # this row passes a quarter of the ReLUs of each layer, so that its gradient reaches every layer
 
 
-@functools.lru_cache(16)
 def before_targets(net: Network) -> list[Value]:
     """Returns the values of the plain loss that x and the parameters alone decide, in order."""
     assert net.traced.loss is not None
