@@ -16,6 +16,7 @@ from handgrad.system.hardware.gpu import find_gpu
 from handgrad_native import cpu
 from support import (
     COMPILED,
+    EVERY_OP,
     NAMES,
     assert_agrees,
     bound_of,
@@ -158,7 +159,7 @@ struct Scratch : PlainScratch {
 """
 
 
-@sampled("mlp")
+@sampled("mlp", names=EVERY_OP)
 def test_cpp_reads_no_scratch_that_it_has_not_written(name, monkeypatch):
     """`cpp` has no arena. So each matrix that it takes from its own scratch is filled with NaN, padding included."""
     libraries, load = [], cpu.load

@@ -189,10 +189,10 @@ def test_a_subclass_may_use_any_other_name():
     assert (net.name, net.shapes["b"], net.sample(2)[0].shape) == ("Busy", (3,), (2, 6))
 
 
-def test_targets_are_scaled_beside_a_penalty_and_not_under_another_loss(tmp_path):
+def test_targets_are_scaled_beside_a_penalty_and_under_the_huber_loss(tmp_path):
     x = np.random.default_rng(0).standard_normal((64, 16))
     far = [
         handgrad.train(net, x, 1000 + x[:, : net.outputs], epochs=1, out=tmp_path / name, quiet=True).rmse > 100
         for name, net in (("penalty", build("15", 16)), ("huber", own("layer_norm", 16)))
     ]
-    assert far == [False, True]
+    assert far == [False, False]

@@ -149,6 +149,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         (ROWS.replace("1.5", "one"), "line 1, column 1: 'one' is not a number"),
         (CLEAN.replace("пёс", '"a\nb"').replace("7", "1e39"), "line 5, column 'tail length': 1e+39 is outside"),
         (CLEAN.replace("7", "-inf"), "line 4, column 'tail length': '-inf' is outside"),
+        ("a,y\n8.70-,x\n6.10-,z\n", "line 2, column 'a': '8.70-' is not a plain number"),
         ("a,y\n$5,x\n$6,z\n", "line 2, column 'a': '$5' is not a plain number"),
         (RUSSIAN.replace("0,5", "0.5"), "line 4, column 'mass': '0.5' has another decimal mark"),
         ("a;y\n1,234;x\n5;z\n", "line 2, column 1: '1,234' may have a decimal mark or a"),

@@ -132,7 +132,7 @@ def parse_network(
     sizes = dict(sizes or {})
     n = sizes.pop("n", n)
     for name, size in (("m", m), ("dropout", dropout)):
-        if size is not None and sizes.get(name, size) != size:
+        if size is not None and name in sizes and sizes[name] != size:
             raise HandgradError(f"{name} is given twice, as {size} and as {sizes[name]}")
     if (source := source_named(text)) is None:
         net = mlp(sizes_named(text), loss, sizes.pop("dropout", dropout))  # type: ignore[arg-type]

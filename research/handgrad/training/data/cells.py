@@ -20,6 +20,7 @@ _NUMBERS = {
 }
 _NUMBERLIKE = re.compile(
     r"(?i)[-+(]?[$€£¥₽₹]? ?-?([.,]?\d+([ ']\d{3})*([.,]\d+){0,4}[.,]?(e[-+]?\d+)?|inf) ?[%$€£¥₽₹)]?"
+    r"|\d+([.,]\d+){1,4}-"  # accounts put the minus last
 )
 
 
