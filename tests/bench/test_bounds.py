@@ -101,6 +101,7 @@ def test_a_dropped_tile_fails_in_every_gradient_in_bf16(net, probe):
     assert {each.tensor for each in trial.verdicts(True, loss, short) if each.share > 1} == set(net.shapes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("seed", "layers", "batch", "runner"),
     [

@@ -69,6 +69,7 @@ def test_broken_libraries_cost_only_their_own_answers(tmp_path):
     assert found["host"]["cores"] == host.cpu_count()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("source", [HANG, "import _absent"], ids=["hang", "missing"])
 def test_a_back_end_that_is_named_and_cannot_run_is_a_failure(tmp_path, source):
     seconds, cause = ("3", "no answer in 3 s") if source == HANG else ("60", "No module named")

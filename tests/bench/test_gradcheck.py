@@ -83,6 +83,7 @@ def test_a_right_formula_passes_at_every_scale(name, said):
     assert said(*RIGHT[name]) == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("formulas", "words"),
     [

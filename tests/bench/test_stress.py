@@ -53,12 +53,9 @@ def own_locks(tmp_path_factory, monkeypatch):
     monkeypatch.setitem(NO_GPU, "HANDGRAD_LOCKS", folder)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "faults",
-    [
-        "none,no-start,killed",
-        pytest.param("hung,no-steps,empty-steps,flip,nan,bad-memory,always-wrong", marks=pytest.mark.exhaustive),
-    ],
+    "faults", ["none,no-start,killed", "hung,no-steps,empty-steps,flip,nan,bad-memory,always-wrong"]
 )
 def test_each_faulty_worker_is_named_and_the_sound_one_goes_on(faults, tmp_path):
     planted = faults.split(",")

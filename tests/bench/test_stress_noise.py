@@ -24,6 +24,7 @@ def document_of(log):
     return json.loads(json.dumps(summary.document(log), allow_nan=False))
 
 
+@pytest.mark.exhaustive
 def test_real_busy_programs_are_named_and_nothing_rests_on_their_run(tmp_path, monkeypatch):
     class Disturbed(LogWriter):
         def add(self, record):

@@ -59,6 +59,7 @@ def timer(monkeypatch):
         yield timer
 
 
+@pytest.mark.exhaustive
 def test_every_kind_of_failure_is_a_record_and_the_sweep_goes_on(timer, monkeypatch):
     monkeypatch.setattr(job, "check_and_prepare", misbehave)
     records = [job.run_case(timer, [cell(batch)])[0] for batch in (1, 8, 2, 3, 5, 7, 2**31 - 1)]

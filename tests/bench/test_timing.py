@@ -89,6 +89,7 @@ def misbehave(cell, workload):
     return fields | {"reason": str(os.getpid())}, sample
 
 
+@pytest.mark.exhaustive
 def test_each_back_end_has_a_fresh_process_and_a_crash_costs_its_own_row(monkeypatch):
     monkeypatch.setattr(bench, "check_and_prepare", misbehave)
     runners = [Runner("numpy", "cpu", "fp64"), Runner("triton", "cpu", "fp32"), *[Runner("numpy", "cpu", "fp32")] * 2]

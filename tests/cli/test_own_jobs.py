@@ -38,6 +38,7 @@ def run_line(line, folder):
     return cli_in_process(*arguments, cwd=folder)
 
 
+@exhaustive
 def test_the_walk_through_finds_its_mistakes(tmp_path):
     assert blocks("python")[0] == EXAMPLE.read_text(encoding="utf-8")
     changes = [line[1:] for line in blocks("diff")[0].splitlines()]

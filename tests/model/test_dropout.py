@@ -51,6 +51,7 @@ def test_every_back_end_drops_the_same_values(runner):
         np.testing.assert_array_equal(grads["w1"] != 0, expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "runner",
     [*default_runners("numpy", "jax", "jax-autodiff", *COMPILED), *runners("triton", "wmma", precision="bf16")],

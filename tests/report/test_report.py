@@ -69,6 +69,7 @@ def test_a_report_in_which_nothing_could_be_timed(tmp_path):
     assert "timeout: no answer" in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
     findings = read_records(SAMPLES / "findings.jsonl", ParadoxFinding)
     no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")

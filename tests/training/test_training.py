@@ -58,6 +58,7 @@ def test_each_optimizer_takes_the_steps_of_pytorch(optimizer, train):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "runner",
     [
