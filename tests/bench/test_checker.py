@@ -109,3 +109,10 @@ def test_a_crash_or_an_error_costs_its_own_row(monkeypatch):
     for line, cause in zip(summary.failures(records), causes, strict=True):
         assert cause in line
     assert summary.verdict(records) == "4 of 5 comparisons FAILED."
+
+
+def test_a_perceptron_keeps_its_depth_and_dropout_in_the_check_of_its_branches():
+    subject = schedule.Subject("mlp", "given", handgrad.mlp([100, 80, 3], dropout=0.2), 8)
+    comparisons, _ = schedule.schedule([subject], [], thorough=False)
+    (small,) = (each.subject.net for each in comparisons if each.subject.size == schedule.GRADCHECK)
+    assert small == handgrad.mlp([64, 64, 3], dropout=0.2)

@@ -62,8 +62,8 @@ def _small(net: Network) -> Network:
     """Returns the same code at a size where hundreds of runs are quick."""
     _, n, m = SIZES["small"]
     if net.family == "mlp":
-        widths = [min(width, n) for width in net.sizes.values()]
-        return mlp(widths, "cross_entropy" if net.target == "labels" else "squared")
+        widths = [min(width, n) for name, width in net.sizes.items() if name != "dropout"]
+        return mlp(widths, "cross_entropy" if net.target == "labels" else "squared", net.sizes.get("dropout"))
     return net if net.n <= n else _near(net, n, m)
 
 
