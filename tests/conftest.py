@@ -26,8 +26,8 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support", "gpu_builds", "lone_matmul", "native_builds", "stand_in", "training_runs")
 
-# These hold tests of a minute or more. They start first, so that no process ends the run alone.
-LONGEST = ("test_manual.py", "test_wheel.py")
+# These name tests of a minute or more. They start first, so that no process ends the run alone.
+LONGEST = ("test_manual.py", "test_wheel.py", "on_a_gpu_with_its_memory_filled")
 
 
 def pytest_configure(config):
@@ -43,7 +43,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    items.sort(key=lambda item: not any(name in item.nodeid for name in LONGEST))
 
 
 def pytest_collection_finish(session):
