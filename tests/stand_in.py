@@ -12,6 +12,7 @@ from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.gpu.plan import Slots
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.cache import build as build_native
+from handgrad_native.script import python_script
 from handgrad_native.words import Arguments
 from native_builds import in_namespaces
 from project import TESTS
@@ -48,6 +49,14 @@ class OnFibers:
         for kernel, arguments in self.kernels:
             start = self.library[f"start_{kernel.name}"]
             assert start(ctypes.c_void_p(arguments.address), kernel.blocks, kernel.threads, kernel.shared_bytes) == 0
+
+    def script(self):
+        def start(values, stream):
+            self.bind(values)
+            self.run(stream)
+
+        count = 1 + max(index for _, arguments in self.kernels for _, index, _ in arguments.patches)
+        return python_script(start, count, on_gpu=False)
 
 
 class StandIn(CompiledBackend):

@@ -95,7 +95,7 @@ class Unbuilt(CompiledBackend[Any]):
     """XLA sees only the sizes of a plan, so its kernels are left out."""
 
     def programs(self, plan: Plan[Any]) -> dict[str, Any]:
-        return {"step": SimpleNamespace(script=lambda: Script([], [], on_gpu=True, owner=None))}
+        return {"step": SimpleNamespace(script=lambda: Script([], on_gpu=True, owner=None))}
 
 
 def engine_of(job: Job) -> Backend:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from handgrad_native.cxx import load
-from handgrad_native.script import Script
+from handgrad_native.script import Script, Step
 from handgrad_native.words import Arguments, Word
 
 MOST_SHARED_FLOATS = 3 * 2**16  # restates cpu/batch.hpp: up to this, the batch goes through in small blocks
@@ -64,5 +64,5 @@ class CpuProgram:
             raise MemoryError("no memory is left for the step's intermediate values")
 
     def script(self) -> Script:
-        call = self._model.library.run, [self._model.instance(), self._arguments.address]
-        return Script([self._arguments], [call], on_gpu=False, owner=self)
+        step = Step(self._model.library.run, [self._model.instance(), self._arguments.address], [self._arguments])
+        return Script([step], on_gpu=False, owner=self)

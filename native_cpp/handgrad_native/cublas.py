@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handgrad_native.cache import BuildError
-from handgrad_native.driver import CudaError, KernelNode, Launch, Replay, gpu_context
+from handgrad_native.driver import CudaError, KernelNode, Launch, Replay, gpu_context, is_capturing, outside_capture
 from handgrad_native.script import Script, python_script
 from handgrad_native.words import Slot
 
@@ -84,7 +84,8 @@ class Interleaved:
     def __init__(
         self, steps: Sequence[Launch | Matmul], workspace: Slot, workspace_bytes: int, value_count: int
     ) -> None:
-        with gpu_context():
+        with outside_capture():
+            _handle()
             self._steps = [step if isinstance(step, Matmul) else KernelNode(step) for step in steps]
         self._workspace, self._workspace_bytes = workspace, workspace_bytes
         self._value_count = value_count  # of a script's call
@@ -92,13 +93,10 @@ class Interleaved:
 
     def bind(self, values: Sequence[int]) -> None:
         self._values, self._has_run, self._replay = values, False, None
-        for step in self._steps:
-            if isinstance(step, KernelNode):
-                step.fill(values)
 
     def run(self, stream: int) -> None:
         with gpu_context():
-            if self._has_run:
+            if self._has_run and not is_capturing(stream):
                 self._replay = self._replay or Replay(self._start)
                 self._replay.run(stream)
             else:
@@ -111,7 +109,7 @@ class Interleaved:
             workspace = self._values[self._workspace.index] + self._workspace.offset
             _call("cublasSetWorkspace_v2", _handle(), workspace, self._workspace_bytes)
             for step in self._steps:
-                step.start(self._values) if isinstance(step, Matmul) else step.start(stream)
+                step.start(self._values) if isinstance(step, Matmul) else step.start(self._values, stream)
 
     def script(self) -> Script:
         """It calls back into Python, since cuBLAS takes more arguments than a script's calls can."""
@@ -120,6 +118,4 @@ class Interleaved:
             self.bind(values)
             self.run(stream)
 
-        with gpu_context():
-            _handle()  # here, where a failure can be raised
         return python_script(start, self._value_count, on_gpu=True)

@@ -1,22 +1,27 @@
-"""Loads machine code onto the GPU and replays it as a CUDA graph, through the driver's API. It never allocates."""
+"""Loads machine code onto the GPU and replays it as a CUDA graph, through the driver's API. It never allocates.
+
+A graph cannot be launched into a stream that is being captured. There the kernels are launched one by one, and so
+they become nodes of the caller's own graph.
+"""
 
 import ctypes
 import functools
-import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from handgrad_native.cache import BuildError
-from handgrad_native.script import STREAM, Script, script_runner
+from handgrad_native.script import CAPTURING, EAGER, STREAM, Script, Step
 from handgrad_native.words import Arguments, TensorMap, Word
 
 __all__ = ["CudaError", "CudaGraph", "KernelNode", "Launch", "Replay", "call", "cuda", "gpu_context", "synchronize"]
+
+# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and then its value in 64 bytes.
+_OVERLAP = Arguments([6, 1, *[0] * 7])
 
 
 class CudaError(Exception):
@@ -59,6 +64,39 @@ def gpu_context() -> AbstractContextManager[None]:
     return _ALREADY_THERE if _primary_handle() == int(cuda.cuCtxGetCurrent()[1]) else _switched()
 
 
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """For calls that touch no stream. In CUDA's default mode, some of them would spoil a capture that is under way."""
+    with gpu_context():
+        mode = _exchanged_mode(int(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            yield
+        finally:
+            _exchanged_mode(mode)
+
+
+def _exchanged_mode(mode: int) -> int:
+    """cuda-bindings takes this call's argument for an output only."""
+    word = ctypes.c_int(mode)
+    _check(_library().cuThreadExchangeStreamCaptureMode(ctypes.byref(word)))
+    return word.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        raise CudaError(f"a launch returned {cuda.CUresult(status).name}")
+
+
+def is_capturing(stream: int) -> bool:
+    with gpu_context():
+        return bool(call(cuda.cuStreamIsCapturing, stream))
+
+
 def synchronize() -> None:
     with gpu_context():
         call(cuda.cuCtxSynchronize)
@@ -92,44 +130,36 @@ class _EncodedMap:
     """A tensor map at an address that stays fixed. TMA only moves bits, so any 16-bit type will do."""
 
     def __init__(self, word: TensorMap) -> None:
-        self.word, self._start = word, 0
         self._room = np.zeros(192, np.uint8)
         self.address: int = (self._room.ctypes.data + 63) // 64 * 64
-        self._map = cuda.CUtensorMap(self.address)
-
-    def fill(self, values: Sequence[int]) -> bool:
-        word = self.word
-        last, self._start = self._start, values[word.start.index] + word.start.offset
-        if not last:
-            encoded = call(
-                cuda.cuTensorMapEncodeTiled,
-                cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                2,
-                self._start,
-                [cuda.cuuint64_t(size) for size in word.shape[::-1]],
-                [cuda.cuuint64_t(2 * word.pitch)],
-                [cuda.cuuint32_t(size) for size in word.box[::-1]],
-                [cuda.cuuint32_t(1)] * 2,
-                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cuda.CUtensorMapSwizzle(word.swizzle),
-                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-            ctypes.memmove(self.address, encoded.getPtr(), 128)
-        elif last != self._start:
-            call(cuda.cuTensorMapReplaceAddress, self._map, self._start)
-        return last != self._start
+        encoded = call(
+            cuda.cuTensorMapEncodeTiled,
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            4096 + word.start.offset,  # a map must describe something before its address can be replaced
+            [cuda.cuuint64_t(size) for size in word.shape[::-1]],
+            [cuda.cuuint64_t(2 * word.pitch)],
+            [cuda.cuuint32_t(size) for size in word.box[::-1]],
+            [cuda.cuuint32_t(1)] * 2,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle(word.swizzle),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        ctypes.memmove(self.address, encoded.getPtr(), 128)
+        self.replacing = Step(_library().cuTensorMapReplaceAddress, [self.address, word.start], is_lasting=True)
 
 
 class KernelNode:
     """A launch, with its arguments at addresses that stay fixed."""
 
     def __init__(self, launch: Launch) -> None:
-        arguments = Arguments([0 if isinstance(word, TensorMap) else word for word in launch.words])
-        maps = {place: _EncodedMap(word) for place, word in enumerate(launch.words) if isinstance(word, TensorMap)}
-        self.arguments, self.maps = arguments, list(maps.values())
-        self._pointers = arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
-        for place, tensor_map in maps.items():
+        self._launch = launch
+        # A map's place holds its start. The kernel never reads that word, but it shows when the map has changed.
+        self._arguments = Arguments([word.start if isinstance(word, TensorMap) else word for word in launch.words])
+        self._maps = {at: _EncodedMap(word) for at, word in enumerate(launch.words) if isinstance(word, TensorMap)}
+        self._pointers = self._arguments.address + 8 * np.arange(len(launch.words), dtype=np.uint64)
+        for place, tensor_map in self._maps.items():
             self._pointers[place] = tensor_map.address
         self.params = params = cuda.CUDA_KERNEL_NODE_PARAMS()
         params.func = _function(launch)
@@ -138,16 +168,27 @@ class KernelNode:
         params.sharedMemBytes = launch.shared_bytes
         params.kernelParams = self._pointers.ctypes.data
 
-    def fill(self, values: Sequence[int]) -> bool:
-        changed = self.arguments.fill(values)
-        for tensor_map in self.maps:
-            changed |= tensor_map.fill(values)
-        return changed
+    def mapping(self) -> list[Step]:
+        """Returns the steps that point its tensor maps at a call's arrays."""
+        return [tensor_map.replacing for tensor_map in self._maps.values()]
 
-    def start(self, stream: int) -> None:
-        params = self.params
-        sizes = (params.gridDimX, 1, 1, params.blockDimX, 1, 1, params.sharedMemBytes)
-        call(cuda.cuLaunchKernel, params.func, *sizes, stream, self._pointers.ctypes.data, 0)
+    def patching(self, executable: Any, handle: Any) -> Step:
+        words = [int(executable), int(handle), self.params.getPtr()]
+        return Step(_library().cuGraphExecKernelNodeSetParams_v2, words, [self._arguments], EAGER, is_lasting=True)
+
+    def launching(self, modes: int, may_overlap: bool) -> Step:
+        launch, one = self._launch, 1 << 32
+        sizes = [launch.blocks + one, 1 + launch.threads * one, 1 + one, launch.shared_bytes]
+        config = Arguments([*sizes, STREAM, _OVERLAP.address, int(may_overlap and launch.overlaps)])  # a CUlaunchConfig
+        words = [config.address, int(self.params.func), self._pointers.ctypes.data]
+        return Step(_library().cuLaunchKernelEx, words, [self._arguments, config], modes)
+
+    @functools.cached_property
+    def _alone(self) -> Script:
+        return Script([*self.mapping(), self.launching(EAGER, may_overlap=False)], on_gpu=True, owner=None)
+
+    def start(self, values: Sequence[int], stream: int) -> None:
+        _check(self._alone.run((*values, stream)))
 
 
 class Replay:
@@ -155,7 +196,7 @@ class Replay:
 
     def __init__(self, start: Callable[[int], None]) -> None:
         stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        weakref.finalize(self, cuda.cuStreamDestroy, stream).atexit = False
+        _release_with(self, cuda.cuStreamDestroy, stream)
         call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             start(int(stream))
@@ -169,10 +210,20 @@ class Replay:
 
 def _instantiated(graph: Any, owner: object) -> Any:
     """Returns the executable graph. It and `graph` last as long as `owner`."""
-    weakref.finalize(owner, cuda.cuGraphDestroy, graph).atexit = False
+    _release_with(owner, cuda.cuGraphDestroy, graph)
     executable = call(cuda.cuGraphInstantiate, graph, 0)
-    weakref.finalize(owner, cuda.cuGraphExecDestroy, executable).atexit = False
+    _release_with(owner, cuda.cuGraphExecDestroy, executable)
     return executable
+
+
+def _release_with(owner: object, release: Callable[[Any], object], handle: Any) -> None:
+    """The garbage collector may run during a capture, or in a forked child, where CUDA refuses every call."""
+
+    def released() -> None:
+        with suppress(CudaError), outside_capture():
+            release(handle)
+
+    weakref.finalize(owner, released).atexit = False
 
 
 def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
@@ -183,54 +234,40 @@ def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
 
 
 class CudaGraph:
-    """A chain of launches. New pointers are patched into the graph, so a new batch is never copied."""
+    """A chain of launches. New pointers are patched into the graph, so a new batch is never copied.
+
+    A node whose words have not changed since the last run is left alone.
+    """
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        with gpu_context():
+        with outside_capture():
             graph = call(cuda.cuGraphCreate, 0)
-            self._nodes = [KernelNode(launch) for launch in launches]
-            self._handles = [call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params) for node in self._nodes]
-            for before, after, launch in zip(self._handles, self._handles[1:], launches[1:], strict=False):
+            nodes = [KernelNode(launch) for launch in launches]
+            handles = [call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params) for node in nodes]
+            for before, after, launch in zip(handles, handles[1:], launches[1:], strict=False):
                 _order(graph, before, after, launch.overlaps)
-            self._executable = _instantiated(graph, self)
+            executable = _instantiated(graph, owner := _Owner(nodes))
+        steps: list[Step] = []
+        for node, handle in zip(nodes, handles, strict=True):
+            # What precedes the first kernel in the caller's graph may not be a kernel.
+            steps += [*node.mapping(), node.patching(executable, handle), node.launching(CAPTURING, bool(steps))]
+        steps.append(Step(_library().cuGraphLaunch, [int(executable), STREAM], modes=EAGER))
+        self._script = Script(steps, on_gpu=True, owner=owner, is_capturing=_library().cuStreamIsCapturing)
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
-        with gpu_context():
-            for node, handle in zip(self._nodes, self._handles, strict=True):
-                if node.fill(values):
-                    call(cuda.cuGraphExecKernelNodeSetParams, self._executable, handle, node.params)
+        self._values = values
 
     def run(self, stream: int = 0) -> None:
         with gpu_context():
-            call(cuda.cuGraphLaunch, self._executable, stream)
-
-    def starter(self) -> Callable[..., None] | None:
-        """`start(*values, stream)` binds and runs in half the time, from C++. None if there is no compiler for that.
-
-        After this, `bind` no longer knows what the graph holds.
-        """
-        try:
-            runner = script_runner()
-        except BuildError:
-            return None
-        script = self.script()
-
-        def start(*values: int) -> None:
-            with gpu_context():
-                if status := runner(script.address, struct.pack(f"{len(values)}Q", *values), len(values)):
-                    raise CudaError(f"a launch returned {cuda.CUresult(status).name}")
-
-        return start
+            _check(self._script.run((*self._values, stream)))
 
     def script(self) -> Script:
-        for tensor_map in (tensor_map for node in self._nodes for tensor_map in node.maps):
-            with gpu_context():  # a map must describe something before its address can be replaced
-                tensor_map.fill([4096] * (tensor_map.word.start.index + 1))
-        driver, executable = ctypes.CDLL("libcuda.so.1"), int(self._executable)
-        calls: list[tuple[Any, Sequence[Word]]] = []
-        for node, handle in zip(self._nodes, self._handles, strict=True):
-            calls += [(driver.cuTensorMapReplaceAddress, [m.address, m.word.start]) for m in node.maps]
-            calls += [(driver.cuGraphExecKernelNodeSetParams_v2, [executable, int(handle), node.params.getPtr()])]
-        calls += [(driver.cuGraphLaunch, [executable, STREAM])]
-        return Script([node.arguments for node in self._nodes], calls, on_gpu=True, owner=self)
+        return self._script
+
+
+@dataclass(eq=False)
+class _Owner:
+    """A graph lasts as long as this, which its script holds."""
+
+    nodes: Sequence[KernelNode]

@@ -15,6 +15,7 @@ from gpu_builds import CARDS, cuda_cubin, planned
 from handgrad.backends import arrays, open_backend
 from handgrad.backends.cublas import CublasTarget
 from handgrad.backends.cuda import CudaTarget
+from handgrad.backends.inside_jax import passes
 from handgrad.backends.triton import TritonTarget, gpu_launches
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.bounds import Trial
@@ -108,7 +109,10 @@ def test_triton_is_right_at_every_scale(name):
 
 
 def test_the_cuda_kernels_are_right_at_every_scale():
-    assert_right_at_every_scale(StandIn(build("4"), SMALL_GPU), ways=[True])
+    assert_right_at_every_scale(backend := StandIn(net := build("4"), SMALL_GPU), ways=[True])
+    inside_jax = jax.jit(passes(backend)[1])
+    for case in (with_errors(net, scale) for scale in ERRORS):
+        assert_right(net, case, inside_jax(*jax.device_put((case.params, case.x, case.y), jax.devices("cpu")[0]), None))
 
 
 @pytest.mark.parametrize("name", EVERY_NETWORK)

@@ -9,9 +9,10 @@ import optax
 import pytest
 
 import handgrad
-from handgrad.backends.inside_jax import as_jax_function
+from handgrad.backends.inside_jax import for_xla, script_call
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
+from handgrad.compiler.gpu.plan import Buffer, Plan
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.script import python_script
 from support import bound_of, build, default_runners, runners
@@ -176,8 +177,9 @@ def test_xla_calls_a_script_back_in_python_at_each_turn_of_a_loop(capfd):
             raise ValueError("a negative operand")
         result.value = 2 * operand.value
 
-    call = as_jax_function(python_script(double, 3, on_gpu=False), 4, 4)
-    five_times = jax.jit(lambda a: jax.lax.fori_loop(0, 5, lambda _, a: call(a), a))
+    planned = Plan({"step": []}, {"a": Buffer("a", "a", "fp32", 1)}, {"b": Buffer("b", "results", "fp32", 1)}, 0, 4)
+    call = script_call(python_script(double, 3, on_gpu=False), for_xla(planned), {})
+    five_times = jax.jit(lambda a: jax.lax.fori_loop(0, 5, lambda _, a: call({"a": a})["b"], a))
     host = jax.devices("cpu")[0]
     assert five_times(jax.device_put(np.float32([3]), host)).tolist() == [96]
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="handgrad's"):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import handgrad
+from gpu_builds import CARDS
 from handgrad.backends import arrays, open_backend
+from handgrad.backends.inside_jax import program_call
 from handgrad.backends.triton import TritonTarget
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.lowering import lowered, step_program
@@ -16,7 +18,8 @@ from handgrad.model.contract import trace_program
 from handgrad.model.precision import PRECISIONS
 from handgrad.model.primitives import FUNCTIONS
 from handgrad_native.blocks import Limits
-from support import default_runners
+from stand_in import StandIn
+from support import default_runners, runners
 
 compiled = pytest.mark.parametrize("runner", default_runners("cpp", "triton", "wmma", "cublas"))
 RANDOM = np.random.default_rng(0)
@@ -60,6 +63,33 @@ def test_an_optimizers_update_is_a_program(runner):
     for name, expected in {"w": w + update, "mean": state.mu, "square": state.nu}.items():
         np.testing.assert_allclose(arrays.to_numpy(got[name]), expected, rtol=1e-4, atol=1e-5)
     np.testing.assert_array_equal(arrays.to_numpy(got["copy"]), arrays.to_numpy(got["w"], copy_dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [*default_runners("cpp"), "stand-in", *runners("triton", "wmma", "cublas", device="gpu", precision="bf16")],
+)
+def test_a_program_updates_its_state_inside_a_jitted_loop(runner):
+    net = handgrad.mlp([1, 1])
+    backend = StandIn(net, CARDS[80]) if runner == "stand-in" else open_backend(runner.backend, net, runner.precision)
+    program = lowered(adam_program("fp32" if backend.precision.name == "fp32" else "fp16"))
+    call, h, dz = program_call(backend, program), normal(40, 70), normal(40, 36)
+
+    def once(run, state):
+        return run({"h": h, "dz": dz, "rate": np.float32([[0.25]])} | state)
+
+    first = {name: RANDOM.random((70, 36), np.float32) for name in ("w", "mean", "square")}
+    expected, run_outside = jax.tree.map(np.copy, first), backend.compile(program)
+    for _ in range(3):
+        expected = jax.tree.map(arrays.to_numpy, once(run_outside, expected))
+    thrice = jax.jit(lambda state: once(call, once(call, once(call, state))))
+    placed = jax.device_put(first, jax.devices(backend.device)[0])
+    np.testing.assert_equal(jax.device_get(thrice(placed)), expected)
+    np.testing.assert_equal(jax.device_get(placed), first)
+    in_place = sum(buffer.home in first for buffer in backend.plan_program(program).results.values())
+    assert thrice.lower(placed).as_text().count("stablehlo.output_operand_alias") == 3 * in_place
+    with pytest.raises(handgrad.HandgradError, match="w has shape"):
+        once(call, first | {"w": first["w"][1:]})
 
 
 def homes(program):

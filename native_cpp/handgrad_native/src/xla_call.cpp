@@ -12,7 +12,9 @@ namespace ffi = xla::ffi;
 static std::mutex scripts_lock; // also held during a run, since a script has room for one call's pointers
 static std::unordered_map<Word, Script> scripts;
 
-static ffi::Error run(void* stream, bool on_gpu, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+// The last `aliased` results are operands too, so a script does not count them among its values.
+static ffi::Error run(void* stream, bool on_gpu, Word name, Word aliased, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results) {
     const std::lock_guard guard(scripts_lock);
     const auto found = scripts.find(name);
     if (found == scripts.end())
@@ -22,7 +24,7 @@ static ffi::Error run(void* stream, bool on_gpu, Word name, ffi::RemainingArgs o
         return ffi::Error::InvalidArgument(std::string("this handgrad back end runs on the ") +
                                            (script.on_gpu ? "GPU" : "CPU") + "; put the arrays there with device_put");
     std::vector<Word> values;
-    for (std::size_t i = 0; i < results.size(); ++i)
+    for (std::size_t i = 0; i < results.size() - aliased; ++i)
         values.push_back(Word(results.get<ffi::AnyBuffer>(i).value()->untyped_data()));
     for (std::size_t i = 0; i < operands.size(); ++i)
         values.push_back(Word(operands.get<ffi::AnyBuffer>(i).value().untyped_data()));
@@ -36,20 +38,30 @@ static ffi::Error run(void* stream, bool on_gpu, Word name, ffi::RemainingArgs o
     return ffi::Error::Success();
 }
 
-static ffi::Error on_host(Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    return run(nullptr, false, name, operands, results);
+static ffi::Error on_host(Word name, Word aliased, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    return run(nullptr, false, name, aliased, operands, results);
 }
 
-static ffi::Error on_gpu(void* stream, Word name, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    return run(stream, true, name, operands, results);
+static ffi::Error on_gpu(void* stream, Word name, Word aliased, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results) {
+    return run(stream, true, name, aliased, operands, results);
+}
+
+template <class Binding> static auto with_arguments(Binding binding) {
+    return std::move(binding)
+        .template Attr<Word>("script")
+        .template Attr<Word>("aliased")
+        .RemainingArgs()
+        .RemainingRets();
 }
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host,
-                              ffi::Ffi::Bind().Attr<Word>("script").RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    gpu_handler, on_gpu,
-    ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Attr<Word>("script").RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host, with_arguments(ffi::Ffi::Bind()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(gpu_handler, on_gpu, with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()));
+// XLA may run this one under stream capture, and then replay its kernels in a command buffer, which is a CUDA graph.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(capturable_handler, on_gpu,
+                              with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()),
+                              {ffi::Traits::kCmdBufferCompatible});
 
 extern "C" void add_script(Word name, const Script* script) {
     const std::lock_guard guard(scripts_lock);

@@ -75,6 +75,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
     target: Target[TilingT]
     # What it launches in fp16 for a caller that should not wait. A second try needs kernels that can return at once.
     queued_tries: Tries = "both"
+    joins_command_buffers = True  # whether XLA may capture its launches into a CUDA graph
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)

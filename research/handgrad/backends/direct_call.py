@@ -12,7 +12,6 @@ from handgrad.backends import arrays
 from handgrad.backends.base import Result
 from handgrad.backends.compiled import CompiledBackend, cached_by_batch
 from handgrad.model import dropout
-from handgrad_native.driver import CudaGraph
 from handgrad_native.pinned import PinnedRows
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -45,8 +44,7 @@ class DirectCall:
             (name, shape, torch.empty(shape, device="meta").stride(), plan.results[name].offset // 4)
             for name, shape in {"loss": (), **self._shapes}.items()
         ]
-        quickest = (program.starter() if isinstance(program, CudaGraph) else None) or start
-        return quickest, inputs, plan.arena_bytes // 4, plan.results_bytes // 4, loss[1:], grads
+        return start, inputs, plan.arena_bytes // 4, plan.results_bytes // 4, loss[1:], grads
 
     def __call__(self, params: Mapping[str, Any], x: torch.Tensor, y: Any, seed: int) -> Result | None:
         """Returns None unless each argument can be used as it is. The general path then converts or refuses it."""

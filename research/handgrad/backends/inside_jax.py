@@ -1,9 +1,9 @@
-"""A back end's passes, and its matmul alone, as functions that JAX can trace."""
+"""A back end's passes, its matmul alone, and any other program, as functions that JAX can trace."""
 
 import ctypes
 import functools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,19 +14,24 @@ import numpy as np
 
 from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend
-from handgrad.backends.compiled import CompiledBackend, compiler_needed, cut_result
+from handgrad.backends.compiled import CompiledBackend, compiler_needed
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
+from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan
 from handgrad.compiler.gpu.step import Tries
+from handgrad.compiler.loss_scaling import SCALES
 from handgrad.compiler.offload.windows import Factor, matmul_program
-from handgrad.model import DTYPES, Array, Precision
+from handgrad.errors import HandgradError
+from handgrad.model import DTYPES, Array, Precision, Program
 from handgrad_native import cxx
 from handgrad_native.script import Script
 
 Pass = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, dropout keys), in any types
 Operand = tuple[Any, bool]  # a matrix in the type of operands, and whether to transpose it
 Multiply = Callable[[Operand, Operand], Any]
-_TARGET = "handgrad_script"  # in XLA's foreign function interface
+ProgramCall = Callable[..., dict[str, Any]]
+Shapes = Mapping[str, tuple[int, ...]]
+_TARGET, _CAPTURABLE = "handgrad_script", "handgrad_capturable_script"  # in XLA's foreign function interface
 _scripts: list[Script] = []  # never freed, since XLA does not say when it drops an executable
 
 
@@ -104,27 +109,75 @@ def _compiled(engine: Backend, phase: str) -> Pass:
     assert isinstance(engine, CompiledBackend)
 
     @functools.cache
-    def built(batch: int, tries: Tries) -> tuple[Plan[Any], Callable[..., Any]]:
-        return (planned := engine.plan(batch, phase != "step", tries)), _kernel_call(engine, planned, phase)
+    def built(batch: int, tries: Tries) -> ProgramCall:
+        shapes = {"loss": (), **engine.net.shapes, SCALES: (1, -1)}
+        return plan_call(engine, engine.plan(batch, phase != "step", tries), shapes, phase)
 
     loops = engine.precision.name == "fp16" and phase == "step" and engine.queued_tries != "both"
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         def attempt(scales: Any) -> Any:
-            planned, call = built(x.shape[0], engine.queued_tries if scales is None else "later")
-            given = (array for array in (x, y, *params.values(), scales, keys) if array is not None)
-            return engine.read(planned, call(*given), with_scales=loops)
+            call = built(x.shape[0], engine.queued_tries if scales is None else "later")
+            outputs = call({"x": x, "y": y, **params, SCALES: scales}, keys)
+            return outputs["loss"], {name: outputs[name] for name in (*params, *[SCALES] * loops)}
 
         return retries.inside_jax(attempt) if loops else attempt(None)
 
     return _casting(engine, run)
 
 
-def _kernel_call(engine: CompiledBackend[Any], planned: Plan[Any], phase: str) -> Callable[..., Any]:
-    """Builds an executable of its own for one phase, which takes its dropout keys from memory."""
-    executable = engine.build(replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True))[phase]
-    with compiler_needed():
-        return as_jax_function(executable.script(), planned.arena_bytes, planned.results_bytes)
+def program_call(engine: CompiledBackend[Any], program: Program) -> ProgramCall:
+    """Returns `call(inputs, keys=None)`, which runs a lowered program inside JAX. `script_call` describes it."""
+    shapes = {name: value.shape for name, value in program.outputs.items()}
+    return plan_call(engine, engine.plan_program(program), shapes)
+
+
+def plan_call(engine: CompiledBackend[Any], planned: Plan[Any], shapes: Shapes, phase: str = "step") -> ProgramCall:
+    """Returns `script_call` for one phase of a new plan, which it uses up."""
+    executable = engine.build(planned := for_xla(planned, phase))[phase]
+    return script_call(executable.script(), planned, shapes, engine.joins_command_buffers)
+
+
+def for_xla(planned: Plan[Any], phase: str = "step") -> Plan[Any]:
+    """Returns the plan with a buffer for each output, and with its dropout keys in memory. The old plan is spoilt."""
+    return with_outputs_apart(replace(planned, phases={phase: planned.phases[phase]}, keys_in_memory=True))
+
+
+def script_call(script: Script, planned: Plan[Any], shapes: Shapes, joins_command_buffers: bool = False) -> ProgramCall:
+    """Returns `call(inputs, keys=None)` for a script that takes the values of a plan from `for_xla`.
+
+    It takes and gives arrays by name. An input is cast to its buffer's type, and may have any shape of the right size.
+    `keys` is uint32 [sites, 2]. An output that the plan writes over an input has that input's shape, and XLA updates
+    it in place if nothing else needs the old value. Any other has its shape from `shapes`, or else is a vector.
+    With `joins_command_buffers`, XLA may capture the launches into a CUDA graph of its own, and captures them again
+    whenever an address changes.
+    """
+    name = secrets.randbits(63)  # so that an executable from a cache on disk cannot name another process's script
+    _library().add_script(name, script.address)
+    _scripts.append(script)
+    made = {"arena": jax.ShapeDtypeStruct((max(1, planned.arena_bytes // 4),), np.float32)}
+    for buffer in planned.results.values():
+        if buffer.home in planned.output_homes:
+            made[buffer.home] = jax.ShapeDtypeStruct((buffer.elements,), DTYPES[buffer.dtype])
+    overwritten = [home for home in planned.inputs if any(home == buffer.home for buffer in planned.results.values())]
+    aliases = {list(planned.inputs).index(home): len(made) + place for place, home in enumerate(overwritten)}
+
+    def call(inputs: Mapping[str, Any], keys: Any = None) -> dict[str, Any]:
+        given = {name: jnp.asarray(inputs[name], DTYPES[buffer.dtype]) for name, buffer in planned.inputs.items()}
+        for home, array in given.items():
+            if array.size != (size := planned.inputs[home].elements):
+                raise HandgradError(f"{home} has shape {list(array.shape)}, and must have {size:,} elements")
+        types = made | {home: jax.ShapeDtypeStruct(given[home].shape, given[home].dtype) for home in overwritten}
+        target = _CAPTURABLE if joins_command_buffers else _TARGET
+        run = jax.ffi.ffi_call(target, list(types.values()), vmap_method="sequential", input_output_aliases=aliases)
+        operands = [*given.values(), *[keys] * (keys is not None)]
+        held = dict(zip(types, run(*operands, script=np.uint64(name), aliased=np.uint64(len(aliases))), strict=True))
+        return {
+            output: held[buffer.home] if buffer.home in given else held[buffer.home].reshape(shapes.get(output, -1))
+            for output, buffer in planned.results.items()
+        }
+
+    return call
 
 
 def multiplier(engine: Backend) -> Multiply:
@@ -137,9 +190,8 @@ def multiplier(engine: Backend) -> Multiply:
     @functools.cache
     def built(left: Factor, right: Factor) -> Callable[[Any, Any], Any]:
         assert isinstance(engine, CompiledBackend)
-        planned = engine.plan_program(program := matmul_program(left, right))
-        call = _kernel_call(engine, planned, "step")
-        return lambda a, b: cut_result(call(a, b), planned.results["out"], program.outputs["out"].shape)
+        call = program_call(engine, program := matmul_program(left, right))
+        return lambda *matrices: call(dict(zip(program.inputs, matrices, strict=True)))["out"]
 
     def by_kernels(*operands: Operand) -> Any:
         call = built(*(Factor(matrix.shape, is_transposed) for matrix, is_transposed in operands))
@@ -154,16 +206,7 @@ def _library() -> ctypes.CDLL:
         source = f'// For jaxlib {jaxlib.__version__}\n#include "xla_call.cpp"\n'
         library = cxx.load(source, "-O1", "-isystem", jax.ffi.include_dir())
     library.add_script.argtypes = [ctypes.c_uint64, ctypes.c_void_p]
-    for handler, platform in ((library.host_handler, "cpu"), (library.gpu_handler, "CUDA")):
-        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
+    for target, on_gpu in ((_TARGET, library.gpu_handler), (_CAPTURABLE, library.capturable_handler)):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.host_handler), platform="cpu")
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(on_gpu), platform="CUDA")
     return library
-
-
-def as_jax_function(script: Script, arena_bytes: int, results_bytes: int) -> Callable[..., Any]:
-    """The function takes the inputs, and gives the results as one float32 vector. XLA allocates it and the arena."""
-    name = secrets.randbits(63)  # so that an executable from a cache on disk cannot name another process's script
-    _library().add_script(name, script.address)
-    _scripts.append(script)
-    outputs = [jax.ShapeDtypeStruct((max(1, nbytes // 4),), np.float32) for nbytes in (arena_bytes, results_bytes)]
-    call = jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")
-    return lambda *inputs: call(*inputs, script=np.uint64(name))[1]

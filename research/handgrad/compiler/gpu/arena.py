@@ -1,6 +1,6 @@
 """Places buffers in one allocation, so that two share bytes only if they are never needed at the same time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from handgrad.compiler.gpu.plan import Buffer, Stage
@@ -20,7 +20,9 @@ def place_in_order(buffers: Iterable[Buffer]) -> int:
     return end
 
 
-def lifetimes(stages: list[Stage[Any]], backward_level: int) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(
+    stages: list[Stage[Any]], backward_level: int, output_homes: Collection[str] = ("results",)
+) -> dict[Buffer, tuple[int, int]]:
     """Returns the first and last level that needs each result and each buffer of the arena, for stages in order.
 
     Where the passes run apart, the results and what forward leaves for backward always are, so that either pass can
@@ -31,25 +33,25 @@ def lifetimes(stages: list[Stage[Any]], backward_level: int) -> dict[Buffer, tup
     for stage in stages:
         for buffer in (tensor.buffer for tensor in stage.tensors()):
             first = spans[buffer][0] if buffer in spans else stage.level
-            if buffer.home == "results":
+            if buffer.home in output_homes:
                 spans[buffer] = (0 if backward_level else first, end)
             elif buffer.home == "arena":
                 spans[buffer] = (first, end if first < backward_level <= stage.level else stage.level)
     return spans
 
 
-def place_by_lifetime(spans: dict[Buffer, tuple[int, int]], results_bytes: int) -> int:
+def place_by_lifetime(spans: dict[Buffer, tuple[int, int]], output_bytes: Mapping[str, int]) -> int:
     """Sets each buffer's place, given the first and last level that need it, and returns the bytes of the arena.
 
-    The largest goes first, each into the lowest gap that is free for all of its life. That is among the results if it
-    can be, since a gradient's memory is idle until the gradient is written.
+    The largest goes first, each into the lowest gap that is free for all of its life. That is in one of the outputs'
+    allocations if it can be, since a gradient's memory is idle until the gradient is written.
     """
-    placed = [buffer for buffer in spans if buffer.home == "results"]
+    placed = [buffer for buffer in spans if buffer.home in output_bytes]
     for buffer in sorted((buffer for buffer in spans if buffer.home == "arena"), key=lambda buffer: -buffer.nbytes):
         first, last = spans[buffer]
         rivals = [other for other in placed if spans[other][0] <= last and first <= spans[other][1]]
-        if _lowest_gap(buffer.nbytes, rivals, "results") + buffer.nbytes <= results_bytes:
-            buffer.home = "results"
+        ends = {home: _lowest_gap(buffer.nbytes, rivals, home) + buffer.nbytes for home in output_bytes}
+        buffer.home = next((home for home, end in ends.items() if end <= output_bytes[home]), "arena")
         buffer.offset = _lowest_gap(buffer.nbytes, rivals, buffer.home)
         placed.append(buffer)
     return max((aligned(buffer.offset + buffer.nbytes) for buffer in placed if buffer.home == "arena"), default=0)

@@ -210,6 +210,7 @@ class Plan(Generic[TilingT]):
     results: dict[str, Buffer]  # of each output: in one allocation, or else in the input that it overwrites
     arena_bytes: int
     results_bytes: int
+    output_homes: tuple[str, ...] = ("results",)  # the allocations that a call makes for the outputs
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values
     # A second try, for a caller that cannot wait for the first one's loss. It is always launched, with the same values.
     retry: Plan[TilingT] | None = None
@@ -224,7 +225,7 @@ class Slots:
     """A call's values, in order: the arena, the results, each input, then the dropout keys or their address."""
 
     def __init__(self, plan: Plan[Any]) -> None:
-        self._homes = ["arena", "results", *plan.inputs]
+        self._homes = ["arena", *plan.output_homes, *plan.inputs]
         self.keys_in_memory, self.only_if_nan = plan.keys_in_memory, plan.only_if_nan
 
     def address(self, buffer: Buffer, offset: int = 0) -> Slot:

@@ -78,7 +78,7 @@ class _Planner(Generic[TilingT]):
             phases={"forward": forward, "backward": stages[len(forward) :]} if self.split else {"step": stages},
             inputs={name: tensor.buffer for name, tensor in self.inputs.items()},
             results=results,
-            arena_bytes=arena.place_by_lifetime(arena.lifetimes(stages, backward_level), results_bytes),
+            arena_bytes=arena.place_by_lifetime(arena.lifetimes(stages, backward_level), {"results": results_bytes}),
             results_bytes=results_bytes,
         )
 

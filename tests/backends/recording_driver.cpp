@@ -1,0 +1,62 @@
+// A stand-in for libcuda that prints what would run. Every kernel takes a tensor map and one word, and a stream whose
+// number is odd is being captured. It reads the arguments through the real header, so a wrong layout shows.
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstring>
+#include <string>
+#include <vector>
+
+namespace {
+
+using Word = unsigned long long;
+std::vector<std::string> nodes;
+CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+std::string text(void** arguments) {
+    return std::to_string(*static_cast<Word*>(arguments[0])) + "," + std::to_string(*static_cast<Word*>(arguments[1]));
+}
+
+CUresult say(const std::string& line) { return puts(line.c_str()), fflush(stdout), CUDA_SUCCESS; }
+CUresult succeed() { return CUDA_SUCCESS; }
+CUresult if_relaxed() {
+    return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+} // namespace
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* other) { return std::swap(mode, *other), CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule*, const void*) { return if_relaxed(); }
+CUresult cuGraphExecDestroy(CUgraphExec) { return if_relaxed() ? if_relaxed() : say("destroyed"); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    return *status = CUstreamCaptureStatus(Word(stream) % 2), CUDA_SUCCESS;
+}
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) { return memcpy(map, &address, 8), say("map"); }
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph, const CUgraphNode*, size_t, const CUDA_KERNEL_NODE_PARAMS*) {
+    return nodes.emplace_back(), *node = CUgraphNode(nodes.size()), CUDA_SUCCESS;
+}
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) {
+    return nodes[Word(node) - 1] = text(params->kernelParams), say("patch " + std::to_string(Word(node)));
+}
+CUresult cuGraphLaunch(CUgraphExec, CUstream stream) {
+    std::string line = "graph";
+    for (const std::string& node : nodes)
+        line += " " + node;
+    return Word(stream) % 2 ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : say(line);
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction, void** arguments, void**) {
+    const bool overlaps = c->numAttrs && c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                          c->attrs->value.programmaticStreamSerializationAllowed;
+    printf("<<<%ux%ux%u, %ux%ux%u, %u, %llu>>> ", c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
+           c->blockDimZ, c->sharedMemBytes, Word(c->hStream));
+    return say(text(arguments) + (overlaps ? " overlaps" : ""));
+}
+
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
+    static void* self = dlopen("libcuda.so.1", RTLD_NOW);
+    for (const char* suffix : {"", "_v2"})
+        if ((*function = dlsym(self, (std::string(name) + suffix).c_str())))
+            return CUDA_SUCCESS;
+    return *function = reinterpret_cast<void*>(succeed), CUDA_SUCCESS;
+}

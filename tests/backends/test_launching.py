@@ -1,0 +1,52 @@
+"""What a CUDA graph asks of the driver, through the real bindings on recording_driver.cpp."""
+
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import python
+
+RUNS = """
+import gc
+from handgrad_native.driver import CudaGraph, Launch
+from handgrad_native.words import Slot, TensorMap
+
+def launch(blocks, start, word):
+    return Launch(b"code", "kernel", blocks, 128, 512, [TensorMap(start, (8, 8), 8, (8, 8), 0), word], overlaps=True)
+
+graph = CudaGraph([launch(3, Slot(0, 16), Slot(1)), launch(4, Slot(2), Slot(2, 1))])
+runs = [(100, 7, 200, 2)] * 2 + [(300, 7, 200, 2), (300, 8, 400, 5), (300, 8, 400, 2), (300, 8, 400, 5)]
+for *values, stream in runs:
+    graph.bind(values)
+    graph.run(stream)
+    print("|", flush=True)
+del graph
+gc.collect()
+"""
+CAPTURED = ["<<<3x1x1, 128x1x1, 512, 5>>> 316,8", "<<<4x1x1, 128x1x1, 512, 5>>> 400,401 overlaps"]
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("recording_driver.cpp")
+    headers = Path(importlib.util.find_spec("triton").origin).with_name("backends") / "nvidia/include"
+    subprocess.run(["g++", "-shared", "-fPIC", f"-I{headers}", source, "-o", folder / "libcuda.so.1"], check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.parametrize("settings", [{}, {"CXX": "no-such-compiler"}], ids=["c++", "no compiler"])
+def test_a_graph_is_patched_where_it_changed_and_a_capture_gets_the_kernels(recording, settings):
+    done = python("-c", RUNS, env=recording | settings)
+    assert done.stderr == ""
+    assert [run.strip().splitlines() for run in done.stdout.split("|")] == [
+        ["map", "patch 1", "map", "patch 2", "graph 116,7 200,201"],
+        ["graph 116,7 200,201"],
+        ["map", "patch 1", "graph 316,7 200,201"],
+        [CAPTURED[0], "map", CAPTURED[1]],
+        ["patch 1", "patch 2", "graph 316,8 400,401"],
+        CAPTURED,
+        ["destroyed"],
+    ]
