@@ -21,6 +21,7 @@ class MatmulOptions(NamedTuple):
     SHARES_SIDE: bool  # whether the CTAs of a row of tiles divide those rows, and so load tiles of their own for them
     SIDE_BY_DOT: tuple[bool, ...]  # for each sum along K, whether the tensor cores take it, as a matmul with ones
     EDGE: tuple[int, int]  # the column and the tile at which these CTAs start; (0, 0) except at a narrow edge
+    SUBTILES: int  # how many pieces of a tile's columns the epilogue takes in turn; 1 if it sums anything
 
 
 @triton.jit
@@ -96,8 +97,27 @@ def _one_tile(
         acc += (_any_column(side[i]) if options.SIDE_BY_DOT[i] else tl.sum(side[i], 1, keep_dims=True),)
     rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
     side_rows = off_side + tl.arange(0, options.SIDE_M)[:, None].to(config.INDEX)
-    columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
-    return fn.EPILOGUE(args, acc, rows, columns, pid_n, pid_k, off_m, off_n, side_rows), rows, columns
+    WIDTH: tl.constexpr = config.BLOCK_N // options.SUBTILES
+    subtiles = _subtiles(acc[0], options.SUBTILES)
+    for i in tl.static_range(options.SUBTILES):
+        columns = off_n + i * WIDTH + tl.arange(0, WIDTH)[None, :].to(config.INDEX)
+        own = acc if options.SUBTILES == 1 else (subtiles[i],)
+        results = fn.EPILOGUE(args, own, rows, columns, pid_n, pid_k, off_m, off_n + i * WIDTH, side_rows)
+    return results, rows, columns
+
+
+@triton.jit
+def _subtiles(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """Cuts a matmul's result into `count` ranges of columns. Each thread keeps its values, so nothing moves."""
+    pieces: tl.tuple = (tile,)
+    for _ in tl.static_range(4):
+        if len(pieces) < count:
+            halves: tl.tuple = ()
+            for i in tl.static_range(len(pieces)):
+                left, right = tl.split(pieces[i].reshape(tile.shape[0], 2, pieces[i].shape[1] // 2).permute(0, 2, 1))
+                halves += (left, right)
+            pieces = halves
+    return pieces
 
 
 @triton.jit

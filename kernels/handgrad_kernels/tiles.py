@@ -31,6 +31,7 @@ class Tiles(Tiling):
     looks_ahead: bool = False  # whether a left operand that passes through registers is made one step early
     skipped: tuple[int, int] = (0, 0)  # the columns, and the tiles across, that other CTAs of the same stage cover
     apart: bool = False  # whether each of several matmuls has CTAs of its own
+    subtiles: int = 1  # that a matmul's epilogue cuts a tile's columns into, and takes in turn
 
     @property
     def tiles_per_cta(self) -> int:
@@ -65,6 +66,7 @@ class Tiles(Tiling):
             return [self]
         stages = min(self.k_steps, self.stages * (2 * self.block_m + self.block_n) // (2 * self.block_m + width), 8)
         edge = replace(self, whole=(m, rest, k), block_n=width, stages=stages, skipped=(n - rest, full))
+        edge = replace(edge, subtiles=max(1, self.subtiles * width // self.block_n))
         return [replace(self, whole=(m, n - rest, k)), edge]
 
     def holding(self, count: int) -> "Tiles":
@@ -76,6 +78,18 @@ class Tiles(Tiling):
             return self
         block_k = 2 * self.block_k if self.k_steps % 2 == 0 else self.block_k
         return replace(self, block_m=self.block_m // 2, block_k=block_k, stages=min(self.stages, 4))
+
+    def loading_fp32(self, count: int) -> "Tiles":
+        """Refits a matmul whose epilogue loads `count` tiles in fp32 and sums nothing, as an optimizer's update does.
+
+        With a short K it waits for memory, so several CTAs share a multiprocessor. The loads take 48 registers.
+        """
+        tiles = self
+        if self.whole[2] <= 512 and self.block_m * self.block_n > 64 * 128:
+            block_n, stages = min(self.block_n, 128), min(self.k_steps, 2)
+            tiles = replace(self, block_m=64, block_n=block_n, rows_per_cta=64, warps=4, stages=stages)
+        width = cover(48 * 32 * tiles.warps // (count * tiles.block_m), 32, 2**31)
+        return replace(tiles, subtiles=max(1, tiles.block_n // width))
 
     def one_each(self) -> "Tiles":
         """Gives each tile its own CTA. Large row-wise work with no sums over the rows is then up to a tenth faster."""

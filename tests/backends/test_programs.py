@@ -103,13 +103,13 @@ def test_an_update_runs_in_place_in_the_gradients_epilogue():
 
 
 @compiled
-def test_an_input_that_is_read_elsewhere_is_not_overwritten(runner):
+def test_an_input_that_is_read_elsewhere_is_overwritten_afterwards(runner):
     def mixed(ops, a, b):
         return {"a": a + a.T, "b": 2 * b, "total": ops.row_sum(a @ a) * b[:, :1]}
 
     fp32 = dict.fromkeys("ab", "fp32")
     program = trace_program(mixed, dict.fromkeys("ab", (130, 130)), dtypes=fp32, aliases={"a": "a", "b": "b"})
-    assert homes(program)[0] == dict.fromkeys(("a", "b", "total"), "results")
+    assert homes(program)[0] == {"a": "a", "b": "b", "total": "results"}
     a, b = (RANDOM.integers(-9, 10, (130, 130)).astype(np.float32) for _ in range(2))
     got = run(runner, program, a=a, b=b)
     np.testing.assert_equal({name: arrays.to_numpy(array) for name, array in got.items()}, mixed(ArrayOps(), a, b))

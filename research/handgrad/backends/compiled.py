@@ -18,7 +18,8 @@ from handgrad.compiler.gpu.plan import Buffer, Plan, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.gpu.step import Tries, plan_step
 from handgrad.compiler.loss_scaling import SCALES
-from handgrad.compiler.lowering import lowered
+from handgrad.compiler.lowering import lowered, step_program
+from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model import DTYPES, Network, Precision, Program, dropout
 from handgrad_native.cache import BuildError
@@ -94,6 +95,11 @@ class CompiledBackend(Backend, Generic[TilingT]):
 
     def plan(self, batch: int, split: bool, tries: Tries = "first") -> Plan[TilingT]:
         return plan_step(self.plan_program, self.net, batch, self.precision, split, tries)
+
+    def plan_update(self, batch: int, optimizer: Optimizer) -> Plan[TilingT]:
+        """Plans a step that updates the weights in place. It cannot be skipped or tried again, as fp16 needs."""
+        step = step_program(self.net, batch, self.precision)
+        return self.plan_program(with_update(step, optimizer, self.precision.operand))
 
     def compile(self, program: Program) -> Callable[..., dict[str, Any]]:
         """Returns `run(inputs, seed=0)`, which takes and gives arrays by name. A scalar input may be a number.

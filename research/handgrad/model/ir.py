@@ -122,7 +122,7 @@ class Program:
     outputs: dict[str, Value]
     dtypes: Mapping[str, str] = field(default_factory=dict)  # of the inputs that are not in the run's precision
     output_dtypes: Mapping[str, str] = field(default_factory=dict)  # of the outputs that are not in fp32
-    aliases: Mapping[str, str] = field(default_factory=dict)  # the input whose memory an output may overwrite
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the input whose memory an output overwrites
     saved: tuple[Value, ...] = ()  # what a backward pass takes from the forward pass, which gives the first output
 
     @functools.cached_property

@@ -190,6 +190,12 @@ class Stage(Generic[TilingT]):
             yield from source.loads.values() if isinstance(source, Prologue) else [source]
         yield from self.loads.values()
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether it stores into an input that it also loads."""
+        homes = {tensor.buffer.home for tensor in self.loads.values()} - {"arena", "results"}
+        return any(write.tensor.buffer.home in homes for write in self.writes)
+
     def one_matmul_each(self) -> list[Stage[TilingT]]:
         """Returns itself, or if it has several matmuls and only stores them, a stage for each."""
         if len(self.matmuls) == 1 or any(w.how != "store" or w.value not in self.matmuls for w in self.writes):

@@ -17,8 +17,9 @@ import math
 from typing import Any, Generic
 
 from handgrad.compiler.gpu import arena, patterns
+from handgrad.compiler.gpu.aliases import overwrite_inputs
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, can_overwrite, pieces, viewed
+from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, pieces, viewed
 from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed, walk
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
@@ -67,12 +68,12 @@ class _Planner(Generic[TilingT]):
         for stage in sorted(self.stages, key=lambda stage: -stage.level):
             for write in stage.writes:
                 self._include(stage, write.value)
-        stages = sorted((stage for stage in self.stages if stage.writes), key=lambda stage: stage.level)
+        stages = [stage for stage in self.stages if stage.writes]
+        pairs = {output: (self.inputs[name], self.results[output]) for output, name in self.program.aliases.items()}
+        places = self.results | overwrite_inputs(stages, pairs, self.target)
+        stages.sort(key=lambda stage: stage.level)
         forward = [stage for stage in stages if stage.level < backward_level]
-        results = {name: tensor.buffer for name, tensor in self.results.items()}
-        for output, name in self.program.aliases.items():
-            if can_overwrite(self.inputs[name], self.results[output], stages):
-                results[output].home = name
+        results = {name: tensor.buffer for name, tensor in places.items()}
         results_bytes = arena.place_in_order(buffer for buffer in results.values() if buffer.home == "results")
         return Plan(
             phases={"forward": forward, "backward": stages[len(forward) :]} if self.split else {"step": stages},
@@ -255,7 +256,7 @@ class _Planner(Generic[TilingT]):
             if stage.matmuls:
                 fits = in_epilogue and self._takes_epilogue(stage) and partials == 1
             elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up
-                fits = max(partials, stage.size_k) <= _MANY_PARTIALS
+                fits = max(partials, stage.size_k) <= _MANY_PARTIALS or self._adds_up_alike(stage, value)
             else:  # tiles for a few partial sums would be slow to add up many
                 fits = partials <= _MANY_PARTIALS or stage.size_k > _MANY_PARTIALS
             is_alike = (stage.level, stage.shape) == (level, value.shape)
@@ -264,6 +265,15 @@ class _Planner(Generic[TilingT]):
         tiling = self.target.tile("rowwise", value.shape, partials, Factors())
         self.stages.append(Stage("rowwise", level, value.shape, partials, tiling))
         return self.stages[-1]
+
+    def _adds_up_alike(self, stage: Stage[TilingT], value: Value) -> bool:
+        """Whether the stage already adds up all the partial sums that `value` needs, as for a bias and its moments."""
+
+        def sums(*roots: Value) -> set[Value]:
+            formulas = walk(roots, lambda each: each.op not in ELEMENTWISE)
+            return {each for each in formulas if each.op not in ELEMENTWISE and self._partials(each) > 1}
+
+        return set() < sums(value) <= sums(*(write.value for write in stage.writes))
 
     def _level(self, value: Value) -> int:
         is_in_fp32 = any(copy.tensor.buffer.dtype == "fp32" for copy in self.store.copies(value))

@@ -1,12 +1,10 @@
 """The planner's ledger of memory: which values have been stored, where, and from which level on."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from handgrad.compiler.gpu.plan import Buffer, Combine, Stage, Tensor
-from handgrad.model import MOVES, VIEWS, Program, Shape, Value
+from handgrad.compiler.gpu.plan import Buffer, Combine, Tensor
+from handgrad.model import VIEWS, Program, Shape, Value
 
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 
@@ -72,17 +70,6 @@ def boundary_tensors(program: Program, operand: str) -> tuple[dict[str, Tensor],
         label = "d" * (name != "loss") + labels[name]
         results[name] = _dense(label, "results", program.output_dtypes.get(name, "fp32"), value.shape)
     return inputs, results
-
-
-def can_overwrite(old: Tensor, new: Tensor, stages: Sequence[Stage[Any]]) -> bool:
-    """Whether `old` is last read before `new` is written, or else only at the very place that is then written."""
-    writes = [(stage, write.tensor) for stage in stages for write in stage.writes if write.tensor.buffer is new.buffer]
-    for stage in (stage for stage in stages if stage.level >= min(writer.level for writer, _ in writes)):
-        if reads := [tensor for tensor in stage.reads() if tensor.buffer is old.buffer]:
-            in_place = [v for v, tensor in stage.loads.items() if tensor == old and v.op not in MOVES]
-            if writes != [(stage, new)] or stage.shape != old.shape or len(in_place) != len(reads):
-                return False
-    return old.buffer.dtype == new.buffer.dtype
 
 
 def _dense(name: str, home: str, dtype: str, shape: Shape) -> Tensor:

@@ -10,7 +10,7 @@ from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator
 from handgrad.compiler.gpu.plan import Plan, Slots, Stage
 from handgrad.errors import BackendUnavailableError
-from handgrad.model import Precision
+from handgrad.model import SUMS, Precision, Value
 from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits
@@ -21,6 +21,7 @@ Launches = list[tuple[TritonKernel, list[Slot]]]  # each kernel, with the slot o
 # Every CTA of a launch takes the shared memory of its largest stage. So only row-wise work of at most this many
 # elements rides along with a matmul: more would want several CTAs on each multiprocessor.
 _LIGHT = 2**20
+_MOST_TENSORS = 200  # of the row-wise work in one launch, whose arguments may take 4 KiB in all
 _HEADER = """from collections import namedtuple
 
 import triton
@@ -50,9 +51,9 @@ def generate_plan(
     for phase, stages in plan.phases.items():
         levels = (list(level) for _, level in itertools.groupby(stages, key=lambda stage: stage.level))
         groups = [
-            [piece for stage in group for piece in _pieces(_refitted(stage))]
+            [piece for stage in group for piece in _pieces(stage)]
             for level in levels
-            for group in _grouped(level)
+            for group in _grouped(list(map(_refitted, level)))
         ]
         while phase not in phases:
             launches = [_generate_launch(group, slots, precision, limits) for group in groups]
@@ -85,20 +86,37 @@ def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
     for stage in level:
         if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
-    rowwise = [stage for stage in level if not stage.matmuls]
+    rowwise, *more = _in_launches([stage for stage in level if not stage.matmuls])
     light = sum(math.prod(stage.shape) * stage.size_k for stage in rowwise) <= _LIGHT
     groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
-    return [members for members in groups.values() if members] + [[stage] for stage in alone]
+    return [members for members in groups.values() if members] + [[stage] for stage in alone] + more
+
+
+def _in_launches(rowwise: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
+    groups: list[list[Stage[Tiles]]] = [[]]
+    for stage in rowwise:
+        if groups[-1] and sum(len(list(each.tensors())) for each in (*groups[-1], stage)) > _MOST_TENSORS:
+            groups.append([])
+        groups[-1].append(stage)
+    return groups
 
 
 def _refitted(stage: Stage[Tiles]) -> Stage[Tiles]:
     """Tiles are chosen before it is known what a stage loads and sums."""
     widths = [write.value.shape[1] for write in stage.writes if write.how == "column_sum"]
     if stage.kind == "matmul":
+        wide = [t for v, t in stage.loads.items() if v.shape == stage.shape and t.buffer.dtype == "fp32"]
+        only_stores = all(w.how == "store" for w in stage.writes) and not any(v.op in SUMS for v in _computed(stage))
+        if wide and only_stores and len(stage.matmuls) == 1:
+            return replace(stage, tiling=stage.tiling.loading_fp32(len(wide)))
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
     has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
     return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not has_sums else stage
+
+
+def _computed(stage: Stage[Tiles]) -> list[Value]:
+    return [value for value in stage.body if value not in stage.loads]
 
 
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:

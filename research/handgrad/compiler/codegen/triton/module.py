@@ -80,7 +80,9 @@ class KernelModule:
         return self._argument(thing, f"{buffer.name}_desc", f"*{buffer.dtype}", self._slots.start(tensor), window)
 
     def _start(self, buffer: Buffer) -> str:
-        return self._argument(buffer, f"{buffer.name}_ptr", f"*{buffer.dtype}", self._slots.address(buffer))
+        """An output shares the pointer of the input that it overwrites."""
+        thing = buffer if buffer.home in ("arena", "results") else (buffer.home, buffer.offset)
+        return self._argument(thing, f"{buffer.name}_ptr", f"*{buffer.dtype}", self._slots.address(buffer))
 
     def load_number(self, tensor: Tensor) -> str:
         return f"tl.load({self._start(tensor.buffer)} + {tensor.offset})"

@@ -42,6 +42,7 @@ class CallbackGenerator:
     def __init__(self, stage: Stage[Tiles], module: KernelModule, precision: Precision) -> None:
         self.stage, self.module, self.precision, self.names = stage, module, precision, variable_names(stage)
         self.rows, self.columns = self._axis("rows", 0), self._axis("columns", 1)
+        self.columns = replace(self.columns, tile=self.columns.tile // stage.tiling.subtiles)
         # 32-bit offsets are faster, and do while no buffer, with a tile's overhang, reaches 2³¹ elements.
         self.is_large = any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors())
         self.callbacks: dict[str, str] = {}  # the fields of `handgrad_kernels.interface.Callbacks`
@@ -102,6 +103,7 @@ class CallbackGenerator:
             "SHARES_SIDE": not tiles.computes_once,
             "SIDE_BY_DOT": tuple(isinstance(terms, Tensor) for terms in sides.values()),
             "EDGE": tiles.skipped,
+            "SUBTILES": tiles.subtiles,
         }
         return _record("MatmulOptions", options)
 
@@ -158,6 +160,8 @@ class CallbackGenerator:
         sums = [write for write in stage.writes if write.how in _OVER_ROWS]
         outers = [write for write in stage.writes if write.how == "outer"]
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
+        # Triton may load a small tile once for each layout that it needs, and in several warps.
+        body += ["tl.debug_barrier()"] * stage.overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {_tuple(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
@@ -211,7 +215,7 @@ class CallbackGenerator:
         stage, tiles = self.stage, self.stage.tiling
         whole = tensor.shape == stage.shape and tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor
         if whole and tensor.buffer.dtype != "fp32" and tiles.uses_tma and not tiles.is_small:
-            return self.module.descriptor(tensor, (tiles.block_m, tiles.block_n))
+            return self.module.descriptor(tensor, (tiles.block_m, self.columns.tile))
         return None
 
     def _load_value(self, value: Value, tensor: Tensor) -> str:
