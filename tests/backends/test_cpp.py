@@ -1,5 +1,6 @@
 """The C++ back end's own parts: its matmul, its two ways through a batch, and its threads."""
 
+import copy
 import json
 import os
 
@@ -9,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import handgrad
+from handgrad.backends.cpp import CppBackend
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
+from handgrad.model.arrays import ArrayOps
+from handgrad.model.contract import trace_program
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.multiply import multiply
 from native_builds import source_of
@@ -119,6 +123,27 @@ def test_a_network_is_one_source_at_every_size():
 
 def test_a_deep_perceptron_is_printed():
     assert source_of(handgrad.mlp([4] * 100)).count("matmul(team") == 2 * (3 * 99 - 1)
+
+
+def test_every_alias_is_written_in_place_whoever_reads_the_old_value():
+    def mixed(ops, a, b, c, d, e, f, row):
+        new = {"row": 2 * row, "a": a + a.T, "b": c * row, "c": b - c, "d": e.T, "e": e @ d, "f": f[::-1] + row}
+        return new | {"total": ops.row_sum(a @ b) * d[:, :1], "copy": new["c"]}
+
+    shapes = {**dict.fromkeys("abcdef", (130, 130)), "row": (1, 130)}
+    program, random = trace_program(mixed, shapes, aliases={name: name for name in shapes}), np.random.default_rng(0)
+    given = {name: random.integers(-9, 10, shape).astype(np.float32) for name, shape in shapes.items()}
+    expected = copy.deepcopy(mixed(ArrayOps(), **given))
+    got = CppBackend(handgrad.mlp([1, 1]), PRECISIONS["fp32"], "cpu", threads=3).compile(program)(given)
+    np.testing.assert_equal(got, expected)
+    assert all(np.shares_memory(got[name], given[name]) for name in given)
+
+
+def test_every_thread_takes_subnormal_numbers_for_zero_and_the_caller_keeps_them():
+    program = trace_program(lambda ops, a: {"out": a * 1e-10}, {"a": (4000, 500)})
+    run = CppBackend(handgrad.mlp([1, 1]), PRECISIONS["fp32"], "cpu", threads=4).compile(program)
+    a = np.full((4000, 500), 1e-30, np.float32)
+    assert not any(run({"a": a})["out"].any() for _ in range(5)) and (a * np.float32(1e-10)).all()
 
 
 @pytest.mark.parametrize(("backend", "threads", "cause"), [("cpp", 0, "at least 1"), ("numpy", 2, "only cpp")])

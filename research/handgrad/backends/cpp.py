@@ -37,21 +37,30 @@ class _Listed:
 
     general: General
     listings: dict[str, Listing]
-    free_sizes: dict[str, int]
 
     @functools.cached_property
     def source(self) -> str:
         general, listings = self.general, self.listings
         includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
         counts = f"constexpr int kFreeSizes = {len(general.sizes)}, kGradients = {len(general.gradients)};"
+        counts += f"\nconstexpr bool kHasPasses = {str('forward' in listings).lower()};"
         model = generate_cpu_model(general, listings)
         return "\n".join([includes, generate_sizes(general), model, counts, '#include "cpu/entry.hpp"', ""])
 
 
+_generalised = functools.lru_cache(64)(generalised)
+
+
 @functools.lru_cache(64)
 def listed_step(net: Network) -> _Listed:
-    symbolic, free_sizes = generalised(net)
-    return _Listed(general := general_step(symbolic), list_phases(general, _PHASES), free_sizes)
+    return _Listed(general := general_step(_generalised(net)[0]), list_phases(general, _PHASES))
+
+
+@functools.lru_cache(64)
+def _listed_program(program: Program, split: bool) -> _Listed:
+    if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:
+        raise HandgradError("cpp holds every input and output in fp32")
+    return _Listed(general := general_program(program), list_phases(general, _PHASES if split else _PHASES[:1]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +83,12 @@ class CppBackend(CompiledBackend[Any]):
         with compiler_needed():
             cxx.find_compiler()
 
+    def _sizes(self, batch: int) -> dict[str, int]:
+        return {"batch": batch, **_generalised(self.net)[1]}
+
     def _scratch_floats(self, batch: int, split: bool) -> int:
         """Estimates the scratch memory. Blocks of rows that fit the cache take next to nothing."""
-        sizes = {"batch": batch, **(listed := listed_step(self.net)).free_sizes}
+        sizes, listed = self._sizes(batch), listed_step(self.net)
         shared, row = (
             sum(evaluate(tuple(terms), sizes)) for terms in listed.listings["step"].floats(listed.general.batch)
         )
@@ -85,13 +97,14 @@ class CppBackend(CompiledBackend[Any]):
 
     def plan(self, batch: int, split: bool, tries: Tries = "first") -> CppPlan:
         require_memory(4 * self._scratch_floats(batch, split), "the step")
-        return _plan(step_program(self.net, batch, self.precision), listed_step(self.net), batch, split)
+        return _plan(step_program(self.net, batch, self.precision), listed_step(self.net), self._sizes(batch), split)
 
     def plan_program(self, program: Program, split: bool = False) -> CppPlan:
-        if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:
-            raise HandgradError("cpp holds every input and output in fp32")
-        general = general_program(program)
-        return _plan(program, _Listed(general, list_phases(general, _PHASES), {}), 1, split)
+        return self.plan_symbolic(program, {"batch": 1}, split)
+
+    def plan_symbolic(self, program: Program, sizes: Mapping[str, int], split: bool = False) -> CppPlan:
+        """Plans a program whose shapes hold symbols, for these values of them. All values share one build."""
+        return _plan(program.with_sizes(sizes), _listed_program(program, split), sizes, split)
 
     def programs(self, plan: Plan[Any]) -> dict[str, Executable]:
         assert isinstance(plan, CppPlan)
@@ -107,21 +120,23 @@ class CppBackend(CompiledBackend[Any]):
         }
 
 
-def _plan(program: Program, listed: _Listed, batch: int, split: bool) -> CppPlan:
+def _plan(program: Program, listed: _Listed, sizes: Mapping[str, int], split: bool) -> CppPlan:
     """The source's inputs and outputs are those of `program` in order, though they may have other names."""
     inputs, results = boundary_tensors(program, "fp32")
     ours = dict(zip(listed.general.program.inputs, inputs.values(), strict=True))
     outputs = dict(zip(listed.general.program.outputs, results.values(), strict=True))
     loss = outputs.pop("loss", None)
     buffers = {name: tensor.buffer for name, tensor in results.items()}
+    for output, name in program.aliases.items():
+        buffers[output].home = name
     return CppPlan(
         phases={phase: [] for phase in (_PHASES[1:] if split else _PHASES[:1])},
         inputs={name: tensor.buffer for name, tensor in inputs.items()},
         results=buffers,
         arena_bytes=0,
-        results_bytes=place_in_order(buffers.values()),
+        results_bytes=place_in_order(buffer for buffer in buffers.values() if buffer.home == "results"),
         source=listed.source,
-        sizes=[batch, *listed.free_sizes.values()],
+        sizes=[sizes[name] for name in listed.general.sizes],
         tensors=[loss, ours.pop("x", None), ours.pop("y", None), *ours.values(), *outputs.values()],
         dropout_sites=program.dropout_sites,
     )

@@ -30,6 +30,17 @@ template <std::size_t... kIndex> Sizes sizes_of(const Call& call, std::index_seq
     return {call.free_sizes[kIndex]...};
 }
 
+// Returns the loss, if the phase has one. A model that is never run in two passes has only `step`.
+template <class Model> float run_phase(Model& model, Phase phase, Sizes sizes, Inputs inputs, Matrix* gradients) {
+    if constexpr (kHasPasses) {
+        if (phase == kForward)
+            return model.forward(sizes, inputs);
+        if (phase == kBackward)
+            return model.backward(sizes, inputs, gradients), 0;
+    }
+    return model.step(sizes, inputs, gradients);
+}
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -48,13 +59,8 @@ int run(Instance* instance, const Call* call) try {
     DropoutKey keys[kDropoutSites + 1];
     for (int k = 0; k < kDropoutSites; ++k)
         std::memcpy(keys + k, call->keys_are_addresses ? reinterpret_cast<void*>(call->keys[k]) : call->keys + k, 8);
-    const Inputs inputs{parameters, call->x, call->y, keys};
-    float loss = 0;
-    if (call->phase == kBackward)
-        instance->model.backward(sizes, inputs, gradients);
-    else
-        loss = call->phase == kStep ? instance->model.step(sizes, inputs, gradients)
-                                    : instance->model.forward(sizes, inputs);
+    const FlushSubnormals mode;
+    const float loss = run_phase(instance->model, call->phase, sizes, {parameters, call->x, call->y, keys}, gradients);
     if (call->loss.data && call->phase != kBackward)
         *call->loss.data = loss;
     return 0;

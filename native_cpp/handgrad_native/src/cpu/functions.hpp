@@ -11,6 +11,24 @@ INLINE Lanes relu(Lanes x) { return x < 0.0f ? Lanes{} : x; }
 
 INLINE Lanes abs(Lanes x) { return (Lanes)((IntLanes)x & 0x7FFFFFFF); }
 
+INLINE Lanes sqrt(Lanes x) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_sqrt_ps(0xFFFF, x); // without a mask, GCC 12 warns of a value that its own header leaves unset
+#elif defined(__AVX2__)
+    return _mm256_sqrt_ps(x);
+#elif defined(__SSE__)
+    return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+    return vsqrtq_f32(x);
+#else
+    for (int lane = 0; lane < kLanes; ++lane)
+        x[lane] = std::sqrt(x[lane]);
+    return x;
+#endif
+}
+
+INLINE Lanes rsqrt(Lanes x) { return 1.0f / sqrt(x); }
+
 // exp(x) = 2ᵏ exp(r), with k = round(x / ln 2) and |r| ≤ ln(2) / 2, where a polynomial of degree 5 reaches 2e-7.
 // x is first held within ±87, so that 2ᵏ is a normal float.
 INLINE Lanes bounded_exp(Lanes x) {

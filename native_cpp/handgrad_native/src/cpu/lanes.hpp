@@ -13,8 +13,12 @@ inline constexpr int kLanes = 16, kRegisters = 32;
 #include <immintrin.h>
 inline constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
+#include <arm_neon.h>
 inline constexpr int kLanes = 4, kRegisters = 32;
 #else
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 inline constexpr int kLanes = 4, kRegisters = 16;
 #endif
 

@@ -16,6 +16,7 @@ void multiply(Multiplier* multiplier, const Index (*words)[5]) {
     const auto matrix = [](const Index* word) {
         return Matrix(reinterpret_cast<float*>(word[0]), word[1], word[2], word[3], word[4]);
     };
+    const FlushSubnormals mode;
     matmul(multiplier->team, matrix(words[0]), matrix(words[1]), matrix(words[2]));
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common.hpp"
+#include "cpu/subnormals.hpp"
 
 // A reference to a lambda. Unlike a template parameter, it lets the code that calls it be compiled only once.
 template <class... Arguments> class Callback {
@@ -68,6 +69,7 @@ class ThreadPool {
 
   private:
     void work_loop(int thread) {
+        const FlushSubnormals mode;
         const auto is_needed = [this] { return unclaimed_ > 0 || closing_; };
         for (int idle_spins = 0; !closing_;) {
             if (spin_until(is_needed)) {

@@ -40,6 +40,11 @@ class General:
         return {f"d{name}": value for name, value in self.program.outputs.items() if name != "loss"}
 
     @property
+    def aliases(self) -> dict[str, str]:
+        """The input that each of `gradients` overwrites, if it has one."""
+        return {f"d{output}": name for output, name in self.program.aliases.items()}
+
+    @property
     def derived_sizes(self) -> list[Symbol]:
         """The derived sizes that have a name, each after the ones that it is made of."""
         return [symbol for symbol in self.batch.table.symbols.values() if symbol.op and symbol.name]
@@ -63,16 +68,20 @@ def general_step(net: Network, is_fp16: bool = False) -> General:
 
 
 def general_program(program: Program) -> General:
-    """Returns any other program, whose sizes are numbers. Its inputs and outputs keep their order."""
-    program = _renamed(program, parameter_identifiers([*program.inputs, *program.outputs]))
-    return General(program, {"batch": batch_symbol()}, value_names(program))
+    """Returns any other program. Its inputs and outputs keep their order."""
+    sizes = (size for value in program.inputs.values() for size in value.shape)
+    table = next((size for size in sizes if isinstance(size, Symbol)), batch_symbol()).table
+    named = {symbol.name: symbol for symbol in table.symbols.values() if symbol.name}
+    program = _renamed(program, parameter_identifiers(program.inputs | program.outputs, named))
+    free = {name: symbol for name, symbol in named.items() if not symbol.op}
+    return General(program, {"batch": free["batch"], **free}, value_names(program))
 
 
 def value_names(program: Program) -> dict[Value, str]:
     """Returns the derivation's names. The inputs and the outputs come first, so that no other value takes theirs."""
     names = {value: name for name, value in program.inputs.items()}
     for name, value in program.outputs.items():
-        names.setdefault(value, name if name == "loss" else f"d{name}")
+        names.setdefault(value, name if name == "loss" else f"new_{name}" if name in program.aliases else f"d{name}")
     named = (value for value in program.values if value.name and value.op not in ("number", "row"))
     return names | {value: identifier(value.name) for value in named if value not in names}
 
@@ -137,6 +146,10 @@ def _renamed(program: Program, words: Mapping[str, str]) -> Program:
             return self.graph.add(value.op, args, words.get(value.detail, value.detail), value.shape)
 
     new = Renamer(program).run()
-    if list(new.outputs) == ["out"]:  # that of predict, though a parameter may have this name too
+    if list(new.outputs) == ["out"] and not new.aliases:  # that of predict, though a parameter may have this name too
         return new
-    return replace(new, outputs={words.get(name, name): value for name, value in new.outputs.items()})
+    return replace(
+        new,
+        outputs={words.get(name, name): value for name, value in new.outputs.items()},
+        aliases={words.get(output, output): words.get(name, name) for output, name in new.aliases.items()},
+    )

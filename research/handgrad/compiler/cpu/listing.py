@@ -3,13 +3,14 @@
 The steps fall into three sections: what needs only the weights, what is done for each block of rows, and what needs
 the sums over the whole batch. A value is stored if a matmul, a view or a loop of another shape reads it, or if
 forward saved it. Any other is computed by each loop that needs it. Work joins the first loop of its shape that can
-do it, and goes straight to where it is wanted: into its place in a join or in a gradient.
+do it, and goes straight to where it is wanted: into its place in a join or in a gradient. An output that is aliased
+to an input is written last, when nothing else needs that input, so it can always be written in place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -123,13 +124,16 @@ def _is_constant(value: Value) -> bool:
     return value.op == "number" or (value.op in ARITHMETIC and all(map(_is_constant, value.args)))
 
 
-def list_phases(general: General, phases: Iterable[str]) -> dict[str, Listing]:
+def list_phases(general: General, phases: Sequence[str]) -> dict[str, Listing]:
     """Lists the steps of each of `phases`, which may be "step", "forward" and "backward"."""
     program, gradients = general.program, general.gradients
     loss = {name: value for name, value in program.outputs.items() if name == "loss"}
+    step = _Lister(general, loss | gradients)
+    if list(phases) == ["step"]:
+        return {"step": step.run()}
     saved = {base(value) for value in program.saved} - set(program.inputs.values())
     backward = _Lister(general, gradients, given=saved).run()
-    passes = {"step": _Lister(general, loss | gradients), "forward": _Lister(general, loss, to_save=backward.saved)}
+    passes = {"step": step, "forward": _Lister(general, loss, to_save=backward.saved)}
     return {phase: passes[phase].run() if phase in passes else backward for phase in phases}
 
 
@@ -152,8 +156,14 @@ class _Lister:
             self.section[value] = self._section(value)
 
     def run(self) -> Listing:
+        inputs, aliases = self.general.program.inputs, self.general.aliases
+        updates = {}
         for name, value in self.results.items():
-            self._route(value, _memory(value, "result", name))
+            view = _memory(value, "result", name)
+            if name in aliases:
+                updates[inputs[aliases[name]]] = LoopWrite("store", value, value, view)
+            else:
+                self._route(value, view)
         for value in self.to_save:
             self._route(value, _memory(value, "saved"))
         for value in [value for value in reversed(self.calls) if value.op == "join"] + list(self._must_be_stored()):
@@ -168,6 +178,7 @@ class _Lister:
                 self.views[value] = source.cut(value.cuts, value) if value.detail else source.transposed(value)
         for value in [*(value for value in self.copies if value not in self.calls), *self.calls]:
             self._schedule(value)
+        self._schedule_updates(updates)
         listing = Listing(self.sections, self.views, self.saved)
         self._drop_unread(optional, listing)
         return listing
@@ -239,6 +250,36 @@ class _Lister:
             steps.append(loop := Loop(write.term.shape))
         loop.writes.append(write)
         self.written[write.view] = (section, steps.index(loop))
+
+    def _schedule_updates(self, updates: dict[Value, LoopWrite]) -> None:
+        """Takes the write that replaces each input. Those that read one another's inputs share a loop.
+
+        A loop loads all that it needs at a place before it stores there. So only a result that needs such an input
+        at another place goes through scratch memory.
+        """
+        replaced = {self.views[value] for value in updates}
+        groups: list[tuple[set[Value], list[LoopWrite]]] = []
+        for old, write in updates.items():
+            values = _loop_values([write.term], self.views)
+            sources = [value.args[0] if value.op in MOVES and value not in self.views else value for value in values]
+            reads = {value for value in sources if value in self.views and self.views[value].memory in replaced}
+            if sources != values or any(value not in updates or value.shape != old.shape for value in reads):
+                held = Value("input", (), old.shape)
+                self.views[held], reads = _memory(held, "scratch"), set()
+                self._append([replace(write, view=self.views[held])])
+                write = LoopWrite("store", held, held, write.view)
+            used, writes = {old, *reads}, [write]
+            for group in [group for group in groups if group[0] & used]:
+                groups.remove(group)
+                used, writes = group[0] | used, group[1] + writes
+            groups.append((used, writes))
+        for _, writes in groups:
+            self._append(writes)
+
+    def _append(self, writes: list[LoopWrite]) -> None:
+        shape = writes[0].term.shape
+        section = CodeSection.ROWS if self.general.batch in shape else CodeSection.TOTALS
+        self.sections[section].append(Loop(shape, writes))
 
     def _drop_unread(self, optional: list[Value], listing: Listing) -> None:
         loops = [step for steps in self.sections.values() for step in steps if isinstance(step, Loop)]

@@ -22,7 +22,7 @@ def cpu_headers(listings: Mapping[str, Listing]) -> list[str]:
 def generate_cpu_model(general: General, listings: Mapping[str, Listing]) -> str:
     names = Names(general)
     methods = [line for phase in listings for line in _CpuMethod(general, listings[phase], names, phase).lines()]
-    saved = [f"Matrix {names[value]}_;" for value in listings["backward"].saved]
+    saved = [f"Matrix {names[value]}_;" for listing in listings.values() for value in listing.saved]
     public = ["explicit CpuModel(ThreadPool& pool) : team(pool) {}", "", *methods]
     private = ["Team team;", "Batch batch_;", "Scratch saved_;", *saved]
     functions = [_on_each_lane(row) for row in functions_used(general) if not row.is_vectorized]
@@ -98,10 +98,12 @@ class _CpuMethod(Method):
             *self.code[CodeSection.ROWS],
         ]
         gives_loss = self.phase != "backward"
+        inputs = (self.listing.views[value] for value in self.general.program.inputs.values())
+        source = next((self._origin(view, view.name) for view in inputs if self._in_block(view.shape)), "")
         blocks = [
             *self._for_the_blocks,
             f"const Index shared_floats = {_sum_text(shared)}, row_floats = {_sum_text(row)};",
-            "batch_.for_each_block(team, inputs.x, shared_floats, row_floats, [&](Block& block) {",
+            f"batch_.for_each_block(team, {source}, shared_floats, row_floats, [&](Block& block) {{",
             *indented(block),
             "});",
         ]
