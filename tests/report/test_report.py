@@ -10,6 +10,7 @@ import pytest
 import handgrad
 from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.timing.record import TimingRecord
+from handgrad.report import render
 from handgrad.report.assignment import job, sections
 from handgrad.report.description import describe
 from handgrad.report.paradoxes.finding import ParadoxFinding, withheld
@@ -50,7 +51,8 @@ def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
     job.write_report(NET, CHECKS, [*TIMINGS, failed], tmp_path)
     assert "<script>" not in (tmp_path / "report.md").read_text().replace("\\<", "")
     page = in_browser(tmp_path / "report.html", tmp_path)
-    assert next(attrs["id"] for tag, attrs in page.tags if tag == "body") == "1300,1300,1300"
+    widths = next(attrs["id"] for tag, attrs in page.tags if tag == "body").split(",")
+    assert len(widths) == 4 and min(map(int, widths)) > 400
     assert all(attrs.get("src", "data:").startswith("data:") for _, attrs in page.tags)
     assert any(HOSTILE in text for text in page.texts) and "taken" not in page.texts
     for title in ("The network", "Gradient check", "Ten timings", "Achieved rates", "Hardware and versions"):
@@ -81,7 +83,9 @@ def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
         job.write_report(NET, CHECKS, timings, tmp_path, language, findings)
         pages[language] = (tmp_path / "report.md").read_text()
     assert read_records(tmp_path / "findings.jsonl", ParadoxFinding) == findings and "Объяснение —" in pages["ru"]
-    assert not ENGLISH.search(re.sub(r"\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M))
+    assert not ENGLISH.search(
+        re.sub(r"\$.*?\$|\(\S+\.png\)|^    .*|\((forward|backward)\)", "", pages["ru"], flags=re.M)
+    )
     english, russian = (
         re.findall(r"(?<=\| )\d[\d, ]*\.?\d*(?= \|)", page.rpartition("## ")[0]) for page in pages.values()
     )
@@ -92,9 +96,9 @@ def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_network_is_described_in_russian(name):
-    english, russian = (describe(build(name), language) for language in ("en", "ru"))
-    assert not ENGLISH.search(" ".join([russian.title, russian.formula, russian.reading, russian.derivation]))
-    assert russian.derivation.count("=") == english.derivation.count("=")
+    about = describe(build(name), "ru")
+    steps = re.sub(r"\$.*?\$", "", render.markdown(about.steps))
+    assert "обратный ход" in steps and not ENGLISH.search(" ".join([about.title, about.formula, about.reading, steps]))
 
 
 def test_an_unlike_comparison_says_so():

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from handgrad.report.document import Bullets, Code, Paragraph, Part, Table, filled
+from handgrad.report.document import Bullets, Code, Heading, Maths, Paragraph, Part, Table, filled
+from handgrad.report.latex import plain
 
 
 def print_json(document: dict[str, Any]) -> None:
@@ -59,15 +60,19 @@ def listed(heading: str, items: Sequence[str], most: int | None = None) -> list[
     return [Paragraph(heading), Bullets(shown)] if items else []
 
 
+def _shown(text: str) -> str:
+    return plain(text) if isinstance(text, Maths) else text
+
+
 def print_parts(parts: Iterable[Part]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for part in filled(parts):
         if isinstance(part, Table):
             _print_table(part)
         elif isinstance(part, Bullets):
-            console.print(*(f"- {item}" for item in part.items), sep="\n", soft_wrap=True)
-        elif isinstance(part, Code | Paragraph):
-            console.print(part.text, soft_wrap=isinstance(part, Code))
+            console.print(*(f"- {_shown(item)}" for item in part.items), sep="\n", soft_wrap=True)
+        elif isinstance(part, Code | Paragraph | Heading):
+            console.print(_shown(part.text), soft_wrap=isinstance(part, Code))
         console.print()
 
 
@@ -76,7 +81,7 @@ def rich_table(part: Table) -> RichTable:
     for index, name in enumerate(part.header):
         table.add_column(name, justify="left" if index < part.text_columns else "right")
     for row in part.rows:
-        table.add_row(*row)
+        table.add_row(*map(_shown, row))
     return table
 
 

@@ -52,6 +52,7 @@ class Primitive:
 
     kind: str
     shape: ShapeRule | None = None
+    latex: str = ""  # #1 and #2 are its operands, and #d is its detail; report/derivation/notation.py has the operators
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Function:
     triton: str  # may call the functions of handgrad_kernels.device
     c: str  # standard C++, for a float or a double
     slope: str  # its derivative in C++, for the exported programs' reference
+    latex: str = ""  # #1 is its argument; without it, the function is written as name(#1)
     cuda: str = ""  # a faster form than `c` on the GPU
     is_vectorized: bool = False  # whether cpu/functions.hpp has a faster form than `c` on each lane
     is_piecewise_linear: bool = False  # then f(c z) = c f(z) for c > 0, and its slope jumps at 0
@@ -75,21 +77,22 @@ FUNCTIONS = {row.name: row for row in (
     Function("exp", "np.exp({0})", "jnp.exp({0})", "torch.exp({0})", "tl.exp({0})", "std::exp({0})",
              slope="std::exp({0})", cuda="__expf({0})", is_vectorized=True),
     Function("log", "np.log({0})", "jnp.log({0})", "torch.log({0})", "tl.log({0})", "std::log({0})",
-             slope="1 / {0}"),
+             slope="1 / {0}", latex=r"\ln(#1)"),
     Function("abs", "np.abs({0})", "jnp.abs({0})", "torch.abs({0})", "tl.abs({0})", "std::fabs({0})",
-             slope="{0} < 0 ? -1.0 : 1.0", is_vectorized=True, is_piecewise_linear=True),
+             slope="{0} < 0 ? -1.0 : 1.0", latex=r"\vert #1\vert ", is_vectorized=True, is_piecewise_linear=True),
     Function("relu", "np.maximum({0}, 0)", "jax.nn.relu({0})", "torch.relu({0})", "tl.where(-{0} > 0, 0.0, {0})",
              "-{0} > 0 ? 0 : {0}",  # this way round, NaN stays NaN
              slope="{0} > 0 ? 1.0 : 0.0", is_vectorized=True, is_piecewise_linear=True),
     Function("sigmoid", "1 / (1 + np.exp(-{0}))", "jax.nn.sigmoid({0})", "torch.sigmoid({0})", "sigmoid({0})",
-             "1 / (1 + std::exp(-{0}))",
+             "1 / (1 + std::exp(-{0}))", latex=r"\sigma(#1)",
              slope="0.5 / (1 + std::cosh({0}))", cuda="__fdividef(1.0f, 1.0f + __expf(-{0}))", is_vectorized=True),
     Function("tanh", "np.tanh({0})", "jnp.tanh({0})", "torch.tanh({0})", "tanh({0})", "std::tanh({0})",
              slope="1 - std::tanh({0}) * std::tanh({0})", is_vectorized=True),
     Function("sqrt", "np.sqrt({0})", "jnp.sqrt({0})", "torch.sqrt({0})", "tl.sqrt({0})", "std::sqrt({0})",
-             slope="0.5 / std::sqrt({0})", is_vectorized=True),
+             slope="0.5 / std::sqrt({0})", latex=r"\sqrt{#1}", is_vectorized=True),
     Function("rsqrt", "1 / np.sqrt({0})", "jax.lax.rsqrt({0})", "torch.rsqrt({0})", "tl.rsqrt({0})",
-             "1 / std::sqrt({0})", slope="-0.5 / ({0} * std::sqrt({0}))", is_vectorized=True),
+             "1 / std::sqrt({0})",
+             slope="-0.5 / ({0} * std::sqrt({0}))", latex=r"\dfrac{1}{\sqrt{#1}}", is_vectorized=True),
     Function("sin", "np.sin({0})", "jnp.sin({0})", "torch.sin({0})", "tl.sin({0})", "std::sin({0})",
              slope="std::cos({0})"),
     Function("cos", "np.cos({0})", "jnp.cos({0})", "torch.cos({0})", "tl.cos({0})", "std::cos({0})",
@@ -100,32 +103,36 @@ FUNCTIONS = {row.name: row for row in (
 # fmt: on
 
 PRIMITIVES = {
-    **dict.fromkeys((*"+-*/", "negate", "if_positive", *FUNCTIONS), Primitive("arithmetic", _broadcast)),
+    **dict.fromkeys((*"+-*/", "negate", "if_positive"), Primitive("arithmetic", _broadcast)),
+    **{name: Primitive("arithmetic", _broadcast, row.latex) for name, row in FUNCTIONS.items()},
     "input": Primitive("input"),  # the detail is its name
     "number": Primitive("generated", lambda *_: (1, 1)),
-    "column_index": Primitive("generated"),
-    "dropout_keep": Primitive("generated"),  # the detail is (site, threshold)
+    "column_index": Primitive("generated", latex="j"),
+    "dropout_keep": Primitive("generated", latex=r"\mathrm{mask}_{#d}"),  # the detail is (site, threshold)
     "transpose": Primitive("view", lambda shapes, _: shapes[0][::-1]),
     "slice": Primitive("view", _sliced),  # the detail is a Cut for each axis, or None for all of it
-    "shift": Primitive("move"),
-    "roll": Primitive("move"),
+    "shift": Primitive("move", latex=r"\mathrm{shift}_{#d}(#1)"),
+    "roll": Primitive("move", latex=r"\mathrm{roll}_{#d}(#1)"),
     "join": Primitive("join", joined_shape),
-    "row_sum": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
-    "row_max": Primitive("sum", lambda shapes, _: (shapes[0][0], 1)),
-    "column_sum": Primitive("sum", lambda shapes, _: (1, shapes[0][1])),
+    "row_sum": Primitive("sum", lambda shapes, _: (shapes[0][0], 1), r"\sum_{j} #1"),
+    "row_max": Primitive("sum", lambda shapes, _: (shapes[0][0], 1), r"\max_{j} #1"),
+    "column_sum": Primitive("sum", lambda shapes, _: (1, shapes[0][1]), r"\sum_{i} #1"),
     # Σ a², for loss scaling. The detail is (limit, weight): a square above the limit counts that many times.
     # A kernel may test the sum of some neighbours' squares instead, which leaves one instruction for each element.
     "square_sum": Primitive("sum", lambda *_: (1, 1)),
     "matmul": Primitive("matmul", _matmul),
-    "group_dot": Primitive("matmul", _group_dot),
-    "group_outer": Primitive("matmul", _group_outer),
+    "group_dot": Primitive("matmul", _group_dot, r"\mathrm{groupdot}(#1, #2)"),
+    "group_outer": Primitive("matmul", _group_outer, r"\mathrm{groupouter}(#1, #2)"),
     # The compiler replaces these by those above.
     "row": Primitive("composite", lambda shapes, _: shapes[0]),  # a vector of parameters, as one row
     "reshape": Primitive("composite"),
-    "dropout": Primitive("composite", _broadcast),  # the detail is (site, rate)
-    "one_hot": Primitive("composite", lambda shapes, classes: (shapes[0][0], classes)),
-    **dict.fromkeys(("batch", "dloss"), Primitive("composite", lambda *_: (1, 1))),
-    **dict.fromkeys(("mean_sum", "mean_squares", "cross_entropy"), Primitive("composite", lambda *_: SCALAR)),
+    "dropout": Primitive("composite", _broadcast, r"\mathrm{drop}_{#d}(#1)"),  # the detail is (site, rate)
+    "one_hot": Primitive("composite", lambda shapes, classes: (shapes[0][0], classes), r"\mathrm{onehot}(#1)"),
+    "batch": Primitive("composite", lambda *_: (1, 1), "B"),
+    "dloss": Primitive("composite", lambda *_: (1, 1), r"\frac{1}{B}"),
+    "mean_sum": Primitive("composite", lambda *_: SCALAR, r"\frac{1}{B} \sum_{i,j} #1"),
+    "mean_squares": Primitive("composite", lambda *_: SCALAR, r"\frac{1}{B} \Vert #1\Vert ^{2}"),
+    "cross_entropy": Primitive("composite", lambda *_: SCALAR, r"\mathrm{CE}(#1, #2)"),
 }
 
 

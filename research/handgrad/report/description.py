@@ -1,48 +1,56 @@
 """A network in words: what `list`, `show` and the report say of it."""
 
 import re
-import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from handgrad.model import Network
 from handgrad.model.variants import formula_of
-from handgrad.report import russian
+from handgrad.report.derivation.section import derivation_parts
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.report.language import Text, digits, title_in
 from handgrad.system.words import printable
 
 _DOCSTRING = re.compile(r'    """.*?"""\n\n', re.DOTALL)
 _CONVENTIONS = Text(
-    "x is [B, n], one sample a row. FCk(a) = a @ wk + bk, σ is the sigmoid, and [a, b] joins columns. "
-    "In the derivation, Σ sums over the batch and ⊙ multiplies elementwise.",
-    "x имеет размер [B, n], по одному примеру в строке. FCk(a) = a @ wk + bk, σ — сигмоида, [a, b] — объединение "
-    "столбцов. В выводе Σ — сумма по пакету, ⊙ — поэлементное произведение.",
+    "x is [B, n], one sample a row. FCk(a) = a @ wk + bk, σ is the sigmoid, and [a, b] joins columns.",
+    "Вход x — матрица [B, n], по одному примеру в строке. FCk(a) = a @ wk + bk, σ — сигмоида, [a, b] — объединение "
+    "по столбцам.",
 )
 _READING = Text(
     "The assignment does not define its usual loss, or say whether layers have a bias. "
     "We use Σ (out − y)² / B, and give every fully connected layer a bias.",
-    "Задание не определяет обычную функцию потерь и не говорит, есть ли у слоёв смещение. "
-    "Мы берём Σ (out − y)² / B и даём смещение каждому полносвязному слою.",
+    "В задании не сказано, какая функция ошибок считается обычной и есть ли у слоёв смещения. "
+    "Здесь она равна Σ (out − y)² / B, а смещение есть у каждого полносвязного слоя.",
 )
 _READINGS = {
-    "11": Text("The unshifted layer (k = 0) is one of the m.", "Слой без сдвига (k = 0) входит в число m."),
+    "11": Text("The unshifted layer (k = 0) is one of the m.", "Слой без сдвига (k = 0) считается одним из m слоёв."),
     "12": Text("The mean is taken before the sigmoid.", "Среднее берётся до сигмоиды."),
     "15": Text(
-        "The penalty is averaged over rows, like the loss.", "Штраф усредняется по строкам, как и функция потерь."
+        "The penalty is averaged over rows, like the loss.", "Штраф усредняется по батчу, как и сама функция ошибок."
     ),
     "16": Text(
         "Both branches end in the one FC2, and the last two smoothed columns are sums of fewer terms.",
-        "Обе ветви заканчиваются одним FC2, а в двух последних сглаженных столбцах слагаемых меньше.",
+        "Обе ветви подаются на один слой FC2; в двух последних координатах smooth слагаемых меньше трёх.",
     ),
 }
 _OWN_CONVENTIONS = Text(
     "x is [B, n], one sample a row. predict is in the code below.",
-    "x имеет размер [B, n], по одному примеру в строке. Метод predict приведён в коде ниже.",
+    "Вход x — матрица [B, n], по одному примеру в строке. Метод predict приведён в коде ниже.",
 )
 _CODE = Text(
     "Every hand-derived back end runs this code, in which dloss is 1/B:",
-    "Все реализации с выведенным вручную градиентом выполняют этот код, в котором dloss равно 1/B:",
+    "Все реализации с ручным градиентом построены по этому коду; dloss в нём равно 1/B:",
 )
+_PHRASES = {  # of the formulas
+    "with x as the target": "целевое значение — сам x",
+    "over group k": "по группе k",
+    "group k": "группа k",
+    "one FC1 for all groups": "один FC1 на все группы",
+    "first half": "первая половина",
+    "second half": "вторая половина",
+    "the loss gains": "к функции ошибок добавляется",
+    "into softmax cross-entropy or the squared loss": "затем softmax с кросс-энтропией или квадратичная ошибка",
+}
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,9 @@ class Description:
     reading: str
     shapes: dict[str, tuple[int, ...]]
     parameters: int
-    derivation: str
+    derivation: str  # in the words of the network's file
     code: str
+    steps: list[Part] = field(repr=False)  # the derivation that is made from its program
 
 
 def describe(net: Network, language: str = "en") -> Description:
@@ -64,14 +73,12 @@ def describe(net: Network, language: str = "en") -> Description:
     assert source is not None
     formula, derivation, code = formula_of(net), printable(source.derivation), printable(source.text).strip()
     if net.family != "own":
-        code = _DOCSTRING.sub("", code, count=1)  # that is the derivation, shown above it
+        code = _DOCSTRING.sub("", code, count=1)  # the steps that are shown above it say the same
         code = code.replace('target = "labels"', f'target = "{net.target}"')
     readings = [_READING, _READINGS.get(net.name)] if net.family == "variant" else []
     if language == "ru" and net.family != "own":
-        equations = next(block for block in derivation.split("\n\n") if "   " in block)  # they stand in columns
-        drops = net.family == "mlp" and net.dropout_sites > 0
-        prose = textwrap.fill(russian.DERIVATIONS[str(source)] + russian.MASKS * drops, 110)
-        formula, derivation = map(russian.phrases_translated, (formula, f"{prose}\n\n{equations}"))
+        for english, russian in _PHRASES.items():
+            formula = formula.replace(english, russian)
     return Description(
         network=str(net.name),
         title=str(net) if net.family == "own" else title_in(language, str(net)),
@@ -82,10 +89,11 @@ def describe(net: Network, language: str = "en") -> Description:
         parameters=net.parameter_count,
         derivation=derivation,
         code=code,
+        steps=derivation_parts(net, language),
     )
 
 
-def description_parts(about: Description, language: str = "en") -> list[Part]:
+def formula_parts(about: Description, language: str = "en") -> list[Part]:
     shapes = [[name, str(list(shape))] for name, shape in about.shapes.items()]
     count = digits(f"{about.parameters:,}", language)
     caption = Text("{count} parameters", "Параметров: {count}")(language, {"count": count})
@@ -93,7 +101,12 @@ def description_parts(about: Description, language: str = "en") -> list[Part]:
         Code(f"out = {about.formula}"),
         Paragraph(f"{about.conventions} {about.reading}".strip()),
         Table(Text("parameter|shape", "параметр|размер").split(language), shapes, 2, caption),
-        *[Code(about.derivation)] * bool(about.derivation),
-        Paragraph(_CODE(language)),
-        Code(about.code),
     ]
+
+
+def code_parts(about: Description, language: str = "en") -> list[Part]:
+    return [Paragraph(_CODE(language)), Code(about.code)] if about.code else []
+
+
+def description_parts(about: Description, language: str = "en") -> list[Part]:
+    return [*formula_parts(about, language), *about.steps, *code_parts(about, language)]

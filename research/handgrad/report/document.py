@@ -4,6 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 
+class Maths(str):
+    """Text with LaTeX between dollar signs, for a paragraph, an item or a cell. In any other text, $ is only a sign."""
+
+
 @dataclass(frozen=True)
 class Paragraph:
     text: str
@@ -21,6 +25,8 @@ class Code:
 
 @dataclass(frozen=True)
 class Table:
+    """A row whose first cell is empty goes on with the row above it."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int  # this many columns are text, and the rest are numbers
@@ -32,9 +38,17 @@ class Figure:
     name: str  # of its file, without the extension
     png: bytes
     caption: str
+    width: int | None = None  # on a page, in CSS pixels, if that is less than the picture's own
 
 
-Part = Paragraph | Bullets | Code | Table | Figure
+@dataclass(frozen=True)
+class Heading:
+    """Of a part of a section."""
+
+    text: str
+
+
+Part = Paragraph | Bullets | Code | Table | Figure | Heading
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from handgrad.report.document import Table
+from handgrad.report.document import Maths, Table
 from handgrad.system.words import figure
 
 LANGUAGES = ("en", "ru")
@@ -21,6 +21,10 @@ class Text:
         filling = {name: number(v, language) if isinstance(v, float) else v for name, v in (facts or {}).items()}
         return getattr(self, language).format(**filling)
 
+    def maths(self, language: str) -> Maths:
+        """For a text that has formulas, and no fields."""
+        return Maths(getattr(self, language))
+
     def split(self, language: str) -> list[str]:
         return self(language).split("|")
 
@@ -32,6 +36,10 @@ def number(value: float, language: str) -> str:
 def digits(english: str, language: str) -> str:
     """Russian has a decimal comma, and a space between thousands."""
     return english.translate({ord(","): "\u00a0", ord("."): ","}) if language == "ru" else english
+
+
+def formula(latex: str, language: str) -> Maths:
+    return Maths(f"${re.sub(r'(?<=[0-9])[.](?=[0-9])', '{,}', latex) if language == 'ru' else latex}$")
 
 
 def with_local_digits(table: Table, language: str) -> Table:

@@ -5,12 +5,29 @@ import re
 from collections.abc import Sequence
 
 import jinja2
+from markupsafe import Markup, escape
 
-from handgrad.report.document import Figure, Section
+from handgrad.report.document import Figure, Maths, Part, Section
+from handgrad.report.latex import Typesetter, each_formula
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+    """GitHub takes a formula for text if a space comes before its closing sign."""
+    if isinstance(text, Maths):
+        return each_formula(text, _escaped, lambda latex: f"${latex.strip()}$")
+    return _escaped(" ".join(text.split()))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+
+def _html_text(text: str, typesetter: Typesetter) -> str:
+    """A line does not break between a formula and the sign that follows it."""
+    if not isinstance(text, Maths):
+        return text
+    html = each_formula(text, escape, typesetter.svg)
+    return Markup(re.sub(r"<svg[^>]*>(?:(?!</svg>).)*</svg>[,.;:)]?", r'<span class="whole">\g<0></span>', html))
 
 
 _TEMPLATES = jinja2.Environment(
@@ -25,12 +42,22 @@ _TEMPLATES.filters |= {
     "kind": lambda part: type(part).__name__,
     "base64": lambda data: base64.b64encode(data).decode(),
     "text": _markdown_text,
+    "typeset": _html_text,
 }
+
+
+def markdown(parts: Sequence[Part], figures_at: str = "") -> str:
+    """`figures_at` goes before the name of each figure's file."""
+    return _TEMPLATES.get_template("parts.md.jinja").render(parts=parts, figures_at=figures_at).strip()
 
 
 def files(stem: str, title: str, sections: Sequence[Section], language: str) -> dict[str, bytes]:
     """Returns `stem`.html, and `stem`.md with the figures that it refers to."""
-    facts = {"title": title, "sections": sections, "language": language}
-    pages = {f"{stem}.{kind}": _TEMPLATES.get_template(f"page.{kind}.jinja").render(facts) for kind in ("html", "md")}
+    facts = {"title": title, "sections": sections, "language": language, "typesetter": Typesetter()}
+    chapters = (f"## {_markdown_text(section.title)}\n\n{markdown(section.parts)}" for section in sections)
+    pages = {
+        f"{stem}.html": _TEMPLATES.get_template("page.html.jinja").render(facts),
+        f"{stem}.md": "\n\n".join([f"# {_markdown_text(title)}", *chapters]) + "\n",
+    }
     figures = {f"{p.name}.png": p.png for section in sections for p in section.parts if isinstance(p, Figure)}
     return {name: text.encode(errors="replace") for name, text in pages.items()} | figures

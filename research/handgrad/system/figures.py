@@ -16,7 +16,7 @@ def tidy(panel: Axes, grid: Literal["both", "x"] | None = "both", label_size: in
         panel.tick_params(labelsize=label_size)
 
 
-def png_of(canvas: Canvas) -> bytes:
+def png_of(canvas: Canvas, dpi: int = 130) -> bytes:
     png = io.BytesIO()
-    canvas.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    canvas.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
     return png.getvalue()

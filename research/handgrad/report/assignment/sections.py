@@ -10,6 +10,7 @@ from handgrad.model import Network
 from handgrad.report import check_summary
 from handgrad.report import timing_summary as summary
 from handgrad.report.assignment import plots
+from handgrad.report.derivation.diagram import diagram
 from handgrad.report.description import describe, description_parts
 from handgrad.report.document import Bullets, Paragraph, Part, Section, Table, sections_of
 from handgrad.report.language import Text, digits, title_in
@@ -215,7 +216,10 @@ def sections(
     timed = summary.timed(timings)
     parts: dict[str, Sequence[Part]] = {
         Text("Summary", "Итоги")(language): _summary(checks, timings, language),
-        Text("The network", "Сеть")(language): description_parts(describe(net, language), language),
+        Text("The network", "Сеть")(language): [
+            *filter(None, [diagram(net, language)]),
+            *description_parts(describe(net, language), language),
+        ],
         _CHECK(language): _check(checks, language),
         Text("Ten timings", "Десять замеров")(language): _timings(timed, language) if timed else [],
         Text("Achieved rates", "Достигнутые скорости")(language): _rates(timed, language) if timed else [],
