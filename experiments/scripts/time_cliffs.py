@@ -9,7 +9,8 @@ from pathlib import Path
 
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.suite.entries import Contender, cases
-from handgrad.bench.suite.run import SuiteRecord, run_suite
+from handgrad.bench.suite.record import SuiteRecord
+from handgrad.bench.suite.run import run_suite
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.storage import as_lines
 

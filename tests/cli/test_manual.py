@@ -15,7 +15,7 @@ import torch
 import typer
 
 import handgrad
-from handgrad.bench.suite.run import SuiteRecord
+from handgrad.bench.suite.record import SuiteRecord
 from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.timing.noise import geometric_mean
 from handgrad.cli.app import app

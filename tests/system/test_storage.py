@@ -7,7 +7,7 @@ import pytest
 
 import handgrad
 from handgrad.bench.check.run import CheckRecord
-from handgrad.bench.suite.run import SuiteRecord
+from handgrad.bench.suite.record import SuiteRecord
 from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.report.paradoxes.finding import ParadoxFinding

@@ -55,23 +55,33 @@ def bench(
     raise typer.Exit(0 if summary.timed(records) and all(record.status in tolerated for record in records) else 1)
 
 
+_SHAPES_HELP = "small, tall, wide, random or BATCHxN, separated by commas.  [default: all four; with NET, three]"
+_WAYS_HELP = (
+    "What to time, separated by commas: train, scan, graph, call, call-fp32 or step.  "
+    "[default: all; with NET or --shapes, the last four]"
+)
+
+
 def suite(
     nets: options.Nets = None,
-    shapes: Annotated[str, typer.Option(help="By name or as BATCHxN, separated by commas.")] = "small,tall,wide",
+    shapes: Annotated[str | None, option(_SHAPES_HELP)] = None,
+    ways: Annotated[str | None, option(_WAYS_HELP)] = None,
+    seed: Annotated[int | None, option("Draws the random shapes.  [default: 0]")] = None,
     size: options.Size = None,
-    backends: Annotated[str | None, option("Ours to time.  [default: triton; cpp on a CPU]")] = None,
+    backends: Annotated[str | None, option("Ours to time.  [default: triton; cpp on a CPU; in train, jax too]")] = None,
     device: options.Device = None,
     precision: Annotated[str | None, option("[default: bf16; fp32 on a CPU]")] = None,
-    out: Annotated[Path | None, option("A folder for the records and a figure.", metavar="DIR")] = None,
+    out: Annotated[Path | None, option("A folder for the records and the figures.", metavar="DIR")] = None,
     threads: options.Threads = None,
     timeout: options.Timeout = TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """The benchmark: our step against the best that PyTorch or JAX can do, for each network at each shape.
+    """The benchmark: train, loss_fn and value_and_grad against the best that PyTorch or JAX can do.
 
     Example: handgrad suite 7 13 --shapes tall,4096x4096
     """
-    from handgrad.bench.suite import entries, run
+    from handgrad.bench.suite.job import plan_suite, run_plan
+    from handgrad.bench.suite.record import SuiteRecord
     from handgrad.report import suite_summary as summary
     from handgrad.system.folders import alone_in
     from handgrad.system.hardware.host import keep_to_cores
@@ -79,19 +89,16 @@ def suite(
 
     if threads:
         keep_to_cores(threads)
-    contenders = entries.chosen_contenders(backends, device, precision)
-    names = [shape.strip() for shape in shapes.split(",")]
-    subjects, left_out = entries.cases(nets or [], names, contenders[0].runner.device, named_sizes(size))
-    records: list[run.SuiteRecord] = []
+    plan = plan_suite(nets or [], shapes, ways, seed, named_sizes(size), backends, device, precision)
+    records, left_out = list[SuiteRecord](), plan.left_out
     with alone_in(out, "suite") if out else contextlib.nullcontext():
         try:
-            records.extend(run.run_suite(subjects, contenders, timeout, note, progress))
+            records.extend(run_plan(plan, timeout, note, progress))
         finally:  # what has been timed is saved even if the run is interrupted
             if out and records:
-                from handgrad.report.suite_plot import speed_ups
+                from handgrad.report.suite_plot import figures
 
-                figures = {"speed-ups.png": speed_ups(records)} if summary.matches(records) else {}
-                save({"suite.jsonl": as_lines(records).encode(), **figures}, out)
+                save({"suite.jsonl": as_lines(records).encode(), **figures(records)}, out)
     missing = summary.missing(records)
     if as_json:
         print_json({"passed": not missing, "results": records, "not_run": left_out})

@@ -22,6 +22,7 @@ from handgrad.system.words import count
 from handgrad.training.display import Display
 from handgrad.training.feed import Delivery, stored_bytes
 from handgrad.training.folder import PICTURE, RunFolder
+from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import agree, join_processes
 from handgrad.training.problem import options_of
@@ -31,6 +32,8 @@ from handgrad.training.start import Start, prepare
 from handgrad.training.trainer import Trainer, trainer_of
 from handgrad.training.update import State, Weights
 from handgrad.vram.amounts import in_gib
+
+OnEpoch = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ def train(
     processes: int | None = None,
     rank: int | None = None,
     timeout: float | None = None,
+    on_epoch: OnEpoch | None = None,
     **options: Any,
 ) -> TrainingResult:
     """Trains `net` on `data`, or on synthetic data, and saves the run in the folder `out`.
@@ -89,6 +93,7 @@ def train(
     The options are the flags of `handgrad train`, with `_` for `-`, such as `epochs`, `batch`, `lr`, `backend` and
     `target`. `quiet` hides the progress, and what was done to the data.
     With `timeout`, the whole process is ended if the steps make no progress for that many seconds.
+    `on_epoch` is called after each epoch, with that epoch's row of the history. An exception from it ends the run.
     """
     if not isinstance(out, str | os.PathLike):
         raise HandgradError(f"out must be a path, not {out!r}")
@@ -96,6 +101,8 @@ def train(
         raise HandgradError("--resume continues a run and --overwrite starts anew, so give only one")
     if timeout is not None and finite_number("timeout", timeout) <= 0:
         raise HandgradError(f"timeout must be above 0, not {timeout}")
+    if on_epoch is not None and not callable(on_epoch):
+        raise HandgradError(f"on_epoch must be a function of an epoch's row of the history, not {on_epoch!r}")
     given = {name: value for name, value in options_of(net).items() if value is not None}
     if twice := [name for name, value in given.items() if options.get(name) not in (None, value)]:
         raise HandgradError(f"{twice[0]} = {options[twice[0]]!r} contradicts {net}")
@@ -125,13 +132,18 @@ def train(
         hung = f"handgrad: training hung for {timeout} s, at the places above; --resume continues from a checkpoint"
         progress = stack.enter_context(watchdog(timeout, hung))
         with out_of_memory_as_error(start.problem.net, start.description.batch or 0):
-            result = _run(start, folder, rank == 0, display, progress)
+            result = _run(start, folder, rank == 0, display, progress, on_epoch)
         agree(processes, "the end")
     return result
 
 
 def _run(
-    start: Start, folder: RunFolder, writes: bool, display: Display, progress: Callable[[], None]
+    start: Start,
+    folder: RunFolder,
+    writes: bool,
+    display: Display,
+    progress: Callable[[], None],
+    on_epoch: OnEpoch | None,
 ) -> TrainingResult:
     problem, settings, mesh, history = start.problem, start.description, start.mesh, start.history
     schedule = start.schedule
@@ -168,7 +180,7 @@ def _run(
             settings.precision == "fp16",
             sums,
             save,
-            show,
+            _also_calling(on_epoch, show, len(history.epochs)) if on_epoch else show,
             settings.save_every,
             stops_early=not settings.epochs,
             best=start.checkpoint.best_weights(net) if start.checkpoint else None,
@@ -214,6 +226,17 @@ def _run(
         history=history.table(),
         params=params,
     )
+
+
+def _also_calling(on_epoch: OnEpoch, show: Callable[[History], None], ended: int) -> Callable[[History], None]:
+    def show_and_call(history: History) -> None:
+        nonlocal ended
+        show(history)
+        if len(history.epochs) > ended:
+            ended = len(history.epochs)
+            on_epoch(history.epochs[-1].summary(ended))
+
+    return show_and_call
 
 
 def _tested(start: Start, trainer: Trainer, params: Weights, sums: ScoreSums, progress: Callable[[], None]) -> Scores:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from handgrad.backends.base import AutodiffBackend, Inputs, Result
 from handgrad.backends.jax import JaxArrayOps, JittedBackend, matmul
-from handgrad.model import Array
+from handgrad.model import DTYPES, Array
 
 
 class JaxFormulaOps(JaxArrayOps):
@@ -41,6 +41,12 @@ class JaxAutodiffBackend(JittedBackend, AutodiffBackend):
 
     def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
         return jax.value_and_grad(self._scaled_loss(x, y, keys))(params)
+
+    def mixed_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
+        """The step of mixed-precision training: the weights and their gradients are wider than the arithmetic."""
+        narrow, rows = jax.tree.map(lambda array: array.astype(DTYPES[self.precision.operand]), (params, x))
+        loss, grads = self.read(*self.pure_step(narrow, rows, y, keys), x.shape[0])
+        return loss, {name: grad.astype(params[name].dtype) for name, grad in grads.items()}
 
     def pure_forward(self, params: Any, x: Any, y: Any, keys: Any) -> tuple[Any, Any]:
         """Inputs among the residuals are replaced by None, since jit would return copies of them."""

@@ -98,6 +98,24 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream(torch.device("cuda:0"))
 
 
+def capture(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Returns a function that replays `function`'s kernels from a CUDA graph, and gives the same tensors each time."""
+    stream = _capture_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):  # compiling and tuning cannot be captured
+            function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = function()
+
+    def replay(keep_alive: object = function) -> Any:
+        graph.replay()
+        return results
+
+    return replay
+
+
 class TorchBackend(AutodiffBackend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
@@ -105,7 +123,6 @@ class TorchBackend(AutodiffBackend):
             raise BackendUnavailableError(f"this PyTorch cannot use the GPU; {ASK_DOCTOR}")
         self._device = torch.device("cuda:0" if device == "gpu" else "cpu")
         self._level = "high" if precision.name == "tf32" and device == "gpu" else "highest"
-        self._stream = _capture_stream() if device == "gpu" else None
 
     @staticmethod
     def can_use_gpu() -> bool:
@@ -150,23 +167,6 @@ class TorchBackend(AutodiffBackend):
             loss, grads = loss / scale, [grad.float() / scale for grad in grads]
         return loss.detach(), dict(zip(self.net.shapes, grads, strict=True))
 
-    def _capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        """Returns a function that replays `function`'s kernels, and gives the same tensors each time."""
-        assert self._stream is not None
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for _ in range(2):  # compiling and tuning cannot be captured
-                function()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
-            results = function()
-
-        def replay(keep_alive: object = function) -> Any:
-            graph.replay()
-            return results
-
-        return replay
-
     def step(self, inputs: Inputs, seed: int) -> Result:
         batch = inputs.x.shape[0]
         with self.settings():
@@ -187,7 +187,7 @@ class TorchBackend(AutodiffBackend):
         def backward() -> Any:
             return torch.autograd.grad(loss, list(arguments[0].values()), retain_graph=True)
 
-        prepare = self._capture if self.replays_graphs else _warmed
+        prepare = capture if self.replays_graphs else _warmed
 
         @functools.cache
         def passes() -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -195,7 +195,7 @@ class TorchBackend(AutodiffBackend):
                 return prepare(forward), prepare(backward)
 
         plain_step = functools.partial(autograd_step, whole, arguments)
-        step = functools.cache(lambda: self._capture(plain_step))
+        step = functools.cache(lambda: capture(plain_step))
         return Phases(
             step=(lambda: step()()) if self.replays_graphs else plain_step,
             forward=lambda: passes()[0](),

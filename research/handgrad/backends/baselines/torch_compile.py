@@ -18,7 +18,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import cpp_builder, exc
 
 from handgrad.backends.base import Inputs, Phases, Result
-from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step
+from handgrad.backends.baselines.torch import LossFunction, TorchBackend, autograd_step, capture
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import Network, Precision
 from handgrad_native import cxx
@@ -68,7 +68,7 @@ class CompiledTorchBackend(TorchBackend):
                 params, *rest = arguments
                 copies = (None if tensor is None else tensor.clone() for tensor in rest)
                 fixed = ({k: v.detach().clone().requires_grad_() for k, v in params.items()}, *copies)
-                replay = self._capture(functools.partial(autograd_step, self._compiled(batch, False), fixed))
+                replay = capture(functools.partial(autograd_step, self._compiled(batch, False), fixed))
                 self._captured = dict(list(self._captured.items())[-3:]) | {batch: (_tensors(fixed), replay)}
             places, replay = self._captured[batch]
             for place, tensor in zip(places, _tensors(arguments), strict=True):

@@ -1,8 +1,10 @@
 """Compiles and checks side by side, and then times each case's contenders in turns."""
 
+import contextlib
+import itertools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,43 +14,38 @@ from handgrad.bench.config import Cell, cell_of
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.bench.suite import trial
 from handgrad.bench.suite.entries import Contender
+from handgrad.bench.suite.record import SuiteRecord
 from handgrad.bench.timing.ceilings import Ceilings
 from handgrad.bench.timing.measure import require_backend
-from handgrad.bench.timing.record import TimingRecord
 from handgrad.bench.timing.timer import Entrant, Timer
+from handgrad.errors import HandgradError
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
 
-# How long a back end takes to compile, where the others take 1. It decides their shares of the workers.
-_COMPILE_COST = {"torch": 0, "jax-autodiff": 2, "torch-compile": 4}
+# How long a back end takes to compile, where the others take 2. It decides their shares of the workers.
+_COMPILE_COST = {"torch": 0, "torch-compile": 4}
 _GPU_BYTES = 5 * 2**30  # what a worker may hold while it checks one of the standard shapes
-
-
-@dataclass(frozen=True)
-class SuiteRecord(TimingRecord):
-    """Only the step is timed."""
-
-    shape: str = ""
-    floor_ms: float | None = None
-    ceilings: dict[str, float] | None = None
-    workspace_bytes: int | None = None
-    call_ms: list[float] | None = None  # the same step through `value_and_grad`
 
 
 class _Job(NamedTuple):
     case: int  # the index of its subject
     cell: Cell
-    graph: bool | None
+    contender: Contender
     worker: Worker  # the same one checks it and times it, so nothing compiles twice
 
 
-def _worker_counts(backends: set[str], device: str) -> dict[str, int]:
+def _home(contender: Contender) -> str:
+    """Contenders with one home share workers. The scans have their own, so that no worker starts JAX beside PyTorch."""
+    return contender.runner.backend + " in a scan" * (contender.way == "scan")
+
+
+def _worker_counts(homes: set[str], device: str) -> dict[str, int]:
     gpu = find_gpu() if device == "gpu" else None
     room = min(cpu_count(), free_memory() // (4 * 2**30), gpu.memory_bytes // _GPU_BYTES if gpu else cpu_count())
-    costs = {name: _COMPILE_COST.get(name, 1) for name in backends}
-    return {name: max(1, round(room * cost / max(1, sum(costs.values())))) for name, cost in costs.items()}
+    costs = {home: _COMPILE_COST.get(home, 2) for home in homes}
+    return {home: max(1, math.ceil(room * cost / max(1, sum(costs.values())))) for home, cost in costs.items()}
 
 
 def run_suite(
@@ -62,19 +59,19 @@ def run_suite(
     for subject in subjects:
         require_room_for_reference(subject.net, subject.batch)
     device, precision = contenders[0].runner.device, contenders[0].runner.precision
-    counts = _worker_counts({"torch", *(contender.runner.backend for contender in contenders)}, device)
+    counts = _worker_counts(set(map(_home, contenders)), device)
     # On a CPU each worker has all the threads, since the worker that compiles a case also times it.
     environment = job_environment(1 if device == "gpu" else cpu_count(), device)
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     largest = 2**30 + max(reference_bytes(subject.net, subject.batch) for subject in subjects)
     references_at_once = max(1, min(cpu_count(), len(subjects), free_memory() // (2 * largest)))
 
-    def worker_of(backend: str, case: int) -> Worker:
-        return pool.worker(environment, name=(backend, case % counts[backend]))
+    def worker_of(home: str, case: int) -> Worker:
+        return pool.worker(environment, name=(home, case % counts.get(home, 1)))
 
     def job_of(case: int, contender: Contender) -> _Job:
         cell = cell_of(subjects[case].net, subjects[case].batch, contender.runner)
-        return _Job(case, cell, contender.graph, worker_of(cell.backend, case))
+        return _Job(case, cell, contender, worker_of(_home(contender), case))
 
     def save_workload(case: int) -> Path:
         worker = references.worker(job_environment(max(1, cpu_count() // references_at_once), "cpu"))
@@ -82,7 +79,7 @@ def run_suite(
 
     def check(job: _Job) -> Fields:
         job.worker.call(require_backend, job.cell)
-        return job.worker.call(trial.check, job.cell, job.graph, workloads[job.case].result())
+        return job.worker.call(trial.check, job.cell, job.contender, workloads[job.case].result())
 
     def check_in_order(worker: Worker) -> None:
         for job in (job for row in grid for job in row if job.worker is worker):
@@ -90,7 +87,15 @@ def run_suite(
             advance(f"{job.cell.net}, {job.cell.backend}: check {checks[job]['status']}")
 
     def entrant_of(job: _Job) -> Entrant:
-        return Entrant(job.cell, job.worker, trial.prepare_step, lambda: (job.graph, workloads[job.case].result()))
+        return Entrant(job.cell, job.worker, trial.prepare, lambda: (job.contender, workloads[job.case].result()))
+
+    def load(worker: Worker, case: int) -> None:
+        with contextlib.suppress(HandgradError):  # the job's preparation reports it
+            worker.call(trial.load_workload, workloads[case].result())
+
+    def floor_of(subject: Subject) -> Fields:
+        ceilings = Ceilings(rates["bytes_per_second"], rates["flops_per_second"])
+        return {"floor_ms": ceilings.floor_ms(subject.net, subject.batch, precision), "ceilings": rates}
 
     with (
         tempfile.TemporaryDirectory(prefix="handgrad-") as folder,
@@ -104,14 +109,16 @@ def run_suite(
             workloads = [references.submit(save_workload, case) for case in range(len(subjects))]
             list(pool.map(check_in_order, {job.worker for row in grid for job in row}))
 
-        rates = pool.ceilings_in(worker_of("torch", 0), device, precision, cpu_count())
-        ceilings = Ceilings(rates["bytes_per_second"], rates["flops_per_second"])
-        for subject, row in zip(subjects, grid, strict=True):
+        has_steps = any(contender.way != "scan" for contender in contenders)  # a floor leaves out the optimizer
+        rates = pool.ceilings_in(worker_of("torch", 0), device, precision, cpu_count()) if has_steps else {}
+        for case, (subject, row) in enumerate(zip(subjects, grid, strict=True)):
             passed = {entrant_of(job): job for job in row if checks[job]["status"] == "ok"}
+            list(pool.map(load, {each.worker for each in passed if each.worker.is_running}, itertools.repeat(case)))
             timings = {passed[entrant]: fields for entrant, fields in pool.time_in_turns(list(passed)).items()}
-            floor_ms = ceilings.floor_ms(subject.net, subject.batch, precision)
-            shared = {"shape": subject.size, "floor_ms": floor_ms, "ceilings": rates}
+            called = {job.cell: fields.get("step_ms") for job, fields in timings.items() if job.contender.way == "call"}
             for job in row:
-                fields = checks[job] | timings.get(job, {})
+                fields = checks[job] | timings.get(job, {}) | {"shape": subject.size, "way": job.contender.way}
+                fields |= floor_of(subject) if job.contender.way != "scan" else {}
+                fields |= {"call_ms": called.get(job.cell)} if job.contender.way == "step" else {}
                 advance(f"{subject.net}, {job.cell.backend}: timing {fields['status']}")
-                yield SuiteRecord.of(job.cell, fields | shared)
+                yield SuiteRecord.of(job.cell, fields)

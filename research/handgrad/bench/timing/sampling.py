@@ -63,9 +63,13 @@ def check_and_prepare(cell: Cell, workload: Workload) -> Prepared:
     return fields, phase_sampler(backend, workload.timed)
 
 
-def phase_sampler(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> Sample:
+def copies_of(case: Case, device: str) -> int:
     """On a GPU, calls alternate between two copies of the inputs, or a step would find the last one's x in L2."""
-    count = 2 if backend.device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
+    return 2 if device == "gpu" and case.x.nbytes < _FAR_PAST_ANY_CACHE else 1
+
+
+def phase_sampler(backend: Backend, case: Case, names: Sequence[str] = PHASES) -> Sample:
+    count = copies_of(case, backend.device)
     copies = [backend.phases(backend.place(case.params, case.x, case.y), None) for _ in range(count)]
     first = copies[0]
     with first.settings():

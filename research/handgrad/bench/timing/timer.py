@@ -43,6 +43,12 @@ class Entrant:
     worker: Worker
     prepare: Callable[..., Prepared]
     arguments: Callable[[], Sequence[Any]]
+    has_its_memory: bool = False  # whether its worker, while that runs, already holds all that the timing needs
+
+
+def is_crowded_out(fields: Fields) -> bool:
+    """Whether a job may have failed only because of what other workers hold."""
+    return fields["status"] == "oom" or bool(_CROWDED_OUT.search(fields.get("reason", "")))
 
 
 class Timer(Pool):
@@ -126,7 +132,7 @@ class Timer(Pool):
             on_ready(f"{entrant.cell}: check {group[entrant]['status']}")
         results |= self._time_group(group)
         for entrant, fields in results.items():
-            if is_crowded and (fields["status"] == "oom" or _CROWDED_OUT.search(fields.get("reason", ""))):
+            if is_crowded and is_crowded_out(fields):
                 self.keep(0)
                 results[entrant] = self._time_group({entrant: outcome(self._prepare, entrant)})[entrant]
         return results
@@ -134,6 +140,8 @@ class Timer(Pool):
     def _has_room(self, entrant: Entrant) -> bool:
         """By a rough estimate. It must not be left to failure: Linux kills any process, and WSL silently swaps."""
         cell, is_new = entrant.cell, not entrant.worker.is_running
+        if entrant.has_its_memory and not is_new:
+            return True
         if reference_bytes(cell.net, cell.batch) + is_new * _PROCESS_BYTES["cpu"] > free_memory():
             return False
         if cell.device == "cpu" or not (gpu := find_gpu()):
