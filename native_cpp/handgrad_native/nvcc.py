@@ -8,7 +8,14 @@ from pathlib import Path
 
 from handgrad_native.cache import BuildError, build, run_tool
 
-CUDA_TYPES = {"fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
+CUDA_TYPES = {
+    "fp16": "__half",
+    "bf16": "__nv_bfloat16",
+    "fp32": "float",
+    "fp64": "double",
+    "i32": "int",
+    "i64": "Index",
+}
 
 
 def locate_nvcc() -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from handgrad_native.driver import call, cuda, gpu_context
+from handgrad_native.driver import call, cuda, gpu_context, outside_capture
 
 
 class PinnedRows:
@@ -42,7 +42,7 @@ class PinnedRows:
 
 
 def _free(address: int, stream: Any, event: Any) -> None:
-    with gpu_context():
+    with outside_capture():
         cuda.cuStreamSynchronize(stream)
         cuda.cuStreamDestroy(stream)
         cuda.cuEventDestroy(event)

@@ -118,10 +118,20 @@ def test_the_pytorch_loop_learns():
     assert names["loss"] < names["step"](net.init(), x, y)[0]
 
 
+@pytest.mark.gpu
+def test_the_loop_in_a_cuda_graph_learns():
+    net = handgrad.mlp([32, 64, 4], dropout=0.1)
+    params, x, y = jax.tree.map(lambda array: torch.from_numpy(array).cuda(), (net.init(), *net.sample()))
+    names = {"handgrad": handgrad, "torch": torch, "net": net, "params": params, "x": x.clone(), "y": y.clone()}
+    exec(blocks("docs/python.md", "python")[2], names := names | {"batches": [(x, y)] * 200})
+    assert names["loss"] < 0.7 * names["step"](net.init(), x, y)[0]
+    assert names["seed"] == 201
+
+
 def test_the_jitted_update_learns():
     net = handgrad.network(7, n=32)
     names = {"handgrad": handgrad, "jax": jax, "optax": optax, "net": net}
-    exec(blocks("docs/python.md", "python")[2].replace('"triton"', '"jax"'), names)
+    exec(blocks("docs/python.md", "python")[3].replace('"triton"', '"jax"'), names)
     params, losses = net.init(), []
     state = names["optimizer"].init(params)
     for seed in range(5):

@@ -25,7 +25,7 @@ def no_gradient_of(name: str, autodiff: str, detached: str) -> HandgradError:
 def check_arguments(
     net: Network, params: Mapping[str, Any], x: Any, y: Any, kinds: Collection[str] = _LIBRARIES, traced: bool = False
 ) -> None:
-    """`traced` says whether JAX's tracers will do. The range of traced labels cannot be checked."""
+    """`traced` says whether JAX's tracers will do. The range of traced or captured labels cannot be checked."""
     shapes = net.shapes
     if not isinstance(params, Mapping):
         raise HandgradError(f"params must be a dict of arrays, as net.init gives, not {type(params).__name__}")
@@ -61,7 +61,7 @@ def _check_labels(net: Network, y: Any, batch: int) -> None:
             f"y is {y.dtype} of shape {list(y.shape)}, and {net} needs integer labels of shape [{batch}]; "
             "for regression, use handgrad.mlp(sizes, loss='squared')"
         )
-    if not arrays.is_traced(y):
+    if not (arrays.is_traced(y) or arrays.is_being_captured(y)):
         labels = arrays.to_numpy(y)
         if (least := int(labels.min())) < 0 or (most := int(labels.max())) >= net.outputs:
             stray = least if least < 0 else most

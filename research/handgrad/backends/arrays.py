@@ -13,6 +13,7 @@ from handgrad.model import DTYPES
 
 Kind = Literal["numpy", "jax", "torch"]
 _TORCH_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "labels": "int64"}
+_TORCH_NAMES |= {"i32": "int32", "i64": "int64"}
 
 
 def kind_of(array: object) -> Kind | None:
@@ -40,6 +41,11 @@ def awaits_gradient(array: Any) -> bool:
 
 def is_cuda_tensor(array: Any) -> bool:
     return kind_of(array) == "torch" and array.is_cuda
+
+
+def is_being_captured(array: Any) -> bool:
+    """Whether PyTorch's work on it is now recorded into a CUDA graph, so that its values cannot be read."""
+    return is_cuda_tensor(array) and sys.modules["torch"].cuda.is_current_stream_capturing()
 
 
 def on_gpu(array: Any) -> bool:

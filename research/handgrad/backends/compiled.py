@@ -14,11 +14,12 @@ import numpy as np
 from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend, Inputs, Phases, Result
 from handgrad.backends.memory import HOST, Memory, gpu_memory
-from handgrad.compiler.gpu.plan import Buffer, Plan, Target, TilingT
+from handgrad.compiler.gpu.casts import with_casts
+from handgrad.compiler.gpu.plan import Buffer, Plan, Stage, Target, TilingT
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.gpu.step import Tries, plan_step
 from handgrad.compiler.loss_scaling import SCALES
-from handgrad.compiler.lowering import lowered, step_program
+from handgrad.compiler.lowering import lowered, step_program, with_checked_labels
 from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model import DTYPES, Network, Precision, Program, dropout
@@ -76,6 +77,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
     target: Target[TilingT]
     # What it launches in fp16 for a caller that should not wait. A second try needs kernels that can return at once.
     queued_tries: Tries = "both"
+    has_stages = True  # whether the GPU's planner makes its plans. Such a plan casts its inputs and checks its labels
     joins_command_buffers = True  # whether XLA may capture its launches into a CUDA graph
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
@@ -94,7 +96,19 @@ class CompiledBackend(Backend, Generic[TilingT]):
         return plan(program, self.precision, self.target, split)
 
     def plan(self, batch: int, split: bool, tries: Tries = "first") -> Plan[TilingT]:
-        return plan_step(self.plan_program, self.net, batch, self.precision, split, tries)
+        def plan_try(step: Program, split: bool) -> Plan[TilingT]:
+            has_labels = self.net.target == "labels"
+            return self.plan_program(with_checked_labels(step, self.net.outputs) if has_labels else step, split)
+
+        return plan_step(plan_try, self.net, batch, self.precision, split, tries)
+
+    def taking(self, planned: Plan[TilingT], types: Mapping[str, str]) -> Plan[TilingT]:
+        """Returns the plan for inputs of these types. The old plan is spoilt."""
+        return with_casts(planned, types, self.target, self.can_round) if self.has_stages else planned
+
+    def can_round(self, stage: Stage[TilingT], buffer: Buffer) -> bool:
+        """Whether the stage's kernel can load the buffer in fp32, and round it to the type of operands."""
+        return False
 
     def plan_update(self, batch: int, optimizer: Optimizer) -> Plan[TilingT]:
         """Plans a step that updates the weights in place. It cannot be skipped or tried again, as fp16 needs."""

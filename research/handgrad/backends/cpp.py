@@ -75,6 +75,7 @@ class CppPlan(Plan[Any]):
 
 class CppBackend(CompiledBackend[Any]):
     direct_kind = "numpy"
+    has_stages = False
 
     def __init__(self, net: Network, precision: Precision, device: str, threads: int | None = None) -> None:
         super().__init__(net, precision, device)

@@ -16,6 +16,7 @@ from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend, compiler_needed
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
+from handgrad.compiler.gpu.casts import FLOATS, LABELS
 from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan
 from handgrad.compiler.gpu.step import Tries
@@ -87,43 +88,41 @@ def _stored_if_vector(grad: Any) -> Any:
     return jax.lax.optimization_barrier(grad) if grad.size in grad.shape else grad
 
 
-def _casting(engine: Backend, run: Pass) -> Pass:
+def _jitted(engine: JittedBackend, run: Pass) -> Pass:
     operand, target = DTYPES[engine.precision.operand], arrays.numpy_dtype(engine.y_type)
 
     def cast(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         narrow = {name: params[name].astype(operand) for name in engine.net.shapes}
-        return run(narrow, x.astype(operand), None if y is None else y.astype(target), keys)
+        loss, grads = run(narrow, x.astype(operand), None if y is None else y.astype(target), keys)
+        return engine.read(loss, grads, x.shape[0])
 
     return cast
 
 
-def _jitted(engine: JittedBackend, run: Pass) -> Pass:
-    def unscaled(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
-        loss, grads = run(params, x, y, keys)
-        return engine.read(loss, grads, x.shape[0])
-
-    return _casting(engine, unscaled)
-
-
 def _compiled(engine: Backend, phase: str) -> Pass:
+    """The kernels cast the parameters and y. XLA casts x, since that can join the kernel that gathers its rows."""
     assert isinstance(engine, CompiledBackend)
+    shapes = {"loss": (), **engine.net.shapes, SCALES: (1, -1)}
+    names = {DTYPES[name]: name for name in (*FLOATS, *LABELS)}
 
     @functools.cache
-    def built(batch: int, tries: Tries) -> ProgramCall:
-        shapes = {"loss": (), **engine.net.shapes, SCALES: (1, -1)}
-        return plan_call(engine, engine.plan(batch, phase != "step", tries), shapes, phase)
+    def built(batch: int, tries: Tries, types: tuple[tuple[str, str], ...]) -> ProgramCall:
+        return plan_call(engine, engine.plan(batch, phase != "step", tries), shapes, phase, dict(types))
 
     loops = engine.precision.name == "fp16" and phase == "step" and engine.queued_tries != "both"
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
+        given = {name: params[name] for name in engine.net.shapes} | ({} if y is None else {"y": y})
+        types = tuple((name, names[array.dtype]) for name, array in given.items() if array.dtype in names)
+
         def attempt(scales: Any) -> Any:
-            call = built(x.shape[0], engine.queued_tries if scales is None else "later")
-            outputs = call({"x": x, "y": y, **params, SCALES: scales}, keys)
-            return outputs["loss"], {name: outputs[name] for name in (*params, *[SCALES] * loops)}
+            call = built(x.shape[0], engine.queued_tries if scales is None else "later", types)
+            outputs = call({**given, "x": x, SCALES: scales}, keys)
+            return outputs["loss"], {name: outputs[name] for name in (*engine.net.shapes, *[SCALES] * loops)}
 
         return retries.inside_jax(attempt) if loops else attempt(None)
 
-    return _casting(engine, run)
+    return run
 
 
 def program_call(engine: CompiledBackend[Any], program: Program) -> ProgramCall:
@@ -132,9 +131,15 @@ def program_call(engine: CompiledBackend[Any], program: Program) -> ProgramCall:
     return plan_call(engine, engine.plan_program(program), shapes)
 
 
-def plan_call(engine: CompiledBackend[Any], planned: Plan[Any], shapes: Shapes, phase: str = "step") -> ProgramCall:
-    """Returns `script_call` for one phase of a new plan, which it uses up."""
-    executable = engine.build(planned := for_xla(planned, phase))[phase]
+def plan_call(
+    engine: CompiledBackend[Any],
+    planned: Plan[Any],
+    shapes: Shapes,
+    phase: str = "step",
+    types: Mapping[str, str] | None = None,
+) -> ProgramCall:
+    """Returns `script_call` for one phase of a new plan, which it uses up. The kernels take inputs of `types`."""
+    executable = engine.build(planned := engine.taking(for_xla(planned, phase), types or {}))[phase]
     return script_call(executable.script(), planned, shapes, engine.joins_command_buffers)
 
 

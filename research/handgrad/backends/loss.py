@@ -38,7 +38,7 @@ def loss_fn(
     engine = open_backend(backend, net, precision, device, threads)
     if not runs_inside_jax(backend, engine.device):
         raise HandgradError(f"{backend} on the CPU is an interpreter, which cannot run inside JAX; use jax or cpp")
-    differentiable = jax.jit(_with_our_gradient(engine))
+    differentiable = _with_our_gradient(engine)
     home = gpu_device() if engine.device == "gpu" else jax.local_devices(backend="cpu")[0]
 
     def loss(params: Mapping[str, Any], x: Any, y: Any = None, seed: Any = 0) -> Any:
@@ -71,25 +71,33 @@ def _with_our_gradient(engine: Backend) -> Pass:
         step = _with_no_derivative(step, 'fp16 would flush it to zero, so use backend="jax" in another precision')
 
     def for_known_labels(value: Any, y: Any) -> Any:
-        """Traced labels cannot be refused, so one that names no class makes the loss NaN."""
-        if net.target != "labels":
+        """Traced labels cannot be refused, so one that names no class makes the loss NaN. A GPU's kernels do that."""
+        if net.target != "labels" or (isinstance(engine, CompiledBackend) and engine.has_stages):
             return value
         most = min(net.outputs - 1, jnp.iinfo(y.dtype).max)
         return jnp.where(((y >= 0) & (y <= most)).all(), value, jnp.nan)
 
+    # Each pass is jitted apart, so that a caller who only differentiates never builds the forward pass's kernels.
     @jax.custom_jvp
+    @jax.jit
     def loss(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         return for_known_labels(forward(params, x, y, keys), y)
+
+    @jax.jit
+    def with_slope(primals: tuple[Any, ...], moved: dict[str, Any]) -> tuple[Any, Any]:
+        value, grads = step(*primals)
+        value = for_known_labels(value, primals[2])
+        slope = sum(((grads[name] * moved[name].astype(value.dtype)).sum() for name in moved), jnp.zeros_like(value))
+        if net.target != "labels" and engine.precision.name != "fp16":
+            return value, slope  # so that XLA has no factor to multiply the gradients by
+        return value, slope * jnp.where(jnp.isnan(value), jnp.nan, 1)  # jax.grad alone does not show the loss
 
     def with_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         for name, tangent in zip("xy", tangents[1:3], strict=True):
             if tangent is not None and not isinstance(tangent, SymbolicZero):
                 raise no_gradient_of(name, "jax.grad", f"jax.lax.stop_gradient({name})")
-        value, grads = step(*primals)
-        value = for_known_labels(value, primals[2])
         moved = {name: tangent for name, tangent in tangents[0].items() if not isinstance(tangent, SymbolicZero)}
-        slope = sum(((grads[name] * moved[name].astype(value.dtype)).sum() for name in moved), jnp.zeros_like(value))
-        return value, slope * jnp.where(jnp.isnan(value), jnp.nan, 1)  # jax.grad alone does not show the loss
+        return with_slope(primals, moved)
 
     loss.defjvp(with_tangent, symbolic_zeros=True)
     return loss

@@ -34,6 +34,9 @@ def value_and_grad(
     masks. `precision` defaults to fp32 (fp16 for `wmma`), and `device` to "gpu" if the back end can use one.
     `threads` is for `cpp`, which otherwise uses every core that the process may run on. With `micro_batch`, the device
     works on that many rows at a time, and the results are still those of the whole batch.
+
+    With `triton`, `wmma` and `cublas`, a step on CUDA tensors may be captured by `torch.cuda.graph`. `seed` may then be
+    an int64 CUDA tensor, and a label that names no class makes the loss NaN.
     """
     check_network(net)
     rows = None if micro_batch is None else whole_number("micro_batch", micro_batch)
@@ -50,6 +53,8 @@ def _repeating_in_fp32(engine: AutodiffBackend, step: Step, in_fp32: Callable[[]
     """A baseline has a fixed loss scale, and hides its intermediate values. So a doubtful step is done again."""
 
     def checked(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
+        if arrays.is_being_captured(x):
+            raise _not_capturable()
         loss, grads = step(params, x, y, seed)
         if math.isfinite(loss) and not engine.may_be_out_of_range(grads, min(len(x), rows or len(x))):
             return loss, grads
@@ -64,7 +69,7 @@ def _refusing_overflow(engine: Backend, step: Step) -> Step:
 
     def checked(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
         result = step(params, x, y, seed)
-        if (queues_retry and arrays.is_cuda_tensor(x)) or math.isfinite(result[0]):
+        if (queues_retry and arrays.is_cuda_tensor(x)) or arrays.is_being_captured(x) or math.isfinite(result[0]):
             return result
         if all(np.isfinite(arrays.to_numpy(array)).all() for array in (*params.values(), x, y) if array is not None):
             raise HandgradError(
@@ -76,14 +81,19 @@ def _refusing_overflow(engine: Backend, step: Step) -> Step:
     return checked
 
 
+def _not_capturable() -> HandgradError:
+    return HandgradError("this step cannot be captured in a CUDA graph; use triton, wmma or cublas on the GPU")
+
+
 def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed) -> Step:
     """A seed from `dropout.from_row` is past the range of users' seeds, so it needs another `read_seed`."""
     net, sums, direct_kind = engine.net, engine.precision.sums, "" if micro_batch else engine.direct_kind
+    takes_cuda_tensors = engine.direct_kind == "torch"
 
     @functools.cache
-    def direct() -> Callable[..., Any]:
+    def direct() -> Any:
         assert isinstance(engine, CompiledBackend)
-        if engine.device == "cpu":
+        if not takes_cuda_tensors:
             from handgrad.backends.cpp import DirectHostCall
 
             return DirectHostCall(engine)
@@ -91,16 +101,29 @@ def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable
 
         return DirectCall(engine)
 
-    def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: int = 0) -> Result:
-        seed = read_seed(seed)
+    def general(params: Mapping[str, Any], x: Any, y: Any, seed: Any, row: int = 0) -> Result:
+        if takes_cuda_tensors and arrays.is_being_captured(x):
+            return direct().captured(params, x, y, seed, row)
+        seed = seed if isinstance(seed, int) else int(seed) % 2**64
+        return engine.step(engine.place(params, x, y), dropout.from_row(seed, row))
+
+    def step(params: Mapping[str, Any], x: Any, y: Any = None, seed: Any = 0) -> Result:
+        if type(seed) is not int and takes_cuda_tensors and arrays.is_cuda_tensor(seed):
+            _check_seed_tensor(seed)
+        else:
+            seed = read_seed(seed)
         try:
             if direct_kind and arrays.kind_of(x) == direct_kind and (result := direct()(params, x, y, seed)):
                 return result
+            if arrays.is_being_captured(x):
+                _check_capture(engine, {**params, "x": x, "y": y} if isinstance(params, Mapping) else {})
             check_arguments(net, params, x, y)
             if micro_batch and micro_batch < x.shape[0]:
-                loss, grads = _in_micro_batches(engine, params, x, y, seed, micro_batch)
+                loss, grads = _in_micro_batches(
+                    engine, functools.partial(general, seed=seed), params, x, y, micro_batch
+                )
             else:
-                loss, grads = engine.step(engine.place(params, x, y), seed)
+                loss, grads = general(params, x, y, seed)
             return arrays.like(loss, x, sums), {name: arrays.like(grads[name], x, sums) for name in params}
         except Exception as error:
             if is_out_of_memory(error):
@@ -110,7 +133,22 @@ def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable
     return step
 
 
-def _in_micro_batches(engine: Backend, params: Mapping[str, Any], x: Any, y: Any, seed: int, rows: int) -> Result:
+def _check_seed_tensor(seed: Any) -> None:
+    if seed.dtype is not arrays.torch_dtype("i64") or seed.numel() != 1 or seed.get_device():
+        kind = f"{seed.dtype} of shape {list(seed.shape)} on {seed.device}"
+        raise HandgradError(f"a seed in a tensor must be one int64 on cuda:0, not {kind}")
+
+
+def _check_capture(engine: Backend, given: Mapping[str, Any]) -> None:
+    """Refuses what would copy to or from the host, which a CUDA graph cannot hold."""
+    if engine.direct_kind != "torch":
+        raise _not_capturable()
+    for name, array in given.items():
+        if arrays.kind_of(array) and not (arrays.is_cuda_tensor(array) and array.get_device() == 0):
+            raise HandgradError(f"a CUDA graph is being captured, so {name} must be a torch tensor on cuda:0")
+
+
+def _in_micro_batches(engine: Backend, step: Step, params: Mapping[str, Any], x: Any, y: Any, rows: int) -> Result:
     """Each gives means over its rows, so it has the weight rows ÷ batch. Only one is on the device at a time."""
     batch, precision = x.shape[0], engine.precision
     placed = {name: engine.convert(params[name], precision.operand, x) for name in engine.net.shapes}
@@ -119,7 +157,7 @@ def _in_micro_batches(engine: Backend, params: Mapping[str, Any], x: Any, y: Any
     def add(start: int, stop: int) -> None:
         with _keeping_fp64():
             piece = x[start:stop], None if y is None else y[start:stop]
-        loss, grads = engine.step(engine.place(placed, *piece), dropout.from_row(seed, start))
+        loss, grads = step(placed, *piece, row=start)
         with _keeping_fp64():
             for name, result in ((None, loss), *grads.items()):
                 part = arrays.like(result, result, precision.sums) * ((stop - start) / batch)

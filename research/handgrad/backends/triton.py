@@ -12,7 +12,8 @@ import numpy as np
 from handgrad.backends.compiled import CompiledBackend, Executable
 from handgrad.backends.memory import Memory
 from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
-from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
+from handgrad.compiler.gpu.casts import is_only_loaded
+from handgrad.compiler.gpu.plan import Buffer, Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import Network, Precision, Shape
@@ -153,6 +154,12 @@ class TritonBackend(CompiledBackend[Tiles]):
             raise BackendUnavailableError("Triton is not installed; run pip install triton (it exists only for Linux)")
         limits = require_gpu().limits if device == "gpu" else _INTERPRETER_LIMITS
         self.target = TritonTarget(limits, precision.name)
+
+    def can_round(self, stage: Stage[Tiles], buffer: Buffer) -> bool:
+        """A matmul's loop loads its tiles straight into shared memory. A thin matmul's weights are loaded once."""
+        if stage.kind == "thin_matmul":
+            return stage.operands[0].buffer is not buffer
+        return stage.kind != "matmul" or is_only_loaded(stage, buffer)
 
     def reference(self, memory: Memory, array: Any) -> Any:
         return array if self.device == "cpu" else memory.address(array)

@@ -1,6 +1,7 @@
 """Turns a network's traced methods into the programs that run: a training step, and the scores of the plain formula."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +58,37 @@ def scoring_program(net: Network, batch: int) -> Program:
 def lowered(program: Program) -> Program:
     """Prepares a program from `trace_program` for planning."""
     return simplified(_Lowering(program, None, 1).run())
+
+
+def with_checked_labels(step: Program, classes: int) -> Program:
+    """Returns a step in which a label that names no class makes the loss NaN, and its row of `one_hot` too."""
+    y, total = step.inputs["y"], step.outputs["loss"].args[0]
+    new: dict[Value, Value] = {}
+
+    def add(op: str, *operands: Any) -> Value:
+        args = tuple(a if isinstance(a, Value) else Value("number", (), (1, 1), a) for a in operands)
+        made = Value(op, args, max((arg.shape for arg in args), key=math.prod))
+        new.update({value: value for value in (*(arg for arg in args if arg not in operands), made)})
+        return made
+
+    new[y] = replace(y)
+    if_too_large = add("if_positive", add("-", new[y], classes - 1), math.nan, 0)
+    stray = add("if_positive", add("negate", new[y]), math.nan, if_too_large)  # 0 for a good label
+    for value in (value for value in step.values if value is not y):
+        args = [new[arg] for arg in value.args]
+        if value is total:
+            args[0] = add("+", args[0], stray)
+        elif _is_one_hot(value, y):
+            args[1] = stray
+        new[value] = replace(value, args=tuple(args))
+    return step.renewed(new)
+
+
+def _is_one_hot(value: Value, labels: Value) -> bool:
+    """Recognises what `_Lowering._one_hot` makes."""
+    if value.op != "if_positive" or value.args[0].op != "abs" or (distance := value.args[0].args[0]).op != "-":
+        return False
+    return distance.args[0].op == "column_index" and distance.args[1] is labels
 
 
 class _Lowering(Rewriter):

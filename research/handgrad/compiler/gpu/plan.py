@@ -26,6 +26,7 @@ class Buffer:
     elements: int
     offset: int = 0  # bytes from the start of its home
     width: int = 0  # of the matrix in it, if each row is followed by padding that may be read and written
+    rounded_to: str = ""  # the type that a kernel rounds each element to as it loads it
 
     @property
     def nbytes(self) -> int:

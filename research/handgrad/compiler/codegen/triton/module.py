@@ -95,7 +95,8 @@ class KernelModule:
 
     def load(self, tensor: Tensor, terms: Terms) -> str:
         pointer, mask = self._pointer(tensor, terms), mask_of(axis for axis, _ in terms)
-        return f"tl.load({pointer}, {mask}, 0.0)" if mask else f"tl.load({pointer})"
+        loaded = f"tl.load({pointer}, {mask}, 0.0)" if mask else f"tl.load({pointer})"
+        return f"narrow({loaded}, {TYPES[tensor.buffer.rounded_to]})" if tensor.buffer.rounded_to else loaded
 
     def load_value(self, tensor: Tensor, terms: Terms, elements: int) -> str:
         """Loads a tile of at most `elements` in fp32, and combines its partial results."""
