@@ -19,11 +19,11 @@ def on_gpu(tree):
 
 
 def flat(result):
-    return torch.cat([tensor.reshape(-1) for tensor in (result[0], *result[1].values())])
+    return torch.cat([tensor.reshape(-1) for tensor in jax.tree.leaves(result)])
 
 
 def assert_close(result, expected, bound):
-    for ours, theirs in zip(*([loss, *grads.values()] for loss, grads in (result, expected)), strict=True):
+    for ours, theirs in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
         theirs = torch.as_tensor(theirs).cuda()
         assert (ours - theirs).norm() <= bound * theirs.norm()
 

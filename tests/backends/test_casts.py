@@ -73,7 +73,7 @@ def test_float32_weights_cost_at_most_one_launch_and_narrow_targets_none(name, b
 
     plain = generate_plan(planned(net, batch, "bf16", target), PRECISIONS["bf16"], CARDS[90])["step"]
     assert len(narrow := launches("bf16")) == len(plain)
-    assert len(launches("fp32")) <= len(plain) + ("matmul_kernel" in narrow)
+    assert len(launches("fp32")) <= len(plain) + ("matmul_kernel" in narrow and narrow[0] != "rowwise_kernel")
 
 
 def test_a_label_that_names_no_class_makes_the_loss_and_the_last_layer_nan():

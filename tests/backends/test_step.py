@@ -115,6 +115,28 @@ def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant, monkeyp
         step(ready | {"w1": ready["w1"][1:]}, *batch)
 
 
+@pytest.mark.parametrize(
+    "runner",
+    runners("jax", "jax-autodiff", precision="bf16") + runners("triton", "wmma", device="gpu", precision="bf16"),
+)
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_jax_arrays_need_one_jitted_call(runner, dropout, monkeypatch):
+    net = handgrad.mlp([24, 16, 3], dropout=dropout)
+    step, given = step_of(net, runner), (net.init(), *net.sample(9))
+    params, x, y = jax.device_put(given, jax.devices(runner.device)[0])
+    expected = flat(step(given[0], given[1].astype(np.float64), given[2], 2**40))  # by the general path
+    monkeypatch.delattr(arrays, "to_jax")
+    loss, grads = step({name: params[name] for name in net.shapes}, x, y, 2**40)
+    np.testing.assert_allclose(flat((loss, grads)), expected, rtol=1e-5, atol=1e-7)
+    for arguments, message in [
+        ((x, y + 3), "holds the label"),
+        ((x.T, y), "x has shape"),
+        ((x, y / 2), "integer labels"),
+    ]:
+        with pytest.raises(handgrad.HandgradError, match=message):
+            step(params, *arguments)
+
+
 def test_torch_ignores_and_keeps_the_callers_modes():
     step = handgrad.value_and_grad(NET, "torch", device="cpu")
     expected = flat(step(PARAMS, X, Y))

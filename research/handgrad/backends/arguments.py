@@ -52,10 +52,10 @@ def check_arguments(
         if not arrays.holds_floats(given[name]):
             raise HandgradError(f"{name} must hold floating-point numbers, not {given[name].dtype}")
     if net.target == "labels":
-        _check_labels(net, y, batch)
+        check_labels(net, y, batch)
 
 
-def _check_labels(net: Network, y: Any, batch: int) -> None:
+def check_labels(net: Network, y: Any, batch: int) -> None:
     if tuple(y.shape) != (batch,) or "int" not in str(y.dtype):
         raise HandgradError(
             f"y is {y.dtype} of shape {list(y.shape)}, and {net} needs integer labels of shape [{batch}]; "

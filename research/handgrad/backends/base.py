@@ -56,6 +56,7 @@ class Backend(ABC):
     """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
 
     replays_graphs = False  # whether `phases` are replays of CUDA graphs; PyTorch's back ends can do either
+    jitted_kinds: tuple[str, ...] = ()  # the libraries whose arrays can go straight into a jitted step
     direct_kind = ""  # the library whose arrays have a fast path to the kernels, if any
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:

@@ -84,6 +84,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
         super().__init__(net, precision, device)
         if device == "gpu":
             self.replays_graphs, self.direct_kind = True, "torch"
+            self.jitted_kinds = ("jax",) * self.joins_command_buffers
         self.shared_step = cached_by_batch(self.build_step)
         self.lock = threading.Lock()  # a caller holds it from binding a shared executable until it has started it
         _open_backends.add(self)

@@ -49,6 +49,8 @@ class JittedBackend(Backend):
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
         self.jax_device = gpu_device() if device == "gpu" else jax.local_devices(backend="cpu")[0]
+        # The general path keeps float64 whole, and names a value on the host that is too large for fp16.
+        self.jitted_kinds = {"fp64": (), "fp16": ("jax",)}.get(precision.name, ("jax", "numpy"))
         self._step = self._jit(self.pure_step)
         self._forward, self._backward = self._jit(self.pure_forward), self._jit(self.pure_backward)
 

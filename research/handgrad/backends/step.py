@@ -15,6 +15,7 @@ from handgrad.backends.base import AutodiffBackend, Backend, Result, does_not_fi
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.errors import HandgradError, checked_seed, whole_number
 from handgrad.model import Network, dropout
+from handgrad_native.script import script_runner
 
 Step = Callable[..., Result]
 
@@ -87,8 +88,7 @@ def _not_capturable() -> HandgradError:
 
 def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable[[Any], int] = checked_seed) -> Step:
     """A seed from `dropout.from_row` is past the range of users' seeds, so it needs another `read_seed`."""
-    net, sums, direct_kind = engine.net, engine.precision.sums, "" if micro_batch else engine.direct_kind
-    takes_cuda_tensors = engine.direct_kind == "torch"
+    net, sums, takes_cuda_tensors = engine.net, engine.precision.sums, engine.direct_kind == "torch"
 
     @functools.cache
     def direct() -> Any:
@@ -100,6 +100,15 @@ def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable
         from handgrad.backends.direct_call import DirectCall
 
         return DirectCall(engine)
+
+    @functools.cache
+    def jitted() -> Any:
+        from handgrad.backends.jitted_call import JittedCall
+
+        # Kernels run inside XLA through C++. With no compiler for that, they take the general path.
+        return JittedCall(engine) if not isinstance(engine, CompiledBackend) or script_runner() else lambda *_: None
+
+    fast_paths: dict[Any, Any] = {engine.direct_kind: direct} | dict.fromkeys(engine.jitted_kinds, jitted)
 
     def general(params: Mapping[str, Any], x: Any, y: Any, seed: Any, row: int = 0) -> Result:
         if takes_cuda_tensors and arrays.is_being_captured(x):
@@ -113,7 +122,8 @@ def step_on(engine: Backend, micro_batch: int | None = None, read_seed: Callable
         else:
             seed = read_seed(seed)
         try:
-            if direct_kind and arrays.kind_of(x) == direct_kind and (result := direct()(params, x, y, seed)):
+            quick = not micro_batch and fast_paths.get(arrays.kind_of(x))
+            if quick and (result := quick()(params, x, y, seed)):
                 return result
             if arrays.is_being_captured(x):
                 _check_capture(engine, {**params, "x": x, "y": y} if isinstance(params, Mapping) else {})

@@ -6,7 +6,8 @@ applies is taken:
 1. The kernels load it in its own type, if they wanted fp32 and only load it for elementwise work.
 2. The kernels round it as they load it, if it is fp32 and they can all do that. This is done for x, which it saves a
    pass over memory, and for the other inputs if it saves a launch.
-3. A launch before the others copies it into the arena. That one launch serves all such inputs.
+3. A launch before the others copies it into the arena. That one launch serves all such inputs. If the plan opens with
+   row-wise work that can round what it loads, the copies share that work's launch.
 """
 
 import itertools
@@ -52,11 +53,20 @@ def with_casts(
     copies = {name: replace(plan.inputs[name], home="arena") for name in copied}
     room = place_in_order(copies.values())
     _make_room(plan, room)
+    first, stages = next(iter(plan.phases.items()))
+    opening = [stage for stage in stages if stage.level == stages[0].level]
+    needs = [(name, stage, buffer) for name in copied for stage, buffer in readers[name] if stage in opening]
+    shares_launch = all(stage.kind == "rowwise" for stage in opening) and all(
+        others[name] == "fp32" and can_round(stage, buffer) for name, stage, buffer in needs
+    )
+    for name, stage, buffer in needs * shares_launch:
+        original = replace(inputs[name], rounded_to=wanted[name])
+        stage.loads |= {v: replace(t, buffer=original) for v, t in stage.loads.items() if t.buffer is buffer}
     for name, copy in copies.items():
         for _, buffer in readers[name]:
             buffer.home, buffer.offset = copy.home, copy.offset
-    first, stages = next(iter(plan.phases.items()))
-    phases = plan.phases | {first: [*_copying([(inputs[name], copies[name]) for name in copies], target), *stages]}
+    level = stages[0].level - (not shares_launch)
+    phases = plan.phases | {first: _copying([(inputs[n], copies[n]) for n in copies], target, level) + stages}
     retry = plan.retry and replace(plan.retry, inputs=inputs)
     return replace(plan, phases=phases, inputs=inputs, arena_bytes=plan.arena_bytes + room, retry=retry)
 
@@ -73,14 +83,14 @@ def _make_room(plan: Plan[Any], nbytes: int) -> None:
         buffer.offset += nbytes * (buffer.home == "arena")
 
 
-def _copying(pairs: list[tuple[Buffer, Buffer]], target: Target[TilingT]) -> list[Stage[TilingT]]:
+def _copying(pairs: list[tuple[Buffer, Buffer]], target: Target[TilingT], level: int) -> list[Stage[TilingT]]:
     """Inputs of one size share a stage."""
     stages: list[Stage[TilingT]] = []
     for source, copy in sorted(pairs, key=lambda pair: -pair[0].elements):
         width = math.gcd(source.elements, _ROW)
         shape = source.elements // width, width
         if not stages or stages[-1].shape != shape or len(stages[-1].writes) == _MOST_COPIES:
-            stages.append(Stage("rowwise", -1, shape, 1, target.tile("rowwise", shape, 1, Factors())))
+            stages.append(Stage("rowwise", level, shape, 1, target.tile("rowwise", shape, 1, Factors())))
         stage, value = stages[-1], Value("input", (), shape, source.name)
         stage.body.append(value)
         stage.loads[value] = Tensor(source, shape, (width, 1))
