@@ -33,7 +33,9 @@ def driver_source():
     networks = [source_of(build(name)).replace('#include "cpu/entry.hpp"', entry) + run_case for name in WIDTHS]
     headers = "".join(f"#include <{name}>\n" for name in ("cmath", "cstdio", "cstdlib", "vector"))
     calls = "".join(f"part{index}::run_case(&pool);\n" * 2 for index in range(len(WIDTHS)))
-    return headers + in_namespaces(networks) + f"int main() {{\nThreadPool pool(3);\n{calls}}}\n"
+    sparse = Path(__file__).with_name("toolchain_sparse.hpp").read_text()
+    main = f"int main() {{\ncheck_sparse();\nThreadPool pool(3);\n{calls}}}\n"
+    return headers + in_namespaces(networks) + sparse + main
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Lanes = float __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedLanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using IntLanes = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using WordLanes = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -46,6 +47,18 @@ INLINE IntLanes lane_numbers() {
 
 INLINE Lanes larger(Lanes a, Lanes b) { return a > b ? a : b; }
 
+// A bit for each lane that is not 0. NaN is not.
+INLINE std::uint64_t nonzero_lanes(Lanes lanes) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(lanes, Lanes{}, _CMP_NEQ_UQ);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((Lanes)(lanes != 0.0f));
+#else
+    const IntLanes bits = (lanes != 0.0f) & IntLanes{1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 // The first `count` of `lanes`, and the others from `rest`.
 INLINE Lanes first_lanes(Lanes lanes, Index count, Lanes rest) {
     if (count == kLanes)
@@ -55,11 +68,9 @@ INLINE Lanes first_lanes(Lanes lanes, Index count, Lanes rest) {
 
 // The first `count` lanes. The others are 0, and their memory is not touched.
 INLINE Lanes load_lanes(const float* source, Index count = kLanes) {
+    if (count == kLanes)
+        return *reinterpret_cast<const UnalignedLanes*>(source);
     Lanes lanes{};
-    if (count == kLanes) {
-        std::memcpy(&lanes, source, sizeof lanes);
-        return lanes;
-    }
 #if defined(__AVX512F__)
     lanes = _mm512_maskz_loadu_ps((1u << count) - 1, source);
 #elif defined(__AVX2__)
@@ -73,7 +84,7 @@ INLINE Lanes load_lanes(const float* source, Index count = kLanes) {
 
 INLINE void store_lanes(float* target, Lanes lanes, Index count = kLanes) {
     if (count == kLanes) {
-        std::memcpy(target, &lanes, sizeof lanes);
+        *reinterpret_cast<UnalignedLanes*>(target) = lanes;
         return;
     }
 #if defined(__AVX512F__)
@@ -84,14 +95,29 @@ INLINE void store_lanes(float* target, Lanes lanes, Index count = kLanes) {
 #endif
 }
 
-// Lane i of the result is lane kFirst + kStep i of a and b laid end to end.
+// These lanes of a and b laid end to end.
+template <int... kSource> INLINE Lanes shuffled(Lanes a, Lanes b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource...);
+#else
+    return __builtin_shuffle(a, b, IntLanes{kSource...});
+#endif
+}
+
 template <int kFirst, int kStep, int... kLane>
 INLINE Lanes pick(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (kFirst + kStep * kLane)...);
-#else
-    return __builtin_shuffle(a, b, IntLanes{(kFirst + kStep * kLane)...});
-#endif
+    return shuffled<(kFirst + kStep * kLane)...>(a, b);
+}
+
+// In each four lanes: a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1].
+template <int kFirst, int... kLane> INLINE Lanes interleaved(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
+    return shuffled<(kLane / 4 * 4 + kFirst + kLane % 4 / 2 + kLane % 2 * kLanes)...>(a, b);
+}
+
+// In each 2 kBlock lanes: the kBlock of a from kFirst on, and then the same of b.
+template <int kBlock, int kFirst, int... kLane>
+INLINE Lanes blocks(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
+    return shuffled<((kLane & ~kBlock) + kFirst + (kLane & kBlock ? kLanes : 0))...>(a, b);
 }
 
 constexpr std::make_integer_sequence<int, kLanes> kEveryLane;

@@ -2,12 +2,14 @@
 //   blocking      a thread takes a block of `out`, and goes along K in slabs whose share of b fits its L2 cache
 //   packing       an operand that the micro-kernel would read slowly in place is first copied into a better order
 //   micro-kernel  a tile of `out` stays in registers while a few rows of a meet one panel of b
+// A block goes to sparse.hpp instead, if an operand has enough zeros.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
 
 #include "cpu/micro_kernel.hpp"
+#include "cpu/sparse.hpp"
 #include "cpu/team.hpp"
 
 constexpr Index kBlockColumns = 256, kEnoughRows = 384, kSlabFloats = kL2Floats * 3 / 8;
@@ -87,6 +89,10 @@ inline void multiply_bands(Scratch& scratch, const Matrix& a, const Panels& pane
 
 // One thread's block of `out`.
 inline void multiply_block(Team& alone, const Matrix& a, const Matrix& b, const Matrix& out, bool add) {
+    const double left = sparse_cost(a, b), right = sparse_cost(b.T(), a.T());
+    if (std::min(left, right) < 0.95)
+        return left < right ? multiply_sparse(alone.scratch, a, b, out, add)
+                            : multiply_sparse(alone.scratch, b.T(), a.T(), out.T(), add);
     const bool in_place = is_ready(b) || (a.rows <= 8 && b.column_stride == 1); // a few rows cannot repay a copy
     const Index fitting = kSlabFloats / std::max<Index>(b.columns, 64);
     const Index largest_k = a.is_transposed() ? smaller(fitting, kLargestTransposedK) : fitting;
@@ -126,7 +132,7 @@ inline void matmul(Team& team, Matrix a, Matrix b, const Output& result) {
         across *= 2;
     const Partition columns(out.columns, across, kTileColumns);
     const Index least_down = columns.count >= 8 * tasks ? 1 : tasks / std::gcd(tasks, columns.count);
-    const Partition rows(out.rows, out.rows >= kEnoughRows * tasks ? tasks : least_down, 24);
+    const Partition rows(out.rows, out.rows >= kEnoughRows * tasks ? tasks : least_down, kLine / 2);
     const Index blocks = rows.count * columns.count;
 
     // With too few blocks for the threads, use split-K. The first split writes `out`, and each other a partial sum.
@@ -135,11 +141,7 @@ inline void matmul(Team& team, Matrix a, Matrix b, const Output& result) {
     const Matrix partials =
         split_k.count > 1 ? team.scratch.matrix((split_k.count - 1) * out.rows, out.columns) : Matrix();
     const auto partial = [&](Index k) { return k == 0 ? out : partials.cut_rows((k - 1) * out.rows, out.rows); };
-    const Index apart = ceil_div(blocks * split_k.count, tasks); // between blocks that run at the same time
-    team.share(tasks * apart, [&](Team& alone, Index ticket) {
-        const Index task = ticket % tasks * apart + ticket / tasks;
-        if (task >= blocks * split_k.count)
-            return;
+    team.share(blocks * split_k.count, [&](Team& alone, Index task) {
         const Index k = task / blocks, first = k * split_k.length;
         const Index top = task % blocks / columns.count * rows.length, left = task % columns.count * columns.length;
         multiply_block(alone, a.cut_rows(top, rows.length).cut_columns(first, split_k.length),

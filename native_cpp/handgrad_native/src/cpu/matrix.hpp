@@ -53,19 +53,24 @@ struct Output {
     Output(const Matrix& matrix, bool add = false) : matrix(matrix), add(add) {}
 };
 
-// Turns kLanes rows of kLanes floats into columns. Each round moves one bit of the lane's number to the row's.
-INLINE void transpose(Lanes (&square)[kLanes]) {
-    UNROLL
-    for (int round = 1; round < kLanes; round *= 2) {
+// Turns kLanes rows of kLanes floats into columns: first within each 4 × 4 block, and then by trading larger blocks.
+// Each of these shuffles is one instruction.
+template <int kBlock = 1> INLINE void transpose(Lanes (&square)[kLanes]) {
+    if constexpr (kBlock < kLanes) {
         Lanes next[kLanes];
         UNROLL
-        for (int i = 0; i < kLanes / 2; ++i) {
-            next[i] = evens(square[2 * i], square[2 * i + 1]);
-            next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
-        }
+        for (int i = 0; i < kLanes; ++i)
+            if (kBlock < 4 && i % 4 < 2) {
+                next[i + i % 4] = interleaved<0>(square[i], square[i + 2], kEveryLane);
+                next[i + i % 4 + 1] = interleaved<2>(square[i], square[i + 2], kEveryLane);
+            } else if (kBlock >= 4 && !(i & kBlock)) {
+                next[i] = blocks<kBlock, 0>(square[i], square[i + kBlock], kEveryLane);
+                next[i + kBlock] = blocks<kBlock, kBlock>(square[i], square[i + kBlock], kEveryLane);
+            }
         UNROLL
         for (int i = 0; i < kLanes; ++i)
             square[i] = next[i];
+        transpose<2 * kBlock>(square);
     }
 }
 
@@ -75,15 +80,19 @@ inline void copy(const Matrix source, const Matrix target, bool pad = false) {
     Index row = 0;
     for (; source.is_column_major() && row + kLanes <= source.rows; row += kLanes)
         for (Index column = 0; column < source.columns; column += kLanes) {
-            const Index count = smaller(kLanes, source.columns - column);
-            Lanes square[kLanes];
-            UNROLL
-            for (int i = 0; i < kLanes; ++i)
-                square[i] = i < count ? load_lanes(source.at(row, column + i)) : Lanes{};
-            transpose(square);
-            UNROLL
-            for (int i = 0; i < kLanes; ++i)
-                store_lanes(target.at(row + i, column), square[i], pad ? kLanes : count);
+            const auto turn = [&](Index count) ALWAYS_INLINE {
+                const float* from = source.at(row, column);
+                float* to = target.at(row, column);
+                Lanes square[kLanes];
+                UNROLL
+                for (int i = 0; i < kLanes; ++i)
+                    square[i] = i < count ? load_lanes(from + i * source.column_stride) : Lanes{};
+                transpose(square);
+                UNROLL
+                for (int i = 0; i < kLanes; ++i)
+                    store_lanes(to + i * target.row_stride, square[i], pad ? kLanes : count);
+            };
+            column < whole ? turn(kLanes) : turn(rest);
         }
     for (; row < source.rows; ++row) {
         const float* from = source.at(row, 0);

@@ -1,4 +1,4 @@
-// A pool of threads. The caller works too, and a thread that has had nothing to do for 50 µs goes to sleep.
+// A pool of threads. The caller works too, and a thread that has had nothing to do for 250 µs goes to sleep.
 #pragma once
 
 #include <atomic>
@@ -32,7 +32,7 @@ template <class... Arguments> class Callback {
 
 class ThreadPool {
   public:
-    explicit ThreadPool(int threads) {
+    explicit ThreadPool(int threads) : queues_(threads) {
         try {
             for (int thread = 1; thread < threads; ++thread)
                 workers_.emplace_back([this, thread] { work_loop(thread); });
@@ -50,16 +50,22 @@ class ThreadPool {
 
     int size() const { return int(workers_.size()) + 1; }
 
-    // Calls work(thread, task) once for each task, on any of the threads, and returns when all are done.
+    // Calls work(thread, task) once for each task, and returns when all are done. Each thread starts on a range of its
+    // own, so it meets the same data in every step. It then takes what the others have not begun.
     void run(Index tasks, const Callback<int, Index>& work) {
         const std::lock_guard<std::mutex> guard(one_caller_);
+        const Index threads = smaller(size(), tasks);
         work_ = &work;
-        tasks_ = tasks;
         unfinished_.store(tasks, std::memory_order_relaxed);
-        unclaimed_ = tasks - 1; // the first is the caller's, which so starts at once
-        if (sleepers_ > 0)
+        bool is_anyone_asleep = false;
+        for (Index thread = 0; thread < threads; ++thread) {
+            Queue& queue = queues_[thread];
+            queue.end = tasks * (thread + 1) / threads;
+            queue.left.store(queue.end - tasks * thread / threads, std::memory_order_release);
+            is_anyone_asleep |= queue.is_asleep;
+        }
+        if (is_anyone_asleep) // one that falls asleep just now misses only this job
             wake();
-        attempt(0, 0);
         take_tasks(0);
         while (!spin_until([this] { return unfinished_ == 0; }))
             std::this_thread::yield();
@@ -68,9 +74,15 @@ class ThreadPool {
     }
 
   private:
+    struct alignas(64) Queue {
+        std::atomic<Index> left{0}; // the last so many before `end`
+        Index end = 0;
+        std::atomic<bool> is_asleep{false};
+    };
+
     void work_loop(int thread) {
         const FlushSubnormals mode;
-        const auto is_needed = [this] { return unclaimed_ > 0 || closing_; };
+        const auto is_needed = [&] { return queues_[thread].left > 0 || closing_; };
         for (int idle_spins = 0; !closing_;) {
             if (spin_until(is_needed)) {
                 take_tasks(thread);
@@ -79,20 +91,28 @@ class ThreadPool {
                 std::this_thread::yield();
             } else {
                 std::unique_lock<std::mutex> lock(sleep_);
-                ++sleepers_;
-                woken_.wait(lock, is_needed);
-                --sleepers_;
+                queues_[thread].is_asleep = true;
+                if (!is_needed())
+                    woken_.wait(lock);
+                queues_[thread].is_asleep = false;
+                idle_spins = 0; // even if it woke too late for this job, the next is near
             }
         }
     }
 
     // A claimed task keeps `run` from returning, so the job's fields hold still while they are read.
     void take_tasks(int thread) {
-        for (Index left = unclaimed_; left > 0;)
-            if (unclaimed_.compare_exchange_weak(left, left - 1)) {
-                attempt(thread, tasks_ - left);
-                left = unclaimed_;
-            }
+        Index done = 0;
+        for (std::size_t next = 0, threads = queues_.size(); next < threads; ++next) {
+            Queue& queue = queues_[(thread + next) % threads];
+            for (Index left = queue.left; left > 0;)
+                if (queue.left.compare_exchange_weak(left, left - 1)) {
+                    ++done;
+                    attempt(thread, queue.end - left);
+                    left = queue.left;
+                }
+        }
+        unfinished_ -= done;
     }
 
     void attempt(int thread, Index task) {
@@ -102,7 +122,6 @@ class ThreadPool {
             const std::lock_guard<std::mutex> guard(sleep_);
             failure_ = std::current_exception();
         }
-        --unfinished_;
     }
 
     // Once the lock is held, every worker is either waiting or yet to look for work.
@@ -120,16 +139,14 @@ class ThreadPool {
         return true;
     }
 
-    static constexpr int kSpinsBeforeSleep = 10;
+    static constexpr int kSpinsBeforeSleep = 50; // waking takes longer than most waits within a step
 
+    std::vector<Queue> queues_;
     std::vector<std::thread> workers_;
     std::mutex one_caller_, sleep_;
     std::condition_variable woken_;
     std::exception_ptr failure_;
-    std::atomic<int> sleepers_{0};
     std::atomic<bool> closing_{false};
-    alignas(64) std::atomic<Index> unclaimed_{0};
-    const Callback<int, Index>* work_ = nullptr;
-    Index tasks_ = 0;
+    alignas(64) const Callback<int, Index>* work_ = nullptr;
     alignas(64) std::atomic<Index> unfinished_{0};
 };

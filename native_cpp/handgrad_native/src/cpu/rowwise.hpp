@@ -140,7 +140,8 @@ __attribute__((flatten)) void run_lines(Index first, Index end, Index length, co
 // Shares the lines among the team, and adds up the tasks' partial sums over the lines.
 inline void share_lines(Team& team, Direction direction, Index lines, Index length, const Kind* kinds,
                         const Output* totals, Index sums, const Callback<Index, Index, const Matrix&>& run) {
-    const Partition share(lines, direction == kDown ? 1 : team.tasks_for(double(lines) * length / 2));
+    const double line_work = length / 2.0 + 64; // even a short line has to be begun, and its sums folded
+    const Partition share(lines, direction == kDown ? 1 : team.tasks_for(lines * line_work));
     const Scratch::Scope scope(team.scratch);
     const Matrix partials = sums ? team.scratch.matrix(share.count * sums, length) : Matrix();
     team.share(share.count, [&](Team&, Index task) {

@@ -5,6 +5,10 @@
 #include <new>
 #include <vector>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "cpu/matrix.hpp"
 
 constexpr Index kLine = 16;          // the floats in a cache line
@@ -43,12 +47,14 @@ class Scratch {
   private:
 #ifdef __SANITIZE_ADDRESS__
     static constexpr Index kLeastChunk = 0; // so that the sanitizer sees where each matrix ends
+    static constexpr std::align_val_t kAlignment{4 * kLine};
 #else
     static constexpr Index kLeastChunk = 1 << 19;
+    static constexpr std::align_val_t kAlignment{4 * kLeastChunk}; // a huge page
 #endif
 
     struct Free {
-        void operator()(float* floats) const { ::operator delete(floats, std::align_val_t(4 * kLine)); }
+        void operator()(float* floats) const { ::operator delete(floats, kAlignment); }
     };
 
     struct Chunk {
@@ -65,7 +71,10 @@ class Scratch {
         if (chunk.size < floats || (kLeastChunk == 0 && chunk.size != floats)) {
             chunk = {};
             const Index size = floats > kLeastChunk ? floats : kLeastChunk;
-            chunk.floats.reset(static_cast<float*>(::operator new(4 * size, std::align_val_t(4 * kLine))));
+            chunk.floats.reset(static_cast<float*>(::operator new(4 * size, kAlignment)));
+#ifdef MADV_HUGEPAGE // small pages miss the TLB, and fall unevenly on the sets of the L2 cache
+            madvise(chunk.floats.get(), 4 * size, MADV_HUGEPAGE);
+#endif
             chunk.size = size;
         }
         top_.used += floats;
