@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 import handgrad
 from handgrad.backends.cpp import CppBackend
+from handgrad.backends.inside_jax import plan_call
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
+from handgrad.compiler.optimizers import Optimizer
 from handgrad.model.arrays import ArrayOps
 from handgrad.model.contract import trace_program
-from handgrad.model.precision import PRECISIONS
+from handgrad.model.precision import DTYPES, PRECISIONS
 from handgrad_native.multiply import multiply
 from native_builds import source_of
 from support import EVERY_OP, build, cli, python, sampled
@@ -31,7 +33,7 @@ VIEWS = {
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 
 
-def assert_exact(rows, size_k, columns, views, margin, threads):
+def assert_exact(rows, size_k, columns, views, margin, threads, densities=(1, 1)):
     """Small integers, cut from buffers of NaN, into a buffer of guards, twice."""
     buffers = []
 
@@ -44,7 +46,8 @@ def assert_exact(rows, size_k, columns, views, margin, threads):
 
     a, b = VIEWS[views[0]](room(np.nan), rows, size_k), VIEWS[views[1]](room(np.nan), size_k, columns)
     out, random = VIEWS[views[2]](room(GUARD), rows, columns), np.random.default_rng(0)
-    a[:], b[:] = random.integers(-30, 31, a.shape), random.integers(-30, 31, b.shape)
+    for operand, density in zip((a, b), densities, strict=True):
+        operand[:] = random.integers(-30, 31, operand.shape) * (random.random(operand.shape) < density)
     for _ in range(2):
         multiply(a, b, out, threads)
     np.testing.assert_array_equal(out, a.astype(float) @ b)
@@ -71,6 +74,26 @@ any_view = st.sampled_from(list(VIEWS))
 )
 def test_matmuls_of_any_sizes_and_strides(sizes, views, margin, threads):
     assert_exact(*sizes, views, margin, threads)
+
+
+@settings(max_examples=100)
+@given(
+    st.tuples(st.integers(60, 600), st.integers(60, 300) | st.just(1100), st.integers(60, 600)),
+    st.tuples(any_view, any_view, st.sampled_from(["rows", "columns"])),
+    st.sampled_from([1, 2, 7]),
+    st.sampled_from([(0.1, 1), (1, 0.1), (0.4, 0.4), (0, 1)]),
+)
+def test_matmuls_whose_operands_have_many_zeros(sizes, views, threads, densities):
+    assert_exact(*sizes, views, 1, threads, densities)
+
+
+@pytest.mark.parametrize("odd", [np.inf, np.nan])
+def test_a_zero_is_not_skipped_where_it_meets_what_is_not_finite(odd):
+    a, b, out = np.eye(300, dtype=np.float32), np.ones((300, 200), np.float32), np.empty((300, 200), np.float32)
+    a[7, 290], b[299, 199], b[3, 5] = odd, odd, -odd
+    multiply(a, b, out, threads=1)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out, (a[:, :, None] * b).sum(1))
 
 
 @pytest.mark.parametrize("threads", [2, 3])
@@ -123,6 +146,27 @@ def test_a_network_is_one_source_at_every_size():
 
 def test_a_deep_perceptron_is_printed():
     assert source_of(handgrad.mlp([4] * 100)).count("matmul(team") == 2 * (3 * 99 - 1)
+
+
+def test_an_update_is_one_source_at_every_size():
+    def source(widths, batch):
+        return CppBackend(handgrad.mlp(widths), PRECISIONS["fp32"], "cpu").plan_update(batch, Optimizer("adam")).source
+
+    assert source([3, 1, 2], 1) == source([784, 256, 10], 256)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "fp16", "fp32"])
+@pytest.mark.parametrize("width", [1, 16, 203])
+def test_a_batch_is_gathered_and_standardised_as_numpy_would(dtype, width):
+    random, engine = np.random.default_rng(0), CppBackend(handgrad.mlp([1, 1]), PRECISIONS["fp32"], "cpu", threads=3)
+    every_half = np.resize(random.permutation(2**16).astype(np.uint16), (400, width))
+    data = every_half.astype(np.uint8) if dtype == "u8" else every_half.view(np.float16).astype(DTYPES[dtype])
+    fill, shift, factor = random.standard_normal((3, width), np.float32)
+    shift[::2], picks = 0, random.permutation(400)[:399].astype(np.int32)
+    gather = plan_call(engine, engine.plan_gather(data.shape, dtype, 399), {"x": (399, width)})
+    x = gather({"data": data, "picks": picks, "fill": fill, "shift": shift, "factor": factor})["x"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(x, (np.where(np.isnan(data), fill, data)[picks] - shift) * factor, strict=True)
 
 
 def test_every_alias_is_written_in_place_whoever_reads_the_old_value():

@@ -17,12 +17,13 @@ from handgrad.compiler.codegen.cpp.shapes import generate_sizes
 from handgrad.compiler.cpu.general import General, general_program, general_step, generalised
 from handgrad.compiler.cpu.listing import Listing, list_phases
 from handgrad.compiler.gpu.arena import place_in_order
-from handgrad.compiler.gpu.plan import Plan, Slots, Tensor
+from handgrad.compiler.gpu.plan import Buffer, Plan, Slots, Tensor
 from handgrad.compiler.gpu.step import Tries
 from handgrad.compiler.gpu.store import boundary_tensors
 from handgrad.compiler.lowering import step_program
+from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.errors import HandgradError
-from handgrad.model import Network, Precision, Program, dropout, evaluate
+from handgrad.model import ITEMSIZES, Network, Precision, Program, dropout, evaluate
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad_native import cpu, cxx
 from handgrad_native.words import Word
@@ -61,6 +62,11 @@ def _listed_program(program: Program, split: bool) -> _Listed:
     if {*program.dtypes.values(), *program.output_dtypes.values()} - {"fp32"}:
         raise HandgradError("cpp holds every input and output in fp32")
     return _Listed(general := general_program(program), list_phases(general, _PHASES if split else _PHASES[:1]))
+
+
+@functools.lru_cache(64)
+def _listed_update(net: Network, optimizer: Optimizer) -> _Listed:
+    return _listed_program(with_update(listed_step(net).general.program, optimizer, "fp32"), False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +113,29 @@ class CppBackend(CompiledBackend[Any]):
         """Plans a program whose shapes hold symbols, for these values of them. All values share one build."""
         return _plan(program.with_sizes(sizes), _listed_program(program, split), sizes, split)
 
+    def plan_update(self, batch: int, optimizer: Optimizer) -> CppPlan:
+        require_memory(4 * self._scratch_floats(batch, False), "the step")
+        program = with_update(step_program(self.net, batch, self.precision), optimizer, "fp32")
+        return _plan(program, _listed_update(self.net, optimizer), self._sizes(batch), False)
+
+    def plan_gather(self, shape: tuple[int, int], dtype: str, batch: int) -> CppPlan:
+        """Plans src/cpu/gather.cpp, which makes the input "x" of a step from a data set of this shape and type."""
+        forms = {"data": (dtype, shape), "picks": ("i32", (1, batch))}
+        forms |= dict.fromkeys(("fill", "shift", "factor"), ("fp32", (1, shape[1])))
+        inputs = {name: _dense(name, name, *form) for name, form in forms.items()}
+        x = _dense("x", "results", "fp32", (batch, shape[1]))
+        return CppPlan(
+            phases={"step": []},
+            inputs={name: tensor.buffer for name, tensor in inputs.items()},
+            results={"x": x.buffer},
+            arena_bytes=0,
+            results_bytes=x.buffer.nbytes,
+            source='#include "cpu/gather.cpp"\n',
+            sizes=[ITEMSIZES[dtype]],
+            tensors=[None, None, None, *inputs.values(), x],
+            dropout_sites=0,
+        )
+
     def programs(self, plan: Plan[Any]) -> dict[str, Executable]:
         assert isinstance(plan, CppPlan)
         if plan.source not in self._models:
@@ -141,6 +170,10 @@ def _plan(program: Program, listed: _Listed, sizes: Mapping[str, int], split: bo
         tensors=[loss, ours.pop("x", None), ours.pop("y", None), *ours.values(), *outputs.values()],
         dropout_sites=program.dropout_sites,
     )
+
+
+def _dense(name: str, home: str, dtype: str, shape: tuple[int, int]) -> Tensor:
+    return Tensor(Buffer(name, home, dtype, math.prod(shape)), shape, (shape[1], 1))
 
 
 def _address(array: Any, shape: tuple[int, ...]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from handgrad.errors import HandgradError, one_of
 
-ITEMSIZES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "i32": 4, "i64": 8}
+ITEMSIZES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "u8": 1, "i32": 4, "i64": 8}
 
 
 class _Types(dict[str, np.dtype[Any]]):
@@ -22,7 +22,7 @@ class _Types(dict[str, np.dtype[Any]]):
 
 
 DTYPES = _Types(fp64=np.dtype(np.float64), fp32=np.dtype(np.float32), fp16=np.dtype(np.float16))
-DTYPES.update(i32=np.dtype(np.int32), i64=np.dtype(np.int64))
+DTYPES.update(u8=np.dtype(np.uint8), i32=np.dtype(np.int32), i64=np.dtype(np.int64))
 
 
 @dataclass(frozen=True)
