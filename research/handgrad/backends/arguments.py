@@ -5,12 +5,16 @@ from typing import Any
 
 from handgrad.backends import arrays
 from handgrad.errors import HandgradError
-from handgrad.model import Network
+from handgrad.model import Layer, Network
 
 _LIBRARIES = {"numpy": "NumPy", "jax": "JAX", "torch": "torch"}
 
 
 def check_network(net: object) -> None:
+    if isinstance(net, Layer):
+        raise HandgradError(
+            f"{net} is a layer, with no loss of its own; use handgrad.layer_fn or handgrad.torch_module"
+        )
     if type(net) is not Network or "traced" not in vars(net):
         raise HandgradError(f"net must come from handgrad.network or handgrad.mlp, not be {net!r}")
 
@@ -22,15 +26,19 @@ def no_gradient_of(name: str, autodiff: str, detached: str) -> HandgradError:
     )
 
 
+def check_parameters(net: Network, params: object) -> None:
+    if not isinstance(params, Mapping):
+        raise HandgradError(f"params must be a dict of arrays, as net.init gives, not {type(params).__name__}")
+    if params.keys() != (shapes := net.shapes).keys():
+        raise HandgradError(f"params has the keys {', '.join(map(str, params))}, and {net} needs {', '.join(shapes)}")
+
+
 def check_arguments(
     net: Network, params: Mapping[str, Any], x: Any, y: Any, kinds: Collection[str] = _LIBRARIES, traced: bool = False
 ) -> None:
     """`traced` says whether JAX's tracers will do. The range of traced or captured labels cannot be checked."""
+    check_parameters(net, params)
     shapes = net.shapes
-    if not isinstance(params, Mapping):
-        raise HandgradError(f"params must be a dict of arrays, as net.init gives, not {type(params).__name__}")
-    if params.keys() != shapes.keys():
-        raise HandgradError(f"params has the keys {', '.join(map(str, params))}, and {net} needs {', '.join(shapes)}")
     if net.target == "input" and y is not None:
         raise HandgradError(f"{net} has x itself as its target, so y must be None")
     given = {**params, "x": x} | ({} if net.target == "input" else {"y": y})

@@ -55,6 +55,7 @@ class Phases:
 class Backend(ABC):
     """One network in one precision on one device. The constructor raises BackendUnavailableError if it cannot run."""
 
+    by_hand = True  # whether it runs the derivation
     replays_graphs = False  # whether `phases` are replays of CUDA graphs; PyTorch's back ends can do either
     jitted_kinds: tuple[str, ...] = ()  # the libraries whose arrays can go straight into a jitted step
     direct_kind = ""  # the library whose arrays have a fast path to the kernels, if any
@@ -99,6 +100,8 @@ class Backend(ABC):
 
 class AutodiffBackend(Backend):
     """A baseline: it differentiates the network's plain loss."""
+
+    by_hand = False
 
     @property
     def y_type(self) -> str:

@@ -42,7 +42,7 @@ def bench(
 
     if threads:
         keep_to_cores(threads)
-    network = open_network(net, n, m, sizes=named_sizes(size))
+    network = open_network(net, n, m, sizes=named_sizes(size), layers=True)
     chosen, device = chosen_backends(backends, device, precision)
     runners = [default_runner(info, device, precision, bool(find_gpu())) for info in chosen]
     records = run_bench(network, whole_number("batch", batch), runners, timeout, note, progress)

@@ -11,29 +11,40 @@ from handgrad.report.document import Paragraph, Table
 
 
 def list_networks(as_json: options.Json = False) -> None:
-    """List the networks.
+    """List the networks and the layers.
 
     Example: handgrad list
     """
+    from handgrad.model.layers import FORMULAS
+    from handgrad.model.networks import size_defaults
     from handgrad.model.variants import SUMMARIES
 
     rows = [{"network": name, "formula": formula, "sizes": sizes} for name, (formula, sizes) in SUMMARIES.items()]
+    layers = [
+        {"layer": name, "formula": formula, "sizes": ", ".join(["n", *size_defaults(name)])}
+        for name, formula in FORMULAS.items()
+    ]
     if as_json:
-        return print_json({"networks": rows})
-    return print_parts([Table(["NET", "sizes", "out"], [[r["network"], r["sizes"], r["formula"]] for r in rows], 3)])
+        return print_json({"networks": rows, "layers": layers})
+    return print_parts(
+        [
+            Table(["NET", "sizes", "out"], [[r["network"], r["sizes"], r["formula"]] for r in rows], 3),
+            Table(["layer", "sizes", "out"], [[r["layer"], r["sizes"], r["formula"]] for r in layers], 3),
+        ]
+    )
 
 
 def show(
     net: options.Net, n: options.N = None, m: options.M = None, size: options.Size = None, as_json: options.Json = False
 ) -> None:
-    """Print a network's formula, shapes and derivation.
+    """Print a network's or a layer's formula, shapes and derivation.
 
     Example: handgrad show 13 --n 512
     """
     from handgrad.model import open_network
     from handgrad.report.description import describe, description_parts
 
-    about = describe(open_network(net, n, m, sizes=named_sizes(size)))
+    about = describe(open_network(net, n, m, sizes=named_sizes(size), layers=True))
     if as_json:
         return print_json(dataclasses.asdict(about))
     return print_parts([Paragraph(about.title), *description_parts(about)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from handgrad.compiler.simplify import simplified
 from handgrad.errors import HandgradError
-from handgrad.model import Network, Precision, Program, Rewriter, Value, dropout
+from handgrad.model import Layer, Network, Precision, Program, Rewriter, Value, dropout
 from handgrad.model.arrays import OPERATORS
 
 # fp16 is accurate from about 1e-5 to 65,504, and dz / B falls below that at large batches. So each row's loss is
@@ -20,6 +20,7 @@ _FP16_ROW_WEIGHT = 8.0
 def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_written: bool = False) -> Program:
     """Returns a program whose outputs are the mean "loss" and each parameter's gradient, and maybe that of "x".
 
+    A layer's, which serves to check and count, has "out" / B in place of the loss, and the gradient of "x".
     NumPy fuses nothing and rounds nothing, so it is quicker on the step `as_written`, which is not simplified.
     """
     if (traced := net.traced.derivation) is None:
@@ -33,7 +34,9 @@ def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_w
 
     values.append(total := Value("column_sum", (traced.outputs["loss"],), (1, 1)))
     outputs = {"loss": scaled(total, 1 / batch)}
-    for name in [*net.shapes, *["x"] * gives_dx]:
+    if isinstance(net, Layer) and not net.is_loss:
+        outputs = {"out": scaled(net.derived_out, 1 / batch)}
+    for name in net.differentiable if isinstance(net, Layer) else [*net.shapes, *["x"] * gives_dx]:
         grad = traced.outputs[name]
         outputs[name] = scaled(grad, 1 / (_FP16_ROW_WEIGHT * batch)) if is_fp16 else grad
     step = replace(traced, values=tuple(values), outputs=outputs)

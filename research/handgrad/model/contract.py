@@ -6,7 +6,7 @@ import random
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from handgrad.errors import HandgradError
@@ -60,6 +60,9 @@ class Traced:
     predict: Program  # gives "out"
     loss: Program | None = None  # gives "loss". A run's folder keeps neither this nor the derivation
     derivation: Program | None = None  # gives each row's "loss", each parameter's gradient, and maybe that of "x"
+    # Only a layer has these two.
+    passes: Program | None = None  # takes "dout" too, and gives "out", the gradient of "x", and the parameters'
+    frozen: tuple[str, ...] = ()
 
 
 def batch_symbol(table: SymbolTable | None = None) -> Symbol:
@@ -82,6 +85,10 @@ def trace_program(function: Callable[..., Matrices], shapes: Mapping[str, Shape]
 class MethodTracer:
     """Traces one instance of a network's class, whose `sizes` may be symbols of the same table as `batch`."""
 
+    _taken: tuple[str, ...] = _OURS
+    _least_parameters = 1
+    _frozen: tuple[str, ...] = ()
+
     def __init__(self, instance: Any, files: Collection[str], sizes: Mapping[str, Any], batch: Symbol) -> None:
         self._net, self._files, self._sizes, self._batch = instance, files, sizes, batch
         self._line: int | None = None  # where the last method returned
@@ -89,13 +96,13 @@ class MethodTracer:
     def shapes(self) -> Shapes:
         others = {name: size for name, size in self._sizes.items() if name != "n"}
         shapes = self._called("shapes", Trace(self._batch, self._files), self._sizes["n"], **others)
-        if not isinstance(shapes, Mapping) or not shapes:
+        if not isinstance(shapes, Mapping) or len(shapes) < self._least_parameters:
             self._refuse('shapes must return a dict such as {"w": (n, 1), "b": (1,)}')
         checked: Shapes = {}
         for name, shape in shapes.items():
             if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 100):
                 self._refuse(f"a parameter's name must be one short line of text, not {name!r:.50}")
-            if name in _OURS:
+            if name in self._taken:
                 self._refuse(f"the name {name} is taken; call that parameter something else")
             if not isinstance(shape, tuple | list) or len(shape) not in (1, 2):
                 self._refuse(f"the shape of {name} must be (rows, columns) or (length,), not {shape!r:.50}")
@@ -123,13 +130,10 @@ class MethodTracer:
         trace, p, x = self._inputs(plain=False)
         y = self._targets(trace, out)
         row_losses, saved = self._forward(trace, self._called("forward", trace, Ops(trace), p, x, y))
-        # Backward has parameters, x, numbers and views for nothing. It takes all else from forward.
-        held = [v for v in trace.graph.values if trace.is_matrix(v) and v.op not in (*VIEWS, "reshape")]
-        held = [value for value in held if value.op != "input" or value.detail == "y"]
+        held = _held(trace)
         dloss = Matrix(trace, trace.call("dloss", (), "dloss"))
         grads = self._grads(trace, self._called("backward", trace, Ops(trace), p, x, saved, dloss))
-        taken = needed(held, needed(trace.graph.values, grads.values(), set(held)), held)
-        return self._program(trace, {"loss": row_losses, **grads}, saved=tuple(taken))
+        return self._program(trace, {"loss": row_losses, **grads}, saved=_taken_from(held, trace, grads))
 
     def _program(self, trace: Trace, outputs: dict[str, Value], saved: tuple[Value, ...] = ()) -> Program:
         inputs = {value.detail: value for value in trace.graph.values if value.op == "input"}
@@ -208,15 +212,12 @@ class MethodTracer:
             self._refuse("forward must return two things: each row's loss, and what backward needs")
         if (losses := self._result(trace, "forward", result[0])).shape != (self._batch, 1):
             self._refuse(f"forward must return each row's loss as [B, 1], not {trace.described(losses)}; use row_sum")
-        for key, thing in result[1].items() if isinstance(result[1], Mapping) else ():
-            if isinstance(thing, Matrix) and isinstance(key, str):
-                trace.operand(thing).name = key
-        return losses, result[1]
+        return losses, _named(trace, result[1])
 
     def _grads(self, trace: Trace, grads: Any) -> dict[str, Value]:
         if not isinstance(grads, Mapping):
             self._refuse("backward must return a dict, with each parameter's gradient under that parameter's name")
-        shapes = {name: self._reshaped[name] for name in self._shapes}
+        shapes = {name: self._reshaped[name] for name in self._shapes if name not in self._frozen}
         shapes |= {"x": (self._batch, self._sizes["n"])} if "x" in grads else {}
         if faults := _key_faults(shapes, grads):
             self._refuse(f"backward gives {faults}")
@@ -227,9 +228,88 @@ class MethodTracer:
                 words = f"the gradient of {name} is {trace.described(grad)}, and must be {shown(wanted)}"
                 self._refuse(words + hint.get(grad.shape, "") * trace.is_matrix(grad), grad)
             if (power := trace.facts[grad].power) not in (1, None):
-                fault = "lacks the factor dloss" if power == 0 else f"has dloss to the power {power}"
-                self._refuse(f"the gradient of {name} {fault}; it needs it once, in place of 1/B", grad)
+                factor, role = trace.factor, ", in place of 1/B" * (trace.factor == "dloss")
+                fault = f"lacks the factor {factor}" if power == 0 else f"has {factor} to the power {power}"
+                self._refuse(f"the gradient of {name} {fault}; it needs it once{role}", grad)
         return values
+
+
+class LayerTracer(MethodTracer):
+    """Traces a layer as the network whose loss is Σ out ⊙ y / B, and then cuts its passes out of that derivation."""
+
+    _taken = (*_OURS, "out", "dout")
+    _least_parameters = 0
+    _passes: Program | None = None
+
+    def shapes(self) -> Shapes:
+        shapes, frozen = super().shapes(), self._net.frozen
+        if not isinstance(frozen, tuple | list | set) or not all(name in list(shapes) for name in frozen):
+            self._refuse(f'frozen must list names that shapes gives, as in ("w",), and not be {frozen!r:.50}')
+        self._frozen = tuple(name for name in shapes if name in frozen)
+        return shapes
+
+    def run(self, is_derived: bool) -> Traced:
+        traced = replace(super().run(is_derived), passes=self._passes, frozen=self._frozen)
+        for value in (*traced.predict.values, *(self._passes.values if self._passes else ())):
+            if value.op.startswith("dropout"):
+                self._refuse("a layer takes no seed, so it has no dropout; use your framework's around it", value)
+            if value.op == "batch":
+                self._refuse("a layer may not use the number of rows, which may be split or padded", value)
+        return traced
+
+    def _derivation(self, predicted: Value) -> Program:
+        trace, p, x = self._inputs(plain=False)
+        y, is_loss, trace.factor = trace.operand(self._targets(trace, predicted)), bool(trace.labels), "dout"
+        result = self._called("forward", trace, Ops(trace), p, x, *[Matrix(trace, y)] * is_loss)
+        out, saved = self._forward(trace, result) if is_loss else self._outputs(trace, result, predicted)
+        held = _held(trace)
+        losses = out if is_loss else trace.call("row_sum", (trace.call("*", (out, y)),))
+        trace.graph.scope = "dout"  # so that no value of the layer's own is taken for one of these
+        weights = trace.call("if_positive", (y, trace.operand(1), trace.operand(1))) if is_loss else y
+        dout = trace.call("*", (trace.call("dloss", (), "dloss"), weights))
+        result = self._called("backward", trace, Ops(trace), p, x, saved, Matrix(trace, dout))
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
+            self._refuse("backward must return two things: the gradient of x, and a dict of the parameters' gradients")
+        if given := [name for name in result[1] if name in ("x", *self._frozen)]:
+            reason = "comes first, and not in the dict" if given[0] == "x" else "is not wanted, since it is frozen"
+            self._refuse(f"the gradient of {given[0]} {reason}")
+        grads = self._grads(trace, {**result[1], "x": result[0]})
+        derivation = self._program(trace, {"loss": losses, **grads}, saved=_taken_from(held, trace, grads))
+        self._passes = _with_dout_as_input(replace(derivation, outputs={"out": out, **grads}), dout, is_loss)
+        return derivation
+
+    def _outputs(self, trace: Trace, result: Any, predicted: Value) -> tuple[Value, Any]:
+        if not isinstance(result, tuple) or len(result) != 2:
+            self._refuse("forward must return two things: the outputs, and what backward needs")
+        if (out := self._result(trace, "forward", result[0])).shape != predicted.shape:
+            self._refuse(f"forward must return {shown(predicted.shape)}, as predict does, not {trace.described(out)}")
+        return out, _named(trace, result[1])
+
+
+def _with_dout_as_input(program: Program, dout: Value, takes_labels: bool) -> Program:
+    new: dict[Value, Value] = {}
+    for value in program.values:
+        made = replace(value, args=tuple(new[arg] for arg in value.args))
+        new[value] = replace(made, op="input", args=(), detail="dout") if value is dout else made
+    inputs = {name: value for name, value in program.inputs.items() if name != "y" or takes_labels} | {"dout": dout}
+    return replace(program, inputs=inputs).renewed(new).pruned()
+
+
+def _named(trace: Trace, saved: Any) -> Any:
+    for key, thing in saved.items() if isinstance(saved, Mapping) else ():
+        if isinstance(thing, Matrix) and isinstance(key, str):
+            trace.operand(thing).name = key
+    return saved
+
+
+def _held(trace: Trace) -> list[Value]:
+    """Backward has parameters, x, numbers and views for nothing. It takes all else from forward."""
+    held = [value for value in trace.graph.values if trace.is_matrix(value) and value.op not in (*VIEWS, "reshape")]
+    return [value for value in held if value.op != "input" or value.detail == "y"]
+
+
+def _taken_from(held: list[Value], trace: Trace, grads: Mapping[str, Value]) -> tuple[Value, ...]:
+    return tuple(needed(held, needed(trace.graph.values, grads.values(), set(held)), held))
 
 
 def _key_faults(wanted: Collection[str], given: Collection[Any]) -> str:

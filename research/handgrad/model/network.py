@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -58,13 +58,18 @@ class Network:
             return f.cross_entropy(out, y)
         return f.mean_squares(out - (x if self.target == "input" else y))
 
-    def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Saved]:
-        """Each row's loss [B, 1], and whatever `backward` is to get as `saved`."""
-        raise NotImplementedError
+    if TYPE_CHECKING:  # a layer's differ
+        forward: Any
+        backward: Any
+    else:
 
-    def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dloss: Matrix) -> Matrices:
-        """For each parameter, and if you like for "x", the gradient of `dloss` times the sum of the rows' losses."""
-        raise NotImplementedError
+        def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Saved]:
+            """Each row's loss [B, 1], and whatever `backward` is to get as `saved`."""
+            raise NotImplementedError
+
+        def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dloss: Matrix) -> Matrices:
+            """For each parameter, and maybe for "x", the gradient of `dloss` times the sum of the rows' losses."""
+            raise NotImplementedError
 
     def init(self, seed: int = 0) -> dict[str, np.ndarray]:
         """The starting parameters, in float32. An override may change those that `super().init(seed)` draws."""
@@ -101,15 +106,15 @@ class Network:
     sizes: dict[str, Any]  # n first
     traced: Traced
     source: NetworkSource | None  # None if it is read from a run's folder
-    family: str  # "variant", "mlp" or "own"
+    family: str  # "variant", "mlp", "layer" (a built-in one) or "own"
     outputs: int
     _formula: Routine
     _loss: Any
     _built: Network  # on a subclass's instance, while its `init` runs
 
-    @staticmethod
-    def of(name: str, sizes: Sizes, traced: Traced, source: NetworkSource | None, target: Any = None) -> Network:
-        net = Network()
+    @classmethod
+    def of(cls, name: str, sizes: Sizes, traced: Traced, source: NetworkSource | None, target: Any = None) -> Self:
+        net = cls()
         net.name, net.sizes, net.traced, net.source = name, dict(sizes), traced, source
         net.n, net.shapes, net.outputs = sizes["n"], dict(traced.shapes), traced.predict.outputs["out"].shape[1]
         net.target, net.family = (source.target, source.family) if source else (target, "own")
@@ -213,7 +218,7 @@ class Network:
         return Network.of(name, {"n": n}, Traced(shapes, predict), None, target)
 
     def _identity(self) -> Any:
-        return (self.name, self.target, *self.sizes.items(), self.digest) if type(self) is Network else id(self)
+        return (self.name, self.target, *self.sizes.items(), self.digest) if is_traced(self) else id(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Network) and Network._identity(other) == Network._identity(self)
@@ -222,9 +227,14 @@ class Network:
         return hash(Network._identity(self))
 
     def __repr__(self) -> str:
-        if type(self) is not Network:
+        if not is_traced(self):
             return super().__repr__()
         return self.source.title(self.sizes) if self.source else f"{self.name} (n = {self.n})"
+
+
+def is_traced(thing: object) -> bool:
+    """Whether it came from `Network.of`, and is not an instance of a user's class."""
+    return isinstance(thing, Network) and isinstance(vars(thing).get("traced"), Traced)
 
 
 class _CalledShapes(Shapes):

@@ -1,21 +1,23 @@
-"""Finds a network by what the user calls it: a variant's number, layer sizes, a file or a class."""
+"""Finds a network by what the user calls it: a variant's number, layer sizes, a layer's name, a file or a class."""
 
 import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from handgrad.errors import HandgradError, checked_rate, one_of, whole_number
 from handgrad.model.contract import MOST_CLASSES
-from handgrad.model.network import Network
+from handgrad.model.layer import Layer
+from handgrad.model.layers import FORMULAS
+from handgrad.model.network import Network, is_traced
 from handgrad.model.source import NetworkSource, Sizes, is_file_name, read_source, require_distinct, source_of_class
 
 _FOLDER = Path(__file__).with_name("variants")
 VARIANTS = {int(path.name[1:3]): path for path in sorted(_FOLDER.glob("v[0-9][0-9]_*.py"))}
 DEFAULT_MLP = "784-256-10"
-_NAMES = "a variant from 1 to 18, layer sizes such as 784-256-10, or a .py file of your own"
+_NAMES = "a variant from 1 to 18, layer sizes such as 784-256-10, a layer such as swiglu, or a .py file of your own"
 
 
 def network(
@@ -34,6 +36,20 @@ def network(
     if not isinstance(name := opened(variant), NetworkSource) and not _is_variant(name):
         raise HandgradError(f"unknown network {variant!r}; the variants are 1 to 18, and a file's name ends in .py")
     return parse_network(name, n, m, dropout, sizes=sizes)
+
+
+def layer(name: str | os.PathLike[str] | type[Layer], n: int | None = None, **sizes: float) -> Layer:
+    """Returns a layer on `n` inputs (1024 by default), for `layer_fn` and `torch_module`.
+
+    The built-in ones are rms_norm, layer_norm, swiglu, gelu_mlp, lora, narrow_mlp and linear_cross_entropy. It also
+    takes a layer of your own: a subclass of `handgrad.Layer`, or the path of a .py file that has one, which is run.
+    The keywords of its `shapes` are keywords here.
+    """
+    if not isinstance(source := opened(name, layers=True), NetworkSource):
+        source = _layer_source(one_of("layer", source, FORMULAS))
+    if not source.is_layer:
+        raise HandgradError(f"{source} is a network with a loss of its own; a layer subclasses handgrad.Layer")
+    return cast(Layer, source.at(n, sizes))
 
 
 def mlp(sizes: Iterable[int], loss: str | None = None, dropout: float | None = None) -> Network:
@@ -69,8 +85,32 @@ def built_in_source(number: int, target: str = "", drops: bool = False) -> Netwo
     return source
 
 
-def opened(name: Any) -> str:
-    """Turns a user's name for a network into one for `parse_network`. A file's code is run."""
+@functools.cache
+def _layer_source(name: str) -> NetworkSource:
+    source = read_source(str(_FOLDER.with_name("layers") / f"{name}.py"), name)
+    source.family = "layer"
+    return source
+
+
+def is_layer(name: str) -> bool:
+    return name.is_layer if isinstance(name, NetworkSource) else name in FORMULAS
+
+
+def opened(name: Any, layers: bool = False) -> str:
+    """Turns a user's name for a network into one for `parse_network`. A file's code is run.
+
+    `layers` says whether the caller can work with a layer too.
+    """
+    found = name.name if isinstance(name, Layer) and is_traced(name) and not layers else _opened(name)
+    if is_layer(found) and not layers:
+        raise HandgradError(
+            f"{found} is a layer, and this needs a whole network; open a layer with handgrad.layer, and put it in "
+            "your model with handgrad.layer_fn or handgrad.torch_module"
+        )
+    return found
+
+
+def _opened(name: Any) -> str:
     if isinstance(name, Network):
         raise HandgradError(f"give the class {type(name).__name__} itself, and not an instance of it")
     if isinstance(name, type) and issubclass(name, Network):
@@ -81,8 +121,8 @@ def opened(name: Any) -> str:
     return read_source(text) if is_file_name(text) else text
 
 
-def opened_all(names: Iterable[str]) -> list[str]:
-    require_distinct(found := list(map(opened, names)))
+def opened_all(names: Iterable[str], layers: bool = False) -> list[str]:
+    require_distinct(found := [opened(name, layers) for name in names])
     return found
 
 
@@ -94,6 +134,8 @@ def source_named(name: str) -> NetworkSource | None:
     """Returns None if the name is layer sizes."""
     if isinstance(name, NetworkSource):
         return name
+    if is_layer(name):
+        return _layer_source(name)
     return built_in_source(number) if isinstance(number := sizes_named(name), int) else None
 
 
@@ -104,7 +146,7 @@ def size_defaults(name: str) -> dict[str, Any]:
 
 def takes_n(name: str) -> bool:
     """Whether the network's width is free."""
-    return name.only_n is None if isinstance(name, NetworkSource) else name.strip().isdigit()
+    return name.only_n is None if isinstance(name, NetworkSource) else name.strip().isdigit() or is_layer(name)
 
 
 def sizes_named(text: str) -> int | list[int]:
@@ -143,7 +185,7 @@ def parse_network(
         return net
     usual = {"m": m if m is None else whole_number("m", m), "dropout": dropout and checked_rate(dropout)}
     given = {name: size for name, size in usual.items() if size is not None and name in source.defaults}
-    if loss is not None and source.family == "own":
+    if loss is not None and source.family in ("own", "layer"):
         raise HandgradError(f"{text} has a loss of its own, so it takes no --loss")
     if loss is not None and one_of("loss", loss, ("cross_entropy", "squared")) != "squared":
         raise HandgradError(f"variant {text} has the squared loss; for classes, use layer sizes or mlp")
@@ -151,9 +193,14 @@ def parse_network(
 
 
 def open_network(
-    name: Any, n: int | None = None, m: int | None = None, loss: str | None = None, sizes: Sizes | None = None
+    name: Any,
+    n: int | None = None,
+    m: int | None = None,
+    loss: str | None = None,
+    sizes: Sizes | None = None,
+    layers: bool = False,
 ) -> Network:
-    require_effect([name := opened(name)], m)
+    require_effect([name := opened(name, layers)], m)
     return parse_network(name, n, m, None, loss, sizes)
 
 

@@ -16,7 +16,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from handgrad.errors import HandgradError, checked_rate, finite_number, one_of, whole_number
-from handgrad.model.contract import LineError, MethodTracer, batch_symbol, users_code
+from handgrad.model.contract import LayerTracer, LineError, MethodTracer, batch_symbol, users_code
+from handgrad.model.layer import Layer
 from handgrad.model.network import TARGETS, Network
 from handgrad.model.sizes import Symbol
 
@@ -50,12 +51,13 @@ class NetworkSource(str):
     derivation: str
     target: Any
     only_n: int | None
-    defaults: dict[str, Any]  # of the sizes besides n
+    defaults: dict[str, Any]  # of the sizes besides n. With None, the code chooses, as from n
     takes_any_size: bool
     is_derived: bool
     has_init: bool
     has_loss: bool
-    family = "own"  # or "variant" or "mlp", if it is built in
+    is_layer = False
+    family = "own"  # or "variant", "mlp" or "layer", if it is built in
     _networks: dict[tuple[Any, ...], Network]
 
     @classmethod
@@ -63,10 +65,12 @@ class NetworkSource(str):
         source, kind = cls(name), found.kind
         source.file, source.text, source._found, source._networks = file, text, found, {}
         source.derivation, source.target, source.only_n = found.derivation, kind.target, kind.n
-        source.is_derived, source.has_init = kind.backward is not Network.backward, kind.init is not Network.init
-        source.has_loss = kind.loss is not Network.loss
+        ours = _base_of(kind)
+        source.is_derived, source.has_init = kind.backward is not ours.backward, kind.init is not ours.init
+        source.has_loss, source.is_layer = kind.loss is not ours.loss, ours is Layer
         keywords = _arguments(kind, "shapes")[1:]
-        source.defaults = {each.name: each.default for each in keywords if type(each.default) in (int, float)}
+        kinds = (int, float, type(None))
+        source.defaults = {each.name: each.default for each in keywords if type(each.default) in kinds}
         source.takes_any_size = any(each.kind == each.VAR_KEYWORD for each in keywords)
         return source
 
@@ -97,13 +101,15 @@ class NetworkSource(str):
         for name, size in (given or {}).items():
             if name not in self.defaults and not self.takes_any_size:
                 raise HandgradError(f"{self.title()} has no size {name!r}; its sizes are {', '.join(sizes)}")
+            if size is None and self.defaults.get(name, 1) is None:
+                continue
             if name == "dropout":
                 sizes[name] = checked_rate(size)
             elif isinstance(default := self.defaults.get(name, 1), float):
                 sizes[name] = finite_number(name, size)
             else:
-                sizes[name] = whole_number(name, size, least=min(default, 1))
-        return sizes
+                sizes[name] = whole_number(name, size, least=1 if default is None else min(default, 1))
+        return {name: size for name, size in sizes.items() if size is not None}
 
     def _built_in_name(self, sizes: Sizes) -> str:
         widths = (size for name, size in sizes.items() if name != "dropout")
@@ -122,7 +128,8 @@ class NetworkSource(str):
                 traced = self.tracer(sizes, batch_symbol()).run(self.is_derived)
         except HandgradError as error:
             raise HandgradError(f"{error}{'' if self.allows(sizes) else self._nearest(sizes)}") from None
-        return Network.of(self if self.family == "own" else self._built_in_name(sizes), sizes, traced, self)
+        name = self if self.family == "own" else self._built_in_name(sizes)
+        return (Layer if self.is_layer else Network).of(name, sizes, traced, self)
 
     @contextlib.contextmanager
     def running(self, sizes: Sizes) -> Iterator[None]:
@@ -138,13 +145,13 @@ class NetworkSource(str):
 
     def instance(self, sizes: Sizes) -> Any:
         """Returns an instance of the class, with each size as an attribute unless a method has that name."""
-        instance = self._found.kind()
+        instance, sizes = self._found.kind(), {**self.defaults, **sizes}
         vars(instance).update({k: size for k, size in sizes.items() if not callable(getattr(instance, k, None))})
         vars(instance)["target"] = self.target
         return instance
 
     def tracer(self, sizes: Sizes, batch: Symbol) -> MethodTracer:
-        return MethodTracer(self.instance(sizes), {self.file}, sizes, batch)
+        return (LayerTracer if self.is_layer else MethodTracer)(self.instance(sizes), {self.file}, sizes, batch)
 
     def allows(self, sizes: Sizes) -> bool:
         """Whether `shapes` takes these sizes."""
@@ -189,15 +196,23 @@ def _arguments(kind: type[Network], method: str) -> list[inspect.Parameter]:
     return list(inspect.signature(bound).parameters.values())
 
 
+def _base_of(kind: type[Network]) -> type[Network]:
+    return Layer if issubclass(kind, Layer) else Network
+
+
 def _check_class(kind: type[Network]) -> None:
-    one_of("target", kind.target, TARGETS)
+    base = _base_of(kind)
+    one_of("target", kind.target, TARGETS[:2] if base is Layer else TARGETS)
+    if base is Layer and kind.loss is not Layer.loss and kind.target != "labels":
+        raise HandgradError('a layer has a loss only if its target is "labels"')
     if kind.n is not None:
         whole_number("n", kind.n)
-    own_names = {name for each in kind.__mro__ if each is not Network for name in vars(each)}
+    own_names = {name for each in kind.__mro__ if each not in (Network, Layer) for name in vars(each)}
     is_derived = any(difflib.get_close_matches(name, own_names, cutoff=0.85) for name in ("forward", "backward"))
     for name in _METHODS:
-        method, ours = getattr(kind, name), getattr(Network, name)
+        method, ours = getattr(kind, name), getattr(base, name)
         wanted = list(inspect.signature(ours).parameters)
+        wanted += ["y"] * ((base, name, kind.target) == (Layer, "forward", "labels"))
         form = f"def {name}({', '.join(wanted)})"
         is_needed = name in ("shapes", "predict") or (is_derived and name in ("forward", "backward"))
         if not inspect.isfunction(method) or (method is ours and is_needed):
@@ -233,7 +248,8 @@ def read_source(path: str, name: str = "") -> NetworkSource:
 
 def source_of_class(kind: type[Network]) -> NetworkSource:
     codes = [method.__code__ for name in _METHODS if inspect.isfunction(method := getattr(kind, name))]
-    file = next((code.co_filename for code in codes if code.co_filename != inspect.getfile(Network)), kind.__name__)
+    ours = (inspect.getfile(Network), inspect.getfile(Layer))
+    file = next((code.co_filename for code in codes if code.co_filename not in ours), kind.__name__)
     with users_code(file):
         _check_class(kind)
     return NetworkSource.of(_name(kind.__name__), file, "", _Found(kind, None, inspect.cleandoc(kind.__doc__ or "")))
@@ -258,7 +274,7 @@ def _run(file: str, text: str) -> _Found:
     kinds = [kind for kind in kinds if not any(kind in other.__mro__[1:] for other in kinds)]
     lines = {node.name: node.lineno for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
     if not kinds:
-        raise HandgradError(f"{file} has no network; write one as `class Mine(handgrad.Network):`")
+        raise HandgradError(f"{file} has no network; write one as `class Mine(handgrad.Network):`, or a Layer")
     kind = kinds[-1]
     with users_code(file, lines.get(kind.__name__)):
         if len(kinds) > 1:

@@ -42,6 +42,7 @@ class Trace:
         self.batch, self.graph, self._files = batch, Graph(), files
         self.facts: dict[Value, Facts] = {}
         self.labels: Value | None = None
+        self.factor = "dloss"  # what the traced code calls the factor that every gradient has
         self.frames: dict[FrameType, None] = {}  # of the network's code
 
     @property
@@ -62,7 +63,8 @@ class Trace:
         if value.shape.count(self.batch) > 1 or (by_row and (is_total or op in MOVES)):
             raise HandgradError("this mixes the rows of the batch, which may only be summed into a gradient")
         is_number = all(fact.is_number for fact in facts) if args else op in ("number", "batch", "dloss")
-        value.line, self.facts[value] = line, Facts(_power(value, facts), bool(sums_batch) or is_total, is_number)
+        power = _power(value, facts, self.factor)
+        value.line, self.facts[value] = line, Facts(power, bool(sums_batch) or is_total, is_number)
         return value
 
     def look(self) -> int | None:
@@ -186,7 +188,7 @@ def take_names(frame: FrameType) -> None:
             thing.name = thing.name or name
 
 
-def _power(value: Value, args: list[Facts]) -> int | None:
+def _power(value: Value, args: list[Facts], factor: str) -> int | None:
     """In fp16, dloss is not 1/B. So a gradient that is not proportional to it could be right in fp32 alone."""
     op = value.op
     if not args:
@@ -196,9 +198,10 @@ def _power(value: Value, args: list[Facts]) -> int | None:
         return None if first is None or last is None else first + (-last if op == "/" else last)
     powers = {arg.power for arg in args[op == "if_positive" :]} - {None}
     if len(powers) > 1:
-        raise HandgradError("one term here has the factor dloss and another lacks it; every term needs it once")
+        raise HandgradError(f"one term here has the factor {factor} and another lacks it; every term needs it once")
     if op in FUNCTIONS and not FUNCTIONS[op].is_piecewise_linear:
         if first:
-            raise HandgradError(f"this takes {op} of a value that has the factor dloss; multiply by dloss afterwards")
+            remedy = f"multiply by {factor} afterwards"
+            raise HandgradError(f"this takes {op} of a value that has the factor {factor}; {remedy}")
         return 0
     return powers.pop() if powers else None

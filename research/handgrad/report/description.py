@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from handgrad.model import Network
+from handgrad.model import Layer, Network
 from handgrad.model.variants import formula_of
 from handgrad.report.derivation.section import derivation_parts
 from handgrad.report.document import Code, Paragraph, Part, Table
@@ -37,6 +37,15 @@ _OWN_CONVENTIONS = Text(
     "x is [B, n], one sample a row. predict is in the code below.",
     "Вход x — матрица [B, n], по одному примеру в строке. Метод predict приведён в коде ниже.",
 )
+_LAYER_CONVENTIONS = Text(
+    "x is [B, n], one sample a row. rms(x) = x / √(mean(x²) + 1e-6) and std(x) = (x − mean) / √(variance + 1e-5), "
+    "both along a row. gelu is the tanh form.",
+    "Вход x — матрица [B, n], по одному примеру в строке. rms(x) = x / √(mean(x²) + 1e-6) и std(x) = (x − mean) / "
+    "√(variance + 1e-5) берутся по строке. Функция gelu вычисляется через tanh.",
+)
+_LAYER_CODE = Text(
+    "Every hand-derived back end runs this code:", "Все реализации с ручным градиентом построены по этому коду:"
+)
 _CODE = Text(
     "Every hand-derived back end runs this code, in which dloss is 1/B:",
     "Все реализации с ручным градиентом построены по этому коду; dloss в нём равно 1/B:",
@@ -64,6 +73,7 @@ class Description:
     parameters: int
     derivation: str  # in the words of the network's file
     code: str
+    is_layer: bool
     steps: list[Part] = field(repr=False)  # the derivation that is made from its program
 
 
@@ -83,12 +93,13 @@ def describe(net: Network, language: str = "en") -> Description:
         network=str(net.name),
         title=str(net) if net.family == "own" else title_in(language, str(net)),
         formula=formula,
-        conventions=(_OWN_CONVENTIONS if net.family == "own" else _CONVENTIONS)(language),
+        conventions={"own": _OWN_CONVENTIONS, "layer": _LAYER_CONVENTIONS}.get(net.family, _CONVENTIONS)(language),
         reading=" ".join(text(language) for text in readings if text),
         shapes=net.shapes,
         parameters=net.parameter_count,
         derivation=derivation,
         code=code,
+        is_layer=isinstance(net, Layer),
         steps=derivation_parts(net, language),
     )
 
@@ -105,7 +116,7 @@ def formula_parts(about: Description, language: str = "en") -> list[Part]:
 
 
 def code_parts(about: Description, language: str = "en") -> list[Part]:
-    return [Paragraph(_CODE(language)), Code(about.code)] if about.code else []
+    return [Paragraph((_LAYER_CODE if about.is_layer else _CODE)(language)), Code(about.code)] if about.code else []
 
 
 def description_parts(about: Description, language: str = "en") -> list[Part]:

@@ -13,6 +13,14 @@ _FORWARD_WRONG = Text(
     "forward disagrees with the plain loss: its loss {how}. One of the two is not the formula that you mean.",
     "forward не совпадает с исходной функцией потерь: его результат {how}. Одна из двух формул записана неверно.",
 )
+_OUT_RIGHT = Text(
+    "forward agrees with predict, so the mistake is in backward, or in what forward saves for it.",
+    "forward совпадает с predict, значит, ошибка в backward или в том, что для него сохранено.",
+)
+_OUT_WRONG = Text(
+    "forward disagrees with predict: its result {how}. One of the two is not the formula that you mean.",
+    "forward не совпадает с predict: его результат {how}. Одна из двух формул записана неверно.",
+)
 _UNDEFINED = Text(
     "The plain loss is NaN or infinite on random inputs, so nothing can be checked against it.",
     "Исходная функция потерь на случайных данных равна NaN или бесконечности, поэтому сверять не с чем.",
@@ -90,14 +98,14 @@ def _times(finding: Finding, language: str) -> str:
     return f"{factor}/B" if finding.power else factor
 
 
-def _how(finding: Finding, language: str) -> str:
+def _how(finding: Finding, language: str, of_forward: bool = False) -> str:
     kind, times = finding.kind, _times(finding, language)
     if kind == "multiple" and not finding.power:
         kind = {0.0: "zero", -1.0: "sign"}.get(finding.factor, kind)
     error = "∞" if finding.error is None else digits(f"{finding.error:.1e}", language)
     and_times = "" if times == "1" else _AND_TIMES(language, {"times": times})
     facts = {"times": times, "and_times": and_times, "other": finding.other, "error": error}
-    if finding.tensor == "loss":
+    if of_forward:
         return (_HOWS | _LOSS_HOWS)[kind](language, facts)
     spans = [(_COLUMNS, finding.columns), (_ROWS, finding.rows)]
     if places := _OF(language).join(words(language, {"span": span}) for words, span in spans if span):
@@ -115,7 +123,7 @@ def _flaw(finding: Finding, language: str) -> str:
 
 
 def _places(findings: Sequence[Finding], language: str) -> list[str]:
-    """One sentence for each mistake, which may have spoilt several tensors."""
+    """One sentence for each mistake, which may have spoilt several tensors. The first finding is of forward."""
     spoilt: dict[tuple[str, str], list[str]] = {}
     for finding in (finding for finding in findings if finding.lines):
         ranges = _OR(language).join(
@@ -125,7 +133,7 @@ def _places(findings: Sequence[Finding], language: str) -> list[str]:
             for low, high in finding.ranges
         )
         when = _WHEN(language, {"variable": finding.variable, "ranges": ranges}) * bool(ranges)
-        name = "forward" if finding.tensor == "loss" else finding.tensor
+        name = "forward" if finding is findings[0] else finding.tensor
         spoilt.setdefault((_OR(language).join(map(str, finding.lines)), when), []).append(name)
     return [
         _ON_LINE(language, {"names": ", ".join(names), "lines": lines, "when": when})
@@ -141,10 +149,11 @@ def _mistakes(loss: Finding, gradients: Sequence[Finding], language: str) -> lis
     if lines and (right := [finding.tensor for finding in gradients if finding.kind == "right"]):
         lines.append(_RIGHT(language, {"names": ", ".join(right)}))
     places = _places([loss, *wrong], language)
+    agrees, disagrees = (_OUT_RIGHT, _OUT_WRONG) if loss.tensor == "out" else (_FORWARD_RIGHT, _FORWARD_WRONG)
     if loss.kind == "right":
-        return [_FORWARD_RIGHT(language), *lines, *places]
+        return [agrees(language), *lines, *places]
     of_backward = [(_BACKWARD_TOO if lines else _BACKWARD_RIGHT)(language), *lines] if gradients else []
-    return [_FORWARD_WRONG(language, {"how": _how(loss, language)}), *of_backward, *places]
+    return [disagrees(language, {"how": _how(loss, language, of_forward=True)}), *of_backward, *places]
 
 
 def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:

@@ -17,6 +17,7 @@ from handgrad.model.arrays import Array, ArrayOps, functions_of
 from handgrad.system.hardware.builds import ASK_DOCTOR
 from handgrad.system.hardware.gpu import require_gpu
 
+Call = Callable[[], Any]
 LossFunction = Callable[[dict[str, Any], Any, Any, Any], Any]  # of (params, x, y, keys)
 
 
@@ -187,6 +188,11 @@ class TorchBackend(AutodiffBackend):
         def backward() -> Any:
             return torch.autograd.grad(loss, list(arguments[0].values()), retain_graph=True)
 
+        read = functools.partial(self.read, batch=inputs.x.shape[0])
+        return self.phases_of(functools.partial(autograd_step, whole, arguments), forward, backward, read)
+
+    def phases_of(self, plain_step: Call, forward: Call, backward: Call, read: Callable[[Any, Any], Result]) -> Phases:
+        """Warms or captures each of them when it is first called."""
         prepare = capture if self.replays_graphs else _warmed
 
         @functools.cache
@@ -194,14 +200,13 @@ class TorchBackend(AutodiffBackend):
             with self.preparing_passes():
                 return prepare(forward), prepare(backward)
 
-        plain_step = functools.partial(autograd_step, whole, arguments)
         step = functools.cache(lambda: capture(plain_step))
         return Phases(
             step=(lambda: step()()) if self.replays_graphs else plain_step,
             forward=lambda: passes()[0](),
             backward=lambda: passes()[1](),
             wait=self.wait,
-            read=functools.partial(self.read, batch=inputs.x.shape[0]),
+            read=read,
             settings=self.settings,
             graph_replay=self.replays_graphs,
         )

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends import arrays, open_backend
+from handgrad.backends import arrays
+from handgrad.backends.layers.steps import open_step
 from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
@@ -29,7 +30,7 @@ REFERENCES = {"numpy": "NumPy", "jax-autodiff": "jax.grad", "torch": "torch auto
 
 @dataclass(frozen=True)
 class Reference:
-    values: dict[str, np.ndarray]  # "loss", and each parameter's gradient
+    values: dict[str, np.ndarray]  # "loss" and each parameter's gradient. A layer's has "x", and "out" or "loss"
     scales: dict[str, float]
 
     def errors(self, loss: Any, grads: Mapping[str, Any]) -> dict[str, float]:
@@ -65,13 +66,17 @@ def compute_reference(net: Network, case: Case, source: str = "numpy") -> Refere
 
 
 def _results(net: Network, case: Case, source: str) -> dict[str, np.ndarray]:
-    backend = open_backend(source, net, "fp64", "cpu")
+    backend = open_step(source, net, "fp64", "cpu")
     loss, grads = backend.step(backend.place(case.params, case.x, case.y), case.seed)
-    return {name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items()}
+    return {
+        name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items() if value is not None
+    }
 
 
 def _settled(net: Network, case: Case, by_autodiff: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    if not (spoilt := [name for name in net.shapes if not math.isfinite(norm(by_autodiff[name]))]):
+    if not (
+        spoilt := [name for name in (*net.shapes, "x") if not math.isfinite(norm(by_autodiff.get(name, np.zeros(1))))]
+    ):
         return {}
     from handgrad.bench.check.gradcheck.differences import settled_gradients
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from handgrad.bench.check.conditioning import LIVE_ROW, ancestors, condition, kinks, with_live_row
-from handgrad.model import ArrayOps, Network, Precision, dropout, roles
+from handgrad.model import ArrayOps, Layer, Network, Precision, dropout, roles
 
 Probe = Literal["first", "last", "random"]
 PROBES: tuple[Probe, ...] = ("first", "last", "random")
@@ -83,6 +83,9 @@ def draw_case(
             params[output_bias][0] = 32  # class 0 is then certain, and it is every quiet row's label
         # The repeats of a row share its label. Unlike labels would cancel each other's gradients.
         return Case(params, x, random.integers(1 if probe else 0, net.outputs, drawn)[picks] * loud, tile=tile)
+    if isinstance(net, Layer):  # its y is dout
+        dout = random.standard_normal((batch, net.outputs), np.float32) * loud[:, None]
+        return Case(params, x, precision.round(dout), tile=tile)
     # Errors are mostly of one sign, so neither a residual nor their sum is lost to cancellation.
     shape = (batch, net.outputs)
     errors = random.uniform(0.5, 1.5, shape) * random.choice([1, 1, 1, -1], shape) * loud[:, None]

@@ -54,19 +54,28 @@ def _whole(run: Run, runs: int, case: Case) -> dict[str, float]:
     return {name: float(np.max([each[name] for each in norms])) for name in norms[0]}
 
 
+def _joint_norm(first: np.ndarray, second: np.ndarray, is_by_row: bool) -> float:
+    """Of the result for two halves of some rows together, given the result for each."""
+    return (math.hypot(norm(first), norm(second)) if is_by_row else norm(first + second)) / 2
+
+
 def _sampled(run: Run, runs: int, case: Case, rows: range, count: int, reference: Reference) -> dict[str, float]:
     """The distances for a mean over `count` rows like these."""
     halves = [case.part(half) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])]
     exacts = [run(half, None) for half in halves]
     norms: dict[str, list[tuple[float, float]]] = {name: [] for name in reference.values}
+    is_by_row = {name: name in ("x", "out") and "x" in norms for name in norms}  # in a layer
     for a, b in zip(*(_errors(run, runs, *pair) for pair in zip(halves, exacts, strict=True)), strict=True):
         for name, pairs in norms.items():
-            pairs.append((norm(a[name] + b[name]) / 2, norm(a[name] - b[name]) / 2))
+            pairs.append(
+                (_joint_norm(a[name], b[name], is_by_row[name]), _joint_norm(a[name], -b[name], is_by_row[name]))
+            )
     distances = {}
     for name, pairs in norms.items():
         total, chance = np.mean(np.square(pairs), axis=0)
         shrinks = math.sqrt(1 - min(_share(chance, total), 1) * (1 - len(rows) / count))
         # What is rounded after the sum over the batch shrinks no faster than the result does.
-        least = 0 if case.tile else _share(reference.scales[name], norm(exacts[0][name] + exacts[1][name]) / 2)
+        of_sample = _joint_norm(exacts[0][name], exacts[1][name], is_by_row[name])
+        least = 0 if case.tile else _share(reference.scales[name], of_sample)
         distances[name] = float(np.max(pairs, axis=0)[0]) * max(shrinks, min(least, 1))
     return distances

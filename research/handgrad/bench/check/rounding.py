@@ -17,7 +17,7 @@ from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
 from handgrad.compiler.gpu.planner import WIDE
 from handgrad.compiler.lowering import step_for_any_batch
-from handgrad.model import ARITHMETIC, DTYPES, FUNCTIONS, MATMULS, SUMS, Network, Precision, Program, Value, base
+from handgrad.model import ARITHMETIC, DTYPES, FUNCTIONS, MATMULS, SUMS, Layer, Network, Precision, Program, Value, base
 
 Tensors = dict[str, np.ndarray]  # "loss", and each parameter's gradient
 Run = Callable[[Case, int | None], Tensors]  # of some rows and the number of the run; with None, nothing is rounded
@@ -85,6 +85,8 @@ def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
     elif stores and precision.operand != precision.sums:
         stored = {base(arg) for value in program.values if value.op in MATMULS for arg in value.args}
         stored |= {value for value in program.saved if isinstance(value.shape[1], int) and value.shape[1] >= WIDE}
+    if isinstance(net, Layer) and precision.operand != precision.sums:  # its results have the types of its inputs
+        stored |= {_before_scaling(value) for name, value in program.outputs.items() if name != "loss"}
     new: dict[Value, Value] = {}
 
     @functools.cache
@@ -97,6 +99,11 @@ def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
         made = replace(value, args=tuple(map(rounded, args)) if value.op == "matmul" else args)
         new[value] = rounded(made) if value in stored else made
     return rebuilt(program, new)
+
+
+def _before_scaling(result: Value) -> Value:
+    """The division by B happens where the result is read, so it cannot make fp16 underflow."""
+    return result.args[0] if result.op == "*" and result.args[1].op == "number" else result
 
 
 def _is_operand(value: Value) -> bool:

@@ -11,7 +11,7 @@ from handgrad.backends import arrays
 from handgrad.backends.baselines.torch import TorchBackend, TorchOps
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.rounding import Rounder, Run, Tensors
-from handgrad.model import Network, Precision, dropout
+from handgrad.model import Layer, Network, Precision, dropout
 
 _MATMULS = {"mm", "addmm"}
 _COPIES = {"relu", "threshold_backward", "where", "abs", "neg", "amax", "clone", "cat", "flip", "index"}
@@ -52,16 +52,24 @@ def autodiff_run(net: Network, precision: Precision, batch: int) -> Run:
     narrow = "fp32" if precision.is_narrow else "fp64"
     wide = "fp64" if precision.operand != precision.sums else narrow
 
+    is_layer = isinstance(net, Layer)
+    names = net.differentiable if isinstance(net, Layer) else tuple(net.shapes)
+
     def run(case: Case, number: int | None) -> Tensors:
         params = {name: arrays.to_torch(values, cpu, narrow).requires_grad_() for name, values in case.params.items()}
-        x, weight = arrays.to_torch(case.x, cpu, narrow), scale * len(case.x) / batch
+        x = arrays.to_torch(case.x, cpu, narrow).requires_grad_(is_layer)
+        weight = len(case.x) if is_layer else scale * len(case.x) / batch
         y = None if case.y is None else arrays.to_torch(case.y, cpu, "labels" if net.target == "labels" else wide)
         keys = torch.from_numpy(dropout.key_array(case.seed, net.dropout_sites).astype("int64"))
         rounding = contextlib.nullcontext() if number is None else _Rounding(Rounder(precision, number), x.dtype)
         with torch.enable_grad(), rounding:
-            loss = net.run_loss(TorchOps(arrays.torch_dtype(wide), cpu, False, keys), params, x, y)
-            grads = torch.autograd.grad(loss * weight, list(params.values()))
-        results = {name: grad.numpy() / weight for name, grad in zip(params, grads, strict=True)}
-        return {"loss": loss.detach().numpy()} | results
+            ops, inputs = TorchOps(arrays.torch_dtype(wide), cpu, False, keys), [params.get(name, x) for name in names]
+            if is_layer and net.target == "values":
+                grads = torch.autograd.grad(out := net.run_predict(ops, params, x), inputs, y)
+                first = {"out": out.detach().numpy() / weight}
+            else:
+                grads = torch.autograd.grad((loss := net.run_loss(ops, params, x, y)) * weight, inputs)
+                first = {"loss": loss.detach().numpy()}
+        return first | {name: grad.numpy() / weight for name, grad in zip(names, grads, strict=True)}
 
     return run

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handgrad.backends import BACKENDS
-from handgrad.backends.step import value_and_grad
+from handgrad.backends.base import Result
+from handgrad.backends.layers.steps import open_step
+from handgrad.backends.step import Step, value_and_grad
 from handgrad.bench.check import agreement
 from handgrad.bench.check.bounds import Verdict, draw_trial
 from handgrad.bench.check.cases import PROBES
@@ -16,7 +18,7 @@ from handgrad.bench.check.gradcheck.finding import FLAWS, Finding
 from handgrad.bench.check.schedule import GRADCHECK, STEPS, Comparison
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
 from handgrad.errors import HandgradError, InconclusiveError
-from handgrad.model import PRECISIONS, Network
+from handgrad.model import PRECISIONS, Layer, Network
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory
 from handgrad.system.workers import Worker, job_environment
@@ -49,7 +51,18 @@ class CheckRecord:
 
 
 _trial = functools.lru_cache(2 + len(PROBES))(draw_trial)
-_step = functools.lru_cache(1)(value_and_grad)
+
+
+@functools.lru_cache(1)
+def _step(net: Network, backend: str, precision: str, device: str) -> Step:
+    if not isinstance(net, Layer):
+        return value_and_grad(net, backend, precision, device)
+    opened = open_step(backend, net, precision, device)
+
+    def step(params: Any, x: Any, y: Any, seed: int) -> Result:
+        return opened.step(opened.place(params, x, y), seed)
+
+    return step
 
 
 def measure(comparison: Comparison) -> Verdict:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from handgrad.backends import BACKENDS, BackendInfo
 from handgrad.bench.check.cases import PROBES, Probe
 from handgrad.bench.check.gradcheck import ROWS
-from handgrad.model import VARIANTS, Network, Sizes, mlp, opened_all, parse_network
+from handgrad.model import VARIANTS, Layer, Network, Sizes, mlp, opened_all, parse_network
 from handgrad.model.networks import require_effect
 
 # (batch, n, m). The awkward sizes fill no tile. The large one spans several tiles each way, and ends in part of one.
 SIZES = {"small": (16, 64, 4), "awkward": (37, 135, 5), "batch 1": (1, 135, 5), "large": (4100, 1056, 32)}
+_LARGE_LAYER = (1100, 264, 32)  # a layer is often four times as wide inside, and its reference would take minutes
 GRADCHECK = "all branches"  # in place of a size: the derivation alone, at many scales
 STEPS = ("NumPy against autodiff", "The CPU against NumPy", "The GPU against the CPU", "One autodiff against the other")
 _INTERPRETED_ELEMENTS = 2**18  # of x and the parameters: the most that Triton's interpreter does in a few seconds
@@ -49,7 +50,8 @@ class Comparison:
 
 def subjects_like(net: Network) -> list[Subject]:
     """The network at each of SIZES, or as near as it allows. An mlp keeps its layers, and takes only the batches."""
-    return [Subject(str(net.name), size, _near(net, n, m), batch) for size, (batch, n, m) in SIZES.items()]
+    sizes = SIZES | ({"large": _LARGE_LAYER} if isinstance(net, Layer) else {})
+    return [Subject(str(net.name), size, _near(net, n, m), batch) for size, (batch, n, m) in sizes.items()]
 
 
 def _near(net: Network, n: int, m: int) -> Network:
@@ -79,7 +81,7 @@ def subjects_named(
     names: Sequence[str], given: tuple[int, int | None, int | None] | None = None, sizes: Sizes | None = None
 ) -> list[Subject]:
     """The networks as the command line names them, or all. `given` is one (batch, n, m) in place of SIZES."""
-    subjects, names = [], opened_all(names) or [*map(str, VARIANTS), "mlp"]
+    subjects, names = [], opened_all(names, layers=True) or [*map(str, VARIANTS), "mlp"]
     require_effect(names, given[2] if given else None)
     for name in names:
         if given:

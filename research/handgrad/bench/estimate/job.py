@@ -75,7 +75,7 @@ def memory(
     if is_example:
         net, usual_samples = EXAMPLES[str(net).strip().lower()]
         samples = samples or usual_samples
-    network = net if isinstance(net, Network) else open_network(net)
+    network = net if type(net) is Network else open_network(net)
     named = None if card is None else gpu_named(card)
     budget = None if vram is None else amount("vram", vram)
     if named:

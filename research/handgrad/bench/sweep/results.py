@@ -62,7 +62,7 @@ def timed_results(folder: Path) -> list[SweepRecord]:
 
 def runnable_results(folder: Path, files: Sequence[str]) -> list[SweepRecord]:
     """Returns the records that can be timed again. Of users' network files, only those in `files` are run."""
-    records, sources = timed_results(folder), opened_all(files)
+    records, sources = timed_results(folder), opened_all(files, layers=True)
     timed = {record.network for record in records if record.network_digest is not None}
     if stray := [name for name in sources if name not in timed]:
         raise HandgradError(f"{folder} has no timings of a file called {stray[0]}")

@@ -8,7 +8,7 @@ import jax.extend
 import numpy as np
 
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
-from handgrad.model import PRECISIONS, Network
+from handgrad.model import PRECISIONS, Layer, Network
 
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow"),
@@ -37,6 +37,10 @@ def autodiff_flops(net: Network, batch: int) -> int:
 
     plain = JaxFormulaOps(PRECISIONS["fp32"], "cpu", np.zeros((net.dropout_sites, 2), np.uint32))
     y = jax.ShapeDtypeStruct((batch,), np.int32) if net.target == "labels" else floats(batch, net.outputs)
-    step = jax.value_and_grad(lambda params, x, y: net.run_loss(plain, params, x, y))
-    params = {name: floats(*shape) for name, shape in net.shapes.items()}
-    return _count(jax.make_jaxpr(step)(params, floats(batch, net.n), y).jaxpr)
+    inputs = {name: floats(*shape) for name, shape in net.shapes.items()} | {"x": floats(batch, net.n)}
+
+    def loss(varied: Any, inputs: Any, y: Any) -> Any:
+        return net.run_loss(plain, given := inputs | varied, given["x"], y)
+
+    varied = {name: inputs[name] for name in (net.differentiable if isinstance(net, Layer) else net.shapes)}
+    return _count(jax.make_jaxpr(jax.value_and_grad(loss))(varied, inputs, y).jaxpr)

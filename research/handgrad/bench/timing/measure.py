@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass, replace
 
-from handgrad.backends import Backend, open_backend
-from handgrad.backends.base import AutodiffBackend
+from handgrad.backends import Backend
+from handgrad.backends.layers.steps import open_step
 from handgrad.bench.check.bounds import Trial, draw_trial
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.conditioning import kinks
@@ -39,7 +39,7 @@ def make_workload(net: Network, batch: int, precision: str, against: str = "jax-
 
 
 def open_cell(cell: Cell) -> Backend:
-    return open_backend(cell.backend, cell.net, cell.precision, cell.device)
+    return open_step(cell.backend, cell.net, cell.precision, cell.device)
 
 
 def require_backend(cell: Cell) -> None:
@@ -52,7 +52,7 @@ def check_workload(cell: Cell, backend: Backend, workload: Workload, passes: boo
 
 def check_phases(backend: Backend, trial: Trial, passes: bool = True) -> dict[str, float]:
     """Checks all that will be timed: the step, and with `passes`, forward and then a backward pass that is repeated."""
-    case, by_hand = trial.case, not isinstance(backend, AutodiffBackend)
+    case, by_hand = trial.case, backend.by_hand
     phases = backend.phases(backend.place(case.params, case.x, case.y), case.seed)
     with phases.settings():
         start = time.perf_counter()

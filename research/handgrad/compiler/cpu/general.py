@@ -131,7 +131,7 @@ def _with_symbols(net: Network, free: Sequence[str]) -> Network | None:
 
 
 def _programs(traced: Traced) -> tuple[Program | None, ...]:
-    return traced.predict, traced.loss, traced.derivation
+    return traced.predict, traced.loss, traced.derivation, traced.passes
 
 
 def _steps(traced: Traced, sizes: Mapping[str, int]) -> list[Any]:

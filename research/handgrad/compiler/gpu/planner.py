@@ -19,7 +19,7 @@ from typing import Any, Generic
 from handgrad.compiler.gpu import arena, patterns
 from handgrad.compiler.gpu.aliases import overwrite_inputs
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, pieces, viewed
+from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, is_aligned_as_scratch, pieces, viewed
 from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed, walk
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
@@ -304,12 +304,19 @@ class _Planner(Generic[TilingT]):
         return self._stored(value, whole_as or "fp32")
 
     def _stored(self, value: Value, dtype: str, down: bool = False) -> Copy:
-        tensor, level = self.store.scratch(value.shape, dtype, down=down), 0
+        result = None if down else self._readable_result(value, dtype)
+        tensor, level = result or self.store.scratch(value.shape, dtype, down=down), 0
         for piece, place in pieces(value, tensor):
             stage = self._stage_for(piece)
             stage.writes.append(Write("store", piece, place))
             level = max(level, stage.level + 1)
         return self.store.add(value, tensor, level)
+
+    def _readable_result(self, value: Value, dtype: str) -> Tensor | None:
+        """Returns its place among the results, if later stages can read it there as quickly as from a copy."""
+        names = (name for name, output in self.outputs.items() if output is value and name not in self.program.aliases)
+        places = (self.results[name] for name in names if self.results[name].buffer.dtype == dtype)
+        return next((place for place in places if is_aligned_as_scratch(place)), None)
 
     def _write(self, stage: Stage[TilingT], how: str, source: Value, result: Value, tensor: Tensor) -> None:
         stage.writes.append(Write(how, source, tensor, result.detail if how == "square_sum" else None))
@@ -328,7 +335,10 @@ class _Planner(Generic[TilingT]):
         home = self.homes.get(value, stage)
         if home is not stage and not self.store.readable(value, stage.level) and not self._follows(value, stage):
             dtype = self.operand if value in self.program.saved and value.shape[1] >= WIDE else "fp32"
-            self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
+            if (result := self._readable_result(value, dtype)) and Write("store", value, result) in home.writes:
+                self.store.add(value, result, home.level + 1)
+            else:
+                self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
         if tensor := self.store.readable(value.args[0] if value.op in MOVES else value, stage.level):
             stage.loads[value] = tensor
         elif value not in stage.matmuls and value not in stage.side_sums:

@@ -41,11 +41,19 @@ class Store:
         if down:
             return self.scratch(shape[::-1], dtype, partials, combine).T
         rows, columns = shape
-        alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
-        pitch = -(-columns // alignment) * alignment
+        pitch = _pitch(columns)
         self._scratch_count += 1
         buffer = Buffer(f"t{self._scratch_count}", "arena", dtype, partials * rows * pitch, width=columns)
         return Tensor(buffer, shape, (pitch, 1), partials=partials, partial_stride=rows * pitch, combine=combine)
+
+
+def _pitch(columns: int) -> int:
+    alignment = 1 if columns == 1 else _LINE if columns > 8 * _LINE else _VECTOR
+    return -(-columns // alignment) * alignment
+
+
+def is_aligned_as_scratch(dense: Tensor) -> bool:
+    return _pitch(dense.shape[1]) == dense.shape[1]
 
 
 def straddles_lines(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The built-in networks. Each file uses only the public interface, so a copy of it is a network of one's own."""
 
+from handgrad.model.layers import FORMULAS
 from handgrad.model.network import Network
 
 _DIVIDES = "m divides n"
@@ -29,4 +30,6 @@ SUMMARIES = {  # each one's formula, and the sizes that it takes
 def formula_of(net: Network) -> str:
     if net.family == "mlp" and net.dropout_sites:
         return SUMMARIES["mlp"][0].replace("relu(… relu(FC1 x))", "dropout(relu(… dropout(relu(FC1 x))))")
+    if net.family == "layer":
+        return FORMULAS[net.name]
     return "predict(x)" if net.family == "own" else SUMMARIES[str(net.source)][0]

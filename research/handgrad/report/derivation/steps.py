@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from handgrad.compiler.cpu.general import generalised
-from handgrad.model import VIEWS, Network, Program, Symbol, Value, evaluate, needed
+from handgrad.model import VIEWS, Layer, Network, Program, Symbol, Value, evaluate, needed
 from handgrad.report.derivation import notation
 from handgrad.report.derivation.gradients import gradients_of
 from handgrad.report.derivation.notation import Formula, Rank, symbol
@@ -45,8 +45,9 @@ class Derivation:
 def derive(net: Network) -> Derivation:
     """A network that has no forward and backward gets the lines of its plain loss."""
     general, sizes = generalised(net)
-    traced, is_of_layer = general.traced, False
-    program = traced.derivation or traced.loss or traced.predict
+    traced, is_of_layer = general.traced, isinstance(net, Layer)
+    plain = traced.predict if is_of_layer and net.target == "values" else traced.loss
+    program = traced.passes or traced.derivation or plain or traced.predict
     outputs = {name: value for name, value in program.outputs.items() if is_of_layer or name != "x"}
     program = replace(program, outputs=outputs).pruned()  # a training step computes no gradient of x
     steps, ops = _Lines(program, sizes, is_of_layer).steps(), sorted({value.op for value in program.values})

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from handgrad.backends import open_backend
 from handgrad.backends.base import Backend, Inputs, Phases
+from handgrad.backends.layers.steps import open_step
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload
@@ -58,7 +58,7 @@ class Fixture:
 
     @functools.cached_property
     def unchecked(self) -> Backend:
-        return open_backend(self.cell.backend, self._net, self.cell.precision, self.cell.device)
+        return open_step(self.cell.backend, self._net, self.cell.precision, self.cell.device)
 
     @functools.cached_property
     def backend(self) -> Backend:

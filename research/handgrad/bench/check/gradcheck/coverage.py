@@ -17,7 +17,7 @@ from torch import Tensor
 from handgrad.bench.check.gradcheck import ROWS, USUAL_BATCHES
 from handgrad.bench.check.gradcheck.evaluation import Evaluation, norm
 from handgrad.bench.check.gradcheck.tape import Point, Tape, is_finite
-from handgrad.model import Network, Program, Value, roles
+from handgrad.model import Layer, Network, Program, Value, roles
 
 _X_SCALES = (1e-6, 1e-4, 1e-2, 0.1, 3, 10, 30, 100, 300, 1e3, 1e4)
 _WEIGHT_SCALES = (1e-6, 1e-3, 0.1, 3, 10, 100)
@@ -130,6 +130,8 @@ class Coverage:
         point = Point({name: torch.atleast_2d(each) * scales.get(name, 1) for name, each in drawn.items()}, seed)
         if net.target == "labels":
             point.inputs["y"] = torch.randint(net.outputs, (batch, 1), generator=self._random)
+        elif isinstance(net, Layer):  # its y is dout
+            point.inputs["y"] = scales.get("y", 1) * self._normal(batch, net.outputs)
         elif net.target == "values":
             out = Tape(net.traced.predict, point).tensors[net.traced.predict.outputs["out"]].detach()
             point.inputs["y"] = out + scales.get("y", 1) * self._normal(batch, net.outputs)

@@ -19,7 +19,7 @@ from handgrad.bench.check.gradcheck.blame import culprits
 from handgrad.bench.check.gradcheck.coverage import Coverage
 from handgrad.bench.check.gradcheck.evaluation import TOLERANCE, Evaluation
 from handgrad.bench.check.gradcheck.finding import Finding
-from handgrad.model import Network
+from handgrad.model import Layer, Network
 
 _ROUNDING = 1e-9  # relative, in float64
 _MOST_RUNS = 3  # a region in more pieces than these is no clue
@@ -134,20 +134,25 @@ def _mistakes(net: Network) -> list[Finding]:
         if name not in wrong:  # if only their slopes differ, it is still forward that is not the plain formula
             return Finding(name, "unknown" if name == "loss" and not wrong else "right", worst[name])
         (variable, ranges), evaluations = blamed[name].ranges(), [pair[name != "loss"] for pair in usual]
-        if wrong[name] in evaluations and name != "x":  # a rare mistake has no pattern, and x has no fixed shape
+        if wrong[name] in evaluations:  # a rare mistake has no pattern
             found = _pattern_of(name, evaluations, worst[name])
         else:
             found = Finding(name, "unknown", worst[name] if math.isfinite(worst[name]) else None)
         return replace(found, lines=blamed[name].lines, variable=variable, ranges=ranges)
 
-    return list(map(finding, worst))
+    first, *of_gradients = map(finding, worst)
+    return [
+        replace(first, tensor="out") if isinstance(net, Layer) and not net.is_loss else first,
+        *of_gradients,
+    ]
 
 
 def _pattern_of(name: str, evaluations: Sequence[Evaluation], error: float) -> Finding:
     def draws(name: str, results: Iterable[Mapping[str, Tensor]]) -> Draws:
-        sums = np.stack([np.atleast_2d(each[name].detach().numpy()) for each in results])
+        rows = min(USUAL_BATCHES) if name == "x" else None  # the rows are alike, so any of them will do
+        sums = np.stack([np.atleast_2d(each[name].detach().numpy())[:rows] for each in results])
         return sums / np.array(USUAL_BATCHES)[:, None, None]
 
-    names = ["loss"] if name == "loss" else [other for other in evaluations[0].got if other not in ("loss", "x")]
+    names = [name] if name in ("loss", "x") else [other for other in evaluations[0].got if other not in ("loss", "x")]
     right = {other: draws(other, (evaluation.right for evaluation in evaluations)) for other in names}
     return pattern(name, draws(name, (evaluation.got for evaluation in evaluations)), right, USUAL_BATCHES, error)

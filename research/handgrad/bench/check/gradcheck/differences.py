@@ -32,6 +32,6 @@ def settled_gradients(
             if abs((above - below) / (2 * step) - (grads[name] * direction[name]).sum()) <= _TOLERANCE * norm(
                 grads[name]
             ):
-                settled[name] = grads[name].numpy().reshape(net.shapes[name]) / point.batch
+                settled[name] = grads[name].numpy().reshape(inputs[name].shape) / point.batch
                 break
     return settled

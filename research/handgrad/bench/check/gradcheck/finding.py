@@ -9,7 +9,7 @@ FLAWS = ("overflow", "never-positive", "always-positive")  # the kinds that conc
 class Finding:
     """Within `rows` and `columns`, or everywhere, got = factor × Bᵖᵒʷᵉʳ × what `kind` names."""
 
-    tensor: str  # "loss", a parameter or "x"
+    tensor: str  # "loss" or a layer's "out", a parameter or "x"
     kind: str  # right, multiple, transpose, swap (with `other`), unknown, not-finite, undefined, or one of FLAWS
     error: float | None = None
     factor: float = 1.0

@@ -1,0 +1,62 @@
+"""One pass of a layer, built for a number of rows. The caller owns all the memory."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.layers.passes import Pass
+from handgrad.backends.numpy import NumpyOps
+from handgrad.compiler.gpu.outputs import with_outputs_apart
+from handgrad.model import DTYPES, ArrayOps, Program, Routine
+from handgrad.model.arrays import Arrays
+
+# Takes the inputs and the outputs by name: contiguous NumPy arrays on the CPU, or aligned PyTorch tensors on the GPU.
+# An output that is a total is the very array that it is added to.
+Kernels = Callable[[Mapping[str, Any], Mapping[str, Any]], None]
+
+
+def on_arrays(program: Program, ops: ArrayOps) -> Callable[[Mapping[str, Any]], Arrays]:
+    """Returns the program as a function in NumPy or JAX."""
+    routine = Routine(program, program.outputs.values())
+
+    def run(inputs: Mapping[str, Any]) -> Arrays:
+        results = routine.run(ops, {name: inputs[name].astype(ops.dtype, copy=False) for name in program.inputs})
+        pairs = zip(program.outputs, results, strict=True)
+        return {name: result.astype(DTYPES[program.output_dtypes[name]], copy=False) for name, result in pairs}
+
+    return run
+
+
+@functools.lru_cache(1024)
+def kernels(step: Pass, rows: int) -> Kernels:
+    engine = step.engine
+    if isinstance(engine, CompiledBackend):
+        return _compiled(engine, step, rows)
+    run = on_arrays(step.sized(rows), NumpyOps(None, DTYPES[engine.precision.sums]))
+
+    @np.errstate(all="ignore")
+    def in_numpy(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        for name, result in run(inputs).items():
+            outputs[name][...] = result
+
+    return in_numpy
+
+
+def _compiled(engine: CompiledBackend[Any], step: Pass, rows: int) -> Kernels:
+    plan = with_outputs_apart(step.plan(rows))
+    executable, floats = engine.build(plan)["step"], plan.arena_bytes // 4
+    names = {buffer.home: name for name, buffer in plan.results.items()}
+    apart = [names[home] for home in plan.output_homes]
+
+    def run(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        held = [*map(outputs.__getitem__, apart), *map(inputs.__getitem__, plan.inputs)]
+        memory = engine.memory(held[-1])
+        held.insert(0, memory.empty(floats))
+        with engine.lock:
+            executable.bind([engine.reference(memory, array) for array in held])
+            executable.run(memory.stream())
+
+    return run

@@ -1,0 +1,99 @@
+"""Cuts a layer's derivation into the programs that run. The number of rows stays a symbol in all of them.
+
+A layer has a forward program, which gives "out" and the saved values, and a backward program, which takes those and
+"dout". A layer that is a loss has one program for both passes, so that nothing has to be saved between them. It takes
+a block of rows, with each row's weight as "dout", and adds the block's terms to the totals that it is given.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from handgrad.compiler.gpu.planner import WIDE
+from handgrad.compiler.lowering import lowered
+from handgrad.model import MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed
+from handgrad.model.ir import Graph
+
+# No parameter's name can have a tab.
+SCALE = "\tscale"  # in fp16, dout is multiplied by this input, and the gradients are divided by it
+
+
+def by_row(value: Value) -> bool:
+    return not isinstance(value.shape[0], int)
+
+
+def layer_programs(layer: Layer, precision: Precision, dtypes: Mapping[str, str]) -> tuple[Program, Program | None]:
+    """`dtypes` has the types of x and the parameters, which their gradients have too. "out" has that of x."""
+    passes = layer.traced.passes
+    assert passes is not None
+    out, grads = {"out": passes.outputs["out"]}, {name: passes.outputs[name] for name in layer.differentiable}
+    if layer.is_loss:
+        types = {**dtypes, "y": precision.sums, "dout": precision.sums}
+        # fp16 could not hold this dx, since a caller's loss scale multiplies it only later.
+        return _cut(layer, precision, out | grads, {}, types, {"x": dtypes["x"].replace("fp16", "fp32")}), None
+    # What follows from the weights alone is computed again, so that all that is saved can be split by rows.
+    saved = {f"\tsaved {place}": value for place, value in enumerate(filter(by_row, passes.saved))}
+    types = {**dtypes, "out": dtypes["x"], "dout": dtypes["x"]}
+    types |= {name: _saved_type(value, passes, precision) for name, value in saved.items()}
+    forward = _cut(layer, precision, out | saved, {}, types, types)
+    return forward, _cut(layer, precision, grads, saved, types, types)
+
+
+def with_outputs(program: Program, names: Collection[str], keep: Collection[str] = ()) -> Program:
+    """Returns it without the work and the inputs that these outputs do not need. The inputs to `keep` stay."""
+    outputs = {name: value for name, value in program.outputs.items() if name in names}
+    used = set(needed(program.values, outputs.values()))
+    inputs = {name: value for name, value in program.inputs.items() if value in used or name in keep}
+    aliases = {output: name for output, name in program.aliases.items() if output in outputs}
+    return replace(program, inputs=inputs, outputs=outputs, aliases=aliases).pruned()
+
+
+def _saved_type(saved: Value, passes: Program, precision: Precision) -> str:
+    """A matmul would round it anyway."""
+    users = (value for value in passes.backward if saved in map(base, value.args))
+    is_rounded = saved.shape[1] >= WIDE or all(user.op in MATMULS | VIEWS for user in users)
+    return precision.operand if is_rounded else precision.sums
+
+
+def _cut(
+    layer: Layer,
+    precision: Precision,
+    results: Mapping[str, Value],
+    given: Mapping[str, Value],
+    input_types: Mapping[str, str],
+    output_types: Mapping[str, str],
+) -> Program:
+    """Returns the program that computes `results` from the layer's inputs and the `given` values."""
+    passes, graph = layer.traced.passes, Graph()
+    assert passes is not None
+    names = {value: name for name, value in (*passes.inputs.items(), *given.items())}
+    shapes = {name: value.shape for value, name in names.items()} | layer.matrix_shapes
+    shapes |= {SCALE: (1, 1)} if precision.name == "fp16" else {}
+    inputs = {name: graph.add("input", (), name, shape) for name, shape in shapes.items()}
+    new: dict[Value, Value] = {}
+    for value in needed(passes.values, [*results.values(), passes.inputs["dout"]], names):
+        if value not in names:
+            made = graph.add(value.op, tuple(new[arg] for arg in value.args), value.detail, value.shape)
+        elif names[value] == "dout" and SCALE in inputs:
+            made = graph.add("*", (inputs["dout"], inputs[SCALE]))
+        else:
+            made = inputs[names[value]]
+        new[value], made.name, made.line = made, made.name or value.name, made.line or value.line
+
+    outputs, aliases = {}, {}
+    for name, result in results.items():
+        output = new[result]
+        if name in layer.differentiable and SCALE in inputs:
+            output = graph.add("*", (output, graph.add("/", (graph.add("number", (), 1), inputs[SCALE]))))
+        if layer.is_loss and name == "out":
+            output = graph.add("column_sum", (graph.add("*", (output, inputs["dout"])),))
+        if layer.is_loss and name != "x":
+            total = aliases[name] = f"\ttotal of {name}"
+            inputs[total] = graph.add("input", (), total, output.shape)
+            output = graph.add("+", (inputs[total], output))
+        outputs[name] = output
+    if "out" not in results:  # the planner starts with the first output, and is to keep the derivation's order
+        outputs = dict(sorted(outputs.items(), key=lambda item: passes.values.index(results[item[0]])))
+    saved = tuple(new[value] for value in passes.saved if value in new and value not in names)
+    dtypes = {name: input_types.get(name, precision.sums) for name in inputs}
+    output_dtypes = {name: output_types.get(name, precision.sums) for name in outputs}
+    return lowered(Program(tuple(graph.values), inputs, outputs, dtypes, output_dtypes, aliases, saved))
