@@ -17,7 +17,7 @@ from handgrad.cli.doctor_memory import doctor, memory
 from handgrad.cli.output import note
 from handgrad.cli.plot_explain import explain, plot
 from handgrad.cli.show_export import export, list_networks, show
-from handgrad.cli.stress_compare import compare, stress
+from handgrad.cli.stress_compare import TakesCommand, compare, stress
 from handgrad.cli.train_predict import predict, train
 from handgrad.errors import BackendUnavailableError, DivergedError, DoesNotFitError, HandgradError
 
@@ -49,7 +49,7 @@ for command in (
     *(show, check, bench, report, export, suite, sweep, plot, explain, train, predict),
     *(memory, doctor, stress, compare),
 ):
-    app.command()(command)
+    app.command(cls=TakesCommand if command is stress else None)(command)
 for info in app.registered_commands:  # the list of commands cuts no summary short, and \b keeps an example on one line
     text = inspect.getdoc(info.callback) or ""
     info.short_help, info.help = text.partition("\n\n")[0], text.replace("\n\nExample:", "\n\n\b\nExample:")

@@ -64,7 +64,7 @@ def choose_places(
         return _cpu_places(
             whole_number("--workers", 1 if workers is None else workers, most=_MOST_CPU_WORKERS), allowed
         )
-    return _gpu_places(None if cards is None else _numbers(cards), allowed)
+    return _gpu_places(None if cards in (None, "all") else _numbers(cards or ""), allowed)
 
 
 def _expected_gpus() -> int:
@@ -74,7 +74,9 @@ def _expected_gpus() -> int:
 
 def _numbers(text: str) -> list[int]:
     if not re.fullmatch(r"\s*[0-9]{1,4}\s*(,\s*[0-9]{1,4}\s*)*", text):
-        raise HandgradError(f"--cards takes nvidia-smi's numbers with commas between them, such as 0,2, not {text!r}")
+        raise HandgradError(
+            f"--cards takes nvidia-smi's numbers with commas between them, such as 0,2, or all, not {text!r}"
+        )
     return sorted(set(map(int, text.split(","))))
 
 

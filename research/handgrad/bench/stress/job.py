@@ -158,6 +158,7 @@ class _Coordinator:
         self, pool: Pool, request: Request, workload: str, places: Sequence[Place], log: LogWriter, show: Show
     ) -> None:
         self._pool, self._workload, self._log, self._show = pool, workload, log, show
+        self._seconds = request.seconds
         self._cores, self._watch = {core for place in places for core in place.cores}, Watch(places)
         versions, host_fill_bytes = log.header.versions, int((request.fill or 0) * free_memory() / len(places))
         has_triton = bool(versions["triton"] and versions["c++"])  # XLA calls our kernels through a little C++
@@ -169,7 +170,7 @@ class _Coordinator:
     def run(self) -> None:
         for _, setup in self._results("setting up", self._members, _Member.set_up):
             self._log.add(setup)
-        seconds, stages = self._log.header.seconds / len(self._log.workloads), fewer_workers(len(self._members))
+        seconds, stages = self._seconds / len(self._log.workloads), fewer_workers(len(self._members))
         self._load(self._members, seconds * (1 - _SCALING_SHARE * bool(stages)))
         for workers in stages:
             if workers < len(self._members):

@@ -21,6 +21,7 @@ from handgrad.system.storage import as_json, numbered_lines, parse_record
 from handgrad.system.validation import Amount, Count, Divisor, PositiveCount
 
 LOG = "stress.jsonl"
+COMMAND = "command"  # the one workload of a run that watches a user's own job
 # In the order in which they run. `fed_rate` needs the device still hot, and the others decide if the last is needed.
 CONTROLS = (
     *("fed_rate", "loader_rate", "bus_bytes_per_second"),
@@ -42,7 +43,7 @@ class Header:
     """The first line."""
 
     started: str
-    seconds: Divisor  # of load, for all the workloads together
+    seconds: Divisor | None  # of load, for all the workloads together. A command may have no limit
     workloads: list[str]
     devices: list[Device]
     cores: PositiveCount  # that the workers may run on
@@ -51,8 +52,11 @@ class Header:
     versions: dict[str, str | None]
     handgrad_version: str
     cpu_quota: Divisor | None = None  # a container's, in cores' worth of time, where that is less than `cores`
+    command: list[str] | None = None  # a user's own job, which was watched in place of any load of ours
 
     def __post_init__(self) -> None:
+        if not self.command and self.seconds is None:
+            raise ValueError("it has neither seconds nor a command")
         for names in (self.workloads, [device.name for device in self.devices]):
             if not names or len(set(names)) < len(names):
                 raise ValueError("it has no workload and device, or has one twice")
@@ -87,8 +91,22 @@ class Setup(OfTrial):
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What a command's processes took in a stretch. The memory and the wait for the disk are those at its end."""
+
+    resident_bytes: Count
+    swapped_bytes: Count
+    written_bytes: Count | None
+    queued_seconds: Amount | None  # in which its threads could have run, and had no core
+    busiest_thread: Amount | None  # the share of the time in which that thread ran or was queued
+    waits_for_disk: bool
+    gpu_bytes: Count | None = None
+    cores: PositiveCount = 1  # that it could run on
+
+
+@dataclass(frozen=True)
 class Sample(OfTrial):
-    """A stretch of training, with the sensors' latest reading."""
+    """A stretch of training, with the sensors' latest reading. A command has its `usage`, and no count of samples."""
 
     workers: PositiveCount  # that were set to work at once
     time: Amount  # of its end, in seconds since the run began
@@ -101,6 +119,7 @@ class Sample(OfTrial):
     reading: SensorReading
     contention: Contention | None = None  # what other programs took meanwhile
     noisy: bool = False  # that was enough to change the rate
+    usage: Usage | None = None
 
     def __post_init__(self) -> None:
         _require_measured(self.contention)
@@ -147,6 +166,18 @@ class Controls(OfTrial):
 
 
 @dataclass(frozen=True)
+class Exit(OfTrial):
+    """The end of one copy of a command."""
+
+    workers: PositiveCount  # the copies that started together
+    status: int  # its exit status, or minus the signal that killed it
+    seconds: Divisor
+    largest_bytes: Count  # the peak of its largest process
+    left_running: Count  # processes, which were then ended
+    was_stopped: bool  # by --seconds or Ctrl-C
+
+
+@dataclass(frozen=True)
 class Failure(OfTrial):
     reason: str
     details: str | None = None  # the worker's traceback, for a hang or an error that was not foreseen
@@ -159,7 +190,7 @@ class End:
     interrupted: bool
 
 
-LogRecord = Header | Setup | Sample | Checks | Controls | Failure | End
+LogRecord = Header | Setup | Sample | Checks | Controls | Exit | Failure | End
 KINDS: dict[str, type[LogRecord]] = {kind.__name__.lower(): kind for kind in get_args(LogRecord)}
 
 
@@ -196,6 +227,7 @@ class Trial:
     stages: dict[int, list[Sample]] = field(default_factory=dict)  # by the number of workers
     checks: Checks | None = None
     controls: Controls | None = None
+    exits: dict[int, Exit] = field(default_factory=dict)  # of a command, by the number of copies
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -271,11 +303,15 @@ class Log:
             raise ValueError("it starts a second run")
         elif (trial := self._by_name.get((record.workload, record.device))) is None:
             raise ValueError(f"the run has no workload {record.workload!r} on {record.device!r}")
-        elif isinstance(record, Setup):
-            trial.setup = record
         elif isinstance(record, Failure):
             trial.failures.append(record.reason)
-        elif trial.setup is None:
+        elif bool(self.header.command) != (isinstance(record, Exit) or bool(getattr(record, "usage", None))):
+            raise ValueError("it mixes a load test with the run of a command")
+        elif isinstance(record, Setup):
+            trial.setup = record
+        elif isinstance(record, Exit):
+            trial.exits[record.workers] = record
+        elif trial.setup is None and not self.header.command:
             raise ValueError("the setup of its workload is missing")
         elif isinstance(record, Sample):
             trial.stages.setdefault(record.workers, []).append(record)
@@ -292,6 +328,9 @@ class Log:
         """A trial passes by showing work and checks, and not by the absence of complaints."""
         if trial.failures or not self.is_whole:
             return trial.failures
+        if self.header.command:  # after a failure, the later stages do not run
+            has_ended = trial.exits and trial.stages
+            return [] if has_ended or any(other.failures for other in self.trials) else ["it did not run"]
         return ["it did no work"] if not trial.rate else [] if trial.checks else ["its results were not checked"]
 
     def failures(self) -> list[str]:

@@ -53,8 +53,7 @@ def request_of(
 ) -> Request:
     """`options` are those of `train`, with None for what is not given."""
     given = {name: value for name, value in options.items() if value is not None}
-    if not (math.isfinite(seconds) and 0.01 <= seconds <= _MOST_SECONDS):
-        raise HandgradError(f"--seconds must be from 0.01 to {_MOST_SECONDS:,.0f}, not {seconds:g}")
+    require_seconds(seconds)
     names = [] if presets is None else _presets(presets)
     share = None if fill is None else _share(fill)
     _require_own_back_end(given.get("backend"), given.get("precision"))
@@ -66,6 +65,11 @@ def request_of(
     elif stray := [name for name in given if name not in ("backend", "precision")]:
         raise HandgradError(f"{flag(stray[0])} goes with a network of your own, as in: handgrad stress 784-256-10")
     return Request(seconds, names or list(PRESETS), given, share, timeout)
+
+
+def require_seconds(seconds: float) -> None:
+    if not (math.isfinite(seconds) and 0.01 <= seconds <= _MOST_SECONDS):
+        raise HandgradError(f"--seconds must be from 0.01 to {_MOST_SECONDS:,.0f}, not {seconds:g}")
 
 
 def _presets(text: str) -> list[str]:

@@ -28,7 +28,7 @@ _OFTEN, _MOSTLY = 0.25, 0.5  # of the readings
 _HOT_CELSIUS = 85
 _LOWERED_LIMIT = 0.95  # of the default
 _SLOWED_CLOCK, _CRAWLING_CLOCK = 0.9, 0.6  # of the most
-_IDLE_BELOW = 0.8  # utilisation
+IDLE_BELOW = 0.8  # utilisation
 _EXPLAINS, _TOO_LITTLE = 0.5, 0.1  # of a step
 _NEED_NO_CONTROL = ("disk", "heat", "power")  # the counters and the sensors show these
 
@@ -93,22 +93,58 @@ def _share(words: str, share: Ratio) -> list[str]:
     return [words.format(value) + f" ({low[:-1]}–{high})" * (low != high) + "."] * share.is_known
 
 
+class Clock:
+    """How fast a GPU ran in a trial, and what the driver says slowed it."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.throttles = trial, trial.throttles or {}
+        settings, clock = trial.device.settings, trial.median("clock_mhz")
+        self.share = clock / settings.most_clock_mhz if clock and settings.most_clock_mhz else None
+        limit, default = settings.power_limit_watts, settings.default_power_limit_watts
+        self.has_lowered_limit = bool(limit and default and limit < _LOWERED_LIMIT * default)
+
+    def throttle(self) -> str | None:
+        """Returns "heat" or "power", if that held the GPU back."""
+        often = {name for name, share in self.throttles.items() if share >= _OFTEN}
+        if (self.share or 0) >= _SLOWED_CLOCK:
+            return None
+        is_hot = (self.trial.median("celsius") or 0) >= _HOT_CELSIUS
+        if HEAT in often or (SLOWDOWN in often and POWER_BRAKE not in often and is_hot):
+            return "heat"
+        is_capped = self.throttles.get(POWER_CAP, 0) >= _MOSTLY
+        is_short_of_power = is_capped and (self.has_lowered_limit or (self.share or 1) < _CRAWLING_CLOCK)
+        return "power" if is_short_of_power or often & {POWER_BRAKE, SLOWDOWN} else None
+
+    def evidence(self) -> list[str]:
+        settings, throttles = self.trial.device.settings, self.throttles
+        found = [
+            f"The driver gave “{name}” as a limit on the clock in {share:.0%} of the readings."
+            for name, share in throttles.items()
+        ]
+        if found and self.share:
+            found.append(f"The clock was {self.trial.median('clock_mhz'):,.0f} MHz, {self.share:.0%} of its maximum.")
+        if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := self.trial.peak("celsius")):
+            found.append(f"The GPU reached {celsius:.0f} °C.")
+        if POWER_CAP in throttles and settings.power_limit_watts and settings.default_power_limit_watts:
+            lowered = f"below its default of {settings.default_power_limit_watts:,.0f} W"
+            remark = lowered if self.has_lowered_limit else "which has not been lowered"
+            found.append(f"Its power limit is {settings.power_limit_watts:,.0f} W, {remark}.")
+        return found
+
+
 class _Diagnosis:
     """The figures of a trial that was set up, the questions that are asked of them, and the evidence."""
 
     def __init__(self, trial: Trial) -> None:
         assert trial.setup
-        self.trial, self.setup, self.rate, self.throttles = trial, trial.setup, trial.rate, trial.throttles or {}
+        self.trial, self.setup, self.rate = trial, trial.setup, trial.rate
         self.estimate, controls = trial.estimate, trial.controls or Controls(trial.workload, trial.device.name)
         estimates = {name: controls.estimate(name) for name in CONTROLS}
         self.controls = {name: found for name, found in estimates.items() if found and found.is_known}
         self.consumed = self.rate * self.setup.row_bytes  # the bytes of data that training used in a second
         self.waited = trial.per_second("waited") or 0
         self.has_no_spare_core = (trial.median("cores_busy") or 0) >= SATURATED
-        settings, clock = trial.device.settings, trial.median("clock_mhz")
-        self.clock = clock / settings.most_clock_mhz if clock and settings.most_clock_mhz else None  # as a share
-        limit, default = settings.power_limit_watts, settings.default_power_limit_watts
-        self.has_lowered_limit = bool(limit and default and limit < _LOWERED_LIMIT * default)
+        self.clock = Clock(trial)
 
         self.alone: dict[str, Ratio] = {}  # the seconds of a step that each would take at the rate of its control
         if flops := self.controls.get("flops_per_second"):
@@ -124,11 +160,11 @@ class _Diagnosis:
         """Returns a key of TITLES, and the evidence."""
         if self.is_starved():
             return self._input_limit(), [*self._starving(), *self._of_input(), *self._of_cores()]
-        if throttle := self._throttle():
-            return throttle, [*self._of_clock(), *self._of_step()]
+        if throttle := self.clock.throttle():
+            return throttle, [*self.clock.evidence(), *self._of_step()]
         if self._lacks_cores():
             return "cpu", [*self._of_cores(), *self._of_utilisation(), *self._of_step()]
-        evidence = [*self._of_step(), *self._of_utilisation(), *self._starving(), *self._of_clock()]
+        evidence = [*self._of_step(), *self._of_utilisation(), *self._starving(), *self.clock.evidence()]
         if self.shares and self.largest_share < _EXPLAINS:
             evidence.append("No single cause explains half of a step's time, so this verdict is weak.")
         if self.largest_share < _TOO_LITTLE:
@@ -161,22 +197,11 @@ class _Diagnosis:
             return "pcie"
         return "cpu" if loader or self.has_no_spare_core else "unknown"
 
-    def _throttle(self) -> str | None:
-        often = {name for name, share in self.throttles.items() if share >= _OFTEN}
-        if (self.clock or 0) >= _SLOWED_CLOCK:
-            return None
-        is_hot = (self.trial.median("celsius") or 0) >= _HOT_CELSIUS
-        if HEAT in often or (SLOWDOWN in often and POWER_BRAKE not in often and is_hot):
-            return "heat"
-        is_capped = self.throttles.get(POWER_CAP, 0) >= _MOSTLY
-        is_short_of_power = is_capped and (self.has_lowered_limit or (self.clock or 1) < _CRAWLING_CLOCK)
-        return "power" if is_short_of_power or often & {POWER_BRAKE, SLOWDOWN} else None
-
     def _lacks_cores(self) -> bool:
         """Busy cores alone prove nothing, since a thread may spin while it waits for the GPU."""
         shares, utilisation = self.shares, self.trial.median("utilisation")
         is_explained = max(shares.get("arithmetic", 0), shares.get("memory", 0)) >= _EXPLAINS
-        return utilisation is not None and utilisation < _IDLE_BELOW and self.has_no_spare_core and not is_explained
+        return utilisation is not None and utilisation < IDLE_BELOW and self.has_no_spare_core and not is_explained
 
     # The evidence
 
@@ -227,19 +252,3 @@ class _Diagnosis:
         if kernels is None or memory is None:
             return []
         return [f"Kernels ran {kernels:.0%} of the time, and the memory was in use {memory:.0%} of it."]
-
-    def _of_clock(self) -> list[str]:
-        settings, throttles = self.trial.device.settings, self.throttles
-        found = [
-            f"The driver gave “{name}” as a limit on the clock in {share:.0%} of the readings."
-            for name, share in throttles.items()
-        ]
-        if found and self.clock:
-            found.append(f"The clock was {self.trial.median('clock_mhz'):,.0f} MHz, {self.clock:.0%} of its maximum.")
-        if throttles.keys() & {HEAT, SLOWDOWN} and (celsius := self.trial.peak("celsius")):
-            found.append(f"The GPU reached {celsius:.0f} °C.")
-        if POWER_CAP in throttles and settings.power_limit_watts and settings.default_power_limit_watts:
-            lowered = f"below its default of {settings.default_power_limit_watts:,.0f} W"
-            remark = lowered if self.has_lowered_limit else "which has not been lowered"
-            found.append(f"Its power limit is {settings.power_limit_watts:,.0f} W, {remark}.")
-        return found

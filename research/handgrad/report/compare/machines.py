@@ -140,14 +140,15 @@ def warnings_of(machines: Sequence[StressedMachine]) -> list[str]:
     versions = {name: {"handgrad": h.handgrad_version, **h.versions} for name, h in headers.items()}
     for library in dict.fromkeys(library for own in versions.values() for library in own):
         found += _differing(f"The version of {library}", {name: own.get(library) for name, own in versions.items()})
-    seconds = {name: header.seconds / len(header.workloads) for name, header in headers.items()}
-    if max(seconds.values()) >= _UNLIKE_TIMES * min(seconds.values()):
+    tests = {name: header for name, header in headers.items() if not header.command}
+    seconds = {name: (header.seconds or 0) / len(header.workloads) for name, header in tests.items()}
+    if seconds and max(seconds.values()) >= _UNLIKE_TIMES * min(seconds.values()):
         found += _differing("The time of a workload", {name: f"{each:,g} s" for name, each in seconds.items()})
-    fills = {name: f"{100 * (header.fill or 0):g}%" for name, header in headers.items()}
+    fills = {name: f"{100 * (header.fill or 0):g}%" for name, header in tests.items()}
     found += _differing("The filled share of memory", fills)
     for name, header in headers.items():
         if type(cores := header.hardware.get("cores")) is int and header.cores < cores:
             found.append(f"{name} was kept to {header.cores} of its {cores} cores.")
         if header.cpu_quota:
             found.append(f"{name} ran under a CPU quota of {worth_of_cores(header.cpu_quota)}.")
-    return found + _workload_warnings(machines)
+    return found + _workload_warnings([machine for machine in machines if machine.name in tests])

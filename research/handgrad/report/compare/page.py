@@ -11,6 +11,7 @@ from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.stress.rates import Interval, over
 from handgrad.report import render
+from handgrad.report.compare.commands import CommandComparison
 from handgrad.report.compare.machines import ComparedWorkload, MachineResult, StressedMachine, warnings_of, workloads_of
 from handgrad.report.compare.prices import Prices
 from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
@@ -57,14 +58,16 @@ def _rate_table(workload: ComparedWorkload) -> Table:
 class MachineComparison:
     def __init__(self, machines: Sequence[StressedMachine], prices: Prices) -> None:
         self.machines, self.prices, self.workloads = machines, prices, workloads_of(machines)
-        self.warnings = warnings_of(machines) + prices.warnings(self.workloads)
+        self.commands = CommandComparison(machines, prices)
+        self.warnings = warnings_of(machines) + prices.warnings(self.workloads) + self.commands.warnings
         self.costs = [cost for workload in self.workloads for cost in prices.costs(workload)]
         self.break_evens = [point for workload in self.workloads for point in prices.break_evens(workload)]
         self.passed = not any(machine.log.failures() for machine in machines)
 
     def rate_tables(self) -> list[Part]:
         has_ratios = any(len(workload.entries) > 1 for workload in self.workloads)
-        return [*map(_rate_table, self.workloads), *[Paragraph(RATIO_KEY("en"))] * has_ratios]
+        key = [Paragraph(RATIO_KEY("en"))] * has_ratios
+        return [*map(_rate_table, self.workloads), *key, *self.commands.rate_tables()]
 
     def cost_tables(self) -> list[Part]:
         costs = [
@@ -78,8 +81,9 @@ class MachineComparison:
         parts: list[Part] = [
             Table(["workload", "network", "machine", "", "cost"], costs, 4, "The cost of a million samples"),
             Table(["workload", "bought", "rented", "hours of work"], hours, 3, "When buying becomes cheaper"),
+            *self.commands.cost_tables(),
         ]
-        if costs and self.prices.buy:
+        if (costs or any(result.cost_of_a_run for result in self.commands.results)) and self.prices.buy:
             rate, life = self.prices.electricity, f"{self.prices.hours:,.0f} hours of work"
             power = f"its GPUs' electricity costs {rate:g} a kWh" if rate else "electricity is left out"
             parts.append(Paragraph(f"A bought machine's price is spread over {life}, and {power}."))
@@ -122,7 +126,7 @@ class MachineComparison:
     def files(self) -> dict[str, bytes]:
         sections: dict[str, list[Part]] = {
             "Warnings": [Bullets(self.warnings)],
-            "Throughput": [self._figure(), *self.rate_tables()] if self.workloads else [],
+            "Throughput": [*([self._figure()] if self.workloads else []), *self.rate_tables()],
             "Costs": self.cost_tables(),
             "Machines": [self._machine_table()],
         }
@@ -135,5 +139,7 @@ class MachineComparison:
             "workloads": list(map(asdict, self.workloads)),
             "costs": list(map(asdict, self.costs)),
             "break_even": list(map(asdict, self.break_evens)),
+            "commands": list(map(asdict, self.commands.results)),
+            "commands_break_even": self.commands.break_evens(),
             "machines": {machine.name: asdict(machine.log.header) for machine in self.machines},
         }

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,22 +51,27 @@ class Prices:
         self.buy, self.rent = _by_machine("--buy", buy, machines), _by_machine("--rent", rent, machines)
         self.electricity, self.hours = electricity, hours
 
-    def _hourly_electricity(self, entry: MachineResult) -> float:
-        return self.electricity * (entry.watts or 0) / 1000
+    def hourly_electricity(self, watts: float | None) -> float:
+        return self.electricity * (watts or 0) / 1000
+
+    def hourly(self, machine: str, watts: float | None) -> dict[str, float]:
+        """What an hour costs if it is "bought", and if it is "rented"."""
+        bought = (
+            {"bought": self.buy[machine] / self.hours + self.hourly_electricity(watts)} if machine in self.buy else {}
+        )
+        return bought | ({"rented": self.rent[machine]} if machine in self.rent else {})
 
     def costs(self, workload: ComparedWorkload) -> Iterator[RunPrice]:
         for way, listed in (("bought", self.buy), ("rented", self.rent)):
             for entry in _priced(workload, listed):
-                price = listed[entry.machine]
-                hourly = price / self.hours + self._hourly_electricity(entry) if way == "bought" else price
-                cost = times(entry.rate.inverse, hourly * _MILLION_IN_AN_HOUR)
+                cost = times(entry.rate.inverse, self.hourly(entry.machine, entry.watts)[way] * _MILLION_IN_AN_HOUR)
                 yield RunPrice(workload.name, workload.network, entry.machine, way, cost.value, (cost.low, cost.high))
 
     def _hours_to_pay(self, workload: ComparedWorkload) -> Iterator[tuple[str, str, Ratio]]:
         """hours = price ÷ (the rent for the work of one such hour − that hour's electricity), or ∞ if that is lost"""
         for bought, rented in itertools.product(_priced(workload, self.buy), _priced(workload, self.rent)):
             work = exactly(1) if bought is rented else over(bought.rate, rented.rate)
-            rent, electricity = times(work, self.rent[rented.machine]), self._hourly_electricity(bought)
+            rent, electricity = times(work, self.rent[rented.machine]), self.hourly_electricity(bought.watts)
             saved = Ratio(rent.value - electricity, rent.low - electricity, rent.high - electricity)
             yield bought.machine, rented.machine, times(saved.inverse, self.buy[bought.machine])
 
@@ -77,11 +82,13 @@ class Prices:
             elif hours.low == math.inf:
                 yield BreakEven(workload.name, bought, rented, None, None)
 
+    def without_power(self, machines: Iterable[str]) -> list[str]:
+        names = dict.fromkeys(machines) if self.electricity else {}
+        return [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]
+
     def warnings(self, workloads: Sequence[ComparedWorkload]) -> list[str]:
         unmetered = (entry.machine for each in workloads for entry in _priced(each, self.buy) if not entry.watts)
-        names = dict.fromkeys(unmetered) if self.electricity else {}
-        found = [f"The power of {name} is unknown, so its cost leaves electricity out." for name in names]
-        return found + [
+        return self.without_power(unmetered) + [
             f"In {each.name}: the rates are too uncertain to say when buying {bought} beats renting {rented}."
             for each in workloads
             for bought, rented, hours in self._hours_to_pay(each)

@@ -13,8 +13,8 @@ from handgrad.bench.stress.log import Header, Log, Sample, Trial
 from handgrad.bench.stress.scaling import stages_of
 from handgrad.bench.timing.noise import Ratio
 from handgrad.report import render
-from handgrad.report.document import Bullets, Figure, Paragraph, Part, Table, sections_of
-from handgrad.report.stress import summary
+from handgrad.report.document import Bullets, Code, Figure, Paragraph, Part, Table, sections_of
+from handgrad.report.stress import command, summary
 from handgrad.report.style import SERIES_COLOURS, backend_label, series_colour
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.hardware.host import gibibytes
@@ -36,7 +36,7 @@ def machine_facts(header: Header) -> dict[str, str]:
         "memory": gibibytes(memory) if type(memory) is int and 0 < memory < 2**64 else None,
         "system": header.hardware.get("system"),
         "started": header.started,
-        "seconds of load": f"{header.seconds:,g}",
+        "seconds of load": f"{header.seconds:,g}" if header.seconds else "until the command ends",
         "handgrad": header.handgrad_version,
     }
     unknown = {name: summary.UNKNOWN if value is None else str(value) for name, value in facts.items()}
@@ -53,6 +53,22 @@ def _workloads(log: Log) -> Table:
 
 def files(log: Log) -> dict[str, bytes]:
     gpus = [[device.name, device.model] for device in log.header.devices if device.is_card]
+    machine = Table(["", ""], [*gpus, *map(list, machine_facts(log.header).items())], 2)
+    if log.header.command:
+        result: list[Part] = [
+            Code(command.command_text(log.header)),
+            Paragraph(command.outcome(log)),
+            Bullets(log.failures()),
+        ]
+        watched: dict[str, Sequence[Part]] = {
+            "Result": [*result, command.run_table(log)],
+            "Evidence": command.evidence(log),
+            "Scaling": command.scaling(log),
+            "Over time": _time_plot(log),
+            "Sensors": [summary.sensor_table(log)],
+            "Machine": [machine],
+        }
+        return render.files("stress", "Your job on this machine", sections_of(watched), "en")
     sections: dict[str, Sequence[Part]] = {
         "Result": [Paragraph(summary.outcome(log)), Bullets(log.failures()), summary.verdict_table(log)],
         "Evidence": summary.evidence(log),
@@ -61,7 +77,7 @@ def files(log: Log) -> dict[str, bytes]:
         "Scaling": [*_scaling_plot(log), *summary.scaling(log)],
         "Checks": [summary.check_table(log)],
         "Workloads": [_workloads(log)],
-        "Machine": [Table(["", ""], [*gpus, *map(list, machine_facts(log.header).items())], 2)],
+        "Machine": [machine],
     }
     return render.files("stress", "Load test", sections_of(sections), "en")
 
@@ -77,8 +93,8 @@ def _link_rate(sample: Sample) -> float | None:
 
 
 _ROWS: dict[str, Callable[[Sample], float | None]] = {
-    "samples/s": lambda s: s.rate,
-    "data wait, %": lambda s: 100 * s.waited / s.seconds,
+    "samples/s": lambda s: None if s.usage else s.rate,
+    "data wait, %": lambda s: None if s.usage else 100 * s.waited / s.seconds,
     "utilisation, %": lambda s: _times(s.reading.utilisation, 100),
     "temperature, °C": lambda s: s.reading.celsius,
     "power, W": lambda s: s.reading.watts,
@@ -86,6 +102,11 @@ _ROWS: dict[str, Callable[[Sample], float | None]] = {
     "clock, MHz\n(× if throttled)": lambda s: s.reading.clock_mhz,
     "PCIe link, GB/s": _link_rate,
     "cores used": lambda s: s.cpu_seconds / s.seconds,
+    "busiest\nthread, %": lambda s: _times(s.usage.busiest_thread, 100) if s.usage else None,
+    "RAM, GiB": lambda s: s.usage.resident_bytes / 2**30 if s.usage else None,
+    "GPU\nmemory, GiB": lambda s: _times(s.usage.gpu_bytes, 2**-30) if s.usage else None,
+    "disk read,\nMB/s": lambda s: _times(s.disk_bytes, 1e-6 / s.seconds) if s.usage else None,
+    "disk written,\nMB/s": lambda s: _times(s.usage.written_bytes, 1e-6 / s.seconds) if s.usage else None,
     "other\nprograms, %": lambda s: _times(summary.others_share(s.contention), 100),
 }
 
@@ -112,9 +133,9 @@ def _draw(panel: Axes, row: str, trials: Sequence[Trial]) -> None:
             panel.plot(times, limited, "x", markersize=5, color=series_colour(index))
         if trial.failures and times:
             panel.axvline(times[-1], color=series_colour(index), linestyle=":")
-    if fewer := [s.time - s.seconds for trial in trials for s in _all_samples(trial) if s.workers < max(trial.stages)]:
-        end = max(sample.time for trial in trials for sample in _all_samples(trial))
-        panel.axvspan(min(fewer) - began, end - began, color="#f0f0f0", zorder=0)
+    if fewer := [s for trial in trials for s in _all_samples(trial) if s.workers < max(trial.stages)]:
+        start, end = min(s.time - s.seconds for s in fewer), max(s.time for s in fewer)
+        panel.axvspan(start - began, end - began, color="#f0f0f0", zorder=0)
     panel.set_ylim(0, 105 if row.endswith("%") else 1.15 * top or 1)
     panel.yaxis.set_major_formatter(ticker.EngFormatter(sep="") if row == "samples/s" else "{x:,g}")
     tidy(panel, label_size=8)
@@ -132,7 +153,7 @@ def _time_plot(log: Log) -> list[Figure]:
     for column, (name, trials) in zip(grid.T, workloads.items(), strict=True):
         for panel, row in zip(column, rows, strict=True):
             _draw(panel, row, trials)
-        column[0].set_title(name[:30], fontsize="medium", parse_math=False)
+        column[0].set_title(command.command_text(log.header)[:80] or name[:30], fontsize="medium", parse_math=False)
         column[-1].set(xlabel="seconds under load", xlim=(0, None))
     for panels, row in zip(grid, rows, strict=True):
         panels[0].set_ylabel(row, fontsize=9)
@@ -145,7 +166,8 @@ def _time_plot(log: Log) -> list[Figure]:
     columns = min(len(devices), int(canvas.get_figwidth() / 1.8))
     canvas.legend(lines, [d.name for d in devices], loc="outside upper center", ncols=columns, frameon=False)
     caption = "Each device over time. Readings that no sensor gave are left out."
-    caption += " In the shaded part, workers stop one after another." * (len(devices) > 1)
+    shaded = "fewer copies run" if log.header.command else "workers stop one after another"
+    caption += f" In the shaded part, {shaded}." * any(len(trial.stages) > 1 for trial in log.trials)
     caption += " A dotted line marks a failure." * any(trial.failures for trial in log.trials)
     return [Figure(_OVER_TIME, png_of(canvas), caption)]
 

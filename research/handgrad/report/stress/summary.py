@@ -43,7 +43,7 @@ def others_share(contention: Contention | None) -> float | None:
     return min(1, max(((contention.programs or 0) + contention.stolen) / contention.cores, contention.gpu or 0))
 
 
-def _taken(contention: Contention | None) -> str:
+def taken_by_others(contention: Contention | None) -> str:
     return (contention and contention_clause(replace(contention, throttled=0))) or "other programs were running"
 
 
@@ -53,7 +53,7 @@ def noise_cause(samples: Sequence[Sample]) -> str | None:
     if found.is_known:
         return None
     if found.is_disturbed:
-        return f"{_taken(contention_in([s for s in kept if s.noisy]))}; close them, and run it again"
+        return f"{taken_by_others(contention_in([s for s in kept if s.noisy]))}; close them, and run it again"
     if not are_enough([sample.rate for sample in kept]):
         return f"it was timed only {count(len(kept), 'time')}; give it more --seconds"
     return f"its rate did not settle, and lies between {figure(found.low)} and {figure(found.high)} samples/s"
@@ -65,11 +65,14 @@ def noise_evidence(trial: Trial) -> list[str]:
         return [f"No verdict is given, because {cause}."]
     found = []
     if spoilt := [sample for sample in trial.full_load if sample.noisy]:
-        taken, share = _taken(contention_in(spoilt)), f"{len(spoilt):,} of the {len(trial.full_load):,} timings"
+        taken, share = (
+            taken_by_others(contention_in(spoilt)),
+            f"{len(spoilt):,} of the {len(trial.full_load):,} timings",
+        )
         found.append(f"In {share}, {taken}, so those are left out.")
     for name in noisy_controls(trial):
         disturbance = trial.controls.disturbed.get(name) if trial.controls else None
-        cause = _taken(disturbance) if disturbance else "its timings did not settle"
+        cause = taken_by_others(disturbance) if disturbance else "its timings did not settle"
         found.append(f"The control experiment on {_CONTROL_NAMES[name]} cannot be used, because {cause}.")
     return found
 
@@ -135,8 +138,8 @@ def evidence(log: Log) -> list[Part]:
 
 
 def sensor_table(log: Log) -> Table:
-    rows = []
-    for trial in worked(log):
+    rows, has_samples = [], not log.header.command
+    for trial in worked(log) if has_samples else [t for t in log.trials if t.stages and t.device.is_card]:
         throttles = trial.throttles
         limits = UNKNOWN if throttles is None else ", ".join(f"{name} {share:.0%}" for name, share in throttles.items())
         rows.append(
@@ -145,13 +148,13 @@ def sensor_table(log: Log) -> Table:
                 shown(trial.median("utilisation"), ".0%"),
                 shown(trial.peak("celsius"), ".0f"),
                 shown(trial.median("watts"), ",.0f"),
-                shown(trial.joules_per_sample, scale=1000),
+                *[shown(trial.joules_per_sample, scale=1000)] * has_samples,
                 *(shown(trial.median(name), ",.0f") for name in ("clock_mhz", "memory_clock_mhz")),
                 shown(trial.peak("used_bytes"), ".1f", 2**-30),
                 shown(trial.per_second("cpu_seconds"), ".1f"),
             ]
         )
-    header = "workload|device|throttling|PCIe|busy|peak °C|W|mJ/sample|MHz|memory MHz|GiB used|cores"
+    header = f"workload|device|throttling|PCIe|busy|peak °C|W|{'mJ/sample|' * has_samples}MHz|memory MHz|GiB used|cores"
     return Table(header.split("|"), rows, 4)
 
 

@@ -119,10 +119,10 @@ class ContentionMeter:
         return _Counters(time.perf_counter(), self._our_seconds(), throttled_seconds(), by_core)
 
     def _our_seconds(self) -> float:
-        return sum(map(_processor_seconds, self._tree))
+        return sum(map(processor_seconds, self._tree))
 
 
-def _processor_seconds(process: psutil.Process) -> float:
+def processor_seconds(process: psutil.Process) -> float:
     """With its children that have ended. One that has itself ended is counted in its parent."""
     try:
         times = process.cpu_times()

@@ -94,10 +94,17 @@ class Sensors:
         """The GPU's index in nvidia-smi."""
         return self._get("GetIndex")
 
+    def _running(self) -> list[Any]:
+        lists = (self._get(f"Get{kind}RunningProcesses_v3") or [] for kind in ("Compute", "Graphics"))
+        return [process for processes in lists for process in processes]
+
     def processes(self) -> set[int]:
         """The ids of the processes that compute or draw on the GPU."""
-        lists = (self._get(f"Get{kind}RunningProcesses_v3") or [] for kind in ("Compute", "Graphics"))
-        return {process.pid for processes in lists for process in processes}
+        return {process.pid for process in self._running()}
+
+    def memory_by_process(self) -> dict[int, int]:
+        """Bytes, by process id. Under WSL, the driver does not tell them."""
+        return {each.pid: each.usedGpuMemory for each in self._running() if each.usedGpuMemory is not None}
 
     def utilisation_by_process(self, seconds: float) -> dict[int, float] | None:
         """By process id, the share of the last `seconds` in which its kernels ran. An idle process is left out."""

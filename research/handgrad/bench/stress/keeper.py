@@ -1,0 +1,89 @@
+"""Runs a user's command, and ends every process that it leaves. It is a program: keeper.py SOCKET CORES COMMAND…
+
+On Linux it adopts the command's orphans, so not even a daemon escapes it. It writes a line of JSON to the socket when
+the command has started, and another when all its processes have ended. A byte from the socket is a signal that stops
+the command. So is the socket's closing, which also tells that handgrad was killed.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+import psutil
+
+GRACE_SECONDS = 10  # between a request to stop and SIGKILL, in which a job can save a checkpoint
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _signal_all(number: int) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _stop_when_asked(channel: socket.socket) -> None:
+    try:
+        asked = channel.recv(1)
+    except OSError:
+        asked = b""
+    _signal_all(asked[0] if asked else signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    _signal_all(signal.SIGKILL)
+
+
+def _end_the_rest() -> int:
+    """Returns how many processes were still running."""
+    began, left = time.monotonic(), None
+    while (waited := time.monotonic() - began) < 2 * GRACE_SECONDS:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            break
+        if left is None and waited > 0.5:  # helpers, such as a loader's, end by themselves just after their parent
+            left = len(psutil.Process().children(recursive=True))
+            _signal_all(signal.SIGTERM)
+        elif waited > GRACE_SECONDS / 4:
+            _signal_all(signal.SIGKILL)
+        time.sleep(0.01)
+    return left or 0
+
+
+def keep(channel: socket.socket, cores: list[int], command: list[str]) -> None:
+    def tell(**fields: object) -> None:
+        with contextlib.suppress(OSError):
+            channel.sendall(f"{json.dumps(fields)}\n".encode())
+
+    channel.set_inheritable(False)
+    signal.signal(signal.SIGTERM, lambda *_: channel.shutdown(socket.SHUT_RD))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        os.sched_setaffinity(0, cores)
+    began, defaults = time.monotonic(), (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ)
+    try:
+        job = os.posix_spawnp(command[0], command, os.environ, setpgroup=0, setsigdef=defaults)
+    except OSError as error:
+        return tell(error=error.strerror)
+    tell()
+    threading.Thread(target=_stop_when_asked, args=[channel], daemon=True).start()
+    ended, largest = 0, 0
+    while ended != job:
+        ended, status, usage = os.wait4(-1, 0)
+        largest = max(largest, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    seconds, status = time.monotonic() - began, os.waitstatus_to_exitcode(status)
+    tell(status=status, seconds=seconds, largest_bytes=largest, left_running=_end_the_rest())
+    channel.settimeout(GRACE_SECONDS)
+    with contextlib.suppress(OSError):  # handgrad reads the counters of this process before it closes the socket
+        while channel.recv(1):
+            pass
+    return None
+
+
+if __name__ == "__main__":
+    keep(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2]), sys.argv[3:])
