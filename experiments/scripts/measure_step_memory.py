@@ -45,6 +45,7 @@ def workspace_bytes(cell: Cell) -> int:
 
 def main(file: str, *overrides: str) -> None:
     for cell in read_grid(Path(file), overrides).cells(bool(find_gpu()), cpu_count())[0]:
+        assert isinstance(cell, Cell), "the sweep's task must be time"
         print(
             json.dumps(
                 {"format_version": 1, **vars(cell), "workspace_bytes": workspace_bytes(cell), **machine_fields()}

@@ -45,7 +45,7 @@ class Pool(ThreadPoolExecutor):
 
     def __init__(self, timeout: float, at_once: int = 1) -> None:
         super().__init__(at_once)
-        self._timeout, self._is_closed, self._lock = timeout, False, threading.Lock()
+        self.timeout, self._is_closed, self._lock = timeout, False, threading.Lock()
         self._workers: dict[Hashable, Worker] = {}  # the most recently used is last
 
     def worker(
@@ -59,7 +59,7 @@ class Pool(ThreadPoolExecutor):
         with self._lock:
             if self._is_closed:
                 raise CancelledError
-            self._workers[key] = self._workers.pop(key, Worker(environment, cores, self._timeout))
+            self._workers[key] = self._workers.pop(key, Worker(environment, cores, self.timeout))
             return self._workers[key]
 
     def keep(self, count: int) -> None:

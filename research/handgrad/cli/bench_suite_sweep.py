@@ -120,32 +120,42 @@ def sweep(
     timeout: options.Timeout = TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Check and time a grid of cells into DIR/results.jsonl and results.csv. The same command resumes.
+    """Time a grid of cells, or train a grid of runs, into DIR/results.jsonl and results.csv. The same command resumes.
 
     Example: handgrad sweep experiments/batch/sweep.yaml backend=numpy,cpp --out batch
     """
     from handgrad.bench.sweep.config import read_grid
+    from handgrad.bench.sweep.record import SweepRecord
     from handgrad.bench.sweep.run import open_site, run_sweep
+    from handgrad.bench.sweep.tasks import task_of
+    from handgrad.bench.sweep.training.grid import TrainingGrid
+    from handgrad.bench.sweep.training.record import RunCell, RunRecord
+    from handgrad.report import run_summary
     from handgrad.report import sweep_summary as summary
     from handgrad.report.timing_summary import noise_notes
     from handgrad.system.words import count
 
     grid = read_grid(file, overrides or [])
+    if isinstance(grid, TrainingGrid) and ray is None:
+        grid.require_data()
     with open_site(grid, ray, timeout, note) as site:
         cells, left_out = grid.cells(site.has_gpu, site.cores)
         if dry_run and as_json:
-            return print_json({"cells": list(map(vars, cells)), "left_out": left_out})
+            described = [cell.options if isinstance(cell, RunCell) else vars(cell) for cell in cells]
+            return print_json({"cells": described, "left_out": left_out})
         if dry_run:
             print(*cells, "", sep="\n")
             print_parts(listed("Left out:", left_out))
-            return print(f"{count(len(cells), 'cell')}.")
+            return print(f"{count(len(cells), task_of(cells[0]).noun)}.")
         records = run_sweep(cells, site, out, retry, mix, note, functools.partial(progress, estimates=True))
     passed = summary.has_passed(records, grid.names_backends)
     if as_json:
         print_json({"passed": passed, "results": records, "left_out": left_out})
     else:
         print_parts(listed("Left out:", left_out, _MOST_LISTED) + listed("Skipped:", summary.skips(records)))
-        print_parts(listed("Failed (--retry runs these again):", summary.failures(records)))
-        print_parts(listed("Noisy (--retry runs these again):", noise_notes(records)))
+        print_parts(listed("Failed (--retry runs these again):", summary.failures(records), _MOST_LISTED))
+        timings = [record for record in records if isinstance(record, SweepRecord)]
+        print_parts(listed("Noisy (--retry runs these again):", noise_notes(timings)))
+        print_parts(run_summary.findings([record for record in records if isinstance(record, RunRecord)], out))
         print(f"{summary.tally(records)} The records are in {out}")
     raise typer.Exit(0 if passed else 1)

@@ -8,29 +8,41 @@ import typer
 from handgrad.cli import options
 from handgrad.cli.options import TIMEOUT, option
 from handgrad.cli.output import listed, note, print_json, print_parts, progress, save
-from handgrad.errors import one_of
+from handgrad.errors import HandgradError, finite_number, one_of
 
 
 def plot(
     folder: options.Results,
     out: Annotated[Path | None, option("The folder to write.  [default: DIR/plots]", metavar="DIR")] = None,
+    target_score: Annotated[
+        float | None,
+        option("For training runs: the accuracy, from 0 to 1, or the RMS error to reach.  [default: what half reach]"),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Draw the records as PNG and SVG: time against size, a roofline, who wins where, backward ÷ forward, and error.
+    """Draw the records as PNG and SVG: time against size, a roofline and who wins where, or the scores of training.
 
     Example: handgrad plot experiments/batch --out figures
     """
-    from handgrad.bench.sweep.results import results_file, timed_results
-    from handgrad.report.plots.job import figures, with_ceilings
+    from handgrad.bench.sweep.results import holds_runs, read_runs, results_file, timed_results
+    from handgrad.bench.sweep.training.tuning import studies
+    from handgrad.report.plots.job import figures, run_figures, with_ceilings
+    from handgrad.report.run_summary import edge_notes
     from handgrad.system.folders import alone_in
 
-    records, out = timed_results(folder), out or results_file(folder).with_name("plots")
+    runs = read_runs(folder) if holds_runs(folder) else []
+    records, out = [] if runs else timed_results(folder), out or results_file(folder).with_name("plots")
+    if target_score is not None and not runs:
+        raise HandgradError(f"--target-score is for a sweep with `task: train`, and {folder} holds timings")
+    if target_score is not None and finite_number("--target-score", target_score) < 0:
+        raise HandgradError(f"--target-score must be at least 0, not {target_score:g}")
     with alone_in(out, "plot"):
-        files, not_drawn = figures(with_ceilings(records, note))
+        files, not_drawn = run_figures(runs, target_score) if runs else figures(with_ceilings(records, note))
         save(files, out)
+    edges = [text for study in studies(runs) for text in edge_notes(study)]
     if as_json:
-        return print_json({"files": [str(out / name) for name in files], "not_drawn": not_drawn})
-    print_parts(listed("Not drawn:", not_drawn))
+        return print_json({"files": [str(out / name) for name in files], "not_drawn": not_drawn, "edges": edges})
+    print_parts(listed("Not drawn:", not_drawn) + listed("At the edge of the range:", edges))
     return print(f"Wrote {', '.join(name[:-4] for name in files if name.endswith('.png'))} into {out}")
 
 

@@ -164,7 +164,7 @@ def _floor_note(records: Sequence[SuiteRecord]) -> list[Part]:
     copy, matmul = (figure(ceilings[name] / 1e9) for name in ("bytes_per_second", "flops_per_second"))
     text = (
         f"A floor is the least time that this run's roofline allows: {copy} GB/s in a copy, and {matmul} GFLOP/s in a "
-        "large matmul."
+        "large matmul. It counts every multiplication, also those by zero."
     )
     return [Paragraph(text + " Other programs lowered these rates." * bool(ceilings.get("noisy")))]
 

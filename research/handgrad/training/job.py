@@ -52,6 +52,7 @@ class TrainingResult:
     baseline_class: str | None
     baseline_rmse: float | None
     scored_on: str
+    epochs_scored_on: str  # the rows of the scores in `history`: "validation" or "training"
     epochs: int
     kept_epoch: int
     stopped_by: str  # the option that ended the run: "epochs", "patience" or "max_epochs"
@@ -211,6 +212,7 @@ def _run(
         baseline_class=classes[baseline.commonest] if classes and baseline.commonest is not None else None,
         baseline_rmse=baseline.rmse,
         scored_on=scored_on,
+        epochs_scored_on=schedule.scored_set,
         epochs=len(history.epochs),
         kept_epoch=history.kept_epoch,
         stopped_by="epochs" if settings.epochs else "patience" if history.has_stalled else "max_epochs",

@@ -45,15 +45,22 @@ def _call(cell: Cell, way: str, case: Case) -> Callable[[], Result]:
     targets = "labels" if cell.net.target == "labels" else precision.operand if way == "call" else precision.sums
     params = {name: place(values, weights) for name, values in case.params.items()}
     y = None if case.y is None else place(case.y, targets)
-    call = functools.partial(_step(cell), params, place(case.x, precision.operand), y, case.seed)
-    return _captured(call) if way == "graph" else call
+    call = functools.partial(_step(cell), params, place(case.x, precision.operand), y)
+    if way == "graph":
+        return _captured(call, case.seed if cell.net.dropout_sites else None)
+    return functools.partial(call, case.seed)
 
 
-def _captured(call: Callable[[], Result]) -> Callable[[], Result]:
+def _captured(call: Callable[..., Result], seed: int | None) -> Callable[[], Result]:
+    """With dropout, the graph counts its seed up, so that each replay has new masks. The next replay has `seed`."""
+    import torch
+
     from handgrad.backends.baselines.torch import capture
 
-    replay = capture(call)
+    counter = torch.zeros((), dtype=torch.int64, device="cuda:0")
+    replay = capture(call if seed is None else lambda: call(counter.add_(1)))
     loss, grads = replay()
+    counter.fill_((seed or 0) - 1)
     for result in (loss, *grads.values()):
         result.fill_(math.nan)  # so a step that ran during the capture, and is not in the graph, fails its check
     return replay

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from handgrad.bench.config import Cell
-from handgrad.bench.sweep.job import cases_of, run_case
-from handgrad.bench.sweep.record import Machine, SweepRecord
+from handgrad.bench.sweep.record import Machine
+from handgrad.bench.sweep.tasks import AnyCell, Record, task_of
 from handgrad.bench.timing.locks import LOCK_SECONDS
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
@@ -28,7 +27,6 @@ except ImportError:
     raise BackendUnavailableError("--ray needs Ray; run pip install '.[ray]' in handgrad's folder") from None
 
 _START_SECONDS = 120
-_MOST_CALLS = 20  # that a cell makes of its workers, each of which has its own limit
 _MOST_LOSSES = 3  # of actors under one case, before the case itself is blamed
 
 
@@ -42,8 +40,8 @@ class SweepActor:
     def describe(self) -> tuple[Machine, int]:
         return machine_fields(), len(self._timer.cores)
 
-    def run(self, case: Sequence[Cell]) -> list[SweepRecord]:
-        return run_case(self._timer, case)
+    def run(self, case: Sequence[AnyCell]) -> list[Record]:
+        return task_of(case[0]).run_case(self._timer, case)
 
 
 @dataclass
@@ -101,18 +99,21 @@ class Cluster:
                 ray.kill(share.actor)
         return started
 
-    def run_all(self, cells: Sequence[Cell]) -> Iterator[SweepRecord]:
+    def run_all(self, cells: Sequence[AnyCell]) -> Iterator[Record]:
         """A case whose actor is lost goes back in the queue, and the actor is started again if its node lives."""
-        queue, idle = collections.deque(map(tuple, cases_of(cells))), list(self._shares)
-        running: dict[Any, tuple[NodeShare, tuple[Cell, ...]]] = {}
-        losses: collections.Counter[tuple[Cell, ...]] = collections.Counter()
+        if not cells:
+            return
+        task = task_of(cells[0])
+        queue, idle = collections.deque(map(tuple, task.cases_of(cells))), list(self._shares)
+        running: dict[Any, tuple[NodeShare, tuple[AnyCell, ...]]] = {}
+        losses: collections.Counter[tuple[AnyCell, ...]] = collections.Counter()
         while queue or running:
             while queue and idle:
                 share, case = idle.pop(), queue.popleft()
                 running[share.actor.run.remote(case)] = share, case
             if not running:
                 raise BackendUnavailableError("every node of the cluster has been lost; the same command resumes")
-            patience = LOCK_SECONDS + _MOST_CALLS * self._timeout * max(len(case) for _, case in running.values())
+            patience = LOCK_SECONDS + task.most_seconds(self._timeout) * max(len(case) for _, case in running.values())
             if not (answers := ray.wait(list(running), timeout=patience)[0]):
                 raise BackendUnavailableError(f"no node has answered in {patience:,.0f} s; the same command resumes")
             share, case = running.pop(answer := answers[0])
@@ -126,7 +127,7 @@ class Cluster:
                 else:
                     reason = f"{_MOST_LOSSES} of Ray's workers were lost while running it: {_last_line(error)}"
                     place = {"host": share.host, "node": share.node, **share.machine}
-                    yield from (SweepRecord.of(cell, place | {"status": "failed", "reason": reason}) for cell in case)
+                    yield from (task.record.of(cell, place | {"status": "failed", "reason": reason}) for cell in case)
                 ray.kill(share.actor)
                 idle += self._start([share])
 

@@ -8,107 +8,54 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from decimal import Decimal
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from anyascii import anyascii
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 from yaml.constructor import ConstructorError
 
 from handgrad.backends import BACKENDS, backend_named, device_named
+from handgrad.bench.sweep.axes import axis, list_of, reals, single, sizes
 from handgrad.bench.sweep.exclusions import mismatch
 from handgrad.bench.sweep.grid import Axes, SweepGrid
+from handgrad.bench.sweep.training.grid import TrainingGrid, training_axes
 from handgrad.errors import HandgradError, unknown
-from handgrad.model import is_file_name, precision_named, read_source, require_distinct
+from handgrad.model import is_file_name, precision_named, read_source
 from handgrad.model.networks import VARIANTS, parse_network, size_defaults
-from handgrad.system.validation import adapter_of, as_value_error, message_of
+from handgrad.system.validation import message_of
 
-_MOST_BYTES, _MOST_VALUES, _MOST_EXCLUSIONS = 2**17, 1000, 100
+_MOST_BYTES, _MOST_EXCLUSIONS = 2**17, 100
 _MOST_LOOK_ALIKES = 20  # lines that are tried, each with a reading of the whole file
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("a single value is needed here, not a list or a mapping")
-    if "," in value:
-        raise ValueError(f"{value!r} has a comma; write a list as [a, b], and a number as 4096 or 1.5")
-    return value.strip()
-
-
-def _size_text(value: Any) -> str:
-    if re.fullmatch(r"0\d\d", text := _text(value)):  # YAML splits [1,024] into 1 and 024
-        raise ValueError(f"{text} looks like part of a number that has a comma; write 1024, not 1,024")
-    if re.fullmatch(r"\d{1,3}\.000", text):
-        raise ValueError(f"{text} may or may not mean thousands; leave out the point")
-    return text
-
-
-_Size = Annotated[
-    Decimal, Field(ge=1, le=2**31 - 1, decimal_places=0), BeforeValidator(_size_text), AfterValidator(int)
-]
-
-
-class _Range(BaseModel, extra="forbid"):
-    """from · timesᵏ, rounded, as far as `to`."""
-
-    first: _Size = Field(alias="from")
-    to: _Size
-    times: Annotated[Decimal, Field(gt=1, le=2**31), BeforeValidator(_text)] = Decimal(2)
-
-
-def _sizes(item: Any, _: Path) -> list[Any]:
-    if not isinstance(item, dict):
-        return [adapter_of(_Size).validate_python(item)]
-    span = _Range.model_validate(item)
-    steps = (round(span.first * span.times**k) for k in range(_MOST_VALUES + 1))
-    if not 0 < len(values := list(itertools.takewhile(lambda value: value <= span.to, steps))) <= _MOST_VALUES:
-        raise ValueError(f"a range must rise from `from` to `to`, in at most {_MOST_VALUES:,} steps")
-    return values
-
-
 def _networks(item: Any, folder: Path) -> list[str]:
-    if is_file_name(text := _text(item)):
+    if is_file_name(text := single(item)):
         return [read_source(str(folder / os.path.expanduser(text)))]
     return list(map(str, VARIANTS)) if text.lower() == "all" else [parse_network(text).name]
+
+
+def _trained_networks(item: Any, folder: Path) -> list[str]:
+    """In training, `mlp` takes its sizes from the data."""
+    return ["mlp"] if single(item).lower() == "mlp" else _networks(item, folder)
 
 
 def _backends(name: str) -> list[str]:
     return list(BACKENDS) if name == "all" else [backend_named(name).name]
 
 
-@as_value_error()
-def _joined(lists: list[list[Any]]) -> list[Any]:
-    require_distinct(itertools.chain(*lists))
-    if len(values := list(dict.fromkeys(itertools.chain(*lists)))) > _MOST_VALUES:
-        raise ValueError(f"an axis may have at most {_MOST_VALUES:,} values")
-    return values
-
-
-def _list_of(item: Any, **limits: Any) -> Any:
-    """The type of one item, or a list of them."""
-    as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value != "" else [])
-    return Annotated[list[item], Field(**limits), as_list]
-
-
-def _axis(read: Callable[[Any, Path], list[Any]]) -> Any:
-    """The type of an axis. `read` gives the values of an item, and looks for files in a folder."""
-    item = AfterValidator(as_value_error()(lambda item, info: read(item, info.context)))
-    return Annotated[_list_of(Annotated[Any, item], min_length=1), AfterValidator(_joined)]
-
-
-_REALS = _axis(lambda item, _: [adapter_of(FiniteFloat).validate_python(_text(item))])
 _AXES = {
-    "network": _axis(_networks),
-    "backend": _axis(lambda item, _: _backends(_text(item).lower())),
-    "device": _axis(lambda item, _: [device_named(_text(item).lower())]),
-    "precision": _axis(lambda item, _: [precision_named(_text(item).lower()).name]),
-    **dict.fromkeys(("n", "m", "batch", "threads"), _axis(_sizes)),
+    "network": axis(_networks),
+    "backend": axis(lambda item, _: _backends(single(item).lower())),
+    "device": axis(lambda item, _: [device_named(single(item).lower())]),
+    "precision": axis(lambda item, _: [precision_named(single(item).lower()).name]),
+    **dict.fromkeys(("n", "m", "batch", "threads"), axis(sizes)),
 }
-_OTHER_KEYS = ("exclude", "format_version")
+_OTHER_KEYS = ("exclude", "format_version", "task")
+_Task = Literal["time", "train"]
 
 
 def _mapping_of(types: dict[str, Any]) -> Any:
@@ -122,12 +69,12 @@ def _not_empty(exclusion: Axes) -> Axes:
     return exclusion
 
 
-def _key_types(networks: Sequence[str]) -> dict[str, Any]:
+def _key_types(of_task: dict[str, Any], networks: Sequence[str]) -> dict[str, Any]:
     """The type of each key of a sweep. The networks' own sizes are axes too."""
-    sizes = {name: size for each in networks for name, size in size_defaults(each).items() if name not in _AXES}
-    axes = _AXES | {name: _REALS if isinstance(size, float) else _AXES["n"] for name, size in sizes.items()}
-    exclude = _list_of(Annotated[_mapping_of(axes), AfterValidator(_not_empty)], max_length=_MOST_EXCLUSIONS)
-    return axes | {"exclude": exclude, "format_version": Literal["1"]}
+    own = {name: size for each in networks for name, size in size_defaults(each).items() if name not in of_task}
+    axes = of_task | {name: axis(reals if isinstance(size, float) else sizes) for name, size in own.items()}
+    exclude = list_of(Annotated[_mapping_of(axes), AfterValidator(_not_empty)], max_length=_MOST_EXCLUSIONS)
+    return axes | {"exclude": exclude, "format_version": Literal["1"], "task": _Task}
 
 
 class _Loader(yaml.BaseLoader):
@@ -142,7 +89,7 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
+def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid | TrainingGrid:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -160,21 +107,28 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
             raise HandgradError(unknown("key", key, [*_AXES, *_OTHER_KEYS]))
         if key in texts:
             raise HandgradError(f"{key} is overridden twice; give one list, such as {key}=a,b")
-        texts[key] = f"{key}: {text}" if text[0] == "[" or key == "format_version" else f"{key}: [{text}]"
+        texts[key] = f"{key}: {text}" if text[0] == "[" or key in ("format_version", "task") else f"{key}: [{text}]"
 
     def read(types: dict[str, Any]) -> list[dict[str, Any]]:
         return [_read(text, types, path, name) for name, text in texts.items()]
 
-    # The networks are read first, and only once, since they decide which other keys there are.
-    firsts = read({"network": _AXES["network"]})
+    def grid_of(keys: dict[str, Any]) -> SweepGrid | TrainingGrid:
+        kind = TrainingGrid if trains else SweepGrid
+        return kind({key: keys[key] for key in keys if key not in _OTHER_KEYS}, keys.get("exclude", []))
+
+    # The task and the networks are read first, and only once, since they decide which other keys there are.
+    trains = _merged(read({"task": _Task})).get("task") == "train"
+    axes = training_axes() | {"network": axis(_trained_networks)} if trains else _AXES
+    firsts = read({"network": axes["network"]})
     networks = _merged(firsts).get("network", [])
-    layers = [keys | first for keys, first in zip(read(_key_types(networks) | {"network": Any}), firsts, strict=True)]
+    others = read(_key_types(axes, networks) | {"network": Any})
+    layers = [keys | first for keys, first in zip(others, firsts, strict=True)]
     if not networks:
         raise HandgradError(f"{path} names no network; add a line such as `network: [7, 13]`")
-    grid = _grid_of(_merged(layers))
+    grid = grid_of(_merged(layers))
     # An override may well leave out the cells that one of the file's exclusions is for.
     override = "exclude" if "exclude" in texts else ""
-    as_written = grid if override else _grid_of({"network": networks} | layers[0])
+    as_written = grid if override else grid_of({"network": networks} | layers[0])
     for index, exclusion in enumerate(grid.exclusions):
         if (fault := mismatch(grid, exclusion)) and mismatch(as_written, exclusion):
             line = _line_of(yaml.compose(texts[override].expandtabs(4), _Loader), ("exclude", index, fault[0]))
@@ -184,10 +138,6 @@ def read_grid(path: Path, overrides: Sequence[str] = ()) -> SweepGrid:
 
 def _merged(layers: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for layer in layers for key, value in layer.items()}
-
-
-def _grid_of(keys: dict[str, Any]) -> SweepGrid:
-    return SweepGrid({key: keys[key] for key in keys if key not in _OTHER_KEYS}, keys.get("exclude", []))
 
 
 def _place(path: Path, override: str, line: int) -> str:
@@ -273,10 +223,16 @@ def _line_of(node: Any, path: Sequence[str | int]) -> int:
 def _cause_of(error: Mapping[str, Any], types: dict[str, Any]) -> str:
     *outer, name = [step for step in error["loc"] if isinstance(step, str)] or [""]
     in_range = bool(outer) and outer[-1] != "exclude"
-    axes = [key for key in _AXES | types if key not in _OTHER_KEYS]
-    keys = ("from", "to", "times") if in_range else axes if outer or name == "exclude" else [*axes, *_OTHER_KEYS]
+    axes = [key for key in (types if "exclude" in types else _AXES) if key not in _OTHER_KEYS]
+    keys = (
+        ("from", "to", "times", "count") if in_range else axes if outer or name == "exclude" else [*axes, *_OTHER_KEYS]
+    )
     if error["type"] == "dict_type":
         return f"expected `key: value`, with a space after the colon, for any of {', '.join(keys)}"
     if error["type"] == "extra_forbidden":
+        if in_range and name in keys:
+            return f"a range of {outer[-1]} takes no `{name}`"
+        if not in_range and "lr" not in types and name in training_axes():
+            return f"{name} is an option of training; add the line `task: train`"
         return unknown("key", name, keys)
     return message_of(error, f"`{name}` of {outer[-1]}" if in_range else name)

@@ -7,13 +7,17 @@ from typing import Any
 from handgrad.backends import BACKENDS
 from handgrad.bench.config import default_runner
 from handgrad.bench.sweep.grid import Axes, SweepGrid
+from handgrad.bench.sweep.training.grid import TrainingGrid
 from handgrad.model.networks import size_defaults, takes_n
 
 _MOST_LISTED = 8
 
 
-def _parts(grid: SweepGrid, exclusion: Axes) -> Iterator[list[Axes]]:
+def _parts(grid: SweepGrid | TrainingGrid, exclusion: Axes) -> Iterator[list[Axes]]:
     """A cell joins one option of each part. They cover every machine, and the combinations that are left out."""
+    if isinstance(grid, TrainingGrid):
+        yield [grid.axes_of(network) for network in grid.axes["network"]]
+        return
     ways = itertools.product(grid._axis("backend"), grid._axis("device"), grid._axis("precision"), (True, False))
     runners = (default_runner(BACKENDS[name], device, precision, has_gpu) for name, device, precision, has_gpu in ways)
     yield [{key: [value] for key, value in vars(runner).items()} for runner in runners]
@@ -26,7 +30,7 @@ def _sizes(grid: SweepGrid, network: str) -> Axes:
     return {"network": [network], **own, **({"n": grid._axis("n")} if takes_n(network) else {})}
 
 
-def mismatch(grid: SweepGrid, exclusion: Axes) -> tuple[str, str] | None:
+def mismatch(grid: SweepGrid | TrainingGrid, exclusion: Axes) -> tuple[str, str] | None:
     """If the exclusion matches no cell on any machine, returns the key at fault and the cause."""
     parts = list(_parts(grid, exclusion))
     for key, values in exclusion.items():

@@ -18,16 +18,20 @@ MOST_CELLS = 100_000
 _DEFAULTS: Axes = {"n": [DEFAULT_N], "batch": [256], "backend": list(BACKENDS)}
 
 
+def require_few_cells(axes: Axes) -> None:
+    lengths = {key: len(values) for key, values in axes.items() if len(values) > 1}
+    if (total := math.prod(lengths.values())) > MOST_CELLS:
+        factors = " × ".join(f"{length} of {key}" for key, length in lengths.items())
+        raise HandgradError(f"the grid has {total:,} cells ({factors}), and the limit is {MOST_CELLS:,}")
+
+
 @dataclass(frozen=True)
 class SweepGrid:
     axes: Axes  # those that were given
     exclusions: Sequence[Axes]  # a cell is excluded if, for any one of these, it has a listed value on every axis
 
     def __post_init__(self) -> None:
-        lengths = {key: len(values) for key, values in {**_DEFAULTS, **self.axes}.items() if len(values) > 1}
-        if (total := math.prod(lengths.values())) > MOST_CELLS:
-            factors = " × ".join(f"{length} of {key}" for key, length in lengths.items())
-            raise HandgradError(f"the grid has {total:,} cells ({factors}), and the limit is {MOST_CELLS:,}")
+        require_few_cells({**_DEFAULTS, **self.axes})
 
     @property
     def names_backends(self) -> bool:

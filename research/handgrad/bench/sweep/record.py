@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from handgrad.bench.config import spec_of
 from handgrad.bench.timing.record import TimingRecord
@@ -13,6 +13,7 @@ from handgrad.model import NetworkSource, parse_network
 _HARDWARE = ("system", "cpu", "cores", "gpu", "capability", "gpu_memory_bytes")
 _PAST_BELIEF = 2  # times the measured ceiling; our own kernels can pass the libraries' rate by a little
 
+Item = TypeVar("Item")
 Machine = Mapping[str, Any]  # a record's `hardware`, `versions` and `handgrad_version`
 
 
@@ -40,9 +41,9 @@ class SweepRecord(TimingRecord):
         return 1000 * self.step_flops / self.median() > _PAST_BELIEF * self.ceilings["flops_per_second"]
 
 
-def grouped(records: Iterable[SweepRecord], key: Callable[[SweepRecord], Hashable]) -> list[list[SweepRecord]]:
+def grouped(records: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """The groups are in the order of their first records."""
-    groups: dict[Hashable, list[SweepRecord]] = {}
+    groups: dict[Hashable, list[Item]] = {}
     for record in records:
         groups.setdefault(key(record), []).append(record)
     return list(groups.values())

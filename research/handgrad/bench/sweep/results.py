@@ -1,14 +1,17 @@
 """A folder's timing records, for pandas and for a spreadsheet."""
 
+import contextlib
 import csv
 import io
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handgrad.backends import backend_named, check_support
-from handgrad.bench.sweep.record import SweepRecord, attached
+from handgrad.bench.sweep.record import Item, SweepRecord, attached
+from handgrad.bench.sweep.training.record import RunRecord
 from handgrad.bench.timing.record import PHASES
 from handgrad.errors import HandgradError, whole_number
 from handgrad.model import opened_all, parse_network
@@ -25,11 +28,28 @@ def results_file(folder: Path) -> Path:
     return folder if folder.is_file() else folder / "results.jsonl"
 
 
+def holds_runs(folder: Path) -> bool:
+    """Whether the folder's records are those of a sweep with `task: train`."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), results_file(folder).open("rb") as file:
+        return isinstance(first := json.loads(file.readline()), dict) and first.get("task") == "train"
+    return False
+
+
 def read_results(folder: Path) -> list[SweepRecord]:
     """The folder is that of a report, or of a sweep, which may be running or may have been killed."""
+    if holds_runs(folder):
+        raise HandgradError(f"{folder} holds training runs, and no timings of a step; `handgrad plot` draws those")
+    return _read(folder, SweepRecord)
+
+
+def read_runs(folder: Path) -> list[RunRecord]:
+    return _read(folder, RunRecord)
+
+
+def _read(folder: Path, kind: type[Item]) -> list[Item]:
     path = results_file(folder)
     try:
-        records = read_records(path, SweepRecord)
+        records = read_records(path, kind)
     except OSError as error:
         raise HandgradError(
             f"cannot read {path}: {error.strerror}; name the --out folder of a sweep or a report"
@@ -95,23 +115,40 @@ def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     The columns are the records' fields, and `forward_median_ms`, `backward_median_ms` and `step_median_ms`. Samples
     stay lists, `network` stays text, and nested fields are named like `hardware.gpu`. `noisy` marks the timings that
     other programs disturbed, or whose samples did not settle.
+
+    A sweep with `task: train` has a row for each run: its options, `status`, `loss`, `accuracy` or `rmse`, `seconds`
+    and `folder`. The option `loss` is in the column `loss_function`, and `history` holds the rows of its curve.csv.
     """
     import pandas
 
     if not isinstance(folder, str | os.PathLike):
         raise HandgradError(f"folder must be a path, not {folder!r}")
+    if holds_runs(Path(folder)):
+        runs = pandas.DataFrame(record.row() for record in read_runs(Path(folder)))
+        return runs.astype(dict.fromkeys(("loss", "accuracy", "rmse", "r2", "seconds"), float))
     frame = pandas.DataFrame(map(_row, read_results(Path(folder))))
     return frame.astype({"m": "Int64", "noisy": "boolean", **{f"{phase}_median_ms": float for phase in PHASES}})
 
 
 def as_csv(records: Sequence[SweepRecord]) -> bytes:
-    """Each sample has a column of its own. The byte-order mark is how Excel knows UTF-8."""
+    """Each sample has a column of its own."""
     rows = []
     for record in records:
         row = _row(record) | {"cores": " ".join(map(str, record.cores or []))}
         for phase in PHASES:
             row |= {f"{phase}_ms.{k}": sample for k, sample in enumerate(row.pop(f"{phase}_ms") or [], start=1)}
-        rows.append({name: as_text(value) if isinstance(value, str) else value for name, value in row.items()})
+        rows.append(row)
+    return _csv_of(rows)
+
+
+def runs_as_csv(records: Sequence[RunRecord]) -> bytes:
+    """Each run's history is in its own curve.csv."""
+    return _csv_of([{name: value for name, value in record.row().items() if name != "history"} for record in records])
+
+
+def _csv_of(rows: Sequence[dict[str, Any]]) -> bytes:
+    """The byte-order mark is how Excel knows UTF-8."""
+    rows = [{name: as_text(value) if isinstance(value, str) else value for name, value in row.items()} for row in rows]
     text = io.StringIO()
     writer = csv.DictWriter(text, list({name: None for row in sorted(rows, key=len, reverse=True) for name in row}))
     writer.writeheader()

@@ -5,30 +5,33 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from handgrad.bench.config import Cell
 from handgrad.bench.pool import ProgressBar
 from handgrad.bench.sweep.grid import SweepGrid
-from handgrad.bench.sweep.job import cases_of, run_case
-from handgrad.bench.sweep.record import Machine, SweepRecord, attached, differences
-from handgrad.bench.sweep.results import as_csv
+from handgrad.bench.sweep.record import Machine, SweepRecord, differences
+from handgrad.bench.sweep.results import holds_runs
+from handgrad.bench.sweep.tasks import TRAINING, AnyCell, Record, SweepTask, task_of
+from handgrad.bench.sweep.training.grid import TrainingGrid
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import HandgradError
 from handgrad.system.folders import alone_in, append_whole, replace_file, write_files
 from handgrad.system.hardware.gpu import find_gpu
-from handgrad.system.storage import as_lines, read_records
+from handgrad.system.storage import as_lines, numbered_lines, read_records
 from handgrad.system.words import Note, count
 
 RESULTS, RETRIED = "results.jsonl", "retried.jsonl"
+_NEW_FOLDER = "choose a new folder with --out"
 
 
 class SweepJournal:
     """One sweep at a time appends to a folder's records, and a case's are on the disk before the next starts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, task: SweepTask) -> None:
         self.path = folder / RESULTS
         self._stored = self.path.read_bytes() if self.path.exists() else b""
-        self.records = read_records(self.path, SweepRecord) if self._stored else []
+        if self._stored and numbered_lines(self.path) and holds_runs(folder) != (task is TRAINING):
+            raise HandgradError(f"{self.path} is from another task; give this sweep a folder of its own with --out")
+        self.records: list[Record] = read_records(self.path, task.record) if self._stored else []
         if any(record.host is None for record in self.records):
             raise HandgradError(f"{self.path} is not from a sweep; give the sweep a folder of its own with --out")
 
@@ -46,17 +49,17 @@ class SweepJournal:
                 f"Choose a new folder with --out, {remedy}"
             )
 
-    def resume(self, cells: Sequence[Cell], retry: bool) -> list[Cell]:
+    def resume(self, cells: Sequence[AnyCell], retry: bool) -> list[AnyCell]:
         """The cells that are left, which include those that were skipped, and with `retry` the failed and noisy.
 
         A last line that was cut short is dropped.
         """
         wanted = set(cells)
 
-        def is_spoilt(record: SweepRecord) -> bool:
-            return record.has_failed or bool(record.noisy)
+        def is_spoilt(record: Record) -> bool:
+            return record.has_failed or (isinstance(record, SweepRecord) and bool(record.noisy))
 
-        def runs_again(record: SweepRecord) -> bool:
+        def runs_again(record: Record) -> bool:
             return record.cell in wanted and (record.status == "skipped" or (retry and is_spoilt(record)))
 
         if failures := [record for record in self.records if runs_again(record) and is_spoilt(record)]:
@@ -67,7 +70,7 @@ class SweepJournal:
         done = {record.cell for record in self.records}
         return [cell for cell in cells if cell not in done]
 
-    def add(self, record: SweepRecord) -> None:
+    def add(self, record: Record) -> None:
         append_whole(self.path, as_lines([record]).encode())
         self.records.append(record)
 
@@ -79,16 +82,17 @@ class Site:
     has_gpu: bool
     machines: Sequence[Machine]
     cores: int  # that a cell can have on any of them
-    run_all: Callable[[Sequence[Cell]], Iterator[SweepRecord]]
+    run_all: Callable[[Sequence[AnyCell]], Iterator[Record]]
 
 
 @contextmanager
-def open_site(grid: SweepGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
+def open_site(grid: SweepGrid | TrainingGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
         with Timer(timeout, note) as timer:
 
-            def run_all(cells: Sequence[Cell]) -> Iterator[SweepRecord]:
-                return (record for case in cases_of(cells) for record in run_case(timer, case))
+            def run_all(cells: Sequence[AnyCell]) -> Iterator[Record]:
+                for case in task_of(cells[0]).cases_of(cells) if cells else ():
+                    yield from task_of(case[0]).run_case(timer, case)
 
             yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), run_all)
         return
@@ -102,28 +106,29 @@ def open_site(grid: SweepGrid, address: str | None, timeout: float, note: Note) 
 
 
 def run_sweep(
-    cells: Sequence[Cell], site: Site, folder: Path, retry: bool, mix: bool, note: Note, progress: ProgressBar
-) -> list[SweepRecord]:
+    cells: Sequence[AnyCell], site: Site, folder: Path, retry: bool, mix: bool, note: Note, progress: ProgressBar
+) -> list[Record]:
     """The record of each cell, whether from this run or an earlier one."""
     with alone_in(folder, "sweep"):
-        journal = SweepJournal(folder)
+        journal = SweepJournal(folder, task := task_of(cells[0]))
         if not mix:
             journal.require_one_machine(site.machines)
         # This includes widths that only earlier records have, since a figure would join them in one curve.
-        journal.records = attached(journal.records, [cell.network for cell in cells], "choose a new folder with --out")
-        earlier_table, left = as_csv(journal.records), journal.resume(cells, retry)
+        journal.records = task.attached(journal.records, [cell.network for cell in cells], _NEW_FOLDER)
+        earlier_table, left = task.as_csv(journal.records), journal.resume(cells, retry)
         if done := len(cells) - len(left):
-            note(f"{folder} already holds {done:,} of this sweep's {count(len(cells), 'cell')}.")
+            note(f"{folder} already holds {done:,} of this sweep's {count(len(cells), task.noun)}.")
         if others := len({record.cell for record in journal.records} - set(cells)):
-            note(f"{folder} also holds {count(others, 'cell')} of another grid, and `plot` will show them all.")
+            note(f"{folder} also holds {count(others, task.noun)} of another grid, and `plot` will show them all.")
         try:
             with progress("Sweeping", len(left)) as advance:
-                for record in site.run_all(left):
+                for record in site.run_all([task.placed(cell, folder) for cell in left]):
+                    task.require_alike(record, journal.records, _NEW_FOLDER)
                     journal.add(record)
                     advance(str(record))
         finally:
             if journal.records:
-                _write_table(as_csv(journal.records), earlier_table, folder, note)
+                _write_table(task.as_csv(journal.records), earlier_table, folder, note)
     by_cell = {record.cell: record for record in journal.records}
     return [by_cell[cell] for cell in cells]
 

@@ -4,16 +4,21 @@ import dataclasses
 import functools
 import io
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.sweep.record import SweepRecord, is_from
+from handgrad.bench.sweep.training.record import RunRecord
+from handgrad.bench.sweep.training.tuning import studies
 from handgrad.bench.timing.record import machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.compiler.identifiers import identifier
-from handgrad.report.plots import kinds
+from handgrad.errors import HandgradError
+from handgrad.report.plots import kinds, runs
 from handgrad.report.plots.panels import NothingToDrawError, Records, own_sizes, varying
 from handgrad.system.figures import png_of
 from handgrad.system.words import Note
@@ -51,13 +56,35 @@ def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
 
 def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
     """Returns the files, and why any kind of figure is missing. All of `records` must have the status ok."""
-    files: dict[str, bytes] = {}
-    not_drawn = []
     own = {
         f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(kinds.time_against, key)
         for key in varying(records, own_sizes(records))
     }
-    for kind, draw in (own | _KINDS).items():
+    return _drawn(own | _KINDS, records)
+
+
+def run_figures(records: Sequence[RunRecord], target: float | None) -> tuple[dict[str, bytes], list[str]]:
+    """The same for a sweep of training runs. `target` is an accuracy from 0 to 1, or an RMS error."""
+    if not (found := studies(records)):
+        raise HandgradError("no run of this sweep has finished, so there is no score to draw")
+    if not (axes := dict.fromkeys(axis for study in found for axis in study.axes)):
+        raise HandgradError("the runs on each data set differ in no option but the seed, so there is no axis to draw")
+    if target is not None and target > 1 and all(study.metric == "accuracy" for study in found):
+        raise HandgradError(f"an accuracy is from 0 to 1, so --target-score cannot be {target:g}")
+    drawings: dict[str, Callable[[Any], Iterator[Canvas]]] = {}
+    for axis in axes:
+        name = re.sub(r"[\W_]", "-", axis)
+        drawings[f"score-against-{name}"] = functools.partial(runs.score_against, axis)
+        drawings[f"cost-against-{name}"] = functools.partial(runs.cost_against, axis, target)
+    return _drawn(drawings, found)
+
+
+def _drawn(
+    drawings: Mapping[str, Callable[[Any], Iterator[Canvas]]], records: Any
+) -> tuple[dict[str, bytes], list[str]]:
+    files: dict[str, bytes] = {}
+    not_drawn = []
+    for kind, draw in drawings.items():
         try:
             pages = draw(records)
         except NothingToDrawError as error:

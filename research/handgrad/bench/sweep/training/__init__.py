@@ -1,0 +1,1 @@
+"""A sweep with `task: train`: its axes are the options of `train`, and each cell is a whole run."""

@@ -1,0 +1,96 @@
+"""One job of a training sweep: a run of `train` in a worker, which has the GPU and the cores to itself."""
+
+import dataclasses
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from handgrad.bench.pool import Fields, outcome
+from handgrad.bench.sweep.training.grid import RENAMED, train_arguments
+from handgrad.bench.sweep.training.record import Epoch, RunCell, RunRecord
+from handgrad.bench.timing.timer import Timer
+from handgrad.errors import DivergedError, HandgradError
+from handgrad.model import NetworkSource, parse_network
+from handgrad.system.workers import job_environment
+from handgrad.training.settings import COLUMNS, DIALECT, FILES
+
+MOST_SECONDS = 7 * 24 * 3600  # of a run. --timeout is for a run that makes no progress
+_CHOSEN = ("batch", "optimizer", "lr", "schedule", "weight_decay", "seed", "backend", "precision", "device", "loss")
+_READING = (*FILES, *RENAMED.values(), *COLUMNS, *DIALECT)  # the options that a fingerprint depends on
+_SET_AT_START = ("vram", "devices")  # JAX takes these only in a new process
+_HUNG = "training hung"
+
+
+def _epochs(history: Sequence[dict[str, Any]]) -> Fields:
+    epochs = [Epoch(**{each.name: row[each.name] for each in dataclasses.fields(Epoch)}) for row in history]
+    return {"history": epochs, "seconds": sum(epoch.seconds for epoch in epochs) if epochs else None}
+
+
+def train_cell(cell: RunCell, timeout: float) -> Fields:
+    """Runs in the worker. A run that was cut off goes on from its checkpoint."""
+    import jax
+
+    from handgrad.training.folder import RunFolder
+    from handgrad.training.job import train
+    from handgrad.training.problem import network_of
+
+    folder, arguments, ended = RunFolder(cell.sweep_folder / cell.folder), train_arguments(cell.options), list[Any]()
+    arguments |= {"resume" if folder.has_checkpoint else "overwrite": True, "on_epoch": ended.append}
+    try:
+        result = train(arguments.pop("network"), out=folder.path, quiet=True, timeout=timeout, **arguments)
+    except DivergedError as error:
+        return {"status": "diverged", "reason": str(error), **_epochs(ended)}
+    finally:
+        jax.clear_caches()  # or the worker would keep the programs of all its runs
+    saved = folder.description()[0]
+    own = network_of(dataclasses.replace(saved, network=cell.network)) if saved.network_digest else None
+    chosen = {name: getattr(saved, name) for name in _CHOSEN if name not in cell.options}
+    scores = ("loss", "accuracy", "rmse", "r2", "scored_on", "epochs_scored_on", "kept_epoch")
+    return {
+        **{name: getattr(result, name) for name in scores},
+        **_epochs(result.history),
+        "steps_per_epoch": -(-result.training_rows // result.batch),
+        "chosen": {name: value for name, value in chosen.items() if value is not None},
+        "fingerprint": saved.fingerprint if "data" in cell.options else None,
+        "network_digest": saved.network_digest,
+        "network_sizes": own.sizes if own else None,
+    }
+
+
+def run_cell(timer: Timer, cell: RunCell) -> RunRecord:
+    """The runs of one back end share a worker, unless one has failed."""
+    environment = job_environment(len(timer.cores), cell.device)
+    worker = timer.worker(environment, timer.cores, cell.options.get("backend", "jax"))
+    timer.keep(0 if (is_own := any(name in cell.options for name in _SET_AT_START)) else 1)
+    with timer.alone(cell.device):
+        started = time.time()
+        fields = outcome(lambda: worker.call(train_cell, cell, timer.timeout, timeout=MOST_SECONDS))
+        fields |= {"host": socket.gethostname(), "card": timer.gpu if cell.device == "gpu" else None}
+        fields |= {"started": started, "finished": time.time()}
+    if _HUNG in fields.get("reason", ""):
+        fields |= {"status": "timeout", "reason": f"its steps made no progress for {timer.timeout:g} s"}
+    if is_own or fields["status"] == "oom":
+        worker.close()
+    return RunRecord.of(cell, fields)
+
+
+def require_same_networks(records: Sequence[RunRecord], names: Sequence[str], remedy: str) -> list[RunRecord]:
+    sources = {str(name): name for name in names if isinstance(name, NetworkSource)}
+    for record in records:
+        if record.network_sizes and (source := sources.get(record.cell.network)):
+            sizes = {k: v for k, v in record.network_sizes.items() if k == "n" or k in source.defaults}
+            if parse_network(source, sizes=sizes).digest != record.network_digest:
+                raise HandgradError(f"{source.file} has changed since it was trained; {remedy}")
+    return list(records)
+
+
+def require_same_data(new: RunRecord, earlier: Sequence[RunRecord], remedy: str) -> None:
+    """Scores on two versions of a file must not meet in one figure."""
+
+    def reading(record: RunRecord) -> list[Any]:
+        return [*map(record.options.get, _READING), record.metric]
+
+    for record in earlier:
+        if new.fingerprint and record.fingerprint not in (None, new.fingerprint) and reading(record) == reading(new):
+            raise HandgradError(f"{new.options['data']} has changed since the earlier runs of this sweep; {remedy}")
