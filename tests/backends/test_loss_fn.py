@@ -9,13 +9,14 @@ import optax
 import pytest
 
 import handgrad
+from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.backends.inside_jax import for_xla, script_call
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
 from handgrad.compiler.gpu.plan import Buffer, Plan
 from handgrad.model.precision import PRECISIONS
 from handgrad_native.script import python_script
-from support import bound_of, build, default_runners, runners
+from support import bound_of, build, default_runners, exhaustive, runners, trial_for
 
 every_backend = pytest.mark.parametrize(
     "runner", default_runners("jax", "cpp") + runners("triton", "wmma", device="gpu", precision="bf16")
@@ -88,6 +89,18 @@ def test_a_gradient_of_the_data_is_an_error(backend, wrap, argument, name):
     net = build("7")
     with pytest.raises(handgrad.HandgradError, match=f"no gradient of {name}"):
         jax.grad(wrap(handgrad.loss_fn(net, backend, device="cpu")), (0, argument))(net.init(), *net.sample(5))
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["mlp", exhaustive("mlp-squared")])
+def test_a_perceptron_gives_the_gradient_of_x(name, runner):
+    trial = trial_for(net := build(name, 144), 150, runner)
+    params, x, y = placed((trial.case.params, trial.case.x, trial.case.y), runner)
+    loss, (grads, dx) = jax.jit(jax.value_and_grad(loss_of(net, runner), (0, 1)))(params, x, y)
+    trial.require_agreement(True, loss, grads)
+    plain = JaxFormulaOps(PRECISIONS["fp32"], runner.device, None)
+    right = jax.grad(lambda x: net.run_loss(plain, params, x, y))(x)
+    assert dx.dtype == x.dtype and jnp.linalg.norm(dx - right) < bound_of(runner) * jnp.linalg.norm(right)
 
 
 @every_backend

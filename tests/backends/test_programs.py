@@ -141,7 +141,7 @@ def test_a_perceptrons_step_gives_the_gradient_of_x_when_asked(runner):
     net, precision = handgrad.mlp([20, 9, 4], "squared"), PRECISIONS[runner.precision]
     params, (x, y) = jax.tree.map(precision.round, (net.init(), net.sample(37)))
     matrices = {name: params[name].reshape(shape) for name, shape in net.matrix_shapes.items()}
-    got = run(runner, step_program(net, 37, precision, gives_dx=True), x=x, y=y, **matrices)["x"]
+    got = run(runner, step_program(net.with_dx(), 37, precision), x=x, y=y, **matrices)["x"]
     z = x @ params["w1"] + params["b1"]
     dh = 2 / 37 * (np.maximum(z, 0) @ params["w2"] + params["b2"] - y) @ params["w2"].T
     expected = (dh * (z > 0)) @ params["w1"].T

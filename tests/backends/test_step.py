@@ -209,7 +209,9 @@ def test_data_that_awaits_a_gradient_is_refused(name, runner):
     convert = CARD_KINDS["cuda"] if runner.device == "gpu" else torch.from_numpy
     params, data = {key: convert(value) for key, value in PARAMS.items()}, {"x": convert(X), "y": convert(Y)}
     data[name] = data[name] * torch.ones((), requires_grad=True)
-    with pytest.raises(handgrad.HandgradError, match=rf"no gradient of {name}.*autograd.*{name}\.detach\(\)"):
+    with pytest.raises(
+        handgrad.HandgradError, match=rf"no gradient of {name}.*(torch_module|autograd).*{name}\.detach\(\)"
+    ):
         step_of(NET, runner)(params, **data)
 
 

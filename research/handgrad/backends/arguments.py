@@ -20,9 +20,12 @@ def check_network(net: object) -> None:
 
 
 def no_gradient_of(name: str, autodiff: str, detached: str) -> HandgradError:
+    remedy = f"write the network's formula after them and differentiate it with {autodiff}"
+    if name == "x":
+        remedy = 'use handgrad.torch_module or layer_fn with a layer, or loss_fn with a backward that returns "x"'
     return HandgradError(
-        f"handgrad gives no gradient of {name}, so the layers that made {name} would not learn; to train them, write "
-        f"the network's formula after them and differentiate it with {autodiff}, or else pass {detached}"
+        f"this call gives no gradient of {name}, so the layers that made {name} would not learn; to train them, "
+        f"{remedy}, or else pass {detached}"
     )
 
 

@@ -102,7 +102,7 @@ def _jitted(engine: JittedBackend, run: Pass) -> Pass:
 def _compiled(engine: Backend, phase: str) -> Pass:
     """The kernels cast the parameters and y. XLA casts x, since that can join the kernel that gathers its rows."""
     assert isinstance(engine, CompiledBackend)
-    shapes = {"loss": (), **engine.net.shapes, SCALES: (1, -1)}
+    shapes = {"loss": (), **engine.net.gradient_shapes(), SCALES: (1, -1)}
     names = {DTYPES[name]: name for name in (*FLOATS, *LABELS)}
 
     @functools.cache
@@ -118,7 +118,7 @@ def _compiled(engine: Backend, phase: str) -> Pass:
         def attempt(scales: Any) -> Any:
             call = built(x.shape[0], engine.queued_tries if scales is None else "later", types)
             outputs = call({**given, "x": x, SCALES: scales}, keys)
-            return outputs["loss"], {name: outputs[name] for name in (*engine.net.shapes, *[SCALES] * loops)}
+            return outputs["loss"], {name: outputs[name] for name in (*engine.net.differentiable, *[SCALES] * loops)}
 
         return retries.inside_jax(attempt) if loops else attempt(None)
 

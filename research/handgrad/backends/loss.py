@@ -1,5 +1,6 @@
 """`loss_fn`: a hand-derived back end as a JAX function, whose gradient is our backward pass."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -28,9 +29,10 @@ def loss_fn(
 ) -> Callable[..., Any]:
     """Returns `loss(params, x, y, seed=0)`, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
 
-    Its gradient with respect to `params` comes from the hand derivation, in the types of `params`. Asking for one of
-    `x` or `y` is an error. A traced label that names no class makes the loss and the gradients NaN. The options are
-    those of `value_and_grad`.
+    Its gradient with respect to `params` comes from the hand derivation, in the types of `params`. So does that of
+    `x`, when it is asked for, in a perceptron or a network whose backward returns "x". Otherwise, and for `y`, asking
+    is an error. A traced label that names no class makes the loss and the gradients NaN. The options are those of
+    `value_and_grad`.
     """
     check_network(net)
     if backend_named(backend).name not in _INSIDE_JAX:
@@ -38,7 +40,9 @@ def loss_fn(
     engine = open_backend(backend, net, precision, device, threads)
     if not runs_inside_jax(backend, engine.device):
         raise HandgradError(f"{backend} on the CPU is an interpreter, which cannot run inside JAX; use jax or cpp")
-    differentiable = _with_our_gradient(engine)
+    differentiable = _with_our_gradient(
+        engine, lambda: open_backend(backend, net.with_dx(), precision, engine.device, threads)
+    )
     home = gpu_device() if engine.device == "gpu" else jax.local_devices(backend="cpu")[0]
 
     def loss(params: Mapping[str, Any], x: Any, y: Any = None, seed: Any = 0) -> Any:
@@ -62,13 +66,20 @@ def _keys(seed: Any, sites: int) -> Any:
     return jnp.array(dropout.keys_of_halves(low, high, sites, jnp.uint32)) if sites else None
 
 
-def _with_our_gradient(engine: Backend) -> Pass:
+def _with_our_gradient(engine: Backend, open_with_dx: Callable[[], Backend]) -> Pass:
     """The derivative runs the whole fused step. Its tangent is Σ gradient · dparam, which `jax.grad` transposes."""
-    net, (forward, step) = engine.net, passes(engine)
-    if isinstance(engine, CompiledBackend):
-        step = _with_no_derivative(step, 'use backend="jax", whose backward pass JAX can differentiate')
-    elif engine.precision.name == "fp16":
-        step = _with_no_derivative(step, 'fp16 would flush it to zero, so use backend="jax" in another precision')
+    net, forward = engine.net, passes(engine)[0]
+    assert net.traced.derivation is not None
+    derived = net.traced.derivation.outputs
+
+    @functools.cache
+    def step(gives_dx: bool) -> Pass:
+        run = passes(open_with_dx() if gives_dx else engine)[1]
+        if isinstance(engine, CompiledBackend):
+            return _with_no_derivative(run, 'use backend="jax", whose backward pass JAX can differentiate')
+        if engine.precision.name == "fp16":
+            return _with_no_derivative(run, 'fp16 would flush it to zero, so use backend="jax" in another precision')
+        return run
 
     def for_known_labels(value: Any, y: Any) -> Any:
         """Traced labels cannot be refused, so one that names no class makes the loss NaN. A GPU's kernels do that."""
@@ -85,7 +96,7 @@ def _with_our_gradient(engine: Backend) -> Pass:
 
     @jax.jit
     def with_slope(primals: tuple[Any, ...], moved: dict[str, Any]) -> tuple[Any, Any]:
-        value, grads = step(*primals)
+        value, grads = step("x" in moved)(*primals)
         value = for_known_labels(value, primals[2])
         slope = sum(((grads[name] * moved[name].astype(value.dtype)).sum() for name in moved), jnp.zeros_like(value))
         if net.target != "labels" and engine.precision.name != "fp16":
@@ -93,10 +104,10 @@ def _with_our_gradient(engine: Backend) -> Pass:
         return value, slope * jnp.where(jnp.isnan(value), jnp.nan, 1)  # jax.grad alone does not show the loss
 
     def with_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        for name, tangent in zip("xy", tangents[1:3], strict=True):
-            if tangent is not None and not isinstance(tangent, SymbolicZero):
-                raise no_gradient_of(name, "jax.grad", f"jax.lax.stop_gradient({name})")
-        moved = {name: tangent for name, tangent in tangents[0].items() if not isinstance(tangent, SymbolicZero)}
+        every = tangents[0] | {"x": tangents[1], "y": tangents[2]}
+        moved = {name: each for name, each in every.items() if not (each is None or isinstance(each, SymbolicZero))}
+        if lacking := [name for name in moved if name not in derived]:
+            raise no_gradient_of(lacking[0], "jax.grad", f"jax.lax.stop_gradient({lacking[0]})")
         return with_slope(primals, moved)
 
     loss.defjvp(with_tangent, symbolic_zeros=True)

@@ -22,7 +22,7 @@ def _routines(net: Network, batch: int, precision: Precision, as_written: bool, 
     else:
         program = step_program(net, batch, precision, as_written=as_written)
     outputs = program.outputs
-    loss, grads = outputs["loss"], [outputs[name] for name in net.shapes]
+    loss, grads = outputs["loss"], [outputs[name] for name in net.differentiable]
     return {
         "step": Routine(program, [outputs[CHECKED_LOSS], *grads, outputs[SCALES]] if is_scaled else [loss, *grads]),
         "forward": Routine(program, [loss, *program.saved]),
@@ -61,7 +61,8 @@ class ArrayStep:
         return routines[phase].run(self._ops, wide, saved or ())
 
     def _shaped(self, grads: list[Array]) -> Arrays:
-        return {name: grad.reshape(shape) for (name, shape), grad in zip(self._net.shapes.items(), grads, strict=True)}
+        shapes = self._net.gradient_shapes()
+        return {name: grad.reshape(shape) for (name, shape), grad in zip(shapes.items(), grads, strict=True)}
 
 
 class NumpyOps(ArrayOps):

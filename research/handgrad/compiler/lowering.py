@@ -17,7 +17,7 @@ _FP16_ROW_WEIGHT = 8.0
 
 
 @functools.lru_cache(256)
-def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_written: bool = False) -> Program:
+def step_for_any_batch(net: Network, is_fp16: bool, as_written: bool = False) -> Program:
     """Returns a program whose outputs are the mean "loss" and each parameter's gradient, and maybe that of "x".
 
     A layer's, which serves to check and count, has "out" / B in place of the loss, and the gradient of "x".
@@ -36,7 +36,7 @@ def step_for_any_batch(net: Network, is_fp16: bool, gives_dx: bool = False, as_w
     outputs = {"loss": scaled(total, 1 / batch)}
     if isinstance(net, Layer) and not net.is_loss:
         outputs = {"out": scaled(net.derived_out, 1 / batch)}
-    for name in net.differentiable if isinstance(net, Layer) else [*net.shapes, *["x"] * gives_dx]:
+    for name in net.differentiable:
         grad = traced.outputs[name]
         outputs[name] = scaled(grad, 1 / (_FP16_ROW_WEIGHT * batch)) if is_fp16 else grad
     step = replace(traced, values=tuple(values), outputs=outputs)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from handgrad.errors import checked_seed, whole_number
 from handgrad.model.ir import Value
 from handgrad.model.network import Network, Saved
 from handgrad.model.ops import Matrices, Matrix, Ops
@@ -42,6 +44,14 @@ class Layer(Network):
         out = self.predict(f, p, x)
         return f.cross_entropy(out, y) if self.target == "labels" else f.mean_sum(out * y)
 
+    def sample(self, batch: int = 256, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Random rows `x`, with a random `dout`, or for a loss with random labels."""
+        batch, random = whole_number("batch", batch), np.random.default_rng([checked_seed(seed), 1])
+        x = random.standard_normal((batch, self.n), np.float32)
+        if self.is_loss:
+            return x, random.integers(self.outputs, size=batch)
+        return x, random.standard_normal((batch, self.outputs), np.float32)
+
     # All that follows is private, and only a traced layer has it.
 
     @property
@@ -54,7 +64,7 @@ class Layer(Network):
         assert self.traced.derivation and not self.is_loss
         return self.traced.derivation.outputs["loss"].args[0].args[0]
 
-    @functools.cached_property
+    @property
     def differentiable(self) -> tuple[str, ...]:
         """The inputs that have a gradient: x, and the parameters that are not frozen."""
         return ("x", *(name for name in self.shapes if name not in self.traced.frozen))

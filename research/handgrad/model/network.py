@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -108,6 +109,7 @@ class Network:
     source: NetworkSource | None  # None if it is read from a run's folder
     family: str  # "variant", "mlp", "layer" (a built-in one) or "own"
     outputs: int
+    gives_dx = False  # whether its step gives the gradient of x too
     _formula: Routine
     _loss: Any
     _built: Network  # on a subclass's instance, while its `init` runs
@@ -129,6 +131,20 @@ class Network:
             return {name: size for name, size in self.sizes.items() if name == "dropout"}
         usual = self.source.defaults if self.family == "variant" else {}
         return {name: size for name, size in self.sizes.items() if name not in ("n", "m") and size != usual.get(name)}
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        """The inputs whose gradients its step gives."""
+        return (*self.shapes, *["x"] * self.gives_dx)
+
+    def with_dx(self) -> Self:
+        """Returns the network whose step also gives the gradient of x, which its derivation must have."""
+        other = copy.copy(self)
+        other.gives_dx = True
+        return other
+
+    def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self.shapes.get(name, (-1, self.n)) for name in self.differentiable}
 
     def run_predict(self, ops: ArrayOps, params: Arrays, x: Array) -> Array:
         return self._formula.run(ops, {**params, "x": x})[0]
@@ -218,7 +234,9 @@ class Network:
         return Network.of(name, {"n": n}, Traced(shapes, predict), None, target)
 
     def _identity(self) -> Any:
-        return (self.name, self.target, *self.sizes.items(), self.digest) if is_traced(self) else id(self)
+        return (
+            (self.name, self.target, *self.sizes.items(), self.digest, self.gives_dx) if is_traced(self) else id(self)
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Network) and Network._identity(other) == Network._identity(self)

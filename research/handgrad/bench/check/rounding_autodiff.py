@@ -52,8 +52,7 @@ def autodiff_run(net: Network, precision: Precision, batch: int) -> Run:
     narrow = "fp32" if precision.is_narrow else "fp64"
     wide = "fp64" if precision.operand != precision.sums else narrow
 
-    is_layer = isinstance(net, Layer)
-    names = net.differentiable if isinstance(net, Layer) else tuple(net.shapes)
+    is_layer, names = isinstance(net, Layer), net.differentiable
 
     def run(case: Case, number: int | None) -> Tensors:
         params = {name: arrays.to_torch(values, cpu, narrow).requires_grad_() for name, values in case.params.items()}

@@ -8,7 +8,7 @@ import jax.extend
 import numpy as np
 
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
-from handgrad.model import PRECISIONS, Layer, Network
+from handgrad.model import PRECISIONS, Network
 
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow"),
@@ -42,5 +42,5 @@ def autodiff_flops(net: Network, batch: int) -> int:
     def loss(varied: Any, inputs: Any, y: Any) -> Any:
         return net.run_loss(plain, given := inputs | varied, given["x"], y)
 
-    varied = {name: inputs[name] for name in (net.differentiable if isinstance(net, Layer) else net.shapes)}
+    varied = {name: inputs[name] for name in net.differentiable}
     return _count(jax.make_jaxpr(jax.value_and_grad(loss))(varied, inputs, y).jaxpr)

@@ -103,7 +103,8 @@ def generalised(net: Network) -> tuple[Network, dict[str, int]]:
         symbol.name = take_name(identifier(symbol.name), taken) if symbol.op and symbol.name else symbol.name
     programs = (program and _renamed(program, words) for program in _programs(found.traced))
     traced = Traced({words[name]: shape for name, shape in found.shapes.items()}, *programs)  # type: ignore[arg-type]
-    return Network.of(net.name, found.sizes, traced, net.source), values
+    general = Network.of(net.name, found.sizes, traced, net.source)
+    return general.with_dx() if net.gives_dx else general, values
 
 
 def _with_symbols(net: Network, free: Sequence[str]) -> Network | None:
