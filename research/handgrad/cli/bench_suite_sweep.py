@@ -57,8 +57,8 @@ def bench(
 
 _SHAPES_HELP = "small, tall, wide, random or BATCHxN, separated by commas.  [default: all four; with NET, three]"
 _WAYS_HELP = (
-    "What to time, separated by commas: train, scan, graph, call, call-fp32 or step.  "
-    "[default: all; with NET or --shapes, the last four]"
+    "What to time, separated by commas: train, scan, graph, call, call-fp32 or step; for a layer, module-graph, "
+    "module or layer-fn.  [default: all; with NET or --shapes, all but train and scan]"
 )
 
 
@@ -77,6 +77,8 @@ def suite(
     as_json: options.Json = False,
 ) -> None:
     """The benchmark: train, loss_fn and value_and_grad against the best that PyTorch or JAX can do.
+
+    NET may be a layer, and `layers` stands for the standard cases of the built-in ones.
 
     Example: handgrad suite 7 13 --shapes tall,4096x4096
     """

@@ -13,7 +13,7 @@ def option(help: str, *flags: str, metavar: str | None = None) -> Any:
     return typer.Option(*flags, help=help, metavar=metavar, show_default=False)
 
 
-_NET_HELP = "A variant from 1 to 18, layer sizes such as 784-256-10, or a .py file of your own."
+_NET_HELP = "A variant from 1 to 18, layer sizes such as 784-256-10, a layer's name, or a .py file of your own."
 Net = Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)]
 Nets = Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help=f"{_NET_HELP}  [default: all]")]
 N = Annotated[int | None, typer.Option("--n", help="The input width of a variant or a .py file.  [default: 1024]")]

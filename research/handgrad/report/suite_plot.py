@@ -10,11 +10,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from handgrad.bench.suite.drawn import RANDOM
-from handgrad.bench.suite.entries import WAYS
+from handgrad.bench.suite.entries import STANDARD, WAYS
 from handgrad.bench.suite.record import SuiteRecord
 from handgrad.report.noise_summary import NOISY
 from handgrad.report.style import COLOURS, backend_label
-from handgrad.report.suite_summary import Line, Match, lines, matches
+from handgrad.report.suite_summary import Line, Match, case_name, lines, matches
 from handgrad.system.figures import png_of, tidy
 
 _DOT: dict[str, Any] = {"marker": "o", "markersize": 3, "color": "black", "alpha": 0.55, "linestyle": "", "mew": 0}
@@ -46,20 +46,23 @@ def _finish(canvas: Canvas, title: str, shown: Sequence[Match], *more: Any) -> b
 def _by_network(groups: dict[tuple[str, str], list[Match]], way: str) -> bytes:
     """A panel for each shape, and in it a group of bars for each network."""
     backends, shapes = (list(dict.fromkeys(key[side] for key in groups)) for side in (0, 1))
-    canvas = Canvas(figsize=(10, 1.1 + 2 * len(shapes) + (RANDOM in shapes)), layout="constrained")
+    canvas = Canvas(
+        figsize=(10, 1.1 + 2 * len(shapes) + (RANDOM in shapes) + 2 * (STANDARD in shapes)), layout="constrained"
+    )
     width, size = 0.8 / len(backends), 8 if len(backends) == 1 else 6.5
     for shape, panel in zip(shapes, canvas.subplots(len(shapes), squeeze=False)[:, 0], strict=True):
         shown = [match for (_, own), group in groups.items() if own == shape for match in group]
-        networks = list(dict.fromkeys(match.ours.network for match in shown))
-        for match in shown:
+        names = [case_name(match.ours) if shape == STANDARD else match.ours.network for match in shown]
+        networks = list(dict.fromkeys(names))
+        for name, match in zip(names, shown, strict=True):
             offset = width * (backends.index(match.ours.backend) + 0.5) - 0.4
-            _draw(panel, networks.index(match.ours.network) + offset, width, match, size)
+            _draw(panel, networks.index(name) + offset, width, match, size)
         panel.axhline(1, color="black", linewidth=0.8)
         tidy(panel, grid=None)
         panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))
         panel.set(xlim=(-0.55, len(networks) - 0.45), ylim=(0, 1.15 * max(1, panel.dataLim.y1)), ylabel=shape)
         slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
-        panel.set_xticks(range(len(networks)), networks, **slanted if shape == RANDOM else {})
+        panel.set_xticks(range(len(networks)), networks, **slanted if shape in (RANDOM, STANDARD) else {})
     canvas.supxlabel("network", fontsize="medium")
     everything = [match for group in groups.values() for match in group]
     return _finish(canvas, f"{WAYS[way].title}: the speed-up over the best baseline", everything)

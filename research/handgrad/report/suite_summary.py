@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.suite.drawn import RANDOM
-from handgrad.bench.suite.entries import WAYS, baselines
+from handgrad.bench.suite.entries import STANDARD, WAYS, baselines
 from handgrad.bench.suite.record import SuiteRecord
 from handgrad.bench.timing.noise import Ratio, geometric_mean, least, ratio
 from handgrad.report.document import Bullets, Paragraph, Part, Table
@@ -61,7 +61,7 @@ def label(record: SuiteRecord) -> str:
 
 def case_name(record: SuiteRecord) -> str:
     """The network, with the sizes that its table does not give."""
-    if record.shape != RANDOM and record.way != "train":
+    if record.shape not in (RANDOM, STANDARD) and record.way != "train":
         return record.network
     sizes = {} if record.network.startswith(f"{record.n}-") else {"n": record.n, **record.sizes}
     named = (f"{name} {size:,}" for name, size in (sizes | {"batch": record.batch}).items())
@@ -73,7 +73,7 @@ def matches(records: Sequence[SuiteRecord], way: str = "step") -> dict[tuple[str
     found: dict[tuple[str, str], list[Match]] = {}
     rivals = [r for r in records if r.way == WAYS[way].baseline_way and not BACKENDS[r.backend].by_hand]
     for ours in (record for record in records if record.way == way and BACKENDS[record.backend].by_hand):
-        own = [record for record in rivals if (record.network, record.shape) == (ours.network, ours.shape)]
+        own = [record for record in rivals if (case_name(record), record.shape) == (case_name(ours), ours.shape)]
         whole = len(own) == len(baselines(way, ours.device, ours.precision))
         if whole and all(record.status == "ok" for record in (ours, *own)):
             found.setdefault((ours.backend, ours.shape), []).append(Match(ours, own))
@@ -129,7 +129,7 @@ def _case_row(match: Match) -> dict[str, str]:
         return row | {"our epochs' losses": ", ".join(f"{loss:.3g}" for loss in ours.losses)}
     compiled = next((r for r in match.baselines if r.backend == "torch-compile" and not r.graph_replay), None)
     row |= {"error": f"{ours.max_error:.1e}", "bound": f"{ours.error_bound:.1e}", "our MiB": _mebibytes(ours)}
-    return row | {"compile's MiB": _mebibytes(compiled if ours.way == "step" else None)}
+    return row | {"compile's MiB": _mebibytes(compiled if ours.way in ("step", "module") else None)}
 
 
 def _case_tables(found: Sequence[Line]) -> list[Table]:

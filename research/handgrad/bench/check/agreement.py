@@ -20,11 +20,12 @@ from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
 from handgrad.compiler.cost import step_cost
 from handgrad.compiler.lowering import step_for_any_batch
-from handgrad.model import MATMULS, PRECISIONS, SUMS, Network, Program, Value
+from handgrad.model import MATMULS, PRECISIONS, SUMS, Layer, Network, Program, Value
 from handgrad.system.hardware.host import require_memory
 
 _FP64 = PRECISIONS["fp64"]
 _CANCELLED = 1e-12  # a sum that is this much smaller than its terms is nothing but their rounding
+_MOST_REFERENCE_FLOPS, _DISTINCT_ROWS = 2**38, range(512, 127, -1)
 REFERENCES = {"numpy": "NumPy", "jax-autodiff": "jax.grad", "torch": "torch autograd"}  # by the back end that gives it
 
 
@@ -118,6 +119,13 @@ def _with_term_sizes(net: Network, every_sum: bool) -> Program:
             squares = tuple(Value("*", (arg, arg), arg.shape) for arg in args)
             new[value] = Value("sqrt", (replace(value, args=squares),), value.shape)
     return rebuilt(program, new)
+
+
+def distinct_rows(net: Network, batch: int) -> int:
+    """Returns how many rows the reference of a timing takes. A large layer's batch is repeats of a few."""
+    if not isinstance(net, Layer) or step_cost(net, batch, _FP64).matmul_flops <= _MOST_REFERENCE_FLOPS:
+        return batch
+    return next((rows for rows in _DISTINCT_ROWS if batch % rows == 0), batch)
 
 
 def reference_bytes(net: Network, batch: int) -> int:

@@ -1,7 +1,7 @@
 """What is timed: the ways of calling us, their contenders, and the cases."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,19 @@ TRAINED = {  # perceptrons, with their batches
     "gpu": {"784-256-10": 256, "784-1024-1024-10": 4096, "10000-30000-10": 256},
     "cpu": {"784-256-10": 256, "784-1024-1024-10": 1024},
 }
+ALL_LAYERS, STANDARD = "layers", "standard"  # in place of a network's name, and of a shape's
+LAYERS: list[tuple[str, int, dict[str, int]]] = [  # each with its rows on a GPU. A CPU takes a sixteenth of those
+    ("swiglu", 32768, {"n": 256, "hidden": 704}),
+    ("swiglu", 8192, {"n": 1024, "hidden": 2816}),
+    ("swiglu", 8192, {"n": 4096, "hidden": 14336}),
+    ("gelu_mlp", 65536, {"n": 96, "hidden": 384}),
+    ("gelu_mlp", 16384, {"n": 768, "hidden": 3072}),
+    ("lora", 8192, {"n": 4096, "rank": 16}),
+    ("narrow_mlp", 262144, {"n": 64, "hidden": 64}),
+    ("linear_cross_entropy", 8192, {"n": 768, "classes": 50257}),
+    ("linear_cross_entropy", 8192, {"n": 2048, "classes": 128256}),
+]
+_MOST_CPU_PARAMETERS = 2**26
 # A step's fixed seconds, FLOP/s and bytes a second, very roughly. They decide only how many steps are timed at once.
 _RATES = {"gpu": (1e-5, 5e14, 2e12), "cpu": (2e-5, 2e11, 2e10)}
 
@@ -31,6 +44,7 @@ class Way(NamedTuple):
     baseline_way: str  # the way in which its baselines are timed
     backends: tuple[str, ...]
     precisions: tuple[str, ...] = tuple(PRECISIONS)
+    of_layers: bool = False
 
 
 _OURS = tuple(name for name, info in BACKENDS.items() if info.by_hand)
@@ -40,6 +54,9 @@ WAYS = {
     "graph": Way("value_and_grad in your CUDA graph", "step", ("triton", "wmma", "cublas")),
     "call": Way("value_and_grad", "step", _OURS),
     "call-fp32": Way("value_and_grad on float32 weights", "step", _OURS, ("fp16", "bf16")),
+    "module-graph": Way("torch_module in your CUDA graph", "module", ("triton", "wmma"), of_layers=True),
+    "module": Way("torch_module", "module", ("numpy", "cpp", "triton", "wmma"), of_layers=True),
+    "layer-fn": Way("layer_fn under jax.jit", "layer-fn", ("jax", "cpp", "triton", "wmma"), of_layers=True),
     "step": Way("the kernels alone", "step", _OURS),
 }
 
@@ -57,16 +74,24 @@ def baselines(way: str, device: str, precision: str) -> list[Contender]:
     in_torch: list[tuple[str, bool | None]] = []
     if way == "train" and on_gpu:
         in_torch = [("torch-compile", True)]
-    elif way != "scan":
+    elif way not in ("scan", "layer-fn"):
         in_torch = [(name, graph) for name in ("torch", "torch-compile") for graph in (False, True)[: 1 + on_gpu]]
     named = [*in_torch, ("jax-autodiff", None)]
     return [Contender(Runner(name, device, precision), graph, way) for name, graph in named]
 
 
 def chosen_contenders(
-    names: str | None, device: str | None, precision: str | None, ways: str | None = None, is_whole: bool = False
+    names: str | None,
+    device: str | None,
+    precision: str | None,
+    ways: str | None = None,
+    is_whole: bool = False,
+    kinds: Collection[bool] = (False,),
 ) -> list[Contender]:
-    """Ours in each way, and then each baseline once. By default, only the whole benchmark includes an optimizer."""
+    """Ours in each way, and then each baseline once. By default, only the whole benchmark includes an optimizer.
+
+    `kinds` holds True if there are layers to time, and False if there are networks.
+    """
     named = None if ways is None else {one_of("way", way.strip(), WAYS) for way in ways.split(",")}
     device = device_named(device or ("gpu" if find_gpu() else "cpu"))
     precision = precision or ("bf16" if device == "gpu" else "fp32")
@@ -77,13 +102,17 @@ def chosen_contenders(
         require_timeable(Runner(info.name, device, precision))
     ours = []
     for name, way in WAYS.items():
-        if name in named if named else is_whole or way.baseline_way == "step":
+        if named and name in named and way.of_layers not in kinds:
+            raise HandgradError(f"the way {name} is for {'layers' if way.of_layers else 'networks'}, and none is named")
+        if name in named if named else way.of_layers in kinds and (is_whole or name not in ("train", "scan")):
             backends = [info.name for info in infos] + ["jax"] * (name == "train" and not names)  # its default
             able = [backend for backend in backends if backend in way.backends and precision in way.precisions]
             if named and not able:
                 needs = f"one of {', '.join(way.backends)}, in one of {', '.join(way.precisions)}"
                 raise HandgradError(f"{', '.join(backends)} in {precision} has no way {name}, which needs {needs}")
             ours += [Contender(Runner(backend, device, precision), way=name) for backend in able]
+    if lacking := set(kinds) - {WAYS[each.way].of_layers for each in ours}:
+        raise HandgradError(f"none of these ways and back ends times {'a layer' if lacking.pop() else 'a network'}")
     if device == "gpu":
         require_gpu()
     return ours + list(dict.fromkeys(each for own in ours for each in baselines(own.way, device, precision)))
@@ -99,7 +128,7 @@ def cases(
     names: Sequence[str], shapes: Sequence[str], device: str, sizes: Sizes | None = None, seed: int = 0
 ) -> tuple[list[Subject], list[str]]:
     """Each network at each shape, and why any is left out. An mlp takes only the batch from a shape."""
-    subjects, left_out, names = [], [], opened_all(names)
+    subjects, left_out, names = [], [], opened_all(names, layers=True)
     for shape in shapes:
         if shape == RANDOM:
             subjects += drawn_cases(names, device, sizes or {}, checked_seed(seed))
@@ -115,6 +144,16 @@ def cases(
             else:
                 subjects.append(Subject(net.name, shape, net, batch))
     return list(dict.fromkeys(subjects)), left_out
+
+
+def standard_layers(names: Sequence[str], device: str) -> list[Subject]:
+    """The standard cases of those built-in layers that have any."""
+    listed = ((parse_network(name, sizes=sizes), rows) for name, rows, sizes in LAYERS if name in names)
+    return [
+        Subject(net.name, STANDARD, net, rows if device == "gpu" else rows // 16)
+        for net, rows in listed
+        if device == "gpu" or net.parameter_count <= _MOST_CPU_PARAMETERS
+    ]
 
 
 def trained_cases(device: str) -> list[Subject]:

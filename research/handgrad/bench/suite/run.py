@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from handgrad.bench.check.agreement import reference_bytes, require_room_for_reference
+from handgrad.bench.check.agreement import distinct_rows, reference_bytes, require_room_for_reference
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.config import Cell, cell_of
 from handgrad.bench.pool import Fields, Pool, ProgressBar, no_progress, outcome
@@ -37,8 +37,9 @@ class _Job(NamedTuple):
 
 
 def _home(contender: Contender) -> str:
-    """Contenders with one home share workers. The scans have their own, so that no worker starts JAX beside PyTorch."""
-    return contender.runner.backend + " in a scan" * (contender.way == "scan")
+    """Contenders with one home share workers. The ways in JAX have their own, so none starts it beside PyTorch."""
+    is_ours_in_jax = contender.way == "layer-fn" and contender.runner.backend != "jax-autodiff"
+    return contender.runner.backend + " in JAX" * (contender.way == "scan" or is_ours_in_jax)
 
 
 def _worker_counts(homes: set[str], device: str) -> dict[str, int]:
@@ -63,7 +64,7 @@ def run_suite(
     # On a CPU each worker has all the threads, since the worker that compiles a case also times it.
     environment = job_environment(1 if device == "gpu" else cpu_count(), device)
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    largest = 2**30 + max(reference_bytes(subject.net, subject.batch) for subject in subjects)
+    largest = 2**30 + max(reference_bytes(each.net, distinct_rows(each.net, each.batch)) for each in subjects)
     references_at_once = max(1, min(cpu_count(), len(subjects), free_memory() // (2 * largest)))
 
     def worker_of(home: str, case: int) -> Worker:

@@ -13,11 +13,13 @@ from handgrad.bench.check.schedule import Subject
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
 from handgrad.bench.suite import calls
-from handgrad.bench.suite.entries import Contender
+from handgrad.bench.suite.entries import WAYS, Contender
 from handgrad.bench.timing.measure import Workload, check_workload, make_workload, open_cell
 from handgrad.bench.timing.sampling import Prepared, phase_sampler, release
+from handgrad.model import Layer
 
 _opened = functools.cache(open_cell)
+_AS_BACKENDS = {name for name, way in WAYS.items() if name == "step" or way.of_layers}  # a layer's run our public calls
 
 
 def save_workload(subject: Subject, precision: str, path: Path) -> Path:
@@ -39,9 +41,9 @@ def load_workload(path: Path) -> None:
 
 
 def _backend(cell: Cell, contender: Contender) -> Backend:
-    backend = _opened(cell)
-    if contender.graph is not None:
-        backend.replays_graphs = contender.graph
+    backend = _opened(cell, in_jax=contender.way == "layer-fn")
+    if contender.graph is not None or WAYS[contender.way].of_layers:
+        backend.replays_graphs = contender.graph or contender.way == "module-graph"
     return backend
 
 
@@ -49,7 +51,7 @@ def check(cell: Cell, contender: Contender, workload_path: Path) -> Fields:
     """Afterwards it frees the memory, which the other workers need."""
     workload = _workload(workload_path)
     with out_of_memory_as_error(cell.net, cell.batch):
-        if contender.way == "step":
+        if contender.way in _AS_BACKENDS:
             fields = _check_step(cell, _backend(cell, contender), workload)
         elif contender.way == "scan":
             from handgrad.bench.suite import scan
@@ -77,18 +79,19 @@ def prepare(cell: Cell, contender: Contender, workload_path: Path) -> Prepared:
         from handgrad.bench.suite import scan
 
         return scan.prepare(cell, case)
-    if contender.way != "step":
+    if contender.way not in _AS_BACKENDS:
         return calls.prepare(cell, contender.way, case)
     backend = _backend(cell, contender)
     step, fields = phase_sampler(backend, case, ("step",)), {}
     compiled = isinstance(backend, CompiledBackend) or cell.backend == "torch-compile"
+    compiled |= contender.way == "module" and backend.by_hand
     if backend.device == "gpu" and compiled and not contender.graph:
         fields["workspace_bytes"] = _workspace_bytes(backend, case)
     return fields, step
 
 
 def _workspace_bytes(backend: Backend, case: Case) -> int | None:
-    """A step's peak in PyTorch's allocator, less its inputs and the gradients that it returns. None for JAX's."""
+    """A step's peak in PyTorch's allocator, less its inputs and a network's gradients. None for JAX's."""
     inputs = backend.place(case.params, case.x, case.y)
     if not hasattr(inputs.x, "is_cuda"):
         return None
@@ -99,5 +102,7 @@ def _workspace_bytes(backend: Backend, case: Case) -> int | None:
     with phases.settings():
         result = phases.step()
     peak = cuda.max_memory_allocated()
+    if isinstance(backend.net, Layer):
+        return peak - before
     returned = result[1] if result[0] is not None else phases.read(*result)[1].values()
     return peak - before - sum(grad.nbytes for grad in returned)

@@ -8,6 +8,7 @@ from handgrad.backends.layers.steps import open_step
 from handgrad.bench.check.bounds import Trial, draw_trial
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.conditioning import kinks
+from handgrad.bench.check.repeats import repeated_trial
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
 from handgrad.model import DTYPES, PRECISIONS, Network
@@ -30,16 +31,17 @@ class Workload:
 def make_workload(net: Network, batch: int, precision: str, against: str = "jax-autodiff") -> Workload:
     from handgrad.bench.timing.arithmetic import autodiff_flops
 
-    trial = draw_trial(net, batch, PRECISIONS[precision], (True, False), against=against)
+    repeats = repeated_trial(net, batch, PRECISIONS[precision], against)
+    trial = repeats or draw_trial(net, batch, PRECISIONS[precision], (True, False), against=against)
     checked, operand = trial.case, DTYPES[PRECISIONS[precision].operand]
-    timed = Case(checked.params, *net.sample(batch)) if kinks(net) else checked
+    timed = Case(checked.params, *net.sample(batch)) if repeats or kinks(net) else checked
     params = {name: values.astype(operand, copy=False) for name, values in checked.params.items()}
     narrow = {id(case): replace(case, params=params, x=case.x.astype(operand, copy=False)) for case in (checked, timed)}
     return Workload(replace(trial, case=narrow[id(checked)]), narrow[id(timed)], autodiff_flops(net, batch))
 
 
-def open_cell(cell: Cell) -> Backend:
-    return open_step(cell.backend, cell.net, cell.precision, cell.device)
+def open_cell(cell: Cell, in_jax: bool = False) -> Backend:
+    return open_step(cell.backend, cell.net, cell.precision, cell.device, in_jax)
 
 
 def require_backend(cell: Cell) -> None:
