@@ -115,4 +115,4 @@ def test_dead_units_are_no_region():
 
 def test_the_diagnosis_in_russian(tmp_path):
     net = handgrad.network(edited(tmp_path / "net.py", (WA, WA + " / 2")), n=24)
-    assert sentences(diagnose(net)[1], "ru")[1] == "Градиент wa равен верному, умноженному на 0,5."
+    assert sentences(diagnose(net)[1], "ru")[1] == "Градиент по wa отличается от верного множителем 0,5."

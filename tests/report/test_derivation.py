@@ -7,6 +7,7 @@ import pytest
 
 import handgrad
 from handgrad.model import FUNCTIONS, open_network
+from handgrad.model.layers import FORMULAS
 from handgrad.report import render
 from handgrad.report.derivation.diagram import diagram
 from handgrad.report.derivation.hard_steps import HARD_STEPS, hard_step
@@ -135,6 +136,14 @@ def test_a_page_and_a_notebook_get_the_formulas_and_the_diagram(name):
     assert len({line.count("|") for line in text.splitlines() if line.startswith("|")}) == 1
     page = render.files("page", "", [Section("", derivation_parts(net))], "en")["page.html"].decode()
     assert 'aria-label="L = (1/B) Σ_i' in page and "$" not in page and "http" not in page
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_layer_is_derived_from_dout_to_dx(name):
+    layer = handgrad.layer(name, n=16)
+    lines = lines_of(layer)
+    assert list(lines)[-1].startswith("out = ") and any(line.startswith("dx = ") for line in next(iter(lines.values())))
+    assert hard_step(layer, "ru")
 
 
 def test_only_a_formula_is_typeset_and_the_text_around_it_stays_text():

@@ -81,7 +81,7 @@ def test_records_of_another_machine_are_refused(tmp_path):
 
 
 def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
-    def time_in_turns(_, entrants):
+    def time_in_turns(_, entrants, side_by_side):
         return {each: {"status": "ok", "ms": [1.0] * 10, "disturbed_samples": disturbed} for each in entrants}
 
     monkeypatch.setattr(job.Timer, "time_in_turns", time_in_turns)

@@ -1,40 +1,52 @@
 """Check records as tables, for the terminal and the report alike."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from handgrad.bench.check.run import CheckRecord
-from handgrad.report.diagnosis import sentences
+from handgrad.bench.check.schedule import is_program
+from handgrad.report.diagnosis import program_sentences, sentences
 from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.report.language import Text, title_in, with_local_digits
+from handgrad.report.reasons import reason_in
 from handgrad.report.style import backend_label
 
 _NAMES = {
-    "NumPy against autodiff": Text("NumPy against autodiff", "NumPy против автодифференцирования"),
-    "The CPU against NumPy": Text("The CPU against NumPy", "Процессор против NumPy"),
-    "The GPU against the CPU": Text("The GPU against the CPU", "GPU против процессора"),
-    "One autodiff against the other": Text("One autodiff against the other", "Сравнение двух автодифференцирований"),
+    "NumPy against autodiff": Text(
+        "NumPy against autodiff", "Python (NumPy) в сравнении с автоматическим дифференцированием"
+    ),
+    "The CPU against NumPy": Text("The CPU against NumPy", "CPU в сравнении с Python"),
+    "The GPU against the CPU": Text("The GPU against the CPU", "GPU в сравнении с CPU"),
+    "One autodiff against the other": Text("One autodiff against the other", "PyTorch и JAX в сравнении друг с другом"),
+    "A program of your own": Text("A program of your own", "Собственная программа"),
     "small": Text("small", "малый"),
-    "awkward": Text("awkward", "неудобный"),
-    "batch 1": Text("batch 1", "пакет 1"),
+    "awkward": Text("awkward", "некратный"),
+    "batch 1": Text("batch 1", "батч 1"),
     "large": Text("large", "большой"),
-    "one tile": Text("one tile", "один блок"),
-    "all branches": Text("all branches", "все ветви"),
-    "given": Text("your size", "ваш размер"),
+    "one tile": Text("one tile", "один тайл"),
+    "all branches": Text("all branches", "все ветвления"),
+    "given": Text("your size", "заданный"),
 }
 _CAPTION = Text(
     "{step}: the largest relative error at each size / the bound for that tensor",
-    "{step}: наибольшая относительная ошибка / допуск для этого тензора",
+    "{step}: наибольшая относительная погрешность / допуск",
 )
-_HEADER = Text("network|back end|precision|against", "сеть|реализация|точность|эталон")
+_HEADER = Text("network|back end|precision|against", "сеть|реализация|формат|эталон")
 _FAILURE = Text(
     "{backend} on the {device} in {precision}, {title} at batch {batch}{probe}: {reason}",
-    "{backend} на {device} в {precision}, {title}, пакет {batch}{probe}: {reason}",
+    "{backend} на {device} в {precision}, {title}, батч {batch}{probe}: {reason}",
 )
-_WRONG = Text("What is wrong in {title}:", "Что неверно в сети {title}:")
-_PROBE = Text(" with errors only in the {probe} tile", ", ошибки только в одном блоке ({probe})")
-_FAILED = Text("{failed} of {count} comparisons FAILED.", "НЕ ПРОЙДЕНО сравнений: {failed} из {count}.")
-_AGREED = Text("All {count} comparisons agree.", "Все сравнения ({count}) пройдены.")
+_WRONG = Text("What is wrong in {title}:", "Найденные ошибки ({title}):")
+_WRONG_PROGRAM = Text(
+    "What is wrong in {backend}, for {title} at batch {batch}:", "Где ошибается {backend} ({title}, батч {batch}):"
+)
+_PROGRAM_FAILURE = Text("{backend}, {title} at batch {batch}: {reason}.", "{backend}, {title}, батч {batch}: {reason}.")
+_PROBE = Text(" with errors only in the {probe} tile", ", невязка только в одном тайле")
+_FAILED = Text(
+    "{failed} of {count} comparisons FAILED.", "Обнаружены РАСХОЖДЕНИЯ: не пройдено проверок — {failed} из {count}."
+)
+_AGREED = Text("All {count} comparisons agree.", "Расхождений нет: все проверки пройдены ({count} из {count}).")
 
 
 def name_in(language: str, name: str) -> str:
@@ -51,7 +63,7 @@ def _cell(records: list[CheckRecord], language: str) -> str:
         return "–"
     worst = max(records, key=lambda record: (record.status != "ok", record.error is None, record.error or 0))
     figures = "" if worst.error is None else f"{worst.error:.1e} / {worst.bound or math.inf:.1e}".replace("e-0", "e-")
-    return figures if worst.status == "ok" else f"{figures} {Text('FAILED', 'НЕ ПРОЙДЕНО')(language)}".strip()
+    return figures if worst.status == "ok" else f"{figures} {Text('FAILED', 'ОШИБКА')(language)}".strip()
 
 
 def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[Table]:
@@ -73,22 +85,39 @@ def error_tables(records: Sequence[CheckRecord], language: str = "en") -> list[T
 
 
 def failures(records: Sequence[CheckRecord], language: str = "en") -> list[str]:
+    """A program's fault is told at the first size that shows it. The table has the others."""
+
     def failure(record: CheckRecord) -> str:
         probe = _PROBE(language, {"probe": record.probe}) if record.probe else ""
         words = {"device": record.device.upper(), "title": title_in(language, record.title), "probe": probe}
-        return _FAILURE(language, vars(record) | words)
+        words |= {"backend": backend_label(record.backend, language), "reason": reason_in(language, record.reason)}
+        return (_PROGRAM_FAILURE if is_program(record.backend) else _FAILURE)(language, vars(record) | words)
 
-    wrong = {record.network for record in records if record.finds_mistake}
-    unexplained = (r for r in records if not (r.diagnosis or (r.network in wrong and r.tensor)))
-    return [failure(record) for record in unexplained if record.status == "failed"]
+    wrong = {_author(record) for record in records if record.finds_mistake}
+    unexplained = [
+        r for r in records if r.status == "failed" and not (r.diagnosis or (_author(r) in wrong and r.tensor))
+    ]
+    of_programs = {(r.backend, re.sub(r"[\d ×]+", "", r.reason)): r for r in unexplained[::-1] if is_program(r.backend)}
+    firsts = [r for r in unexplained if not is_program(r.backend) or r in of_programs.values()]
+    return list(map(failure, firsts))
+
+
+def _author(record: CheckRecord) -> str:
+    """What a mistake is in: a user's program, or the derivation, which all the back ends share."""
+    return record.backend if is_program(record.backend) else record.network
 
 
 def diagnoses(records: Sequence[CheckRecord], language: str = "en") -> list[Part]:
     """A diagnosis is shown in place of the failures that it explains."""
     parts: list[Part] = []
     for record in (record for record in records if record.diagnosis):
-        heading = _WRONG(language, {"title": title_in(language, record.title)})
-        parts += [Paragraph(heading), Bullets(sentences(record.diagnosis, language))]
+        names = {"title": title_in(language, record.title), "backend": backend_label(record.backend, language)}
+        if is_program(record.backend):
+            right = [r for r in records if (r.backend, r.status) == (record.backend, "ok")]
+            lines = program_sentences(record, right, language)
+            parts += [Paragraph(_WRONG_PROGRAM(language, vars(record) | names)), Bullets(lines)]
+        else:
+            parts += [Paragraph(_WRONG(language, names)), Bullets(sentences(record.diagnosis, language))]
     return parts
 
 
@@ -102,7 +131,7 @@ def not_run(records: Sequence[CheckRecord]) -> list[str]:
 
 def never_ran(records: Sequence[CheckRecord], backends: Sequence[str]) -> list[str]:
     """Those of `backends` that never ran, unless a wrong derivation was the reason."""
-    wrong = {record.network for record in records if record.finds_mistake}
+    wrong = {_author(record) for record in records if record.finds_mistake}
     ran = {record.backend for record in records if record.status != "skipped" or record.network in wrong}
     return [name for name in backends if name not in ran]
 

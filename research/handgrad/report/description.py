@@ -58,6 +58,10 @@ _PHRASES = {  # of the formulas
     "first half": "первая половина",
     "second half": "вторая половина",
     "the loss gains": "к функции ошибок добавляется",
+    "with w frozen": "матрица w заморожена",
+    "the mean cross-entropy of x w, over the rows whose label is not −100": (
+        "средняя кросс-энтропия для x w по строкам, метка которых не равна −100"
+    ),
     "into softmax cross-entropy or the squared loss": "затем softmax с кросс-энтропией или квадратичная ошибка",
 }
 
@@ -107,7 +111,7 @@ def describe(net: Network, language: str = "en") -> Description:
 def formula_parts(about: Description, language: str = "en") -> list[Part]:
     shapes = [[name, str(list(shape))] for name, shape in about.shapes.items()]
     count = digits(f"{about.parameters:,}", language)
-    caption = Text("{count} parameters", "Параметров: {count}")(language, {"count": count})
+    caption = Text("{count} parameters", "Всего {count:параметр/параметра/параметров}")(language, {"count": count})
     return [
         Code(f"out = {about.formula}"),
         Paragraph(f"{about.conventions} {about.reading}".strip()),

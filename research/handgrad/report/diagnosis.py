@@ -1,64 +1,99 @@
 """A diagnosis in words."""
 
+import math
 from collections.abc import Sequence
 
 from handgrad.bench.check.gradcheck.finding import FLAWS, Finding
+from handgrad.bench.check.run import CheckRecord
 from handgrad.report.language import Text, digits
 
 _FORWARD_RIGHT = Text(
     "forward agrees with the plain loss, so the mistake is in backward, or in what forward saves for it.",
-    "forward совпадает с исходной функцией потерь, значит, ошибка в backward или в том, что для него сохранено.",
+    "Метод forward совпадает с исходной функцией ошибок. Значит, ошибка в backward или в том, что forward для него "
+    "сохраняет.",
 )
 _FORWARD_WRONG = Text(
     "forward disagrees with the plain loss: its loss {how}. One of the two is not the formula that you mean.",
-    "forward не совпадает с исходной функцией потерь: его результат {how}. Одна из двух формул записана неверно.",
+    "Метод forward не совпадает с исходной функцией ошибок: его результат {how}. Одна из двух формул записана неверно.",
 )
 _OUT_RIGHT = Text(
     "forward agrees with predict, so the mistake is in backward, or in what forward saves for it.",
-    "forward совпадает с predict, значит, ошибка в backward или в том, что для него сохранено.",
+    "Метод forward совпадает с predict. Значит, ошибка в backward или в том, что forward для него сохраняет.",
 )
 _OUT_WRONG = Text(
     "forward disagrees with predict: its result {how}. One of the two is not the formula that you mean.",
-    "forward не совпадает с predict: его результат {how}. Одна из двух формул записана неверно.",
+    "Метод forward не совпадает с predict: его результат {how}. Одна из двух формул записана неверно.",
 )
 _UNDEFINED = Text(
     "The plain loss is NaN or infinite on random inputs, so nothing can be checked against it.",
-    "Исходная функция потерь на случайных данных равна NaN или бесконечности, поэтому сверять не с чем.",
+    "Исходная функция ошибок на случайных данных даёт NaN или бесконечность, поэтому сравнивать не с чем.",
 )
 _BACKWARD_RIGHT = Text(
     "backward is the right gradient of forward as it is written.",
-    "backward верно дифференцирует forward в том виде, как он записан.",
+    "При этом backward верно дифференцирует тот forward, который написан.",
 )
 _BACKWARD_TOO = Text(
     "backward is not the gradient of forward as it is written, either:",
-    "Кроме того, backward не является градиентом forward в том виде, как он записан:",
+    "Кроме того, backward неверно дифференцирует и тот forward, который написан:",
 )
-_GRADIENT = Text("The gradient of {tensor} {how}.", "Градиент {tensor} {how}.")
-_RIGHT = Text("Right: {names}.", "Верны: {names}.")
+_GRADIENT = Text("The gradient of {tensor} {how}.", "Градиент по {tensor} {how}.")
+_RIGHT = Text("Right: {names}.", "Без ошибок: {names}.")
+_FILE = Text("The gradient d{tensor} {how}.", "Градиент d{tensor} {how}.")
+_LOSS_RIGHT = Text(
+    "The loss is right, so the mistake is in the backward pass.",
+    "Значение функции ошибок верно, значит, ошибка в обратном ходе.",
+)
+_LOSS_WRONG = Text(
+    "The loss {how}, so look at the forward pass first.",
+    "Результат прямого хода (функция ошибок) {how}, поэтому начните проверку с него.",
+)
+_SLIGHT = 3e-2  # an error that rounding to 16 bits may cause
+_MAY_BE_FP16 = Text(
+    "The errors are small. If the program computes in fp16, it must say so: write the line 'precision fp16' into "
+    "times.txt, or pass --precision fp16 to check.",
+    "Погрешности невелики. Если программа считает в fp16, это нужно указать: запишите в times.txt строку «precision "
+    "fp16» или передайте команде check ключ --precision fp16.",
+)
+_LONG_SUMS = Text(
+    "The errors are small, and it is right at other sizes. Look at the last rows and columns of a tile, and at long "
+    "sums in float, which lose digits.",
+    "Погрешности невелики, а при других размерах результат верен. Проверьте последние строки и столбцы тайлов, а "
+    "также длинные суммы во float: в них теряется точность.",
+)
+_RIGHT_ELSEWHERE = Text(
+    "It is right at other sizes, so look for what depends on the size, such as a tile that is not full.",
+    "При других размерах результат верен, поэтому ищите то, что зависит от размера, например обработку неполного "
+    "тайла.",
+)
 _HOWS = {
     "zero": Text("is zero", "равен нулю"),
-    "sign": Text("has the wrong sign", "имеет обратный знак"),
-    "multiple": Text("is {times} times the right one", "равен верному, умноженному на {times}"),
-    "transpose": Text("is the transpose of the right one{and_times}", "равен транспонированному верному{and_times}"),
-    "swap": Text("is the right gradient of {other}{and_times}", "равен верному градиенту {other}{and_times}"),
+    "sign": Text("has the wrong sign", "имеет противоположный знак"),
+    "multiple": Text("is {times} times the right one", "отличается от верного множителем {times}"),
+    "transpose": Text("is the transpose of the right one{and_times}", "транспонирован{and_times}"),
+    "swap": Text("is the right gradient of {other}{and_times}", "перепутан с градиентом по {other}{and_times}"),
     "unknown": Text("is wrong", "неверен"),
     "not-finite": Text("holds NaN or infinity", "содержит NaN или бесконечность"),
-    "undefined": Text("is not finite by autodiff", "не конечен при автодифференцировании"),
+    "undefined": Text("is not finite by autodiff", "по autograd равен NaN или бесконечности"),
 }
 _LOSS_HOWS = {
-    "multiple": Text("is {times} times the plain one", "равен её значению, умноженному на {times}"),
-    "unknown": Text("is off by {error}, and by no constant factor", "отличается на {error}, причём не множителем"),
+    "multiple": Text("is {times} times the plain one", "отличается от исходного множителем {times}"),
+    "unknown": Text(
+        "is off by {error}, and by no constant factor",
+        "имеет относительную погрешность {error}, которая не сводится к постоянному множителю",
+    ),
 }
 _NO_PATTERN = Text(
     "is off by {error}, and not by a factor, a sign, a transpose or a region",
-    "отличается на {error}, причём не множителем, не знаком, не транспонированием и не в отдельной области",
+    "имеет относительную погрешность {error}; дело не в множителе, знаке или транспонировании и не в отдельных "
+    "строках или столбцах",
 )
-_AND_TIMES = Text(", times {times}", ", умноженному на {times}")
-_REGION = Text("{how} in {places}, and right elsewhere", "{how} в {places}, а в остальных местах верен")
+_AND_TIMES = Text(", times {times}", " и умножен на {times}")
+_REGION = Text("{how} in {places}, and right elsewhere", "{how} в {places}, остальные элементы верны")
 _ROWS, _COLUMNS = Text("rows {span}", "строках {span}"), Text("columns {span}", "столбцах {span}")
 _OF = Text(" of ", ", ")
 _ON_LINE = Text(
-    "The mistake in {names} is on line {lines}{when}.", "Ошибка в {names} находится в строке {lines}{when}."
+    "The mistake in {names} is on line {lines}{when}.",
+    "Ошибка, которая портит {names}, находится в строке {lines}{when}.",
 )
 _WHEN = Text(", and shows only where {variable} is {ranges}", " и проявляется, только когда {variable} {ranges}")
 _RANGES = {  # by whether it has a lower and an upper limit
@@ -69,22 +104,24 @@ _RANGES = {  # by whether it has a lower and an upper limit
 _OR = Text(" or ", " или ")
 _UNREACHED = Text(
     " That side is not checked. If no input can reach it, remove the branch.",
-    " Эта ветвь не проверена. Если её нельзя достичь, уберите ветвление.",
+    " Эта ветвь осталась непроверенной; если она недостижима, уберите ветвление.",
 )
 _FLAWS = {
     "overflow": Text(
         "On line {line}, {op} overflows in fp32 when it is given {at}, so the result is NaN or infinite, although it "
         "is finite in fp64. Write the formula in a form that stays in range.",
-        "В строке {line} операция {op} переполняется в fp32, получив {at}, и результат равен NaN или бесконечности, "
-        "хотя в fp64 он конечен. Запишите формулу так, чтобы переполнения не было.",
+        "В строке {line} операция {op} при аргументе {at} переполняет fp32: получается NaN или бесконечность, хотя в "
+        "fp64 результат конечен. Перепишите формулу так, чтобы переполнения не было.",
     ),
     "never-positive": Text(
         "On line {line}, no input was found at which {op} is used and its first argument is positive.",
-        "В строке {line} не найдено входа, при котором {op} используется, а его первый аргумент положителен.",
+        "Строка {line}: не удалось подобрать данные, при которых первый аргумент {op} положителен и влияет на "
+        "результат.",
     ),
     "always-positive": Text(
         "On line {line}, no input was found at which {op} is used and its first argument is zero or negative.",
-        "В строке {line} не найдено входа, при котором {op} используется, а его первый аргумент не положителен.",
+        "Строка {line}: не удалось подобрать данные, при которых первый аргумент {op} не больше нуля и влияет на "
+        "результат.",
     ),
 }
 
@@ -160,3 +197,20 @@ def sentences(findings: Sequence[Finding], language: str = "en") -> list[str]:
     if findings and findings[0].kind not in FLAWS:
         return _mistakes(findings[0], findings[1:], language)
     return [_flaw(finding, language) for finding in findings]
+
+
+def program_sentences(failed: CheckRecord, passed: Sequence[CheckRecord], language: str = "en") -> list[str]:
+    """For a user's program. `passed` has the sizes at which it is right."""
+    loss, *gradients = failed.diagnosis
+    wrong = [finding for finding in gradients if finding.kind != "right"]
+    errors = [finding.error or math.inf for finding in failed.diagnosis if finding.kind != "right"]
+    is_slight = failed.precision == "fp32" and max(errors) < _SLIGHT
+    hints = [_LONG_SUMS if passed else _MAY_BE_FP16] if is_slight else [_RIGHT_ELSEWHERE] * bool(passed)
+    if loss.kind == "right":
+        lines = [_LOSS_RIGHT(language)] * (not is_slight)
+    else:
+        lines = [_LOSS_WRONG(language, {"how": _how(loss, language, of_forward=loss.kind == "unknown")})]
+    lines += [_FILE(language, {"tensor": finding.tensor, "how": _how(finding, language)}) for finding in wrong]
+    if wrong and (right := [f"d{finding.tensor}" for finding in gradients if finding.kind == "right"]):
+        lines.append(_RIGHT(language, {"names": ", ".join(right)}))
+    return [*lines, *(hint(language) for hint in hints)]

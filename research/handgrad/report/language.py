@@ -1,6 +1,7 @@
 """Sentences and numbers in each language that a page can be written in."""
 
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,19 @@ from handgrad.system.words import figure
 LANGUAGES = ("en", "ru")
 
 
+class _Formatter(string.Formatter):
+    """`{count:поток/потока/потоков}` is the number with the form of the noun that it takes: as after 1, 2 or 5."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if "/" not in format_spec:
+            return format(value, format_spec)
+        one, few, many = format_spec.split("/")
+        if "," in (text := str(value)):  # a fraction
+            return f"{text} {few}"
+        last, tens = text[-1], text[-2:-1]
+        return f"{text} {many if tens == '1' or last not in '1234' else one if last == '1' else few}"
+
+
 @dataclass(frozen=True)
 class Text:
     en: str
@@ -19,7 +33,7 @@ class Text:
     def __call__(self, language: str, facts: Mapping[str, Any] | None = None) -> str:
         """Fills the text's fields from `facts`. A float gets three significant digits."""
         filling = {name: number(v, language) if isinstance(v, float) else v for name, v in (facts or {}).items()}
-        return getattr(self, language).format(**filling)
+        return _Formatter().vformat(getattr(self, language), (), filling)
 
     def maths(self, language: str) -> Maths:
         """For a text that has formulas, and no fields."""

@@ -44,7 +44,7 @@ def _pieces(tokens: Iterator[str]) -> Iterator[str]:
         if token == "{":
             yield "".join(_pieces(tokens)).strip()
         elif command in ("frac", "dfrac"):
-            yield f"({operand()}/{operand()})"
+            yield ("({}/{})" if command == "frac" else "{}/{}").format(operand(), operand())
         elif command == "sqrt":
             yield f"√{operand()}"
         elif token == "^":

@@ -9,16 +9,21 @@ NOISY = Text("noisy", "шум")
 RATIO_KEY = Text(
     "A ratio's 95% confidence interval is in brackets. “≈ 1” means that the interval includes 1. “noisy” means that "
     "no ratio can be given, because the samples spread too far or other programs were running.",
-    "В скобках — 95%-й доверительный интервал отношения. «≈ 1» означает, что интервал включает 1. «шум» означает, что "
-    "отношение дать нельзя: разброс замеров слишком велик или работали другие программы.",
+    "В скобках указан 95%-й доверительный интервал. «≈ 1» — различие незначимо (интервал содержит 1); «шум» — оценить "
+    "отношение нельзя, так как разброс замеров слишком велик или им мешали другие программы.",
 )
 _TAKERS = {
-    "programs": Text("other programs took {share} of the cores", "другие программы заняли {share} времени ядер"),
-    "stolen": Text(
-        "other virtual machines took {share} of the cores", "другие виртуальные машины заняли {share} времени ядер"
+    "programs": Text(
+        "other programs took {share} of the cores", "другие программы занимали {share} процессорного времени"
     ),
-    "throttled": Text("a CPU quota paused {share} of the cores' time", "квота процессора отняла {share} времени ядер"),
-    "gpu": Text("other programs took {share} of the GPU", "другие программы заняли {share} времени GPU"),
+    "stolen": Text(
+        "other virtual machines took {share} of the cores",
+        "другие виртуальные машины занимали {share} процессорного времени",
+    ),
+    "throttled": Text(
+        "a CPU quota paused {share} of the cores' time", "из-за квоты процессор простаивал {share} времени"
+    ),
+    "gpu": Text("other programs took {share} of the GPU", "другие программы занимали {share} времени GPU"),
 }
 
 
@@ -39,4 +44,4 @@ def contention_clause(contention: Contention, language: str = "en") -> str:
     shares = {name: (getattr(contention, name) or 0) / (1 if name == "gpu" else contention.cores) for name in _TAKERS}
     named = {name: share for name, share in shares.items() if share > max(shares.values()) / 5}
     clauses = (_TAKERS[name](language, {"share": f"{min(1, share):.0%}"}) for name, share in named.items())
-    return Text(", and ", ", и ")(language).join(clauses)
+    return Text(", and ", " и ")(language).join(clauses)

@@ -23,10 +23,11 @@ def _escaped(text: str) -> str:
 
 
 def _html_text(text: str, typesetter: Typesetter) -> str:
-    """A line does not break between a formula and the sign that follows it."""
+    """A line does not break before a dash or a unit, or between a formula and the sign that follows it."""
+    glued = re.sub(r" (?=—|мс\b)", "\u00a0", text)
     if not isinstance(text, Maths):
-        return text
-    html = each_formula(text, escape, typesetter.svg)
+        return glued
+    html = each_formula(glued, escape, typesetter.svg)
     return Markup(re.sub(r"<svg[^>]*>(?:(?!</svg>).)*</svg>[,.;:)]?", r'<span class="whole">\g<0></span>', html))
 
 

@@ -1,39 +1,34 @@
 """Timing records as tables, for the terminal and the report alike."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.report.language import Text, with_local_digits
 from handgrad.report.noise_summary import NOISY, RATIO_KEY, contention_clause, ratio_cell
+from handgrad.report.reasons import reason_in, without_subject
 from handgrad.report.style import backend_label
 from handgrad.system.hardware.contention import overall
 from handgrad.system.words import figure
 
 _SAME_ARITHMETIC = 1.1  # counts within this ratio differ only in how the elementwise work is spelled
 PHASE_NAMES = {
-    "forward": Text("forward", "прямой проход"),
-    "backward": Text("backward", "обратный проход"),
-    "step": Text("step", "шаг"),
+    "forward": Text("forward", "прямой ход"),
+    "backward": Text("backward", "обратный ход"),
+    "step": Text("step", "итерация"),
 }
-_LABEL = Text("back end|on", "реализация|где")
+_LABEL = Text("back end|on", "реализация|устройство")
 _STATUSES = {"skipped": "пропущено", "failed": "ошибка", "oom": "не хватило памяти", "timeout": "нет ответа"}
-# By a phrase of the English reason. Any other reason is quoted as it is.
-_RUSSIAN_REASONS = {
-    "no GPU: no NVIDIA driver": "не установлен драйвер NVIDIA. Нужна машина с видеокартой NVIDIA и её драйвером",
-    "a GPU only under Linux": "handgrad работает с видеокартой только в Linux. В Windows используйте WSL 2",
-    "no C++ compiler was found": "не найден компилятор C++. Установите g++ (apt install g++) или clang++",
-    "nvcc was not found": "не найден nvcc. Установите CUDA Toolkit или, в папке handgrad, pip install '.[nvcc]'",
-}
+_ALL_ON_GPU = Text("All the GPU rows", "Все реализации для GPU")
 _DISTURBED = Text(
     "Noisy timings: {count} of {total}, because {cause}. Time them again when the machine is free, or on fewer cores.",
-    "Шум в измерениях ({count} из {total}): {cause}. Повторите их на свободной машине или на меньшем числе ядер.",
+    "Замеры зашумлены ({count} из {total}): {cause}. Повторите их на ненагруженной машине или на меньшем числе ядер.",
 )
 _UNSTEADY = Text(
     "Noisy timings: {count} of {total}, because their samples did not settle.",
-    "Шум в измерениях ({count} из {total}): замеры не установились.",
+    "Замеры зашумлены ({count} из {total}): у них слишком большой разброс.",
 )
 
 
@@ -71,7 +66,7 @@ def _against_eager(record: TimingRecord, records: Sequence[TimingRecord], langua
     if baseline is None:
         return ["–", "–"]
     ratio = arithmetic_ratio(record, baseline)
-    arithmetic = f"{ratio:.2f}×" if ratio else Text("same", "та же")(language)
+    arithmetic = f"{ratio:.2f}×" if ratio else "1×"
     if record is baseline:
         return ["1×", arithmetic]
     speed_up = record.speed_up_over(baseline)
@@ -97,46 +92,57 @@ def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Tab
         ]
         for record in timed(records)
     ]
-    rest = Text("speed-up|arithmetic|first call|error|bound", "ускорение|арифметика|первый вызов|ошибка|допуск")
+    rest = Text(
+        "speed-up|arithmetic|first call|error|bound", "ускорение|объём вычислений|первый вызов|погрешность|допуск"
+    )
     header = [*_LABEL.split(language), *(PHASE_NAMES[phase](language) for phase in PHASES), *rest.split(language)]
     caption = Text(
         "Median times in ms. Speed-up and arithmetic are against torch on the same device and precision",
-        "Медианы времени в мс. Ускорение и арифметика — относительно torch на том же устройстве и с той же точностью",
+        "Медианное время, мс. Ускорение и объём вычислений — относительно torch на том же устройстве и в том же "
+        "формате чисел",
     )
     return with_local_digits(Table(header, rows, 2, caption(language)), language)
 
 
-def samples_table(records: Sequence[TimingRecord], phase: str, language: str) -> Table:
+def samples_table(
+    records: Sequence[TimingRecord], phase: str, language: str, name_of: Callable[[TimingRecord], str]
+) -> Table:
     rows = []
     for record in timed(records):
         samples = record.samples(phase)
         mean, spread = statistics.mean(samples), statistics.stdev(samples)
         statistic = [figure(mean), figure(record.median(phase)), f"{spread / mean:.1%}"]
-        rows.append([*_label(record, language), *statistic, *map(figure, samples), str(record.calls_per_sample[phase])])
+        rows.append([marked(name_of(record), record.noisy, language), *map(figure, samples), *statistic])
     count = max((len(record.samples(phase)) for record in timed(records)), default=0)
-    *statistic, calls = Text("mean|median|spread|calls", "среднее|медиана|разброс|вызовов").split(language)
-    header = [*_LABEL.split(language), *statistic, *(str(i + 1) for i in range(count)), calls]
+    name, *statistic = Text("implementation|mean|median|spread", "реализация|среднее|медиана|разброс").split(language)
     caption = Text("{phase}, in ms", "{phase}, мс")(language, {"phase": PHASE_NAMES[phase](language).capitalize()})
-    return with_local_digits(Table(header, rows, 2, caption), language)
+    return with_local_digits(Table([name, *(str(k + 1) for k in range(count)), *statistic], rows, 1, caption), language)
 
 
 def rates_table(records: Sequence[TimingRecord], language: str) -> Table:
     rows = []
     for record in timed(records):
         flops, nbytes, seconds = record.step_flops or 0, record.step_bytes or 0, record.median() / 1000
-        gradient = Text("autodiff|by hand", "автоматически|вручную").split(language)[BACKENDS[record.backend].by_hand]
+        gradient = Text("autodiff|by hand", "autograd|вручную").split(language)[BACKENDS[record.backend].by_hand]
         rates = (flops / 1e9, flops / 1e9 / seconds, nbytes / 1e6, nbytes / 1e9 / seconds)
         rows.append([*_label(record, language), gradient, *map(figure, rates)])
-    rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|GFLOP|GFLOP/с|МБ|ГБ/с").split(language)
-    caption = Text("One step", "Один шаг")(language)
+    rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|GFLOP|GFLOPS|МБ|ГБ/с").split(language)
+    caption = Text("One step", "Одна итерация")(language)
     return with_local_digits(Table([*_LABEL.split(language), *rest], rows, 3, caption), language)
 
 
 def missing_rows(records: Sequence[TimingRecord], language: str = "en") -> list[str]:
-    def outcome(record: TimingRecord) -> str:
-        if language == "en":
-            return f"{record.status}: {record.reason}"
-        known = (russian for phrase, russian in _RUSSIAN_REASONS.items() if phrase in record.reason)
-        return f"{_STATUSES[record.status]}: {next(known, record.reason)}"
-
-    return [f"{r.backend} ({r.setting}), {outcome(r)}." for r in records if r.status != "ok"]
+    """Rows that have one cause share a sentence."""
+    causes: dict[tuple[str, str], list[TimingRecord]] = {}
+    for record in (record for record in records if record.status != "ok"):
+        causes.setdefault((record.status, without_subject(record.reason)), []).append(record)
+    on_gpu, lines = [record for record in records if record.device == "gpu"], []
+    for (status, reason), rows in causes.items():
+        names = ", ".join(f"{backend_label(r.backend, language)} ({r.setting})" for r in rows)
+        names = _ALL_ON_GPU(language) if len(rows) > 1 and rows == on_gpu else names
+        lines.append(
+            f"{names}, {status}: {reason}."
+            if language == "en"
+            else f"{names} — {_STATUSES[status]}: {reason_in(language, reason)}."
+        )
+    return lines

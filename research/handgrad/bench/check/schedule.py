@@ -15,6 +15,11 @@ _LARGE_LAYER = (1100, 264, 32)  # a layer is often four times as wide inside, an
 GRADCHECK = "all branches"  # in place of a size: the derivation alone, at many scales
 STEPS = ("NumPy against autodiff", "The CPU against NumPy", "The GPU against the CPU", "One autodiff against the other")
 _INTERPRETED_ELEMENTS = 2**18  # of x and the parameters: the most that Triton's interpreter does in a few seconds
+PROGRAM = "program: "  # with its command, this is the `backend` in the records of a user's own program
+
+
+def is_program(backend: str) -> bool:
+    return backend.startswith(PROGRAM)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handgrad.backends import backend_named, check_support
+from handgrad.bench.check.schedule import is_program
 from handgrad.bench.sweep.record import Item, SweepRecord, attached
 from handgrad.bench.sweep.training.record import RunRecord
 from handgrad.bench.timing.record import PHASES
@@ -60,8 +61,8 @@ def _read(folder: Path, kind: type[Item]) -> list[Item]:
 
 
 def timed_results(folder: Path) -> list[SweepRecord]:
-    """Returns the records that have timings, each checked for what a figure or a control will take from it."""
-    records = [record for record in read_results(folder) if record.status == "ok"]
+    """Returns the back ends' records that have timings, checked for what a figure or a control will take from it."""
+    records = [record for record in read_results(folder) if record.status == "ok" and not is_program(record.backend)]
     if not records:
         raise HandgradError(f"no record in {folder} has timings")
     for record in records:

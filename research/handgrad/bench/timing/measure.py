@@ -1,5 +1,6 @@
 """What runs in a worker: preparing a workload once, and checking one back end on it."""
 
+import functools
 import time
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from handgrad.bench.check.repeats import repeated_trial
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
 from handgrad.model import DTYPES, PRECISIONS, Network
+
+SMALL_BYTES = 2**25  # of a workload that is not worth freeing memory for
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,17 @@ def make_workload(net: Network, batch: int, precision: str, against: str = "jax-
 
 def open_cell(cell: Cell, in_jax: bool = False) -> Backend:
     return open_step(cell.backend, cell.net, cell.precision, cell.device, in_jax)
+
+
+def kept_open(cell: Cell, workload: Workload) -> Backend:
+    """The last few small cells stay open, so a control that times one again does not compile it again."""
+    return _kept(cell, cell.net) if workload.nbytes <= SMALL_BYTES else open_cell(cell)
+
+
+@functools.lru_cache(4)
+def _kept(cell: Cell, _: Network) -> Backend:
+    """Two files may have one name, so the network is part of the key."""
+    return open_cell(cell)
 
 
 def require_backend(cell: Cell) -> None:

@@ -12,7 +12,7 @@ from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields
 from handgrad.bench.timing.allocator import keep_freed_memory, return_freed_memory
 from handgrad.bench.timing.clock import RepeatedCall
-from handgrad.bench.timing.measure import Workload, check_workload, open_cell
+from handgrad.bench.timing.measure import Workload, check_workload, kept_open
 from handgrad.bench.timing.record import PHASES
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import HandgradError
@@ -56,7 +56,7 @@ def release() -> None:
 
 def check_and_prepare(cell: Cell, workload: Workload) -> Prepared:
     """The job of `bench` and `sweep`."""
-    backend = open_cell(cell)
+    backend = kept_open(cell, workload)
     cost = step_cost(backend.net, cell.batch, backend.precision)
     flops = cost.flops if BACKENDS[cell.backend].by_hand else workload.autodiff_flops
     fields = check_workload(cell, backend, workload) | {"step_flops": flops, "step_bytes": cost.least_bytes}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from handgrad.bench.check.agreement import reference_bytes, require_room_for_ref
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import Fields, Pool, outcome
 from handgrad.bench.timing.ceilings import measure_ceilings
+from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.locks import alone_on, first_gpu
 from handgrad.bench.timing.measure import Workload, make_workload
 from handgrad.bench.timing.sampling import LOST, Prepared, hold, release, sample_held
@@ -20,7 +22,7 @@ from handgrad.errors import HandgradError
 from handgrad.model import PRECISIONS
 from handgrad.system.hardware.contention import ContentionMeter
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, find_gpu
-from handgrad.system.hardware.host import allowed_cores, free_memory
+from handgrad.system.hardware.host import allowed_cores, cpu_count, free_memory
 from handgrad.system.hardware.sensors import Sensors
 from handgrad.system.words import Note
 from handgrad.system.workers import Worker, job_environment
@@ -63,6 +65,7 @@ class Timer(Pool):
         self.reference_worker = Worker(job_environment(len(self.cores), "cpu") | _NO_SPINNING, self.cores, timeout)
         self._note_once = functools.cache(note)
         self._workloads: dict[tuple[Cell, str], Workload | HandgradError] = {}
+        self._one_workload = threading.Lock()
         self._room = min(_MOST_KEPT_BYTES, free_memory() // 16)
         self.ceilings = functools.cache(self._measure_ceilings)
         self._sensors = Sensors(bus_address(cuda_devices()[0]) if find_gpu() else None)
@@ -79,6 +82,10 @@ class Timer(Pool):
 
     def workload(self, cell: Cell, against: str) -> Workload:
         """Workloads are kept while there is room. After that, each new one takes the place of the last."""
+        with self._one_workload:
+            return self._workload(cell, against)
+
+    def _workload(self, cell: Cell, against: str) -> Workload:
         key = replace(cell, backend="", device="", threads=0), against
         if key not in self._workloads:
             if sum(each.nbytes for each in self._workloads.values() if isinstance(each, Workload)) > self._room:
@@ -111,18 +118,28 @@ class Timer(Pool):
         rates, is_disturbed = self._turns.take_once(job)
         return rates | ({"noisy": 1.0} if is_disturbed else {})
 
+    def once(self, device: str, job: Callable[[], Fields]) -> Fields:
+        """For a job that takes all its samples itself. They are noisy if other programs disturbed a second try too."""
+        fields, is_disturbed = self._turns.take_once(Job(device, len(self.cores), lambda _: job()))
+        return fields | ({"noisy": True, "disturbed_samples": SAMPLES} if is_disturbed and "noisy" in fields else {})
+
     def alone(self, device: str) -> contextlib.AbstractContextManager[None]:
         return alone_on(self.cores, [self.gpu] * (device == "gpu"), self._note_once)
 
-    def time_in_turns(self, entrants: Sequence[Entrant], on_ready: Note = lambda _: None) -> dict[Entrant, Fields]:
+    def time_in_turns(
+        self, entrants: Sequence[Entrant], on_ready: Note = lambda _: None, side_by_side: bool = False
+    ) -> dict[Entrant, Fields]:
         """The fields of each. If the memory does not hold them all, they take turns in smaller groups.
 
-        One that the others, or what its worker did before, may have crowded out is then timed alone.
+        One that the others, or what its worker did before, may have crowded out is then timed alone. With
+        `side_by_side`, the pool's threads prepare them, if the memory holds them all.
         """
         is_crowded = len(entrants) > 1 or any(entrant.worker.is_running for entrant in entrants)
         results: dict[Entrant, Fields] = {}
         group: dict[Entrant, Fields] = {}
-        for entrant in entrants:
+        if side_by_side and len(entrants) > 1 and self._has_room(*entrants):
+            group = self._prepare_side_by_side(entrants, on_ready)
+        for entrant in entrants[len(group) :]:
             if not self._has_room(entrant):
                 results |= self._time_group(group)
                 group = {}
@@ -137,21 +154,36 @@ class Timer(Pool):
                 results[entrant] = self._time_group({entrant: outcome(self._prepare, entrant)})[entrant]
         return results
 
-    def _has_room(self, entrant: Entrant) -> bool:
+    def _has_room(self, *entrants: Entrant) -> bool:
         """By a rough estimate. It must not be left to failure: Linux kills any process, and WSL silently swaps."""
-        cell, is_new = entrant.cell, not entrant.worker.is_running
-        if entrant.has_its_memory and not is_new:
-            return True
-        if reference_bytes(cell.net, cell.batch) + is_new * _PROCESS_BYTES["cpu"] > free_memory():
+        cells = [each.cell for each in entrants if not (each.has_its_memory and each.worker.is_running)]
+        starting = {each.worker: each.cell.device for each in entrants if not each.worker.is_running}
+        on_host = sum(reference_bytes(cell.net, cell.batch) for cell in cells) + len(starting) * _PROCESS_BYTES["cpu"]
+        if on_host > free_memory():
             return False
-        if cell.device == "cpu" or not (gpu := find_gpu()):
+        if not (on_gpu := [cell for cell in cells if cell.device == "gpu"]) or not (gpu := find_gpu()):
             return True
-        needed = _COPIES * step_cost(cell.net, cell.batch, PRECISIONS[cell.precision]).value_bytes
-        return needed + is_new * _PROCESS_BYTES["gpu"] <= gpu.memory_bytes - (self._sensors.read().used_bytes or 0)
+        needed = _COPIES * sum(step_cost(c.net, c.batch, PRECISIONS[c.precision]).value_bytes for c in on_gpu)
+        needed += list(starting.values()).count("gpu") * _PROCESS_BYTES["gpu"]
+        return needed <= gpu.memory_bytes - (self._sensors.read().used_bytes or 0)
 
     @staticmethod
     def _prepare(entrant: Entrant) -> Fields:
         return entrant.worker.call(hold, id(entrant), entrant.prepare, entrant.cell, *entrant.arguments())
+
+    def _prepare_side_by_side(self, entrants: Sequence[Entrant], on_ready: Note) -> dict[Entrant, Fields]:
+        """First all the processes start. Then they compile, with two cores for each, since a first call is timed."""
+        begun = list(self.map(lambda each: outcome(lambda: {"arguments": each.arguments()}), entrants))
+        free_cores = threading.Semaphore(max(1, min(cpu_count(), len(self.cores)) // 2))
+
+        def prepare(each: Entrant, fields: Fields) -> Fields:
+            if (arguments := fields.get("arguments")) is not None:
+                with free_cores:
+                    fields = outcome(each.worker.call, hold, id(each), each.prepare, each.cell, *arguments)
+            on_ready(f"{each.cell}: check {fields['status']}")
+            return fields
+
+        return dict(zip(entrants, self.map(prepare, entrants, begun), strict=True))
 
     def _time_group(self, prepared: dict[Entrant, Fields]) -> dict[Entrant, Fields]:
         jobs = {

@@ -1,37 +1,92 @@
-"""Chooses the report's rows, and writes its folder."""
+"""Chooses the report's rows, takes its records, and writes its folder."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from handgrad.bench.check.run import CheckRecord
+from handgrad.bench.check.own_program import OwnProgram, check_program
+from handgrad.bench.check.run import CheckRecord, run_comparisons
 from handgrad.bench.check.schedule import Comparison, Runner, schedule, subjects_like
+from handgrad.bench.pool import ProgressBar
+from handgrad.bench.timing.bench import time_runners
+from handgrad.bench.timing.locks import alone_on, first_gpu
+from handgrad.bench.timing.own_program import time_program
 from handgrad.bench.timing.record import TimingRecord
+from handgrad.bench.timing.timer import Timer
 from handgrad.model import Network
 from handgrad.report import render
 from handgrad.report.assignment.sections import sections
 from handgrad.report.language import Text, title_in
 from handgrad.report.paradoxes.finding import ParadoxFinding
+from handgrad.report.paradoxes.job import investigate_with
+from handgrad.report.timing_summary import timed
 from handgrad.system.folders import write_files
 from handgrad.system.hardware.gpu import find_gpu
+from handgrad.system.hardware.host import allowed_cores, cpu_count
 from handgrad.system.storage import as_lines
+from handgrad.system.words import Note
 
-_TITLE = Text("handgrad: {net}, batch {batch}", "handgrad: {net}, пакет {batch}")
+_TITLE = Text(
+    "Training a neural network on tensor cores: {net}, batch {batch}",
+    "Обучение нейронной сети на тензорных ядрах: {net}, батч {batch}",
+)
 _FRAMEWORKS = ("torch", "torch-compile", "jax-autodiff", "jax")
 
 
-def report_runners(precision: str | None = None) -> list[Runner]:
-    """The CPU in fp32, PyTorch on the GPU in fp32, and the GPU at the tensor cores' precision."""
+def report_runners(precision: str | None = None, backends: Collection[str] | None = None) -> list[Runner]:
+    """The CPU in fp32, PyTorch on the GPU in fp32, and the GPU at the tensor cores' precision.
+
+    torch-compile takes longer to compile for the CPU than all the others together, so it runs there only if named.
+    """
     narrow = precision or ("fp16" if (gpu := find_gpu()) and gpu.capability < 80 else "bf16")
-    return [
+    runners = [
         *(Runner(name, "cpu", "fp32") for name in ("numpy", *_FRAMEWORKS, "cpp")),
         Runner("torch", "gpu", "fp32"),
         *(Runner(name, "gpu", narrow) for name in (*_FRAMEWORKS, "triton", "wmma", "cublas")),
     ]
+    if backends is None:
+        return [runner for runner in runners if (runner.backend, runner.device) != ("torch-compile", "cpu")]
+    return [runner for runner in runners if runner.backend in backends]
 
 
 def report_comparisons(net: Network, runners: Sequence[Runner]) -> list[Comparison]:
-    """torch-compile is left to the check that comes before its timing, since it compiles anew for every size."""
-    return schedule(subjects_like(net), [runner for runner in runners if runner.backend != "torch-compile"], False)[0]
+    """The assignment's three steps: NumPy against PyTorch, and the hand-written kernels against NumPy, at every size.
+
+    A framework's kernels are not ours, so it is left to the check that comes before its timing.
+    """
+    is_derived = bool(net.traced.derivation)
+    ours = [runner for runner in runners if runner.backend not in (_FRAMEWORKS if is_derived else ["torch-compile"])]
+    comparisons, _ = schedule(subjects_like(net), ours, False)
+    return [each for each in comparisons if each.against != "jax-autodiff" or not is_derived]
+
+
+@dataclass(frozen=True)
+class ReportJob:
+    net: Network
+    batch: int
+    runners: Sequence[Runner]
+    programs: Sequence[OwnProgram]
+    explains: bool
+    folder: Path
+    language: str
+
+    def run(self, timeout: float, note: Note, progress: ProgressBar) -> tuple[list[CheckRecord], list[TimingRecord]]:
+        """Writes the report, even if the controls of the paradoxes are interrupted."""
+        with alone_on(allowed_cores(), [first_gpu()], note):  # the checks would disturb another job's timings
+            comparisons = report_comparisons(self.net, self.runners)
+            checks = run_comparisons(comparisons, timeout, progress) if comparisons else []
+            for program in self.programs:
+                checks += check_program(program, subjects_like(self.net), progress)
+        with Timer(timeout, note, at_once=cpu_count()) as timer:
+            own = [time_program(timer, program, self.net, self.batch) for program in self.programs]
+            ours, findings = time_runners(timer, self.net, self.batch, self.runners, progress), []
+            try:
+                if self.explains and timed(ours):
+                    findings = investigate_with(timer, timed(ours), note, progress)
+            finally:
+                if earlier := write_report(self.net, checks, [*ours, *own], self.folder, self.language, findings):
+                    note(f"The report that was there has moved to {earlier}")
+        return checks, [*ours, *own]
 
 
 def write_report(

@@ -1,5 +1,6 @@
 """The report's figures. Rows are grouped by device and precision."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from matplotlib import ticker
@@ -10,19 +11,23 @@ from handgrad.bench.timing.noise import median_interval
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Figure
 from handgrad.report.language import Text, digits, number
-from handgrad.report.style import COLOURS, backend_label
+from handgrad.report.style import backend_colour
 from handgrad.report.timing_summary import PHASE_NAMES, marked
 from handgrad.system.figures import png_of, tidy
 
+Namer = Callable[[TimingRecord], str]
 
-def _rows(records: Sequence[TimingRecord], panels: int, language: str) -> tuple[Canvas, list[Axes], list[float]]:
+
+def _rows(
+    records: Sequence[TimingRecord], panels: int, language: str, name_of: Namer
+) -> tuple[Canvas, list[Axes], list[float]]:
     """Panels side by side that share one labelled row for each record, with a rule between groups."""
     canvas = Canvas(figsize=(10, 1.1 + 0.3 * len(records)), layout="constrained")
     axes = list(canvas.subplots(1, panels, sharey=True, squeeze=False)[0])
-    settings = list(dict.fromkeys(record.setting for record in records))
-    places = [index + 0.6 * settings.index(record.setting) for index, record in enumerate(records)]
-    names = [marked(f"{backend_label(r.backend, language)}, {r.setting}", r.noisy, language) for r in records]
-    axes[0].set_yticks(places, names)
+    steps = (1 + 0.6 * (above.setting != below.setting) for above, below in itertools.pairwise(records))
+    places = list(itertools.accumulate(steps, initial=0.0))
+    names = [marked(name_of(record), record.noisy, language) for record in records]
+    axes[0].set_yticks(places, names, parse_math=False)
     axes[0].set_ylim(places[-1] + 0.7, -0.7)
     for panel in axes:
         tidy(panel, "x", label_size=9)
@@ -42,7 +47,9 @@ def _log_dots(
     label_at: Sequence[float] = (),
 ) -> None:
     """Draws dots, since on a logarithmic axis the length of a bar means nothing."""
-    panel.scatter(values, places, s=70, c=[COLOURS[r.backend] for r in records], edgecolors="black", linewidths=0.6)
+    panel.scatter(
+        values, places, s=70, c=[backend_colour(r.backend) for r in records], edgecolors="black", linewidths=0.6
+    )
     for value, end, place in zip(values, label_at or values, places, strict=True):
         words = number(value, language)
         panel.annotate(words, (end, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
@@ -57,46 +64,46 @@ def _log_limits(values: Sequence[float]) -> tuple[float, float]:
     return min(values) / span**0.1, min(values) * span**1.28
 
 
-def medians(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, len(PHASES), language)
+def medians(records: Sequence[TimingRecord], language: str, name_of: Namer, file: str) -> Figure:
+    canvas, axes, places = _rows(records, len(PHASES), language, name_of)
     spans = {phase: [median_interval(record.samples(phase)) for record in records] for phase in PHASES}
     limits = _log_limits([end for phase in PHASES for span in spans[phase] for end in span])
     for panel, phase in zip(axes, PHASES, strict=True):
         lows, highs = zip(*spans[phase], strict=True)
         panel.hlines(places, lows, highs, color="#444444", linewidth=1, zorder=0.9)
         _log_dots(panel, records, places, [record.median(phase) for record in records], language, highs)
-        label = Text("median time (ms)", "медиана времени (мс)")(language)
+        label = Text("median time (ms)", "медианное время, мс")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label, xlim=limits)
     caption = Text(
         "Median times with their confidence intervals; further left is faster. Long lines separate rows that differ "
         "in device or precision.",
-        "Медианы времени с доверительными интервалами; левее — быстрее. Длинные линии разделяют строки с разным "
-        "устройством или точностью.",
+        "Медианное время и доверительные интервалы (шкала логарифмическая; чем левее, тем быстрее). Линиями отделены "
+        "реализации с другим устройством или форматом чисел.",
     )
-    return Figure("times", png_of(canvas), caption(language))
+    return Figure(file, png_of(canvas), caption(language))
 
 
-def samples(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, len(PHASES), language)
+def samples(records: Sequence[TimingRecord], language: str, name_of: Namer) -> Figure:
+    canvas, axes, places = _rows(records, len(PHASES), language, name_of)
     for panel, phase in zip(axes, PHASES, strict=True):
         for record, place in zip(records, places, strict=True):
             offsets = [100 * (sample / record.median(phase) - 1) for sample in record.samples(phase)]
-            colour, heights = COLOURS[record.backend], [place] * len(offsets)
+            colour, heights = backend_colour(record.backend), [place] * len(offsets)
             panel.scatter(offsets, heights, s=26, c=colour, edgecolors="black", linewidths=0.4, alpha=0.8)
-        label = Text("distance from the row's median (%)", "отклонение от медианы (%)")(language)
+        label = Text("distance from the row's median (%)", "отклонение от медианы, %")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label)
     caption = Text(
         "The ten samples of each row, against their own median.",
-        "Десять замеров каждой строки относительно их медианы.",
+        "Разброс десяти замеров относительно медианы.",
     )
     return Figure("samples", png_of(canvas), caption(language))
 
 
-def rates(records: Sequence[TimingRecord], language: str) -> Figure:
-    canvas, axes, places = _rows(records, 2, language)
+def rates(records: Sequence[TimingRecord], language: str, name_of: Namer) -> Figure:
+    canvas, axes, places = _rows(records, 2, language, name_of)
     amounts: dict[Text, Callable[[TimingRecord], int | None]] = {
-        Text("arithmetic (GFLOP/s)", "арифметика (GFLOP/с)"): lambda record: record.step_flops,
-        Text("minimum memory traffic (GB/s)", "наименьший обмен с памятью (ГБ/с)"): lambda record: record.step_bytes,
+        Text("arithmetic (GFLOP/s)", "производительность, GFLOPS"): lambda record: record.step_flops,
+        Text("minimum memory traffic (GB/s)", "обмен с памятью (оценка снизу), ГБ/с"): lambda record: record.step_bytes,
     }
     for panel, (label, amount) in zip(axes, amounts.items(), strict=True):
         values = [(amount(record) or 0) / record.median() / 1e6 for record in records]
@@ -104,6 +111,6 @@ def rates(records: Sequence[TimingRecord], language: str) -> Figure:
         panel.set(xlabel=label(language), xlim=_log_limits(values))
     caption = Text(
         "Rates over one step. Each row counts its own arithmetic, and the bytes of its own precision.",
-        "Скорости за один шаг: у каждой строки своя арифметика и байты её точности.",
+        "Производительность за одну итерацию. Число операций и объём данных у каждой реализации свои.",
     )
     return Figure("rates", png_of(canvas), caption(language))

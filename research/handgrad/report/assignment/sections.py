@@ -1,171 +1,152 @@
-"""What the report says, section by section."""
+"""What the report says, section by section: first what the assignment asks for, and then all that supports it."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 
-from handgrad.backends import BACKENDS
 from handgrad.bench.check.run import CheckRecord
-from handgrad.bench.timing.record import PHASES, TimingRecord
+from handgrad.bench.check.schedule import is_program
+from handgrad.bench.timing.record import TimingRecord
+from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.model import Network
 from handgrad.report import check_summary
 from handgrad.report import timing_summary as summary
-from handgrad.report.assignment import plots
+from handgrad.report.assignment import five, plots
+from handgrad.report.assignment.conclusions import conclusions, headlines
 from handgrad.report.derivation.diagram import diagram
-from handgrad.report.description import describe, description_parts
-from handgrad.report.document import Bullets, Paragraph, Part, Section, Table, sections_of
+from handgrad.report.description import Description, code_parts, describe, formula_parts
+from handgrad.report.document import Bullets, Code, Heading, Paragraph, Part, Section, Table, sections_of
 from handgrad.report.language import Text, digits, title_in
-from handgrad.report.noise_summary import interval
 from handgrad.report.paradoxes import page
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.report.style import backend_label
 from handgrad.system.hardware.host import gibibytes
 
-_PLACE = Text(" on the {device} in {precision}", " на {device} в {precision}")
-_FASTER = Text(
-    "{ratio} times as fast as {other} ({ms} ms; 95% interval {interval})",
-    "быстрее ({ratio}×, 95%-й интервал {interval}), чем {other} ({ms} мс)",
+_PASSES = ("forward", "backward")
+_OPENING = Text(
+    "One network, with {parameters} parameters, is computed in the five ways that the assignment names, on batches of "
+    "{batch} rows. The machine is {machine}. The network is:",
+    "Одна и та же сеть ({parameters:параметр/параметра/параметров}, размер батча {batch}) реализована пятью "
+    "способами, перечисленными в задании. Замеры выполнены на {machine}. Формула сети:",
 )
-_SLOWER = Text(
-    "{ratio} times slower than {other} ({ms} ms; 95% interval {interval})",
-    "медленнее ({ratio}×, 95%-й интервал {interval}), чем {other} ({ms} мс)",
+_AND = Text(" with ", " и ")
+_KEY = Text(
+    "A step is a forward and a backward pass together. The error is that of the loss or the gradient which is "
+    "furthest from float64, relative to its size. PyTorch finds the gradients by autograd; in the others they are "
+    "derived by hand.",
+    "Итерация — это прямой и обратный ход вместе. Погрешность — наибольшее относительное отклонение функции ошибок и "
+    "градиентов от эталона во float64. В PyTorch градиенты вычисляет autograd, в остальных реализациях они выведены "
+    "вручную.",
 )
-_SOMEWHAT_FASTER = Text(
-    "faster than {other} ({ms} ms), but the noise hides by how much",
-    "быстрее, чем {other} ({ms} мс), но шум не позволяет сказать, во сколько раз",
-)
-_SOMEWHAT_SLOWER = Text(
-    "slower than {other} ({ms} ms), but the noise hides by how much",
-    "медленнее, чем {other} ({ms} мс), но шум не позволяет сказать, во сколько раз",
-)
-_LEVEL = Text("within the noise of {other} ({ms} ms)", "в пределах шума не отличается от {other} ({ms} мс)")
-_NOT_COMPARED = Text(
-    "not compared with {other}, because other programs disturbed the timings",
-    "не сравнивается с {other}, так как измерениям мешали другие программы",
-)
-_NO_FASTEST = Text(
-    "{setting}: no step is called the fastest, because other programs disturbed the timings.",
-    "{setting}: самый быстрый шаг не назван, так как измерениям мешали другие программы.",
-)
-_PRECISIONS_DIFFER = Text("the precisions differ ({ours} against {theirs})", "точность разная ({ours} против {theirs})")
-_ARITHMETIC_DIFFERS = Text("it does {share} times the arithmetic", "отношение объёмов арифметики равно {share}")
-_FASTEST = Text(
-    "{setting}: the fastest hand-derived step is {backend}, at {ms} ms. Against the fastest autodiff, it is "
-    "{comparison}.",
-    "{setting}: самый быстрый шаг с выведенным вручную градиентом — у {backend}, {ms} мс. В сравнении с лучшим "
-    "автодифференцированием он {comparison}.",
-)
-_EAGER = Text("torch{place} is {comparison}.", "torch{place} {comparison}.")
-_NOT_TIMED = Text(
-    "{missing} of the {rows} rows could not be timed; “Missing rows” says why.",
-    "Не удалось измерить строк: {missing} из {rows}; причины — в разделе «Пропущенные строки».",
-)
-
-_CHECK = Text("Gradient check", "Проверка градиентов")
-_SIZE = Text("{size} is {net} at batch {batch}", "«{size}» — {net}, пакет {batch}")
-_CHECK_METHOD = Text(
-    "Each number is the largest ‖result − reference‖ / ‖reference‖ over the loss and the gradients, against float64 "
-    "on the same rounded inputs. The sizes: {sizes}. Under “one tile”, only the first, the last or one random tile "
-    "of 128 rows of the large batch carries any error, so a dropped tile cannot hide.",
-    "Каждое число — наибольшее ‖результат − эталон‖ / ‖эталон‖ по функции потерь и градиентам; эталон вычислен во "
-    "float64 на тех же округлённых входах. Размеры: {sizes}. В столбце «один блок» ошибку несёт только первый, "
-    "последний или один случайный блок из 128 строк большого пакета, поэтому пропущенный блок не останется "
-    "незамеченным.",
-)
-_CHECK_BEFORE_TIMING = Text(
-    "Every timed row was also compared with jax.grad at the timed size before it was timed: that is the summary's "
-    "error column. torch-compile is checked only there, since it compiles anew for every size.",
-    "Перед измерением каждая строка сверена ещё и с jax.grad на измеряемом размере: это столбец «ошибка» в итогах. "
-    "torch-compile проверяется только там, так как компилируется заново для каждого размера.",
+_NOT_CHOSEN = Text("Not asked for by --backends: {letters}", "Не выбраны ключом --backends: {letters}")
+_NO_TENSOR_CORES = Text(
+    "This network has no matmul that is wide enough for tensor cores, so the CUDA kernels use the ordinary cores.",
+    "В этой сети нет матричных умножений, подходящих для тензорных ядер, поэтому CUDA-версия считает на обычных ядрах.",
 )
 
 _TIMING_METHOD = Text(
-    "Forward ends with the loss. Backward turns what forward saved into every gradient. The step is both, and may be "
-    "fused into less than their sum; each is timed itself. Inputs start on the device. A sample is the mean of “calls” "
-    "calls on one batch (on a GPU, on two copies of it in turn), waited for, and the spread is the samples' standard "
-    "deviation over their mean. Each back end had its own process, and those on one device took turns, two samples "
-    "at a time. Samples that were unsteady, or that other programs disturbed, were retaken within a time limit. The "
-    "first call includes compiling, or loading what an earlier run compiled.",
-    "Прямой проход заканчивается функцией потерь. Обратный превращает сохранённое прямым во все градиенты. Шаг — это "
-    "оба прохода; после слияния ядер он может быть короче их суммы, и каждое время измерено отдельно. Входы заранее "
-    "лежат на устройстве. Замер — среднее по указанному числу вызовов на одном пакете (на GPU — на двух его копиях по "
-    "очереди) с ожиданием результата; разброс — стандартное отклонение замеров, делённое на их среднее. Каждая "
-    "реализация работала в своём процессе, а на одном устройстве они чередовались, по два замера за раз. Неустойчивые "
-    "замеры и те, которым мешали другие программы, повторялись, пока позволяло время. "
-    "Первый вызов включает компиляцию или загрузку скомпилированного "
-    "ранее.",
+    "The forward pass ends with the loss, and the backward pass gives every gradient. The inputs start on the device. "
+    "One timing is the mean of as many calls as fill 20 ms, after a warm-up, and the clock stops only when the device "
+    "has finished. The spread is the standard deviation over the mean. The other tables use the median, since one "
+    "stray timing cannot move it.",
+    "Прямой ход заканчивается вычислением функции ошибок, обратный даёт градиенты по всем параметрам. Данные заранее "
+    "загружены на устройство. Один замер — это среднее время вызова в серии длительностью не менее 20 мс, после "
+    "прогрева; таймер останавливается, только когда устройство закончило работу. Разброс — отношение стандартного "
+    "отклонения к среднему. В остальных таблицах приведена медиана: она устойчива к выбросам.",
+)
+_TURNS = Text(
+    "Each implementation had its own process, and those on one device took turns, two timings at a time. Timings that "
+    "were unsteady, or that other programs disturbed, were retaken. On a GPU, the calls alternate between two copies "
+    "of the batch. A step is timed by itself, so it need not be the sum of the two passes: their kernels may be "
+    "fused, for example.",
+    "Каждая реализация работала в отдельном процессе; реализации на одном устройстве запускались по очереди, по два "
+    "замера за раз. Нестабильные замеры и замеры, которым мешали другие программы, повторялись. На GPU вызовы "
+    "чередуются между двумя копиями батча. Время итерации измерено отдельно, поэтому может отличаться от суммы двух "
+    "ходов, например из-за слияния ядер.",
 )
 _REPLAYED = Text(
     " On the GPU, these were timed as replays of a CUDA graph: {backends}.",
-    " На GPU как повторы графа CUDA измерены: {backends}.",
+    " На GPU через CUDA Graphs запускались: {backends}.",
+)
+_OWN_CLOCK = Text(
+    " A program's times are those that it wrote itself, and its step is their sum.",
+    " Для собственной программы приведены замеры, которые она записала сама; время её итерации — их сумма.",
 )
 
+_CHECK = Text("Gradient check", "Проверка градиентов")
+_SIZE = Text("{size} is {net} at batch {batch}", "«{size}» — {net}, батч {batch}")
+_CHECK_METHOD = Text(
+    "The check follows the assignment's order: Python against autograd, C++ against Python, and the GPU against the "
+    "CPU. Each number is the largest ‖result − reference‖ / ‖reference‖ over the loss and the gradients, against "
+    "float64 on the same rounded inputs. The sizes: {sizes}. Under “one tile”, only one tile of 128 rows of the large "
+    "batch carries any error, so a dropped tile cannot hide.",
+    "Проверка идёт в порядке, рекомендованном в задании: Python сравнивается с autograd, C++ — с Python, GPU — с CPU. "
+    "В таблицах дана наибольшая погрешность ‖результат − эталон‖ / ‖эталон‖ по функции ошибок и всем градиентам; "
+    "эталон вычислен во float64 на тех же округлённых данных. Размеры: {sizes}. В столбце «один тайл» выход сети "
+    "отличается от целевого только в одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл.",
+)
+_CHECK_BEFORE_TIMING = Text(
+    "Every row was also checked at the timed size before it was timed: that is the error beside its times. PyTorch "
+    "and JAX are checked only there.",
+    "Кроме того, перед замерами каждая реализация проверена на измеряемом размере; эта погрешность указана рядом с её "
+    "временем. PyTorch и JAX проверяются только там.",
+)
+
+_OTHERS = Text(
+    "handgrad runs the same network in more ways than the assignment asks for. jax-autodiff is jax.grad, "
+    "torch-compile is torch.compile, jax is our derivation under jax.jit, triton is our Triton kernels, and cublas is "
+    "CUDA with the matmuls of cuBLAS. The first call includes compiling, or loading what an earlier run compiled.",
+    "В handgrad есть и другие реализации той же сети: jax-autodiff — это jax.grad, torch-compile — torch.compile, jax "
+    "— ручной градиент под jax.jit, triton — ядра на Triton, cublas — CUDA с умножением матриц из cuBLAS. Время "
+    "первого вызова включает компиляцию или загрузку уже скомпилированного кода.",
+)
 _RATES_METHOD = Text(
     "Each row is credited with its own arithmetic: the hand derivation's, or that of autodiff following the formula. "
     "So a derivation that saves work can have the shorter step and the lower rate. A term of a matmul counts as two "
     "operations, and an element of anything else as one. The bytes are the least that a step must move, each input "
     "read once and each result written once; the real traffic is higher.",
-    "Каждой строке засчитана её собственная арифметика: ручного вывода или автодифференцирования, следующего формуле. "
-    "Поэтому у экономного вывода шаг может быть короче, а скорость — ниже. Слагаемое произведения считается за две "
-    "операции, элемент любой другой операции — за одну. Байты — наименьший обмен за шаг, когда каждый вход прочитан и "
-    "каждый результат записан один раз; настоящий обмен больше.",
+    "Число операций у каждой реализации своё: по выведенным вручную формулам или по исходной формуле сети для "
+    "autograd. Поэтому реализация, которая экономит вычисления, может быть быстрее по времени, но показывать меньше "
+    "GFLOPS. Умножение со сложением в матричном произведении считается за две операции, поэлементное действие — за "
+    "одну. Объём данных оценён снизу: каждый вход читается и каждый результат записывается один раз.",
 )
 
-_MACHINE_WORDS = Text("part|found|system|none", "компонент|найдено|система|нет")
-_CPU = Text("{cpu}, {threads} threads, {size}", "{cpu}, потоков: {threads}, {size}")
+_MACHINE_WORDS = Text("part|found|system|none", "компонент|значение|ОС|нет")
+_CPU = Text("{cpu}, {threads} threads, {size}", "{cpu}, {threads:поток/потока/потоков}, {size}")
 _GPU = Text("{gpu}, capability {capability}, {size}", "{gpu}, compute capability {capability}, {size}")
 
 
-def _place(record: TimingRecord, language: str) -> str:
-    return _PLACE(language, {"device": record.device.upper(), "precision": record.precision})
+def _answer(net: Network, about: Description, timings: Sequence[TimingRecord], language: str) -> list[Part]:
+    machine = _AND(language).join(filter(None, map(timings[0].hardware.get, ("cpu", "gpu"))))
+    facts = {"parameters": digits(f"{about.parameters:,}", language), "batch": timings[0].batch, "machine": machine}
+    timed = summary.timed(five.first_rows(timings))
+    notes = [*summary.missing_rows(timings, language), *summary.noise_notes(timed, language)]
+    if letters := [each.letter(language) for each in five.FIVE if not each.rows(timings)]:
+        notes.append(_NOT_CHOSEN(language, {"letters": ", ".join(letters)}) + ".")
+    if five.CUDA.rows(timed) and not any(value.op == "matmul" for value in step_for_any_batch(net, False).values):
+        notes.append(_NO_TENSOR_CORES(language))
+    name_of = functools.partial(five.short_name, language=language)
+    return [
+        Paragraph(_OPENING(language, facts)),
+        Code(f"out = {about.formula}"),
+        five.table(timings, language),
+        Paragraph(_KEY(language)),
+        Bullets(notes),
+        *([plots.medians(timed, language, name_of, "five")] if timed else []),
+    ]
 
 
-def compare(record: TimingRecord, other: TimingRecord, language: str = "en") -> str:
-    """One step against another, naming every way in which they are not like for like."""
-    speed_up = record.speed_up_over(other)
-    place = "" if record.setting == other.setting else _place(other, language)
-    name = backend_label(other.backend, language) + place
-    is_faster = speed_up.value >= 1
-    ratio = speed_up if is_faster else speed_up.inverse
-    facts = {"other": name, "ms": other.median()}
-    if ratio.is_disturbed:
-        return _NOT_COMPARED(language, facts)
-    if not ratio.has_winner:
-        words = _LEVEL
-    elif not ratio.is_known:
-        words = _SOMEWHAT_FASTER if is_faster else _SOMEWHAT_SLOWER
-    else:
-        words = _FASTER if is_faster else _SLOWER
-        facts |= {"ratio": ratio.value, "interval": interval(ratio, language)}
-    clauses = [words(language, facts)]
-    if record.precision != other.precision:
-        clauses.append(_PRECISIONS_DIFFER(language, {"ours": record.precision, "theirs": other.precision}))
-    if share := summary.arithmetic_ratio(record, other):
-        clauses.append(_ARITHMETIC_DIFFERS(language, {"share": digits(f"{share:.2f}", language)}))
-    return "; ".join(clauses)
+def _samples(timed: Sequence[TimingRecord], language: str) -> list[Part]:
+    return [summary.samples_table(timed, phase, language, lambda r: five.short_name(r, language)) for phase in _PASSES]
 
 
-def _headlines(timed: Sequence[TimingRecord], language: str) -> Iterator[str]:
-    for setting in dict.fromkeys(record.setting for record in timed):
-        rivals = sorted((record for record in timed if record.setting == setting), key=TimingRecord.median)
-        ours = next((record for record in rivals if BACKENDS[record.backend].by_hand), None)
-        baseline = next((record for record in rivals if not BACKENDS[record.backend].by_hand), None)
-        if ours and baseline and any(record.is_disturbed for record in rivals):  # any of them might have been fastest
-            yield _NO_FASTEST(language, {"setting": setting})
-        elif ours and baseline:
-            facts = {"setting": setting, "backend": backend_label(ours.backend, language), "ms": ours.median()}
-            yield _FASTEST(language, facts | {"comparison": compare(ours, baseline, language)})
-    eager = [record for record in timed if record.backend == "torch"]
-    for before, after in itertools.pairwise(eager):
-        yield _EAGER(language, {"place": _place(after, language), "comparison": compare(after, before, language)})
-
-
-def _summary(checks: Sequence[CheckRecord], timings: Sequence[TimingRecord], language: str) -> list[Part]:
-    timed = summary.timed(timings)
-    lines = [f"{_CHECK(language)}: {check_summary.verdict(checks, language)}", *_headlines(timed, language)]
-    if missing := len(timings) - len(timed):
-        lines.append(_NOT_TIMED(language, {"missing": missing, "rows": len(timings)}))
-    overview: list[Part] = [plots.medians(timed, language), *summary.overview(timed, language)] if timed else []
-    return [Bullets(lines), *check_summary.diagnoses(checks, language), *overview]
+def _timings(timed: Sequence[TimingRecord], language: str) -> list[Part]:
+    turns = _TURNS(language) + _OWN_CLOCK(language) * any(is_program(record.backend) for record in timed)
+    if replayed := dict.fromkeys(backend_label(record.backend, language) for record in timed if record.graph_replay):
+        turns += _REPLAYED(language, {"backends": ", ".join(replayed)})
+    if not (first := five.first_rows(timed)):
+        return []
+    figure = plots.samples(first, language, lambda record: five.short_name(record, language))
+    return [*_samples(first, language), Paragraph(_TIMING_METHOD(language)), Paragraph(turns), figure]
 
 
 def _check(checks: Sequence[CheckRecord], language: str) -> list[Part]:
@@ -174,32 +155,41 @@ def _check(checks: Sequence[CheckRecord], language: str) -> list[Part]:
         return _SIZE(language, {**names, "batch": record.batch})
 
     return [
-        Paragraph(_CHECK_METHOD(language, {"sizes": "; ".join(dict.fromkeys(map(size, checks)))})),
+        *[Paragraph(_CHECK_METHOD(language, {"sizes": "; ".join(dict.fromkeys(map(size, checks)))}))] * bool(checks),
         *check_summary.error_tables(checks, language),
-        Paragraph(_CHECK_BEFORE_TIMING(language)),
         Bullets(check_summary.failures(checks, language)),
+        *check_summary.diagnoses(checks, language),
+        Paragraph(_CHECK_BEFORE_TIMING(language)),
     ]
 
 
-def _timings(timed: Sequence[TimingRecord], language: str) -> list[Part]:
-    method = _TIMING_METHOD(language)
-    if replayed := [backend_label(record.backend, language) for record in timed if record.graph_replay]:
-        method += _REPLAYED(language, {"backends": ", ".join(replayed)})
-    tables = [summary.samples_table(timed, phase, language) for phase in PHASES]
-    return [Paragraph(method), *tables, plots.samples(timed, language)]
+def _all_back_ends(timed: Sequence[TimingRecord], language: str) -> list[Part]:
+    def name_of(record: TimingRecord) -> str:
+        return f"{backend_label(record.backend, language)}, {record.setting}"
 
-
-def _rates(timed: Sequence[TimingRecord], language: str) -> list[Part]:
-    return [Paragraph(_RATES_METHOD(language)), summary.rates_table(timed, language), plots.rates(timed, language)]
+    return [
+        Paragraph(_OTHERS(language)),
+        Bullets(list(headlines(timed, language))),
+        *summary.overview(timed, language),
+        *([plots.medians(timed, language, name_of, "times")] if five.other_rows(timed) else []),
+        *_samples(five.other_rows(timed), language),
+        Heading(Text("Achieved rates", "Достигнутая производительность")(language)),
+        Paragraph(_RATES_METHOD(language)),
+        summary.rates_table(timed, language),
+        plots.rates(timed, language, name_of),
+    ]
 
 
 def _machine(record: TimingRecord, language: str) -> Table:
+    def memory(nbytes: int) -> str:
+        return digits(gibibytes(nbytes), language).replace("GiB", Text("GiB", "ГиБ")(language))
+
     machine = record.hardware
     part, found, system, none = _MACHINE_WORDS.split(language)
     facts = {
         system: machine["system"],
-        "CPU": _CPU(language, machine | {"threads": record.threads, "size": gibibytes(machine["memory_bytes"])}),
-        "GPU": machine["gpu"] and _GPU(language, machine | {"size": gibibytes(machine["gpu_memory_bytes"])}),
+        "CPU": _CPU(language, machine | {"threads": record.threads, "size": memory(machine["memory_bytes"])}),
+        "GPU": machine["gpu"] and _GPU(language, machine | {"size": memory(machine["gpu_memory_bytes"])}),
         "handgrad": record.handgrad_version,
         **record.versions,
     }
@@ -213,18 +203,18 @@ def sections(
     seen: Sequence[ParadoxFinding],
     language: str,
 ) -> list[Section]:
-    timed = summary.timed(timings)
-    parts: dict[str, Sequence[Part]] = {
-        Text("Summary", "Итоги")(language): _summary(checks, timings, language),
-        Text("The network", "Сеть")(language): [
-            *filter(None, [diagram(net, language)]),
-            *description_parts(describe(net, language), language),
-        ],
-        _CHECK(language): _check(checks, language),
-        Text("Ten timings", "Десять замеров")(language): _timings(timed, language) if timed else [],
-        Text("Achieved rates", "Достигнутые скорости")(language): _rates(timed, language) if timed else [],
-        **{section.title: section.parts for section in (page.sections(seen, language) if seen else [])},
-        Text("Missing rows", "Пропущенные строки")(language): [Bullets(summary.missing_rows(timings, language))],
-        Text("Hardware and versions", "Оборудование и версии")(language): [_machine(timings[0], language)],
+    about, timed = describe(net, language), summary.timed(timings)
+    figure, ours = filter(None, [diagram(net, language)]), five.back_ends(timed)
+    parts: dict[Text, Sequence[Part]] = {
+        Text("The five implementations", "Пять реализаций"): _answer(net, about, timings, language),
+        Text("Ten timings", "Десять замеров"): _timings(timed, language),
+        page.TITLE: page.as_one_section(seen, language) if seen else [],
+        Text("Conclusions", "Выводы"): [Bullets(conclusions(checks, timings, seen, language))],
+        Text("The network", "Сеть"): [*formula_parts(about, language), *figure],
+        Text("The derivation", "Вывод формул"): about.steps,
+        _CHECK: _check(checks, language),
+        Text("All the back ends", "Все реализации"): _all_back_ends(ours, language) if ours else [],
+        Text("Hardware and versions", "Оборудование и версии программ"): [_machine(timings[0], language)],
+        Text("The network's code", "Код сети"): code_parts(about, language),
     }
-    return sections_of(parts)
+    return sections_of({title(language): own for title, own in parts.items()})

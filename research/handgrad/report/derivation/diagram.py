@@ -17,6 +17,7 @@ from handgrad.model import ARITHMETIC, Network, Program, Value
 from handgrad.report import latex
 from handgrad.report.derivation import notation
 from handgrad.report.derivation.notation import Formula
+from handgrad.report.derivation.steps import plain_formula
 from handgrad.report.document import Figure
 from handgrad.report.language import Text, formula
 from handgrad.system.figures import png_of
@@ -130,7 +131,7 @@ def diagram(net: Network, language: str = "en") -> Figure | None:
     traced = generalised(net)[0].traced
     for size in traced.predict.inputs["x"].shape[0].table.symbols.values():
         size.name = "" if size.op else size.name  # the picture has no legend, so it says n/16 and not "hidden"
-    if not (boxes := _boxes(traced.loss or traced.predict)):
+    if not (boxes := _boxes(plain_formula(net, traced))):
         return None
     font = FontProperties(size=_FONT_SIZE, math_fontfamily=latex.FONT)
     for box in boxes:

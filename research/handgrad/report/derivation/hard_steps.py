@@ -1,4 +1,4 @@
-"""For each built-in network, the step of its derivation that an examiner would ask about.
+"""For each built-in network and layer, the step of its derivation that an examiner would ask about.
 
 The letters are those of the network's file, and so of the table of its steps.
 """
@@ -151,6 +151,24 @@ HARD_STEPS = {
         r"$1 - \vert h\vert  = 1/(1 + \vert z\vert )$.",
     ),
 }
+_NORMALISATION = Text(
+    r"The scale $r$ depends on every element of its row, so $dx$ has a term for that path too. It takes from $de$ its "
+    r"part along $e$, since scaling a row does not change the result.",
+    r"Множитель $r$ зависит от всех элементов строки, поэтому в $dx$ появляется ещё одно слагаемое. Оно вычитает из "
+    r"$de$ составляющую вдоль $e$: от масштаба строки результат не зависит.",
+)
+_CENTRING = Text(
+    r"Nor does adding a constant to a row change it, so the mean of $de$ is taken away too.",
+    r"От сдвига строки на константу он тоже не зависит, поэтому из $de$ вычитается и среднее.",
+)
+_SKIP = Text(
+    r"The skip connection adds $d\mathrm{out}$ to $dx$ unchanged.",
+    r"Остаточная связь прибавляет $d\mathrm{out}$ к $dx$ без изменений.",
+)
+_LOW_RANK = Text(
+    r"The product $a\,b$ is never formed, and $w$ is frozen, so no gradient of the size of $w$ is computed.",
+    r"Произведение $a\,b$ не вычисляется, а матрица $w$ заморожена, поэтому градиент её размера не нужен.",
+)
 _RELU = Text(
     r"ReLU passes the gradient where its result is positive, so the backward pass needs only the results.",
     r"ReLU пропускает градиент там, где его результат положителен, поэтому для обратного хода достаточно выходов "
@@ -166,11 +184,22 @@ _MASKS = Text(
     r"It needs no dropout mask either, because a result is positive only where it was kept.",
     r"Маски dropout тоже не нужны: положительным может быть только необнулённое значение.",
 )
+_OF_LAYERS = {
+    "rms_norm": [_NORMALISATION],
+    "layer_norm": [_NORMALISATION, _CENTRING],
+    "swiglu": [_NORMALISATION, _SKIP],
+    "gelu_mlp": [_NORMALISATION, _CENTRING, _SKIP],
+    "lora": [_LOW_RANK],
+    "narrow_mlp": [_RELU],
+    "linear_cross_entropy": [_SOFTMAX],
+}
 
 
 def hard_step_maths(net: Network, language: str = "en") -> Maths:
     """It is empty for a network of one's own."""
     texts = [HARD_STEPS[str(net.source)]] if net.family == "variant" else []
+    if net.family == "layer":
+        texts = _OF_LAYERS[str(net.source)]
     if net.family == "mlp":
         has_relu = len(net.shapes) > 2
         texts = [_SOFTMAX] * (net.target == "labels") + [_RELU] * has_relu + [_MASKS] * (net.dropout_sites > 0)

@@ -119,7 +119,7 @@ def derivation_parts(net: Network, language: str = "en") -> list[Part]:
         Maths(f"{'; '.join(filter(None, [_SIZES.maths(language), sizes]))}."),
         *(m.maths(language) for m in meanings),
     ]
-    legend += [_OF_A_LAYER.maths(language)] * derivation.is_of_layer
+    legend += [_OF_A_LAYER.maths(language)] * bool(net.traced.passes)
     hard_step = hard_step_maths(net, language)
     return [
         *[Paragraph(hard_step)] * bool(hard_step),

@@ -12,6 +12,7 @@ from typing import Any
 
 from handgrad.compiler.cpu.general import generalised
 from handgrad.model import VIEWS, Layer, Network, Program, Symbol, Value, evaluate, needed
+from handgrad.model.contract import Traced
 from handgrad.report.derivation import notation
 from handgrad.report.derivation.gradients import gradients_of
 from handgrad.report.derivation.notation import Formula, Rank, symbol
@@ -39,19 +40,22 @@ class Derivation:
     steps: list[Step]
     sizes: list[str]  # an equation for each size that the lines name
     ops: list[str]  # the primitives that they use
-    is_of_layer: bool
+
+
+def plain_formula(net: Network, traced: Traced) -> Program:
+    """That of a network ends in its loss, and that of a layer in its outputs."""
+    return traced.predict if isinstance(net, Layer) and not net.is_loss else traced.loss or traced.predict
 
 
 def derive(net: Network) -> Derivation:
     """A network that has no forward and backward gets the lines of its plain loss."""
     general, sizes = generalised(net)
     traced, is_of_layer = general.traced, isinstance(net, Layer)
-    plain = traced.predict if is_of_layer and net.target == "values" else traced.loss
-    program = traced.passes or traced.derivation or plain or traced.predict
+    program = traced.passes or traced.derivation or plain_formula(net, traced)
     outputs = {name: value for name, value in program.outputs.items() if is_of_layer or name != "x"}
     program = replace(program, outputs=outputs).pruned()  # a training step computes no gradient of x
     steps, ops = _Lines(program, sizes, is_of_layer).steps(), sorted({value.op for value in program.values})
-    return Derivation(steps, _size_equations(program, sizes), ops, is_of_layer)
+    return Derivation(steps, _size_equations(program, sizes), ops)
 
 
 def _size_equations(program: Program, sizes: Mapping[str, int]) -> list[str]:

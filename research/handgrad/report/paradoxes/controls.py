@@ -16,26 +16,27 @@ _MOST_ELEMENTS = 2**26  # of x in a control
 
 CALL_COST = Cause(
     "call-cost",
-    Text("the cost of dispatching and launching the operations", "затраты на вызов и запуск операций"),
+    Text("the cost of dispatching and launching the operations", "накладные расходы на вызов операций и запуск ядер"),
     Text(
         "take away the time of this network at its smallest size, on one row",
-        "вычесть время этой же сети наименьшего размера на одной строке",
+        "вычитаем время той же сети минимального размера на батче из одной строки",
     ),
 )
 FIXED_COST = Cause(
     "fixed-cost",
     Text(
-        "a cost for each call, which does not grow with the rows", "затраты на каждый вызов, не растущие с числом строк"
+        "a cost for each call, which does not grow with the rows",
+        "постоянные накладные расходы на вызов, не зависящие от размера батча",
     ),
     Text(
         "do {merged} batches in one call, and divide by {merged}",
-        "объединить пакеты по {merged} в один вызов и разделить время на {merged}",
+        "обрабатываем {merged:батч/батча/батчей} за один вызов и делим время на {merged}",
     ),
 )
 DROPOUT = Cause(
     "dropout",
-    Text("drawing and applying the dropout masks", "генерация и применение масок dropout"),
-    Text("set the dropout rate to 0", "задать нулевую вероятность dropout"),
+    Text("drawing and applying the dropout masks", "генерация и наложение масок dropout"),
+    Text("set the dropout rate to 0", "обнуляем вероятность dropout"),
 )
 
 

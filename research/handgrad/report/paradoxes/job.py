@@ -1,6 +1,6 @@
 """Looks for every known paradox in a folder's records, on the machine that they are from.
 
-Each library has a worker of its own, and the probes take turns.
+Each back end has a worker of its own, and the probes take turns.
 """
 
 import functools
@@ -19,16 +19,24 @@ from handgrad.errors import HandgradError
 from handgrad.report.paradoxes.finding import ParadoxFinding, investigate, withheld
 from handgrad.report.paradoxes.known import PARADOXES
 from handgrad.report.paradoxes.probes import Fixture, Probe, Reading
+from handgrad.system.hardware.host import cpu_count
 from handgrad.system.words import Note, count
 
 _CACHES = ("HANDGRAD_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
-_MOST_IDLE_WORKERS = 4
 
 
 def investigate_here(
     records: Sequence[TimingRecord], timeout: float, note: Note, progress: ProgressBar
 ) -> list[ParadoxFinding]:
     """Returns one finding for each paradox."""
+    with Timer(timeout, note, at_once=cpu_count()) as timer:
+        return investigate_with(timer, records, note, progress)
+
+
+def investigate_with(
+    timer: Timer, records: Sequence[TimingRecord], note: Note, progress: ProgressBar
+) -> list[ParadoxFinding]:
+    """The timer that took the records still has their workers and their references."""
     machine = machine_fields()
     ours = [SweepRecord(**vars(record)) for record in records if is_from(record, machine)]
     if not ours:
@@ -39,7 +47,7 @@ def investigate_here(
     if others := len(records) - len(ours):
         note(f"Leaving out {count(others, 'record')} from other machines.")
     findings = []
-    with Timer(timeout, note) as timer, progress("Investigating", len(PARADOXES)) as advance:
+    with progress("Investigating", len(PARADOXES)) as advance:
         for paradox in PARADOXES.values():
             disturbed: list[Probe] = []
             finding = investigate(paradox, ours, functools.partial(_measure, timer, disturbed))
@@ -64,7 +72,10 @@ def _measure(timer: Timer, disturbed: list[Probe], readings: Sequence[Reading]) 
 
 
 def _arguments(timer: Timer, probe: Probe) -> tuple[Probe, Workload]:
-    return probe, timer.workload(probe.cell, probe.cell.reference)
+    """The reference is that of `bench`, which may have computed it already."""
+    return probe, timer.workload(
+        probe.cell, "jax-autodiff" if probe.cell.net.traced.derivation else probe.cell.reference
+    )
 
 
 def _once(timer: Timer, probe: Probe) -> Fields:
@@ -79,10 +90,9 @@ def _once(timer: Timer, probe: Probe) -> Fields:
 def _in_turns(timer: Timer, probes: Sequence[Probe]) -> dict[Probe, Fields]:
     entrants = {}
     for probe in probes:
-        worker = timer.worker_for(probe.cell, probe.cell.backend.partition("-")[0])
+        worker = timer.worker_for(probe.cell)
         entrants[probe] = Entrant(probe.cell, worker, _prepare, functools.partial(_arguments, timer, probe))
-    taken = timer.time_in_turns(list(entrants.values()))
-    timer.keep(_MOST_IDLE_WORKERS)
+    taken = timer.time_in_turns(list(entrants.values()), side_by_side=True)
     if failed := next((fields for fields in taken.values() if fields["status"] != "ok"), None):
         raise HandgradError(failed["reason"])
     return {probe: taken[entrant] for probe, entrant in entrants.items()}

@@ -10,15 +10,17 @@ from matplotlib.figure import Figure as Canvas
 
 from handgrad.model import is_file_name
 from handgrad.report import render
-from handgrad.report.document import Bullets, Figure, Paragraph, Part, Section, Table
+from handgrad.report.document import Bullets, Figure, Heading, Paragraph, Part, Section, Table
 from handgrad.report.language import Text, digits, number
 from handgrad.report.paradoxes.finding import ParadoxFinding, gap, medians, share_interval
 from handgrad.report.paradoxes.known import CAUSES, PARADOXES
+from handgrad.report.paradoxes.mechanisms import MECHANISMS
+from handgrad.report.reasons import reason_in
 from handgrad.report.style import backend_label
 from handgrad.system.figures import png_of, tidy
 from handgrad.system.storage import as_lines
 
-_TITLE = Text("Paradoxes, and their tested causes", "Парадоксы и проверка их причин")
+TITLE = Text("Paradoxes, and their tested causes", "Парадоксы и их объяснение")
 _SUMMARY = Text("Summary", "Итоги")
 _METHOD = Text(
     "A surprise is a gap between two times that exceeds their noise. Each was timed again on this machine ({machine}), "
@@ -26,68 +28,77 @@ _METHOD = Text(
     "A share's confidence interval is in brackets. "
     "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round, "
     "and one above 200% has left it larger, so it explains nothing.",
-    "Парадокс — это разница двух времён, превышающая шум. Каждый измерен заново на этой машине ({machine}) вперемежку "
-    "с контрольными опытами. Опыт меняет одну причину, а её доля — это устранённая им часть разницы. "
-    "В скобках дан доверительный интервал доли. Причины могут "
-    "пересекаться, поэтому доли не обязаны давать в сумме 100%. Доля выше 100% означает, что разница сменила знак, "
-    "а выше 200% — что она ещё и выросла, и такой опыт ничего не объясняет.",
+    "Парадоксом считается неожиданная разница во времени, которая превышает разброс замеров. Каждый парадокс измерен "
+    "повторно на той же машине ({machine}) вместе с контрольными опытами. В опыте устраняется одна предполагаемая "
+    "причина; вклад причины — это доля разницы, которая при этом исчезает (в скобках — доверительный интервал). "
+    "Причины могут перекрываться, поэтому сумма вкладов не обязана равняться 100%. Вклад больше 100% означает, что "
+    "разница сменила знак; опыт с вкладом больше 200% объяснением не считается.",
 )
-_NONE = Text("No surprise exceeds the noise.", "Парадоксов, превышающих шум, нет.")
+_HOW = Text("How the paradoxes were tested", "Как проверялись парадоксы")
+_NONE = Text(
+    "No surprise exceeds the noise.", "Парадоксов не обнаружено: все неожиданные различия лежат в пределах разброса."
+)
 _ABSENT = Text(
     "These were not seen. They are absent here, or the records lack the cases that would show them:",
-    "Не обнаружены (их здесь нет или не хватает измерений, на которых они видны):",
+    "Следующие парадоксы не обнаружены: либо их здесь нет, либо для них нужны замеры при других размерах или на "
+    "другом устройстве.",
 )
 _CONCLUSIONS = {
     "explained": Text(
         "Explained by {cause}: its control removes {share} of the gap ({interval}).",
-        "Объяснение — {cause}: контрольный опыт устраняет {share} разницы ({interval}).",
+        "Причина — {cause}. Контрольный опыт устраняет {share} разницы ({interval}).",
     ),
     "partly explained": Text(
         "Partly explained. The largest cause found is {cause}, whose control removes only {share} of the gap "
         "({interval}).",
-        "Объяснено частично. Главная из найденных причин — {cause}: её опыт устраняет лишь {share} разницы "
+        "Объяснён частично. Главная из найденных причин — {cause}, но контрольный опыт устраняет лишь {share} разницы "
         "({interval}).",
     ),
     "unexplained": Text(
         "Unexplained: no control accounts for a fifth of the gap, beyond the noise.",
-        "Не объяснено: ни один опыт не объясняет пятой части разницы сверх шума.",
+        "Причина не найдена: ни один опыт не устраняет достоверно хотя бы пятую часть разницы.",
     ),
     "not repeated": Text(
         "Not repeated: timed again, the gap does not clearly exceed the noise.",
-        "Не повторилось: при новом измерении разница не выделяется на фоне шума.",
+        "Не воспроизвёлся: при повторных замерах разница не выходит за пределы разброса.",
     ),
     "noisy": Text(
         "Not judged, since other programs took the cores or the GPU during the timings. Run explain without them.",
-        "Вывода нет: во время измерения процессор или GPU занимали другие программы. Повторите explain без них.",
+        "Проверить не удалось: во время замеров процессор или видеокарту занимали другие программы. Повторите команду "
+        "explain на ненагруженной машине.",
     ),
     "untested": Text(
-        "Untested, since a measurement failed: {reason}.", "Не проверено, измерение не удалось: {reason}."
+        "Untested, since a measurement failed: {reason}.", "Проверить не удалось, замер завершился с ошибкой: {reason}."
     ),
 }
 _OTHER_GAP = Text(
     " That is a share of the gap as timed again, {again} ms; at first it was {seen} ms.",
-    " Это доля от повторно измеренной разницы, {again} мс; исходная составляла {seen} мс.",
+    " Доля взята от разницы при повторных замерах ({again} мс); при первых она составляла {seen} мс.",
 )
 _NETWORKS = (
     Text("Variant {network}, n = {n}", "Вариант {network}, n = {n}"),
     Text("Network {network}", "Сеть {network}"),
 )
-_BATCH = Text("batch {batch}, threads: {threads}", "пакет {batch}, потоков: {threads}")
-_UNLIKE = Text("The two precisions differ.", "Точность у них разная.")
-_TRIALS = {"seen": Text("as first seen", "исходное наблюдение"), "again": Text("timed again", "повторное измерение")}
+_BATCH = Text("batch {batch}, threads: {threads}", "батч {batch}, {threads:поток/потока/потоков}")
+_UNLIKE = Text("The two precisions differ.", "Форматы чисел при этом разные.")
+_TRIALS = {"seen": Text("as first seen", "первые замеры"), "again": Text("timed again", "повторные замеры")}
 _CONTROL = Text("control {k}", "опыт {k}")
-_TESTS = Text("Control {k}, for {cause}: {control}.", "Опыт {k} ({cause}): {control}.")
-_NOISE = Text("within noise", "в пределах шума")
+_TESTS = Text(
+    "Control {k}, for {cause}: {control}.", "Опыт {k}. Предполагаемая причина — {cause}. Для проверки {control}."
+)
+_NOISE = Text("within noise", "в пределах разброса")
 _INTERVAL = Text("{low} to {high}", "от {low} до {high}")
 _BELOW_ZERO = Text(
     "A time below zero is a difference: what the control takes away was timed apart, and came out longer than the "
     "whole. So that control's share is rough.",
-    "Отрицательное время — это разность: вычитаемое в опыте измерено отдельно и оказалось больше целого. "
-    "Поэтому доля такого опыта приблизительна.",
+    "Отрицательное время получилось при вычитании: вычитаемая часть измерена отдельно и оказалась больше целого. "
+    "Вклад причины в таком опыте оценён грубо.",
 )
-_COLUMNS = Text("gap|share", "разница|доля")
-_MEDIANS = Text("Medians, in ms", "Медианы, мс")
-_AXIS = Text("time (ms)", "время (мс)")
+_PASSES = {"2 × forward": Text("2 × forward", "2 × прямой ход"), "backward": Text("backward", "обратный ход")}
+_COLUMNS = Text("gap|share", "разница|вклад причины")
+_MEDIANS = Text("Medians, in ms", "Медианное время, мс")
+_FIGURE_WIDTH = 600
+_AXIS = Text("time (ms)", "время, мс")
 _CAPTION = Text("Bars are medians, and dots are samples.", "Столбцы — медианы, точки — отдельные замеры.")
 
 
@@ -101,7 +112,7 @@ def _interval(finding: ParadoxFinding, trial: dict[str, Any], language: str) -> 
 
 
 def _conclusion(finding: ParadoxFinding, language: str) -> str:
-    facts = {"reason": finding.reason}
+    facts = {"reason": reason_in(language, finding.reason)}
     if finding.cause:
         control = next(trial for trial in finding.trials if trial["name"] == finding.cause)
         facts["cause"] = CAUSES[finding.cause].words(language, finding.facts)
@@ -151,7 +162,8 @@ def _section(finding: ParadoxFinding, language: str) -> Section:
     parts.append(Table(["", *sides, *_COLUMNS.split(language)], rows, 1, _MEDIANS(language)))
     if any(ms < 0 for trial in finding.trials for ms in medians(trial)):
         parts.append(Paragraph(_BELOW_ZERO(language)))
-    parts += [Paragraph(_conclusion(finding, language)), _plot(finding, names, sides, language)]
+    why = f" {MECHANISMS[finding.cause](language)}" if finding.cause else ""
+    parts += [Paragraph(_conclusion(finding, language) + why), _plot(finding, names, sides, language)]
     return Section(paradox.title(language), parts)
 
 
@@ -170,25 +182,34 @@ def _plot(finding: ParadoxFinding, names: Sequence[str], sides: Sequence[str], l
     panel.invert_yaxis()
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda ms, _: digits(f"{round(ms, 9):g}", language)))
     canvas.legend(loc="outside upper center", ncols=2, frameon=False)
-    return Figure(f"paradox-{finding.paradox}", png_of(canvas), _CAPTION(language))
+    return Figure(f"paradox-{finding.paradox}", png_of(canvas), _CAPTION(language), _FIGURE_WIDTH)
 
 
 def _labelled(finding: ParadoxFinding, language: str) -> ParadoxFinding:
     """The facts name a back end as in "jax (CPU fp32)", and a page says that jax is hand-derived."""
     start = backend_label("jax", language).replace(")", ", ")
     names = {key: fact.replace("jax (", start) for key, fact in finding.facts.items() if isinstance(fact, str)}
+    names |= {key: _PASSES[fact](language) for key, fact in names.items() if fact in _PASSES}
     return replace(finding, facts=finding.facts | names)
 
 
-def sections(findings: Sequence[ParadoxFinding], language: str, heading: Text = _TITLE) -> list[Section]:
+def sections(findings: Sequence[ParadoxFinding], language: str) -> list[Section]:
     findings = [_labelled(finding, language) for finding in findings]
     machine = ", ".join(filter(None, map(findings[0].hardware.get, ("gpu", "cpu"))))
     summary = [*overview(findings, language), Paragraph(_METHOD(language, {"machine": machine}))]
     if absent := [PARADOXES[each.paradox].title(language) for each in findings if each.verdict == "absent"]:
         summary += [Paragraph(_ABSENT(language)), Bullets(absent)]
-    return [Section(heading(language), summary), *(_section(each, language) for each in findings if each.trials)]
+    return [Section(_SUMMARY(language), summary), *(_section(each, language) for each in findings if each.trials)]
+
+
+def as_one_section(findings: Sequence[ParadoxFinding], language: str) -> list[Part]:
+    """The method and what was not seen come last."""
+    summary, *each = sections(findings, language)
+    seen, *rest = summary.parts
+    details = (part for section in each for part in (Heading(section.title), *section.parts))
+    return [seen, *details, Heading(_HOW(language)), *rest]
 
 
 def files(findings: Sequence[ParadoxFinding], language: str) -> dict[str, bytes]:
-    pages = render.files("explain", _TITLE(language), sections(findings, language, _SUMMARY), language)
+    pages = render.files("explain", TITLE(language), sections(findings, language), language)
     return {"findings.jsonl": as_lines(findings).encode(), **pages}

@@ -15,7 +15,7 @@ from handgrad.backends.base import Backend, Inputs, Phases
 from handgrad.backends.layers.steps import open_step
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import RepeatedCall
-from handgrad.bench.timing.measure import Workload, check_workload
+from handgrad.bench.timing.measure import Workload, check_workload, kept_open
 from handgrad.bench.timing.sampling import phase_sampler
 from handgrad.model import Network
 
@@ -58,6 +58,8 @@ class Fixture:
 
     @functools.cached_property
     def unchecked(self) -> Backend:
+        if self._net == self.cell.net:
+            return kept_open(self.cell, self.workload)
         return open_step(self.cell.backend, self._net, self.cell.precision, self.cell.device)
 
     @functools.cached_property

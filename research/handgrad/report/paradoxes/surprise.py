@@ -18,7 +18,8 @@ Pair = tuple[SweepRecord, SweepRecord]  # the slower first
 RecordsT = TypeVar("RecordsT", bound=tuple[SweepRecord, ...])
 LONGEST_STEP_MS = 250  # of a case that is cheap to experiment on
 TWO_STEPS = Text(
-    "A step takes {slow} ms in {on}, and {fast} ms in {other}.", "Шаг занимает {slow} мс в {on} и {fast} мс в {other}."
+    "A step takes {slow} ms in {on}, and {fast} ms in {other}.",
+    "В {on} итерация занимает {slow} мс, а в {other} — {fast} мс.",
 )
 
 

@@ -28,7 +28,9 @@ Pair = tuple[Evaluation, Evaluation]  # at one point: against the plain loss, an
 Draws = np.ndarray  # [draws, rows, columns]
 
 
-def _multiple(got: Draws, model: Draws, right: Draws, batches: Sequence[int]) -> tuple[float, int] | None:
+def _multiple(
+    got: Draws, model: Draws, right: Draws, batches: Sequence[int], rounding: float
+) -> tuple[float, int] | None:
     """The factor and the power of the batch size that make `model` into `got`."""
     for power in (0, -1, 1):
         scaled = model * np.array(batches, float)[:, None, None] ** power
@@ -36,8 +38,9 @@ def _multiple(got: Draws, model: Draws, right: Draws, batches: Sequence[int]) ->
             return None
         factor = float(np.vdot(scaled, got) / size)
         left = np.linalg.norm(got - factor * scaled)
-        if left <= min(_ROUNDING * np.linalg.norm(got), 1e-3 * np.linalg.norm(got - right)):
-            return float(f"{factor:.11g}"), power
+        if left <= min(rounding * np.linalg.norm(got), max(1e-3, 10 * rounding) * np.linalg.norm(got - right)):
+            digits = 11 if rounding == _ROUNDING else max(2, round(-math.log10(rounding)))
+            return float(f"{factor:.{digits}g}"), power
     return None
 
 
@@ -53,10 +56,11 @@ def _slices(wrong: np.ndarray) -> str | None:
     return ", ".join(f"{run[0]}:{run[-1] + 1}" for run in runs) if len(runs) <= _MOST_RUNS else None
 
 
-def _region(got: Draws, right: Draws) -> tuple[tuple[np.ndarray, ...], str, str] | None:
+def _region(got: Draws, right: Draws, rounding: float) -> tuple[tuple[np.ndarray, ...], str, str] | None:
     """Rows and columns within which nearly all is wrong, and outside which something other than zeros is right."""
-    noise = _ROUNDING * abs(right).max()
-    wrong, is_live = (abs(got - right) > noise / 1000).any(0), (abs(right) > noise).any(0)
+    noise = rounding * abs(right).max()
+    least = noise / 1000 if rounding == _ROUNDING else noise  # float64 rounds far less than it is allowed to
+    wrong, is_live = (abs(got - right) > least).any(0), (abs(right) > noise).any(0)
     inside = np.outer(wrong.any(1), wrong.any(0))
     if not wrong.any() or not is_live[~inside].any() or wrong.sum() < 0.9 * (inside & (is_live | wrong)).sum():
         return None
@@ -66,23 +70,33 @@ def _region(got: Draws, right: Draws) -> tuple[tuple[np.ndarray, ...], str, str]
     return np.ix_(np.ones(len(got), bool), wrong.any(1), wrong.any(0)), rows, columns
 
 
-def pattern(name: str, got: Draws, references: Mapping[str, Draws], batches: Sequence[int], error: float) -> Finding:
-    """For a tensor that is off by `error`. `references` has its right value, and those that it may be mistaken for."""
+def pattern(
+    name: str,
+    got: Draws,
+    references: Mapping[str, Draws],
+    batches: Sequence[int],
+    error: float,
+    rounding: float = _ROUNDING,
+) -> Finding:
+    """For a tensor that is off by `error`. `references` has its right value, and those that it may be mistaken for.
+
+    `rounding` is the relative error that a right result may have. A file has no shape, so any matrix may be transposed.
+    """
     right = references[name]
     if not np.isfinite(right).all():
         return Finding(name, "undefined")
     if not np.isfinite(got).all():
         return Finding(name, "not-finite")
     size = error if math.isfinite(error) else None
-    models = [("multiple", "", right), ("transpose", "", right.swapaxes(1, 2))]
+    models = [("multiple", "", right), ("transpose", "", right.swapaxes(1, 2).reshape(right.shape))]
     models += [("swap", other, values) for other, values in references.items() if other != name]
     for kind, other, model in models:
-        if model.shape == got.shape and (fit := _multiple(got, model, right, batches)):
+        if model.shape == got.shape and (fit := _multiple(got, model, right, batches, rounding)):
             return Finding(name, kind, size, *fit, other)
-    if not (region := _region(got, right)):
+    if not (region := _region(got, right, rounding)):
         return Finding(name, "unknown", size)
     places, rows, columns = region
-    fit = _multiple(got[places], right[places], right[places], batches)
+    fit = _multiple(got[places], right[places], right[places], batches, rounding)
     return Finding(name, "multiple" if fit else "unknown", size, *(fit or (1.0, 0)), "", rows, columns)
 
 

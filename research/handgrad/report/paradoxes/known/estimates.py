@@ -37,10 +37,10 @@ def _memory_time(cell: Cell, nbytes: int) -> Reading:
 _ROUND = 64
 _ALIGNMENT = Cause(
     "alignment",
-    Text("a width that is not round", "некруглая ширина"),
+    Text("a width that is not round", "невыровненный размер слоя"),
     Text(
         "interpolate between the round widths n = {below} and n = {above}",
-        "интерполировать между круглыми значениями n = {below} и n = {above}",
+        "интерполируем время между выровненными размерами n = {below} и n = {above}",
     ),
 )
 
@@ -51,10 +51,13 @@ def _is_odd_and_smaller(slow: SweepRecord, fast: SweepRecord) -> bool:
 
 @paradox(
     "odd-width",
-    Text("A smaller width is slower than a larger round one", "Меньшая ширина медленнее большей, но круглой"),
+    Text(
+        "A smaller width is slower than a larger round one",
+        "Меньший слой работает медленнее, чем больший, но выровненный",
+    ),
     Text(
         "In {on}, a step takes {slow} ms at n = {odd}, and {fast} ms at n = {larger}.",
-        "В {on} шаг занимает {slow} мс при n = {odd} и {fast} мс при n = {larger}.",
+        "В {on} итерация занимает {slow} мс при n = {odd} и {fast} мс при n = {larger}.",
     ),
     (Text("n = {odd}", "n = {odd}"), Text("n = {larger}", "n = {larger}")),
 )
@@ -78,7 +81,7 @@ _THIN_UNITS = 8
 _MEMORY = Cause(
     "memory",
     Text("reading the inputs from memory", "чтение входных данных из памяти"),
-    Text("take away the time of one such read", "вычесть время одного такого чтения"),
+    Text("take away the time of one such read", "вычитаем время однократного чтения этих данных"),
 )
 
 
@@ -90,14 +93,14 @@ def _is_thin(record: SweepRecord) -> bool:
 
 @paradox(
     "idle-tensor-cores",
-    Text("Tensor cores do not speed up the step", "Тензорные ядра не ускоряют шаг"),
+    Text("Tensor cores do not speed up the step", "Тензорные ядра не дают ускорения"),
     Text(
         "TF32 makes a large matmul {gain} times as fast as fp32, which would take this step from {plain} ms to "
         "{fast} ms. In {on} it takes {slow} ms.",
-        "TF32 ускоряет большое произведение относительно fp32 ({gain}×), что сократило бы этот шаг с {plain} мс до "
-        "{fast} мс. В {on} он занимает {slow} мс.",
+        "В формате TF32 большие матрицы перемножаются в {gain:раз/раза/раз} быстрее, чем в fp32, так что итерация "
+        "должна была бы сократиться с {plain} до {fast} мс. На деле в {on} она занимает {slow} мс.",
     ),
-    (Text("step in TF32", "шаг в TF32"), Text("at the matmul's gain", "с ускорением произведения")),
+    (Text("step in TF32", "итерация в TF32"), Text("at the matmul's gain", "ожидаемое время")),
 )
 def idle_tensor_cores(evidence: Evidence) -> Surprise:
     """Tensor cores do nothing for the networks that have no large matmul. TF32 against fp32 changes only them."""
@@ -123,8 +126,10 @@ def idle_tensor_cores(evidence: Evidence) -> Surprise:
 
 _NO_DX = Cause(
     "no-gradient-of-x",
-    Text("the gradient of x, which training does not compute", "градиент по x, который при обучении не вычисляется"),
-    Text("ask autograd for the gradient of x too", "запросить у autograd ещё и градиент по x"),
+    Text(
+        "the gradient of x, which training does not compute", "то, что градиент по входу x при обучении не вычисляется"
+    ),
+    Text("ask autograd for the gradient of x too", "запрашиваем у autograd ещё и градиент по x"),
 )
 
 
@@ -155,10 +160,11 @@ def _is_not_twice(record: SweepRecord) -> bool:
 
 @paradox(
     "backward-ratio",
-    Text("Backward is not twice forward", "Обратный проход длится не вдвое дольше прямого"),
+    Text("Backward is not twice forward", "Обратный ход не вдвое дольше прямого"),
     Text(
         "In {on}, forward takes {forward} ms, and backward takes {backward} ms.",
-        "В {on} прямой проход (forward) занимает {forward} мс, а обратный (backward) — {backward} мс.",
+        "По числу матричных умножений обратный ход должен быть вдвое дольше прямого. Однако в {on} прямой ход "
+        "занимает {forward} мс, а обратный — {backward} мс.",
     ),
     (Text("{longer}", "{longer}"), Text("{shorter}", "{shorter}")),
 )
@@ -188,22 +194,22 @@ def backward_ratio(evidence: Evidence) -> Surprise:
 
 _DEFAULT = Cause(
     "default-accuracy",
-    Text("JAX's default accuracy, which allows TF32", "точность JAX по умолчанию, допускающая TF32"),
+    Text("JAX's default accuracy, which allows TF32", "то, что JAX по умолчанию умножает матрицы в TF32"),
     Text(
         "ask JAX for the highest accuracy, as handgrad does in fp32",
-        "потребовать от JAX наивысшей точности, как делает handgrad в fp32",
+        "включаем в JAX полную точность, как это делает handgrad в режиме fp32",
     ),
 )
 
 
 @paradox(
     "hidden-tf32",
-    Text("“fp32” is faster in JAX than in PyTorch", "«fp32» в JAX быстрее, чем в PyTorch"),
+    Text("“fp32” is faster in JAX than in PyTorch", "В «fp32» JAX быстрее, чем PyTorch"),
     Text(
         "At the rate of a plain a @ b on large fp32 arrays, this step's arithmetic takes {slow} ms in PyTorch, and "
         "{fast} ms in JAX.",
-        "Со скоростью обычного a @ b на больших массивах fp32 арифметика этого шага занимает {slow} мс в PyTorch и "
-        "{fast} мс в JAX.",
+        "Если судить по скорости обычного a @ b на больших матрицах fp32, вычисления одной итерации занимают {slow} "
+        "мс в PyTorch и {fast} мс в JAX.",
     ),
     (Text("PyTorch", "PyTorch"), Text("JAX", "JAX")),
 )
@@ -221,9 +227,12 @@ _CACHE = Cause(
     "cache",
     Text(
         "inputs and buffers that stay in cache from one call to the next",
-        "входные данные и буферы, остающиеся в кэше между вызовами",
+        "то, что данные и буферы остаются в кэше между вызовами",
     ),
-    Text("take turns on {copies} copies of them", "чередовать их копии, всего {copies}"),
+    Text(
+        "take turns on {copies} copies of them",
+        "перебираем по кругу {copies:набор/набора/наборов} данных, чтобы они не помещались в кэш",
+    ),
 )
 
 
@@ -236,14 +245,14 @@ def on_many_copies(fixture: Fixture, copies: int) -> Sampler:
 
 @paradox(
     "cached-input",
-    Text("A step outruns the memory", "Шаг обгоняет память"),
+    Text("A step outruns the memory", "Итерация идёт быстрее, чем позволяет пропускная способность памяти"),
     Text(
         "In {on}, a step takes {fast} ms. It must move {megabytes} MB, which takes {slow} ms at the rate of a sum over "
         "a large array.",
-        "В {on} шаг занимает {fast} мс. Ему нужно передать {megabytes} МБ, а со скоростью суммирования большого "
-        "массива это занимает {slow} мс.",
+        "В {on} итерация занимает {fast} мс. При этом она читает и пишет не меньше {megabytes} МБ, а на такой объём "
+        "при измеренной пропускной способности памяти нужно {slow} мс.",
     ),
-    (Text("its bytes from memory", "его байты из памяти"), Text("step", "шаг")),
+    (Text("its bytes from memory", "чтение из памяти"), Text("step", "итерация")),
 )
 def cached_input(evidence: Evidence) -> Surprise:
     """A step ends sooner than its inputs could be read from memory."""

@@ -13,7 +13,7 @@ from handgrad.report.paradoxes.surprise import TWO_STEPS, Cause, Control, Eviden
 
 @paradox(
     "gpu-loses",
-    Text("The GPU loses to the CPU", "GPU медленнее процессора"),
+    Text("The GPU loses to the CPU", "Видеокарта оказывается медленнее процессора"),
     TWO_STEPS,
     (Text("GPU", "GPU"), Text("CPU", "CPU")),
 )
@@ -35,7 +35,7 @@ _INTERCEPT = Cause(
     controls.FIXED_COST.words,
     Text(
         "draw a line through the times at batch {twice} and {eightfold}, and take away its value at no rows",
-        "провести прямую через времена при пакетах {twice} и {eightfold} и вычесть её значение при нуле строк",
+        "проводим прямую через замеры на батчах {twice} и {eightfold} и вычитаем её свободный член",
     ),
 )
 
@@ -56,14 +56,14 @@ def _falls_short(record: SweepRecord, best: SweepRecord) -> bool:
 
 @paradox(
     "flat-time",
-    Text("Time stays flat as the batch grows", "Время не растёт вместе с пакетом"),
+    Text("Time stays flat as the batch grows", "Батч растёт, а время почти не меняется"),
     Text(
         "In {on}, a step takes {first_ms} ms at batch {first}, and {slow} ms at batch {last}. Throughput is highest at "
         "batch {best}, at whose rate {last} rows would take {fast} ms.",
-        "В {on} шаг занимает {first_ms} мс при пакете {first} и {slow} мс при пакете {last}. Пропускная способность "
-        "выше всего при пакете {best}: с такой скоростью пакет {last} занял бы {fast} мс.",
+        "В {on} итерация занимает {first_ms} мс на батче {first} и {slow} мс на батче {last}. Быстрее всего примеры "
+        "обрабатываются на батче {best}; при такой скорости на батч {last} ушло бы {fast} мс.",
     ),
-    (Text("batch {last}", "пакет {last}"), Text("at the rate of batch {best}", "со скоростью пакета {best}")),
+    (Text("batch {last}", "батч {last}"), Text("at the rate of batch {best}", "при скорости как на батче {best}")),
 )
 def flat_time(evidence: Evidence) -> Surprise:
     """A larger batch takes no longer, until the throughput saturates."""
@@ -88,11 +88,11 @@ _SET_UP = Cause(
     "set-up",
     Text(
         "work that a process does once, such as compiling or loading code",
-        "работа, которую процесс делает один раз, например компиляция или загрузка кода",
+        "разовая подготовка: компиляция и загрузка кода",
     ),
     Text(
         "step on other arrays of the same shapes first, and then time the first call on these",
-        "сделать шаг на других массивах тех же размеров и затем замерить первый вызов на этих",
+        "делаем прогрев на других массивах того же размера и только потом замеряем первый вызов",
     ),
 )
 
@@ -112,10 +112,10 @@ def first_on_new_inputs(fixture: Fixture, is_warm: bool) -> Sampler:
 
 @paradox(
     "first-call",
-    Text("The first call is far slower", "Первый вызов гораздо медленнее"),
+    Text("The first call is far slower", "Первый вызов намного дольше остальных"),
     Text(
         "In {on}, the first step took {slow} ms, and a later one takes {fast} ms.",
-        "В {on} первый шаг занял {slow} мс, а последующие занимают {fast} мс.",
+        "В {on} первая итерация заняла {slow} мс, а последующие занимают по {fast} мс.",
     ),
     (Text("first call", "первый вызов"), Text("later calls", "последующие вызовы")),
 )
@@ -133,10 +133,8 @@ def first_call(evidence: Evidence) -> Surprise:
 
 _QUEUED = Cause(
     "queued",
-    Text(
-        "work that is still queued when the call returns", "работа, которая ещё стоит в очереди, когда вызов вернулся"
-    ),
-    Text("wait for the result before the clock stops", "дождаться результата до остановки часов"),
+    Text("work that is still queued when the call returns", "асинхронное выполнение"),
+    Text("wait for the result before the clock stops", "дожидаемся результата, прежде чем остановить таймер"),
 )
 
 
@@ -151,9 +149,9 @@ def single_calls(fixture: Fixture, waits: bool) -> Sampler:
     Text("Timing without a synchronise shows too little", "Замер без синхронизации занижает время"),
     Text(
         "In {on}, a step takes {slow} ms, and a clock around one call shows {fast} ms.",
-        "В {on} шаг занимает {slow} мс, а замер одного вызова без ожидания даёт {fast} мс.",
+        "В {on} итерация занимает {slow} мс, а таймер, остановленный сразу после вызова, показывает {fast} мс.",
     ),
-    (Text("step", "шаг"), Text("a clock around one call", "замер одного вызова")),
+    (Text("step", "итерация"), Text("a clock around one call", "замер без синхронизации")),
 )
 def no_synchronise(evidence: Evidence) -> Surprise:
     """A clock around the call alone shows far too little."""
@@ -164,8 +162,8 @@ def no_synchronise(evidence: Evidence) -> Surprise:
 
 _COPY = Cause(
     "copy",
-    Text("copying x from the host's memory", "копирование x из оперативной памяти"),
-    Text("take away the time of that copy alone", "вычесть время одного только копирования"),
+    Text("copying x from the host's memory", "копирование x из оперативной памяти в видеопамять"),
+    Text("take away the time of that copy alone", "вычитаем время самого копирования"),
 )
 
 
@@ -181,12 +179,15 @@ def feeding(fixture: Fixture, copies: bool, steps: bool) -> Sampler:
 
 @paradox(
     "copy-to-card",
-    Text("Feeding the GPU outweighs the step", "Доставка данных на GPU дольше самого шага"),
+    Text(
+        "Feeding the GPU outweighs the step", "Копирование данных на видеокарту занимает больше времени, чем вычисления"
+    ),
     Text(
         "In {on}, a step takes {fast} ms when x is on the GPU, and {slow} ms when it starts in the host's memory.",
-        "В {on} шаг занимает {fast} мс, когда x уже на GPU, и {slow} мс, когда он в оперативной памяти.",
+        "В {on} итерация занимает {fast} мс, если x уже лежит в видеопамяти, и {slow} мс, если его нужно туда "
+        "скопировать.",
     ),
-    (Text("x from the host", "x из оперативной памяти"), Text("x on the GPU", "x на GPU")),
+    (Text("x from the host", "с копированием x"), Text("x on the GPU", "x в видеопамяти")),
 )
 def copy_to_gpu(evidence: Evidence) -> Surprise:
     """Bringing the batch to the GPU takes longer than the step."""

@@ -18,10 +18,10 @@ from handgrad_native import multiply
 
 _ARITHMETIC = Cause(
     "arithmetic",
-    Text("arithmetic that the hand derivation saves", "арифметика, которую экономит ручной вывод"),
+    Text("arithmetic that the hand derivation saves", "меньшее число операций в выведенных вручную формулах"),
     Text(
         "take away autodiff's extra {extra} GFLOP, at its library's rate in a large matmul",
-        "вычесть лишние {extra} GFLOP автодифференцирования по скорости его библиотеки на большом произведении",
+        "вычитаем время, за которое библиотека выполняет лишние {extra} GFLOP при умножении больших матриц",
     ),
 )
 _SLOWER_MATMUL = Cause(
@@ -29,7 +29,8 @@ _SLOWER_MATMUL = Cause(
     Text("a slower matmul in {library}", "более медленное умножение матриц в {library}"),
     Text(
         "take away from each side the derivation's arithmetic, at its library's rate in a large matmul",
-        "вычесть с каждой стороны арифметику ручного вывода по скорости её библиотеки на большом произведении",
+        "вычитаем из обоих замеров время, за которое каждая библиотека выполняет столько же операций при умножении "
+        "больших матриц",
     ),
 )
 
@@ -67,12 +68,12 @@ def numpy_wins(evidence: Evidence) -> Surprise:
 
 @paradox(
     "more-threads",
-    Text("More threads are slower", "Больше потоков — медленнее"),
+    Text("More threads are slower", "С ростом числа потоков программа замедляется"),
     Text(
         "In {on}, a step takes {slow} ms on {many} threads, and {fast} ms on {few}.",
-        "В {on} шаг занимает {slow} мс при числе потоков {many} и {fast} мс при {few}.",
+        "В {on} итерация занимает {slow} мс, если потоков {many}, и {fast} мс, если их {few}.",
     ),
-    (Text("threads: {many}", "потоков: {many}"), Text("threads: {few}", "потоков: {few}")),
+    (Text("threads: {many}", "{many:поток/потока/потоков}"), Text("threads: {few}", "{few:поток/потока/потоков}")),
 )
 def more_threads(evidence: Evidence) -> Surprise:
     """More threads take longer."""
@@ -88,16 +89,14 @@ _ORDER = Cause(
     "loop-order",
     Text(
         "the order of the loops, in which each sum waits for the last and b is read down its columns",
-        "порядок циклов, при котором каждое сложение ждёт предыдущего, а b читается по столбцам",
+        "неудачный порядок циклов",
     ),
-    Text("swap the two inner loops", "поменять местами два внутренних цикла"),
+    Text("swap the two inner loops", "меняем местами два внутренних цикла"),
 )
 _BLOCKING = Cause(
     "blocking",
-    Text(
-        "the lack of vectors and of blocks for registers and cache", "отсутствие векторов и блоков для регистров и кэша"
-    ),
-    Text("use the matmul of the cpp back end", "взять умножение из реализации cpp"),
+    Text("the lack of vectors and of blocks for registers and cache", "отсутствие векторизации и разбиения на блоки"),
+    Text("use the matmul of the cpp back end", "берём блочное умножение матриц из реализации cpp"),
 )
 
 
@@ -117,10 +116,11 @@ def matmul_by(fixture: Fixture, way: str, rows: int, size_k: int) -> Sampler:
 
 @paradox(
     "triple-loop",
-    Text("A plain C++ loop loses to Python", "Простой цикл на C++ проигрывает Python"),
+    Text("A plain C++ loop loses to Python", "Наивное умножение матриц на C++ медленнее, чем на Python"),
     Text(
         "A matmul of {sizes} takes {slow} ms as three loops in C++, and {fast} ms as a @ b in NumPy.",
-        "Произведение {sizes} занимает {slow} мс в виде трёх циклов на C++ и {fast} мс в виде a @ b в NumPy.",
+        "Умножение матриц {sizes} тремя вложенными циклами на C++ занимает {slow} мс, а выражение a @ b в NumPy — "
+        "{fast} мс.",
     ),
     (Text("C++", "C++"), Text("NumPy", "NumPy")),
 )
@@ -139,17 +139,17 @@ def triple_loop(evidence: Evidence) -> Surprise:
 
 _MATMULS = Cause(
     "products",
-    Text("the matmuls themselves", "сами умножения матриц"),
+    Text("the matmuls themselves", "скорость самого умножения матриц"),
     Text(
         "take away from each side its step on one bare layer, {layer}, which has the same arithmetic",
-        "вычесть с каждой стороны её шаг на одном слое {layer} с тем же объёмом арифметики",
+        "вычитаем из обоих замеров время итерации для одного слоя {layer} с тем же числом операций",
     ),
 )
 
 
 @paradox(
     "wmma-loses",
-    Text("Hand-written WMMA loses to cuBLAS", "Написанный вручную WMMA проигрывает cuBLAS"),
+    Text("Hand-written WMMA loses to cuBLAS", "Собственное ядро на WMMA медленнее, чем cuBLAS"),
     TWO_STEPS,
     (Text("WMMA", "WMMA"), Text("cuBLAS", "cuBLAS")),
 )
@@ -168,8 +168,8 @@ def wmma_loses(evidence: Evidence) -> Surprise:
 
 _KERNELS = Cause(
     "kernels",
-    Text("our own kernels", "наши собственные вычислительные ядра"),
-    Text("run the same derivation under jax.jit", "выполнить тот же вывод под jax.jit"),
+    Text("our own kernels", "специально написанные вычислительные ядра"),
+    Text("run the same derivation under jax.jit", "выполняем те же формулы под jax.jit"),
 )
 
 
@@ -183,9 +183,9 @@ def _fastest_of_each_kind(case: Records) -> Records:
 
 @paradox(
     "hand-wins",
-    Text("A hand-derived gradient beats autodiff", "Выведенный вручную градиент быстрее автоматического"),
+    Text("A hand-derived gradient beats autodiff", "Ручной градиент вычисляется быстрее автоматического"),
     TWO_STEPS,
-    (Text("autodiff", "автодифференцирование"), Text("by hand", "вручную")),
+    (Text("autodiff", "autograd"), Text("by hand", "вручную")),
 )
 def hand_wins(evidence: Evidence) -> Surprise:
     """A gradient derived by hand is faster than autodiff's."""
