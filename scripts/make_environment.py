@@ -5,8 +5,10 @@ import sys
 if sys.version_info < (3, 11):  # noqa: UP036 (this runs before pip can say so)
     sys.exit("handgrad needs Python 3.11 or later; name one, as in: make report PYTHON=python3.12")
 
+import importlib.util
 import os
 import re
+import shutil
 import site
 import subprocess
 import venv
@@ -23,7 +25,9 @@ from handgrad.system.hardware.builds import CUDA_13, NVCC_12, Builds, choose_bui
 from handgrad.system.hardware.catalogue import capability_of  # noqa: E402
 from handgrad_native.nvcc import locate_nvcc  # noqa: E402
 
-TESTED_TORCH = "torch==2.13.0"
+TESTED_TORCH = "torch==2.13.0; python_version < '3.15'"  # a later Python has no wheel of it, and takes the newest
+LEAST_JAX = (0, 10)  # as in pyproject.toml
+_WSL_TOOLS = "/usr/lib/wsl/lib"  # which is not on root's PATH
 _PATIENCE = 60  # seconds: nvidia-smi wakes each GPU, and hangs on one that has failed
 _INSTALL_HOURS = 12  # the CUDA builds are several gigabytes, and a line may be slow
 
@@ -38,7 +42,8 @@ class Plan:
 
 def ask_nvidia_smi(field: str) -> dict[int, str]:
     """By the GPU's number. A failed GPU spoils the exit status, so each line is judged by its form."""
-    command = ["nvidia-smi", f"--query-gpu=index,{field}", "--format=csv,noheader"]
+    program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_TOOLS) or "nvidia-smi"
+    command = [program, f"--query-gpu=index,{field}", "--format=csv,noheader"]
     try:
         text = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -57,6 +62,15 @@ def lent_builds() -> list[Builds]:
     """Those of this Python, if it has both frameworks, as cloud images and clusters do. Those suit the driver."""
     names = {(package.name or "").lower() for package in metadata.distributions()}
     return installed_builds(sys.path) if {"torch", "triton", "setuptools"} <= names else []
+
+
+def has_current_jax(builds: Builds) -> bool:
+    """Whether this Python's JAX is new enough, and has the plug-in of its own version, without which it sees no GPU."""
+    try:
+        jax, jaxlib, plugin = map(metadata.version, ("jax", "jaxlib", builds.plugin))
+    except metadata.PackageNotFoundError:
+        return False
+    return plugin == jaxlib and all(tuple(map(int, re.findall(r"\d+", v)[:2])) >= LEAST_JAX for v in (jax, jaxlib))
 
 
 def card_note(capability: int | None, driver: str | None, builds: Builds | None, is_borrowed: bool) -> str:
@@ -95,9 +109,24 @@ def plan(lent: Sequence[Builds], has_nvcc: bool) -> Plan:
             extras.append("nvcc")
     project = ["-e", f"{PROJECT}[{','.join(extras)}]"]
     if borrowed:
-        return Plan([["--no-build-isolation", *project]], notes, builds, borrows=True)
+        commands = [["--no-build-isolation", *project]]
+        if not has_current_jax(borrowed):  # pip would upgrade JAX alone, and leave the old plug-in behind
+            commands.insert(0, [f"jax[cuda{borrowed.cuda}]>={'.'.join(map(str, LEAST_JAX))}"])
+            notes.append("Its JAX is too old or has no matching plug-in, so .venv gets a JAX of its own.")
+        return Plan(commands, notes, builds, borrows=True)
     pins_torch = builds is not None and builds.cuda == 12
+    if pins_torch and sys.version_info >= (3, 15):
+        sys.exit("These GPUs need PyTorch's CUDA 12 build, which ends at Python 3.14. Run: make PYTHON=python3.14")
     return Plan([project] if pins_torch else [[TESTED_TORCH], project], notes, builds, borrows=False)
+
+
+def create(folder: Path) -> None:
+    """Debian and Ubuntu keep ensurepip in python3-venv, which Colab lacks. Then this Python's own pip installs pip."""
+    has_ensurepip = importlib.util.find_spec("ensurepip") is not None
+    venv.create(folder, with_pip=has_ensurepip, symlinks=os.name != "nt")
+    from_outside = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install", "-q", "pip"]
+    if not has_ensurepip and subprocess.run(from_outside, timeout=_INSTALL_HOURS * 3600).returncode:
+        sys.exit("This Python cannot give a new environment pip. Run apt install python3-venv, and then make again.")
 
 
 def main(folder: Path) -> None:
@@ -108,7 +137,7 @@ def main(folder: Path) -> None:
         if chosen.builds not in (None, present):  # the two CUDAs' packages write over each other's files
             sys.exit(f"{chosen.notes[0]} {folder} has CUDA {present.cuda} builds: delete it, and run make again.")
     if not (folder / "bin" / "pip").exists():
-        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        create(folder)
     if chosen.borrows:
         (packages,) = folder.glob("lib/python*/site-packages")
         (packages / "borrowed.pth").write_text("\n".join([*site.getsitepackages(), site.getusersitepackages()]))

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
+from handgrad_native.nvcc import driver_version
 from handgrad_native.script import CAPTURING, EAGER, STREAM, Script, Step
 from handgrad_native.words import Arguments, TensorMap, Word
 
@@ -179,7 +180,9 @@ class KernelNode:
     def launching(self, modes: int, may_overlap: bool) -> Step:
         launch, one = self._launch, 1 << 32
         sizes = [launch.blocks + one, 1 + launch.threads * one, 1 + one, launch.shared_bytes]
-        config = Arguments([*sizes, STREAM, _OVERLAP.address, int(may_overlap and launch.overlaps)])  # a CUlaunchConfig
+        config = Arguments(
+            [*sizes, STREAM, _OVERLAP.address, int(may_overlap and _overlaps(launch))]
+        )  # a CUlaunchConfig
         words = [config.address, int(self.params.func), self._pointers.ctypes.data]
         return Step(_library().cuLaunchKernelEx, words, [self._arguments, config], modes)
 
@@ -226,11 +229,21 @@ def _release_with(owner: object, release: Callable[[Any], object], handle: Any) 
     weakref.finalize(owner, released).atexit = False
 
 
-def _order(graph: Any, before: Any, after: Any, overlaps: bool) -> None:
-    edge = cuda.CUgraphEdgeData()
-    edge.from_port = edge.type = int(overlaps)  # 1 is "programmatic" in both
+def _overlaps(launch: Launch) -> bool:
+    """A graph can hold that only from CUDA 12.3, which came with driver 545."""
+    return launch.overlaps and driver_version() >= 12030
+
+
+def _add_node(graph: Any, node: KernelNode, before: Any, overlaps: bool) -> Any:
+    """Returns the handle of a new node that follows `before`, which may be None."""
+    if before is None or not overlaps:
+        waits_for = [] if before is None else [before]
+        return call(cuda.cuGraphAddKernelNode, graph, waits_for, len(waits_for), node.params)
+    handle, edge = call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params), cuda.CUgraphEdgeData()
+    edge.from_port = edge.type = 1  # "programmatic" in both
     add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # CUDA 13 dropped the suffix
-    call(add, graph, [before], [after], [edge], 1)
+    call(add, graph, [before], [handle], [edge], 1)
+    return handle
 
 
 class CudaGraph:
@@ -243,9 +256,9 @@ class CudaGraph:
         with outside_capture():
             graph = call(cuda.cuGraphCreate, 0)
             nodes = [KernelNode(launch) for launch in launches]
-            handles = [call(cuda.cuGraphAddKernelNode, graph, [], 0, node.params) for node in nodes]
-            for before, after, launch in zip(handles, handles[1:], launches[1:], strict=False):
-                _order(graph, before, after, launch.overlaps)
+            handles: list[Any] = []
+            for node, launch in zip(nodes, launches, strict=True):
+                handles.append(_add_node(graph, node, handles[-1] if handles else None, _overlaps(launch)))
             executable = _instantiated(graph, owner := _Owner(nodes))
         steps: list[Step] = []
         for node, handle in zip(nodes, handles, strict=True):

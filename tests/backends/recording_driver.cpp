@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ std::string text(void** arguments) {
     return std::to_string(*static_cast<Word*>(arguments[0])) + "," + std::to_string(*static_cast<Word*>(arguments[1]));
 }
 
+int driver_version() { return getenv("RECORDING_VERSION") ? atoi(getenv("RECORDING_VERSION")) : 13000; }
 CUresult say(const std::string& line) { return puts(line.c_str()), fflush(stdout), CUDA_SUCCESS; }
 CUresult succeed() { return CUDA_SUCCESS; }
 CUresult if_relaxed() {
@@ -33,8 +35,11 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     return *status = CUstreamCaptureStatus(Word(stream) % 2), CUDA_SUCCESS;
 }
 CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) { return memcpy(map, &address, 8), say("map"); }
-CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph, const CUgraphNode*, size_t, const CUDA_KERNEL_NODE_PARAMS*) {
-    return nodes.emplace_back(), *node = CUgraphNode(nodes.size()), CUDA_SUCCESS;
+CUresult cuDriverGetVersion(int* version) { return *version = driver_version(), CUDA_SUCCESS; }
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph, const CUgraphNode* before, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS*) {
+    nodes.emplace_back(), *node = CUgraphNode(nodes.size());
+    return count ? say("after " + std::to_string(Word(*before))) : CUDA_SUCCESS;
 }
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) {
     return nodes[Word(node) - 1] = text(params->kernelParams), say("patch " + std::to_string(Word(node)));
@@ -53,7 +58,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction, void** arguments,
     return say(text(arguments) + (overlaps ? " overlaps" : ""));
 }
 
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t, CUdriverProcAddressQueryResult*) {
+    if (version > driver_version()) // the caller asks for each function by the version that brought it
+        return *function = nullptr, CUDA_ERROR_INVALID_VALUE;
     static void* self = dlopen("libcuda.so.1", RTLD_NOW);
     for (const char* suffix : {"", "_v2"})
         if ((*function = dlsym(self, (std::string(name) + suffix).c_str())))

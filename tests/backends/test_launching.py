@@ -50,3 +50,10 @@ def test_a_graph_is_patched_where_it_changed_and_a_capture_gets_the_kernels(reco
         CAPTURED,
         ["destroyed"],
     ]
+
+
+@pytest.mark.parametrize("version", ["12000", "12020"], ids=["driver 525", "driver 535"])
+def test_an_older_driver_runs_the_kernels_one_after_another(recording, version):
+    done = python("-c", RUNS, env=recording | {"RECORDING_VERSION": version})
+    assert done.stderr == "" and done.stdout.startswith("after 1\n") and "overlaps" not in done.stdout
+    assert "graph 116,7 200,201" in done.stdout

@@ -239,7 +239,7 @@ def test_vector_instructions(info, named, tmp_path, monkeypatch):
         ("gtx 1080ti", ["Datasheet figures", "6.1 (Pascal)", "484 GB/s", "11.3 TFLOP/s", "TechPowerUp", "[cuda12]"]),
         ("GTX 650 Ti", ["3.0 (Kepler)", "No build serves this GPU"]),
         ("h100", ["989 TFLOP/s", "fp8", "[gpu]", "older driver"]),
-        ("gtx 1660", ["It has no tensor cores"]),
+        ("gtx 1660", ["it needs tensor cores, and the GPU has none"]),
         ("mx150", ["bandwidth unknown"]),
         ("L40", ["recalled, and not checked"]),
     ],
@@ -248,6 +248,12 @@ def test_a_named_gpu(name, phrases):
     done = CliRunner().invoke(app, ["doctor", "--card", name])
     assert done.exit_code == 0
     assert [phrase for phrase in phrases if phrase not in " ".join(done.stdout.split())] == []
+
+
+def test_a_gpu_with_no_tensor_cores_is_never_advised_16_bits():
+    found = json.loads(CliRunner().invoke(app, ["doctor", "--card", "GTX 1660 Super", "--json"]).stdout)["backends"]
+    assert "fp16" not in json.dumps(found) and found["jax"]["precisions"][0] == "fp32"
+    assert found["triton"]["remedy"] == found["wmma"]["remedy"] == "on the GPU, use jax in fp32"
 
 
 def test_a_named_gpu_as_json_and_an_unknown_one():

@@ -118,3 +118,21 @@ def test_one_cuda_is_not_installed_over_the_other(describe, tmp_path, left):
     assert done.returncode == 1
     assert "has CUDA 13 builds: delete it" in done.stderr
     assert not (tmp_path / "env/bin").exists()
+
+
+@pytest.mark.parametrize(
+    ("jax", "plugin", "is_replaced"), [("0.7.2", "0.7.2", True), ("0.10.2", "0.7.2", True), ("0.11.2", "0.11.2", False)]
+)
+def test_a_borrowed_jax_is_upgraded_only_with_its_plug_in(script, describe, monkeypatch, jax, plugin, is_replaced):
+    describe("550.54", "RTX 2060")
+    monkeypatch.setattr(script.metadata, "version", {"jax": jax, "jaxlib": jax, CUDA_12.plugin: plugin}.get)
+    plan = script.plan([CUDA_12], has_nvcc=True)
+    assert plan.borrows and plan.commands[:-1] == [["jax[cuda12]>=0.10"]] * is_replaced
+    assert "jax>=0.10" in tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_nvidia_smi_is_found_where_wsl_keeps_it(script, describe, monkeypatch, tmp_path):
+    describe("580.95", "RTX 3060")
+    monkeypatch.setenv("PATH", str(tmp_path / "elsewhere"))
+    monkeypatch.setattr(script, "_WSL_TOOLS", str(tmp_path))
+    assert script.plan([], has_nvcc=True).builds is CUDA_13

@@ -42,8 +42,12 @@ static ffi::Error on_host(Word name, Word aliased, ffi::RemainingArgs operands, 
     return run(nullptr, false, name, aliased, operands, results);
 }
 
-static ffi::Error on_gpu(void* stream, Word name, Word aliased, ffi::RemainingArgs operands,
+// Our kernels and graphs are loaded on GPU 0, where the addresses of another GPU would be wild pointers.
+static ffi::Error on_gpu(void* stream, std::int32_t gpu, Word name, Word aliased, ffi::RemainingArgs operands,
                          ffi::RemainingRets results) {
+    if (gpu != 0)
+        return ffi::Error::InvalidArgument("handgrad's kernels run on GPU 0, and these arrays are on GPU " +
+                                           std::to_string(gpu) + "; choose that GPU with CUDA_VISIBLE_DEVICES");
     return run(stream, true, name, aliased, operands, results);
 }
 
@@ -55,13 +59,15 @@ template <class Binding> static auto with_arguments(Binding binding) {
         .RemainingRets();
 }
 
+static auto gpu_binding() {
+    return with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::DeviceOrdinal>());
+}
+
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host, with_arguments(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(gpu_handler, on_gpu, with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(gpu_handler, on_gpu, gpu_binding());
 // XLA may run this one under stream capture, and then replay its kernels in a command buffer, which is a CUDA graph.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(capturable_handler, on_gpu,
-                              with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()),
-                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(capturable_handler, on_gpu, gpu_binding(), {ffi::Traits::kCmdBufferCompatible});
 
 extern "C" void add_script(Word name, const Script* script) {
     const std::lock_guard guard(scripts_lock);

@@ -1,7 +1,7 @@
 """The oldest GPU on which each back end's own code runs. What the libraries' builds need is in system/hardware."""
 
 from handgrad.errors import BackendUnavailableError
-from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
+from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted, tensor_types
 from handgrad.system.hardware.gpu import Gpu
 
 _LEAST = {
@@ -18,14 +18,14 @@ def least_capability(backend: str, precision: str) -> int:
     return max(_LEAST.get(backend, 0), for_precision)
 
 
-def best_for_old_gpu(capability: int) -> str:
-    return "wmma in fp16" if capability >= least_capability("wmma", "fp16") else "jax in fp32"
+def best_for_old_gpu(name: str, capability: int) -> str:
+    return "wmma in fp16" if tensor_types(name, capability) else "jax in fp32"
 
 
 def require_capability(backend: str, precision: str, gpu: Gpu) -> Gpu:
     if gpu.capability < (least := least_capability(backend, precision)):
         raise BackendUnavailableError(
             f"{backend} in {precision} needs capability {dotted(least)}, and the {gpu.name} has "
-            f"{dotted(gpu.capability)}; use {best_for_old_gpu(gpu.capability)}"
+            f"{dotted(gpu.capability)}; use {best_for_old_gpu(gpu.name, gpu.capability)}"
         )
     return gpu

@@ -24,7 +24,7 @@ from handgrad.compiler.lowering import step_program
 from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.errors import HandgradError
 from handgrad.model import ITEMSIZES, Network, Precision, Program, dropout, evaluate
-from handgrad.system.hardware.host import cpu_count, require_memory
+from handgrad.system.hardware.host import require_memory, usable_cores
 from handgrad_native import cpu, cxx
 from handgrad_native.words import Word
 
@@ -85,7 +85,7 @@ class CppBackend(CompiledBackend[Any]):
 
     def __init__(self, net: Network, precision: Precision, device: str, threads: int | None = None) -> None:
         super().__init__(net, precision, device)
-        self.threads = threads or cpu_count()
+        self.threads = threads or usable_cores()
         self._models: dict[str, cpu.Model] = {}  # by their source
         with compiler_needed():
             cxx.find_compiler()

@@ -54,8 +54,6 @@ def card_summary(found: Findings) -> list[Part]:
         sources.append(f"The tensor rate is {gpu['tensor_source']}.")
     if gpu["variant"]:
         sources.append(f"The figures are for {gpu['variant']}.")
-    if found["backends"].get("wmma", {}).get("available") and not gpu["tensor_cores"]:
-        sources.append("It has no tensor cores, so wmma and fp16 do not give it their speed.")
     return [
         Table(("", gpu["name"]), rows, text_columns=2, caption="Datasheet figures, not measured"),
         Paragraph(" ".join(sources)),

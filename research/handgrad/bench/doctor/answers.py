@@ -1,7 +1,7 @@
 """Yes or no for each back end, with the reason and the remedy for a no.
 
-A prospect goes by a GPU's capability alone. An answer goes by a launch on the GPU that runs use, and if that fails, by
-one on the CPU. A launch is one tiny step in a process of its own, checked against float64.
+An answer goes by a launch on the GPU that runs use, and if that fails, by one on the CPU. A launch is one tiny step in
+a process of its own, checked against float64.
 """
 
 import os
@@ -12,14 +12,13 @@ from functools import partial
 from typing import Literal
 
 from handgrad.backends import BackendInfo
-from handgrad.backends.capabilities import best_for_old_gpu, least_capability
 from handgrad.bench.check.run import compare
 from handgrad.bench.check.schedule import SIZES, Comparison, Runner, Subject
 from handgrad.bench.doctor.machine import Machine
+from handgrad.bench.doctor.prospects import Prospect, prospect, uses_torch
 from handgrad.bench.pool import Pool, outcome
 from handgrad.model.networks import network
-from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted
-from handgrad.system.hardware.builds import ASK_DOCTOR, CUDA_12, CUDA_13, NVCC_12, why_unserved
+from handgrad.system.hardware.builds import ASK_DOCTOR, CUDA_13, NVCC_12, why_unserved
 from handgrad.system.hardware.gpu import software_remedy
 from handgrad.system.hardware.inventory import fault_in
 from handgrad.system.words import Note
@@ -29,34 +28,6 @@ _VARIANT = 7  # it has matmuls both ways, and an activation
 _WORKER_BYTES = 2**30  # a framework and its context, on the host and on the GPU alike
 _ON_NVCC = ("wmma", "cublas")
 _NVCC_13 = "install the CUDA 13 toolkit, or run pip install '.[nvcc]' in handgrad's folder; NVCC chooses among several"
-
-
-@dataclass(frozen=True)
-class Prospect:
-    available: bool
-    precisions: list[str]
-    reason: str = ""
-    remedy: str = ""
-    device: str | None = None  # a back end that can use a GPU is judged on that GPU alone
-
-
-def _uses_torch(info: BackendInfo) -> bool:
-    return info.name.startswith("torch")
-
-
-def prospect(info: BackendInfo, capability: int) -> Prospect:
-    """A framework accepts a 16-bit type or tf32 on a GPU too old for it, and gains nothing. Those are left out."""
-    if "gpu" not in info.devices:
-        return Prospect(True, list(info.precisions), device="cpu")
-    if unserved := why_unserved(capability, driver=None):
-        return Prospect(False, [], *unserved)
-    least = max(least_capability(info.name, info.precisions[0]), CUDA_12.least_for_torch * _uses_torch(info))
-    if capability < least:
-        subject = "the PyTorch that installs beside JAX" if _uses_torch(info) else "it"
-        reason = f"{subject} needs capability {dotted(least)}, and the GPU has {dotted(capability)}"
-        own_build = ", or install the CUDA 12.6 build of torch from PyTorch's own site" * (info.name == "torch")
-        return Prospect(False, [], reason, f"on the GPU, use {best_for_old_gpu(capability)}{own_build}")
-    return Prospect(True, [name for name in info.precisions if capability >= TENSOR_TYPES.get(name, 0)], device="gpu")
 
 
 @dataclass(frozen=True)
@@ -103,7 +74,7 @@ def answer(info: BackendInfo, machine: Machine, launch_on: Callable[[str], Launc
         advice = _no_gpu_offered(info, machine)
     elif "gpu" in info.devices and gpu is not None:
         if (on_gpu := launch_on("gpu")).outcome == "right":
-            precisions = prospect(info, gpu.capability or 0).precisions or [info.precisions[0]]
+            precisions = prospect(info, gpu.capability or 0, gpu.name).precisions or [info.precisions[0]]
             return Answer(True, precisions, device="gpu", error=on_gpu.error)
         advice, is_wrong = _failed_on_gpu(info, on_gpu, machine), on_gpu.outcome == "wrong"
     if "cpu" not in info.devices or info.interpreted_on_cpu:
@@ -161,7 +132,7 @@ def _failed_on_gpu(info: BackendInfo, failed: LaunchResult, machine: Machine) ->
     assert gpu.capability is not None
     if failed.outcome == "wrong":
         return failed.reason, "return the GPU to its stock clocks, and then run handgrad check"
-    if not (expected := prospect(info, gpu.capability)).available:
+    if not (expected := prospect(info, gpu.capability, gpu.name)).available:
         return expected.reason, expected.remedy + _other_gpu(info, machine)
     if unserved := why_unserved(gpu.capability, driver):
         return unserved
@@ -190,7 +161,7 @@ def _failed_on_cpu(info: BackendInfo, failed: LaunchResult) -> tuple[str, str]:
         return failed.reason, "return the CPU and the memory to their stock clocks, and then run handgrad check"
     if info.name == "cpp":
         return _usual(failed, "repair the C++ compiler, or set CXX to another")
-    library = "torch" if _uses_torch(info) else info.name.partition("-")[0]
+    library = "torch" if uses_torch(info) else info.name.partition("-")[0]
     return _usual(failed, f"reinstall {library}: in handgrad's folder, delete .venv and run make test")
 
 
@@ -204,6 +175,6 @@ def _usual(failed: LaunchResult, repair: str) -> tuple[str, str]:
 
 def _other_gpu(info: BackendInfo, machine: Machine) -> str:
     for gpu in machine.cards:
-        if gpu.uuid and gpu.capability and prospect(info, gpu.capability).available:
+        if gpu.uuid and gpu.capability and prospect(info, gpu.capability, gpu.name).available:
             return f"; or use the {gpu.name}, with CUDA_VISIBLE_DEVICES={gpu.uuid}"
     return ""

@@ -6,8 +6,9 @@ from typing import Any
 
 from handgrad import __version__
 from handgrad.backends import BACKENDS, BackendInfo
-from handgrad.bench.doctor.answers import Answer, prospect
+from handgrad.bench.doctor.answers import Answer
 from handgrad.bench.doctor.machine import Machine
+from handgrad.bench.doctor.prospects import prospect
 from handgrad.system.hardware.architecture import dotted, generation, tensor_types
 from handgrad.system.hardware.builds import CUDA_12, NVCC_12, Builds, choose_builds, why_unserved
 from handgrad.system.hardware.catalogue import datasheet_of, gpu_named
@@ -53,7 +54,7 @@ def of_card(name: str, backends: Sequence[BackendInfo]) -> Findings:
         },
         "builds": _builds(builds),
         "builds_for_older_driver": _builds(CUDA_12) if builds not in (None, CUDA_12) else None,
-        "backends": {info.name: asdict(prospect(info, gpu.capability)) for info in backends},
+        "backends": {info.name: asdict(prospect(info, gpu.capability, gpu.name)) for info in backends},
     }
 
 
@@ -71,7 +72,7 @@ def _design(name: str | None, capability: int | None) -> Findings:
 
 
 def _listed(gpu: ListedGpu, machine: Machine) -> Findings:
-    prospects = {name: prospect(info, gpu.capability or 0) for name, info in BACKENDS.items()}
+    prospects = {name: prospect(info, gpu.capability or 0, gpu.name) for name, info in BACKENDS.items()}
     could_run = gpu.capability and {name: p.precisions for name, p in prospects.items() if p.device == "gpu"}
     problem = gpu.problem or "; ".join(why_unserved(gpu.capability, machine.nvml.driver) or ()) or None
     return asdict(gpu) | _design(gpu.name, gpu.capability) | {"could_run": could_run, "problem": problem}

@@ -49,11 +49,12 @@ def survey(timeout: float) -> Machine:
         except HandgradError as error:
             return on_failure(error)
 
-    with Pool(timeout, 2 + len(_COMPILERS)) as pool:
+    with Pool(timeout, 2) as pool:
         of_driver = partial(ask, lambda error: GpuInventory(problem=f"the query of the driver failed: {error}"))
-        inventories = pool.map(of_driver, (ask_nvml, ask_cuda))
-        versions = pool.map(partial(ask, "broken: {}".format, compiler_version), _COMPILERS)
-        (nvml, cuda), compilers = inventories, dict(zip(_COMPILERS, versions, strict=True))
+        nvml, cuda = pool.map(of_driver, (ask_nvml, ask_cuda))
+        capability = cuda.cards[0].capability if cuda.cards else None
+        versions = pool.map(lambda name: ask("broken: {}".format, compiler_version, name, capability), _COMPILERS)
+        compilers = dict(zip(_COMPILERS, versions, strict=True))
     installed = installed_builds(sys.path)
     packages = [*_LIBRARIES, *(builds.plugin for builds in installed)]
     return Machine(

@@ -44,6 +44,11 @@ def quota_below(cores: int) -> float | None:
     return quota if quota is not None and quota < cores else None
 
 
+def usable_cores() -> int:
+    """How many threads can stay busy. More would use up a CPU quota early in each period, and then all be paused."""
+    return max(1, int(quota_below(cpu_count()) or cpu_count()))
+
+
 def keep_to_cores(count: int) -> None:
     """Narrows the affinity of this thread and of all that it starts: the one setting that every library follows."""
     if not hasattr(os, "sched_setaffinity"):

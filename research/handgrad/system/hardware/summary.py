@@ -48,11 +48,11 @@ def package_version(name: str) -> str | None:
     return None
 
 
-def compiler_version(name: str) -> str | None:
-    """`name` is "c++" or "nvcc"."""
+def compiler_version(name: str, capability: int | None = None) -> str | None:
+    """`name` is "c++" or "nvcc". The GPU's capability chooses among several of the latter."""
     with contextlib.suppress(BuildError):
         if name == "nvcc":
-            return nvcc.version(nvcc.find_nvcc())
+            return nvcc.version(nvcc.find_nvcc(capability))
         return run_tool([*cxx.find_compiler()[0], "--version"]).partition("\n")[0]
     return None
 
@@ -60,5 +60,6 @@ def compiler_version(name: str) -> str | None:
 def versions() -> dict[str, str | None]:
     """A version is None if that software is not installed."""
     packages = {name: package_version(name) for name in ("numpy", "jax", "torch", "triton")}
-    compilers = {name: compiler_version(name) for name in ("c++", "nvcc")}
+    capability = gpu.capability if (gpu := find_gpu()) else None
+    compilers = {name: compiler_version(name, capability) for name in ("c++", "nvcc")}
     return {"python": platform.python_version(), **packages, **compilers, "driver": _driver_version()}
