@@ -23,8 +23,8 @@ def _escaped(text: str) -> str:
 
 
 def _html_text(text: str, typesetter: Typesetter) -> str:
-    """A line does not break before a dash or a unit, or between a formula and the sign that follows it."""
-    glued = re.sub(r" (?=—|мс\b)", "\u00a0", text)
+    """A line does not break before a dash or a unit, in an exponent, or between a formula and the sign after it."""
+    glued = re.sub(r" (?=—|мс\b)", "\u00a0", re.sub(r"(?<=\de)-(?=\d)", "−", text))
     if not isinstance(text, Maths):
         return glued
     html = each_formula(glued, escape, typesetter.svg)

@@ -90,8 +90,8 @@ def samples(records: Sequence[TimingRecord], language: str, name_of: Namer) -> F
             offsets = [100 * (sample / record.median(phase) - 1) for sample in record.samples(phase)]
             colour, heights = backend_colour(record.backend), [place] * len(offsets)
             panel.scatter(offsets, heights, s=26, c=colour, edgecolors="black", linewidths=0.4, alpha=0.8)
-        label = Text("distance from the row's median (%)", "отклонение от медианы, %")(language)
-        panel.set(title=PHASE_NAMES[phase](language), xlabel=label)
+        panel.set(title=PHASE_NAMES[phase](language))
+    axes[1].set_xlabel(Text("distance from the row's median (%)", "отклонение от медианы, %")(language))
     caption = Text(
         "The ten samples of each row, against their own median.",
         "Разброс десяти замеров относительно медианы.",

@@ -168,7 +168,7 @@ def _all_back_ends(timed: Sequence[TimingRecord], language: str) -> list[Part]:
         return f"{backend_label(record.backend, language)}, {record.setting}"
 
     return [
-        Paragraph(_OTHERS(language)),
+        *[Paragraph(_OTHERS(language))] * bool(five.other_rows(timed)),
         Bullets(list(headlines(timed, language))),
         *summary.overview(timed, language),
         *([plots.medians(timed, language, name_of, "times")] if five.other_rows(timed) else []),
