@@ -30,15 +30,18 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.jax import JaxBackend
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.optimizers import Optimizer
 from handgrad.model import PRECISIONS, VARIANTS, parse_network
 from handgrad.training.feed import Chunk
+from handgrad.training.fused import copies_of, fused_program
 from handgrad.training.mesh import AXIS, SAME_BITS
 from handgrad.training.scaling import Scaling, scaling_shapes
 from handgrad.training.settings import Settings
-from handgrad.training.update import State, finish, optimizer_of, piece_program, scheduled, score_program, steps_program
+from handgrad.training.update import State, finish, optimizer_of, piece_program, score_program, steps_program, update_of
 from handgrad.vram.footprint import H100, MOMENTS, Job
+from handgrad.vram.plan import MemoryPlan, fuses_update
 from handgrad.vram.xla_compiled import target_of
-from handgrad.vram.xla_step import piece_footprint, scoring_footprint, step_footprint
+from handgrad.vram.xla_step import fused_footprint, piece_footprint, scoring_footprint, step_footprint
 from handgrad_native.script import Script
 
 Case = dict[str, Any]
@@ -94,6 +97,8 @@ def job_of(case: Case) -> Job:
 class Unbuilt(CompiledBackend[Any]):
     """XLA sees only the sizes of a plan, so its kernels are left out."""
 
+    unrolls = True
+
     def programs(self, plan: Plan[Any]) -> dict[str, Any]:
         return {"step": SimpleNamespace(script=lambda: Script([], on_gpu=True, owner=None))}
 
@@ -141,16 +146,21 @@ def compiled_bytes(job: Job, program: str) -> int:
     chunk = Chunk(on_gpu((rows, net.n)), y, on_gpu((steps, job.batch), np.int32))
     if program == "score":
         return held + bytes_beyond_arguments(score_program(engine), params, scaling, chunk, on_gpu((), np.int32))
-    optimizer_at, factor = scheduled(settings, 1), on_gpu(())
+    update, factor = update_of(settings, 1, job.precision.name == "fp16"), on_gpu(())
     if program == "piece":
         sums, add = (on_gpu(), params), piece_program(engine, 0, weight=1 / 3)
         piece = bytes_beyond_arguments(add, sums, params, scaling, chunk, count, count, donated=(0,))
-        update = bytes_beyond_arguments(
-            functools.partial(finish, optimizer_at), *state, sums, count, factor, donated=(0, 1, 2)
+        last = bytes_beyond_arguments(
+            functools.partial(finish, update), *state[:2], sums, count, factor, donated=(0, 1, 2)
         )
-        return held + bytes_of(sums) + max(piece, update)
-    take_steps = steps_program(engine, optimizer_at, 0)
-    return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, count, factor, donated=(0,))
+        return held + bytes_of(sums) + max(piece, last)
+    take_steps = steps_program(engine, update, 0)
+    if isinstance(engine, Unbuilt) and fuses_update(job.backend, job.precision, 1, MemoryPlan()):
+        copies = jax.eval_shape(functools.partial(copies_of, operand=job.precision.operand), params)
+        state = state._replace(copies={name: on_gpu(copy.shape, copy.dtype) for name, copy in copies.items()})
+        rule = Optimizer(job.optimizer, settings.weight_decay or 0)
+        held, take_steps = held + bytes_of(copies), fused_program(engine, rule, lambda *_: 0.01, 0)
+    return held + bytes_beyond_arguments(take_steps, state, scaling, chunk, count, factor, donated=(0,))
 
 
 def draw(seed: int, count: int, backends: list[str]) -> None:
@@ -166,6 +176,8 @@ def draw(seed: int, count: int, backends: list[str]) -> None:
 
 
 def predicted_bytes(job: Job, program: str) -> int:
+    if program in ("step", "steps") and fuses_update(job.backend, job.precision, 1, MemoryPlan()):
+        return fused_footprint(job, LOOPED_STEPS if program == "steps" else 1).tensor_bytes
     if program in ("step", "steps"):
         return step_footprint(job).tensor_bytes
     return (piece_footprint if program == "piece" else scoring_footprint)(job, job.batch).tensor_bytes

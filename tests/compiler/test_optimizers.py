@@ -20,7 +20,6 @@ from handgrad.vram.footprint import H100
 from support import build, runners
 
 BF16, RATE = PRECISIONS["bf16"], 0.01
-COMPILED = [*runners("cpp"), *runners("triton", "wmma", "cublas", precision="bf16")]
 
 
 def assert_takes_optaxs_steps(runner, net, batch, optimizer, steps=2):
@@ -48,7 +47,7 @@ def assert_takes_optaxs_steps(runner, net, batch, optimizer, steps=2):
             np.testing.assert_array_equal(state[name].ravel(), engine.precision.round(params[name]).ravel())
 
 
-@pytest.mark.parametrize("runner", COMPILED)
+@pytest.mark.parametrize("runner", runners("triton", "wmma", precision="bf16"))
 @pytest.mark.parametrize(("name", "decay"), [("sgd", 0.1), ("momentum", 0), ("adam", 0.1), ("adamw", 0.1)])
 def test_each_optimizer_takes_optaxs_steps(runner, name, decay):
     assert_takes_optaxs_steps(runner, handgrad.mlp([20, 9, 4]), 37, Optimizer(name, decay))

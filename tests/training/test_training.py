@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+from safetensors.numpy import load_file
 from sklearn.datasets import load_digits
 
 import handgrad
@@ -50,12 +51,15 @@ def assert_same_steps(net, got, expected, bound):
 
 
 @pytest.mark.parametrize("optimizer", TORCH_RULES)
-def test_each_optimizer_takes_the_steps_of_pytorch(optimizer, train):
+@pytest.mark.parametrize(
+    "runner",
+    [*runners("jax", "cpp", device="cpu", precision="fp32"), *runners("triton", device="gpu", precision="fp32")],
+)
+def test_each_optimizer_takes_the_steps_of_pytorch(optimizer, runner, train):
     net = build("2", n=24)
     x, y = net.sample(70)
-    assert_same_steps(
-        net, train(net, x, y, optimizer=optimizer, **PLAINLY).params, by_torch(net, x, y, optimizer), 1e-3
-    )
+    result = train(net, x, y, optimizer=optimizer, **vars(runner), **PLAINLY)
+    assert_same_steps(net, result.params, by_torch(net, x, y, optimizer), 1e-3)
 
 
 @pytest.mark.exhaustive
@@ -76,11 +80,16 @@ def test_every_back_end_takes_the_same_steps_with_the_same_masks(runner, train):
     assert_same_steps(net, result.params, by_torch(net, x, y, "momentum"), bound)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_streamed_and_resident_data_give_the_same_bits(device, train, monkeypatch):
-    monkeypatch.setattr(feeding, "_CALL_BYTES", 2**17)
+@pytest.mark.parametrize(
+    "runner",
+    [*default_runners("jax", "cpp"), *runners("jax", "triton", "wmma", "cublas", device="gpu", precision="bf16")],
+)
+@pytest.mark.parametrize("call_bytes", [2**15, 2**17])
+def test_streamed_and_resident_data_give_the_same_bits(runner, call_bytes, train, monkeypatch):
+    """On a GPU the two take different numbers of steps in a call, and the streamed run may take only one."""
+    monkeypatch.setattr(feeding, "_CALL_BYTES", call_bytes)
     x, y = load_digits(return_X_y=True)
-    options = {"test": x[1500:] / 1.0, "test_labels": y[1500:], "epochs": 2, "batch": 50, "device": device}
+    options = {"test": x[1500:] / 1.0, "test_labels": y[1500:], "epochs": 2, "batch": 35, **vars(runner)}
     one, other = (train("64-32-10", x[:1500].astype(np.uint8), y[:1500], stream=s, **options) for s in (True, False))
     assert (one.streamed, other.streamed, one.scored_on, one.scored_rows) == (True, False, "test", 297)
     assert all((one.params[name] == other.params[name]).all() for name in one.params) and one.loss == other.loss
@@ -169,6 +178,15 @@ def test_divergence_stops_the_run_and_leaves_the_folder_free(optimizer, sign, tm
     with pytest.raises(handgrad.DivergedError, match=f"diverged at step .* of epoch 1: .*{sign}.*smaller --lr"):
         handgrad.train("8-8-1", out=tmp_path, optimizer=optimizer, lr=1000, samples=320)
     assert [file.name for file in tmp_path.glob("[!.]*")] == []
+
+
+def test_a_last_gradient_that_is_not_finite_leaves_the_last_checkpoint_whole(tmp_path):
+    """The loss of that step is finite, and the scores of its epoch come only later."""
+    x, y = np.float32([[0], [1e18]]), np.float32([[0], [0]])
+    options = {"standardize": False, "held_out": 0, "batch": 1, "epochs": 9, "optimizer": "sgd", "save_every": 0}
+    with pytest.raises(handgrad.DivergedError, match="a weight is not finite"):
+        handgrad.train("1-1", x, y, out=tmp_path, lr=1e4, **options)
+    assert np.isfinite(load_file(tmp_path / "weights.safetensors")["w1"]).all()
 
 
 def test_ten_skipped_steps_in_a_row_are_divergence():

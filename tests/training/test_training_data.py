@@ -15,7 +15,7 @@ from handgrad.training.data import DataSource, Rows, read
 from handgrad.training.history import History
 from handgrad.training.loop import TrainingLoop
 from handgrad.training.mesh import DeviceMesh
-from handgrad.training.schedule import Permutation, Schedule, Split
+from handgrad.training.schedule import Permutation, Schedule, Split, permuted
 
 
 @given(st.integers(1, 5000), st.integers(0, 2**32 - 1), st.integers(0, 1000))
@@ -23,6 +23,12 @@ def test_a_permutation_takes_each_place_once_and_can_be_undone(size, seed, strea
     permutation, places = Permutation(size, seed, stream), np.arange(size)
     assert sorted(images := permutation(places)) == list(places)
     assert list(permutation(images, inverse=True)) == list(places)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 17, 64, 65, 1000, 9802])
+def test_a_device_shuffles_as_the_host_does(size):
+    permutation, places = Permutation(size, 11, size), np.arange(size, dtype=np.uint32)
+    assert list(permuted(permutation.table(), size, places)) == list(permutation(np.arange(size)))
 
 
 def test_the_order_is_the_one_that_stored_runs_depend_on():

@@ -37,7 +37,7 @@ def history_after(deliveries, when_read):
 
 def test_a_loss_is_fetched_once_a_step_and_not_once_a_micro_batch():
     reads = []
-    pieces = [BatchIndices(np.zeros((1, 2)), 2, True, batch=8, first_row=row) for row in (0, 2, 4, 6) * 3]
+    pieces = [BatchIndices(np.asarray, row, 2, (1, 2), True, batch=8, first_row=row) for row in (0, 2, 4, 6) * 3]
     history = history_after([(piece, arrived()) for piece in pieces], lambda: reads.append(1))
     assert (history.steps, len(reads)) == (3, 3)
 
@@ -51,6 +51,6 @@ def test_fetching_a_loss_while_the_devices_lack_rows_is_waiting(monkeypatch):
         if not late.done():
             late.set_result(None)
 
-    step = BatchIndices(np.zeros((1, 8)), 8, True, batch=8)
+    step = BatchIndices(np.asarray, 0, 8, (1, 8), True, batch=8)
     epoch = history_after([(step, arrived()), (step, late)], slowly).current
     assert (epoch.waited, epoch.seconds) == (5, 10)

@@ -78,6 +78,7 @@ class CompiledBackend(Backend, Generic[TilingT]):
     # What it launches in fp16 for a caller that should not wait. A second try needs kernels that can return at once.
     queued_tries: Tries = "both"
     has_stages = True  # whether the GPU's planner makes its plans. Such a plan casts its inputs and checks its labels
+    unrolls = False  # whether its executables follow `Plan.unrolling`
     joins_command_buffers = True  # whether XLA may capture its launches into a CUDA graph
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:

@@ -48,6 +48,7 @@ class CublasTarget(CudaTarget):
 class CublasBackend(CudaBackend):
     target_type = CublasTarget
     queued_tries = "first"
+    unrolls = False
     joins_command_buffers = False
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:

@@ -37,6 +37,7 @@ class CudaTarget(Target[Grid]):
 class CudaBackend(CompiledBackend[Grid]):
     target_type = CudaTarget
     target: CudaTarget
+    unrolls = True
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
@@ -49,7 +50,7 @@ class CudaBackend(CompiledBackend[Grid]):
         def launches(phase: str) -> list[Launch]:
             return [one for each in plan.tries for one in self.launches(grouped(each.phases[phase]), Slots(each))]
 
-        return {phase: CudaGraph(launches(phase)) for phase in plan.phases}
+        return {phase: CudaGraph(plan.unrolling.of(launches(phase))) for phase in plan.phases}
 
     def launches(self, groups: Sequence[Sequence[Stage[Grid]]], slots: Slots) -> list[Launch]:
         return build_launches(groups, slots, self.precision.operand, self.target.limits, self._capability)

@@ -147,6 +147,7 @@ class _Interpreted:
 
 class TritonBackend(CompiledBackend[Tiles]):
     target: TritonTarget
+    unrolls = True
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
@@ -170,4 +171,4 @@ class TritonBackend(CompiledBackend[Tiles]):
             return {phase: _Interpreted(launches, plan) for phase, launches in generate_plan(*subject).items()}
         from handgrad_native.driver import CudaGraph
 
-        return {phase: CudaGraph(launches) for phase, launches in gpu_launches(*subject).items()}
+        return {phase: CudaGraph(plan.unrolling.of(launches)) for phase, launches in gpu_launches(*subject).items()}

@@ -1,18 +1,20 @@
 """The data loader. Rows come from a copy that stays on the devices, or are prefetched through a ring of buffers."""
 
 import functools
+import itertools
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad.training.data import Dataset, Rows
 from handgrad.training.mesh import AXIS, DeviceMesh
-from handgrad.training.schedule import BatchIndices
+from handgrad.training.schedule import BatchIndices, EpochOrder, permuted
 from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
 
 _LOADING = 2  # the chunk that is asked for, and the next
@@ -54,9 +56,12 @@ def _chunk(arrays: list[Any], picks: Any) -> Chunk:
     return Chunk(arrays[0], arrays[1] if arrays[1:] else None, picks)
 
 
+def _axes(mesh: DeviceMesh, batch: int) -> tuple[str | None, ...]:
+    return (None, AXIS) if mesh.shards(batch) > 1 else ()
+
+
 def _placed(mesh: DeviceMesh, picks: np.ndarray) -> Any:
-    axes = (None, AXIS) if mesh.shards(picks.shape[1]) > 1 else ()
-    return mesh.put(picks.astype(np.int32), *axes)
+    return mesh.put(picks.astype(np.int32), *_axes(mesh, picks.shape[1]))
 
 
 def gather(rows: Rows, indices: np.ndarray, out: np.ndarray, pool: ThreadPoolExecutor, then: Any = None) -> None:
@@ -80,15 +85,53 @@ def gather_pool() -> ThreadPoolExecutor:
 
 
 def resident(data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices]) -> Generator[Delivery, None, None]:
-    """Each device has the whole data set, and is sent only row numbers."""
+    """Each device has the whole data set, and shuffles it itself: the host takes longer for that than a step does."""
     if mesh.device == "cpu":
         require_memory(stored_bytes(data) * len(mesh.local), "a copy of the data, which --stream avoids,")
     with gather_pool() as pool:
         held = [[_upload(rows, mesh, pool) for rows in matrices(part)] for part in (data, data.validation) if part]
-    for indices in batches:
+    split_table = functools.cache(lambda split: mesh.put(split.permutation.table()))
+    scored: dict[int, Any] = {}  # every epoch scores the same rows
+
+    @functools.lru_cache(1)
+    def shuffled(order: EpochOrder) -> Any:
+        split = order.split
+        return _shuffled(mesh.put(order.shuffle.table()), split_table(split), split.training, split.validation)
+
+    @functools.cache
+    def window(shape: tuple[int, int]) -> Any:
+        def cut(rows: Any, start: Any) -> Any:
+            return jax.lax.dynamic_slice_in_dim(rows, start, shape[0] * shape[1]).reshape(shape)
+
+        return jax.jit(cut, out_shardings=mesh.sharding(*_axes(mesh, shape[1])))
+
+    def delivered(indices: BatchIndices) -> Delivery:
+        if isinstance(indices.order, EpochOrder):
+            picks = window(indices.shape)(shuffled(indices.order), np.int32(indices.start))
+        elif (picks := scored.get(indices.start)) is None:
+            picks = scored[indices.start] = _placed(mesh, indices.rows)
         ready: Future[Chunk] = Future()
-        ready.set_result(_chunk(held[indices.of_validation_set], _placed(mesh, indices.rows)))
-        yield indices, ready
+        ready.set_result(_chunk(held[indices.of_validation_set], picks))
+        return indices, ready
+
+    yield from _prefetched(map(delivered, batches))
+
+
+def _prefetched(deliveries: Iterable[Delivery]) -> Iterator[Delivery]:
+    ahead: deque[Delivery] = deque()
+    for delivery in deliveries:
+        ahead.append(delivery)
+        if len(ahead) == _LOADING:
+            yield ahead.popleft()
+    yield from ahead
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _shuffled(shuffle_table: Any, split_table: Any, training: int, validation: int) -> Any:
+    """An `EpochOrder`, of all its places."""
+    places = permuted(shuffle_table, training, jnp.arange(training, dtype=jnp.uint32))
+    rows = permuted(split_table, training + validation, places + validation) if validation else places
+    return rows.astype(jnp.int32)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -156,15 +199,11 @@ def streamed(
         return _placed(mesh, np.tile(np.arange(steps * shard).reshape(steps, shard), (1, shards)))
 
     def load(indices: BatchIndices, slot: list[Any]) -> Chunk:
-        shards, total = mesh.own_shards(indices.rows), mesh.shards(indices.rows.shape[1])
+        shards, total = mesh.own_shards(indices.rows), mesh.shards(indices.shape[1])
         pairs = zip(slot, parts[indices.of_validation_set], strict=True)
         arrays = [buffer.load(rows, shards.ravel(), total > 1, pool) for buffer, rows in pairs]
         return _chunk(arrays, in_order(*shards[0].shape, total))
 
     with gather_pool() as pool, ThreadPoolExecutor(_LOADING, "handgrad-feed") as loaders:
-        ahead: deque[Delivery] = deque()
-        for turn, indices in enumerate(batches):
-            ahead.append((indices, loaders.submit(load, indices, slots[turn % count])))
-            if len(ahead) == _LOADING:
-                yield ahead.popleft()
-        yield from ahead
+        turns = zip(batches, itertools.cycle(slots))
+        yield from _prefetched((indices, loaders.submit(load, indices, slot)) for indices, slot in turns)

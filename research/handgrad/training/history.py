@@ -3,7 +3,9 @@
 import csv
 import io
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -103,21 +105,29 @@ class History:
         return text.getvalue().encode()
 
     def add_steps(self, losses: np.ndarray, batch: int, steps_per_epoch: int, may_skip: bool) -> None:
-        """NaN marks a step that was not taken. Only in fp16 is that to be expected now and then."""
-        epoch = self.current
-        for loss in losses.tolist():
-            part, is_skipped = epoch.steps * _POINTS // steps_per_epoch, math.isnan(loss)
-            epoch.steps, epoch.rows = epoch.steps + 1, epoch.rows + batch
-            self.skips_in_a_row = self.skips_in_a_row + 1 if is_skipped else 0
-            if not is_skipped:
-                self.first_loss = loss if self.first_loss is None else self.first_loss
-                epoch.loss_sums[part] += loss * batch
-                epoch.loss_rows[part] += batch
-            elif not may_skip:
-                raise self._diverged("the loss or a gradient is not finite")
-            elif self.skips_in_a_row >= _MOST_SKIPS:
+        """In fp16, NaN marks a step that was skipped, which is to be expected now and then."""
+        if not len(losses):
+            return
+        epoch, places, taken = self.current, np.arange(len(losses)), np.isfinite(losses)
+        in_a_row = places - np.maximum.accumulate(np.where(taken, places, -1 - self.skips_in_a_row))
+        if len(fatal := np.flatnonzero(in_a_row >= (_MOST_SKIPS if may_skip else 1))):
+            epoch.steps += int(fatal[0]) + 1
+            if may_skip:
                 raise self._diverged(f"{_MOST_SKIPS} steps in a row overflowed fp16", ", or bf16")
-            epoch.skipped_steps += is_skipped
+            raise self._diverged("the loss is not finite")
+        parts, kept = (epoch.steps + places[taken]) * _POINTS // steps_per_epoch, losses[taken].astype(np.float64)
+        np.add.at(sums := np.array(epoch.loss_sums), parts, kept * batch)  # in order, however the steps were grouped
+        epoch.loss_sums = sums.tolist()
+        epoch.loss_rows = (epoch.loss_rows + batch * np.bincount(parts, minlength=_POINTS)).tolist()
+        epoch.steps, epoch.rows = epoch.steps + len(losses), epoch.rows + batch * len(losses)
+        epoch.skipped_steps, self.skips_in_a_row = epoch.skipped_steps + len(losses) - len(kept), int(in_a_row[-1])
+        if self.first_loss is None and len(kept):
+            self.first_loss = float(kept[0])
+
+    def require_finite(self, weights: Iterable[Any]) -> None:
+        """A gradient that is not finite shows only in the next step's loss, so a checkpoint needs this test too."""
+        if not all(np.isfinite(np.asarray(values)).all() for values in weights):
+            raise self._diverged("a weight is not finite")
 
     def end_epoch(self, scores: Scores) -> None:
         epoch, first = self.current, self.first_loss or 0

@@ -153,10 +153,11 @@ def _run(
 
     def save(state: Any, best: Weights | None) -> State:
         whole = trainer.whole(state)
+        history.require_finite(whole.params.values())
         try:
             if writes:
                 describe()
-                folder.save(*whole, history, best)
+                folder.save(whole.params, whole.optimizer, history, best)
         except OSError as error:
             kept = "--resume will use its last checkpoint" if folder.has_checkpoint else "it has no checkpoint"
             raise OSError(f"cannot save the run in {folder.path}: {error.strerror or error}; {kept}") from None
@@ -184,6 +185,7 @@ def _run(
             _also_calling(on_epoch, show, len(history.epochs)) if on_epoch else show,
             settings.save_every,
             stops_early=not settings.epochs,
+            queues_scores=mesh.device == "gpu" and not settings.plan.block_columns,
             best=start.checkpoint.best_weights(net) if start.checkpoint else None,
         )
         latest = loop.run(watched()).params

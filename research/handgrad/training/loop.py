@@ -37,6 +37,7 @@ class TrainingLoop:
     show: Callable[[History], object] = lambda history: None
     save_every: float | None = None
     stops_early: bool = False
+    queues_scores: bool = False  # whether the host starts a call that scores without doing any of its work
     best: Weights | None = None  # in host memory, if the history has a plateau and an epoch has ended
 
     _running: tuple[BatchIndices, Any] | None = None
@@ -51,7 +52,8 @@ class TrainingLoop:
             for indices, delivery in deliveries:
                 if interrupted is None:  # the first delivery may have had the whole data set to copy
                     interrupted, self._since = stack.enter_context(_deferred_interrupt()), time.perf_counter()
-                if self._running and self._running[0].trains != indices.trains:
+                is_turning = self._running and self._running[0].trains != indices.trains
+                if is_turning and (indices.trains or not (self.queues_scores and self.history.epochs)):
                     self._settle()  # so that no time of scoring counts as training, and the scores decide what follows
                 if self.stops_early and self.history.has_stalled:
                     break
@@ -86,6 +88,9 @@ class TrainingLoop:
             self.state, outcome = self.trainer.advance(self.state, chunk, indices)
         else:
             outcome = self.trainer.score(self.state, chunk, indices)
+        for array in jax.tree.leaves(outcome):
+            if isinstance(array, jax.Array) and (indices.steps or not indices.trains):
+                array.copy_to_host_async()
         self._settle()
         self._running = indices, outcome
 
@@ -109,9 +114,10 @@ class TrainingLoop:
                 if history.plateau and history.kept_epoch == len(history.epochs):
                     self.best = None  # so that the host never holds two copies
                     self.best = self.trainer.weights(self.state)
-            self._since = time.perf_counter()
         if has_news:
             self.show(history)
+        if not indices.trains:
+            self._since = time.perf_counter()
 
     def _save(self) -> float:
         """Returns the seconds that it took. Among a step's micro-batches, it saves the state before that step."""

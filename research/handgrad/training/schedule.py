@@ -4,10 +4,13 @@ Both are functions of the seed, in memory that grows with the square root of the
 depends on these bits, and NumPy does not promise to keep its own, so never change them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from handgrad.model.dropout import mix
@@ -22,8 +25,8 @@ class Permutation:
 
     def __init__(self, size: int, seed: int, stream: int) -> None:
         self._size, self._side = size, math.isqrt(size - 1) + 1
-        key, places = mix(mix(seed) ^ stream), np.arange(_ROUNDS * self._side, dtype=np.uint32)
-        self._shifts = (mix(mix(places, np.uint32) ^ key, np.uint32) % self._side).reshape(_ROUNDS, -1).astype(np.intp)
+        self._key, places = mix(mix(seed) ^ stream), np.arange(_ROUNDS * self._side, dtype=np.uint32)
+        self._shifts = _shift(places, self._key, self._side).reshape(_ROUNDS, -1).astype(np.intp)
         self._wrapped = np.arange(2 * self._side) % self._side  # a look-up is quicker than a division
 
     def __call__(self, places: np.ndarray, inverse: bool = False) -> np.ndarray:
@@ -31,6 +34,13 @@ class Permutation:
         while len(outside := np.flatnonzero(images >= self._size)):
             images[outside] = self._once(images[outside], inverse)
         return images
+
+    def table(self) -> np.ndarray:
+        """Returns uint32 [2 side] for `permuted`: where a walk from each place past the end lands, then the key."""
+        outside, table = np.arange(self._size, self._side**2), np.zeros(2 * self._side, np.uint32)
+        entered = np.flatnonzero((sources := self._once(outside, inverse=True)) < self._size)
+        table[entered], table[-1] = self(sources[entered]), self._key
+        return table
 
     def _once(self, places: np.ndarray, inverse: bool) -> np.ndarray:
         left, right = np.divmod(places, self._side)
@@ -42,27 +52,54 @@ class Permutation:
         return left * self._side + right
 
 
+def _shift(places: Any, key: Any, side: int) -> Any:
+    return mix(mix(places, np.uint32) ^ key, np.uint32) % side
+
+
+def permuted(table: Any, size: int, places: Any) -> Any:
+    """A `Permutation` of a uint32 JAX array. It has no loop, so the host need not wait for it."""
+    side = len(table) // 2
+    left, right = divmod(places, side)
+    for turn in range(_ROUNDS):
+        left, right = right, (left + _shift(turn * side + right, table[-1], side)) % side
+    images = left * side + right
+    return jnp.where(images < size, images, table[jnp.maximum(images, size) - size])
+
+
 class Split:
     def __init__(self, rows: int, validation: int, seed: int) -> None:
         self.validation, self.training = validation, rows - validation
-        self._permutation = Permutation(rows, seed, 0)
+        self.permutation = Permutation(rows, seed, 0)
 
     def training_rows(self, places: np.ndarray) -> np.ndarray:
-        return self._permutation(places + self.validation) if self.validation else places
+        return self.permutation(places + self.validation) if self.validation else places
 
     def validation_rows(self, places: np.ndarray) -> np.ndarray:
-        return self._permutation(places)
+        return self.permutation(places)
 
     def is_training(self, rows: np.ndarray) -> np.ndarray:
-        return self._permutation(rows, inverse=True) >= self.validation
+        return self.permutation(rows, inverse=True) >= self.validation
+
+
+@dataclass(frozen=True, eq=False)
+class EpochOrder:
+    """Gives the number of the training row at each place of an epoch."""
+
+    split: Split
+    shuffle: Permutation
+
+    def __call__(self, places: np.ndarray) -> np.ndarray:
+        return self.split.training_rows(self.shuffle(places))
 
 
 @dataclass(frozen=True)
 class BatchIndices:
-    """The work of one call to the devices. Calls of one kind have one shape, so that each kind compiles once."""
+    """The work of one call to the devices: `count` places of an order, from `start` on. Each shape compiles once."""
 
-    rows: np.ndarray  # [steps, batch], or for scoring [1, rows]; what follows the first `count` is padding
+    order: Callable[[np.ndarray], np.ndarray]  # an `EpochOrder` if it trains
+    start: int
     count: int
+    shape: tuple[int, int]  # (steps, batch), or for scoring (1, rows), where padding may follow the first `count`
     trains: bool
     first_step: int = 0  # counted over all epochs
     of_validation_set: bool = False  # the rows are those of `Dataset.validation`
@@ -71,14 +108,18 @@ class BatchIndices:
     first_row: int = 0  # a micro-batch's, within its step
     rate_factor: float = 1.0  # `Plateau.rate_factor`, which the loop fills in
 
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        return np.resize(self.order(np.arange(self.start, self.start + self.count)), self.shape)
+
     @property
     def ends_step(self) -> bool:
-        return self.first_row + self.rows.shape[1] == self.batch
+        return self.first_row + self.shape[1] == self.batch
 
     @property
     def steps(self) -> int:
         """The number of steps that this call completes."""
-        return self.count // self.rows.shape[1] if self.ends_step else 0
+        return self.shape[0] if self.ends_step else 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +133,7 @@ class Schedule:
     micro_batch: int | None = None  # with it, `steps_at_once` is 1
     most_scored: int | None = None  # rows of a call, if fewer than training takes
     has_test: bool = False
+    resident_steps: int = 0  # at most in a call that trains, if the data is on a GPU; scoring does not follow it
 
     @property
     def steps_per_epoch(self) -> int:
@@ -114,7 +156,7 @@ class Schedule:
 
     @property
     def steps_per_call(self) -> int:
-        return steps_per_call(self.split.training // self.batch, self.steps_at_once)
+        return steps_per_call(self.split.training // self.batch, self.resident_steps or self.steps_at_once)
 
     @property
     def rows_per_call(self) -> int:
@@ -131,7 +173,7 @@ class Schedule:
         return self._scoring(rows, lambda places: places, False)
 
     def _training(self, epoch: int, steps_done: int) -> Iterator[BatchIndices]:
-        shuffle = Permutation(self.split.training, self.seed, 1 + epoch)
+        order = EpochOrder(self.split, Permutation(self.split.training, self.seed, 1 + epoch))
         start, whole = steps_done * self.batch, self.split.training // self.batch * self.batch
         while start < self.split.training:
             is_last = start == whole  # the rows that fill no batch
@@ -139,16 +181,16 @@ class Schedule:
             step = epoch * self.steps_per_epoch + start // self.batch
             piece, batch = self.micro_batch or stop - start, min(self.batch, stop - start)
             for first in range(start, stop, piece):
-                rows = self.split.training_rows(shuffle(np.arange(first, min(first + piece, stop))))
-                shape = (1, len(rows)) if is_last or self.micro_batch else (self.steps_per_call, self.batch)
-                yield BatchIndices(np.resize(rows, shape), len(rows), True, step, batch=batch, first_row=first - start)
+                count = min(piece, stop - first)
+                shape = (1, count) if is_last or self.micro_batch else (count // self.batch, self.batch)
+                yield BatchIndices(order, first, count, shape, True, step, batch=batch, first_row=first - start)
             start = stop
 
     def _scoring(
         self, total: int, numbers: Callable[[np.ndarray], np.ndarray], of_validation_set: bool
     ) -> Iterator[BatchIndices]:
-        size = -(-even_piece(total, self.most_scored or self.rows_per_call) // self.shards) * self.shards
+        most = self.most_scored or replace(self, resident_steps=0).rows_per_call
+        size = -(-even_piece(total, most) // self.shards) * self.shards
         for start in range(0, total, size):
-            rows = numbers(np.arange(start, min(start + size, total)))
-            padded, is_last = np.resize(rows, (1, size)), start + size >= total
-            yield BatchIndices(padded, len(rows), False, of_validation_set=of_validation_set, ends_epoch=is_last)
+            places, is_last = (start, min(size, total - start), (1, size)), start + size >= total
+            yield BatchIndices(numbers, *places, False, of_validation_set=of_validation_set, ends_epoch=is_last)

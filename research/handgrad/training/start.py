@@ -41,8 +41,10 @@ class Start:
         split, data, plan = self.problem.split, self.problem.data, self.fit.plan
         batch, seed = min(self.description.batch or 0, split.training), self.description.seed
         at_once = 1 if plan.splits else steps_at_once(self.problem.net, batch)
-        calls = at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored
-        return Schedule(split, len(data.validation.x) if data.validation else 0, batch, seed, *calls, bool(data.test))
+        is_resident = self.mesh.device == "gpu" and not (plan.streams or plan.splits)
+        resident = steps_at_once(self.problem.net, batch, is_resident=True) if is_resident else 0
+        calls = at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored, bool(data.test), resident
+        return Schedule(split, len(data.validation.x) if data.validation else 0, batch, seed, *calls)
 
     def deliveries(
         self, schedule: Schedule, batches: Iterable[BatchIndices] | None = None, data: Dataset | None = None

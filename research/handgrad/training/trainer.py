@@ -11,14 +11,16 @@ from jax.sharding import PartitionSpec
 
 from handgrad.backends.inside_jax import runs_inside_jax
 from handgrad.backends.step import step_on
+from handgrad.compiler.optimizers import Optimizer
 from handgrad.model import dropout
-from handgrad.training import update
+from handgrad.training import fused, update
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS, SAME_BITS, DeviceMesh
 from handgrad.training.offload.trainer import BlockTrainer
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
 from handgrad.training.update import State, Weights, optimizer_of, rate_arguments
+from handgrad.vram.plan import fuses_update
 
 Advance = Callable[[Any, Chunk, BatchIndices], tuple[Any, Any]]
 _REPLICATED = PartitionSpec()
@@ -51,7 +53,7 @@ def trainer_of(start: Start) -> Trainer:
     is_inside = runs_inside_jax(start.description.backend, start.engine.device)
     sums = _spread(start.mesh, update.score_program, start.engine)
     return Trainer(
-        lambda: _on_devices(start),
+        lambda: _with_copies(start, _on_devices(start)),
         _accumulator(start, is_inside) if plan.micro_batch else (_inside_jax if is_inside else _outside_jax)(start),
         lambda state, chunk, indices: sums(state.params, start.scaling, chunk, indices.count),
         lambda state: state,
@@ -76,6 +78,23 @@ def _on_devices(start: Start) -> State:
     return State(params, jax.jit(optimizer_of(start.description).init, out_shardings=start.mesh.sharding())(params))
 
 
+def _is_fused(start: Start) -> bool:
+    settings = start.description
+    is_inside = runs_inside_jax(settings.backend, start.engine.device)
+    return is_inside and fuses_update(settings.backend, start.engine.precision, start.mesh.size, settings.plan)
+
+
+def _with_copies(start: Start, state: State) -> State:
+    if not _is_fused(start):
+        return state
+    copies_of = jax.jit(functools.partial(fused.copies_of, operand=start.engine.precision.operand))
+    return state._replace(copies=copies_of(state.params))
+
+
+def _update(start: Start) -> update.Update:
+    return update.update_of(start.description, start.schedule.steps_per_epoch, start.engine.precision.name == "fp16")
+
+
 def _spread(mesh: DeviceMesh, program_of: Callable[..., Any], *fixed: Any, donated: tuple[int, ...] = ()) -> Any:
     """Compiles a program of one device's shard of a chunk. Its other arguments and its results are replicated.
 
@@ -91,20 +110,21 @@ def _spread(mesh: DeviceMesh, program_of: Callable[..., Any], *fixed: Any, donat
         return jax.jit(program, donate_argnums=donated, compiler_options=SAME_BITS)
 
     def spec_of(argument: Any) -> Any:
-        return jax.tree.map(lambda a: a.sharding.spec, argument) if isinstance(argument, Chunk) else _REPLICATED
+        is_spread = mesh.size > 1 and isinstance(argument, Chunk)
+        return jax.tree.map(lambda a: a.sharding.spec, argument) if is_spread else _REPLICATED
 
     return lambda *arguments, **constants: compiled(tuple(map(spec_of, arguments)), **constants)(*arguments)
 
 
 def _inside_jax(start: Start) -> Advance:
-    optimizer_at, seed = update.scheduled(start.description, start.schedule.steps_per_epoch), start.description.seed
-    take_steps = _spread(start.mesh, update.steps_program, start.engine, optimizer_at, seed, donated=(0,))
-
-    def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
-        first, factor = rate_arguments(indices)
-        return take_steps(state, start.scaling, chunk, first, np.uint32(indices.steps), factor)
-
-    return advance
+    settings, spread = start.description, functools.partial(_spread, start.mesh, donated=(0,))
+    if _is_fused(start):
+        optimizer = Optimizer(settings.optimizer, settings.weight_decay or 0)
+        rate = update.rate_of(settings, start.schedule.steps_per_epoch)
+        take_steps = spread(fused.fused_program, start.engine, optimizer, rate, settings.seed)
+    else:
+        take_steps = spread(update.steps_program, start.engine, _update(start), settings.seed)
+    return lambda state, chunk, indices: take_steps(state, start.scaling, chunk, *rate_arguments(indices))
 
 
 def _gradient_outside_jax(start: Start) -> Callable[..., Any]:
@@ -121,17 +141,16 @@ def _gradient_outside_jax(start: Start) -> Callable[..., Any]:
 
 def _outside_jax(start: Start) -> Advance:
     """The back end may still hold the weights, so they are not donated."""
-    gradient = _gradient_outside_jax(start)
-    optimizer_at = update.scheduled(start.description, start.schedule.steps_per_epoch)
+    gradient, updated = _gradient_outside_jax(start), _update(start)
 
     @functools.partial(jax.jit, donate_argnums=1, compiler_options=SAME_BITS)
     def apply(params: Any, moments: Any, loss: Any, grads: Any, step: Any, factor: Any) -> tuple[State, Any]:
-        return update.apply_if_finite(optimizer_at(step, factor), State(params, moments), loss, grads)
+        return updated(State(params, moments), loss, grads, step, factor)
 
     def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
         losses = []
         for k in range(indices.steps):  # no variable holds the gradients, or they would stay beside the next step's
-            state, loss = apply(*state, *gradient(state.params, chunk, indices, k), *rate_arguments(indices, k))
+            state, loss = apply(*state[:2], *gradient(state.params, chunk, indices, k), *rate_arguments(indices, k))
             losses.append(loss)
         return state, losses
 
@@ -140,12 +159,12 @@ def _outside_jax(start: Start) -> Advance:
 
 def _accumulator(start: Start, is_inside: bool) -> Advance:
     """Gradient accumulation. Each call adds one micro-batch to the sums, and a step's last also updates the state."""
-    mesh, optimizer_at = start.mesh, update.scheduled(start.description, start.schedule.steps_per_epoch)
+    mesh = start.mesh
     add_piece = _spread(mesh, update.piece_program, start.engine, start.description.seed, donated=(0,))
     gradient = None if is_inside else _gradient_outside_jax(start)
     jit = functools.partial(jax.jit, compiler_options=SAME_BITS)
     added = jit(update.added, donate_argnums=0)
-    finish = jit(functools.partial(update.finish, optimizer_at), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
+    finish = jit(functools.partial(update.finish, _update(start)), donate_argnums=(0, 1, 2) if is_inside else (1, 2))
     sums = mesh.zeros(()), {name: mesh.zeros(shape) for name, shape in start.engine.net.shapes.items()}
 
     def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
@@ -158,7 +177,7 @@ def _accumulator(start: Start, is_inside: bool) -> Advance:
             sums = add_piece(sums, state.params, start.scaling, chunk, *place, weight=weight)
         if not indices.ends_step:
             return state, sums[0][None]
-        state, sums, loss = finish(*state, sums, *rate_arguments(indices))
+        state, sums, loss = finish(*state[:2], sums, *rate_arguments(indices))
         return state, loss
 
     return advance

@@ -1,7 +1,8 @@
 """The XLA programs of a run: its steps, its micro-batches and its scores. `trainer.py` compiles and calls them.
 
-A step is the back end's gradient of a batch, then optax's update of the fp32 weights. A step whose loss or gradient is
-not finite changes nothing, and its loss is given as NaN. Step k's dropout seed is 2³² × the run's seed + k.
+A step is the back end's gradient of a batch, then optax's update of the fp32 weights; `fused.py` has the quicker way.
+In fp16, a step whose loss or gradient is not finite changes nothing, and its loss is given as NaN. Step k's dropout
+seed is 2³² × the run's seed + k.
 """
 
 import functools
@@ -16,6 +17,7 @@ import optax
 from handgrad.backends import Backend
 from handgrad.backends.baselines.jax_autodiff import JaxFormulaOps
 from handgrad.backends.inside_jax import training_pass
+from handgrad.compiler.optimizers import MOMENTUM
 from handgrad.model import DTYPES, PRECISIONS, Network, dropout
 from handgrad.training.feed import Chunk
 from handgrad.training.mesh import AXIS
@@ -23,17 +25,20 @@ from handgrad.training.scaling import Scaling
 from handgrad.training.schedule import BatchIndices
 from handgrad.training.scores import confused_classes
 from handgrad.training.settings import Settings
+from handgrad.vram.feeding import steps_at_once
 
-_MOMENTUM = 0.9
+_UNROLLED = 8  # small steps in one turn of the loop, which XLA launches as one CUDA graph
 
 Sums = tuple[Any, dict[str, Any]]  # of the micro-batches' losses and gradients, in fp32
 Weights = dict[str, np.ndarray]
-Scheduled = Callable[[Any, Any], Any]  # gives the optimizer for a step's number and the plateau's factor
+Rate = Callable[[Any, Any], Any]  # gives the learning rate for a step's number and the plateau's factor
+Update = Callable[["State", Any, dict[str, Any], Any, Any], tuple["State", Any]]  # of the loss, gradients and those two
 
 
 class State(NamedTuple):
     params: dict[str, Any]
     optimizer: Any
+    copies: Any = ()  # of the weights in 16 bits, by name, if the updates keep those current
 
 
 def optimizer_of(settings: Settings, rate: Any = None) -> Any:
@@ -41,38 +46,56 @@ def optimizer_of(settings: Settings, rate: Any = None) -> Any:
     rate = settings.lr if rate is None else rate
     if settings.optimizer == "adamw":
         return optax.adamw(rate, weight_decay=settings.weight_decay)
-    momentum = _MOMENTUM if settings.optimizer == "momentum" else None
+    momentum = MOMENTUM if settings.optimizer == "momentum" else None
     rule = optax.adam(rate) if settings.optimizer == "adam" else optax.sgd(rate, momentum)
     return optax.chain(optax.add_decayed_weights(settings.weight_decay), rule) if settings.weight_decay else rule
 
 
-def scheduled(settings: Settings, steps_per_epoch: int) -> Scheduled:
+def rate_of(settings: Settings, steps_per_epoch: int) -> Rate:
     """A schedule follows the run's count of steps, so a checkpoint needs no state for it."""
     if settings.schedule == "cosine":
         steps = settings.last_epoch * steps_per_epoch
         cosine = optax.warmup_cosine_decay_schedule(0.0, settings.lr, settings.warmup, float(steps))
-        return lambda step, factor: optimizer_of(settings, cosine(step.astype(jnp.float32)))
-    if settings.schedule == "plateau":
-        return lambda step, factor: optimizer_of(settings, settings.lr * factor)
-    return lambda step, factor: optimizer_of(settings)
+        return lambda step, factor: cosine(step.astype(jnp.float32))
+    return lambda step, factor: settings.lr * factor if settings.schedule == "plateau" else settings.lr
+
+
+def update_of(settings: Settings, steps_per_epoch: int, may_skip: bool) -> Update:
+    rate = rate_of(settings, steps_per_epoch)
+
+    def update(state: State, loss: Any, grads: dict[str, Any], step: Any, factor: Any) -> tuple[State, Any]:
+        optimizer = optimizer_of(settings, rate(step, factor))
+        if may_skip:
+            return apply_if_finite(optimizer, state, loss, grads)
+        # All the updates follow all the gradients, so that `vram` can predict the memory.
+        loss, grads = jax.lax.optimization_barrier((loss, grads))
+        return _applied(optimizer, state, grads), loss.astype(jnp.float32)
+
+    return update
 
 
 def rate_arguments(indices: BatchIndices, k: int = 0) -> tuple[np.uint32, np.float32]:
-    """The arguments of a `Scheduled`, for the k-th step of a call."""
+    """The arguments of a `Rate`, for the k-th step of a call."""
     return np.uint32((indices.first_step + k) % 2**32), np.float32(indices.rate_factor)
 
 
 def batch_of(net: Network, scaling: Scaling, chunk: Chunk, step: Any) -> tuple[Any, Any]:
-    x, y = (None if rows is None else rows.at[chunk.picks[step]].get(mode="promise_in_bounds") for rows in chunk[:2])
+    """`step` may be a vector, and then the rows of those steps follow each other."""
+    picks = chunk.picks[step].ravel()
+    x, y = (None if rows is None else rows.at[picks].get(mode="promise_in_bounds") for rows in chunk[:2])
     return scaling.inputs(x), scaling.targets(net, y)
+
+
+def _applied(optimizer: Any, state: State, grads: dict[str, Any]) -> State:
+    wide = {name: grad.astype(jnp.float32) for name, grad in grads.items()}
+    updates, moments = optimizer.update(wide, state.optimizer, state.params)
+    return State(optax.apply_updates(state.params, updates), moments)
 
 
 def apply_if_finite(optimizer: Any, state: State, loss: Any, grads: dict[str, Any]) -> tuple[State, Any]:
     """optax's function of this name branches, which makes the host wait for the GPU at every step."""
-    grads = {name: grad.astype(jnp.float32) for name, grad in grads.items()}
-    is_finite = jnp.isfinite(loss + sum(grad.sum() for grad in grads.values()))  # one ∞ or NaN spoils the sum
-    updates, moments = optimizer.update(grads, state.optimizer, state.params)
-    stepped = State(optax.apply_updates(state.params, updates), moments)
+    total = loss + sum(grad.astype(jnp.float32).sum() for grad in grads.values())  # one ∞ or NaN spoils the sum
+    is_finite, stepped = jnp.isfinite(total), _applied(optimizer, state, grads)
     return jax.tree.map(functools.partial(jnp.where, is_finite), stepped, state), jnp.where(is_finite, loss, jnp.nan)
 
 
@@ -98,19 +121,34 @@ def _gradient(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any
     return of_rows
 
 
-def steps_program(engine: Backend, optimizer_at: Scheduled, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
+def scan_steps(several: Callable[[State, Any], Any], state: State, steps: int, at_once: int, unroll: int = 1) -> Any:
+    """Calls `several(state, places)` on the places 0 … steps − 1, `at_once` at a time, and joins the losses.
+
+    The loop's length is a constant. Otherwise the host would wait for the GPU at every turn, to test for its end.
+    """
+    whole, within = steps // at_once, jnp.arange(at_once, dtype=jnp.uint32)
+    turns = jnp.arange(whole, dtype=jnp.uint32)
+    state, losses = jax.lax.scan(lambda state, k: several(state, k * at_once + within), state, turns, unroll=unroll)
+    if not steps % at_once:
+        return state, losses.ravel()
+    state, last = several(state, whole * at_once + within[: steps % at_once])
+    return state, jnp.concatenate([losses.ravel(), last])
+
+
+def steps_program(engine: Backend, update: Update, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
     """All the steps of a call are one XLA program."""
     gradient = _gradient(engine, seed, is_sharded)
 
-    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, steps: Any, factor: Any) -> Any:
-        def step(k: Any, carried: tuple[State, Any]) -> tuple[State, Any]:
-            state, losses = carried
-            result = gradient(state.params, *batch_of(engine.net, scaling, chunk, k), first + k)
-            state, loss = apply_if_finite(optimizer_at(first + k, factor), state, *result)
-            return state, losses.at[k].set(loss)
+    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, factor: Any) -> Any:
+        def step(state: State, place: Any) -> tuple[State, Any]:
+            # Between the barriers, a lone step is fused as the body of a loop is, and so it gives the same bits.
+            state, number = jax.lax.optimization_barrier((state, first + place[0]))
+            loss, grads = gradient(state.params, *batch_of(engine.net, scaling, chunk, place[0]), number)
+            return jax.lax.optimization_barrier(update(state, loss, grads, number, factor))
 
-        start = state, jnp.zeros(len(chunk.picks), jnp.float32)
-        return step(0, start) if len(chunk.picks) == 1 else jax.lax.fori_loop(np.uint32(0), steps, step, start)
+        steps, batch = chunk.picks.shape
+        is_small = engine.device == "gpu" and steps_at_once(engine.net, batch) >= _UNROLLED
+        return scan_steps(step, state, steps, 1, _UNROLLED if is_small and steps >= 4 * _UNROLLED else 1)
 
     return take_steps
 
@@ -130,11 +168,9 @@ def piece_program(engine: Backend, seed: int, weight: float, is_sharded: bool = 
     return add
 
 
-def finish(
-    optimizer_at: Scheduled, params: Any, moments: Any, sums: Sums, step: Any, factor: Any
-) -> tuple[State, Sums, Any]:
+def finish(update: Update, params: Any, moments: Any, sums: Sums, step: Any, factor: Any) -> tuple[State, Sums, Any]:
     """The update after the last micro-batch. It clears the sums, so that their memory never returns to the pool."""
-    state, loss = apply_if_finite(optimizer_at(step, factor), State(params, moments), *sums)
+    state, loss = update(State(params, moments), *sums, step, factor)
     return state, jax.tree.map(jnp.zeros_like, sums), loss[None]
 
 

@@ -10,6 +10,8 @@ SLOTS = 3  # of a stream: one for the running call, one for the next, and one be
 UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the GPU
 _CALL_BYTES = 2**27  # what the steps of one call touch together, unless one alone is more
 _MOST_STEPS = 256  # of one call
+_LONGER = 64  # times as many steps go in a call where its rows take no memory, since they are on the GPU already
+_UNROLLED_ELEMENTS, _MOST_UNROLLED = 2**23, 32  # of x and y, and steps; an H100 then keeps those rows in L2
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class DataSize:
         """With the row numbers of each call that is under way."""
         if streams or self.stored_bytes is None:
             return slots * rows_per_call * (self.row_bytes + 4)
-        return self.stored_bytes + min(self.stored_bytes, UPLOAD_BYTES) + SLOTS * rows_per_call * 4
+        orders = 2 * 4 * (self.training_rows or 0)  # of two epochs
+        return self.stored_bytes + max(min(self.stored_bytes, UPLOAD_BYTES), orders) + SLOTS * rows_per_call * 4
 
 
 def even_piece(total: int, most: int) -> int:
@@ -42,8 +45,14 @@ def _step_bytes(net: Network, batch: int) -> int:
     return step_cost(net, batch, PRECISIONS["fp32"]).value_bytes
 
 
-def steps_at_once(net: Network, batch: int) -> int:
-    return max(1, _CALL_BYTES // _step_bytes(net, batch))
+def steps_at_once(net: Network, batch: int, is_resident: bool = False) -> int:
+    return max(1, _CALL_BYTES * (_LONGER if is_resident else 1) // _step_bytes(net, batch))
+
+
+def unrolled_steps(net: Network, batch: int, steps: int) -> int:
+    """How many of a call's steps have their rows prepared together, and are one CUDA graph."""
+    most = _UNROLLED_ELEMENTS // (batch * (net.n + net.target_columns))
+    return max(1, min(steps, most, _MOST_UNROLLED))
 
 
 def steps_per_call(whole_batches: int | None, at_once: int) -> int:

@@ -62,6 +62,12 @@ class MemoryPlan:
         return "; ".join(self.means()) or "everything on the GPU"
 
 
+def fuses_update(backend: str, precision: Precision, devices: int, plan: MemoryPlan) -> bool:
+    """Whether the back end's kernels update the weights. Else the gradients must first be tested, summed or shared."""
+    is_compiled = backend in ("cpp", "triton", "wmma", "cublas")
+    return is_compiled and precision.name != "fp16" and devices == 1 and not plan.splits
+
+
 def operand_kind(precision: Precision) -> str:
     """The kind of state that matmuls read."""
     return WEIGHTS if precision.operand == "fp32" else COPIES

@@ -9,7 +9,8 @@ from handgrad.vram.amounts import MIB
 from handgrad.vram.context import context_bytes
 from handgrad.vram.feeding import DataSize, steps_at_once, steps_per_call
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
-from handgrad.vram.plan import MemoryPlan
+from handgrad.vram.plan import MemoryPlan, fuses_update
+from handgrad.vram.xla_compiled import copies_bytes
 
 MODELLED = ("jax", "triton", "wmma", "cublas", "jax-autodiff")
 IN_BLOCKS = ("jax", "triton", "wmma")  # they follow the derivation, inside XLA
@@ -37,13 +38,21 @@ class Run:
         return replace(self.job, batch=-(-(plan.micro_batch or self.job.batch) // self.devices))
 
     def steps_per_call(self, plan: MemoryPlan) -> int:
+        """Of a call that trains."""
         if plan.splits:
             return 1
         whole_batches = self.data.training_rows and self.data.training_rows // self.job.batch
-        return steps_per_call(whole_batches, steps_at_once(self.job.net, self.job.batch))
+        return steps_per_call(whole_batches, steps_at_once(self.job.net, self.job.batch, not plan.streams))
 
     def _rows_per_call(self, plan: MemoryPlan) -> int:
         return self._on_one_device(plan).batch * self.steps_per_call(plan)
+
+    def _scored_rows(self, plan: MemoryPlan) -> int:
+        """They are the same whether the data is streamed or not, and so is the rounding of the scores."""
+        return self._rows_per_call(replace(plan, streams=True))
+
+    def _is_fused(self, plan: MemoryPlan) -> bool:
+        return fuses_update(self.job.backend, self.job.precision, self.devices, plan)
 
     def _arrivals(self, plan: MemoryPlan) -> Footprint:
         return Footprint(batch=self.data.bytes_on_card(plan.streams, plan.slots, self._rows_per_call(plan)))
@@ -55,23 +64,26 @@ class Run:
             step = block_step.footprint(job, plan)
         elif plan.micro_batch:
             step = xla_step.piece_footprint(job, job.batch, self.devices > 1)
+        elif self._is_fused(plan):
+            step = xla_step.fused_footprint(job, self.steps_per_call(plan))
         else:
             step = xla_step.step_footprint(job)
         peak = step + self._arrivals(plan)
         pool = _pool(peak, job.backend in xla_step.FUSED_BY_XLA and not plan.block_columns, bool(plan.block_columns))
         if not plan.block_columns:
-            pool = max(pool, self._scoring_pool(plan, min(_LEAST_SCORED, self._rows_per_call(plan))))
+            pool = max(pool, self._scoring_pool(plan, min(_LEAST_SCORED, self._scored_rows(plan))))
         return replace(peak, reserve=pool - peak.tensor_bytes, context=context_bytes(self.job))
 
     def _scoring_pool(self, plan: MemoryPlan, rows: int) -> int:
-        sums = Footprint(gradients=4 * self.job.net.parameter_count if plan.micro_batch else 0)
-        return _pool(xla_step.scoring_footprint(self._on_one_device(plan), rows) + sums + self._arrivals(plan))
+        sums = 4 * self.job.net.parameter_count if plan.micro_batch else 0
+        kept = Footprint(weights=copies_bytes(self.job) * self._is_fused(plan), gradients=sums)
+        return _pool(xla_step.scoring_footprint(self._on_one_device(plan), rows) + kept + self._arrivals(plan))
 
     def most_scored(self, plan: MemoryPlan, budget: int) -> int | None:
         """The rows of a call that scores, if the plain formula would not fit on as many as a call that trains."""
         if plan.block_columns:
             return None
-        rows = most = self._rows_per_call(plan)
+        rows = most = self._scored_rows(plan)
         while rows > _LEAST_SCORED and self._scoring_pool(plan, rows) + context_bytes(self.job) > budget:
             rows = max(_LEAST_SCORED, rows // 2)
         return None if rows == most else rows * self.devices

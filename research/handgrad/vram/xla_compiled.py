@@ -1,14 +1,18 @@
-"""What the back ends that run a recorded program need for a gradient, besides the state."""
+"""What the back ends that run a recorded program need for a gradient or a whole step, besides the state."""
 
 import functools
 import math
 from typing import Any
 
 from handgrad.compiler.gpu.arena import aligned
+from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.gpu.step import Tries, plan_step
+from handgrad.compiler.lowering import step_program
+from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.model import ITEMSIZES
+from handgrad.vram.feeding import unrolled_steps
 from handgrad.vram.footprint import Footprint, Job
 
 
@@ -45,9 +49,28 @@ def script_call(job: Job) -> Footprint:
     """All the operands and results of the one call, beside which the update needs next to nothing."""
     planned, itemsize = _plan(job), ITEMSIZES[job.precision.operand]
     return Footprint(
-        weights=parameter_bytes(job, itemsize) if itemsize < 4 else 0,
+        weights=copies_bytes(job),
         gradients=planned.results_bytes,
         activations=planned.arena_bytes,
         batch=aligned(itemsize * job.batch * job.net.n) + aligned(4 * target_elements(job)),
+        workspace=job.limits.cublas_workspace * (job.backend == "cublas"),
+    )
+
+
+def copies_bytes(job: Job) -> int:
+    itemsize = ITEMSIZES[job.precision.operand]
+    return parameter_bytes(job, itemsize) if itemsize < 4 else 0
+
+
+@functools.lru_cache(1024)
+def fused_call(job: Job, steps: int) -> Footprint:
+    """A call whose kernels also update the weights. What is stored of a gradient lies in the arena."""
+    step = with_update(step_program(job.net, job.batch, job.precision), Optimizer(job.optimizer), job.precision.operand)
+    planned = with_outputs_apart(plan(step, job.precision, target_of(job), split=False))
+    rows = sum(aligned(planned.inputs[name].nbytes) for name in ("x", "y") if name in planned.inputs)
+    return Footprint(
+        weights=copies_bytes(job),
+        activations=planned.arena_bytes,
+        batch=rows * (1 if job.backend == "cublas" else unrolled_steps(job.net, job.batch, steps)),
         workspace=job.limits.cublas_workspace * (job.backend == "cublas"),
     )

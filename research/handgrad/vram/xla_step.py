@@ -19,7 +19,7 @@ from handgrad.compiler.gpu.arena import ALIGNMENT, aligned
 from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.xla_autodiff import autodiff_step, plain_loss
-from handgrad.vram.xla_compiled import parameter_bytes, script_call, target_elements
+from handgrad.vram.xla_compiled import fused_call, parameter_bytes, script_call, target_elements
 from handgrad.vram.xla_derivation import derived_step
 from handgrad.vram.xla_graph import Matmuls, Op, post_order, row_sum, stored
 from handgrad.vram.xla_heap import temporaries
@@ -32,6 +32,10 @@ _SCALARS = 8 * ALIGNMENT  # counts of steps, losses, and XLA's tables of tuples
 def step_footprint(job: Job) -> Footprint:
     """A call of several steps needs no more."""
     return _held(job) + _passes(job, accumulates=False)
+
+
+def fused_footprint(job: Job, steps: int) -> Footprint:
+    return _held(job) + fused_call(job, steps)
 
 
 @functools.lru_cache(4096)

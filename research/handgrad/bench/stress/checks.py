@@ -25,6 +25,7 @@ from handgrad.model import Network, mlp
 from handgrad.model.dropout import mix
 from handgrad.system.words import count
 from handgrad.training.feed import Chunk
+from handgrad.training.fused import copies_of
 from handgrad.training.mesh import DeviceMesh
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.start import Start
@@ -95,9 +96,12 @@ class Rounds:
         self._stretches = -(-(schedule.split.training // schedule.batch) // self._steps)
 
         optimizer, whole = optimizer_of(start.description), start.mesh.sharding()
+        operand = start.engine.precision.operand
         self._digests = jax.jit(lambda state: jnp.stack([digest(leaf) for leaf in jax.tree.leaves(state)]))
         self._restarted = jax.jit(  # into the memory of the old state
-            lambda _, params: State(jax.tree.map(jnp.copy, params), optimizer.init(params)),
+            lambda old, params: State(
+                jax.tree.map(jnp.copy, params), optimizer.init(params), old.copies and copies_of(params, operand)
+            ),
             donate_argnums=0,
             keep_unused=True,
             out_shardings=whole,

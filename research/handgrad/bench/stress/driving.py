@@ -34,10 +34,14 @@ def loop_of(schedule: Schedule, trainer: Trainer, state: Any, judge: _Judge = la
 
 
 def whole_batches(schedule: Schedule, first_step: int = 0) -> Iterator[BatchIndices]:
-    """Yields batches without end. An epoch's last, smaller batch is left out: it would need a program of its own."""
+    """Yields batches without end. An epoch's last, smaller calls are left out: each needs a program of its own."""
+
+    def is_full(order: BatchIndices) -> bool:
+        return order.trains and (order.shape[0], order.batch) == (schedule.steps_per_call, schedule.batch)
+
     for epoch in itertools.count():
         orders = schedule.batches(range(epoch, epoch + 1), 0 if epoch else first_step)
-        yield from itertools.takewhile(lambda order: order.trains and order.batch == schedule.batch, orders)
+        yield from itertools.takewhile(is_full, orders)
 
 
 def first_calls(orders: Iterable[BatchIndices], calls: int) -> Iterator[BatchIndices]:

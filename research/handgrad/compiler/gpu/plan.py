@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from handgrad.model import ITEMSIZES, Shape, Value
 from handgrad_native.blocks import Tiling
-from handgrad_native.words import Slot
+from handgrad_native.words import Slot, TensorMap
+
+if TYPE_CHECKING:
+    from handgrad_native.driver import Launch
 
 StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
 Combine = Literal["sum", "max"] | None  # how partial results make a value; None if it is stored whole
@@ -211,6 +214,26 @@ class Stage(Generic[TilingT]):
 
 
 @dataclass(frozen=True)
+class Unrolling:
+    """A call may run its launches several times in a row, on successive stretches of some of its arrays."""
+
+    count: int = 1
+    strides: Mapping[int, int] = field(default_factory=dict)  # in bytes, by the index of a `Slot`
+
+    def of(self, launches: Sequence[Launch]) -> list[Launch]:
+        return [
+            replace(launch, words=[self._moved(word, turn) for word in launch.words])
+            for turn in range(self.count)
+            for launch in launches
+        ]
+
+    def _moved(self, word: Any, turn: int) -> Any:
+        if isinstance(word, TensorMap):
+            return replace(word, start=self._moved(word.start, turn))
+        return Slot(word.index, word.offset + turn * self.strides.get(word.index, 0)) if type(word) is Slot else word
+
+
+@dataclass(frozen=True)
 class Plan(Generic[TilingT]):
     phases: dict[str, list[Stage[TilingT]]]  # "step" alone, or "forward" and "backward"
     inputs: dict[str, Buffer]
@@ -219,6 +242,7 @@ class Plan(Generic[TilingT]):
     results_bytes: int
     output_homes: tuple[str, ...] = ("results",)  # the allocations that a call makes for the outputs
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values
+    unrolling: Unrolling = field(default_factory=Unrolling)
     # A second try, for a caller that cannot wait for the first one's loss. It is always launched, with the same values.
     retry: Plan[TilingT] | None = None
     only_if_nan: Tensor | None = None  # each kernel of a second try returns at once, unless this number is NaN

@@ -24,12 +24,11 @@ from handgrad.training.schedule import BatchIndices
 from handgrad.training.start import Start
 from handgrad.training.update import (
     State,
-    apply_if_finite,
     batch_of,
     confusion_cells,
     dropout_keys,
     rate_arguments,
-    scheduled,
+    update_of,
 )
 from handgrad.vram.plan import BLOCKS_A_CALL, GRADIENTS, OPTIMIZER, operand_kind
 
@@ -42,7 +41,7 @@ class BlockTrainer:
         assert plan.block_columns
         self._engine, self._net, self._plan, self._columns = engine, engine.net, plan, plan.block_columns
         self._seed, self._scaling, self._put = settings.seed, start.scaling, mesh.put
-        self._optimizer_at = scheduled(settings, start.schedule.steps_per_epoch)
+        self._rule = update_of(settings, start.schedule.steps_per_epoch, may_skip=True)
         self._operand, self._operand_kind = DTYPES[engine.precision.operand], operand_kind(engine.precision)
         matrices = {name for name, shape in self._net.matrix_shapes.items() if is_matrix(shape)}
         self._prefetcher = Prefetcher(mesh, lambda key: key.kind in plan.on_host and key.name in matrices)
@@ -92,7 +91,7 @@ class BlockTrainer:
     def _updated(self, held: dict[str, Any], loss: Any, pieces: Any, rate: Any) -> tuple[dict[str, Any], Any]:
         precision, total = self._engine.precision, held[GRADIENTS]
         state = State({BLOCK: rejoined(*(held[kind] for kind in needed_kinds(precision)))}, held[OPTIMIZER])
-        state, loss = apply_if_finite(self._optimizer_at(*rate), state, loss, {BLOCK: total / pieces})
+        state, loss = self._rule(state, loss, {BLOCK: total / pieces}, *rate)
         rest = {OPTIMIZER: state.optimizer, GRADIENTS: jnp.zeros_like(total)}
         return parted(state.params[BLOCK], precision) | rest, loss
 
@@ -119,7 +118,7 @@ class BlockTrainer:
 
     def _tasks(self, indices: BatchIndices, values: dict[Any, Any], keys: Any) -> Iterator[Task]:
         """`values` has the batch by name. It gains the results by name, and for a while the stored values."""
-        program, calls = self._program(indices.rows.shape[1], indices.trains)
+        program, calls = self._program(indices.shape[1], indices.trains)
 
         def state_keys(value: Value, axis: Axis, index: int) -> list[Key]:
             if value.op not in ("input", "total") or value.detail not in self._net.shapes:
