@@ -79,15 +79,18 @@ class Tiles(Tiling):
         block_k = 2 * self.block_k if self.k_steps % 2 == 0 else self.block_k
         return replace(self, block_m=self.block_m // 2, block_k=block_k, stages=min(self.stages, 4))
 
-    def loading_fp32(self, count: int) -> "Tiles":
+    def loading_fp32(self, count: int, is_crowded: bool) -> "Tiles":
         """Refits a matmul whose epilogue loads `count` tiles in fp32 and sums nothing, as an optimizer's update does.
 
-        With a short K it waits for memory, so several CTAs share a multiprocessor. The loads take 48 registers.
+        With a short K it waits for memory, so several CTAs share a multiprocessor. With a long K, and more CTAs
+        in its level than multiprocessors, taller tiles read less from L2. The loads take 48 registers.
         """
         tiles = self
         if self.whole[2] <= 512 and self.block_m * self.block_n > 64 * 128:
             block_n, stages = min(self.block_n, 128), min(self.k_steps, 2)
             tiles = replace(self, block_m=64, block_n=block_n, rows_per_cta=64, warps=4, stages=stages)
+        elif is_crowded and (self.block_m, self.block_n, self.block_k) == (64, 128, 128) and self.tiles_per_cta == 1:
+            tiles = replace(self, block_m=128, rows_per_cta=128, block_k=64, warps=8, stages=self.stages + 1)
         width = cover(48 * 32 * tiles.warps // (count * tiles.block_m), 32, 2**31)
         return replace(tiles, subtiles=max(1, tiles.block_n // width))
 

@@ -180,8 +180,9 @@ def test_divergence_stops_the_run_and_leaves_the_folder_free(optimizer, sign, tm
     assert [file.name for file in tmp_path.glob("[!.]*")] == []
 
 
-def test_a_last_gradient_that_is_not_finite_leaves_the_last_checkpoint_whole(tmp_path):
+def test_a_last_gradient_that_is_not_finite_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     """The loss of that step is finite, and the scores of its epoch come only later."""
+    monkeypatch.setattr(feeding, "_CALL_BYTES", 1)
     x, y = np.float32([[0], [1e18]]), np.float32([[0], [0]])
     options = {"standardize": False, "held_out": 0, "batch": 1, "epochs": 9, "optimizer": "sgd", "save_every": 0}
     with pytest.raises(handgrad.DivergedError, match="a weight is not finite"):

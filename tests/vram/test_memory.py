@@ -67,7 +67,8 @@ def test_the_parts_add_up_and_the_data_adds_nothing(backend):
     assert few.total_bytes == many.total_bytes == sum(many.breakdown.values())
     assert (many.parameters, many.data_bytes) == (300_330_010, 500_000 * 40_004)
     context = context_bytes(Job(WIDE, 256, "adam", PRECISIONS[many.precision], backend))
-    assert 16 * many.parameters <= many.tensor_bytes < many.reserved_bytes == many.total_bytes - context
+    held = 12 if backend in ("triton", "cublas") else 16  # bytes a parameter; a fused update has no gradient of its own
+    assert held * many.parameters <= many.tensor_bytes < many.reserved_bytes == many.total_bytes - context
 
 
 def test_it_imports_no_framework():

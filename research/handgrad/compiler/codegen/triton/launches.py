@@ -53,7 +53,7 @@ def generate_plan(
         groups = [
             [piece for stage in group for piece in _pieces(stage)]
             for level in levels
-            for group in _grouped(list(map(_refitted, level)))
+            for group in _grouped([_refitted(stage, level, limits) for stage in level])
         ]
         while phase not in phases:
             launches = [_generate_launch(group, slots, precision, limits) for group in groups]
@@ -101,14 +101,15 @@ def _in_launches(rowwise: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
     return groups
 
 
-def _refitted(stage: Stage[Tiles]) -> Stage[Tiles]:
+def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) -> Stage[Tiles]:
     """Tiles are chosen before it is known what a stage loads and sums."""
     widths = [write.value.shape[1] for write in stage.writes if write.how == "column_sum"]
     if stage.kind == "matmul":
         wide = [t for v, t in stage.loads.items() if v.shape == stage.shape and t.buffer.dtype == "fp32"]
         only_stores = all(w.how == "store" for w in stage.writes) and not any(v.op in SUMS for v in _computed(stage))
         if wide and only_stores and len(stage.matmuls) == 1:
-            return replace(stage, tiling=stage.tiling.loading_fp32(len(wide)))
+            is_crowded = sum(other.tiling.ctas for other in level if other.matmuls) > limits.multiprocessors
+            return replace(stage, tiling=stage.tiling.loading_fp32(len(wide), is_crowded))
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
     has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
