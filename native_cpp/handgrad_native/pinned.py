@@ -9,6 +9,8 @@ import numpy as np
 
 from handgrad_native.driver import call, cuda, gpu_context, outside_capture
 
+_PROBED_BYTES = 2**26
+
 
 class PinnedRows:
     """`array` is valid as long as this object. Any thread may send."""
@@ -39,6 +41,21 @@ class PinnedRows:
     def wait(self) -> None:
         with gpu_context():
             call(cuda.cuStreamSynchronize, self._stream)
+
+
+def probe(wanted: int) -> int:
+    """Pins memory piece by piece until it has `wanted` bytes or is refused, frees it all, and returns what it got."""
+    addresses, total = [], 0
+    with gpu_context():
+        while total < wanted:
+            status, address = cuda.cuMemHostAlloc(piece := min(_PROBED_BYTES, wanted - total), 0)
+            if status:
+                break
+            addresses.append(address)
+            total += piece
+        for address in addresses:
+            cuda.cuMemFreeHost(address)
+    return total
 
 
 def _free(address: int, stream: Any, event: Any) -> None:

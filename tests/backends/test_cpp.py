@@ -190,6 +190,13 @@ def test_every_thread_takes_subnormal_numbers_for_zero_and_the_caller_keeps_them
     assert not any(run({"a": a})["out"].any() for _ in range(5)) and (a * np.float32(1e-10)).all()
 
 
+def test_the_threads_follow_a_cpu_quota(monkeypatch):
+    monkeypatch.setattr("handgrad.system.hardware.host.allowed_cores", lambda: range(64))
+    for quota, threads in (None, 64), (2.5, 2), (0.1, 1), (100, 64):
+        monkeypatch.setattr("handgrad.system.hardware.host.cpu_quota", lambda quota=quota: quota)
+        assert CppBackend(handgrad.mlp([1, 1]), PRECISIONS["fp32"], "cpu").threads == threads
+
+
 @pytest.mark.parametrize(("backend", "threads", "cause"), [("cpp", 0, "at least 1"), ("numpy", 2, "only cpp")])
 def test_bad_threads(backend, threads, cause):
     with pytest.raises(handgrad.HandgradError, match=cause):

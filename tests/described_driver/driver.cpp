@@ -5,6 +5,7 @@
 //                      "mute" supports no reading.
 //   DESCRIBED_DRIVER   the driver's version
 //   DESCRIBED_OFFER    the GPUs that CUDA offers, in its order, as one digit each
+//   DESCRIBED_PINNED   the bytes of host memory that may be pinned. Without it, no context can be made.
 //   DESCRIBED_USERS    a file with a line "pid percent" for each process on the GPU. Without it, as under WSL, only
 //                      the whole GPU's use is told, which is DESCRIBED_PERCENT.
 #include <dlfcn.h>
@@ -24,6 +25,7 @@ constexpr int kNoDevice = 100, kNoBinary = 209;                  // CUresult
 constexpr int kShared = 97, kMajor = 75, kMinor = 76, kSms = 16; // CUdevice_attribute
 constexpr int kTooSmall = 7;                                     // nvmlReturn_t
 constexpr unsigned long long kMemory = 8ull << 30;
+size_t pinned = 0;
 
 struct Card {
     std::string name;
@@ -124,6 +126,12 @@ int cuDeviceGetPCIBusId(char* text, int room, int device) {
     return 0;
 }
 int cuDeviceGetUuid(char* bytes, int device) { return memset(bytes, 0xa0 + device, 16), 0; }
+int cuDevicePrimaryCtxRetain(size_t* context, int) { return *context = 1, getenv("DESCRIBED_PINNED") ? 0 : kNoBinary; }
+int cuCtxGetCurrent(size_t* context) { return *context = 1, 0; }
+int cuMemHostAlloc(size_t* address, size_t bytes, unsigned) {
+    return pinned + bytes > strtoull(getenv("DESCRIBED_PINNED"), nullptr, 10) ? 2 : (pinned += *address = bytes, 0);
+}
+int cuMemFreeHost(size_t address) { return pinned -= address, 0; } // an allocation's address is its size
 int cuDeviceTotalMem(size_t* bytes, int) { return *bytes = kMemory, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     int capability = card(device).capability;

@@ -50,3 +50,33 @@ def test_sensors_and_workers_meet_the_same_card_in_any_order(described, offer, v
 def test_an_old_card_is_told_what_it_can_run(described, offer, ending):
     refusals = printed(REFUSALS, described(CARDS, offer=offer))
     assert len(refusals) == 3 and all(line.endswith(f"needs capability 8.0, and the {ending}") for line in refusals)
+
+
+CLAIMS = """
+import os, subprocess, sys
+from handgrad import HandgradError
+from handgrad.system.hardware.claims import claim_gpus
+before = dict(os.environ)
+try:
+    claim_gpus(1)
+except HandgradError as error:
+    sys.exit(print(error))
+print(os.environ["CUDA_VISIBLE_DEVICES"][:6], flush=True)
+subprocess.run(sys.orig_argv, env=before, executable=sys.executable)
+"""
+
+
+def test_each_process_of_a_host_claims_another_gpu(described, tmp_path):
+    first, second, third = printed(CLAIMS, described("T4:75;T4:75", offer="01") | {"HANDGRAD_CACHE": str(tmp_path)})
+    assert (first, second) == ("GPU-a0", "GPU-a1") and "this host has 2 GPUs, and too few are left" in third
+
+
+def test_the_limit_on_pinned_memory_is_probed_under_wsl(described):
+    code = """
+import platform
+from handgrad.system.hardware.gpu import most_pinned_bytes
+print(most_pinned_bytes(2**32))
+platform.release = lambda: "6.6.87.2-microsoft-standard-WSL2"
+print(most_pinned_bytes(2**32), most_pinned_bytes(1000))
+"""
+    assert printed(code, described("T4:75") | {"DESCRIBED_PINNED": str(2**29 + 5)}) == [f"{2**32}", f"{2**29} 1000"]

@@ -16,6 +16,7 @@ from handgrad.compiler.gpu.planner import plan as plan_kernels
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.model.precision import PRECISIONS
+from handgrad.report import memory_summary
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.training import budget, trainer
 from handgrad.training.display import Display
@@ -239,6 +240,22 @@ def test_data_that_will_be_streamed_does_not_take_the_card(monkeypatch):
     problem = pose(settled({"network": "784-256-10", "samples": 300}), {}, Display(quiet=True).note)
     with budget.pool_sized(problem, problem.settings, 1):
         assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_a_plan_pins_no_more_than_the_system_allows():
+    run = run_of(WIDE, 256, backend="jax")
+    pinned = run.pinned_bytes(choose(run, 4 * GIB, Wishes(streams=True)))
+    assert choose(run, 4 * GIB, Wishes(streams=True, most_pinned=pinned)).on_host
+    with pytest.raises(handgrad.DoesNotFitError, match=r"pinned host memory, and this system allows 0\.50 GiB"):
+        choose(run, 4 * GIB, Wishes(streams=True, most_pinned=GIB // 2))
+
+
+def test_nothing_fits_or_is_advised_where_the_doctor_says_that_it_cannot_run():
+    too_old = handgrad.memory("mnist", card="gtx 650 ti")
+    assert too_old.fits is False and "serves capability 3.0" in too_old.verdict
+    assert "With --backend jax, handgrad" in str(
+        memory_summary.summary(handgrad.memory(WIDE, card="1060", backend="torch"))
+    )
 
 
 def test_a_plans_own_total_as_the_budget_gives_it_again():

@@ -1,9 +1,13 @@
 """An estimate in words, tables and bars."""
 
+from handgrad.backends import BACKENDS
+from handgrad.bench.doctor.prospects import prospect
 from handgrad.bench.estimate.job import USABLE, MemoryEstimate
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.report.style import backend_label
+from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.vram.amounts import GIB, in_gib
+from handgrad.vram.run import IN_BLOCKS
 
 _PARTS = {
     "weights": "weights",
@@ -39,9 +43,14 @@ def summary(estimate: MemoryEstimate) -> list[Part]:
         Code(_bars(estimate)),
         Code(_verdicts(estimate)),
     ]
-    if estimate.backend in ("torch", "jax-autodiff", "cublas") and not all(gpu["fits"] for gpu in estimate.cards):
-        parts.append(Paragraph("With --backend jax, triton or wmma, handgrad train can fit smaller GPUs."))
-    if estimate.budget_bytes:
+    gpu = gpu_named(estimate.card) if estimate.card else None
+    splitting = [name for name in IN_BLOCKS if not gpu or prospect(BACKENDS[name], gpu.capability, gpu.name).available]
+    if splitting and estimate.backend not in IN_BLOCKS and not all(size["fits"] for size in estimate.cards):
+        names = " or ".join(filter(None, (", ".join(splitting[:-1]), splitting[-1])))
+        parts.append(Paragraph(f"With --backend {names}, handgrad train can fit smaller GPUs."))
+    if not splitting:
+        parts.append(Paragraph(f"On the {estimate.card} it {estimate.verdict}."))
+    elif estimate.budget_bytes:
         place = f"{in_gib(estimate.budget_bytes)}" + (f" of the {estimate.card}" if estimate.card else "")
         largest = f"up to {estimate.largest_batch:,} rows fit" if estimate.largest_batch else "not even one row fits"
         parts.append(Paragraph(f"In {place} it {estimate.verdict}. {_UNSPLIT}, {largest} in a batch."))

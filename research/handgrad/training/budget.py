@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from handgrad.backends import BACKENDS
 from handgrad.model import PRECISIONS
-from handgrad.system.hardware.gpu import find_gpu, free_gpu_memory
+from handgrad.system.hardware.gpu import find_gpu, free_gpu_memory, most_pinned_bytes
 from handgrad.system.hardware.host import free_memory
 from handgrad.training import feed
 from handgrad.training.display import Display
@@ -111,6 +111,8 @@ def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: Memo
     if earlier and (run.may_use_blocks or not earlier.block_columns):
         kept = replace(earlier, streams=plan.streams or (earlier.streams and streams is None))
         plan = kept if run.footprint(kept).total_bytes <= budget else plan
+    if on_gpu and (allowed := most_pinned_bytes(run.pinned_bytes(plan))) < run.pinned_bytes(plan):
+        plan = choose(run, budget, Wishes(streams, settings.micro_batch, allowed), free_memory())
     return Fit(plan, run.most_scored(plan, budget), budget, run.footprint(plan).total_bytes)
 
 

@@ -80,7 +80,7 @@ class DeviceMesh:
             raise HandgradError(f"{backend} runs on only one device; --devices needs jax, cpp, triton, wmma or cublas")
         if each > 1 and backend in ("triton", "wmma", "cublas"):
             raise HandgradError(
-                f"{backend} drives one GPU per process; start a process for each GPU, with CUDA_VISIBLE_DEVICES, "
+                f"{backend} drives one GPU per process; start a process for each GPU, with "
                 "--coordinator, --processes and --rank"
             )
         if device == "gpu":
@@ -91,6 +91,11 @@ class DeviceMesh:
             remedy = f"; set JAX_NUM_CPU_DEVICES, at most {_MOST_CPU_DEVICES}, before JAX starts" * (device == "cpu")
             raise HandgradError(
                 f"--devices needs {each} in a process, and JAX has {count(fewest, device.upper())}{remedy}"
+            )
+        if len(models := sorted({one.device_kind for own in found for one in own})) > 1:
+            raise HandgradError(
+                f"XLA compiles one program for all the GPUs, so they must be of one model, and not "
+                f"{' and '.join(models)}; choose like ones with CUDA_VISIBLE_DEVICES"
             )
         self.size, self.device, self.processes = size, device, processes
         self.mesh = Mesh(np.array(found).ravel(), (AXIS,))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from handgrad.backends import Backend, open_backend
+from handgrad.backends import BACKENDS, Backend, open_backend
 from handgrad.errors import HandgradError
+from handgrad.system.hardware.claims import claim_gpus
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset, Schema
@@ -81,6 +82,8 @@ def prepare(
     require_one_end(given, settings)
     settings = replace(settings, devices=settings.devices or processes)
     ask_for_cpu_devices((settings.devices or 1) // processes)
+    if processes > 1 and settings.device != "cpu" and "gpu" in BACKENDS[settings.backend].devices:
+        claim_gpus(max(1, (settings.devices or 1) // processes))
     # Format 1 chose the columns' roles by other rules, so its data is read by the schema that it stored.
     schema = Schema.from_json(saved.schema) if saved and "keys" not in saved.schema else None
     problem = pose(settings, inputs, display.note, schema)

@@ -21,16 +21,22 @@ _MOST_BLOCKS = 4096  # of one layer
 
 @dataclass(frozen=True)
 class Wishes:
-    """What the user has settled. None leaves it to us."""
+    """What the user or the system has settled. None leaves it to us."""
 
     streams: bool | None = None
     micro_batch: int | None = None
+    most_pinned: int | None = None  # bytes, where the system limits that
 
 
 def choose(run: Run, budget: int, wishes: Wishes, host_budget: int | None = None) -> MemoryPlan:
     """Raises DoesNotFitError, with the least budget that would do."""
     if plan := cheapest(run, budget, wishes, host_budget):
         return plan
+    if wishes.most_pinned is not None and (plan := cheapest(run, budget, replace(wishes, most_pinned=None))):
+        raise DoesNotFitError(
+            f"to fit {in_gib(budget)} of the GPU, {run.job.net} needs {in_gib(run.pinned_bytes(plan))} of pinned host "
+            f"memory, and this system allows {in_gib(wishes.most_pinned)}; outside WSL there is no such limit"
+        )
     if host_budget is not None and (plan := cheapest(run, budget, wishes)):
         raise DoesNotFitError(
             f"to fit {in_gib(budget)} of the GPU, {run.job.net} needs {in_gib(run.host_bytes(plan))} of host memory, "
@@ -75,6 +81,8 @@ def _cheapest_as_wished(run: Run, budget: int, wishes: Wishes, host_budget: int 
         if (plan := _largest_fit(run, form, rows, budget)) is None:
             continue
         if host_budget is not None and run.host_bytes(plan) > host_budget:
+            continue
+        if wishes.most_pinned is not None and run.pinned_bytes(plan) > wishes.most_pinned:
             continue
         if (seconds := run.step_seconds(plan)) < best_seconds:
             best, best_seconds = plan, seconds

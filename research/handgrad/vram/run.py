@@ -89,10 +89,14 @@ class Run:
         return None if rows == most else rows * self.devices
 
     def host_bytes(self, plan: MemoryPlan) -> int:
-        """The stream's buffers, one checkpoint, and twice the state that lives there: its pool grows by doubling."""
-        buffers = plan.slots * self._rows_per_call(plan) * self.devices * self.data.row_bytes if plan.streams else 0
+        """What is pinned, and one checkpoint."""
         checkpoint = 4 * (1 + MOMENTS[self.job.optimizer] + self.keeps_best) * self.job.net.parameter_count
-        return buffers + checkpoint + 2 * block_step.host_bytes(self.job, plan)
+        return self.pinned_bytes(plan) + checkpoint
+
+    def pinned_bytes(self, plan: MemoryPlan) -> int:
+        """The stream's buffers, and twice the state that lives on the host: its pool grows by doubling."""
+        buffers = plan.slots * self._rows_per_call(plan) * self.devices * self.data.row_bytes if plan.streams else 0
+        return buffers + 2 * block_step.host_bytes(self.job, plan)
 
     def step_seconds(self, plan: MemoryPlan) -> float:
         job = self._on_one_device(plan)

@@ -10,8 +10,9 @@ from handgrad.backends.capabilities import require_capability
 from handgrad.errors import HandgradError, one_of, whole_number
 from handgrad.model import Network, open_network
 from handgrad.model.precision import precision_named, require_training_precision
+from handgrad.system.hardware.builds import why_unserved
 from handgrad.system.hardware.catalogue import gpu_named
-from handgrad.system.hardware.gpu import Gpu, nvml_handle, require_gpu
+from handgrad.system.hardware.gpu import Gpu, bus_address, cuda_devices, require_gpu
 from handgrad.system.workers import Worker
 from handgrad.vram.amounts import GIB, amount
 from handgrad.vram.feeding import DataSize
@@ -86,6 +87,8 @@ def memory(
     job = _job(network, batch, optimizer, precision, backend, require_gpu() if measure else named)
     question = Question(job, DataSize.of(network, samples, itemsize=1 if is_example and not measure else 4))
     verdict = question.verdict(budget) if budget else None
+    if named and (unserved := why_unserved(named.capability, driver=None)):
+        verdict = FitVerdict(False, None, "cannot run: {}; {}".format(*unserved), 0)
     plan = verdict.plan if verdict else None
     footprint, measured = question.footprint(plan), None
     if measure and (verdict is None or verdict.fits):
@@ -142,13 +145,16 @@ def measure_on_gpu(question: Question, plan: MemoryPlan | None, timeout: float =
 
 
 def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
-    """In a container the driver knows the process by another number, and the rise in the GPU's use stands in."""
-    import pynvml
+    """In a container the driver knows the process by another number, and the rise in the GPU's use stands in.
 
+    Under WSL or MIG, NVML may tell neither, and then the total is left out.
+    """
     from handgrad.backends import out_of_memory_as_error
+    from handgrad.system.hardware.sensors import Sensors
 
-    job, handle = question.job, nvml_handle()
-    used_before = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    require_gpu()
+    job, sensors = question.job, Sensors(bus_address(cuda_devices()[0]))
+    used_before = sensors.read().used_bytes
     with out_of_memory_as_error(job.net, job.batch):
         if job.backend == "torch":
             import torch
@@ -160,9 +166,10 @@ def _measured(question: Question, plan: MemoryPlan | None) -> dict[str, int]:
         else:
             pool = take_steps(question, plan, "gpu")
             tensors, reserved = pool["peak_bytes_in_use"], pool["peak_pool_bytes"]
-    own = [p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle) if p.pid == os.getpid()]
-    total = own[0] if own and own[0] else pynvml.nvmlDeviceGetMemoryInfo(handle).used - used_before
-    return {"tensor_bytes": tensors, "reserved_bytes": reserved, "total_bytes": total}
+    total, used = sensors.memory_by_process().get(os.getpid()), sensors.read().used_bytes
+    if not total and used is not None and used_before is not None:
+        total = used - used_before
+    return {"tensor_bytes": tensors, "reserved_bytes": reserved} | ({"total_bytes": total} if total else {})
 
 
 def take_steps(question: Question, plan: MemoryPlan | None, device: str) -> dict[str, int]:

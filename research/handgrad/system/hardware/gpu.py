@@ -1,6 +1,7 @@
 """The NVIDIA GPU that runs use: the first that CUDA_VISIBLE_DEVICES leaves visible."""
 
 import functools
+import platform
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,11 @@ def _look() -> Gpu | str:
     return start_cuda() or describe_device(cuda_devices()[0])
 
 
+def has_looked_for_gpu() -> bool:
+    """After that, CUDA no longer reads CUDA_VISIBLE_DEVICES."""
+    return bool(_look.cache_info().currsize)
+
+
 def find_gpu() -> Gpu | None:
     gpu = _look()
     return gpu if isinstance(gpu, Gpu) else None
@@ -107,6 +113,15 @@ def free_gpu_memory() -> int:
 
     with gpu_context():
         return int(call(cuda.cuMemGetInfo))
+
+
+def most_pinned_bytes(wanted: int) -> int:
+    """How much of that the system lets CUDA pin. Only WSL has a limit below the free memory, often 0.5 to 1 GB."""
+    if "microsoft" not in platform.release().lower():
+        return wanted
+    from handgrad_native.pinned import probe
+
+    return probe(wanted)
 
 
 def nvml_handle() -> Any:
