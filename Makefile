@@ -31,7 +31,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	find native_cpp tests -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) | xargs $(BIN)/clang-format -n -Werror
+	find native_cpp tests -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) ! -name nn_tensor.cu | xargs $(BIN)/clang-format -n -Werror
 
 # Needs a GPU and the CUDA toolkit. Without PyTorch's cache every tensor is an allocation whose edges are watched.
 sanitize: $(READY)

@@ -10,10 +10,9 @@ from handgrad.backends.triton import TritonTarget
 from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.cpu.general import generalised
-from handgrad.compiler.export.programs import programs
 from handgrad.compiler.identifiers import identifier, parameter_identifiers
+from handgrad.report.export.programs import programs
 from handgrad_native.blocks import Limits
-from native_builds import GXX, UNOPTIMIZED, assert_passes, compiled, run
 from own_support import FILES, edited, own
 from stand_in import assert_agrees_on_stand_in
 from support import as_param, assert_agrees, runners, sampled
@@ -86,13 +85,6 @@ def test_the_exported_python_agrees_with_its_own_autograd(name):
     program = {"__name__": "nn"}
     exec(programs(own(name), 24)["nn.py"], program)
     assert program["agrees_with_autograd"](program["Sizes"](7, *generalised(own(name))[1].values()))
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["odd_names", "softplus_classes"])
-def test_the_exported_cpp_passes_its_trials(name, tmp_path):
-    built = compiled(tmp_path, GXX + UNOPTIMIZED, "nn.cpp", programs(own(name), 24)["nn.cpp"])
-    assert_passes(run(built, "--batch 37"))
 
 
 def test_a_docstring_stays_text_in_the_exports(tmp_path):

@@ -6,12 +6,12 @@ import pytest
 import handgrad
 from handgrad.backends import open_backend
 from handgrad.bench.check.schedule import Runner
-from handgrad.compiler.export.programs import programs
 from handgrad.compiler.lowering import step_program
 from handgrad.model import dropout
 from handgrad.model.arrays import ArrayOps
 from handgrad.model.precision import PRECISIONS
 from handgrad.model.routine import Routine
+from handgrad.report.export.programs import programs
 from random_networks import random_network
 from support import as_param, exhaustive
 

@@ -5,7 +5,7 @@ import pytest
 import handgrad
 from handgrad.bench.check.schedule import Runner
 from handgrad.compiler.cpu.general import generalised
-from handgrad.compiler.export.programs import programs
+from handgrad.report.export.programs import programs
 from native_builds import source_of
 from own_support import FILES, edited
 from support import assert_agrees
@@ -57,7 +57,9 @@ def test_a_size_that_counts_layers_stays_fixed_beside_free_ones(tmp_path):
 def test_an_exported_program_refuses_sizes_at_which_the_code_would_do_otherwise(hidden, allowed, refused, tmp_path):
     program = {"__name__": "nn"}
     exec(programs(handgrad.network(edited(tmp_path / "net.py", (HIDDEN, hidden)), 200), 4)["nn.py"], program)
-    assert [all(program["Sizes"](4, n).rules.values()) for n in (allowed, refused)] == [True, False]
+    assert program["Sizes"](4, allowed).n == allowed
+    with pytest.raises(ValueError, match="this network needs"):
+        program["Sizes"](4, refused)
 
 
 @pytest.mark.parametrize("cut", ["::-2", "::-3", "n // 3 : n % 3 : -2", "-2:0:-1", "1::2"])
@@ -79,4 +81,4 @@ def test_an_exported_program_takes_the_same_slice_at_every_width(cut):
     program = {"__name__": "nn"}
     exec(programs(handgrad.network(Sliced, 30), 4)["nn.py"], program)
     for n in (3, 12, 13):
-        assert all((sizes := program["Sizes"](4, n)).rules.values()) and program["agrees_with_autograd"](sizes)
+        assert program["agrees_with_autograd"](program["Sizes"](4, n))

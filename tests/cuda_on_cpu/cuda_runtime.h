@@ -11,6 +11,7 @@
 #include <ucontext.h>
 
 #define __device__
+#define __host__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -26,14 +27,20 @@ extern "C" {
 __align__(128) unsigned char shared_bytes[kMostSharedBytes];
 }
 
-inline struct {
-    unsigned x;
-} threadIdx, blockIdx;
+struct dim3 {
+    unsigned x, y, z;
+    dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+inline dim3 threadIdx, blockIdx, gridDim;
+
+struct alignas(16) int4 {
+    int x, y, z, w;
+};
 
 // Each thread of a block has a stack of its own, and runs until it has to wait for the others.
 namespace fibers {
 
-constexpr int kMost = 256, kStack = 1 << 17;
+constexpr int kMost = 512, kStack = 1 << 17;
 inline jmp_buf scheduler, resume[kMost];
 inline bool finished[kMost];
 inline std::function<void()> kernel;
@@ -94,29 +101,28 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
     return other;
 }
 
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline void atomicMax(int* address, int value) { *address = std::max(*address, value); }
+
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaDevAttrMultiProcessorCount };
-enum { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
-
-struct cudaDeviceProp {
-    const char* name = "A CPU in place of a card";
-    int major = 7, minor = 5;
-};
+enum { cudaMemcpyDefault };
 
 inline cudaError_t last_error = cudaSuccess;
 inline int shared_limit = 65536;
 
-template <class Arguments>
-void run_on_fibers(void (*kernel)(Arguments), unsigned blocks, int threads, int bytes, const Arguments& given) {
+inline void run_grid(dim3 grid, int threads, int bytes) {
+    const unsigned blocks = grid.x * grid.y * grid.z;
     [[maybe_unused]] static const bool started = fibers::start();
     if (blocks == 0 || threads > fibers::kMost || bytes > shared_limit)
         last_error = cudaErrorInvalidValue;
-    fibers::kernel = [&] { kernel(given); };
     fibers::threads = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    gridDim = grid;
+    for (unsigned block = 0; block < blocks; ++block) {
+        blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
         std::fill_n(shared_bytes, bytes + 4, 0xFF); // NaN, and a guard after it
         fibers::block = {};
         std::fill_n(fibers::finished, threads, false);
@@ -129,6 +135,12 @@ void run_on_fibers(void (*kernel)(Arguments), unsigned blocks, int threads, int 
     }
 }
 
+template <class Kernel, class... Arguments>
+void run_on_fibers(Kernel kernel, dim3 grid, int threads, int bytes, const Arguments&... given) {
+    fibers::kernel = [&] { kernel(given...); };
+    run_grid(grid, threads, bytes);
+}
+
 inline cudaError_t cudaMalloc(void** address, std::size_t bytes) {
     std::memset(*address = std::malloc(bytes), 0xFF, bytes);
     return cudaSuccess;
@@ -139,9 +151,13 @@ inline cudaError_t cudaMemcpy(void* target, const void* source, std::size_t byte
     return cudaSuccess;
 }
 
-inline cudaError_t cudaFree(void* address) { return std::free(address), cudaSuccess; }
-inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 3, cudaSuccess; }
-inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return cudaSuccess; }
+inline cudaError_t cudaMemset(void* target, int byte, std::size_t bytes) {
+    std::memset(target, byte, bytes);
+    return cudaSuccess;
+}
+
+#define cudaMemsetAsync cudaMemset
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 1, cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return last_error; }
 inline cudaError_t cudaDeviceSynchronize() { return last_error; }
 inline const char* cudaGetErrorString(cudaError_t) { return "an invalid launch"; }

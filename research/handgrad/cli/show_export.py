@@ -2,12 +2,20 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Annotated
 
 from handgrad.cli import options
-from handgrad.cli.options import BATCH, named_sizes
+from handgrad.cli.options import BATCH, named_sizes, option
 from handgrad.cli.output import print_json, print_parts, save
-from handgrad.errors import whole_number
-from handgrad.report.document import Paragraph, Table
+from handgrad.errors import one_of, whole_number
+from handgrad.report.document import Code, Paragraph, Table
+from handgrad.report.language import LANGUAGES, Text
+
+_Language = Annotated[str, option("The language of text and comments: en or ru.  [default: en]", "--lang")]
+_WRITTEN = Text(
+    "Wrote {files} into {out}. Open the notebook, or run the programs:",
+    "В папку {out} записаны файлы {files}. Откройте ноутбук или запустите программы:",
+)
 
 
 def list_networks(as_json: options.Json = False) -> None:
@@ -35,7 +43,12 @@ def list_networks(as_json: options.Json = False) -> None:
 
 
 def show(
-    net: options.Net, n: options.N = None, m: options.M = None, size: options.Size = None, as_json: options.Json = False
+    net: options.Net,
+    n: options.N = None,
+    m: options.M = None,
+    size: options.Size = None,
+    language: _Language = "en",
+    as_json: options.Json = False,
 ) -> None:
     """Print a network's or a layer's formula, shapes and derivation.
 
@@ -44,10 +57,11 @@ def show(
     from handgrad.model import open_network
     from handgrad.report.description import describe, description_parts
 
-    about = describe(open_network(net, n, m, sizes=named_sizes(size), layers=True))
+    language = one_of("--lang", language, LANGUAGES)
+    about = describe(open_network(net, n, m, sizes=named_sizes(size), layers=True), language)
     if as_json:
         return print_json(dataclasses.asdict(about))
-    return print_parts([Paragraph(about.title), *description_parts(about)])
+    return print_parts([Paragraph(about.title), *description_parts(about, language)])
 
 
 def export(
@@ -57,19 +71,27 @@ def export(
     size: options.Size = None,
     batch: options.Batch = BATCH,
     out: options.Out = Path("export"),
+    language: _Language = "en",
     as_json: options.Json = False,
 ) -> None:
-    """Write a network as three standalone programs: nn.py, nn.cpp and nn_tensor.cu. The sizes are their defaults.
+    """Write a network as standalone programs and a notebook: nn.py, nn.cpp, nn_tensor.cu and nn.ipynb.
 
-    Example: handgrad export 7 --out variant-7
+    The sizes that you give are the programs' defaults.
+
+    Example: handgrad export 7 --lang ru --out variant-7
     """
-    from handgrad.compiler.export.programs import programs
     from handgrad.model import open_network
+    from handgrad.report.export.commands import commands
+    from handgrad.report.export.notebook import notebook
+    from handgrad.report.export.programs import programs
     from handgrad.system.folders import alone_in
 
-    files = programs(open_network(net, n, m, sizes=named_sizes(size)), whole_number("batch", batch))
+    language, batch = one_of("--lang", language, LANGUAGES), whole_number("batch", batch)
+    network = open_network(net, n, m, sizes=named_sizes(size))
+    files = programs(network, batch, language) | {"nn.ipynb": notebook(network, batch, language)}
     with alone_in(out, "export"):
         save({name: text.encode() for name, text in files.items()}, out)
     if as_json:
-        return print_json({"files": [str(out / name) for name in files]})
-    return print(f"Wrote {', '.join(files)} into {out}. Each begins with how to build and run it.")
+        return print_json({"files": [str(out / name) for name in files], "commands": commands(out)})
+    opening = _WRITTEN(language, {"files": ", ".join(files), "out": out})
+    return print_parts([Code(opening), Code("\n".join(f"    {command}" for command in commands(out)))])

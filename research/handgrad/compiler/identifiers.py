@@ -16,11 +16,14 @@ enum explicit export extern false float friend goto inline int long mutable name
 operator or_eq private protected public register reinterpret_cast requires short signed sizeof static static_assert
 static_cast struct switch template this thread_local throw true typedef typeid typename typeof union unsigned using
 virtual void volatile wchar_t xor xor_eq errno linux math_errhandling stderr stdin stdout unix"""
-_GENERATED = """at backward block classes exact first_row forward functional gather gradients inputs keys load loss
-loss_value math memory np p parameter_shapes parameters relu_inputs repeat row_floats rows rowwise rules saved scatter
-scope self shared_floats sizes splat stack std step store team threads torch x x_columns y y_columns backward_memory
-download forward_memory roll_columns shift_rows help len range"""
-RESERVED = frozenset({*keyword.kwlist, *_CPP.split(), *_GENERATED.split(), *PRIMITIVES}) - {"shift", "row", "slice"}
+_GENERATED = """at backward block first_row forward gather gradients inputs keys load loss loss_value parameters repeat
+row_floats rows rowwise scatter scope shared_floats sizes splat stack std step store team threads x y roll_columns
+shift_rows"""
+_EXPORTED = """check compare cpu data descend download draw_batch epochs fan_ins fill half_of help i inverse_sqrt
+is_checking j launch len loop_kernel lr math model norm np on_cpu options p range saved self sgemm start tensor_gemm
+times to_half torch train uniform update upload"""
+_WORDS = f"{_CPP} {_GENERATED} {_EXPORTED}".split()
+RESERVED = frozenset({*keyword.kwlist, *_WORDS, *PRIMITIVES}) - {"shift", "row", "slice"}
 _GREEK = re.compile(r"GREEK \w+ LETTER (\w+)")
 
 
@@ -29,7 +32,7 @@ def identifier(name: str) -> str:
     spelt = (found[1] if (found := _GREEK.fullmatch(unicodedata.name(c, ""))) else c for c in name)
     word = "_".join(re.findall(r"[a-z0-9]+", anyascii("".join(spelt)).lower()))[:40].rstrip("_")
     word = word if word[:1].isalpha() else f"v{word}"
-    return f"{word}_1" if word in RESERVED or re.fullmatch("key[0-9]+", word) else word
+    return f"{word}_1" if word in RESERVED or re.fullmatch("(key|mask)[0-9]+", word) else word
 
 
 def take_name(wish: str, taken: set[str]) -> str:

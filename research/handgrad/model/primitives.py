@@ -65,7 +65,6 @@ class Function:
     torch: str
     triton: str  # may call the functions of handgrad_kernels.device
     c: str  # standard C++, for a float or a double
-    slope: str  # its derivative in C++, for the exported programs' reference
     latex: str = ""  # #1 is its argument; without it, the function is written as name(#1)
     cuda: str = ""  # a faster form than `c` on the GPU
     is_vectorized: bool = False  # whether cpu/functions.hpp has a faster form than `c` on each lane
@@ -75,30 +74,28 @@ class Function:
 # fmt: off
 FUNCTIONS = {row.name: row for row in (
     Function("exp", "np.exp({0})", "jnp.exp({0})", "torch.exp({0})", "tl.exp({0})", "std::exp({0})",
-             slope="std::exp({0})", cuda="__expf({0})", is_vectorized=True),
+             cuda="__expf({0})", is_vectorized=True),
     Function("log", "np.log({0})", "jnp.log({0})", "torch.log({0})", "tl.log({0})", "std::log({0})",
-             slope="1 / {0}", latex=r"\ln(#1)"),
+             latex=r"\ln(#1)"),
     Function("abs", "np.abs({0})", "jnp.abs({0})", "torch.abs({0})", "tl.abs({0})", "std::fabs({0})",
-             slope="{0} < 0 ? -1.0 : 1.0", latex=r"\vert #1\vert ", is_vectorized=True, is_piecewise_linear=True),
+             latex=r"\vert #1\vert ", is_vectorized=True, is_piecewise_linear=True),
     Function("relu", "np.maximum({0}, 0)", "jax.nn.relu({0})", "torch.relu({0})", "tl.where(-{0} > 0, 0.0, {0})",
              "-{0} > 0 ? 0 : {0}",  # this way round, NaN stays NaN
-             slope="{0} > 0 ? 1.0 : 0.0", is_vectorized=True, is_piecewise_linear=True),
+             is_vectorized=True, is_piecewise_linear=True),
     Function("sigmoid", "1 / (1 + np.exp(-{0}))", "jax.nn.sigmoid({0})", "torch.sigmoid({0})", "sigmoid({0})",
              "1 / (1 + std::exp(-{0}))", latex=r"\sigma(#1)",
-             slope="0.5 / (1 + std::cosh({0}))", cuda="__fdividef(1.0f, 1.0f + __expf(-{0}))", is_vectorized=True),
+             cuda="__fdividef(1.0f, 1.0f + __expf(-{0}))", is_vectorized=True),
     Function("tanh", "np.tanh({0})", "jnp.tanh({0})", "torch.tanh({0})", "tanh({0})", "std::tanh({0})",
-             slope="1 - std::tanh({0}) * std::tanh({0})", is_vectorized=True),
+             is_vectorized=True),
     Function("sqrt", "np.sqrt({0})", "jnp.sqrt({0})", "torch.sqrt({0})", "tl.sqrt({0})", "std::sqrt({0})",
-             slope="0.5 / std::sqrt({0})", latex=r"\sqrt{#1}", is_vectorized=True),
+             latex=r"\sqrt{#1}", is_vectorized=True),
     Function("rsqrt", "1 / np.sqrt({0})", "jax.lax.rsqrt({0})", "torch.rsqrt({0})", "tl.rsqrt({0})",
              "1 / std::sqrt({0})",
-             slope="-0.5 / ({0} * std::sqrt({0}))", latex=r"\dfrac{1}{\sqrt{#1}}", is_vectorized=True),
-    Function("sin", "np.sin({0})", "jnp.sin({0})", "torch.sin({0})", "tl.sin({0})", "std::sin({0})",
-             slope="std::cos({0})"),
-    Function("cos", "np.cos({0})", "jnp.cos({0})", "torch.cos({0})", "tl.cos({0})", "std::cos({0})",
-             slope="-std::sin({0})"),
+             latex=r"\dfrac{1}{\sqrt{#1}}", is_vectorized=True),
+    Function("sin", "np.sin({0})", "jnp.sin({0})", "torch.sin({0})", "tl.sin({0})", "std::sin({0})"),
+    Function("cos", "np.cos({0})", "jnp.cos({0})", "torch.cos({0})", "tl.cos({0})", "std::cos({0})"),
     Function("erf", "np.vectorize(math.erf, [{0}.dtype])({0})", "jax.lax.erf({0})", "torch.erf({0})", "tl.erf({0})",
-             "std::erf({0})", slope="std::exp(-{0} * {0}) * 2 / std::sqrt(std::acos(-1.0))"),
+             "std::erf({0})"),
 )}
 # fmt: on
 

@@ -1,14 +1,13 @@
 """Names for a derivation's values, and their equations in NumPy's notation: code in nn.py, and comments in C++."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
 from handgrad.compiler.cpu.general import General
 from handgrad.compiler.identifiers import RESERVED, take_name
-from handgrad.model import ELEMENTWISE, FUNCTIONS, VIEWS, Cut, Program, Shape, Symbol, Value, dropout, needed
+from handgrad.model import ELEMENTWISE, FUNCTIONS, Cut, Shape, Symbol, Value
 
 _LONGEST = 24  # characters, of a name that is made from other names
 _PREFIXES = {"row_sum": "sum", "row_max": "max", "column_sum": "total", "join": "joined", "roll": "rolled"}
@@ -82,35 +81,34 @@ def cpp_cuts(cuts: Iterable[Cut], shape: Shape) -> str:
 
 
 def formula(value: Value, names: Names, language: str = "numpy") -> Infix:
-    """Writes the value in terms of named ones: in "numpy", in "torch", or for a "cpp" class with the same functions."""
+    """Writes the value in terms of named ones: in "numpy", with the functions of `Ops`, or in "torch"."""
     args = [Infix(names[arg]) if arg in names else formula(arg, names, language) for arg in value.args]
-    cpp = language == "cpp"
-    sizes = [number(size, cpp) for size in value.shape]
+    sizes = [number(size) for size in value.shape]
     if language == "torch" and (text := _in_torch(value, args, sizes)):
         return text
     match value.op:
         case "+" | "-" | "*" | "/":
             return binary(value.op, *args)
         case "matmul":
-            return call("matmul", *args) if cpp else binary("@", *args)
+            return binary("@", *args)
         case "negate":
             return negated(*args)
         case "number":
-            return number(value.detail, cpp)
+            return number(value.detail)
         case "input":
             return Infix(names[value])
         case "transpose":
-            return Infix(f"{args[0].within()}.T{'()' * cpp}")
+            return Infix(f"{args[0].within()}.T")
         case "slice":
-            return Infix(args[0].within() + (cpp_cuts if cpp else numpy_cuts)(value.cuts, value.args[0].shape))
+            return Infix(args[0].within() + numpy_cuts(value.cuts, value.args[0].shape))
         case "join":
             return call("join" if value.detail else "stack", *args)
         case "shift":
             return call("shift_rows", *args, value.detail, sizes[0])
         case "roll":
             return call("roll_columns", *args, value.detail, sizes[1])
-        case "column_index":
-            return call(value.op, sizes[1])
+        case "column_index" | "one_hot":
+            return call(value.op, *args, sizes[1])
         case "dropout_keep":
             return call(value.op, f"keys[{value.detail[0]}]", hex(value.detail[1]), *sizes)
     return call(value.op, *args)
@@ -118,15 +116,13 @@ def formula(value: Value, names: Names, language: str = "numpy") -> Infix:
 
 _TORCH = {
     "if_positive": "torch.where({0} > 0, {1} * x.new_ones(()), {2})",
-    "row": "{0}[None]",
-    "reshape": "{0}.reshape({rows}, {columns})",
     "row_sum": "{0}.sum(1, keepdim=True)",
     "row_max": "{0}.amax(1, keepdim=True)",
     "column_sum": "{0}.sum(0, keepdim=True)",
     "group_dot": "({0}.reshape(batch, {columns}, -1) * {1}).sum(2)",
-    "shift": "functional.pad({0}, (0, 0, {detail}, {rows} - {detail} - len({0})))",
+    "shift": "torch.nn.functional.pad({0}, (0, 0, {detail}, {rows} - {detail} - len({0})))",
     "roll": "torch.stack([{0}[:, K % {0}.shape[1]].roll({detail} * K) for K in range({columns})], 1)",
-    "cross_entropy": "functional.cross_entropy({0}, {1})",
+    "cross_entropy": "torch.nn.functional.cross_entropy({0}, {1}[:, 0].long())",
 }
 
 
@@ -142,27 +138,9 @@ def _in_torch(value: Value, args: list[Infix], sizes: list[Infix]) -> Infix | No
         return binary("/", Infix(f"{args[0].within()}{'.square()' * (op == 'mean_squares')}.sum()"), Infix("batch"))
     if op == "join":
         return Infix(f"torch.cat([{', '.join(map(str, args))}], dim={detail})")
-    if op == "dropout":
-        return call("dropout", *args, f"keys[{detail[0]}]", hex(dropout.threshold(detail[1])), detail[1])
     if op == "slice" and (axes := [axis for axis, cut in enumerate(value.cuts) if cut.step < 0]):
         shape = value.args[0].shape  # PyTorch has no negative steps
         pairs = zip(value.cuts, shape, strict=True)
         cuts = [Cut(size - 1 - cut.first, cut.length, -cut.step) if cut.step < 0 else cut for cut, size in pairs]
         return Infix(f"{args[0].within()}.{call('flip', *axes)}" + numpy_cuts(cuts, shape))
     return None
-
-
-def assignments(
-    program: Program, names: Names, results: list[Value], given: Collection[Value] = (), language: str = "numpy"
-) -> tuple[list[Value], list[tuple[str, str]]]:
-    """Returns the inputs and `given` values that the results need, and a (name, formula) for each named value."""
-    calls = needed(program.values, results, given)
-    taken = [value for value in calls if value in given or value.op == "input"]
-    computed = [value for value in calls if value not in taken]
-    uses = Counter(arg for value in computed for arg in value.args)
-    lines = []
-    for value in computed:
-        if value in names or value in results or (uses[value] > 1 and value.op not in VIEWS | {"number"}):
-            text = str(formula(value, names, language))
-            lines.append((names[value], text))
-    return taken, lines

@@ -1,5 +1,7 @@
-"""Standalone programs for one network, made from its derivation and from the back ends' kernel sources.
+"""The part of an exported program that depends on the network. `report/export` puts it into the files.
 
-programs     the three files
-single_file  joins sources into one file, and leaves out what it does not use
+step        the derivation as it is written, as a list of equations in NumPy's notation
+python      those equations, and the plain formula in PyTorch, as the bodies of functions
+statements  each equation as loops over elements and matmuls
+cpp         those statements as the members of `CpuModel` and `GpuModel`
 """

@@ -10,8 +10,8 @@ class Mirror(Network):
 
     h = σ(x₊w₊ + x₋w₋ + b1)     dout = 2 (out − y) / B
     k = σ(x₊w₊ − x₋w₋ + b1)     du = hᵀ dout        dv = kᵀ dout        db2 = Σ dout
-    out = h u + k v + b2        dh = dout uᵀ ⊙ h (1 − h)                dk = dout vᵀ ⊙ k (1 − k)
-                                dw± = x±ᵀ (dh ± dk)                     db1 = Σ (dh + dk)
+    out = h u + k v + b2        dz1 = dout uᵀ ⊙ h (1 − h)               dz2 = dout vᵀ ⊙ k (1 − k)
+                                dw± = x±ᵀ (dz1 ± dz2)                   db1 = Σ (dz1 + dz2)
                                 dw1[i] = (dw₊[i] + dw₋[i]) / 2          dw1[n−1−i] = (dw₊[i] − dw₋[i]) / 2
     """
 
@@ -38,9 +38,9 @@ class Mirror(Network):
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dloss: Matrix) -> Matrices:
         u, v, pairs, x_plus, x_minus, h, k, error = saved
         dout = 2 * dloss * error
-        dh, dk = dout @ u.T * h * (1 - h), dout @ v.T * k * (1 - k)
-        deven, dodd = dh + dk, dh - dk
-        plus, minus = x_plus.T @ deven, x_minus.T @ dodd
-        dw1 = ops.join(0.5 * (plus + minus), 0.5 * (plus[:pairs][::-1] - minus[:pairs][::-1]), axis=0)
+        dz1, dz2 = dout @ u.T * h * (1 - h), dout @ v.T * k * (1 - k)
+        deven, dodd = dz1 + dz2, dz1 - dz2
+        dw_plus, dw_minus = x_plus.T @ deven, x_minus.T @ dodd
+        dw1 = ops.join(0.5 * (dw_plus + dw_minus), 0.5 * (dw_plus[:pairs][::-1] - dw_minus[:pairs][::-1]), axis=0)
         db1, dw2 = ops.column_sum(deven), ops.join(h.T @ dout, k.T @ dout, axis=0)
         return {"w1": dw1, "b1": db1, "w2": dw2, "b2": ops.column_sum(dout)}

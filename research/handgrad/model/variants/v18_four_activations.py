@@ -31,7 +31,8 @@ class FourActivations(Network):
         h, error = saved
         dout = 2 * dloss * error
         gap = 1 - abs(h)
-        dz = dout @ p["w5"].T * by_column(ops, ops.if_positive(h, 1, 0), h * (1 - h), 1 - h**2, gap**2)
+        slope = by_column(ops, ops.if_positive(h, 1, 0), h * (1 - h), 1 - h**2, gap**2)
+        dz = dout @ p["w5"].T * slope
         dw, db = x.T @ dz, ops.column_sum(dz)
         grads = {"w5": h.T @ dout, "b5": ops.column_sum(dout)}
         for k in (1, 2, 3, 4):
@@ -41,7 +42,6 @@ class FourActivations(Network):
 
 def by_column(ops: Ops, *choices: Matrix) -> Matrix:
     """Column k of the k-th choice, for every k."""
-    column, chosen = ops.column_index(len(choices)), choices[0]
-    for k, choice in enumerate(choices[1:]):
-        chosen = ops.if_positive(column - k, choice, chosen)
-    return chosen
+    if len(choices) == 1:
+        return choices[0]
+    return ops.if_positive(ops.column_index(4) - (len(choices) - 2), choices[-1], by_column(ops, *choices[:-1]))

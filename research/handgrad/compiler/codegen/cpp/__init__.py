@@ -2,6 +2,5 @@
 
 shapes      the structs that describe a network to its caller
 method      one phase as a method, and the bodies of its loops
-cpu_model   `CpuModel`, which the `cpp` back end runs and `export` writes out
-gpu_model   `GpuModel`, for `export`
+cpu_model   `CpuModel`, which the `cpp` back end runs
 """
