@@ -180,9 +180,8 @@ class KernelNode:
     def launching(self, modes: int, may_overlap: bool) -> Step:
         launch, one = self._launch, 1 << 32
         sizes = [launch.blocks + one, 1 + launch.threads * one, 1 + one, launch.shared_bytes]
-        config = Arguments(
-            [*sizes, STREAM, _OVERLAP.address, int(may_overlap and _overlaps(launch))]
-        )  # a CUlaunchConfig
+        attributes = int(may_overlap and _overlaps(launch))
+        config = Arguments([*sizes, STREAM, _OVERLAP.address, attributes])  # a CUlaunchConfig
         words = [config.address, int(self.params.func), self._pointers.ctypes.data]
         return Step(_library().cuLaunchKernelEx, words, [self._arguments, config], modes)
 

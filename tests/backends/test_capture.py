@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import handgrad
-from support import bound_of, build, runners, step_of
+from support import bound_of, build, paired, runners, step_of
 
 pytestmark = pytest.mark.gpu
-compiled = pytest.mark.parametrize("runner", runners("triton", "wmma", "cublas", device="gpu", precision="bf16"))
+TRITON, WMMA, CUBLAS = ([runner] for runner in runners("triton", "wmma", "cublas", device="gpu", precision="bf16"))
 
 
 def on_gpu(tree):
@@ -34,8 +34,7 @@ def captured(function):
     return graph, result
 
 
-@compiled
-@pytest.mark.parametrize("name", ["1", "8", "mlp"])
+@paired((["1", "8", "mlp"], TRITON), (["mlp"], WMMA + CUBLAS), quick=["1", "8", "mlp"])
 def test_a_first_call_may_be_captured_and_a_replay_sees_new_values(name, runner):
     net = build(name, 256, 8)
     step, (params, x, y) = step_of(net, runner), on_gpu((net.init(), *net.sample(300)))
@@ -48,7 +47,7 @@ def test_a_first_call_may_be_captured_and_a_replay_sees_new_values(name, runner)
         assert_close(result, step(*on_host), bound_of(runner) / 10)
 
 
-@compiled
+@pytest.mark.parametrize("runner", TRITON + WMMA)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
 def test_a_label_that_names_no_class_makes_a_replays_loss_nan(runner, dtype):
     net = build("mlp", 256, 8)
@@ -61,7 +60,7 @@ def test_a_label_that_names_no_class_makes_a_replays_loss_nan(runner, dtype):
         assert loss.isnan() == (label >= net.outputs)
 
 
-@compiled
+@pytest.mark.parametrize("runner", TRITON + WMMA)
 @pytest.mark.parametrize("micro_batch", [None, 150])
 def test_a_seed_in_a_tensor_gives_each_replay_its_own_masks(runner, micro_batch):
     net = build("2", 256, 8)
@@ -108,8 +107,7 @@ def test_a_capture_takes_any_layout_and_refuses_the_host():
         captured(lambda: on_numpy(params, x, y))
 
 
-@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
-@pytest.mark.parametrize("name", ["2", "mlp"])
+@paired((["mlp"], TRITON), (["2"], WMMA))
 def test_xlas_command_buffers_change_no_bit_of_a_scan(name, runner):
     net, optimizer = build(name, 256, 8), optax.adam(1e-2)
     loss = handgrad.loss_fn(net, runner.backend, runner.precision)

@@ -103,6 +103,7 @@ def test_under_capture_a_step_reads_nothing_and_converts_any_layout(monkeypatch)
     backend = StandIn(net := handgrad.mlp([12, 8, 3]), Limits(86, 4, 101_376))
     backend.direct_kind = "torch"
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr("handgrad.backends.direct_call._floats", torch.empty)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)

@@ -117,7 +117,8 @@ def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant, monkeyp
 
 @pytest.mark.parametrize(
     "runner",
-    runners("jax", "jax-autodiff", precision="bf16") + runners("triton", "wmma", device="gpu", precision="bf16"),
+    runners("jax", "jax-autodiff", device="cpu", precision="bf16")
+    + runners("jax", "triton", device="gpu", precision="bf16"),
 )
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_jax_arrays_need_one_jitted_call(runner, dropout, monkeypatch):
@@ -127,7 +128,7 @@ def test_jax_arrays_need_one_jitted_call(runner, dropout, monkeypatch):
     expected = flat(step(given[0], given[1].astype(np.float64), given[2], 2**40))  # by the general path
     monkeypatch.delattr(arrays, "to_jax")
     loss, grads = step({name: params[name] for name in net.shapes}, x, y, 2**40)
-    np.testing.assert_allclose(flat((loss, grads)), expected, rtol=1e-5, atol=1e-7)
+    assert np.linalg.norm(flat((loss, grads)) - expected) < 2e-4 * np.linalg.norm(expected)  # bf16 rounds by 4e-3
     for arguments, message in [
         ((x, y + 3), "holds the label"),
         ((x.T, y), "x has shape"),
@@ -195,7 +196,8 @@ def test_labels_on_the_card_are_checked_as_they_are_at_each_call(runner, dtype):
     step, (x, y) = step_of(net, runner), net.sample(40)
     params = {name: torch.from_numpy(values).cuda().bfloat16() for name, values in net.init().items()}
     x, labels = torch.from_numpy(x).cuda().bfloat16(), torch.from_numpy(y).to("cuda", dtype)
-    assert step(params, x, labels)[0] == step(params, x, y)[0]
+    # The kernels that load integers are other kernels, and may add the rows' losses in another order.
+    assert step(params, x, labels)[0].item() == pytest.approx(step(params, x, y)[0].item(), rel=1e-6)
     for wrong in (3, -1):
         torch.cuda._sleep(10**7)  # so that the next line is still queued at the call
         labels[-1:].fill_(wrong)

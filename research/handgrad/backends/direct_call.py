@@ -26,8 +26,15 @@ from handgrad_native.words import Slot
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _FLOATS, _LABELS = ({arrays.torch_dtype(name): name for name in names} for names in (FLOATS, LABELS))
 _UNSIGNED = {torch.int64: np.dtype(np.uint64), torch.int32: np.dtype(np.uint32)}  # so a negative label is a large one
-# `torch.compile`'s own code cuts views with this, in half the time of the public call.
+# `torch.compile`'s own code cuts views and allocates with these, in half the time of the public calls.
 _view = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", torch.as_strided)
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def _floats(count: int) -> torch.Tensor:
+    if _empty_on_current_gpu and torch._C._cuda_getDevice() == 0:
+        return _empty_on_current_gpu((count,), (1,), torch.float32)
+    return torch.empty(count, dtype=torch.float32, device="cuda:0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +95,7 @@ class DirectCall:
             kinds += tensor.shape, tensor.dtype
         if x.requires_grad or (y is not None and y.requires_grad) or not (layout := self._layout(*kinds)):
             return None
-        results = x.new_empty(layout.result_floats, dtype=torch.float32)
-        arena = results.new_empty(layout.arena_floats)
+        results, arena = _floats(layout.result_floats), _floats(layout.arena_floats)
         stream = torch._C._cuda_getCurrentRawStream(0)  # the public call takes 30 times as long
         with self._backend.lock:
             if self._sites:

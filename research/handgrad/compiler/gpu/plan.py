@@ -197,8 +197,8 @@ class Stage(Generic[TilingT]):
     @property
     def overwrites(self) -> bool:
         """Whether it stores into an input that it also loads."""
-        homes = {tensor.buffer.home for tensor in self.loads.values()} - {"arena", "results"}
-        return any(write.tensor.buffer.home in homes for write in self.writes)
+        places = {(tensor.buffer.home, tensor.buffer.offset) for tensor in self.loads.values()}
+        return any((write.tensor.buffer.home, write.tensor.buffer.offset) in places for write in self.writes)
 
     def one_matmul_each(self) -> list[Stage[TilingT]]:
         """Returns itself, or if it has several matmuls and only stores them, a stage for each."""
