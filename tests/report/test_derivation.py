@@ -44,6 +44,12 @@ def test_a_loops_lines_are_numbered_and_a_huge_network_is_not_run():
     assert lines["h1 = relu(z1)"] == ["dz1 = [h1 > 0] ⊙ dh1"]
 
 
+def test_a_choice_by_column_is_one_sum():
+    forward = "h = [j = 0] ⊙ relu(z) + [j = 1] ⊙ σ(z) + [j = 2] ⊙ tanh(z) + [j = 3] ⊙ z/(1 + |z|)"
+    slope = "slope = [j = 0] ⊙ [h > 0] + [j = 1] ⊙ h ⊙ (1 − h) + [j = 2] ⊙ (1 − h²) + [j = 3] ⊙ gap²"
+    assert slope in lines_of(handgrad.network(18))[forward]
+
+
 class Misnamed(handgrad.Network):
     slope = 1
 

@@ -113,6 +113,23 @@ def _scaled(factor: Formula, a: Formula) -> Formula:
     return Formula(factor.within(Rank.SCALED) + gap + body, rank, a.is_number)
 
 
+def is_column_test(value: Value) -> bool:
+    return value.op == "-" and (value.args[0].op, value.args[1].op) == ("column_index", "number")
+
+
+def _by_column(value: Value, formulas: Mapping[Value, Formula]) -> Formula | None:
+    """Writes nested choices that give each column a formula of its own as one sum, with a term for each column."""
+    choices, rest = list[Value](), value
+    while rest.op == "if_positive" and is_column_test(test := rest.args[0]) and test.shape == (1, value.shape[1]):
+        if test.args[1].detail != value.shape[1] - 2 - len(choices) or (choices and formulas[rest].rank != Rank.SUM):
+            return None
+        choices, rest = [rest.args[1], *choices], rest.args[2]
+    if not choices or len(choices) + 1 != value.shape[1]:
+        return None
+    terms = (_arithmetic("*", Formula(f"[j = {k}]"), formulas[each]) for k, each in enumerate([rest, *choices]))
+    return Formula(" + ".join(term.latex for term in terms), Rank.SUM)
+
+
 def _selected(value: Value, args: Sequence[Formula], formulas: Mapping[Value, Formula]) -> Formula:
     """Writes if_positive with Iverson's brackets: [a > b] is 1 where that holds, and 0 elsewhere."""
     test = value.args[0]
@@ -164,7 +181,7 @@ def formula(value: Value, formulas: Mapping[Value, Formula]) -> Formula:
         case "join":
             return Formula(_bracketed((r",\;" if value.detail else r";\;").join(arg.latex for arg in args), "[]"))
         case "if_positive":
-            return _selected(value, args, formulas)
+            return _by_column(value, formulas) or _selected(value, args, formulas)
         case "number":
             return size(value.detail)
         case "row":

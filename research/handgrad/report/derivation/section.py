@@ -41,8 +41,8 @@ _SUMS = Text(
 _MEANINGS = {
     "sigmoid": Text(r"$\sigma(z) = 1/(1 + e^{-z})$ is the sigmoid.", r"$\sigma(z) = 1/(1 + e^{-z})$ — сигмоида."),
     "if_positive": Text(
-        r"$[a > b]$ is 1 where $a > b$, and 0 elsewhere.",
-        r"$[a > b]$ равно 1 там, где $a > b$, и 0 в остальных местах.",
+        r"A condition in square brackets, such as $[a > b]$, is 1 where it holds, and 0 elsewhere.",
+        r"Условие в квадратных скобках, например $[a > b]$, равно 1 там, где оно выполнено, и 0 в остальных местах.",
     ),
     "slice": Text(
         r"Slices are as in NumPy: $a[{\colon}k]$ is the first $k$ rows, $a[{\colon}, k{\colon}]$ is the columns from "

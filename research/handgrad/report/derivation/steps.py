@@ -143,7 +143,8 @@ class _Lines:
             count = sum(operands[arg] for arg in args)
             if len(self._users[value]) > 1 and count > 2 and value.op not in _FREE and value not in self._outputs:
                 self._names.setdefault(value, "t")
-            operands[value] = 1 if value in self._names or value in self._outputs else count
+            is_line = value in self._names or value in self._outputs
+            operands[value] = 1 if is_line else 0 if notation.is_column_test(value) else count
 
     def _is_named_after_subject(self, gradient: Value) -> bool:
         subject = self._subject.get(gradient)
