@@ -95,6 +95,13 @@ def test_streamed_and_resident_data_give_the_same_bits(runner, call_bytes, train
     assert all((one.params[name] == other.params[name]).all() for name in one.params) and one.loss == other.loss
 
 
+def test_a_cpu_copies_data_of_a_middle_size(train, monkeypatch):
+    monkeypatch.setattr("handgrad.training.budget._LEAST_COPIED", 2**10)
+    monkeypatch.setattr("handgrad.training.budget._MOST_COPIED", 2**13)
+    options = {"backend": "numpy", "epochs": 1, "batch": 10, "held_out": 0}
+    assert [train("7-2", samples=rows, **options).streamed for rows in (10, 100, 1000)] == [True, False, True]
+
+
 @pytest.mark.parametrize(
     "runner",
     [as_param(Runner("jax", "cpu", "fp32")), *runners("triton", "wmma", device="gpu", precision="bf16")],

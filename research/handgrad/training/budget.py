@@ -24,6 +24,8 @@ from handgrad.vram.plan import MemoryPlan
 from handgrad.vram.run import LEAST_POOL, MODELLED, Run
 
 _LATE_CONTEXT = 368 * MIB  # what libraries add to a context that is already there, at most
+# On a CPU, a copy of the data spares the loader, which takes a core from the steps. It costs a few compilations.
+_LEAST_COPIED, _MOST_COPIED = 16 * MIB, 256 * MIB
 _GROWTH = 3  # a pool that grows by doubling may reach this many times its tensors
 _FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _HOST_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # otherwise 64
@@ -97,8 +99,10 @@ def fitted(problem: Problem, settings: Settings, mesh: DeviceMesh, earlier: Memo
     """`earlier` is the plan of a resumed run. It is kept if it fits, so that resuming does not change any bit."""
     run = run_of(problem, settings)
     on_gpu = mesh.device == "gpu" and (mesh.processes == 1 or bool(settings.vram))
-    # A CPU reads the data in place, and several processes must all choose alike.
-    streams = True if settings.stream is None and (not on_gpu or mesh.processes > 1) else settings.stream
+    streams = settings.stream
+    if streams is None and (not on_gpu or mesh.processes > 1):  # several processes must all choose alike
+        is_worth_a_copy = _LEAST_COPIED <= feed.stored_bytes(problem.data) <= min(_MOST_COPIED, free_memory() // 8)
+        streams = not (is_worth_a_copy and mesh.size == 1 and not settings.vram)
     micro_batch = settings.micro_batch if (settings.micro_batch or 0) < run.job.batch else None
     budget = _gpu_budget(settings, mesh, context_bytes(run.job), display) if on_gpu else settings.vram
     if budget is None:
