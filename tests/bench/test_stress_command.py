@@ -112,6 +112,14 @@ def test_a_wrong_call_is_refused(tmp_path, arguments, told):
     assert done.returncode == 2 and told in done.stderr and not (tmp_path / "stress").exists()
 
 
+@pytest.mark.gpu
+def test_a_jobs_gpu_memory_is_measured(tmp_path):
+    job = "import time, torch; held = torch.empty(2**32, dtype=torch.uint8, device='cuda'); time.sleep(1.5)"
+    done = cli("stress", "--json", "--", sys.executable, "-c", job, cwd=tmp_path)
+    (result,) = json.loads(done.stdout)["results"]
+    assert done.returncode == 0 and result["peak_gpu_bytes"] >= 2**32
+
+
 def write_job(folder, seconds=(100,), reading=None, usage=None, sample=None, was_stopped=False):
     """A stage for each of `seconds`, with one copy more each time. Unchanged, the GPU is idle and one thread busy."""
     devices = [Device(f"card {k}", "H100", True, SETTINGS) for k in range(len(seconds))]

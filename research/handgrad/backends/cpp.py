@@ -12,8 +12,7 @@ import numpy as np
 from handgrad.backends.base import Result
 from handgrad.backends.compiled import CompiledBackend, Executable, cached_by_batch, compiler_needed
 from handgrad.backends.memory import HOST
-from handgrad.compiler.codegen.cpp.cpu_model import cpu_headers, generate_cpu_model
-from handgrad.compiler.codegen.cpp.shapes import generate_sizes
+from handgrad.compiler.codegen.cpp.cpu_model import generate_source
 from handgrad.compiler.cpu.general import General, general_program, general_step, generalised
 from handgrad.compiler.cpu.listing import Listing, list_phases
 from handgrad.compiler.gpu.arena import place_in_order
@@ -41,12 +40,7 @@ class _Listed:
 
     @functools.cached_property
     def source(self) -> str:
-        general, listings = self.general, self.listings
-        includes = "".join(f'#include "{header}"\n' for header in cpu_headers(listings))
-        counts = f"constexpr int kFreeSizes = {len(general.sizes)}, kGradients = {len(general.gradients)};"
-        counts += f"\nconstexpr bool kHasPasses = {str('forward' in listings).lower()};"
-        model = generate_cpu_model(general, listings)
-        return "\n".join([includes, generate_sizes(general), model, counts, '#include "cpu/entry.hpp"', ""])
+        return generate_source(self.general, self.listings)
 
 
 _generalised = functools.lru_cache(64)(generalised)

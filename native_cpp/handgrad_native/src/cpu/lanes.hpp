@@ -32,9 +32,6 @@ using WordLanes = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // An array stays in registers only if the loops over it are unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
-#ifdef __NVCC__
-#pragma nv_diag_suppress 1675 // nvcc does not know that pragma, and passes it on to the compiler that does
-#endif
 
 INLINE Lanes splat(float value) { return value - Lanes{}; }
 

@@ -9,13 +9,15 @@
 
 #include "cpu/prefetcher.hpp"
 
-// A piece of b takes at most 24 KiB. The time of a multiplication is counted in those of a dense matmul.
+// A piece of b takes up to three quarters of the L1 cache. kSparseStep is the time of a multiplication, in those of a
+// dense matmul. It was measured with AVX2. With AVX-512, skipping half zeros made a step slower, so the others skip
+// only where nearly all are zeros.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 constexpr int kPieceVectors = 12, kPieceRows = 64;
 constexpr double kSparseStep = 1.07;
 #else
-constexpr int kPieceVectors = 8, kPieceRows = 48;
-constexpr double kSparseStep = 2;
+constexpr int kPieceVectors = 8, kPieceRows = 64;
+constexpr double kSparseStep = 4;
 #endif
 constexpr Index kSparseRows = 256, kSparseColumns = 1024; // of a, which are packed at one time
 
@@ -141,6 +143,6 @@ inline double density(Matrix a) {
 inline double sparse_cost(const Matrix& a, const Matrix& b) {
     const double vectors = ceil_div(b.columns, kLanes), step = kSparseStep * std::max(1.0, 8 / vectors);
     const double packing = 20.0 / b.columns + 8.0 / smaller(a.rows, kSparseRows) + 11.0 / a.columns;
-    const bool is_worth_a_look = 0.07 + packing + step / 3 < 1 && vectors * a.rows * a.columns >= 1 << 16;
+    const bool is_worth_a_look = 0.07 + packing + step / 8 < 1 && vectors * a.rows * a.columns >= 1 << 16;
     return 0.07 + packing + step * (is_worth_a_look ? density(a) : 1);
 }

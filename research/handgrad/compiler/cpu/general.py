@@ -11,7 +11,7 @@ from typing import Any
 from handgrad.compiler.identifiers import identifier, parameter_identifiers, take_name
 from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.errors import HandgradError
-from handgrad.model import Network, Program, Rewriter, Routine, Value, untransposed
+from handgrad.model import Network, Program, Rewriter, Routine, Value
 from handgrad.model.contract import Traced, batch_symbol, users_code
 from handgrad.model.sizes import SAMPLES, Symbol, SymbolTable, evaluate, holds
 
@@ -55,14 +55,11 @@ class General:
         return [size for size in (*self.sizes.values(), *self.derived_sizes) if size.name in words]
 
 
-def general_step(net: Network, is_fp16: bool = False) -> General:
+def general_step(net: Network) -> General:
     """Returns the step of a network that `generalised` gave."""
-    program = step_for_any_batch(net, is_fp16)
+    program = step_for_any_batch(net, False)
     names = value_names(program)
     names.setdefault(program.outputs["loss"].args[0].args[0], "row_loss")
-    for name in net.shapes if is_fp16 else ():  # then each gradient is a weighted one, divided by the weight
-        weighted = program.outputs[name].args[0]
-        names[untransposed(weighted)] = f"weighted_d{name}" + "_T" * (weighted.op == "transpose")
     sizes = (program.inputs["x"].shape[0], *net.sizes.values())
     return General(program, {size.name: size for size in sizes if isinstance(size, Symbol)}, names)
 

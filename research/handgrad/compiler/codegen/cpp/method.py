@@ -1,16 +1,17 @@
-"""Generates one phase as a C++ method, and the bodies of its loops, for the CPU and the GPU alike."""
+"""Generates one phase as a C++ method, over the kernels of src/cpu."""
 
 import re
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from typing import Any
 
-from handgrad.compiler.codegen.cpp.shapes import indented, size_copies
+from handgrad.compiler.codegen.cpp.loop_body import LoopBody
+from handgrad.compiler.codegen.cpp.shapes import indented, size_copies, size_text
 from handgrad.compiler.codegen.equations import Names, cpp_cuts, formula, numpy_cuts
-from handgrad.compiler.codegen.infix import Infix, binary, call, negated, number
+from handgrad.compiler.codegen.infix import number
 from handgrad.compiler.cpu.general import General
-from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, LoopWrite, View
-from handgrad.model import ARITHMETIC, MOVES, VIEWS, Symbol, Value
+from handgrad.compiler.cpu.listing import CodeSection, Listing, Loop, View, is_narrow
+from handgrad.model import MOVES, VIEWS, Shape, Symbol, Value
 
 _PURPOSES = {
     "forward": "The loss. What backward needs stays in the model.",
@@ -19,45 +20,24 @@ _PURPOSES = {
 }
 
 
-def matmul_headers(listings: Mapping[str, Listing], for_matrices: str, for_groups: str) -> list[str]:
-    """Returns those of the two headers that the listings' matmuls need."""
-    ops = {step.op for listing in listings.values() for step in listing.matmuls()}
-    return [header for header, used in ((for_matrices, "matmul" in ops), (for_groups, ops - {"matmul"})) if used]
+def _sum_text(terms: Sequence[Any]) -> str:
+    """Like terms are counted, and numbers added up."""
+    symbols = Counter(term for term in terms if isinstance(term, Symbol))
+    parts = [size_text(s) if k == 1 else f"{k} * {number(s, cpp=True).within()}" for s, k in symbols.items()]
+    constant = sum(term for term in terms if not isinstance(term, Symbol))
+    return " + ".join([*parts, str(constant)] if constant or not parts else parts)
 
 
-def class_lines(name: str, public: list[str], private: list[str]) -> list[str]:
-    return [f"class {name} {{", "  public:", *indented(public), "  private:", *indented(private), "};", ""]
-
-
-class Method(ABC):
-    """A subclass says how memory is taken and how a step starts. Each matrix is declared just before its first use."""
-
-    gradients_type: str
+class Method:
+    """Each matrix is declared just before its first use."""
 
     def __init__(self, general: General, listing: Listing, names: Names, phase: str) -> None:
         self.general, self.listing, self.names, self.phase = general, listing, names, phase
         self.code: dict[CodeSection, list[str]] = {section: [] for section in CodeSection}
         self.section = CodeSection.WEIGHTS  # the one being generated
         self.opening: list[str] = []
+        self._for_the_blocks: list[str] = []
         self._declared: dict[View, str] = {}
-
-    @abstractmethod
-    def new_matrix(self, view: View) -> str:
-        """Returns an expression that takes memory for a matrix whose home is "scratch" or "saved", or for the loss."""
-
-    @abstractmethod
-    def declare(self, view: View, name: str, text: str) -> None:
-        """Puts the declaration where it belongs."""
-
-    @abstractmethod
-    def matmul(self, value: Value) -> str: ...
-
-    @abstractmethod
-    def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]: ...
-
-    @abstractmethod
-    def body(self) -> list[str]:
-        """Puts the opening and the sections' code together."""
 
     def lines(self) -> list[str]:
         for section, steps in self.listing.sections.items():
@@ -73,7 +53,7 @@ class Method(ABC):
         body = self.body()
         sites = sorted({int(site) for site in re.findall(r"(?<=[ ({]key)[0-9]+\b", "\n".join(body))})
         used = [f"const DropoutKey key{site} = inputs.keys[{site}];" for site in sites]
-        gradients = "" if self.phase == "forward" else f", const {self.gradients_type}* gradients"
+        gradients = "" if self.phase == "forward" else ", const Matrix* gradients"
         result = "void" if self.phase == "backward" else "float"
         return [
             f"// {_PURPOSES[self.phase]}",
@@ -143,64 +123,72 @@ class Method(ABC):
             self.opening.append(f"{name}_ = {self.new_matrix(view)};")
         return f"{name}_"
 
+    def _in_block(self, shape: Shape) -> bool:
+        return self.general.batch in shape
 
-class LoopBody:
-    """What a loop does at one place. The lanes of a matrix `h` are `h_ij`, of a column `h_i`, and of a row `h_j`."""
+    def _dimensions(self, shape: Shape) -> str:
+        return ", ".join("rows" if size is self.general.batch else size_text(size) for size in shape)
 
-    def __init__(
-        self, loop: Loop, axis: int | None, names: Names, variable: Callable[[View], str], views: Mapping[Value, View]
-    ) -> None:
-        """The lanes run along `axis`. With None there is one lane, so it does not matter how a matrix lies."""
-        self.loop, self.axis, self.names, self.variable, self.views = loop, axis, names, variable, views
-        self.lanes: dict[Value, Infix] = {}
-        self.code: list[str] = []
+    def new_matrix(self, view: View) -> str:
+        layout = "matrix" if view.adjacent[1] else "columns"
+        if view.home == "saved":
+            return f"saved_.{layout}({', '.join(map(size_text, view.shape))})"
+        return "Matrix(&loss_value, 1, 1)" if view.name else f"team.scratch.{layout}({self._dimensions(view.shape)})"
 
-    def lines(self, read: list[Value], computed: list[Value], top: str) -> list[str]:
-        for value in read:
-            view = self.views[value]
-            is_repeated = self.axis is not None and value.shape[self.axis] == 1
-            how = "repeat" if is_repeated else "load" if self._is_adjacent(view) else "gather"
-            self._define(value, self.variable(view), call(how, self.variable(view), "at"))
-        uses = Counter([*(arg for value in computed for arg in value.args), *(w.term for w in self.loop.writes)])
-        for value in computed:
-            self.lanes[value] = self._expression(value, top)
-            if value.op != "number" and (value in self.names or uses[value] > 1):
-                self._define(value, self.names[value], self._vector(value))
-        self.code += map(self._store, (write for write in self.loop.writes if write.how == "store"))
-        terms = [str(self._vector(write.term)) for write in self.loop.sums]
-        return [*self.code, f"return Terms<{len(terms)}>{{{', '.join(terms)}}};"] if terms else self.code
+    def declare(self, view: View, name: str, text: str) -> None:
+        """What outlives a block of rows is declared before the blocks."""
+        if self._in_block(view.shape):
+            lines, text = self.code[CodeSection.ROWS], f"block.rows_of({text})" if view.is_given else text
+        elif view.is_given:
+            lines = self.opening
+        else:
+            lines = self._for_the_blocks if self.section == CodeSection.ROWS else self.code[self.section]
+        lines.append(f"const Matrix {name} = {text};")
 
-    def _is_adjacent(self, view: View) -> bool:
-        return self.axis is None or view.adjacent[self.axis] or view.shape[self.axis] == 1
+    def _output(self, view: View) -> str:
+        is_batch_sum = self.section == CodeSection.ROWS and not self._in_block(view.shape)
+        return f"block.sum({self.text(view)})" if is_batch_sum else self.text(view)
 
-    def _define(self, value: Value, name: str, text: Infix) -> None:
-        subscript = "".join(letter for letter, size in zip("ij", value.shape, strict=True) if size != 1) or "0"
-        self.lanes[value] = Infix(self.names.claim((value, "lanes"), f"{name}_{subscript}"))
-        self.code.append(f"const Lanes {self.lanes[value]} = {text};")
+    def matmul(self, value: Value) -> str:
+        left, right = (self.text(self.listing.views[arg]) for arg in value.args)
+        if value.op == "matmul" and self.section == CodeSection.ROWS and not self._in_block(value.args[1].shape):
+            right = f"block.weights({right})"
+        return f"{value.op}(team, {left}, {right}, {self._output(self.listing.views[value])});"
 
-    def _store(self, write: LoopWrite) -> str:
-        how = "store" if self._is_adjacent(write.view) else "scatter"
-        return f"{call(how, self.variable(write.view), 'at', self._vector(write.term))};"
+    def loop(self, loop: Loop, read: list[Value], computed: list[Value]) -> list[str]:
+        down = is_narrow(loop.shape) and not any(value.op in MOVES | {"dropout_keep"} for value in computed)
+        body = LoopBody(loop, 0 if down else 1, self.names, self.variable, self.listing.views)
+        lines = body.lines(read, computed, "first_row" if self.section == CodeSection.ROWS else "0")
+        sums = "".join(f", {write.how}({self._output(write.view)})" for write in loop.sums)
+        start = f"rowwise<{'kDown' if down else 'kAcross'}>(team, {self._dimensions(loop.shape)}, [=](Place at) {{"
+        return [start, *indented(lines), f"}}{sums});"]
 
-    def _vector(self, value: Value) -> Infix:
-        """An operator takes a float beside a vector, and a function does not."""
-        return call("splat", self.lanes[value]) if value.op == "number" else self.lanes[value]
-
-    def _expression(self, value: Value, top: str) -> Infix:
-        if value.op in ("+", "-", "*", "/"):
-            return binary(value.op, *(self.lanes[arg] for arg in value.args))
-        if value.op == "negate":
-            return negated(self.lanes[value.args[0]])
-        if value.op in ARITHMETIC:
-            return call(value.op, *map(self._vector, value.args))
-        if value.op in MOVES:
-            function = "shift_rows" if value.op == "shift" else "roll_columns"
-            return call(function, self.variable(self.views[value.args[0]]), "at", number(value.detail, cpp=True))
-        if value.op == "dropout_keep":
-            return call(value.op, f"key{value.detail[0]}", f"{value.detail[1]:#x}u", top, "at")
-        if value.op == "column_index":
-            return call(value.op, "at")
-        if isinstance(value.detail, Symbol):
-            return call("float", number(value.detail, cpp=True))
-        literal = number(float(value.detail))
-        return Infix(f"{literal}f", literal.rank)
+    def body(self) -> list[str]:
+        shared, row = self.listing.floats(self.general.batch)
+        first_row = ", first_row = block.top" * any("first_row" in line for line in self.code[CodeSection.ROWS])
+        block = [
+            "Team& team = *block.team;",
+            f"const Index rows = block.rows{first_row};",
+            *self.code[CodeSection.ROWS],
+        ]
+        gives_loss = self.phase != "backward"
+        inputs = (self.listing.views[value] for value in self.general.program.inputs.values())
+        source = next((self._origin(view, view.name) for view in inputs if self._in_block(view.shape)), "")
+        blocks = [
+            *self._for_the_blocks,
+            f"const Index shared_floats = {_sum_text(shared)}, row_floats = {_sum_text(row)};",
+            f"batch_.for_each_block(team, {source}, shared_floats, row_floats, [&](Block& block) {{",
+            *indented(block),
+            "});",
+        ]
+        return [
+            "const Scratch::Scope scope(team.scratch);",
+            *["saved_.clear();"] * (self.phase == "forward"),
+            *["float loss_value = 0;"] * gives_loss,
+            *self.opening,
+            *self.code[CodeSection.WEIGHTS],
+            "",
+            *blocks * bool(self.code[CodeSection.ROWS]),
+            *self.code[CodeSection.TOTALS],
+            *["return loss_value;"] * gives_loss,
+        ]
