@@ -14,7 +14,8 @@ from handgrad.backends.cpp import CppBackend
 from handgrad.backends.inside_jax import plan_call
 from handgrad.bench.check.agreement import compute_reference
 from handgrad.bench.check.cases import draw_case
-from handgrad.compiler.optimizers import Optimizer
+from handgrad.compiler.optimizers import SCALARS, Optimizer, state_name
+from handgrad.model import dropout
 from handgrad.model.arrays import ArrayOps
 from handgrad.model.contract import trace_program
 from handgrad.model.precision import DTYPES, PRECISIONS
@@ -146,6 +147,18 @@ def test_a_network_is_one_source_at_every_size():
 
 def test_a_deep_perceptron_is_printed():
     assert source_of(handgrad.mlp([4] * 100)).count("matmul(team") == 2 * (3 * 99 - 1)
+
+
+@sampled("5", names=["2", "5", "16"])
+def test_an_update_takes_the_gradient_of_the_old_weights(name):
+    engine = CppBackend(net := build(name), PRECISIONS["fp32"], "cpu", threads=3)
+    params, (x, y) = net.random_parameters(0), net.sample(37)
+    traces = {state_name("trace", name, "fp32"): np.ones_like(values) for name, values in params.items()}
+    given = {"x": x, "y": y, SCALARS: np.array([0.5, 0, 0, 0]), **params, **traces}
+    keys = np.array(dropout.site_words(3, net.dropout_sites), np.uint64).view(np.uint32) if net.dropout_sites else None
+    new = plan_call(engine, engine.plan_update(37, Optimizer("momentum", 0.1)), {})(given, keys)
+    for name, grad in handgrad.value_and_grad(net, "numpy")(params, x, y, 3)[1].items():
+        np.testing.assert_allclose(new[name], params[name] - 0.5 * (grad + 0.1 * params[name] + 0.9), atol=1e-4)
 
 
 def test_an_update_is_one_source_at_every_size():

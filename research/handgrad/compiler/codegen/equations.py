@@ -19,6 +19,7 @@ class Names:
     def __init__(self, general: General) -> None:
         sizes = [*general.sizes, *(symbol.name for symbol in general.derived_sizes)]
         self._taken = {*RESERVED - {"x", "y", "loss"}, *_PREFIXES, *sizes}
+        self._taken |= set(general.aliases)  # these name the outputs' memory, and a derivation may use them too
         self._names: dict[Any, str] = {}
         for value, name in general.names.items():
             self.claim(value, name)
