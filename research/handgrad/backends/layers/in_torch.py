@@ -20,13 +20,14 @@ from handgrad.backends.capabilities import require_capability
 from handgrad.backends.layers import passes
 from handgrad.backends.layers.kernels import kernels
 from handgrad.backends.layers.passes import Pass
-from handgrad.compiler.layer_programs import SCALE
+from handgrad.compiler.layer_programs import SCALE, by_row
 from handgrad.errors import BackendUnavailableError, HandgradError, whole_number
-from handgrad.model import DTYPES, Layer, precision_named
+from handgrad.model import DTYPES, Layer, Value, precision_named
 from handgrad.system.hardware.gpu import require_gpu
 
 _TYPES = {name: arrays.torch_dtype(name) for name in ("fp64", "fp32", "fp16", "bf16")}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_NAMED = {str(dtype): dtype for dtype in _TYPES.values()}
 
 
 class _Options(NamedTuple):
@@ -106,7 +107,7 @@ class LayerModule(torch.nn.Module):
         kind = x.device.type
         casts = kind != "meta" and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if casts else tensors[-1].dtype
-        return torch.ops.handgrad.layer_forward(tensors, labels, self._key, dtype, wanted)[0]
+        return torch.ops.handgrad.layer_forward.default(tensors, labels, self._key, dtype, wanted)[0]
 
     def extra_repr(self) -> str:
         layer, *settings = self._options
@@ -150,8 +151,8 @@ def _passes(
     names = ("x", *layer.shapes)
     asked = [name for name, bit in zip(names, wanted, strict=True) if bit == "1"]
     for name, given in zip(names, dtypes, strict=True):
-        if not given.is_floating_point:
-            raise HandgradError(f"{name} must hold floating-point numbers, not {given}")
+        if given not in _NAMES:
+            raise HandgradError(f"{name} must hold floating-point numbers of 16 bits or more, not {given}")
         if name in asked and name in layer.traced.frozen:
             raise HandgradError(
                 f"{name} is frozen in {layer.name}, and has no gradient; set its requires_grad to False"
@@ -167,59 +168,89 @@ def _passes(
 
 
 def _forward_passes(tensors: Sequence[Tensor], key: str, dtype: torch.dtype, wanted: str) -> Any:
-    return _passes(key, tensors[0].device, dtype, tuple(tensor.dtype for tensor in tensors), wanted)
+    return _passes(key, tensors[0].device, dtype, tuple([tensor.dtype for tensor in tensors]), wanted)
 
 
 # Running one
 
 
-def _flat(tensor: Tensor, dtype: str, shape: tuple[int, int]) -> Tensor:
-    """Returns it as the kernels take it."""
-    return arrays.aligned_tensor(tensor.to(_TYPES[dtype]).contiguous().view(shape))
+class _Result(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    is_by_row: bool
+    shape: tuple[int, ...]  # after the leading axes, if it has those
 
 
-def _padded(tensor: Tensor, rows: int, is_dout: bool) -> Tensor:
-    last = tensor.new_zeros(1, tensor.shape[1]) if is_dout else tensor[-1:]
-    return torch.cat([tensor, last.expand(rows - len(tensor), -1)])
+@functools.cache
+def _results(step: Pass) -> list[_Result]:
+    shapes = {**step.layer.shapes, "out": ()}
+    return [
+        _Result(
+            name, _TYPES[step.program.output_dtypes[name]], is_by_row, value.shape[1:] if is_by_row else shapes[name]
+        )
+        for name, value in step.program.outputs.items()
+        for is_by_row in [name in step.row_outputs]
+    ]
 
 
-def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Returns NumPy's views of them."""
-    return {name: t.detach().view(torch.uint8).numpy().view(DTYPES[_NAMES[t.dtype]]) for name, t in tensors.items()}
+def _allocated(step: Pass, model: Tensor, leading: Sequence[int]) -> dict[str, Tensor]:
+    return {
+        name: model.new_empty((*leading, *shape) if is_by_row else shape, dtype=dtype)
+        for name, dtype, is_by_row, shape in _results(step)
+    }
 
 
-def _run(step: Pass, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Flattens and pads the rows, and runs the kernels on each block of them."""
-    program, model = step.program, given[step.row_inputs[0]]
-    leading, rows = model.shape[:-1], math.prod(model.shape[:-1])
-    count, block, last = step.blocks(rows)
-    padded, inputs, outputs = count * block + last, {}, {}
+def _run(step: Pass, given: Mapping[str, Tensor]) -> list[Tensor]:
+    """A step of a small layer takes no longer than this function does, so the usual call makes no views."""
+    model, inputs, dtypes = given[step.row_inputs[0]], {}, step.program.dtypes
+    leading, device = model.shape[:-1], model.get_device()
     for name in step.inputs:
-        if given[name].device != model.device:
-            raise HandgradError(f"{name.strip()} is on {given[name].device}, and the rows are on {model.device}")
-        height, width = program.inputs[name].shape
-        inputs[name] = _flat(given[name], program.dtypes[name], (rows if name in step.row_inputs else height, width))
-        if padded > rows and name in step.row_inputs:
-            inputs[name] = _padded(inputs[name], padded, name == "dout")
-    if SCALE in program.inputs and rows:
+        tensor, dtype = given[name], _TYPES[dtypes[name]]
+        if tensor.get_device() != device:
+            raise HandgradError(f"{name.strip()} is on {tensor.device}, and the rows are on {model.device}")
+        if tensor.dtype is not dtype or not tensor.is_contiguous() or tensor.data_ptr() % 16:
+            tensor = arrays.aligned_tensor(tensor.to(dtype).contiguous())
+        inputs[name] = tensor
+    if not (rows := math.prod(leading)):
+        return [tensor.zero_() for tensor in _allocated(step, model, leading).values()]
+    if SCALE in step.program.inputs:
         inputs[SCALE] = passes.dout_scale(torch, inputs["dout"].float())
-    for name, value in program.outputs.items():
-        allocate = model.new_zeros if name in step.totals or not rows else model.new_empty
-        shape = (padded, value.shape[1]) if name in step.row_outputs else value.shape
-        outputs[name] = allocate(shape, dtype=_TYPES[program.output_dtypes[name]])
-    inputs |= {total: outputs[name] for name, total in step.totals.items()}
-    taken, made = (inputs, outputs) if model.is_cuda or not rows else map(_on_host, (inputs, outputs))
-    if last and not count:
-        kernels(step, last)(taken, made)
-    for start in range(0, padded, block) if count else ():
-        part = slice(start, stop := min(start + block, padded))
+    count, block, last = step.blocks(rows)
+    is_whole = model.is_cuda and last == rows and not count
+    outputs = _allocated(step, model, leading if is_whole else [count * block + last])
+    for name, total in step.totals.items():
+        inputs[total] = outputs[name].zero_()
+    if is_whole:
+        kernels(step, rows)(inputs, outputs)
+        return list(outputs.values())
+    _in_blocks(step, inputs, outputs, rows)
+    for name in step.row_outputs:  # a slice or a reshape would be a view, which autograd lets nobody change in place
+        outputs[name].resize_(*leading, outputs[name].shape[1])
+    return list(outputs.values())
+
+
+def _in_blocks(step: Pass, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], rows: int) -> None:
+    """Flattens and pads the inputs' rows, and runs the kernels on each block of them."""
+    count, block, last = step.blocks(rows)
+    padded = count * block + last
+
+    def matrix(name: str, tensor: Tensor, value: Value) -> Any:
+        tensor = tensor.view(-1, value.shape[1])
+        if by_row(value) and len(tensor) < padded:
+            padding = tensor.new_zeros(()) if name == "dout" else tensor[-1]
+            tensor = torch.cat([tensor, padding.expand(padded - rows, value.shape[1])])
+        return (
+            tensor if tensor.is_cuda else tensor.detach().view(torch.uint8).numpy().view(DTYPES[_NAMES[tensor.dtype]])
+        )
+
+    taken = {name: matrix(name, tensor, step.program.inputs[name]) for name, tensor in inputs.items()}
+    made = {name: matrix(name, tensor, step.program.outputs[name]) for name, tensor in outputs.items()}
+    for start in range(0, padded, block or padded):
+        part = slice(start, stop := min(start + (block or padded), padded))
         kernels(step, stop - start)(
             taken | {name: taken[name][part] for name in step.row_inputs},
             made | {name: made[name][part] for name in step.row_outputs},
         )
-    for name in step.row_outputs:  # a slice or a reshape would be a view, which autograd lets nobody change in place
-        outputs[name].resize_(*leading, outputs[name].shape[1])
-    return outputs
 
 
 # The ops. Forward gives "out", and then what it saves, or for a loss its gradients.
@@ -242,67 +273,77 @@ def _forward(
             passes.check_labels(layer, labels.numpy())
         y = given["y"] = labels.to(_TYPES[step.engine.precision.sums])
         given["dout"] = passes.row_weights(torch, y, layer.outputs)
-    out, *others = _run(step, given).values()
-    return [out.resize_(()) if layer.is_loss else out.to(tensors[0].dtype), *others]
+    return _with_type_of_x(step, _run(step, given), tensors[0])
+
+
+def _with_type_of_x(step: Pass, results: list[Tensor], x: Tensor) -> list[Tensor]:
+    return results if results[0].dtype is x.dtype or step.layer.is_loss else [results[0].to(x.dtype), *results[1:]]
 
 
 def _backward_pass(tensors: Sequence[Tensor], key: str, dtype: torch.dtype, dtypes: str, wanted: str) -> Any:
-    return _passes(key, tensors[0].device, dtype, tuple(getattr(torch, name) for name in dtypes.split()), wanted)[1]
+    return _passes(key, tensors[0].device, dtype, tuple(map(_NAMED.__getitem__, dtypes.split())), wanted)[1]
 
 
 def _backward(tensors: Sequence[Tensor], *options: Any) -> list[Tensor]:
     step = _backward_pass(tensors, *options)
-    return list(_run(step, dict(zip(step.inputs, tensors, strict=True))).values())
-
-
-def _placeholders(step: Pass, model: Tensor) -> list[Tensor]:
-    return [
-        model.new_empty(
-            (*model.shape[:-1], value.shape[1]) if name in step.row_outputs else value.shape,
-            dtype=_TYPES[step.program.output_dtypes[name]],
-        )
-        for name, value in step.program.outputs.items()
-    ]
+    return _run(step, dict(zip(step.inputs, tensors, strict=True)))
 
 
 @torch.library.register_fake("handgrad::layer_forward", lib=_library)
 def _fake_forward(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:
-    out, *others = _placeholders(step := _forward_passes(tensors, *options)[0], tensors[0])
-    return [out.new_empty(()) if step.layer.is_loss else out.to(tensors[0].dtype), *others]
+    step, x = _forward_passes(tensors, *options)[0], tensors[0]
+    return _with_type_of_x(step, list(_allocated(step, x, x.shape[:-1]).values()), x)
 
 
 @torch.library.register_fake("handgrad::layer_backward", lib=_library)
 def _fake_backward(tensors: Sequence[Tensor], *options: Any) -> list[Tensor]:
-    step = _backward_pass(tensors, *options)
-    return _placeholders(step, tensors[step.inputs.index("dout")])
+    dout = tensors[(step := _backward_pass(tensors, *options)).inputs.index("dout")]
+    return list(_allocated(step, dout, dout.shape[:-1]).values())
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    tensors, _, key, dtype, wanted = inputs
-    forward, backward = ctx.passes = _forward_passes(tensors, key, dtype, wanted)
-    ctx.options = key, dtype, " ".join(str(tensor.dtype).removeprefix("torch.") for tensor in tensors), wanted
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    held = dict(zip(("x", *forward.layer.shapes, *forward.outputs), (*tensors, *output), strict=True))
-    ctx.save_for_backward(*(held[name] for name in backward.inputs if name != "dout") if backward else output[1:])
+def _below_autograd(*arguments: Any) -> list[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.handgrad.layer_forward.default(*arguments)
 
 
-def _gradients(ctx: Any, douts: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    (forward, backward), dout, saved = ctx.passes, douts[0], list(ctx.saved_tensors)
-    layer = forward.layer
-    if torch.is_grad_enabled():
-        remedy = 'leave out create_graph=True, or use handgrad.layer_fn with backend="jax"'
-        raise HandgradError(f"{layer.name} has no second derivative in PyTorch; {remedy}")
-    grads: dict[str, Tensor] = {}
-    if dout is not None and backward:
-        saved.insert(backward.inputs.index("dout"), dout)
-        grads = dict(zip(backward.outputs, torch.ops.handgrad.layer_backward(saved, *ctx.options), strict=True))
-    elif dout is not None:
-        grads = {name: grad * dout for name, grad in zip(forward.outputs[1:], saved, strict=True)}
-    shaped = [grads[name].view(shape) if name in grads else None for name, shape in layer.shapes.items()]
-    return [grads.get("x"), *shaped], None, None, None, None
+class _Differentiable(torch.autograd.Function):
+    """`torch.library.register_autograd` would do the same, but spends hundreds of microseconds on lists of tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], labels: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _below_autograd(tensors, labels, *options)
+        forward, backward = ctx.passes = _forward_passes(tensors, *options)
+        key, dtype, wanted = options
+        ctx.options = key, dtype, " ".join([str(tensor.dtype) for tensor in tensors]), wanted
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.set_materialize_grads(False)
+        held = dict(zip(("x", *forward.layer.shapes, *forward.outputs), (*tensors, *results), strict=True))
+        ctx.save_for_backward(*[held[name] for name in backward.inputs if name != "dout"] if backward else results[1:])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        (forward, backward), saved = ctx.passes, list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            remedy = 'leave out create_graph=True, or use handgrad.layer_fn with backend="jax"'
+            raise HandgradError(f"{forward.layer.name} has no second derivative in PyTorch; {remedy}")
+        grads: dict[str, Tensor] = {}
+        if dout is not None and backward:
+            saved.insert(backward.inputs.index("dout"), dout)
+            results = torch.ops.handgrad.layer_backward.default(saved, *ctx.options)
+            grads = dict(zip(backward.outputs, results, strict=True))
+        elif dout is not None:
+            grads = {name: grad * dout for name, grad in zip(forward.outputs[1:], saved, strict=True)}
+        return None, None, *map(grads.get, ("x", *forward.layer.shapes))
 
 
+def _with_autograd(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return list(_Differentiable.apply(options, labels, *tensors))
+    return _below_autograd(tensors, labels, *options)
+
+
+_library.impl("layer_forward", _with_autograd, "Autograd")
 _library.impl("layer_forward", _forward, "CompositeExplicitAutograd")
 _library.impl("layer_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_autograd("handgrad::layer_forward", _gradients, setup_context=_save, lib=_library)
+_library.impl("layer_backward", torch.library.fallthrough_kernel, "Autograd")  # it runs only with autograd off
