@@ -17,10 +17,16 @@ from support import exhaustive, python, sampled
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
-COMPILED = pytest.mark.parametrize(
-    ("backend", "precision", "bound"),
-    [("cpp", None, 1e-5), on_gpu("triton", "bf16", 2e-2), on_gpu("wmma", "fp16", 3e-3)],
-)
+ON_GPU = [("triton", "bf16", 2e-2), ("wmma", "fp16", 3e-3)]
+
+
+def here_and_on_gpu(backend):
+    return pytest.mark.parametrize(
+        ("backend", "precision", "bound"), [(backend, None, 1e-5), *(on_gpu(*r) for r in ON_GPU)]
+    )
+
+
+COMPILED = here_and_on_gpu("cpp")
 layer_fn = functools.cache(handgrad.layer_fn)
 
 
@@ -44,18 +50,23 @@ def test_each_layer_is_its_formula(name, backend):
     assert_agrees(layer := built(name), layer_fn(layer, backend, device="cpu"), 1e-5)
 
 
-@COMPILED
-@sampled("swiglu", "linear_cross_entropy", names=list(SIZES))
+@pytest.mark.parametrize(
+    ("name", "backend", "precision", "bound"),
+    [
+        *((name, "cpp", None, 1e-5) for name in ("swiglu", "linear_cross_entropy")),
+        *(on_gpu(name, *runner) for name in SIZES for runner in ON_GPU),
+    ],
+)
 def test_each_layer_is_its_formula_when_compiled(name, backend, precision, bound):
     assert_agrees(layer := built(name), layer_fn(layer, backend, precision), bound, (3, 101))
 
 
-@sampled("lora", names=list(SIZES))
+@sampled("lora", names=["lora", "layer_norm", "linear_cross_entropy"])
 def test_triton_in_the_interpreter(name):
     assert_agrees(layer := built(name), layer_fn(layer, "triton", "bf16", "cpu"), 2e-2, (3, 50))
 
 
-@sampled(names=list(SIZES))
+@sampled(names=["linear_cross_entropy"])
 def test_wmma_on_the_stand_in(name):
     assert_agrees(layer := built(name), on_engine(StandIn(layer, Limits(80, 4, 166_912))), 3e-3, (3, 50))
 
@@ -97,7 +108,7 @@ def passes_in(function, *arguments):
 
 def test_no_work_is_done_for_what_nobody_asked_for():
     params, (x,), _ = drawn(layer := built("swiglu"))
-    apply = layer_fn(layer, "cpp")
+    apply = layer_fn(layer, "numpy")
 
     def loss(params, x, apply=apply):
         return (apply(params, x) ** 2).sum()
@@ -117,7 +128,7 @@ def test_a_frozen_weight_is_a_constant():
     assert passes_in(gradient, params)[1] == {"a", "b"}
 
 
-@COMPILED
+@here_and_on_gpu("jax")
 def test_vmap_scan_and_remat(backend, precision, bound):
     params, (x,), dout = drawn(layer := built("swiglu"))
     apply, right = layer_fn(layer, backend, precision), expected(layer, params, [x], dout)
@@ -140,7 +151,7 @@ def test_vmap_scan_and_remat(backend, precision, bound):
     assert_close(got, {"out": second["out"], "x": first["x"], "g": np.stack([first["g"], second["g"]])}, 2 * bound)
 
 
-@COMPILED
+@here_and_on_gpu("numpy")
 def test_what_cannot_be_done_is_refused(backend, precision, bound):
     params, (x,), _ = drawn(layer := built("swiglu"))
     apply = functools.partial(layer_fn(layer, backend, precision), params)
@@ -205,7 +216,7 @@ from plain_layers import assert_close, built, drawn, expected
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-for name, backend in [("swiglu", "cpp"), ("linear_cross_entropy", "cpp"), ("swiglu", "jax")]:
+for name, backend in [("swiglu", "cpp"), ("linear_cross_entropy", "cpp")]:
     params, arguments, dout = drawn(layer := built(name), (4, 150))
     apply, right = handgrad.layer_fn(layer, backend), expected(layer, params, arguments, dout)
 

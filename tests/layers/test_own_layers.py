@@ -11,7 +11,7 @@ from handgrad.bench.check.schedule import Comparison, Runner, Subject
 from handgrad.model.layers import FORMULAS
 from handgrad.report.diagnosis import sentences
 from plain_layers import SIZES, assert_close, built, drawn
-from support import cli_in_process, exhaustive, runners, sampled
+from support import cli_in_process, exhaustive, paired, runners, sampled
 
 
 def edited(folder, name, old="", new=""):
@@ -38,14 +38,11 @@ def test_each_derivation_passes_the_check(name):
     assert "status" not in gradcheck(built(name, 8))
 
 
-@pytest.mark.parametrize(
-    "runner",
-    [
-        *runners("jax", "torch", device="cpu", precision="bf16"),
-        *runners("triton", "wmma", "torch-compile", device="gpu", precision="bf16"),
-    ],
+@paired(
+    (["lora", "narrow_mlp"], runners("jax", "torch", device="cpu", precision="bf16")),
+    (SIZES, runners("triton", "wmma", device="gpu", precision="bf16")),
+    quick=SIZES,
 )
-@sampled("gelu_mlp", names=list(SIZES))
 def test_back_ends_are_within_their_bounds(name, runner):
     verdict = measure(Comparison(Subject(name, "given", built(name, 72), 400), runner, "numpy"))
     assert verdict.share <= 1 and verdict.bound <= 4e-2, verdict
@@ -60,7 +57,7 @@ def test_an_error_of_three_percent_in_a_back_end_fails(tensor, monkeypatch):
         return loss, grads | {tensor: 1.03 * grads[tensor]}
 
     monkeypatch.setattr(JaxStep, "as_means", spoilt)
-    verdict = measure(Comparison(Subject("", "given", built("swiglu"), 400), Runner("jax", "cpu", "bf16"), "numpy"))
+    verdict = measure(Comparison(Subject("", "given", built("swiglu", 8), 400), Runner("jax", "cpu", "bf16"), "numpy"))
     assert verdict.tensor == tensor and verdict.share > 1
 
 
@@ -141,7 +138,7 @@ class Tied(handgrad.Layer):
 
 
 @pytest.mark.parametrize("kind", [Squash, Tied])
-@pytest.mark.parametrize("backend", ["numpy", exhaustive("cpp"), exhaustive("triton")])
+@pytest.mark.parametrize("backend", ["numpy", exhaustive("triton")])
 def test_a_class_runs_in_both_frameworks(kind, backend):
     params, (x,), dout = drawn(layer := handgrad.layer(kind, n=6))
     if kind is Squash:

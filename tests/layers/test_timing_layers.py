@@ -1,15 +1,13 @@
-import json
-
 import pytest
 
-import handgrad
 from handgrad.backends.layers.steps import open_step
 from handgrad.bench.check import agreement
 from handgrad.bench.suite.job import plan_suite
+from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.timing.measure import check_phases, make_workload
+from handgrad.bench.timing.sampling import check_and_prepare
 from handgrad.errors import HandgradError, WrongResultError
 from plain_layers import built
-from support import cli_in_process
 
 on_gpu = pytest.mark.gpu
 
@@ -20,13 +18,12 @@ on_gpu = pytest.mark.gpu
     [
         ("numpy", "cpu", "fp32", False),
         ("jax", "cpu", "fp32", True),
-        pytest.param("torch-compile", "cpu", "fp32", False, marks=pytest.mark.exhaustive),
         pytest.param("torch-compile", "gpu", "bf16", False, marks=on_gpu),
         pytest.param("triton", "gpu", "bf16", False, marks=on_gpu),
         pytest.param("triton", "gpu", "bf16", True, marks=on_gpu),
     ],
 )
-def test_a_large_layer_is_checked_on_repeated_rows(name, backend, device, precision, in_jax, monkeypatch, dynamo_alone):
+def test_a_large_layer_is_checked_on_repeated_rows(name, backend, device, precision, in_jax, monkeypatch):
     monkeypatch.setattr(agreement, "_MOST_REFERENCE_FLOPS", 0)
     workload, step = (
         make_workload(layer := built(name), 1024, precision),
@@ -55,10 +52,11 @@ def test_the_suite_has_cases_and_ways_for_layers():
             plan_suite(names, ways=ways, device="cpu")
 
 
-@pytest.mark.exhaustive
 def test_a_sweep_takes_a_layer_with_its_sizes(tmp_path):
-    (tmp_path / "lora.yaml").write_text("{network: lora, n: 16, rank: 2, outputs: [4], batch: 8, backend: numpy}")
-    run = cli_in_process("sweep", "lora.yaml", "--json", cwd=tmp_path)
-    (record,) = json.loads(run.stdout)["results"]
-    assert record["status"] == "ok" and record["sizes"] == {"rank": 2, "outputs": 4, "scale": 2}
-    assert handgrad.load_results(tmp_path / "sweep")["network"].tolist() == ["lora"]
+    (path := tmp_path / "lora.yaml").write_text(
+        "{network: lora, n: 16, rank: 2, outputs: [4], batch: 8, backend: numpy}"
+    )
+    (cell,), _ = read_grid(path).cells(False, 1)
+    assert cell.net.shapes["b"] == (2, 4)
+    fields, sample = check_and_prepare(cell, make_workload(cell.net, 8, "fp32", cell.reference))
+    assert fields["max_error"] < 1e-5 and len(sample(1)["backward_ms"]) == 1

@@ -14,11 +14,13 @@ from handgrad.backends import open_backend
 from handgrad.backends.layers import passes
 from plain_layers import SIZES, assert_close, built, drawn, expected
 from project import TESTS
-from support import exhaustive, python, sampled
+from support import exhaustive, python
 
 on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
-RUNNERS = {"cpp": ("cpu", "fp32", 1e-5), "triton": ("cuda", "bf16", 2e-2), "wmma": ("cuda", "fp16", 3e-3)}
+RUNNERS = dict.fromkeys(("numpy", "cpp"), ("cpu", "fp32", 1e-5))
+RUNNERS |= {"triton": ("cuda", "bf16", 2e-2), "wmma": ("cuda", "fp16", 3e-3)}
 COMPILED = pytest.mark.parametrize("backend", ["cpp", on_gpu("triton"), on_gpu("wmma")])
+UNCOMPILED_HERE = pytest.mark.parametrize("backend", ["numpy", on_gpu("triton"), on_gpu("wmma")])
 BOTH_KINDS = pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 
 
@@ -59,15 +61,20 @@ class Calls(TorchDispatchMode):
         return result
 
 
-@COMPILED
-@sampled("swiglu", "lora", "linear_cross_entropy", names=list(SIZES))
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "cpp") for name in ("swiglu", "linear_cross_entropy")),
+        *(on_gpu(name, backend) for name in SIZES for backend in ("triton", "wmma")),
+    ],
+)
 def test_each_layer_is_its_formula(name, backend):
     subject = Subject(name, backend, (3, 101))
     subject.bound = 0.15 if name == "narrow_mlp" and backend != "cpp" else subject.bound  # for ReLU's kink
     subject.check()
 
 
-@pytest.mark.parametrize("name", ["swiglu", exhaustive("linear_cross_entropy")])
+@pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 def test_padded_rows_in_tritons_interpreter(name):
     Subject(name, "triton", (3, 50), ("cpu", "fp16", 3e-3)).check()
 
@@ -76,7 +83,7 @@ def test_padded_rows_in_tritons_interpreter(name):
 def test_numpy_passes_gradcheck(name):
     sizes = {size: 3 if type(value) is int else value for size, value in SIZES[name].items()}
     layer = handgrad.layer(name, n=4, **sizes)
-    module, (params, arguments, _) = handgrad.torch_module(layer, "numpy").double(), drawn(layer, (2,))
+    module, (params, arguments, _) = handgrad.torch_module(layer).double(), drawn(layer, (2,))
     x, *labels = map(torch.tensor, arguments)
     given = [
         torch.tensor(params[name]).double().requires_grad_(p.requires_grad) for name, p in module.named_parameters()
@@ -124,7 +131,7 @@ def test_opcheck(name, backend):
 
 @COMPILED
 @BOTH_KINDS
-@pytest.mark.parametrize("compiler", ["aot_eager", exhaustive("inductor")])
+@pytest.mark.parametrize("compiler", ["aot_eager", on_gpu("inductor")])
 def test_it_compiles_whole_for_any_number_of_rows(name, backend, compiler):
     torch.compiler.reset()
     subject = Subject(name, backend)
@@ -135,7 +142,7 @@ def test_it_compiles_whole_for_any_number_of_rows(name, backend, compiler):
             subject.check(compiled)
 
 
-@COMPILED
+@UNCOMPILED_HERE
 @BOTH_KINDS
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(name, backend, reentrant):
@@ -171,7 +178,7 @@ def test_autocast_picks_the_precision(backend):
     assert subject.module.g.dtype == torch.float32
 
 
-@COMPILED
+@UNCOMPILED_HERE
 def test_no_work_is_done_for_what_nobody_asked_for(backend):
     def counts():
         with Calls() as seen:
@@ -191,7 +198,7 @@ def test_no_work_is_done_for_what_nobody_asked_for(backend):
 def test_it_is_an_ordinary_module():
     layer, x = built("lora"), torch.randn(5, 32)
     torch.manual_seed(0)
-    first, second = handgrad.torch_module(layer), handgrad.torch_module(layer)
+    first, second = handgrad.torch_module(layer, "numpy"), handgrad.torch_module(layer, "numpy")
     assert {name: tuple(array.shape) for name, array in first.state_dict().items()} == layer.shapes
     assert [p.requires_grad for p in first.parameters()] == [False, True, True]
     assert not torch.equal(first.w, second.w)
@@ -227,6 +234,7 @@ def test_wrong_calls():
         (lambda: handgrad.torch_module(built("lora"), "cpp", "bf16"), "cpp does not run in bf16"),
         (lambda: handgrad.torch_module(built("lora"), "wmma")(x), "wmma does not run on the CPU"),
         (lambda: handgrad.torch_module(handgrad.network(7)), "must come from handgrad.layer"),
+        (lambda: torch.vmap(handgrad.torch_module(built("lora")))(x), "does not run under torch.func"),
         (lambda: loss(x), "needs labels"),
         (lambda: loss(x, torch.zeros(5)), "labels must hold integers"),
         (lambda: loss(x, torch.arange(5) - 1), "labels holds -1"),

@@ -60,7 +60,8 @@ def torch_module(
     the rows whose label is not −100. The parameters are named as in `layer.shapes`, and start as `layer.init(seed)`.
     With no `seed`, one is drawn from PyTorch's generator, so every module differs and `torch.manual_seed` applies.
 
-    The module runs where its parameters are. `backend` defaults to `triton` on a GPU, and to `cpp` on the CPU.
+    The module runs where its parameters are. `backend` defaults to `triton` on a GPU, and to `cpp` on the CPU
+    (`numpy` in fp64).
     `precision` defaults to the type of autocast, or else of the parameters, if the back end has it.
     """
     passes.check_layer(layer, backend)
@@ -103,6 +104,8 @@ class LayerModule(torch.nn.Module):
         tensors = [x, *params.values()]
         if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
             raise HandgradError(f"{layer.name} has no forward mode, only a backward pass")
+        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+            raise HandgradError(f"{layer.name} does not run under torch.func; it takes any leading axes, and autograd")
         wanted = "".join(["1" if torch.is_grad_enabled() and tensor.requires_grad else "0" for tensor in tensors])
         kind = x.device.type
         casts = kind != "meta" and torch.is_autocast_enabled(kind)
@@ -126,14 +129,16 @@ class LayerModule(torch.nn.Module):
 def _engine(key: str, device: str, dtype: torch.dtype) -> Backend:
     layer, backend, precision, threads = _options[key]
     if backend is None:
-        backend = "cpp" if device == "cpu" else _gpu_backend(precision or _NAMES.get(dtype))
+        backend = _default_backend(device, precision or _NAMES.get(dtype))
     if precision is None and _NAMES.get(dtype) in backend_named(backend).precisions:
         precision = _NAMES[dtype]
     return open_backend(backend, layer, precision, device, threads)
 
 
-def _gpu_backend(precision: str | None) -> str:
+def _default_backend(device: str, precision: str | None) -> str:
     """A GPU that is too old for Triton may still have tensor cores."""
+    if device == "cpu":
+        return "numpy" if precision == "fp64" else "cpp"
     try:
         require_capability("triton", "fp16", require_gpu())
     except BackendUnavailableError:
@@ -333,7 +338,9 @@ class _Differentiable(torch.autograd.Function):
             results = torch.ops.handgrad.layer_backward.default(saved, *ctx.options)
             grads = dict(zip(backward.outputs, results, strict=True))
         elif dout is not None:
-            grads = {name: grad * dout for name, grad in zip(forward.outputs[1:], saved, strict=True)}
+            dtypes = dict(zip(("x", *forward.layer.shapes), ctx.options[2].split(), strict=True))
+            for name, grad in zip(forward.outputs[1:], saved, strict=True):  # with no second copy in fp32
+                grads[name] = torch.mul(grad, dout, out=torch.empty_like(grad, dtype=_NAMED[dtypes[name]]))
         return None, None, *map(grads.get, ("x", *forward.layer.shapes))
 
 
