@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell
 from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep.results import read_results
+from handgrad.bench.timing.bench import time_runners
 from handgrad.bench.timing.measure import make_workload
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import WrongResultError
@@ -114,3 +116,18 @@ def test_a_sweep_is_explained(tmp_path):
             continue
         assert [trial["name"] for trial in finding["trials"][:2]] == ["seen", "again"]
         assert (tmp_path / f"sweep/explain/paradox-{finding['paradox']}.png").exists()
+
+
+@pytest.mark.gpu
+def test_a_paradox_is_tested_in_the_workers_that_took_the_records(monkeypatch):
+    monkeypatch.setattr("handgrad.bench.timing.turns._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(job, "PARADOXES", {"backward-ratio": job.PARADOXES["backward-ratio"]})
+    runners = [Runner("torch", "gpu", precision) for precision in ("fp32", "fp64")]
+    with job.Timer(at_once=2) as timer:
+        records = time_runners(timer, build("7"), 8, runners)
+        assert [record.status for record in records] == ["ok", "ok"], [record.reason for record in records]
+        process = timer.worker_for(records[0].cell).call(os.getpid)
+        odd = dataclasses.replace(records[0], forward_ms=[1.0] * 10, backward_ms=[9.0] * 10)
+        (finding,) = job.investigate_with(timer, [odd], print, no_progress)
+        assert [trial["name"] for trial in finding.trials[:2]] == ["seen", "again"], finding.reason
+        assert timer.worker_for(records[0].cell).call(os.getpid) == process
