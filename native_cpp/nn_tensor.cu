@@ -68,11 +68,11 @@ template <class Real, class F> void row_sum(Matrix<Real>& out, int columns, F te
 
 // out[j] = term(0, j) + ... + term(rows - 1, j)
 template <class Real, class F> void column_sum(Matrix<Real>& out, int rows, F term) {
-    parallel_for(int(out.data.size()), rows / 8.0, [&](int first, int end) {
-        std::vector<Real> sums(end - first);
+    parallel_for(int(out.data.size()), rows / 4.0, [&](int first, int end) { // a vector holds 4 doubles
+        std::vector<double> sums(end - first); // a sum over a large batch would lose digits in float
         for (int i = 0; i < rows; ++i)
             for (int j = first; j < end; ++j) sums[j - first] += term(i, j);
-        std::copy(sums.begin(), sums.end(), out.data.begin() + first);
+        for (int j = first; j < end; ++j) out.data[j] = Real(sums[j - first]);
     });
 }
 
@@ -107,7 +107,7 @@ void add_block(Matrix<Real>& a, Matrix<Real>& b, Matrix<Real>& c, int first, int
 template <Layout A, Layout B, class Real> void sgemm(Matrix<Real>& a, Matrix<Real>& b, Matrix<Real>& c) {
     const int depth = A == AsIs ? a.columns : a.rows;
     std::fill(c.data.begin(), c.data.end(), Real(0));
-    parallel_for(c.rows, depth * (1.0 + c.columns / 32), [&](int first, int end) { // 32 products take a cycle or two
+    parallel_for(c.rows, depth * (1.0 + c.columns / 32), [&](int first, int end) { // 32 products count as one operation
         for (int top = first; top < end; top += kBand)
             for (int k0 = 0; k0 < depth; k0 += kHeight)
                 for (int j0 = 0; j0 < c.columns; j0 += kWidth)
@@ -349,7 +349,7 @@ __global__ void find_largest(HalfMatrix m) {
         largest = fmaxf(largest, fabsf(m.source.data[k]));
     for (int gap = kWarp / 2; gap > 0; gap /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, gap));
     if (threadIdx.x % kWarp == 0 && largest > *m.largest)
-        atomicMax(reinterpret_cast<int*>(m.largest), __float_as_int(largest)); // such floats order as their bits do
+        atomicMax(reinterpret_cast<int*>(m.largest), __float_as_int(largest)); // their bits order as the floats do
 }
 
 __global__ void round_to_half(HalfMatrix m) {
@@ -382,7 +382,7 @@ template <Layout L, int Rows, int Columns> struct alignas(32) SharedTile {
 
     __device__ void load(const HalfMatrix& m, int top, int left) {
         const __half* corner = m.data + (L == AsIs ? top * m.columns + left : left * m.columns + top);
-        constexpr int kAcross = kLength / kVector, kDown = 4 * kWarp / kAcross; // how the threads stand
+        constexpr int kAcross = kLength / kVector, kDown = 4 * kWarp / kAcross; // threads across, and down
         const int i = threadIdx.x / kAcross, j = threadIdx.x % kAcross * kVector;
         for (int k = 0; k < kLines; k += kDown)
             reinterpret_cast<int4&>(data[k + i][j]) = reinterpret_cast<const int4&>(corner[(k + i) * m.columns + j]);
@@ -452,7 +452,7 @@ template <Layout A, Layout B> void tensor_gemm(HalfMatrix a, HalfMatrix b, GpuMa
 }
 
 // ---- The network on the GPU -----------------------------------------------------------------------------------------
-// The matrices on the GPU, and the same loops as in CpuModel. nvcc takes a lambda only inside the GPU's own code.
+// The matrices on the GPU, and the same loops as in CpuModel. loop_kernel, below, makes a kernel of each loop.
 struct Net : Sizes {
     CpuModel<float>& cpu;
     GpuMatrix x{&cpu.x}, y{&cpu.y}, w1{&cpu.w1}, b1{&cpu.b1}, w2{&cpu.w2}, b2{&cpu.b2}, dw1{&cpu.dw1}, db1{&cpu.db1},
@@ -632,9 +632,9 @@ int run(std::map<std::string, std::string> options) {
     check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     CpuModel<float> cpu(Sizes{batch, n});
     if (!options["--case"].empty()) return run_case(cpu, options["--case"] + "/"), 0;
-    double fan_ins = 0; // the more inputs the layers sum, the smaller a safe step is; the factor is empirical
+    double fan_ins = 0; // the more inputs the layers sum, the smaller a safe step is; the numbers are empirical
     for (auto& p : cpu.parameters) fan_ins += p.fan_in;
-    const float lr = float(options["--lr"] == "auto" ? 4 / fan_ins : number("--lr", false));
+    const float lr = float(options["--lr"] == "auto" ? std::min(0.01, 4 / fan_ins) : number("--lr", false));
 
     check_by_differences(cpu);
     CpuModel<float> small_cpu(Sizes{7, 75}); // small sizes, which fill no tile

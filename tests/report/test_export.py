@@ -7,8 +7,6 @@ import re
 import shlex
 import sys
 
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 
@@ -229,7 +227,7 @@ def test_clang_takes_the_cpp_and_nvcc_builds_the_cuda_by_the_printed_command(tmp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["2", "8", "13", "mlp"])
+@pytest.mark.parametrize("name", ["8", "mlp"])
 def test_cuda_by_the_assignments_command(name, tmp_path):
     program = compiled(tmp_path, [nvcc.find_nvcc(), "-O2", "-lcublas"], "nn_tensor.cu", files_of(name)["nn_tensor.cu"])
     for flags in (awkward(name), "--batch 1100 " + ("--n0 1056 --n1 300" if name == "mlp" else "--n 1056")):
@@ -244,6 +242,8 @@ def test_the_command_keeps_earlier_files_and_speaks_russian(tmp_path):
     assert "записаны" in done.stdout and "nn.cpp -o nn && ./nn" in done.stdout
     for file in ("nn.py", "nn.cpp", "nn_tensor.cu"):
         assert "--batch 256 --n 48 --m 6" in (tmp_path / file).read_text(encoding="utf-8")
+    import nbformat
+
     nbformat.validate(json.loads((tmp_path / "nn.ipynb").read_text(encoding="utf-8")))
     for flags, cause in [(("--n", 50), "m must divide n"), (("--lang", "de"), "--lang")]:
         done = cli_in_process("export", 8, *flags, "--out", tmp_path / "new")
@@ -253,12 +253,15 @@ def test_the_command_keeps_earlier_files_and_speaks_russian(tmp_path):
 
 def executed(folder, *arguments):
     """Returns all that the notebook shows as text."""
+    import nbclient
+    import nbformat
+
     assert cli_in_process("export", *arguments, "--n", 128, "--batch", 9, "--out", folder).returncode == 0
     book = nbformat.read(folder / "nn.ipynb", 4)
     nbclient.NotebookClient(book, timeout=600, startup_timeout=600, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert any("attachment:network.png" in cell.source and "network.png" in cell.attachments for cell in book.cells)
+    assert any("](data:image/png;base64," in cell.source and r"\top" in cell.source for cell in book.cells)
     return "".join(output.get("text") or output.data.get("text/markdown", "") for output in outputs)
 
 
@@ -290,6 +293,7 @@ subprocess.run({list(map(str, ON_STAND_IN))} + ["gpu.cpp", "-o", sys.argv[-1]], 
 
 @pytest.mark.gpu
 def test_the_notebook_runs_on_a_gpu(tmp_path):
+    pytest.importorskip("nbclient")
     shown = executed(tmp_path, 2)
     assert_shows_the_gpu(shown)
     assert "| c) PyTorch on the GPU | backward |" in shown

@@ -21,7 +21,7 @@ row_floats rows rowwise scatter scope shared_floats sizes splat stack std step s
 shift_rows"""
 _EXPORTED = """check compare cpu data descend download draw_batch epochs fan_ins fill half_of help i inverse_sqrt
 is_checking j launch len loop_kernel lr math model norm np on_cpu options p range saved self sgemm start tensor_gemm
-times to_half torch train uniform update upload"""
+times to_half torch torch_roll train uniform update upload"""
 _WORDS = f"{_CPP} {_GENERATED} {_EXPORTED}".split()
 RESERVED = frozenset({*keyword.kwlist, *_WORDS, *PRIMITIVES}) - {"shift", "row", "slice"}
 _GREEK = re.compile(r"GREEK \w+ LETTER (\w+)")

@@ -122,7 +122,7 @@ _TORCH = {
     "column_sum": "{0}.sum(0, keepdim=True)",
     "group_dot": "({0}.reshape(batch, {columns}, -1) * {1}).sum(2)",
     "shift": "torch.nn.functional.pad({0}, (0, 0, {detail}, {rows} - {detail} - len({0})))",
-    "roll": "torch.stack([{0}[:, K % {0}.shape[1]].roll({detail} * K) for K in range({columns})], 1)",
+    "roll": "torch_roll({0}, {detail}, {columns})",
     "cross_entropy": "torch.nn.functional.cross_entropy({0}, {1}[:, 0].long())",
 }
 

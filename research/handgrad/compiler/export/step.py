@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from handgrad.compiler.codegen.equations import Names, formula
 from handgrad.compiler.cpu.general import General, generalised, value_names
 from handgrad.errors import HandgradError
-from handgrad.model import VIEWS, Cut, Network, Program, Rewriter, Symbol, Value, dropout, evaluate, needed
+from handgrad.model import VIEWS, Cut, Network, Program, Rewriter, Symbol, Value, dropout, evaluate, is_whole, needed
 from handgrad.model.arrays import OPERATORS
-from handgrad.model.sizes import holds
+from handgrad.model.sizes import SAMPLES, holds
 
 _DROPOUTS = ("dropout", "dropout_keep")
 
@@ -72,7 +72,7 @@ def step_of(net: Network, batch: int, files: Iterable[str]) -> Step:
         files=dict(zip(net.shapes, files, strict=True)),
         masks=list(masks.values()),
         derivation=General(derived, sizes, _numbered(derived, value_names(derived))),
-        plain=General(formula_alone, sizes, _numbered(formula_alone, value_names(formula_alone))),
+        plain=General(formula_alone, sizes, _numbered(formula_alone, _plain_names(formula_alone))),
     )
 
 
@@ -145,9 +145,18 @@ def _numbered(program: Program, names: dict[Value, str]) -> dict[Value, str]:
     return numbered
 
 
+def _plain_names(plain: Program) -> dict[Value, str]:
+    """The network's output is called `out`, if it has no other name."""
+    names, y = value_names(plain), plain.inputs.get("y", plain.inputs["x"])
+    outs = (value.args[0] for value in plain.values if value.op in ("-", "cross_entropy") and value.args[1] is y)
+    if (out := next(outs, None)) and out.op != "number":
+        names.setdefault(out, "out")
+    return names
+
+
 def _reciprocal_of(number: Any) -> Symbol | None:
     is_reciprocal = isinstance(number, Symbol) and number.op == "/" and number.args[0] == 1
-    return number.args[1] if is_reciprocal else None
+    return number.args[1] if is_reciprocal and is_whole(number.args[1]) else None
 
 
 class _Plain(Rewriter):
@@ -156,6 +165,11 @@ class _Plain(Rewriter):
     def __init__(self, program: Program, net: Network, masks: Mapping[tuple[int, int], Mask]) -> None:
         super().__init__(program)
         self._shapes, self._masks, self._batch = net.matrix_shapes, masks, program.inputs["x"].shape[0]
+        self._spelt_out: dict[float, Symbol] = {}  # 1 / (1 − 0.1) says more than 1.1111111111111112 does
+        for rate in (mask.rate for mask in masks.values() if mask.rate < 1):
+            kept = Symbol((1 - rate,) * SAMPLES, self._batch.table, "", "-", (1, rate))
+            scale = Symbol((1 / (1 - rate),) * SAMPLES, self._batch.table, "", "/", (1, kept))
+            self._spelt_out |= {1 - rate: kept, 1 / (1 - rate): scale}
 
     def run(self) -> Program:
         masks = {m.name: self.graph.add("input", (), m.name, (self._batch, m.columns)) for m in self._masks.values()}
@@ -199,5 +213,7 @@ class _Plain(Rewriter):
         return self._number(result)
 
     def _number(self, number: Any) -> Value:
-        is_whole = isinstance(number, float) and number.is_integer() and abs(number) < 2**24
-        return self.graph.add("number", (), int(number) if is_whole else number)
+        if isinstance(number, float):
+            is_small_integer = number.is_integer() and abs(number) < 2**24
+            number = int(number) if is_small_integer else self._spelt_out.get(number, number)
+        return self.graph.add("number", (), number)

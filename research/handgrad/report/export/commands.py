@@ -6,7 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from handgrad_native.nvcc import locate_nvcc
+from handgrad.system.hardware.gpu import find_gpu
+from handgrad_native.nvcc import host_flags, locate_nvcc
 
 
 def _short(program: str) -> str:
@@ -16,13 +17,13 @@ def _short(program: str) -> str:
 
 def nvcc_command() -> list[str] | None:
     """Machine code for this GPU runs under an older driver too. The program needs no cuBLAS, which may be missing."""
-    if not (nvcc := locate_nvcc()):
+    capability = gpu.capability if (gpu := find_gpu()) else None
+    if not (nvcc := locate_nvcc(capability)):
         return None
-    command = [_short(nvcc), "-O2", "-std=c++17", "-arch=native", "nn_tensor.cu", "-o", "nn_tensor"]
+    target = f"-arch=sm_{capability}" if capability else "-arch=native"
+    command = [_short(nvcc), *host_flags(), "-O2", "-std=c++17", target, "nn_tensor.cu", "-o", "nn_tensor"]
     if (libraries := Path(nvcc).parent.parent / "lib").joinpath("libcudart_static.a").exists():
         command.append(f"-L{libraries}")  # the nvcc from pip looks for it in lib64
-    if host := shutil.which(os.environ.get("CXX", "")):
-        command += ["-ccbin", host]
     return command
 
 

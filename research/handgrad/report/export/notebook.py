@@ -44,5 +44,7 @@ def notebook(net: Network, batch: int, language: str = "en") -> str:
 
 
 def _markdown(text: str, images: dict[str, bytes] | None = None) -> dict[str, Any]:
-    attached = {name: {"image/png": base64.b64encode(png).decode()} for name, png in (images or {}).items()}
-    return {"cell_type": "markdown", "source": text.strip()} | ({"attachments": attached} if attached else {})
+    """The images go into the text, because Colab shows no attachments."""
+    for name, png in (images or {}).items():
+        text = text.replace(f"attachment:{name}", f"data:image/png;base64,{base64.b64encode(png).decode()}")
+    return {"cell_type": "markdown", "source": text.strip()}
