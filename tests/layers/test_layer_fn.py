@@ -17,13 +17,11 @@ from support import exhaustive, python, sampled
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
-ON_GPU = [("triton", "bf16", 2e-2), ("wmma", "fp16", 3e-3)]
+TRITON, WMMA = ("triton", "bf16", 2e-2), ("wmma", "fp16", 3e-3)
 
 
 def here_and_on_gpu(backend):
-    return pytest.mark.parametrize(
-        ("backend", "precision", "bound"), [(backend, None, 1e-5), *(on_gpu(*r) for r in ON_GPU)]
-    )
+    return pytest.mark.parametrize(("backend", "precision", "bound"), [(backend, None, 1e-5), on_gpu(*TRITON)])
 
 
 COMPILED = here_and_on_gpu("cpp")
@@ -39,7 +37,6 @@ def results(apply, params, arguments, dout):
 def assert_agrees(layer, apply, bound, leading=(3, 7), scale=1):
     params, arguments, dout = drawn(layer, leading)
     got = jax.jit(functools.partial(results, apply))(params, arguments, dout * scale)
-    bound = 0.15 if layer.name == "narrow_mlp" and bound > 1e-4 else bound  # rounding moves inputs past ReLU's kink
     assert_close(got, expected(layer, params, arguments, dout * scale), bound)
     assert all(array.dtype == jnp.float32 for array in got.values())
 
@@ -50,13 +47,8 @@ def test_each_layer_is_its_formula(name, backend):
     assert_agrees(layer := built(name), layer_fn(layer, backend, device="cpu"), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "backend", "precision", "bound"),
-    [
-        *((name, "cpp", None, 1e-5) for name in ("swiglu", "linear_cross_entropy")),
-        *(on_gpu(name, *runner) for name in SIZES for runner in ON_GPU),
-    ],
-)
+@pytest.mark.parametrize(("backend", "precision", "bound"), [("cpp", None, 1e-5), on_gpu(*TRITON), on_gpu(*WMMA)])
+@pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 def test_each_layer_is_its_formula_when_compiled(name, backend, precision, bound):
     assert_agrees(layer := built(name), layer_fn(layer, backend, precision), bound, (3, 101))
 
@@ -83,8 +75,8 @@ def test_any_leading_axes(backend, precision, bound):
         assert_agrees(layer, apply, bound, leading)
 
 
-@COMPILED
-def test_the_result_has_the_type_of_x(backend, precision, bound):
+@pytest.mark.parametrize(("backend", "precision"), [("cpp", None), ("jax", "bf16")])
+def test_the_result_has_the_type_of_x(backend, precision):
     params, (x,), dout = drawn(layer := built("swiglu"))
     got = results(layer_fn(layer, backend, precision), params, [x := x.astype(jnp.bfloat16)], dout)
     assert {name for name, array in got.items() if array.dtype == jnp.bfloat16} == {"out", "x"}

@@ -11,7 +11,7 @@ from handgrad.bench.check.schedule import Comparison, Runner, Subject
 from handgrad.model.layers import FORMULAS
 from handgrad.report.diagnosis import sentences
 from plain_layers import SIZES, assert_close, built, drawn
-from support import cli_in_process, exhaustive, paired, runners, sampled
+from support import cli_in_process, exhaustive, sampled
 
 
 def edited(folder, name, old="", new=""):
@@ -38,14 +38,32 @@ def test_each_derivation_passes_the_check(name):
     assert "status" not in gradcheck(built(name, 8))
 
 
-@paired(
-    (["lora", "narrow_mlp"], runners("jax", "torch", device="cpu", precision="bf16")),
-    (SIZES, runners("triton", "wmma", device="gpu", precision="bf16")),
-    quick=SIZES,
-)
-def test_back_ends_are_within_their_bounds(name, runner):
-    verdict = measure(Comparison(Subject(name, "given", built(name, 72), 400), runner, "numpy"))
+def assert_within_bounds(layer, rows, runner):
+    verdict = measure(Comparison(Subject(layer.name, "given", layer, rows), runner, "numpy"))
     assert verdict.share <= 1 and verdict.bound <= 4e-2, verdict
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("name", ["lora", "narrow_mlp"])
+def test_back_ends_are_within_their_bounds(name, backend):
+    assert_within_bounds(built(name, 72), 400, Runner(backend, "cpu", "bf16"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "name", "rows", "sizes"),
+    [
+        ("triton", "layer_norm", 1000, {"n": 1100}),
+        ("triton", "swiglu", 8192, {"n": 256, "hidden": 704}),
+        ("triton", "gelu_mlp", 8192, {"n": 96, "hidden": 384}),
+        ("triton", "lora", 2048, {"n": 1024}),
+        ("triton", "narrow_mlp", 32768, {"n": 64}),
+        ("triton", "linear_cross_entropy", 1024, {"n": 256, "classes": 5001}),
+        ("wmma", "gelu_mlp", 8192, {"n": 96, "hidden": 384}),
+    ],
+)
+def test_the_kernels_for_large_sizes_are_within_their_bounds(backend, name, rows, sizes):
+    assert_within_bounds(handgrad.layer(name, **sizes), rows, Runner(backend, "gpu", "bf16"))
 
 
 @pytest.mark.parametrize("tensor", ["out", "x", "w_up"])

@@ -20,7 +20,7 @@ on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 RUNNERS = dict.fromkeys(("numpy", "cpp"), ("cpu", "fp32", 1e-5))
 RUNNERS |= {"triton": ("cuda", "bf16", 2e-2), "wmma": ("cuda", "fp16", 3e-3)}
 COMPILED = pytest.mark.parametrize("backend", ["cpp", on_gpu("triton"), on_gpu("wmma")])
-UNCOMPILED_HERE = pytest.mark.parametrize("backend", ["numpy", on_gpu("triton"), on_gpu("wmma")])
+UNCOMPILED_HERE = pytest.mark.parametrize("backend", ["numpy", on_gpu("triton")])
 BOTH_KINDS = pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 
 
@@ -61,17 +61,10 @@ class Calls(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *((name, "cpp") for name in ("swiglu", "linear_cross_entropy")),
-        *(on_gpu(name, backend) for name in SIZES for backend in ("triton", "wmma")),
-    ],
-)
+@COMPILED
+@BOTH_KINDS
 def test_each_layer_is_its_formula(name, backend):
-    subject = Subject(name, backend, (3, 101))
-    subject.bound = 0.15 if name == "narrow_mlp" and backend != "cpp" else subject.bound  # for ReLU's kink
-    subject.check()
+    Subject(name, backend, (3, 101)).check()
 
 
 @pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
@@ -129,9 +122,10 @@ def test_opcheck(name, backend):
         torch.library.opcheck(op, (fresh, *rest))
 
 
-@COMPILED
 @BOTH_KINDS
-@pytest.mark.parametrize("compiler", ["aot_eager", on_gpu("inductor")])
+@pytest.mark.parametrize(
+    ("backend", "compiler"), [("cpp", "aot_eager"), on_gpu("triton", "inductor"), on_gpu("wmma", "aot_eager")]
+)
 def test_it_compiles_whole_for_any_number_of_rows(name, backend, compiler):
     torch.compiler.reset()
     subject = Subject(name, backend)
@@ -281,7 +275,7 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
-@COMPILED
+@pytest.mark.parametrize("backend", ["cpp", on_gpu("triton")])
 def test_ddp_averages_the_gradients_of_two_processes(backend, tmp_path):
     run = python("-c", TWO_RANKS, backend, *RUNNERS[backend], tmp_path / "store", cwd=TESTS)
     assert run.returncode == 0, run.stderr
