@@ -2,11 +2,16 @@ import pytest
 
 from handgrad.backends.layers.steps import open_step
 from handgrad.bench.check import agreement
+from handgrad.bench.check.schedule import Runner
+from handgrad.bench.config import cell_of
 from handgrad.bench.suite.job import plan_suite
 from handgrad.bench.sweep.config import read_grid
 from handgrad.bench.timing.measure import check_phases, make_workload
 from handgrad.bench.timing.sampling import check_and_prepare
 from handgrad.errors import HandgradError, WrongResultError
+from handgrad.report.paradoxes.controls import smallest
+from handgrad.report.paradoxes.known.overheads import first_on_new_inputs
+from handgrad.report.paradoxes.probes import Fixture
 from plain_layers import built
 
 on_gpu = pytest.mark.gpu
@@ -36,6 +41,14 @@ def test_a_large_layer_is_checked_on_repeated_rows(name, backend, device, precis
     dx[:] = dx[::-1].copy()
     with pytest.raises(WrongResultError, match="x is off by"):
         check_phases(step, workload.checked)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax-autodiff"])
+def test_explain_can_probe_a_layer(backend):
+    cell = cell_of(built("lora"), 8, Runner(backend, "cpu", "fp32"))
+    fixture = Fixture(cell, make_workload(cell.net, 8, "fp32", cell.reference))
+    assert first_on_new_inputs(fixture, is_warm=True)(1)[0] > 0
+    assert smallest(cell).net.shapes["a"] == (2, 3)
 
 
 def test_the_suite_has_cases_and_ways_for_layers():

@@ -14,7 +14,7 @@ from handgrad.bench.suite.entries import STANDARD, WAYS
 from handgrad.bench.suite.record import SuiteRecord
 from handgrad.report.noise_summary import NOISY
 from handgrad.report.style import COLOURS, backend_label
-from handgrad.report.suite_summary import Line, Match, case_name, lines, matches
+from handgrad.report.suite_summary import Line, Match, lines, matches
 from handgrad.system.figures import png_of, tidy
 
 _DOT: dict[str, Any] = {"marker": "o", "markersize": 3, "color": "black", "alpha": 0.55, "linestyle": "", "mew": 0}
@@ -47,12 +47,12 @@ def _by_network(groups: dict[tuple[str, str], list[Match]], way: str) -> bytes:
     """A panel for each shape, and in it a group of bars for each network."""
     backends, shapes = (list(dict.fromkeys(key[side] for key in groups)) for side in (0, 1))
     canvas = Canvas(
-        figsize=(10, 1.1 + 2 * len(shapes) + (RANDOM in shapes) + 2 * (STANDARD in shapes)), layout="constrained"
+        figsize=(10, 1.1 + 2 * len(shapes) + (RANDOM in shapes) + (STANDARD in shapes)), layout="constrained"
     )
     width, size = 0.8 / len(backends), 8 if len(backends) == 1 else 6.5
     for shape, panel in zip(shapes, canvas.subplots(len(shapes), squeeze=False)[:, 0], strict=True):
         shown = [match for (_, own), group in groups.items() if own == shape for match in group]
-        names = [case_name(match.ours) if shape == STANDARD else match.ours.network for match in shown]
+        names = [match.ours.network + f", n {match.ours.n:,}" * (shape == STANDARD) for match in shown]
         networks = list(dict.fromkeys(names))
         for name, match in zip(names, shown, strict=True):
             offset = width * (backends.index(match.ours.backend) + 0.5) - 0.4

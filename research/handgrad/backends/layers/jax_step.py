@@ -56,10 +56,6 @@ class JaxStep(LayerStep):
         residuals = [leaf if kept is None else kept for leaf, kept in zip(leaves, saved, strict=True)]
         return jax.tree.unflatten(form, residuals)(self._dout(out, y))[0]
 
-    def step(self, inputs: Inputs, seed: int) -> Result:
-        with (phases := self.phases(inputs, seed)).settings():
-            return phases.read(*phases.step())
-
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         arguments, saved = (inputs.params, inputs.x, inputs.y), None
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from handgrad.backends import BACKENDS, open_backend
-from handgrad.backends.base import Backend, Result
+from handgrad.backends.base import Backend, Inputs, Result
 from handgrad.backends.layers.passes import LAYER_BACKENDS
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import Layer, Network
@@ -31,12 +31,25 @@ class LayerStep(Backend):
         """The gradients have the type of the inputs, so in fp16 a loss is scaled, as its users would scale it."""
         return rows if self.net.is_loss and self.precision.name == "fp16" else 1
 
+    def step(self, inputs: Inputs, seed: int) -> Result:
+        """Leaves the results on the device as the framework gives them, since `explain` times this."""
+        with (phases := self.phases(inputs, seed)).settings():
+            return phases.step()
+
     def as_means(self, out: Any, grads: Mapping[str, Any]) -> Result:
         """Takes NumPy arrays in float64."""
         rows = len(grads["x"])
         if self.net.is_loss:
             return out, {name: grad / self.loss_scale(rows) for name, grad in grads.items()}
         return None, {name: array / rows for name, array in {"out": out, **grads}.items()}
+
+
+def results_of(backend: Backend, params: Mapping[str, Any], x: Any, y: Any, seed: int) -> Result:
+    """Runs one step of a network or a layer, and returns its results in the form that is checked."""
+    if not isinstance(backend, LayerStep):
+        return backend.step(backend.place(params, x, y), seed)
+    with (phases := backend.phases(backend.place(params, x, y), seed)).settings():
+        return phases.read(*phases.step())
 
 
 def open_step(name: str, net: Network, precision: str | None, device: str | None, in_jax: bool = False) -> Backend:

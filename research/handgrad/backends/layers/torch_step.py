@@ -1,5 +1,6 @@
 """A layer under PyTorch's autograd, for checks and timings."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable
@@ -56,8 +57,10 @@ class TorchStep(LayerStep):
         return module, module
 
     def step(self, inputs: Inputs, seed: int) -> Result:
-        with (phases := self.phases(inputs, seed)).settings():
-            return phases.read(*phases.step())
+        """One call is not worth a CUDA graph."""
+        eager = copy.copy(self)
+        eager.replays_graphs = False
+        return LayerStep.step(eager, inputs, seed)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         layer, rows, x = self.net, len(inputs.x), inputs.x.detach().requires_grad_()
@@ -79,5 +82,5 @@ class TorchStep(LayerStep):
             out, *grads = (arrays.to_numpy(tensor, "fp64") for tensor in (out, *grads))
             return self.as_means(out, dict(zip(layer.differentiable, grads, strict=True)))
 
-        self._torch.replays_graphs = self.replays_graphs
-        return self._torch.phases_of(step, forward, lambda: torch.autograd.grad(out, trained, dout, True), read)
+        (runner := copy.copy(self._torch)).replays_graphs = self.replays_graphs
+        return runner.phases_of(step, forward, lambda: torch.autograd.grad(out, trained, dout, True), read)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends import arrays
-from handgrad.backends.layers.steps import open_step
+from handgrad.backends.layers.steps import open_step, results_of
 from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
@@ -68,7 +68,7 @@ def compute_reference(net: Network, case: Case, source: str = "numpy") -> Refere
 
 def _results(net: Network, case: Case, source: str) -> dict[str, np.ndarray]:
     backend = open_step(source, net, "fp64", "cpu")
-    loss, grads = backend.step(backend.place(case.params, case.x, case.y), case.seed)
+    loss, grads = results_of(backend, case.params, case.x, case.y, case.seed)
     return {
         name: arrays.to_numpy(value, "fp64") for name, value in {"loss": loss, **grads}.items() if value is not None
     }

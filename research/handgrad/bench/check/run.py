@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handgrad.backends import BACKENDS
-from handgrad.backends.base import Result
-from handgrad.backends.layers.steps import open_step
+from handgrad.backends.layers.steps import open_step, results_of
 from handgrad.backends.step import Step, value_and_grad
 from handgrad.bench.check import agreement
 from handgrad.bench.check.bounds import Verdict, draw_trial
@@ -57,12 +56,7 @@ _trial = functools.lru_cache(2 + len(PROBES))(draw_trial)
 def _step(net: Network, backend: str, precision: str, device: str) -> Step:
     if not isinstance(net, Layer):
         return value_and_grad(net, backend, precision, device)
-    opened = open_step(backend, net, precision, device)
-
-    def step(params: Any, x: Any, y: Any, seed: int) -> Result:
-        return opened.step(opened.place(params, x, y), seed)
-
-    return step
+    return functools.partial(results_of, open_step(backend, net, precision, device))
 
 
 def measure(comparison: Comparison) -> Verdict:

@@ -183,7 +183,7 @@ def backward_ratio(evidence: Evidence) -> Surprise:
 
     slow, fast = both(timed)
     tests = [Control(controls.CALL_COST, *both(controls.without_call_cost))]
-    if is_short and record.backend == "torch":
+    if is_short and record.backend == "torch" and "x" not in cell.net.differentiable:
         tests.insert(0, Control(_NO_DX, slow, reading(backward_to_x, cell)))
     if cell.net.dropout_sites:
         tests.append(Control(controls.DROPOUT, *both(controls.without_dropout)))
