@@ -90,6 +90,69 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) ->
 
 
 @triton.jit
+def finished(sums: tl.tensor) -> tl.tensor:
+    """Returns a matmul's result once that matmul has finished.
+
+    On Hopper a matmul runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
+    that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.
+    """
+    if not INTERPRETED:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, False, 1)
+    return sums
+
+
+@triton.jit
+def narrow_in_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Works like `narrow`. LLVM would otherwise round before a `tl.where`, and then select each half of a register."""
+    return narrow(x if INTERPRETED else tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, True, 1), dtype)
+
+
+# `set` gives 1.0 or 0.0, and byte 2 of 1.0 is 0x80.
+_SIGNS = tl.constexpr("""{ .reg .b32 a, b, c, d;
+set.gt.f32.f32 a, $1, 0.0; set.gt.f32.f32 b, $2, 0.0; set.gt.f32.f32 c, $3, 0.0; set.gt.f32.f32 d, $4, 0.0;
+prmt.b32 a, a, b, 0x62; prmt.b32 c, c, d, 0x62; prmt.b32 $0, a, c, 0x5410; }""")
+_WHERE_SIGNS = tl.constexpr("""{ .reg .b32 t; .reg .pred p;
+and.b32 t, $4, 0x80;       setp.ne.b32 p, t, 0; selp.f32 $0, $5, $9, p;
+and.b32 t, $4, 0x8000;     setp.ne.b32 p, t, 0; selp.f32 $1, $6, $10, p;
+and.b32 t, $4, 0x800000;   setp.ne.b32 p, t, 0; selp.f32 $2, $7, $11, p;
+and.b32 t, $4, 0x80000000; setp.ne.b32 p, t, 0; selp.f32 $3, $8, $12, p; }""")
+
+
+@triton.jit
+def signs(x: tl.tensor) -> tl.tensor:
+    """Returns x > 0, with four to a register. Left to itself, the compiler would hold all of x until the test's use."""
+    return x > 0 if INTERPRETED else tl.inline_asm_elementwise(_SIGNS, "=r,f,f,f,f", [x], tl.int8, True, 4)
+
+
+@triton.jit
+def where_signs(is_positive: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Works like `tl.where`, on a result of `signs`."""
+    if INTERPRETED:
+        result = tl.where(is_positive, a, b)
+    else:
+        constraints: tl.constexpr = "=f,=f,=f,=f,r,f,f,f,f,f,f,f,f"
+        result = tl.inline_asm_elementwise(_WHERE_SIGNS, constraints, [is_positive, a, b], tl.float32, True, 4)
+    return result
+
+
+@triton.jit
+def positive_part(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def add_outer(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Returns sums + aᵀ b."""
+    return finished(dot(a.T, b, sums, "ieee"))
+
+
+@triton.jit
+def add_row_pairs(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`sums` has half the rows. In a matmul's result one thread holds rows r and r + 8, so nothing moves."""
+    return sums + tl.sum(terms.reshape(terms.shape[0] // 16, 2, 8, terms.shape[1]), 1).reshape(sums.shape)
+
+
+@triton.jit
 def mirrored(a: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """`tl.flip` takes three shuffles for each value. A matmul with a mirrored identity is exact, and far cheaper."""
     size: tl.constexpr = a.shape[axis]

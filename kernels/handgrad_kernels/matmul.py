@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from handgrad_kernels.device import INTERPRETED, dot, narrow
+from handgrad_kernels.device import add_row_pairs, dot, finished, narrow
 from handgrad_kernels.interface import Callbacks, KernelConfig, inside, zero_sums
 
 _BAND = tl.constexpr(16)  # tiles, down or across; the CTAs that run together then cover about a square
@@ -43,7 +43,7 @@ def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, 
             terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
             updated: tl.tuple = ()
             for i in tl.static_range(len(sums)):
-                updated += (_add_row_pairs(sums[i], inside(terms[i], rows, config)),)
+                updated += (add_row_pairs(sums[i], inside(terms[i], rows, config)),)
             sums = updated
         columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
     if fn.FINISH is not None:
@@ -160,24 +160,11 @@ def _add_side_terms(sums: tl.tuple, terms: tl.tuple, options: MatmulOptions) -> 
 
 @triton.jit
 def _wait_for_last(acc: tl.tuple) -> tl.tuple:
-    """Returns `acc` once the last of its matmuls, and so all before it, have finished.
-
-    On Hopper a matmul runs on into the loop's next step. If its tile is also read into registers, Triton 3.6 refills
-    that tile, or those registers, too soon, and the sums come out wrong now and then. Any other use makes it wait.
-    """
-    if not INTERPRETED:
-        last = tl.inline_asm_elementwise("", "=f,0", [acc[len(acc) - 1]], tl.float32, False, 1)
-        acc = acc[: len(acc) - 1] + (last,)  # noqa: RUF005 (Triton has no starred items)
-    return acc
+    """Returns `acc` once the last of its matmuls, and so all before it, have finished."""
+    return acc[: len(acc) - 1] + (finished(acc[len(acc) - 1]),)  # noqa: RUF005 (Triton has no starred items)
 
 
 @triton.jit
 def _any_column(a: tl.tensor) -> tl.tensor:
     """Returns one of a matmul's equal columns. The reshape sheds a layout that the epilogue would inherit."""
     return tl.sum(tl.sum(a.reshape(a.shape[0], 2, a.shape[1] // 2), 1), 1, keep_dims=True) / a.shape[1]
-
-
-@triton.jit
-def _add_row_pairs(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
-    """`sums` has half the rows. In a matmul's result one thread holds rows r and r + 8, so nothing moves."""
-    return sums + tl.sum(terms.reshape(terms.shape[0] // 16, 2, 8, terms.shape[1]), 1).reshape(sums.shape)

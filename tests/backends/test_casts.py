@@ -50,6 +50,13 @@ def test_triton_gives_the_bits_of_a_cast_before_the_call(name, precision, kinds)
     np.testing.assert_array_equal(run(backend, given, types), run(backend, given, {}))
 
 
+def test_a_chain_rounds_its_inputs_as_it_loads_them():
+    backend = open_backend("triton", net := handgrad.mlp([20, 24, 9, 4]), "bf16", "cpu")
+    given = drawn(net, types := types_of(net, "fp32", "fp32", "fp32"), batch=130)
+    assert backend.taking(backend.plan(130, False), types | {"y": "i32"}).phases["step"][0].kind == "matmul_chain"
+    np.testing.assert_array_equal(run(backend, given, types), run(backend, given, {}))
+
+
 @pytest.mark.exhaustive
 def test_the_cuda_kernels_keep_the_copies_for_a_second_try():
     backend = StandIn(net := handgrad.mlp([24, 9, 2], "squared"), Limits(86, 4, 101_376))

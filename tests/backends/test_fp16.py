@@ -26,7 +26,8 @@ from handgrad.bench.timing.measure import check_phases
 from handgrad.compiler.codegen.cuda.launches import generate_kernel, grouped
 from handgrad.compiler.codegen.triton.launches import generate_plan
 from handgrad.compiler.gpu.plan import Slots
-from handgrad.compiler.gpu.planner import WIDE, plan
+from handgrad.compiler.gpu.planner import plan
+from handgrad.compiler.gpu.store import WIDE
 from handgrad.compiler.loss_scaling import SCALES, scaled_step
 from handgrad.compiler.lowering import step_program
 from handgrad.model import PRECISIONS, ArrayOps, Routine, dropout

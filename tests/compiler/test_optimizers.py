@@ -53,6 +53,11 @@ def test_each_optimizer_takes_optaxs_steps(runner, name, decay):
     assert_takes_optaxs_steps(runner, handgrad.mlp([20, 9, 4]), 37, Optimizer(name, decay))
 
 
+@pytest.mark.parametrize("runner", runners("triton", precision="bf16"))
+def test_a_chain_of_narrow_layers_takes_optaxs_steps(runner):
+    assert_takes_optaxs_steps(runner, handgrad.mlp([20, 24, 9, 4]), 130, Optimizer("adam"))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("runner", runners("triton", "wmma", precision="bf16"))
 @pytest.mark.parametrize("name", ["1", "7", "9", "14", "15"])

@@ -46,7 +46,7 @@ def test_every_name_that_an_epilogue_needs_is_kept_from_the_derivation(monkeypat
     statements = [line for node in functions if node.name.startswith(("epilogue", "setup")) for line in node.body]
     needed = {node.id for line in statements for node in ast.walk(line) if isinstance(node, ast.Name)}
     needed = {name for name in needed if not name.startswith("value")}
-    assert {"tl", "args", "sigmoid"} <= needed <= formulas._RESERVED
+    assert {"tl", "args", "sigmoid"} <= needed <= formulas.RESERVED
 
 
 @pytest.mark.parametrize("name", ["2", "8"])

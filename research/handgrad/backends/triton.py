@@ -19,7 +19,7 @@ from handgrad.errors import BackendUnavailableError
 from handgrad.model import Network, Precision, Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
-from handgrad_kernels import interpreter, tiles
+from handgrad_kernels import chain_tiles, interpreter, tiles
 from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits
@@ -84,6 +84,16 @@ class TritonTarget(Target[Tiles]):
 
     def holds_rows(self, shape: Shape, size_k: int) -> bool:
         return self._in_16_bits and tiles.thin_matmul_tiles(*shape, size_k, self.limits) is not None
+
+    @property
+    def takes_chains(self) -> bool:
+        return self._in_16_bits
+
+    def chain_tiling(self, problem: chain_tiles.ChainProblem) -> Tiles | None:
+        return chain_tiles.chain_tiles(problem, self.limits)
+
+    def chain_pays(self, problem: chain_tiles.ChainProblem) -> bool:
+        return chain_tiles.chain_pays(problem, self.limits)
 
 
 def gpu_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "dict[str, list[Launch]]":

@@ -7,11 +7,15 @@ a block of rows, with each row's weight as "dout", and adds the block's terms to
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
-from handgrad.compiler.gpu.planner import WIDE
+from handgrad.compiler.gpu.chains import is_one_chain
+from handgrad.compiler.gpu.plan import Target
+from handgrad.compiler.gpu.store import WIDE
 from handgrad.compiler.lowering import lowered
 from handgrad.model import MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed
 from handgrad.model.ir import Graph
+from handgrad_kernels.chain_tiles import LEAST_ROWS
 
 # No parameter's name can have a tab.
 SCALE = "\tscale"  # in fp16, dout is multiplied by this input, and the gradients are divided by it
@@ -21,8 +25,13 @@ def by_row(value: Value) -> bool:
     return not isinstance(value.shape[0], int)
 
 
-def layer_programs(layer: Layer, precision: Precision, dtypes: Mapping[str, str]) -> tuple[Program, Program | None]:
-    """`dtypes` has the types of x and the parameters, which their gradients have too. "out" has that of x."""
+def layer_programs(
+    layer: Layer, precision: Precision, dtypes: Mapping[str, str], target: Target[Any] | None = None
+) -> tuple[Program, Program | None]:
+    """`dtypes` has the types of x and the parameters, which their gradients have too. "out" has that of x.
+
+    Nothing is saved if the GPU's `target` can compute it all again in backward, without leaving the chip.
+    """
     passes = layer.traced.passes
     assert passes is not None
     out, grads = {"out": passes.outputs["out"]}, {name: passes.outputs[name] for name in layer.differentiable}
@@ -33,6 +42,10 @@ def layer_programs(layer: Layer, precision: Precision, dtypes: Mapping[str, str]
     # What follows from the weights alone is computed again, so that all that is saved can be split by rows.
     saved = {f"\tsaved {place}": value for place, value in enumerate(filter(by_row, passes.saved))}
     types = {**dtypes, "out": dtypes["x"], "dout": dtypes["x"]}
+    if target and target.takes_chains:
+        recomputing = _cut(layer, precision, grads, {}, types, types)
+        if is_one_chain(recomputing.with_sizes({"batch": LEAST_ROWS}), precision.operand, target):
+            return _cut(layer, precision, out, {}, types, types), recomputing
     types |= {name: _saved_type(value, passes, precision) for name, value in saved.items()}
     forward = _cut(layer, precision, out | saved, {}, types, types)
     return forward, _cut(layer, precision, grads, saved, types, types)

@@ -140,7 +140,9 @@ def inference(engine: Backend, dtypes: tuple[str, ...]) -> Pass:
     """Returns the pass that gives "out" and saves nothing, for these held types of x and then of the parameters."""
     layer = engine.net
     assert isinstance(layer, Layer)
-    forward, backward = layer_programs(layer, engine.precision, dict(zip(("x", *layer.shapes), dtypes, strict=True)))
+    types = dict(zip(("x", *layer.shapes), dtypes, strict=True))
+    target = engine.target if isinstance(engine, CompiledBackend) and engine.has_stages else None
+    forward, backward = layer_programs(layer, engine.precision, types, target)
     whole = Pass(engine, forward)
     whole.backward = Pass(engine, backward) if backward else None
     return whole.only(["out"])

@@ -15,7 +15,7 @@ import numpy as np
 from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
-from handgrad.compiler.gpu.planner import WIDE
+from handgrad.compiler.gpu.store import WIDE
 from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.model import ARITHMETIC, DTYPES, FUNCTIONS, MATMULS, SUMS, Layer, Network, Precision, Program, Value, base
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from handgrad.model import ITEMSIZES, Shape, Value
+from handgrad_kernels.chain_tiles import ChainProblem
 from handgrad_native.blocks import Tiling
 from handgrad_native.words import Slot, TensorMap
 
 if TYPE_CHECKING:
     from handgrad_native.driver import Launch
 
-StageKind = Literal["rowwise", "matmul", "thin_matmul", "group_dot", "group_outer"]
+StageKind = Literal["rowwise", "matmul", "thin_matmul", "matmul_chain", "group_dot", "group_outer"]
 Combine = Literal["sum", "max"] | None  # how partial results make a value; None if it is stored whole
 
 
@@ -163,6 +164,18 @@ class Target(ABC, Generic[TilingT]):
         """Whether there is a `thin_matmul` tiling: one that holds whole rows of x, and all of the weight gradient."""
         return False
 
+    @property
+    def takes_chains(self) -> bool:
+        return False
+
+    def chain_tiling(self, problem: ChainProblem) -> TilingT | None:
+        """Returns the tiling of a chain of narrow matmuls, if that fits on the chip."""
+        return None
+
+    def chain_pays(self, problem: ChainProblem) -> bool:
+        """Whether one kernel for the chain is faster than one for each of its matmuls."""
+        return False
+
 
 @dataclass(eq=False)
 class Stage(Generic[TilingT]):
@@ -181,6 +194,8 @@ class Stage(Generic[TilingT]):
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
     writes: list[Write] = field(default_factory=list)
+    # A chain has its matmuls and sums in `body`. These are the (user, argument) that take the operand type there.
+    rounded_uses: set[tuple[Value, Value]] = field(default_factory=set)
 
     @property
     def operands(self) -> tuple[Tensor, Tensor]:

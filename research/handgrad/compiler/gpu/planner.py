@@ -9,6 +9,7 @@
 5. What a later stage needs from an earlier one's registers is stored: the value that forward saved, if it follows
    from one, or else the value itself.
 6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
+7. Narrow matmuls that follow each other, with their weight gradients, are one stage: a chain (`chains.py`).
 
 The target says which of these its kernels can do. Matmuls that share an operand are paired first.
 """
@@ -16,15 +17,12 @@ The target says which of these its kernels can do. Matmuls that share an operand
 import math
 from typing import Any, Generic
 
-from handgrad.compiler.gpu import arena, patterns
+from handgrad.compiler.gpu import arena, chains, patterns
 from handgrad.compiler.gpu.aliases import overwrite_inputs
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.compiler.gpu.store import Copy, Store, boundary_tensors, is_aligned_as_scratch, pieces, viewed
-from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, untransposed, walk
+from handgrad.compiler.gpu.store import WIDE, Copy, Store, boundary_tensors, is_aligned_as_scratch, pieces, viewed
+from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, base, untransposed, walk
 
-# A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
-# has too few columns for its rounding errors to average out.
-WIDE = 64
 _SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient are column-major
 _MOST_TENSORS = 90  # that a row-wise stage reads and writes, so that they fit in the 4 KiB of a launch's arguments
 _FEW_PARTIALS = 4  # more than these are added up before a shift or a roll reads them, since those read out of order
@@ -51,17 +49,22 @@ class _Planner(Generic[TilingT]):
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
         self.partials: dict[Value, int] = {}  # the most partial sums that are added up each time a value is computed
+        self.placed: set[Value] = set()  # the calls that have been given their place
+        self.chained: set[Value] = set()
         self.inputs, self.results = boundary_tensors(program, self.operand)
         self.outputs = program.outputs
         for name, value in program.inputs.items():
             self.store.add(value, self.inputs[name], 0)
 
     def run(self) -> Plan[TilingT]:
+        self._place_chains(self.program.forward + ([] if self.split else self.program.backward))
         self._place_all(self.program.forward)
         names = list(self.outputs)
         if self.split:
             self._store_results([names.pop(0)])
         backward_level = self.floor = self._next_level() if self.split else 0
+        if self.split:
+            self._place_chains(self.program.backward)
         self._place_all(self.program.backward)
         self._store_results(names)
         # Last to first, since a stage may ask an earlier one to store a value.
@@ -87,6 +90,8 @@ class _Planner(Generic[TilingT]):
 
     def _place_all(self, calls: list[Value]) -> None:
         """Views and joins need no place: they take one when something reads them."""
+        calls = [value for value in calls if value not in self.placed]
+        self.placed.update(calls)
         for value in calls:
             if value.op in ELEMENTWISE:
                 self._place_elementwise(value)
@@ -97,6 +102,41 @@ class _Planner(Generic[TilingT]):
                     self._place_sum(value)
             elif value.op in MATMULS and not (self._has_place(value) or self._place_beside_x(value)):
                 self._place_matmuls(value)
+
+    def _place_chains(self, calls: list[Value]) -> None:
+        while found := chains.first_chain(calls, self.program, self.operand, self.target, self.chained):
+            before, chain = found
+            self._place_all(before)
+            self._place_chain(chain)
+            self.placed.update(chain.members)
+            self.chained.update(chain.members)
+            calls = [value for value in calls if value not in self.placed]
+
+    def _place_chain(self, chain: chains.Chain) -> None:
+        """No work joins it later, so it stores at once all that other stages will need."""
+        loads, tiling = {}, self.target.chain_tiling(chain.problem)
+        assert tiling is not None
+        for value in (*chain.leaves, *chain.weights):
+            whole = (copy for copy in self.store.copies(value) if not copy.tensor.combine)
+            kept = next(whole, None) if value in self.chained or base(value).op == "input" else None
+            loads[value] = kept or self._in_memory(value, chain.type_to_load(value))
+        level = max(self.floor, *(copy.level for copy in loads.values()))
+        self.stages.append(stage := Stage("matmul_chain", level, tiling.whole[:2], 1, tiling, body=chain.body))
+        stage.loads, stage.rounded_uses = {value: copy.tensor for value, copy in loads.items()}, chain.rounded_uses
+        others = [value for value in self.program.values if value not in chain.members]
+        for value in chain.members:
+            if chains.is_total(value):
+                how = "outer" if value.op == "matmul" else value.op
+                self._write_partials(stage, how, value, value, tiling.row_blocks)
+                continue
+            dtypes = chain.types_to_store(value, others)
+            for name in (name for name, output in self.outputs.items() if output is value):
+                if name in self.program.aliases:  # a later stage copies it, once the input has been read
+                    dtypes.add("fp32")
+                else:
+                    self._write(stage, "store", value, value, self.results[name])
+            for dtype in sorted(dtypes - {copy.tensor.buffer.dtype for copy in self.store.copies(value)}):
+                self._write(stage, "store", value, value, self.store.scratch(value.shape, dtype))
 
     def _has_place(self, matmul: Value) -> bool:
         return any(matmul in stage.matmuls for stage in self.stages)
@@ -253,6 +293,8 @@ class _Planner(Generic[TilingT]):
             return self.homes[value]
         level, partials = max(self._level(value), self.floor, earliest), self._partials(value)
         for stage in self.stages:
+            if stage.kind == "matmul_chain":
+                continue
             if stage.matmuls:
                 fits = in_epilogue and self._takes_epilogue(stage) and partials == 1
             elif value.shape[0] == 1:  # each long sum has blocks of its own, or their waits would add up

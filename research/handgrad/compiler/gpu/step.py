@@ -6,7 +6,7 @@ from typing import Literal
 
 from handgrad.compiler.gpu.arena import aligned
 from handgrad.compiler.gpu.plan import Plan, Tensor, TilingT
-from handgrad.compiler.gpu.planner import WIDE
+from handgrad.compiler.gpu.store import WIDE
 from handgrad.compiler.loss_scaling import CHECKED_LOSS, SCALES, scaled_step
 from handgrad.compiler.lowering import step_program
 from handgrad.model import Network, Precision, Program

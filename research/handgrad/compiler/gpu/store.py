@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from handgrad.compiler.gpu.plan import Buffer, Combine, Tensor
 from handgrad.model import VIEWS, Program, Shape, Value
 
+# A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
+# has too few columns for its rounding errors to average out.
+WIDE = 64
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
 
 

@@ -14,13 +14,13 @@ from handgrad_kernels.source import DEVICE_FUNCTIONS
 _FUNCTIONS = {name: row.triton for name, row in FUNCTIONS.items()} | {"if_positive": "tl.where({} > 0, {}, {})"}
 # What a callback may name beside the derivation's values. Triton's interpreter adds `interpreter_semantic`.
 _LOCALS = "args acc fixed origin rows columns side_rows off_m off_n off_k pid_n pid_k tl float interpreter_semantic"
-_RESERVED = {*_LOCALS.split(), *DEVICE_FUNCTIONS}
+RESERVED = {*_LOCALS.split(), *DEVICE_FUNCTIONS}
 _RESULTS = {"+": "added", "-": "difference", "*": "product", "/": "quotient", "number": "constant", "matmul": "result"}
 
 
 def variable_names(stage: Stage[Any]) -> dict[Value, str]:
     """Returns the derivation's names. Any other value is named after its input, or after its op."""
-    taken, names = set(_RESERVED), {}
+    taken, names = set(RESERVED), {}
     for value in sorted(stage.body, key=lambda value: not value.name):
         wish = base(value).detail if base(value).op == "input" else ""
         wish = value.name if value.name and value.op != "number" else wish

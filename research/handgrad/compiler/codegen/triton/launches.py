@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 
+from handgrad.compiler.codegen.triton.chain import ChainGenerator
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator
 from handgrad.compiler.gpu.plan import Plan, Slots, Stage
@@ -30,6 +31,7 @@ import triton.language as tl
 from handgrad_kernels.device import *
 from handgrad_kernels.interface import Callbacks, KernelConfig
 from handgrad_kernels.matmul import MatmulOptions, matmul
+from handgrad_kernels.matmul_chain import matmul_chain
 from handgrad_kernels.rowwise import group_outer, rowwise
 from handgrad_kernels.thin_matmul import thin_matmul
 
@@ -80,13 +82,14 @@ def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
 
 
 def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
-    """A persistent matmul fills the GPU and its shared memory, so no launch has two."""
+    """A persistent matmul fills the GPU and its shared memory, so no launch has two. A chain shares with none."""
     groups: dict[int, list[Stage[Tiles]]] = {}
     alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.tiles_per_cta > 1][1:]
+    alone += [stage for stage in level if stage.kind == "matmul_chain"]
     for stage in level:
         if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
-    rowwise, *more = _in_launches([stage for stage in level if not stage.matmuls])
+    rowwise, *more = _in_launches([stage for stage in level if stage.kind == "rowwise"])
     light = sum(math.prod(stage.shape) * stage.size_k for stage in rowwise) <= _LIGHT
     groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
     return [members for members in groups.values() if members] + [[stage] for stage in alone] + more
@@ -139,7 +142,8 @@ def _generate_launch(
     """The stages do not depend on each other, and each runs on its own range of CTAs."""
     module, body, ctas = KernelModule(slots), "", 0
     for stage in stages:
-        call = CallbackGenerator(stage, module, precision).kernel_call(f"pid - {ctas}" if ctas else "pid")
+        generator = ChainGenerator if stage.kind == "matmul_chain" else CallbackGenerator
+        call = generator(stage, module, precision).kernel_call(f"pid - {ctas}" if ctas else "pid")
         test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.ctas}:"
         body += f"\n{test}\n{textwrap.indent(call, '    ')}" if len(stages) > 1 else f"\n{call}"
         ctas += stage.tiling.ctas

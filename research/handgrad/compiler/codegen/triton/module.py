@@ -60,7 +60,8 @@ class KernelModule:
         if any(re.search(r"\borigin\b", line) for line in lines):
             lines = ["origin = tl.zeros((1, 1), tl.int32)", *lines]
         name = self._names.of((parameters, *lines), stem)
-        self.functions[name] = "\n    ".join([f"@triton.jit\ndef {name}(args, {parameters}):", *lines])
+        signature = f"args, {parameters}" if parameters else "args"
+        self.functions[name] = "\n    ".join([f"@triton.jit\ndef {name}({signature}):", *lines])
         return name
 
     def _argument(self, thing: Hashable, stem: str, kind: str, slot: Slot, window: Window | None = None) -> str:

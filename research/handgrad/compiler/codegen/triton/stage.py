@@ -17,7 +17,7 @@ from handgrad_kernels.tiles import Tiles
 _OVER_ROWS = ("column_sum", "square_sum")
 
 
-def _tuple(items: Iterable[object]) -> str:
+def tuple_of(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
@@ -38,18 +38,45 @@ def _passes_registers(source: Tensor | Prologue) -> bool:
     return isinstance(source, Prologue) or source.is_rearranged
 
 
+def is_large(stage: Stage[Tiles]) -> bool:
+    """32-bit offsets are faster, and do while no buffer, with a tile's overhang, reaches 2³¹ elements."""
+    return any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors())
+
+
+def along_row(op: str, name: str, columns: Axis) -> str:
+    """The columns past the end of the matrix hold garbage, or what the formula makes of zeros."""
+    function, outside = ("tl.sum", "0.0") if op == "row_sum" else ("tl.max", '-float("inf")')
+    return f"{function}({f'tl.where({columns.mask}, {name}, {outside})' if columns.mask else name}, 1, keep_dims=True)"
+
+
+def kernel_call(stage: Stage[Tiles], pid: str, callbacks: Mapping[str, str], options: Iterable[str]) -> str:
+    """Returns the statement that passes the callbacks to the stage's plain kernel."""
+    tiles = stage.tiling
+    sizes = ("block_m", "block_n", "block_k", "rows_per_cta", "k_per_cta", "split_k", "stages", "warps")
+    config = {"M": stage.shape[0], "GRID_M": tiles.row_blocks, "GRID_N": tiles.column_blocks}
+    config |= {size.upper(): getattr(tiles, size) for size in sizes}
+    index = {"INDEX": "tl.int64" if is_large(stage) else "tl.int32"}
+    arguments = [
+        pid,
+        "args",
+        _record("KernelConfig", config | index),
+        _record("Callbacks", callbacks),
+        *options,
+    ]
+    kernel = "rowwise" if stage.kind == "group_dot" else stage.kind
+    return f"{kernel}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+
+
 class CallbackGenerator:
     def __init__(self, stage: Stage[Tiles], module: KernelModule, precision: Precision) -> None:
         self.stage, self.module, self.precision, self.names = stage, module, precision, variable_names(stage)
         self.rows, self.columns = self._axis("rows", 0), self._axis("columns", 1)
         self.columns = replace(self.columns, tile=self.columns.tile // stage.tiling.subtiles)
-        # 32-bit offsets are faster, and do while no buffer, with a tile's overhang, reaches 2³¹ elements.
-        self.is_large = any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors())
         self.callbacks: dict[str, str] = {}  # the fields of `handgrad_kernels.interface.Callbacks`
 
     def kernel_call(self, pid: str) -> str:
         """Adds the stage's callbacks to the module, and returns the statement that runs the stage."""
-        stage, tiles, options = self.stage, self.stage.tiling, []
+        stage, options = self.stage, []
         if stage.kind == "matmul":
             options.append(self._matmul_loaders())
         elif stage.kind == "thin_matmul":
@@ -57,19 +84,7 @@ class CallbackGenerator:
         elif stage.matmuls:
             self._group_loaders()
         self._epilogue()
-        sizes = ("block_m", "block_n", "block_k", "rows_per_cta", "k_per_cta", "split_k", "stages", "warps")
-        config = {"M": stage.shape[0], "GRID_M": tiles.row_blocks, "GRID_N": tiles.column_blocks}
-        config |= {size.upper(): getattr(tiles, size) for size in sizes}
-        index = {"INDEX": "tl.int64" if self.is_large else "tl.int32"}
-        arguments = [
-            pid,
-            "args",
-            _record("KernelConfig", config | index),
-            _record("Callbacks", self.callbacks),
-            *options,
-        ]
-        kernel = "rowwise" if stage.kind == "group_dot" else stage.kind
-        return f"{kernel}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+        return kernel_call(stage, pid, self.callbacks, options)
 
     def _axis(self, name: str, dimension: int) -> Axis:
         """Returns a tile of indices along M, N or K."""
@@ -83,14 +98,14 @@ class CallbackGenerator:
     def _matmul_loaders(self) -> str:
         """Returns the `MatmulOptions` that go with the callbacks."""
         stage, tiles = self.stage, self.stage.tiling
-        loader = functools.partial(OperandLoader, stage, self.module, ".to(tl.int64)" * self.is_large)
+        loader = functools.partial(OperandLoader, stage, self.module, ".to(tl.int64)" * is_large(stage))
         pairs = [pair for value, pair in stage.matmuls.items() if value in self.names]
         lefts, rights = zip(*((loader(tiles.block_m).callback(a), loader().callback(b)) for a, b in pairs), strict=True)
-        self.callbacks |= {"LOAD_A": _tuple(lefts), "LOAD_B": _tuple(rights)}
+        self.callbacks |= {"LOAD_A": tuple_of(lefts), "LOAD_B": tuple_of(rights)}
         sides = {total: self._side_terms(formula) for total, formula in stage.side_sums.items() if total in self.names}
         if sides:
             loads = (loader(tiles.side_rows).callback(terms, v.op == "column_sum") for v, terms in sides.items())
-            self.callbacks["LOAD_SIDE"] = _tuple(loads)
+            self.callbacks["LOAD_SIDE"] = tuple_of(loads)
         shared = [*itertools.chain(*pairs), *(sides.values() if tiles.computes_once else ())]
         left = pairs[0][0]
         options = {
@@ -116,7 +131,7 @@ class CallbackGenerator:
         """Each operand is given as the parameters of its callback, and its offsets in terms of those."""
         for field, tensor, (parameters, terms) in zip(("LOAD_A", "LOAD_B"), self.stage.operands, (a, b), strict=True):
             lines = [f"return {self.module.load(tensor, terms)}"]
-            self.callbacks[field] = _tuple([self.module.function(f"load_{tensor.buffer.name}", parameters, lines)])
+            self.callbacks[field] = tuple_of([self.module.function(f"load_{tensor.buffer.name}", parameters, lines)])
 
     def _thin_loaders(self) -> str:
         x, w = self.stage.operands
@@ -154,7 +169,7 @@ class CallbackGenerator:
         fixed = [value for value in lines if value.shape[0] == 1 < stage.shape[0]]  # the same in every row
         first = [lines.pop(value) for value in fixed]
         if fixed and stage.kind != "matmul":
-            shared = _tuple(names[value] for value in fixed)
+            shared = tuple_of(names[value] for value in fixed)
             self.callbacks["SETUP"] = self.module.function("setup", "columns", [*first, f"return {shared}"])
             first = [f"{shared} = fixed"]
         sums = [write for write in stage.writes if write.how in _OVER_ROWS]
@@ -163,7 +178,7 @@ class CallbackGenerator:
         # Triton may load a small tile once for each layout that it needs, and in several warps.
         body += ["tl.debug_barrier()"] * stage.overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
-        body.append(f"return {_tuple(map(self._terms, sums + outers))}")
+        body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
         self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
         self._finish(sums, outers)
@@ -196,12 +211,12 @@ class CallbackGenerator:
         if sums:
             lines = [self._store_sum(write, f"sums[{index}]") for index, write in enumerate(sums)]
             self.callbacks["FINISH"] = self.module.function("finish", "sums, columns, pid_m", lines)
-            self.callbacks["SUM_WIDTHS"] = _tuple(map(self._sum_width, sums))
+            self.callbacks["SUM_WIDTHS"] = tuple_of(map(self._sum_width, sums))
         if outers:
             dw = "dw.permute(0, 2, 1)" if self.stage.kind == "thin_matmul" else "tl.sum(dw, 0, keep_dims=True)"
             lines = [self.module.store(w.tensor, self._weight_terms(w.tensor), "pid_m", dw) for w in outers]
             stores = (self.module.function("store_dw", "dw, rows, columns, pid_m", [line]) for line in lines)
-            self.callbacks["STORE_DW"] = _tuple(stores)
+            self.callbacks["STORE_DW"] = tuple_of(stores)
 
     def _expression(self, value: Value) -> str:
         if tensor := self.stage.loads.get(value):
@@ -247,10 +262,7 @@ class CallbackGenerator:
         return is_whole and tensor.strides[1] == -1 and tensor.window is not None
 
     def _along_row(self, op: str, value: Value) -> str:
-        """The columns past the end of the matrix hold garbage, or what the formula makes of zeros."""
-        function, outside = ("tl.sum", "0.0") if op == "row_sum" else ("tl.max", '-float("inf")')
-        name, mask = self.names[value], self.columns.mask
-        return f"{function}({f'tl.where({mask}, {name}, {outside})' if mask else name}, 1, keep_dims=True)"
+        return along_row(op, self.names[value], self.columns)
 
     def _column_terms(self, write: Write) -> list[tuple[Axis, int]]:
         """Returns no terms if the value is one column of a wider stage."""
