@@ -42,10 +42,8 @@ def built_together(folder, texts, command=STRICT):
     return [[*program, str(index)] for index in range(len(texts))]
 
 
-def built_for_stand_in(folder, texts, *flags):
-    return built_together(
-        folder, [for_stand_in(text) for text in texts], [*ON_STAND_IN, "-fno-strict-aliasing", *flags]
-    )
+def built_for_stand_in(folder, texts):
+    return built_together(folder, [for_stand_in(text) for text in texts], [*ON_STAND_IN, "-fno-strict-aliasing"])
 
 
 def python_names(text):

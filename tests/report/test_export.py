@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 
 import numpy as np
@@ -31,7 +32,7 @@ from project import ROOT, TESTS
 from random_networks import random_network
 from support import NAMES, build, cli_in_process, exhaustive
 
-AWKWARD = {"mlp": "--n0 67 --n1 35 --n2 1 --n3 9", "mlp-squared": "--n0 67 --n1 135 --n2 18 --n3 1"}
+AWKWARD = {"mlp": "--n0 67 --n1 35 --n2 1 --n3 9", "mlp-squared": "--batch 129 --n0 9 --n1 130 --n2 3 --n3 1"}
 ONE_OR_WRONG, WRONG = '(std::getenv("WRONG") ? 1.01f : 1)', {"WRONG": "yes"}  # one build serves both
 CYRILLIC = re.compile("[а-яё]", re.IGNORECASE)
 
@@ -57,15 +58,13 @@ def assert_same_losses(folder, file, exports, arguments):
         assert len(got) == 2 and got == pytest.approx(expected, rel=bound), files["nn.py"][:40]
 
 
-# nn_tensor.cu holds nn.cpp's model and its check, so nn.cpp is built only for a sample that has every function.
+# Between them, these have every op and every way to read a matrix. nn_tensor.cu holds nn.cpp's model and check too.
 @pytest.mark.parametrize(
     ("file", "names"),
     [
-        ("nn.cpp", "2"),
         ("nn_tensor.cu", "13"),
-        exhaustive("nn.cpp", "8 18 mlp"),
-        exhaustive("nn_tensor.cu", "1 2 3 5 6 7 8 9"),
-        exhaustive("nn_tensor.cu", "10 11 12 14 15 16 17 18 mlp"),
+        exhaustive("nn.cpp", "2 8 18"),
+        exhaustive("nn_tensor.cu", "2 6 7 11 14 16 17 18 mlp-squared"),
     ],
 )
 def test_a_program_prints_the_losses_of_python(file, names, tmp_path):
@@ -98,14 +97,12 @@ def test_python_stands_alone_and_prints_ten_times(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_sgemm_and_the_wmma_kernel_take_several_blocks_each_way(tmp_path):
-    """A perceptron has all three layouts. ThreadSanitizer watches nn.cpp's threads."""
-    files, flags = files_of("mlp-squared"), "--batch 261 --n0 9 --n1 131 --n2 130 --n3 2 --epochs 1"
-    expected = losses_of(run_python(brief(files["nn.py"]), flags))
-    (cpp,) = built_together(tmp_path / "cpu", [brief(files["nn.cpp"])], [*STRICT, "-fsanitize=thread"])
-    (cuda,) = built_for_stand_in(tmp_path / "gpu", [brief(files["nn_tensor.cu"])], "-fsanitize=alignment")
-    np.testing.assert_allclose(losses_of(run(["setarch", "-R", *cpp], f"{flags} --threads 3")), expected, rtol=1.1e-4)
-    np.testing.assert_allclose(losses_of(run(cuda, flags)), expected, rtol=3e-3)
+def test_sgemm_takes_several_blocks_each_way_and_its_threads_do_not_race(tmp_path):
+    """A perceptron has all three layouts."""
+    files, flags = files_of("mlp"), "--batch 261 --n0 9 --n1 131 --n2 70 --n3 2 --epochs 1"
+    (program,) = built_together(tmp_path, [brief(files["nn.cpp"])], [*STRICT, "-fsanitize=thread"])
+    got = losses_of(run(["setarch", "-R", *program], f"{flags} --threads 3"))
+    assert got == pytest.approx(losses_of(run_python(brief(files["nn.py"]), flags)), rel=1.1e-4)
 
 
 @pytest.mark.exhaustive
@@ -219,20 +216,35 @@ def test_the_copy_for_readers_is_current():
 def test_clang_takes_the_cpp_and_nvcc_builds_the_cuda_by_the_printed_command(tmp_path):
     compiled(tmp_path, ["clang++", *STRICT[1:], "-fsyntax-only"], "nn.cpp", files_of("14", "ru")["nn.cpp"])
     written(tmp_path, "nn_tensor.cu", files_of("mlp", "ru")["nn_tensor.cu"])
-    done = run([*nvcc_command(), "--keep"], cwd=tmp_path)
+    done = run([*(word.replace("-O2", "-O0") for word in nvcc_command()), "--keep"], cwd=tmp_path)
     assert done.returncode == 0 and "nn_tensor.cu(" not in done.stderr, done.stderr
     assert b"wmma.mma.sync" in next(tmp_path.glob("*.ptx")).read_bytes()
     done = run([tmp_path / "nn_tensor"], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 1 and done.stderr.startswith("CUDA: ")
 
 
+def assert_trains_as_numpy_does(program, python, flags):
+    names, words = python_names(python), flags.split()
+    sizes = names["Sizes"](**{flag[2:]: int(size) for flag, size in zip(words[::2], words[1::2], strict=True)})
+    assert losses_of(run(program, f"{flags} --epochs 2")) == pytest.approx(names["train"](sizes, 2), rel=3e-3)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["8", "mlp"])
-def test_cuda_by_the_assignments_command(name, tmp_path):
-    program = compiled(tmp_path, [nvcc.find_nvcc(), "-O2", "-lcublas"], "nn_tensor.cu", files_of(name)["nn_tensor.cu"])
-    for flags in (awkward(name), "--batch 1100 " + ("--n0 1056 --n1 300" if name == "mlp" else "--n 1056")):
-        expected = losses_of(run_python(files_of(name)["nn.py"], f"{flags} --epochs 2"))
-        np.testing.assert_allclose(losses_of(run(program, f"{flags} --epochs 2")), expected, rtol=3e-3)
+@pytest.mark.parametrize("name", [*map(str, VARIANTS), "mlp"])
+def test_every_variant_on_a_gpu(name, tmp_path):
+    """Unoptimised host code builds several times sooner. The kernels are optimised either way."""
+    files = files_of(name)
+    command = [word.replace("-O2", "-O0") for word in nvcc_command() if word != "nn_tensor.cu"]
+    compiled(tmp_path, command, "nn_tensor.cu", files["nn_tensor.cu"])
+    assert_trains_as_numpy_does([tmp_path / "nn_tensor"], files["nn.py"], awkward(name, batch=300))
+
+
+@pytest.mark.gpu
+def test_cuda_by_the_assignments_command_and_pytorch_on_a_gpu(tmp_path):
+    files = files_of("1")
+    program = compiled(tmp_path, [nvcc.find_nvcc(), "-O2", "-lcublas"], "nn_tensor.cu", files["nn_tensor.cu"])
+    assert_trains_as_numpy_does(program, files["nn.py"], "--batch 1100 --n 2100")
+    assert "PyTorch GPU backward, ms: " in run_python(files["nn.py"]).stdout
 
 
 def test_the_command_keeps_earlier_files_and_speaks_russian(tmp_path):
@@ -265,20 +277,26 @@ def executed(folder, *arguments):
     return "".join(output.get("text") or output.data.get("text/markdown", "") for output in outputs)
 
 
+@pytest.fixture
+def unoptimized_gxx(tmp_path, monkeypatch):
+    """It builds several times sooner."""
+    program_on_the_path(tmp_path, "g++", f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0\n', monkeypatch)
+
+
 def program_on_the_path(folder, name, text, monkeypatch):
     written(folder, name, text).chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
 @pytest.mark.exhaustive
-def test_the_notebook_runs_without_a_gpu(tmp_path, monkeypatch):
+def test_the_notebook_runs_without_a_gpu(tmp_path, monkeypatch, unoptimized_gxx):
     program_on_the_path(tmp_path, "nvidia-smi", "#!/bin/sh\necho No devices were found\n", monkeypatch)
     shown = executed(tmp_path / "out", FILES["odd_names"], "--lang", "ru")
     assert "нужна видеокарта" in shown and "| г) C++ без библиотек | обратный |" in shown and "д) CUDA" not in shown
 
 
 @pytest.mark.exhaustive
-def test_the_notebook_runs_on_the_stand_in(tmp_path, monkeypatch):
+def test_the_notebook_runs_on_the_stand_in(tmp_path, monkeypatch, unoptimized_gxx):
     program_on_the_path(tmp_path, "nvidia-smi", "#!/bin/sh\necho GPU 0: a stand-in\n", monkeypatch)
     compiler = f"""#!{sys.executable}
 import pathlib, subprocess, sys
@@ -292,7 +310,7 @@ subprocess.run({list(map(str, ON_STAND_IN))} + ["gpu.cpp", "-o", sys.argv[-1]], 
 
 
 @pytest.mark.gpu
-def test_the_notebook_runs_on_a_gpu(tmp_path):
+def test_the_notebook_runs_on_a_gpu(tmp_path, unoptimized_gxx):
     pytest.importorskip("nbclient")
     shown = executed(tmp_path, 2)
     assert_shows_the_gpu(shown)
