@@ -96,10 +96,11 @@ def test_threads_may_share_a_step(runner):
 
 @pytest.mark.parametrize("runner", runners("triton", "wmma", "cublas", device="gpu", precision="bf16"))
 @pytest.mark.parametrize("variant", [1, 2, 7])
-def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant, monkeypatch):
+def test_tensors_that_are_ready_are_used_where_they_lie(runner, variant, monkeypatch, request):
     if variant == 7:  # the way of a machine that has no C++ compiler
         monkeypatch.setenv("CXX", "no-such-compiler")
     script_runner.cache_clear()
+    request.addfinalizer(script_runner.cache_clear)
     net = handgrad.network(variant, n=256)
     step, stream, results = step_of(net, runner), torch.cuda.Stream(), []
     for seed in range(3):

@@ -32,7 +32,8 @@ def unrolled_call(
     unrolling = Unrolling(steps, strides | {slots.key(0).index: 8 * dropout_sites})
     script = engine.build(replace(planned, unrolling=unrolling))["step"].script()
     given, made = ({k: replace(b, elements=steps * pitch(b)) for k, b in ends.items()} for ends in (inputs, outputs))
-    run = script_call(script, replace(planned, inputs=planned.inputs | given, results=planned.results | made), {})
+    stacks = replace(planned, inputs=planned.inputs | given, results=planned.results | made)
+    run = script_call(script, stacks, {}, engine.joins_command_buffers)
 
     def call(arrays: Mapping[str, Any], keys: Any) -> dict[str, Any]:
         padded = {

@@ -107,7 +107,8 @@ def resident(data: Dataset, mesh: DeviceMesh, batches: Iterable[BatchIndices]) -
 
     def delivered(indices: BatchIndices) -> Delivery:
         if isinstance(indices.order, EpochOrder):
-            picks = window(indices.shape)(shuffled(indices.order), np.int32(indices.start))
+            start = mesh.number(indices.start, np.int32)
+            picks = window(indices.shape)(shuffled(indices.order), start)
         elif (picks := scored.get(indices.start)) is None:
             picks = scored[indices.start] = _placed(mesh, indices.rows)
         ready: Future[Chunk] = Future()

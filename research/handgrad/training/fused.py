@@ -55,7 +55,7 @@ def fused_program(
         planned = engine.plan_update(batch, optimizer)
         return unrolled_call(engine, planned, steps, ("x", "y", SCALARS), net.dropout_sites)
 
-    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, factor: Any) -> tuple[State, Any]:
+    def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, factor: Any) -> Any:
         def several(state: State, places: Any) -> tuple[State, Any]:
             held = {_input_name(path, operand): leaf for path, leaf in jax.tree.leaves_with_path(state)}
             steps, count = len(places), held.get("\tcount", 0)
@@ -71,6 +71,6 @@ def fused_program(
 
         steps, batch = chunk.picks.shape
         at_once = unrolled_steps(net, batch, steps) if engine.unrolls else 1
-        return scan_steps(several, state, steps, at_once)
+        return *scan_steps(several, state, steps, at_once), first + steps
 
     return take_steps

@@ -1,6 +1,7 @@
 """The device mesh for data parallelism, in one process or several. A device has all weights and a shard of a batch."""
 
 import contextlib
+import functools
 import hashlib
 import re
 from typing import Any
@@ -102,6 +103,8 @@ class DeviceMesh:
         self.local = self.mesh.local_devices
         # full(shape, value, type). jnp.full alone would make the array on JAX's default device first.
         self.full = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.sharding())
+        # number(value, type). On a GPU, a call with a NumPy number waits for its copy, behind all earlier work.
+        self.number = functools.lru_cache(256)(lambda value, dtype: self.put(np.asarray(value, dtype)))
 
     def shards(self, batch: int) -> int:
         """A last batch that the devices cannot split evenly is done whole by each."""

@@ -55,7 +55,9 @@ def trainer_of(start: Start) -> Trainer:
     return Trainer(
         lambda: _with_copies(start, _on_devices(start)),
         _accumulator(start, is_inside) if plan.micro_batch else (_inside_jax if is_inside else _outside_jax)(start),
-        lambda state, chunk, indices: sums(state.params, start.scaling, chunk, indices.count),
+        lambda state, chunk, indices: sums(
+            state.params, start.scaling, chunk, start.mesh.number(indices.count, np.int32)
+        ),
         lambda state: state,
         lambda state: {name: np.array(values) for name, values in state.params.items()},
         lambda weights: State(start.mesh.put(weights), ()),
@@ -124,7 +126,17 @@ def _inside_jax(start: Start) -> Advance:
         take_steps = spread(fused.fused_program, start.engine, optimizer, rate, settings.seed)
     else:
         take_steps = spread(update.steps_program, start.engine, _update(start), settings.seed)
-    return lambda state, chunk, indices: take_steps(state, start.scaling, chunk, *rate_arguments(indices))
+    following: dict[int, Any] = {}  # the number of the step after the last call's, as that call left it on the devices
+
+    def advance(state: State, chunk: Chunk, indices: BatchIndices) -> tuple[State, Any]:
+        nonlocal following
+        step, factor = indices.first_step, start.mesh.number(indices.rate_factor, np.float32)
+        first = following[step] if step in following else start.mesh.number(step % 2**32, np.uint32)
+        state, losses, after = take_steps(state, start.scaling, chunk, first, factor)
+        following = {step + indices.steps: after}
+        return state, losses
+
+    return advance
 
 
 def _gradient_outside_jax(start: Start) -> Callable[..., Any]:

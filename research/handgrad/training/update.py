@@ -136,7 +136,7 @@ def scan_steps(several: Callable[[State, Any], Any], state: State, steps: int, a
 
 
 def steps_program(engine: Backend, update: Update, seed: int, is_sharded: bool = False) -> Callable[..., Any]:
-    """All the steps of a call are one XLA program."""
+    """All the steps of a call are one XLA program. It gives the new state, the losses, and the next step's number."""
     gradient = _gradient(engine, seed, is_sharded)
 
     def take_steps(state: State, scaling: Scaling, chunk: Chunk, first: Any, factor: Any) -> Any:
@@ -148,7 +148,8 @@ def steps_program(engine: Backend, update: Update, seed: int, is_sharded: bool =
 
         steps, batch = chunk.picks.shape
         is_small = engine.device == "gpu" and steps_at_once(engine.net, batch) >= _UNROLLED
-        return scan_steps(step, state, steps, 1, _UNROLLED if is_small and steps >= 4 * _UNROLLED else 1)
+        unroll = _UNROLLED if is_small and steps >= 4 * _UNROLLED else 1
+        return *scan_steps(step, state, steps, 1, unroll), first + steps
 
     return take_steps
 

@@ -170,7 +170,8 @@ class TorchBackend(AutodiffBackend):
 
     def step(self, inputs: Inputs, seed: int) -> Result:
         batch = inputs.x.shape[0]
-        with self.settings():
+        # Autograd's own thread may still want the GIL when a short script ends, and the process then aborts.
+        with self.settings(), torch.autograd.set_multithreading_enabled(False):
             return self.read(*autograd_step(self.loss_function(batch), self.arguments(inputs, seed)), batch)
 
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:

@@ -70,7 +70,7 @@ class ReferenceCheck:
 
 def digest(array: Any) -> Any:
     """Σ mix(word + mix(place)) modulo 2³². `mix` is a permutation, so a change to one word always changes the sum."""
-    words = jax.lax.bitcast_convert_type(array, jnp.uint32).ravel()
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.itemsize}").ravel().astype(jnp.uint32)
     return mix(words + mix(jnp.arange(words.size, dtype=jnp.uint32), jnp.uint32), jnp.uint32).sum(dtype=jnp.uint32)
 
 
