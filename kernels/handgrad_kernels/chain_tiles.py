@@ -41,7 +41,7 @@ class ChainProblem:
 def chain_pays(p: ChainProblem, limits: Limits) -> bool:
     """With few rows a chain leaves most of the GPU idle, so it must save several launches. A very short one saves
     little unless the matrices that it keeps on the chip are too large for L2."""
-    matmuls, fills_gpu = p.layers + p.gradients, p.rows >= 64 * limits.multiprocessors
+    matmuls, fills_gpu = p.layers + p.gradients, p.rows >= 32 * limits.multiprocessors
     least = 2 if 2 * p.rows * p.widest >= _L2_BYTES else 4
     return p.layers >= 4 or (fills_gpu and p.layers > 0 and matmuls >= least)
 

@@ -94,6 +94,11 @@ def test_a_network_that_does_not_fit_becomes_several_chains():
     assert made.count("matmul") < 4  # of 47, since what is left at the end may be too short to pay
 
 
+def test_the_checks_of_fp16_do_not_cut_a_chain():
+    made = kinds(planned(NETWORKS["whole"], 2**16, "fp16", TritonTarget(CARDS[90], "fp16")))
+    assert [kind for kind in made if kind != "rowwise"] == ["matmul_chain"]
+
+
 def test_a_short_chain_needs_many_rows():
     net = handgrad.mlp([64, 64, 10])
     assert ["matmul_chain" in kinds(planned(net, rows, "bf16", H100)) for rows in (256, 2**16)] == [False, True]

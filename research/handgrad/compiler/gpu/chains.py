@@ -204,14 +204,14 @@ def first_chain(
         ends = [at for at, value in enumerate(members) if value.op == "matmul"]
         chain = None
         for end in (*ends[1:], len(members)):
-            squares = [value for value in members[end:] if value.op == "square_sum" and value.args[0] in members[:end]]
-            if not (longer := Chain(program, operand, rows, members[:end] + squares, stored)).fits(target):
+            if not (longer := Chain(program, operand, rows, members[:end], stored)).fits(target):
                 break
-            chain, last = longer, members[end - 1]
+            chain = longer
         if chain and target.chain_pays(chain.problem):
             later = set(chain.members)
             for value in calls:
                 later.update([value] if later.intersection(value.args) else [])
+            last = next(value for value in chain.members[::-1] if value.op != "square_sum")
             return [value for value in calls[: calls.index(last)] if value not in later], chain
         passed.update(chain.members if chain else members[:1])
     return None
@@ -252,7 +252,8 @@ def _grown(calls: Sequence[Value], rows: int, passed: Collection[Value]) -> list
         else:
             joins = value.op in ELEMENTWISE and value.shape[1] <= WIDEST and not tiles.isdisjoint(needs)
         if joins and value not in passed and outside.isdisjoint(needs):
-            members.append(value)
+            # fp16's checks come last in the program, and would hold their matrices until then.
+            members.insert(members.index(needs[0]) + 1 if value.op == "square_sum" else len(members), value)
             operands.update(tiles_of(value) if value.op == "matmul" else ())
             (outside if is_total(value) else tiles).add(value)
         elif any(arg in tiles or arg in outside for arg in value.args):
