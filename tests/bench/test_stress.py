@@ -171,7 +171,7 @@ def test_a_digest_sees_any_one_bit_and_a_swap():
     changed = [words ^ (np.eye(7, dtype=np.uint32)[place] << np.uint32(bit)) for place in (0, 6) for bit in range(32)]
     arrays = [words, *changed, words[::-1], words ^ np.array([2**31] * 2 + [0] * 5, np.uint32)]
     assert len({int(digest(array.view(np.float32))) for array in arrays}) == len(arrays)
-    assert len({int(digest(array.view(np.float16))) for array in arrays}) == len(arrays)
+    assert len({int(digest(array.copy().view(np.float16))) for array in arrays}) == len(arrays)
 
 
 def test_the_filled_memory_is_read_back_in_both_polarities(monkeypatch):
