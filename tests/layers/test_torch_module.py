@@ -218,6 +218,14 @@ def test_what_cannot_be_done_is_refused(name, backend):
         subject.module(forward_ad.make_dual(subject.x, subject.x), *subject.arguments[1:])
 
 
+def test_an_exported_module_never_leaves_out_a_gradient_in_silence():
+    subject = Subject("lora", "numpy")
+    exported = torch.export.export(subject.module, (subject.x.detach(),)).module()
+    assert_close({"out": exported(subject.x)}, {"out": subject.right["out"]})
+    with pytest.raises(handgrad.HandgradError, match="traced without a gradient"):
+        exported(subject.x).sum().backward()
+
+
 def test_wrong_calls():
     x, loss = torch.randn(5, 32), handgrad.torch_module(built("linear_cross_entropy"))
     for call, words in [

@@ -332,6 +332,9 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled():
             remedy = 'leave out create_graph=True, or use handgrad.layer_fn with backend="jax"'
             raise HandgradError(f"{forward.layer.name} has no second derivative in PyTorch; {remedy}")
+        if ("0", True) in zip(ctx.options[3], ctx.needs_input_grad[2:], strict=True):  # as after torch.export
+            remedy = "trace it again on inputs that require their gradients"
+            raise HandgradError(f"{forward.layer.name} was traced without a gradient that is now needed; {remedy}")
         grads: dict[str, Tensor] = {}
         if dout is not None and backward:
             saved.insert(backward.inputs.index("dout"), dout)
