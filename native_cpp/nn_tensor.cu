@@ -78,7 +78,7 @@ template <class Real, class F> void column_sum(Matrix<Real>& out, int rows, F te
 
 enum Layout { AsIs, Transposed };
 template <Layout L, class Real> Real at(Matrix<Real>& m, int i, int j) { return L == AsIs ? m(i, j) : m(j, i); }
-constexpr int kHeight = 128, kWidth = 64; // a block of this size fits in the L1 cache
+constexpr int kHeight = 128, kWidth = 32; // a block of this size fits in the L1 cache
 constexpr int kBand = 256;                // this many rows of a, kHeight numbers from each, fit in the L2 cache
 
 // Adds one block's share to rows first .. end - 1 of c. The block of b starts at (k0, j0), and zeros pad its copy.
