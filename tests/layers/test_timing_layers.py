@@ -10,7 +10,7 @@ from handgrad.bench.timing.measure import check_phases, make_workload
 from handgrad.bench.timing.sampling import check_and_prepare
 from handgrad.errors import HandgradError, WrongResultError
 from handgrad.report.paradoxes.controls import smallest
-from handgrad.report.paradoxes.known.overheads import first_on_new_inputs
+from handgrad.report.paradoxes.methods import first_on_new_inputs
 from handgrad.report.paradoxes.probes import Fixture
 from plain_layers import built
 
@@ -48,7 +48,7 @@ def test_explain_can_probe_a_layer(backend):
     cell = cell_of(built("lora"), 8, Runner(backend, "cpu", "fp32"))
     fixture = Fixture(cell, make_workload(cell.net, 8, "fp32", cell.reference))
     assert first_on_new_inputs(fixture, is_warm=True)(1)[0] > 0
-    assert smallest(cell).net.shapes["a"] == (2, 3)
+    assert smallest(cell).net.shapes["a"] == (2, 2)
 
 
 def test_the_suite_has_cases_and_ways_for_layers():

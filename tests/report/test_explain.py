@@ -13,11 +13,11 @@ from handgrad.bench.pool import no_progress
 from handgrad.bench.sweep.results import read_results
 from handgrad.bench.timing.bench import time_runners
 from handgrad.bench.timing.measure import make_workload
+from handgrad.bench.timing.profiles.operations import Matmul
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import WrongResultError
-from handgrad.report.paradoxes import controls, job, page, probes
+from handgrad.report.paradoxes import controls, job, methods, page, probes
 from handgrad.report.paradoxes.finding import ParadoxFinding
-from handgrad.report.paradoxes.known import estimates, overheads, rivals
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
 from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
@@ -25,15 +25,18 @@ from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
 SAMPLES = TESTS / "samples/format-1"
 ANY_BACKEND = [
     (probes.as_recorded, "backward"),
-    (overheads.first_on_new_inputs, True),
-    (overheads.single_calls, False),
-    (overheads.feeding, True, True),
-    (estimates.on_many_copies, 3),
+    (methods.first_on_new_inputs, True),
+    (methods.single_calls, False),
+    (methods.feeding, True, True),
+    (methods.on_many_copies, 3),
+    (methods.passes_in_turn,),
 ]
+MATMULS = (Matmul(5, 6, 7), Matmul(5, 6, 7, True, False), Matmul(5, 6, 7, False, True))
 BY_BACKEND = {
-    "numpy": [(rivals.matmul_by, way, 5, 33) for way in ("ijk", "ikj")],
-    "torch": [(estimates.backward_to_x,), (controls.square_matmul, 32, True), (estimates.large_sum,)],
-    "jax": [(controls.square_matmul, 32, as_asked) for as_asked in (False, True)],
+    "numpy": [(methods.matmul_by, way, 5, 33) for way in ("ijk", "ikj")] + [(methods.matmuls_alone, MATMULS)],
+    "cpp": [(methods.matmuls_alone, MATMULS)],
+    "torch": [(methods.backward_to_x,), (methods.matmuls_alone, MATMULS), (methods.large_sum,)],
+    "jax": [(methods.matmuls_alone, MATMULS, as_asked) for as_asked in (False, True)],
 }
 RUNNERS = [Runner(name, "cpu", "fp32") for name in ("numpy", "torch", "jax")]
 RUNNERS += [Runner(name, "gpu", "fp16") for name in ("torch", "jax", "triton", "wmma")]
@@ -47,7 +50,8 @@ def fixture_of(runner):
 @pytest.mark.parametrize("runner", [*map(as_param, RUNNERS), exhaustive(Runner("cpp", "cpu", "fp32"))])
 def test_every_method_gives_samples(runner):
     fixture = fixture_of(runner)
-    for method, *options in [*ANY_BACKEND, (controls.at_rate_zero, "step"), *BY_BACKEND.get(runner.backend, [])]:
+    replays = [(methods.replayed, "step"), (methods.replayed, "backward")] * (runner == Runner("torch", "gpu", "fp16"))
+    for method, *options in [*ANY_BACKEND, *replays, *BY_BACKEND.get(runner.backend, [])]:
         samples = method(fixture, *options)(2)
         assert len(samples) == 2 and min(samples) > 0, method.__name__
 
@@ -87,9 +91,12 @@ def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
         return {each: {"status": "ok", "ms": [1.0] * 10, "disturbed_samples": disturbed} for each in entrants}
 
     monkeypatch.setattr(job.Timer, "time_in_turns", time_in_turns)
-    monkeypatch.setattr(job, "PARADOXES", {"more-threads": job.PARADOXES["more-threads"]})
-    record = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields())
-    records = [dataclasses.replace(record, threads=threads, step_ms=[threads] * 10) for threads in (1, 2)]
+    monkeypatch.setattr(job, "DEMONSTRATIONS", {})
+    monkeypatch.setattr(job.Tester, "_profile", lambda *_: None)
+    record, records = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields()), []
+    for threads in (1, 2):
+        times = {f"{phase}_ms": [threads * k] * 10 for k, phase in enumerate(("forward", "backward", "step"), start=1)}
+        records.append(dataclasses.replace(record, threads=threads, **times))
     for disturbed, verdict in [(2, "not repeated"), (10, "noisy")]:  # noqa: B007
         (finding,) = job.investigate_here(records, 60, print, no_progress)
         assert finding.verdict == verdict
@@ -109,10 +116,10 @@ def test_a_sweep_is_explained(tmp_path):
     (tmp_path / "a.yaml").write_text("{network: 7, n: 64, batch: 8, backend: [jax, cpp], device: cpu}")
     assert cli("sweep", "a.yaml", cwd=tmp_path).returncode == 0
     done = cli("explain", "sweep", "--json", cwd=tmp_path)
-    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] != "absent"]
+    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] != "listed"]
     assert done.returncode == 0 and "first-call" in [finding["paradox"] for finding in found]
     for finding in found:
-        if finding["verdict"] == "noisy" and not finding["trials"]:  # its detector was disturbed
+        if finding["verdict"] == "noisy" and len(finding["trials"]) == 1:  # it was disturbed when it was first measured
             continue
         assert [trial["name"] for trial in finding["trials"][:2]] == ["seen", "again"]
         assert (tmp_path / f"sweep/explain/paradox-{finding['paradox']}.png").exists()

@@ -13,10 +13,16 @@ import pytest
 from handgrad import HandgradError
 from handgrad.bench.config import Cell
 from handgrad.bench.sweep.results import read_results
-from handgrad.report.paradoxes import page
-from handgrad.report.paradoxes.finding import investigate
-from handgrad.report.paradoxes.known import CAUSES, PARADOXES
-from handgrad.report.paradoxes.probes import timed
+from handgrad.bench.timing.profiles.operations import Matmul, Profile, operation
+from handgrad.report.paradoxes import page, picture
+from handgrad.report.paradoxes.axes import sizes_of
+from handgrad.report.paradoxes.causes import CAUSES
+from handgrad.report.paradoxes.demonstrations import DEMONSTRATIONS, Bench
+from handgrad.report.paradoxes.finding import ParadoxFinding, investigate
+from handgrad.report.paradoxes.kinds import PARADOXES
+from handgrad.report.paradoxes.probes import ProbeError, timed
+from handgrad.report.paradoxes.search import search
+from handgrad.system.storage import as_lines, read_records
 from project import TESTS
 
 BASE = read_results(TESTS / "samples/format-1/sweep")[0]
@@ -31,37 +37,97 @@ def cells(**axes):
     ]
 
 
+def hidden(c):
+    return sizes_of(c).get("hidden", 1024)
+
+
 def work(c):
     """1 for CELL, and next to nothing for the smallest network."""
-    return c.batch * c.n / (CELL.batch * CELL.n)
+    return c.batch * c.n / (CELL.batch * CELL.n) * hidden(c) / 1024
 
 
-def matmul(side, ms_per_gflop):
-    return 2 * side**3 / GFLOP * ms_per_gflop
-
-
-def finding_on(name, machine, timed_cells, noise=0.02, seed=0, later=None, spell=1):
+def measure_on(machine, noise=0.02, seed=0, spell=1):
     random = np.random.default_rng(seed)
 
-    def measure(readings, machine=later or machine, spell=spell):
+    def measure(readings):
         probes = {probe: None for reading in readings for _, probe in reading.terms}
         times = {p: machine(p.method.__name__, p.cell, *p.options) for p in probes}
+        if failed := [p for p, ms in times.items() if ms is None]:
+            raise ProbeError("it cannot run", failed)
         taken = {p: ms * spell * random.lognormal(0, noise, 1 if p.in_new_process else 10) for p, ms in times.items()}
         return [reading.samples(taken) for reading in readings]
 
+    return measure
+
+
+def records_on(machine, timed_cells, noise=0.02):
+    measure = measure_on(machine, noise, seed=1)
+
     def record(c):
-        phases = {f"{p}_ms": measure([timed(c, p)], machine, 1)[0] for p in ("forward", "backward", "step")}
-        sizes = {"step_flops": GFLOP * (2 if (c.backend, c.network) == ("torch", "7") else 1), "step_bytes": 2**23}
+        phases = {f"{p}_ms": measure([timed(c, p)])[0] for p in ("forward", "backward", "step")}
+        flops = GFLOP * (2 if (c.backend, c.network) == ("torch", "7") else 1)
+        sizes = {"step_flops": int(flops * work(c)), "step_bytes": int(2**23 * work(c))}
         first = machine("first_on_new_inputs", c, False)
         hardware = BASE.hardware | {"capability": "9.0"}
         return dataclasses.replace(BASE, **vars(c), **phases, **sizes, first_call_ms=first, hardware=hardware)
 
-    return investigate(PARADOXES[name], list(map(record, timed_cells)), measure)
+    return list(map(record, timed_cells))
+
+
+def finding_on(name, machine, timed_cells, noise=0.02, later=None, spell=1, profiler=lambda *_: None, **options):
+    """By default no profiler works, so every control that applies is tried."""
+    records, measure = records_on(machine, timed_cells, noise), measure_on(later or machine, noise, spell=spell)
+    found = DEMONSTRATIONS[name](Bench(name, records, measure)) if name in DEMONSTRATIONS else search(records)
+    surprise = next((each for each in found if each.paradox == name), None)
+    return investigate(surprise, measure, profiler, **options) if surprise else ParadoxFinding(name, "absent")
+
+
+def in_matmuls(slowdown, is_guilty=True):
+    """Matmuls take half of a step. If they are not guilty, the other half holds the whole slowdown."""
+
+    def machine(how, c, *options):
+        if how == "matmuls_alone":
+            return 0.5 + is_guilty * (slowdown(c, options[0]) - 1)
+        return work(c) * slowdown(c, ())
+
+    return machine
+
+
+def more_and_slower(how, c, *options):
+    """A third of the gap is a slower rate. The rest is more arithmetic, which a large matmul's rate understates."""
+    ms = 4 if c.backend == "torch" else 1
+    return ms * work(c) if how != "matmuls_alone" else 0.01 if len(options[0]) == 1 else ms
+
+
+def by_turns(step, in_turn):
+    """Forward takes 1 and backward 2."""
+    return lambda how, c, *phase: work(c) * {("forward",): 1, ("backward",): 2, (): in_turn}.get(phase, step)
+
+
+def is_odd(c, matmuls):
+    return 3 if hidden(c) % 16 or any(1023 in each or 1025 in each for each in matmuls) else 1
+
+
+def in_bf16(c, _):
+    return 3 if c.precision == "bf16" else 1
+
+
+def profiler_for(cause):
+    """Only the work between the matmuls is never suspected without a profile."""
+
+    def profiler(c, _):
+        return Profile([operation("mm", 0.5, matmul=Matmul(2, 2, 2)), operation("to", in_bf16(c, ()) - 0.5)], 0)
+
+    return profiler if cause == "elementwise" else lambda *_: None
+
+
+def widths(*sizes, **axes):
+    return cells(network=[f"1024-{size}-16" for size in sizes], **axes)
 
 
 def thin_machine(read_ms):
     def machine(how, c, *options):
-        if how == "square_matmul":
+        if how == "matmuls_alone":
             return 1 if c.precision == "tf32" else 8
         return read_ms * 2**29 / (4 * CELL.batch * CELL.n) if how == "large_sum" else work(c)
 
@@ -73,13 +139,14 @@ def rival_machine(slow, fixed=0, rate=0.01, other=0, fast_rate=0.01):
 
     def machine(how, c, *options):
         is_slow = c.backend == slow
-        if how == "square_matmul":
-            return matmul(options[0], rate if is_slow else fast_rate)
+        if how == "matmuls_alone":  # a large one, or those of the step
+            return (2 * 1024**3 / GFLOP if len(options[0]) == 1 else 1) * (rate if is_slow else fast_rate)
         return fixed + work(c) * (2 * rate + other) if is_slow else work(c) * fast_rate
 
     return machine
 
 
+TWO_TYPES = cells(precision=["bf16", "fp32"])
 ON_CARD = {"device": "gpu", "precision": "bf16"}
 # The paradox, its cells, the cause, a machine with that cause, and a machine with the same surprise but not the cause.
 PLANTED = [
@@ -149,7 +216,7 @@ PLANTED = [
     ),
     (
         "numpy-wins", cells(backend=["torch", "numpy"], network="2"), "dropout",
-        lambda how, c, *_: work(c) * (4 if (how, c.backend) == ("as_recorded", "torch") else 1),
+        lambda how, c, *_: work(c) * (4 if c.backend == "torch" and not c.sizes else 1),
         lambda how, c, *_: work(c) * (4 if c.backend == "torch" else 1),
     ),
     (
@@ -158,7 +225,7 @@ PLANTED = [
     ),
     (
         "backward-ratio", cells(network="2"), "dropout",
-        lambda how, c, *phase: work(c) * ((5 if how == "as_recorded" else 1) if phase == ("forward",) else 2),
+        lambda how, c, *phase: work(c) * ((1 if c.sizes else 5) if phase == ("forward",) else 2),
         lambda how, c, *phase: work(c) * (5 if phase == ("forward",) else 2),
     ),
     (
@@ -186,10 +253,58 @@ PLANTED = [
         rival_machine("torch"), rival_machine("torch", other=1),
     ),
     (
+        "hand-wins", cells(backend=["torch", "jax"]), "matmul-work",
+        more_and_slower,
+        rival_machine("torch", other=1),
+    ),
+    (
         "hand-wins", cells(backend=["torch", "cpp"]), "kernels",
         lambda how, c, *_: work(c) * (1 if c.backend == "cpp" else 3),
         lambda how, c, *_: work(c) * (3 if c.backend == "torch" else 1),
     ),
+    ("odd-width", widths(1023, 1024), "padding", in_matmuls(is_odd), in_matmuls(is_odd, False)),
+    ("cliff", widths(1024, 1025), "padding", in_matmuls(is_odd), in_matmuls(is_odd, False)),
+    ("less-work", widths(1104, 1120), "matmul-shape",
+     in_matmuls(lambda c, m: 1 if hidden(c) == 1120 or any(1120 in each for each in m) else 3),
+     in_matmuls(lambda c, m: 1 if hidden(c) == 1120 else 3, False)),
+    (
+        "less-work", cells(batch=[256, 260]), "power-of-two",
+        lambda how, c, *_: work(c) * (3 if c.batch % 256 == 0 else 1),
+        lambda how, c, *_: work(c) * (1 if c.batch == 260 else 3),
+    ),
+    (
+        "cliff", cells(batch=[768, 1536]), "cache",
+        lambda how, c, *_: work(c) * (3 if c.batch > 800 or how == "on_many_copies" else 1),
+        lambda how, c, *_: work(c) * (3 if c.batch > 800 else 1),
+    ),
+    ("narrower-type", TWO_TYPES, "matmul-type", in_matmuls(in_bf16), in_matmuls(in_bf16, False)),
+    ("narrower-type", TWO_TYPES, "elementwise", in_matmuls(in_bf16, False), in_matmuls(in_bf16)),
+    (
+        "narrower-type", cells(precision=["fp16", "fp32"]), "fp16",
+        lambda how, c, *_: work(c) * (3 if c.precision == "fp16" else 1),
+        lambda how, c, *_: work(c) * (1 if c.precision == "fp32" else 3),
+    ),
+    (
+        "more-threads", cells(threads=[1, 2], batch=2**16), "matmul-threads",
+        lambda how, c, *_: 256 * c.threads, lambda how, c, *_: 100 if how == "matmuls_alone" else 256 * c.threads,
+    ),
+    (
+        "backward-ratio", cells(backend="numpy"), "matmul-count",
+        lambda how, c, *_: 1 if how == "matmuls_alone" else work(c),
+        lambda how, c, *_: 0.01 if how == "matmuls_alone" else work(c),
+    ),
+    (
+        "backend-gap", cells(backend=["torch", "jax-autodiff"], network="4", **ON_CARD), "launches",
+        lambda how, c, *_: work(c) + 4 * ((how, c.backend) == ("as_recorded", "torch")),
+        lambda how, c, *_: work(c) * (5 if c.backend == "torch" else 1),
+    ),
+    (
+        "backend-gap", cells(backend=["torch", "jax-autodiff"], network="4"), "threading",
+        lambda how, c, *_: work(c) * (3 if (c.backend, c.threads) == ("torch", 2) else 1) if c.n > 2 else 1,
+        lambda how, c, *_: work(c) * (3 if c.backend == "torch" else 1) if c.n > 2 else 1,
+    ),
+    ("step-not-passes", cells(backend="torch-compile"), "other-program", by_turns(9, 3), by_turns(9, 9)),
+    ("step-not-passes", cells(backend="torch-compile"), "warm-passes", by_turns(9, 9), by_turns(9, 3)),
 ]  # fmt: skip
 planted = pytest.mark.parametrize(
     ("name", "timed_cells", "cause", "guilty", "innocent"), PLANTED, ids=[f"{row[0]}-{row[2]}" for row in PLANTED]
@@ -203,9 +318,9 @@ def test_every_paradox_has_a_planted_cause():
 
 @planted
 def test_the_planted_cause_is_named_in_both_languages(name, timed_cells, cause, guilty, innocent, monkeypatch):
-    finding = finding_on(name, guilty, timed_cells)
+    finding = finding_on(name, guilty, timed_cells, profiler=profiler_for(cause))
     assert (finding.verdict, finding.cause) == ("explained", cause) and 0.7 < finding.share < 1.3
-    monkeypatch.setattr(page, "png_of", lambda _: b"")
+    monkeypatch.setattr(picture, "png_of", lambda _: b"")
     english, russian = (page.files([finding], language)["explain.md"].decode() for language in ("en", "ru"))
     assert f"removes {finding.share:.0%} of the gap" in english and f"устраняет {finding.share:.0%} разницы" in russian
     assert not re.search(r"\b(the|of|in|ms)\b|\d\.\d+ мс", re.sub(r"\(\S+\.png\)", "", russian))
@@ -213,7 +328,7 @@ def test_the_planted_cause_is_named_in_both_languages(name, timed_cells, cause, 
 
 @planted
 def test_another_cause_is_not_blamed_on_it(name, timed_cells, cause, guilty, innocent):
-    finding = finding_on(name, innocent, timed_cells)
+    finding = finding_on(name, innocent, timed_cells, profiler=profiler_for(cause))
     (control,) = (trial for trial in finding.trials if trial["name"] == cause)
     assert finding.cause != cause and control["share"] < 0.2
     assert finding.cause or "Unexplained" in page.overview([finding], "en")[0].items[0]
@@ -223,17 +338,20 @@ def featureless(how, c, *options):
     """Time is in proportion to the rows, and backward is twice forward."""
     if how == "large_sum":
         return 1
-    return c.batch * (2 if options == ("backward",) else 1) / 64
+    return 4 * work(c) * {("forward",): 1, ("backward",): 2}.get(options, 3)
 
 
-@pytest.mark.parametrize("name", PARADOXES)
 @pytest.mark.parametrize("noise", [0.02, 0.3])
-def test_pure_noise_holds_no_paradox(name, noise):
+def test_pure_noise_gets_no_cause(noise):
     sizes = {"n": [1023, 1024], "batch": [16, 64, 256], "threads": [1, 2]}
     grid = cells(backend=["torch", "numpy", "cpp"], **sizes) + cells(
         backend=["wmma", "cublas"], network=["7", "18"], **sizes, **ON_CARD
     )
-    assert finding_on(name, featureless, grid + cells(device="gpu", **sizes), noise).verdict == "absent"
+    records = records_on(featureless, grid + cells(device="gpu", **sizes), noise)
+    measure, found = measure_on(featureless, noise), search(records)
+    assert noise > 0.02 or not found
+    found += [each for name, show in DEMONSTRATIONS.items() for each in show(Bench(name, records, measure))]
+    assert {investigate(each, measure, lambda *_: None).verdict for each in found} <= {"not repeated"}
 
 
 def test_a_share_is_claimed_only_as_far_as_the_numbers_go():
@@ -285,7 +403,8 @@ def test_no_heading_contradicts_the_records():
 def test_a_control_that_takes_away_far_too_much_explains_nothing():
     machine = rival_machine("torch", rate=0.5, other=-0.9)
     finding = finding_on("numpy-wins", machine, cells(backend=["torch", "numpy"], network="4"))
-    assert finding.trials[-1]["share"] > 5 and finding.verdict == "unexplained"
+    (control,) = (trial for trial in finding.trials if trial["name"] == "slower-product")
+    assert control["share"] > 5 and finding.verdict == "unexplained"
 
 
 def test_a_time_below_zero_is_accounted_for_only_where_there_is_one():
@@ -303,3 +422,45 @@ def test_tensor_cores_are_called_idle_by_a_networks_matmuls_and_not_by_its_name(
 
     names = [*map(str, range(1, 19)), "1024-4-2", "1024-64-2"]
     assert list(filter(is_seen, names)) == ["6", "8", "14", "18", "1024-4-2"]
+
+
+def profiled(c, phase):
+    """The first matmul is five times as slow at an odd width, where it leaves the tensor cores."""
+    first = Matmul(c.batch, c.n, hidden(c))
+    ms, kernel = (2.5, "ampere_sgemm_128x64_nn") if hidden(c) % 16 else (0.5, "nvjet_tst_128x256_64x4_2x1_v_bz_NNT")
+    others = [operation("aten::relu", 0.3, (c.batch, hidden(c))), operation("aten::copy_", 0.1, (c.batch, c.n))]
+    return Profile([operation("aten::addmm", ms, matmul=first, kernel=kernel), *others], 0)
+
+
+def test_a_gap_is_located_and_its_control_follows_from_that(tmp_path):
+    finding = finding_on("odd-width", in_matmuls(is_odd), widths(1023, 1024, **ON_CARD), profiler=profiled)
+    assert finding.cause == "padding" and finding.location.share("matmul") == pytest.approx(1, abs=0.05)
+    assert not {"elementwise", "launches"} & {trial["name"] for trial in finding.trials}
+    files = page.files([finding, finding], "en")
+    text = files["explain.md"].decode().replace("\\", "")
+    assert "stands out is aten::addmm [256 × 1024] @ [1024 × 1023], at 2.50 ms, against 0.500 ms" in text
+    assert "does not use tensor cores" in text and "Pad the hidden layer to 1,024" in text
+    assert {"paradox-odd-width.png", "paradox-odd-width-2.png"} < files.keys()
+    (tmp_path / "findings.jsonl").write_text(as_lines([finding]), encoding="utf-8")
+    assert read_records(tmp_path / "findings.jsonl", ParadoxFinding)[0].location.guilty == finding.location.guilty
+
+
+def test_a_surprise_with_no_cause_still_shows_where_the_time_goes():
+    def machine(how, c, *_):
+        return None if how == "matmuls_alone" else work(c) * (1 if hidden(c) == 1024 else 3)
+
+    finding = finding_on("odd-width", machine, widths(1023, 1024), profiler=profiled, is_thorough=False)
+    assert (finding.verdict, finding.suspects) == ("unexplained", ["padding", "matmul-shape", "threading"])
+    text = page.files([finding], "en")["explain.md"].decode()
+    assert "Where the time goes" in text and "not tested: a matmul whose" in text and "could not run: it cannot" in text
+
+
+def test_the_search_works_along_any_size_and_one_surprise_stands_for_its_like():
+    grid = [
+        dataclasses.replace(CELL, network="swiglu", sizes={"hidden": size}, batch=batch)
+        for size in (1000, 1024)
+        for batch in (100, 200)
+    ]
+    found = search(records_on(lambda how, c, *p: featureless(how, c, *p) * is_odd(c, ()), grid))
+    described = [(each.paradox, each.facts["axis"], each.facts["odd"], each.facts["alike"]) for each in found]
+    assert described == [("odd-width", "hidden", 1000, 1)]

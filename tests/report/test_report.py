@@ -18,8 +18,6 @@ from handgrad.report.description import describe
 from handgrad.report.document import Table
 from handgrad.report.language import Text
 from handgrad.report.paradoxes.finding import ParadoxFinding, withheld
-from handgrad.report.paradoxes.known import CAUSES
-from handgrad.report.paradoxes.mechanisms import MECHANISMS
 from handgrad.report.timing_summary import missing_rows
 from handgrad.system.hardware.contention import Contention
 from handgrad.system.storage import read_records
@@ -112,10 +110,9 @@ def test_a_russian_noun_agrees_with_its_number():
     assert " ".join(forms) == "поток потока потоков потоков потоков поток потока потоков потока потоков"
 
 
-def test_all_russian_text_has_the_assignments_terms_and_every_cause_is_explained():
+def test_all_russian_text_has_the_assignments_terms():
     text = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "research/handgrad/report").rglob("*.py"))
     assert not re.findall(r"(?i)пакет\w*|\bпроход(?:а|е|у|ом|ы|ов)?\b|функци\w+ потерь", text)
-    assert MECHANISMS.keys() == CAUSES.keys()
 
 
 def test_an_earlier_report_is_kept(tmp_path):

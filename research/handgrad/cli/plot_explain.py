@@ -8,7 +8,7 @@ import typer
 from handgrad.cli import options
 from handgrad.cli.options import TIMEOUT, option
 from handgrad.cli.output import listed, note, print_json, print_parts, progress, save
-from handgrad.errors import HandgradError, finite_number, one_of
+from handgrad.errors import HandgradError, finite_number, one_of, whole_number
 
 
 def plot(
@@ -52,11 +52,12 @@ def explain(
     network: Annotated[
         list[str] | None, option("A network's .py file that the records are of.", metavar="FILE")
     ] = None,
+    each: Annotated[int, option("How many surprises of each kind to test. The rest are listed.")] = 3,
     lang: options.Language = "en",
     timeout: options.Timeout = TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Find the surprises in the records, test their causes on this machine, and write explain.html and explain.md.
+    """Find the surprises in the records, profile them, test their causes here, and write explain.html and explain.md.
 
     Example: handgrad explain report --lang ru
     """
@@ -66,10 +67,10 @@ def explain(
     from handgrad.report.paradoxes.job import investigate_here
     from handgrad.system.folders import alone_in
 
-    language = one_of("language", lang, LANGUAGES)
+    language, each = one_of("language", lang, LANGUAGES), whole_number("--each", each)
     records, out = runnable_results(folder, network or []), out or results_file(folder).with_name("explain")
     with alone_in(out, "explain"):
-        findings = investigate_here(records, timeout, note, progress)
+        findings = investigate_here(records, timeout, note, progress, each)
         save(page.files(findings, language), out)
     if as_json:
         print_json({"findings": findings, "report": str(out / "explain.html")})

@@ -22,6 +22,14 @@ PHASE_NAMES = {
 _LABEL = Text("back end|on", "реализация|устройство")
 _STATUSES = {"skipped": "пропущено", "failed": "ошибка", "oom": "не хватило памяти", "timeout": "нет ответа"}
 _ALL_ON_GPU = Text("All the GPU rows", "Все реализации для GPU")
+_COSTS_KEY = Text(
+    "Kernels are those of one step; on a CPU they are its operations or fused loops. Peak memory leaves out the inputs "
+    "and the weights. Compile is what the first step took beyond a later one, to compile its code or to load it from a "
+    "cache.",
+    "Число ядер дано для одной итерации; на процессоре это число операций или объединённых циклов. Пиковая память "
+    "указана без входных данных и весов. Компиляция — это время, которое первая итерация дополнительно тратит на "
+    "сборку кода или его загрузку из кэша.",
+)
 _DISTURBED = Text(
     "Noisy timings: {count} of {total}, because {cause}. Time them again when the machine is free, or on fewer cores.",
     "Замеры зашумлены ({count} из {total}): {cause}. Повторите их на ненагруженной машине или на меньшем числе ядер.",
@@ -77,7 +85,8 @@ def overview(records: Sequence[TimingRecord], language: str = "en") -> list[Part
     """The table of medians, with what a reader needs in order to trust it."""
     if not timed(records):
         return []
-    return [overview_table(records, language), Paragraph(RATIO_KEY(language)), Bullets(noise_notes(records, language))]
+    key = f"{_COSTS_KEY(language)} {RATIO_KEY(language)}"
+    return [overview_table(records, language), Paragraph(key), Bullets(noise_notes(records, language))]
 
 
 def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Table:
@@ -86,14 +95,17 @@ def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Tab
             *_label(record, language),
             *(figure(record.median(phase)) for phase in PHASES),
             *_against_eager(record, records, language),
-            figure(record.first_call_ms or 0),
+            "–" if record.kernels is None else str(record.kernels),
+            "–" if record.peak_bytes is None else figure(record.peak_bytes / 2**20),
+            figure(record.compile_ms),
             f"{record.max_error:.1e}",
             f"{record.error_bound:.1e}",
         ]
         for record in timed(records)
     ]
     rest = Text(
-        "speed-up|arithmetic|first call|error|bound", "ускорение|объём вычислений|первый вызов|погрешность|допуск"
+        "speed-up|arithmetic|kernels|peak MiB|compile|error|bound",
+        "ускорение|объём вычислений|число ядер|память, МиБ|компиляция|погрешность|допуск",
     )
     header = [*_LABEL.split(language), *(PHASE_NAMES[phase](language) for phase in PHASES), *rest.split(language)]
     caption = Text(

@@ -9,6 +9,7 @@ from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell, cell_of, require_timeable
 from handgrad.bench.pool import ProgressBar, no_progress
 from handgrad.bench.timing.measure import SMALL_BYTES, Workload, require_backend
+from handgrad.bench.timing.profiles.job import footprint
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.bench.timing.sampling import check_and_prepare
 from handgrad.bench.timing.timer import Entrant, Timer
@@ -57,7 +58,8 @@ def time_runners(
     def entrant(place: int, cell: Cell) -> Entrant:
         is_first = (cell.backend, cell.device) not in [(each.backend, each.device) for each in runners[:place]]
         worker = timer.worker_for(cell, None if is_first else f"runner {place}")
-        return Entrant(cell, worker, check_and_prepare, functools.partial(workload_for, cell, worker))
+        arguments = functools.cache(functools.partial(workload_for, cell, worker))
+        return Entrant(cell, worker, check_and_prepare, arguments, afterwards=footprint)
 
     records = {}
     with progress("Timing", 2 * len(runners)) as advance:

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from dataclasses import dataclass, replace
 
 from handgrad.backends import Backend
@@ -15,6 +16,7 @@ from handgrad.bench.pool import Fields
 from handgrad.model import DTYPES, PRECISIONS, Network
 
 SMALL_BYTES = 2**25  # of a workload that is not worth freeing memory for
+_in_use: "weakref.WeakValueDictionary[tuple[Cell, Network], Backend]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,14 @@ def open_cell(cell: Cell, in_jax: bool = False) -> Backend:
 
 
 def kept_open(cell: Cell, workload: Workload) -> Backend:
-    """The last few small cells stay open, so a control that times one again does not compile it again."""
-    return _kept(cell, cell.net) if workload.nbytes <= SMALL_BYTES else open_cell(cell)
+    """The last few small cells stay open, so a control that times one again does not compile it again.
+
+    A large one is shared only while it is in use.
+    """
+    if workload.nbytes <= SMALL_BYTES:
+        return _kept(cell, cell.net)
+    backend = _in_use[cell, cell.net] = _in_use.get((cell, cell.net)) or open_cell(cell)
+    return backend
 
 
 @functools.lru_cache(4)

@@ -50,6 +50,8 @@ class TimingRecord(Cell):
     disturbed_samples: int | None = None  # of a phase's, taken while other programs had the cores or the GPU
     retaken_samples: int | None = None
     contention: Contention | None = None  # while the samples were taken
+    kernels: int | None = None  # that a step launches; on a CPU, the operations or fused loops that it runs
+    peak_bytes: int | None = None  # the most that a step holds at once, beyond its inputs and the parameters
 
     @classmethod
     def of(cls, cell: Cell, outcome: Fields) -> Self:
@@ -64,6 +66,11 @@ class TimingRecord(Cell):
 
     def median(self, phase: str = "step") -> float:
         return statistics.median(self.samples(phase))
+
+    @property
+    def compile_ms(self) -> float:
+        """What the first step took beyond a later one: tracing, and compiling or loading what is already compiled."""
+        return max(0.0, (self.first_call_ms or 0) - self.median())
 
     @property
     def is_disturbed(self) -> bool:

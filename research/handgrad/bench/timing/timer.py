@@ -46,6 +46,7 @@ class Entrant:
     prepare: Callable[..., Prepared]
     arguments: Callable[[], Sequence[Any]]
     has_its_memory: bool = False  # whether its worker, while that runs, already holds all that the timing needs
+    afterwards: Callable[..., Fields] | None = None  # called like `prepare` after all the turns; it may fail at no cost
 
 
 def is_crowded_out(fields: Fields) -> bool:
@@ -192,6 +193,10 @@ class Timer(Pool):
             if fields["status"] == "ok"
         }
         taken = self._turns.take_turns(jobs)
+        for each, fields in taken.items():
+            if each.afterwards and fields["status"] == "ok":
+                with contextlib.suppress(HandgradError):
+                    fields |= each.worker.call(each.afterwards, each.cell, *each.arguments())
         for worker in {each.worker for each in prepared if each.worker.is_running}:
             with contextlib.suppress(HandgradError):  # a worker that fails is ended, which frees its memory too
                 worker.call(release)

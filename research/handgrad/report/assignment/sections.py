@@ -94,10 +94,9 @@ _CHECK_BEFORE_TIMING = Text(
 _OTHERS = Text(
     "handgrad runs the same network in more ways than the assignment asks for. jax-autodiff is jax.grad, "
     "torch-compile is torch.compile, jax is our derivation under jax.jit, triton is our Triton kernels, and cublas is "
-    "CUDA with the matmuls of cuBLAS. The first call includes compiling, or loading what an earlier run compiled.",
+    "CUDA with the matmuls of cuBLAS.",
     "В handgrad есть и другие реализации той же сети: jax-autodiff — это jax.grad, torch-compile — torch.compile, jax "
-    "— ручной градиент под jax.jit, triton — ядра на Triton, cublas — CUDA с умножением матриц из cuBLAS. Время "
-    "первого вызова включает компиляцию или загрузку уже скомпилированного кода.",
+    "— ручной градиент под jax.jit, triton — ядра на Triton, cublas — CUDA с умножением матриц из cuBLAS.",
 )
 _RATES_METHOD = Text(
     "Each row is credited with its own arithmetic: the hand derivation's, or that of autodiff following the formula. "

@@ -3,10 +3,11 @@
 A surprise is a gap between two times, `slow` and `fast`. A control times the two again with one cause changed, and the
 share of the gap that goes is the share that the cause explains.
 
-known/       the paradoxes: each has a detector, its controls and its words
-surprise.py  what a detector returns
-probes.py    the measurements that they are written in, and controls.py those that several share
-job.py       takes the measurements, in workers
-finding.py   weighs them
-page.py      says what was found, with a plot for each
+search.py          finds the records that break a plain expectation
+demonstrations.py  measures the paradoxes that no record can show
+location.py        says which operations hold a gap, from the profiles of its two sides
+controls.py        chooses the controls that follow from that
+finding.py         weighs them
+job.py             takes the measurements in workers, which are written as probes.py and methods.py
+page.py            says what was found, in the words of kinds.py and causes.py, and picture.py draws it
 """

@@ -9,7 +9,10 @@ import numpy as np
 
 from handgrad.bench.timing.noise import exceeds_in_turns, median_interval
 from handgrad.errors import HandgradError
-from handgrad.report.paradoxes.surprise import Evidence, Measure, NotSeenError, Paradox, Records, Surprise, where
+from handgrad.report.paradoxes.controls import Suspects
+from handgrad.report.paradoxes.location import Location, Profiler, locate
+from handgrad.report.paradoxes.probes import ProbeError
+from handgrad.report.paradoxes.surprise import Control, Measure, Surprise, where
 
 _MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
 _TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
@@ -20,10 +23,12 @@ class ParadoxFinding:
     """A stored format: add to its fields, and never rename or remove one."""
 
     paradox: str
-    verdict: str  # absent, explained, partly explained, unexplained, not repeated, noisy or untested
+    verdict: (
+        str  # explained, partly explained, unexplained, not repeated, noisy, untested, listed, or in old files absent
+    )
     cause: str | None = None
     share: float | None = None
-    reason: str = ""  # why it is untested
+    reason: str = ""  # why it, or one of its suspects, is untested
     cell: dict[str, Any] | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     # Each has `name`, `slow_ms` and `fast_ms`: "seen", then "again", then a cause's, with `share` and `is_past_noise`.
@@ -31,6 +36,15 @@ class ParadoxFinding:
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=dict)
     handgrad_version: str = ""
+    other_cell: dict[str, Any] | None = None  # that of the fast side, if it is another
+    location: Location | None = None
+    suspects: list[str] = field(default_factory=list)  # the causes whose controls failed, or were left out for speed
+
+    @property
+    def size(self) -> float:
+        """The ratio of its two sides, as first seen."""
+        slow, fast = medians(self.trials[0]) if self.trials else (0, 1)
+        return slow / fast
 
 
 def medians(trial: dict[str, Any]) -> list[float]:
@@ -60,29 +74,58 @@ def withheld(finding: ParadoxFinding) -> ParadoxFinding:
     """The finding without its verdict and its controls, since other programs disturbed its timings."""
     if finding.verdict == "untested":
         return finding
-    return replace(finding, verdict="noisy", cause=None, share=None, trials=finding.trials[:2])
+    return replace(
+        finding, verdict="noisy", cause=None, share=None, trials=finding.trials[:2], suspects=[], location=None
+    )
 
 
-def investigate(paradox: Paradox, records: Records, measure: Measure) -> ParadoxFinding:
-    finding = ParadoxFinding(paradox.name, "absent")
+def listed(surprise: Surprise) -> ParadoxFinding:
+    """The finding before any test."""
+    facts, trials = {"on": where(surprise.cell), **surprise.facts}, [_trial("seen", *surprise.seen)]
+    finding = ParadoxFinding(surprise.paradox, "listed", cell=vars(surprise.cell), facts=facts, trials=trials)
+    return replace(finding, other_cell=vars(surprise.other) if surprise.other else None)
+
+
+def planned(surprise: Surprise, profiler: Profiler) -> tuple[Location | None, Sequence[Control]]:
+    if surprise.controls is not None:
+        return None, surprise.controls
+    location = locate(surprise, profiler)
+    return location, Suspects(surprise, location, profiler).controls()
+
+
+def investigate(surprise: Surprise, measure: Measure, profiler: Profiler, is_thorough: bool = True) -> ParadoxFinding:
+    """Unless it `is_thorough`, the controls of last resort are left as suspects."""
+    finding = listed(surprise)
     try:
-        surprise = paradox.detect(Evidence(records, measure))
-        facts = {"on": where(surprise.cell), **surprise.facts}
-        facts |= {name: fact for control in surprise.controls for name, fact in control.facts.items()}
-        finding = replace(finding, cell=vars(surprise.cell), facts=facts, trials=[_trial("seen", *surprise.seen)])
-        return _tested(finding, surprise, measure)
-    except NotSeenError:
-        return finding
+        location, controls = planned(surprise, profiler)
+        facts = finding.facts | {name: fact for control in controls for name, fact in control.facts.items()}
+        finding = replace(finding, location=location, facts=facts)
+        first = [control for control in controls if not control.is_last_resort]
+        found = _tested(finding, surprise, first, measure)
+        if is_thorough and len(first) < len(controls) and found.verdict in ("unexplained", "partly explained"):
+            found = _tested(finding, surprise, controls, measure)
     except HandgradError as error:
         return replace(finding, verdict="untested", reason=str(error))
+    tried = [trial["name"] for trial in found.trials]
+    left = [control.cause for control in controls if control.cause not in tried]
+    return replace(found, suspects=left if found.verdict in ("unexplained", "partly explained") else [])
 
 
-def _tested(finding: ParadoxFinding, surprise: Surprise, measure: Measure) -> ParadoxFinding:
-    """The surprise is timed again among its controls, so that no share compares two moments of a busy machine."""
-    controlled = [side for control in surprise.controls for side in (control.slow, control.fast)]
-    samples = measure([surprise.slow, surprise.fast, *controlled])
-    names = ["again", *(control.cause.name for control in surprise.controls)]
-    again, *trials = map(_trial, names, samples[::2], samples[1::2])
+def _tested(
+    finding: ParadoxFinding, surprise: Surprise, controls: Sequence[Control], measure: Measure
+) -> ParadoxFinding:
+    """The surprise is timed again among its controls, so that no share compares two moments of a busy machine.
+
+    A control that cannot run is left out.
+    """
+    try:
+        samples = measure([surprise.slow, surprise.fast, *(side for c in controls for side in (c.slow, c.fast))])
+    except ProbeError as error:
+        others = [control for control in controls if not error.spoils(control.slow + control.fast)]
+        if error.spoils(surprise.slow + surprise.fast) or not others:
+            raise
+        return _tested(replace(finding, reason=str(error)), surprise, others, measure)
+    again, *trials = map(_trial, ["again", *(control.cause for control in controls)], samples[::2], samples[1::2])
     if not exceeds_in_turns(again["slow_ms"], again["fast_ms"]):
         return replace(finding, verdict="not repeated", trials=[*finding.trials, again])
     for trial in trials:

@@ -1,7 +1,4 @@
-"""Measurements as values. A probe names a method and a cell, and a reading is a weighted sum of probes.
-
-A method runs in a worker. It prepares what it needs, and returns a function that takes a number of samples, in ms.
-"""
+"""Measurements as values. A probe names a method and a cell, and a reading is a weighted sum of probes."""
 
 import functools
 import time
@@ -12,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from handgrad.backends.base import Backend, Inputs, Phases
-from handgrad.backends.layers.steps import open_step
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.clock import RepeatedCall
 from handgrad.bench.timing.measure import Workload, check_workload, kept_open
 from handgrad.bench.timing.sampling import phase_sampler
-from handgrad.model import Network
+from handgrad.errors import HandgradError
 
 Sampler = Callable[[int], list[float]]
 Method = Callable[..., Sampler]  # of a Fixture, and the probe's options
@@ -31,6 +27,15 @@ class Probe:
     in_new_process: bool = False  # with nothing compiled on the disk; it gives one sample
 
 
+class ProbeError(HandgradError):
+    def __init__(self, reason: str, probes: Sequence[Probe]) -> None:
+        super().__init__(reason)
+        self._probes = probes
+
+    def spoils(self, needed: "Reading") -> bool:
+        return any(probe in self._probes for _, probe in needed.terms)
+
+
 @dataclass(frozen=True)
 class Reading:
     terms: tuple[tuple[float, Probe], ...]
@@ -38,8 +43,11 @@ class Reading:
     def __rmul__(self, factor: float) -> "Reading":
         return Reading(tuple((factor * weight, probe) for weight, probe in self.terms))
 
+    def __add__(self, other: "Reading") -> "Reading":
+        return Reading(self.terms + other.terms)
+
     def __sub__(self, other: "Reading") -> "Reading":
-        return Reading(self.terms + (-1 * other).terms)
+        return self + -1 * other
 
     def samples(self, taken: Mapping[Probe, Sequence[float]]) -> list[float]:
         """The k-th samples of all probes are from the same round, so they are summed with each other."""
@@ -53,14 +61,12 @@ def reading(method: Method, cell: Cell, *options: Any, in_new_process: bool = Fa
 class Fixture:
     """A cell's back end and inputs."""
 
-    def __init__(self, cell: Cell, workload: Workload, net: Network | None = None) -> None:
-        self.cell, self.workload, self.case, self._net = cell, workload, workload.timed, net or cell.net
+    def __init__(self, cell: Cell, workload: Workload) -> None:
+        self.cell, self.workload, self.case = cell, workload, workload.timed
 
     @functools.cached_property
     def unchecked(self) -> Backend:
-        if self._net == self.cell.net:
-            return kept_open(self.cell, self.workload)
-        return open_step(self.cell.backend, self._net, self.cell.precision, self.cell.device)
+        return kept_open(self.cell, self.workload)
 
     @functools.cached_property
     def backend(self) -> Backend:
