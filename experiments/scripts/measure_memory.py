@@ -26,20 +26,20 @@ import psutil
 from records import json_lines
 
 from handgrad.backends import BACKENDS
-from handgrad.bench.estimate.job import measure_on_gpu
+from handgrad.bench.estimate.measuring import measure_on_gpu
+from handgrad.bench.estimate.models import Request
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError
-from handgrad.model import PRECISIONS, parse_network
+from handgrad.model import PRECISIONS
 from handgrad.system.folders import require_writable, write_files
 from handgrad.system.hardware.gpu import free_gpu_memory, nvml_handle, require_gpu
 from handgrad.system.hardware.host import cpu_count
-from handgrad.vram.feeding import DataSize
-from handgrad.vram.footprint import Job
+from handgrad.vram.loop import Loop
 from handgrad.vram.run import MODELLED
-from handgrad.vram.verdicts import Question
 from handgrad_native.driver import gpu_context
 
 PATIENCE = 120  # seconds, for one run
+TRACING = threading.Lock()  # PyTorch's fake tensors share their caches among threads
 
 
 def drawn(chance: random.Random) -> dict[str, Any]:
@@ -84,14 +84,14 @@ class Room:
 def compared(configuration: dict[str, Any], backend: str, room: Room) -> dict[str, Any]:
     if configuration["precision"] not in BACKENDS[backend].precisions:
         configuration = configuration | {"precision": "fp16"}
-    net, precision = parse_network(configuration["net"]), PRECISIONS[configuration["precision"]]
-    job = Job(net, configuration["batch"], configuration["optimizer"], precision, backend, require_gpu().limits)
-    question = Question(job, DataSize.of(net))
-    predicted = question.footprint()
+    request, precision = Request(configuration["net"], configuration["batch"], backend), configuration["precision"]
+    loop = Loop(configuration["batch"], configuration["optimizer"], PRECISIONS[precision], require_gpu().limits)
+    with TRACING:
+        predicted = request.open().footprint(loop)
     record = {"format_version": 1, **configuration, "backend": backend, "predicted": predicted.sums()}
     try:
         with room.taken(2 * predicted.total_bytes):
-            return record | {"measured": measure_on_gpu(question, None, PATIENCE)}
+            return record | {"measured": measure_on_gpu(request, loop, None, PATIENCE)}
     except HandgradError as error:
         return record | {"measured": None, "reason": str(error), "details": getattr(error, "__notes__", [])}
 

@@ -7,14 +7,15 @@ import sys
 import tempfile
 from collections import Counter
 
-from handgrad.bench.estimate.job import _job, take_steps
+from handgrad.bench.estimate.measuring import take_steps
 from handgrad.bench.pool import Pool
 from handgrad.errors import HandgradError
-from handgrad.model import parse_network
+from handgrad.model import PRECISIONS, parse_network
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad.vram.feeding import DataSize
-from handgrad.vram.verdicts import Question
+from handgrad.vram.footprint import H100, Job
+from handgrad.vram.run import Run
 
 _RUNS_OF_A_PROCESS = 5  # the first of them compiles the kernels from nothing
 _TIMEOUT_SECONDS = 60
@@ -22,14 +23,14 @@ _TIMEOUT_SECONDS = 60
 
 def main(count: str = "200", backend: str = "triton", device: str = "gpu") -> int:
     net = parse_network("48-13")
-    job = _job(net, 11_760, "sgd", "bf16", backend, require_gpu() if device == "gpu" else None)
-    question, outcomes = Question(job, DataSize.of(net)), list[str]()
+    job = Job(net, 11_760, "sgd", PRECISIONS["bf16"], backend, require_gpu().limits if device == "gpu" else H100)
+    run, outcomes = Run(job, DataSize.of(net)), list[str]()
 
     def run_process(first: int) -> None:
         with tempfile.TemporaryDirectory() as cache, pool.worker({"TRITON_CACHE_DIR": cache}) as worker:
             for number in range(first, min(first + _RUNS_OF_A_PROCESS, int(count))):
                 try:
-                    worker.call(take_steps, question, None, device)
+                    worker.call(take_steps, run, None, device)
                     outcomes.append("ok")
                 except HandgradError as error:
                     outcomes.append(type(error).__name__)

@@ -40,7 +40,7 @@ def distributions_of(modules):
 
 
 def test_what_is_declared_is_what_is_imported():
-    assert distributions_of(imported_modules()) == DECLARED | {"ray"}  # which is an extra
+    assert distributions_of(imported_modules()) == DECLARED | {"ray", "keras"}  # an extra, and a user's own
 
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])

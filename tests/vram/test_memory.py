@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import handgrad
 from handgrad.backends.cuda import CudaTarget
 from handgrad.backends.triton import TritonTarget
-from handgrad.bench.estimate.job import take_steps
+from handgrad.bench.estimate.measuring import take_steps
 from handgrad.compiler.gpu.planner import plan as plan_kernels
 from handgrad.compiler.offload.passes import step_passes
 from handgrad.compiler.offload.windows import Factor, matmul_program
@@ -30,7 +30,6 @@ from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import H100, Job
 from handgrad.vram.plan import KINDS, UNCUT, MemoryPlan
 from handgrad.vram.run import Run
-from handgrad.vram.verdicts import Question
 from handgrad.vram.xla_step import scoring_footprint
 from support import NAMES, build, cli_in_process, python
 
@@ -74,7 +73,7 @@ def test_the_parts_add_up_and_the_data_adds_nothing(backend):
 
 def test_it_imports_no_framework():
     calls = "".join(
-        f"handgrad.memory('mnist', backend={name!r}, precision='bf16');" for name in ("triton", "wmma", "jax", "torch")
+        f"handgrad.memory('mnist', backend={name!r}, precision='bf16');" for name in ("triton", "wmma", "jax")
     )
     loaded = python("-c", f"import sys, handgrad; {calls} print(*sys.modules)").stdout.split()
     assert "handgrad.vram.choosing" in loaded
@@ -99,6 +98,26 @@ def test_a_card_is_a_budget():
         handgrad.memory(WIDE, card="GTX 1650", backend="triton")
 
 
+def test_the_answer_leads_with_the_gpu_for_a_plain_loop_and_keeps_offloading_apart():
+    found = handgrad.memory(WIDE)
+    lead, remedies, *others = memory_summary.summary(found)
+    assert found.smallest_card_gb == min(card["size_gb"] for card in found.cards if card["fits"] and not card["plan"])
+    assert lead.text.endswith(
+        f"GiB to train at batch 256, so the smallest usual GPU for it has {found.smallest_card_gb} GB."
+    )
+    assert ["SGD without momentum", "yes"] in [row[:3:2] for row in remedies.rows]
+    assert others[-1].rows[0] == ["2 GB", "only with handgrad's offloading", "none"]
+    small = str(memory_summary.summary(handgrad.memory("mnist")))
+    assert "is a perceptron" in small and "MiB to train" in small
+
+
+def test_several_cards_stand_side_by_side():
+    cards = [word for name in ("GTX 1650", "RTX 3060 12GB", "RTX 4090") for word in ("--card", name)]
+    done = cli_in_process("memory", "10000-30000-10", "--backend", "triton", *cards)
+    assert done.returncode == 0 and "needs capability 8.0" in " ".join(done.stdout.split())
+    assert ["fits", "no", "yes", "yes"] in [line.split() for line in done.stdout.splitlines()]
+
+
 def test_the_command_answers_in_json_and_draws(tmp_path):
     done = cli_in_process("memory", "cifar10", "--vram", "2GB", "--plot", tmp_path / "m.png", "--json")
     answer = json.loads(done.stdout)
@@ -115,6 +134,11 @@ def test_the_command_answers_in_json_and_draws(tmp_path):
         (("7", "--batch", "0"), 2, "batch must be at least 1"),
         (("7", "--card", "RTX 3061"), 2, "unknown GPU"),
         (("mnist", "--n", "5"), 2, "ready example"),
+        (("resnet34",), 2, "choose from resnet18, resnet50"),
+        (("7", "--input", "3x4"), 2, "only a PyTorch or Keras model"),
+        (("mnist-cnn", "--input", "3by4"), 2, "such as 3x224x224"),
+        (("mnist-cnn", "--backend", "triton"), 2, "runs on torch"),
+        (("absent.py:build",), 2, "cannot read absent.py"),
     ],
 )
 def test_the_command_says_what_is_wrong(arguments, status, words):
@@ -302,7 +326,7 @@ def test_measuring_takes_the_steps_of_the_plan(monkeypatch):
     run, plans, real = run_of(handgrad.mlp([64, 8000, 10]), 2048, "fp32", "jax"), [], trainer.trainer_of
     monkeypatch.setattr(trainer, "trainer_of", lambda start: plans.append(start.fit.plan) or real(start))
     plan = choose(run, amount("vram", "0.85GB"), Wishes(streams=True))
-    take_steps(Question(run.job, run.data), plan, "cpu")
+    take_steps(run, plan, "cpu")
     assert plan.splits and plans == [plan]
 
 

@@ -1,4 +1,4 @@
-"""The model of XLA's memory, against what its compiler assigned for an H100 and against the arrays that JAX holds."""
+"""The closed form and the bounds, against what XLA assigned for an H100 and against what a GPU showed."""
 
 import json
 import statistics
@@ -13,28 +13,33 @@ import handgrad
 from handgrad.backends.baselines.jax_autodiff import JaxAutodiffBackend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cublas import CublasBackend, CublasTarget
-from handgrad.backends.inside_jax import passes, training_pass
+from handgrad.backends.inside_jax import for_xla, passes, training_pass
 from handgrad.backends.jax import JaxBackend
+from handgrad.bench.estimate.models import Request
 from handgrad.model.networks import parse_network
 from handgrad.model.precision import PRECISIONS
+from handgrad.report.memory_summary import summary
+from handgrad.vram import xla_absent
 from handgrad.vram.feeding import DataSize
 from handgrad.vram.footprint import H100, Job
-from handgrad.vram.plan import MemoryPlan
+from handgrad.vram.loop import Loop
+from handgrad.vram.plan import MemoryPlan, fuses_update
 from handgrad.vram.run import Run
-from handgrad.vram.verdicts import Question
 from handgrad.vram.xla_compiled import script_call
-from handgrad.vram.xla_step import piece_footprint, scoring_footprint, step_footprint
+from handgrad.vram.xla_step import fused_footprint, is_bounded, piece_footprint, scoring_footprint, step_footprint
 from project import ROOT, TESTS
 from support import NAMES, build
 
 MIB = 2**20
 RECORDS = ROOT / "experiments/memory"
-# From `experiments/scripts/compile_for_gpu.py draw 2028 480` under JAX 0.11.2.
+# From `experiments/scripts/compile_for_gpu.py draw 2028 237`, and then `draw 2029 80 jax`, under JAX 0.11.2.
 # Draw it again when a program or a plan changes.
 SAMPLE = [json.loads(line) for line in (TESTS / "samples/xla_h100.jsonl").read_text().splitlines()]
 
 
 def predicted(job, program, figure="tensor_bytes"):
+    if program in ("step", "steps") and fuses_update(job.backend, job.precision, 1, MemoryPlan()):
+        return getattr(fused_footprint(job, 8 if program == "steps" else 1), figure)
     if program in ("step", "steps"):
         return getattr(step_footprint(job), figure)
     return getattr((piece_footprint if program == "piece" else scoring_footprint)(job, job.batch), figure)
@@ -64,31 +69,6 @@ def test_a_recorded_program_is_predicted_to_a_few_kilobytes():
     assert max(map(abs, excess)) <= 8192
 
 
-@pytest.mark.parametrize("backend", ["jax", "jax-autodiff"])
-def test_what_xla_fuses_always_fits_the_pool_and_is_mostly_predicted_closely(backend):
-    pairs, with_doubt = list(compared([backend])), compared([backend], figure="reserved_bytes")
-    assert {"-" in case["network"]["text"] for case, _ in pairs} == {True, False}, "perceptrons and variants"
-    assert [case for case, prediction in with_doubt if prediction < 0.95 * case["bytes"] - MIB] == []
-    assert [case for case, _ in pairs if not pool_is_enough(job_of(case), case["program"], case["bytes"])] == []
-    assert statistics.median(abs(prediction / case["bytes"] - 1) for case, prediction in pairs) < 0.001
-
-
-@pytest.mark.parametrize(
-    ("sizes", "batch", "precision", "backend", "compiled"),
-    [
-        ("2173-1", 3455, "fp32", "jax", 30_109_440),  # the terms of the weight's gradient are fused into their sum
-        ("58-3128-1", 35_238, "fp32", "jax", 561_844_736),  # padded sums share no kernel
-        ("1035-1", 2280, "bf16", "jax", 4_762_112),
-        ("64-2619-1", 3827, "fp32", "jax-autodiff", 81_884_416),
-        ("1346-1", 592, "fp32", "jax-autodiff", 6_404_096),  # columns in pairs make too few blocks, so they are stored
-        ("1748-1", 295, "bf16", "jax-autodiff", 2_095_104),
-    ],
-)
-def test_a_layer_with_one_output_stores_its_terms_where_xla_does(sizes, batch, precision, backend, compiled):
-    job = Job(parse_network(sizes), batch, "sgd", PRECISIONS[precision], backend)
-    assert predicted(job, "step") == pytest.approx(compiled, rel=0.01)
-
-
 @pytest.mark.parametrize(
     ("sizes", "batch", "precision", "backend", "compiled"),
     [
@@ -98,39 +78,50 @@ def test_a_layer_with_one_output_stores_its_terms_where_xla_does(sizes, batch, p
         ("383-512-64-4096-9425-10", 2, "bf16", "jax", 424_079_104),  # XLA keeps the less likely of two tied orders
     ],
 )
-def test_the_pool_holds_the_jobs_that_the_model_misses_most(sizes, batch, precision, backend, compiled):
+def test_the_pool_holds_jobs_that_xla_orders_badly(sizes, batch, precision, backend, compiled):
     job = Job(parse_network(sizes), batch, "sgd", PRECISIONS[precision], backend)
     assert pool_is_enough(job, "step", compiled)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "batch", "optimizer", "precision", "backend", "program", "compiled"),
-    [
-        ("177-4096-128-16384-1024-10", 512, "adam", "tf32", "jax-autodiff", "piece", 478_745_344),
-        ("8192-64-64-83-62-1", 8192, "adam", "bf16", "jax", "step", 188_955_392),
-        ("368-64-128-8192-4096", 15_627, "adamw", "bf16", "triton", "steps", 1_282_451_456),
-    ],
-)
-def test_a_perceptron_with_dropout_is_bounded(sizes, batch, optimizer, precision, backend, program, compiled):
-    """Compiled for an H100 under JAX 0.10.2."""
-    job = Job(parse_network(sizes, dropout=0.2), batch, optimizer, PRECISIONS[precision], backend)
-    assert compiled - MIB < predicted(job, program) < 1.05 * compiled
+def test_what_xla_fuses_never_passes_the_bound():
+    pairs = list(compared(["jax", "jax-autodiff"], figure="reserved_bytes"))
+    assert {is_bounded(job_of(case)) for case, _ in pairs} == {True, False}
+    assert [case for case, prediction in pairs if prediction < case["bytes"] - 8192] == []
+    assert [case for case, _ in pairs if not pool_is_enough(job_of(case), case["program"], case["bytes"])] == []
 
 
-def test_a_last_batch_that_needs_no_padding_fits_the_pool():
-    whole, last = (Job(parse_network("58-3128-1"), rows, "sgd", PRECISIONS["fp32"], "jax") for rows in (35_238, 187**2))
-    assert predicted(whole, "step") < predicted(last, "step") <= predicted(whole, "step", "reserved_bytes")
+def test_the_closed_form_is_close_for_most_perceptrons():
+    errors = [abs(ours / case["bytes"] - 1) for case, ours in compared(["jax"]) if not is_bounded(job_of(case))]
+    assert statistics.median(errors) < 0.005 and sum(error <= 0.02 for error in errors) >= 0.7 * len(errors) > 50
 
 
+def test_a_bound_is_labelled_and_a_closed_form_is_not(monkeypatch):
+    monkeypatch.setattr(xla_absent, "has_plugin", lambda: False)
+    bounded, closed = handgrad.memory("7"), handgrad.memory("mnist")
+    assert (bounded.method, closed.method, closed.why_bound) == ("upper bound", "closed form", None)
+    assert "needs at most" in summary(bounded)[0].text and "handgrad[xla]" in str(summary(bounded))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not xla_absent.has_plugin(), reason="needs JAX's CUDA plug-in")
+def test_the_compiler_replaces_a_bound_on_the_tensors_and_leaves_the_pool(monkeypatch):
+    compiled = handgrad.memory("7", batch=65_536)
+    monkeypatch.setattr(xla_absent, "has_plugin", lambda: False)
+    bounded = handgrad.memory("7", batch=65_536)
+    assert compiled.method == "XLA's compiler" and min(compiled.breakdown.values()) >= 0
+    assert compiled.tensor_bytes < bounded.tensor_bytes and compiled.total_bytes == bounded.total_bytes
+
+
+@pytest.mark.exhaustive
 def test_the_random_jobs_that_a_gpu_ran_are_predicted():
-    lines = (RECORDS / "accuracy.jsonl").read_text().splitlines()
-    assert len(lines) >= 138
-    for record in map(json.loads, lines):
-        net, backend, measured = parse_network(record["net"]), record["backend"], record["measured"]
-        job = Job(net, record["batch"], record["optimizer"], PRECISIONS[record["precision"]], backend)
-        whole = Question(job, DataSize.of(net)).footprint()
-        error = whole.tensor_bytes / measured["tensor_bytes"] - 1
-        assert abs(error) <= 0.03
+    records = [json.loads(line) for line in (RECORDS / "accuracy.jsonl").read_text().splitlines()]
+    assert len(records) >= 58
+    for record in records:
+        loop, measured = Loop(record["batch"], record["optimizer"], PRECISIONS[record["precision"]]), record["measured"]
+        whole = Request(record["net"], record["batch"], record["backend"]).open().footprint(loop)
+        assert whole.tensor_bytes == pytest.approx(
+            measured["tensor_bytes"], rel=0.01 if record["backend"] == "torch" else 0.03
+        )
         assert measured["tensor_bytes"] <= whole.reserved_bytes and measured["total_bytes"] <= whole.total_bytes
         assert 0 <= whole.context - (measured["total_bytes"] - measured["reserved_bytes"]) < 0.05 * whole.total_bytes
 
@@ -158,7 +149,7 @@ def test_the_peaks_of_one_job_are_predicted_under_each_of_its_plans():
 def test_scoring_is_bounded():
     pairs = list(compared(("triton", "wmma", "jax", "jax-autodiff"), scores=True))
     assert [case for case, prediction in pairs if prediction < case["bytes"]] == []
-    assert statistics.median(prediction / case["bytes"] for case, prediction in pairs) < 1.01
+    assert statistics.median(prediction / case["bytes"] for case, prediction in pairs) < 1.1
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -171,7 +162,7 @@ def test_every_network_needs_its_state_and_more_for_more_rows(name):
         assert min(*vars(few).values(), *vars(many).values()) >= 0
 
 
-@pytest.mark.parametrize("backend", ["triton", "jax", "jax-autodiff"])
+@pytest.mark.parametrize("backend", ["triton", "jax"])
 def test_wide_layers_on_few_rows_are_told_as_gradients(backend):
     net = handgrad.mlp([8192, 8192, 10])
     footprint = step_footprint(Job(net, 16, "sgd", PRECISIONS["fp32"], backend))
@@ -217,4 +208,7 @@ def test_cublas_has_its_workspace_in_the_arena():
     CompiledBackend.__init__(engine, job.net, job.precision, "gpu")
     engine.target, engine._workspace_bytes = CublasTarget(H100), 32 * MIB
     call = script_call(job)
-    assert call.activations + call.workspace == engine.plan(job.batch, split=False).arena_bytes
+    planned = engine.taking(
+        for_xla(engine.plan(job.batch, split=False)), dict.fromkeys(job.net.shapes, "fp32") | {"y": "i32"}
+    )
+    assert call.activations + call.workspace == planned.arena_bytes

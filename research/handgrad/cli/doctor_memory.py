@@ -7,11 +7,14 @@ from typing import Annotated
 import typer
 
 from handgrad.cli import options
-from handgrad.cli.options import BATCH, named_sizes, option
+from handgrad.cli.options import named_sizes, option
 from handgrad.cli.output import note, print_json, print_parts, progress, save
 from handgrad.errors import HandgradError
 
-_NET_HELP = "A variant from 1 to 18, sizes such as 784-256-10, a .py file, mnist or cifar10."
+_NET_HELP = (
+    "A PyTorch, Keras or JAX model as model.py:build; mnist-cnn, cifar10-cnn, resnet18 or resnet50; a perceptron as "
+    "mnist, cifar10 or sizes such as 784-256-10; a variant from 1 to 18; or a network's .py file."
+)
 
 
 def doctor(
@@ -47,15 +50,24 @@ def doctor(
 
 def memory(
     net: Annotated[str, typer.Argument(metavar="NET", help=_NET_HELP)],
-    batch: options.Batch = BATCH,
-    optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam or adamw.")] = "adam",
+    inputs: Annotated[
+        list[str] | None,
+        option(
+            "The shape of one sample, such as 3x224x224 or 512:int64; one for each input.", "--input", metavar="SHAPE"
+        ),
+    ] = None,
+    batch: Annotated[int | None, option("Rows in a batch.  [default: 256]")] = None,
+    optimizer: Annotated[str | None, option("sgd, momentum, adam or adamw.  [default: adam]")] = None,
     precision: options.TrainingPrecision = None,
     backend: Annotated[
-        str, typer.Option(help="jax, triton, wmma, cublas, jax-autodiff, or torch for a plain PyTorch loop.")
-    ] = "jax",
+        str | None,
+        option("jax, triton, wmma, cublas, jax-autodiff, or torch for a plain PyTorch loop.  [default: jax]"),
+    ] = None,
     samples: Annotated[int | None, option("Rows in the data set.")] = None,
     vram: Annotated[str | None, option("A budget, such as 4GB.", metavar="SIZE")] = None,
-    card: Annotated[str | None, option("A GPU as the budget, such as 'RTX 3060'.", metavar="NAME")] = None,
+    card: Annotated[
+        list[str] | None, option("A GPU as the budget, such as 'RTX 3060'. Repeat it to compare.", metavar="NAME")
+    ] = None,
     n: options.N = None,
     m: options.M = None,
     size: options.Size = None,
@@ -66,21 +78,22 @@ def memory(
 ) -> None:
     """Say how much GPU memory training needs, and which GPUs it fits. It needs no GPU.
 
-    Example: handgrad memory 10000-30000-10 --samples 500000 --card "GTX 1650"
+    Example: handgrad memory resnet50 --batch 96 --card "RTX 3060" --card "RTX 4090"
     """
     from handgrad.bench.estimate import job as estimate
+    from handgrad.bench.estimate.models import is_named_model
     from handgrad.model import open_network
     from handgrad.report.memory_summary import summary
 
-    is_example = net.strip().lower() in estimate.EXAMPLES
-    if is_example and (n, m, loss, size or None) != (None,) * 4:
-        raise HandgradError(
-            f"{net} is a ready example, so it takes no --n, --m, --size or --loss; give layer sizes instead"
-        )
+    is_sized = (n, m, size or None) != (None,) * 3
+    if is_sized and is_named_model(net):
+        raise HandgradError(f"{net} is a ready example or model, so it takes no --n, --m or --size")
     if plot and plot.suffix.lower() != ".png":
         raise HandgradError(f"--plot writes a PNG file, so its name must end in .png, which {plot} does not")
     found = estimate.memory(
-        net if is_example else open_network(net, n, m, loss and loss.replace("-", "_"), named_sizes(size)),
+        open_network(net, n, m, loss and loss.replace("-", "_"), named_sizes(size)) if is_sized else net,
+        input_shape=inputs or None,
+        loss=None if is_sized else loss,
         batch=batch,
         optimizer=optimizer,
         precision=precision,

@@ -29,6 +29,11 @@ def in_gib(nbytes: float) -> str:
     return f"{nbytes / GIB:,.2f} GiB"
 
 
+def in_units(nbytes: float) -> str:
+    """In MiB if it is less than a GiB."""
+    return in_gib(nbytes) if nbytes >= GIB else f"{nbytes / MIB:,.{1 if nbytes < 100 * MIB else 0}f} MiB"
+
+
 def at_least(nbytes: int) -> str:
     """Rounded up, and written so that --vram takes it."""
     return f"{math.ceil(100 * nbytes / GIB) / 100:.2f}GiB"

@@ -19,7 +19,7 @@ IN_BLOCKS = ("jax", "triton", "wmma")  # they follow the derivation, inside XLA
 LEAST_POOL, _LEAST_RESERVE = 64 * MIB, 32 * MIB
 _GAPS_AMONG_TENSORS, _GAPS_AMONG_TEMPORARIES = 0.02, 0.25
 _SWALLOWED = 128 * MIB  # a request is given the rest of its gap too, if that is less than both this and the request
-_FUSION_DOUBT = 0.07  # where XLA chooses the kernels, a large job has come out nearly this much above the model
+_FUSION_DOUBT = 0.07  # for a user's step, whose kernels XLA may choose otherwise once it can time them
 _LEAST_SCORED = 256  # rows of a call; with fewer, scoring could take longer than the epoch before it
 
 
@@ -69,7 +69,7 @@ class Run:
         else:
             step = xla_step.step_footprint(job)
         peak = step + self._arrivals(plan)
-        pool = _pool(peak, job.backend in xla_step.FUSED_BY_XLA and not plan.block_columns, bool(plan.block_columns))
+        pool = pool_bytes(peak, in_blocks=bool(plan.block_columns))
         if not plan.block_columns:
             pool = max(pool, self._scoring_pool(plan, min(_LEAST_SCORED, self._scored_rows(plan))))
         return replace(peak, reserve=pool - peak.tensor_bytes, context=context_bytes(self.job))
@@ -77,7 +77,7 @@ class Run:
     def _scoring_pool(self, plan: MemoryPlan, rows: int) -> int:
         sums = 4 * self.job.net.parameter_count if plan.micro_batch else 0
         kept = Footprint(weights=copies_bytes(self.job) * self._is_fused(plan), gradients=sums)
-        return _pool(xla_step.scoring_footprint(self._on_one_device(plan), rows) + kept + self._arrivals(plan))
+        return pool_bytes(xla_step.scoring_footprint(self._on_one_device(plan), rows) + kept + self._arrivals(plan))
 
     def most_scored(self, plan: MemoryPlan, budget: int) -> int | None:
         """The rows of a call that scores, if the plain formula would not fit on as many as a call that trains."""
@@ -106,7 +106,7 @@ class Run:
         return pieces * _piece_seconds(job, plan.splits) + rates.update_seconds(job)
 
 
-def _pool(peak: Footprint, is_in_doubt: bool = False, in_blocks: bool = False) -> int:
+def pool_bytes(peak: Footprint, is_in_doubt: bool = False, in_blocks: bool = False) -> int:
     gaps = (_GAPS_AMONG_TENSORS + _FUSION_DOUBT * is_in_doubt) * peak.reserved_bytes
     among_tasks = _GAPS_AMONG_TEMPORARIES * (peak.activations + peak.workspace) * in_blocks
     reserve = _LEAST_RESERVE + round(max(gaps, among_tasks, min(_SWALLOWED, peak.reserved_bytes)))

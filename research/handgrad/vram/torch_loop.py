@@ -1,49 +1,222 @@
-"""The plain PyTorch loop's memory on a GPU, without PyTorch: `run_plain_loop` line for line, on shapes."""
+"""The memory of the plain PyTorch loop: a traced pass, replayed step after step through the caching allocator."""
 
-from handgrad.model import ITEMSIZES, Network
-from handgrad.vram.context import context_bytes
-from handgrad.vram.footprint import MOMENTS, Footprint, Job
-from handgrad.vram.torch_layers import ShapeOps
-from handgrad.vram.torch_tape import INT64, Tape, TapeTensor
-from handgrad.vram.torch_trace import Trace, replay
+import functools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+from handgrad.errors import HandgradError
+from handgrad.vram.caching_allocator import Block, CachingAllocator
+from handgrad.vram.context import framework_context
+from handgrad.vram.footprint import MOMENTS, Footprint
+from handgrad.vram.loop import Input, Loop, Model, UntraceableError, required_arguments
+from handgrad.vram.torch_scratch import CUBLAS_LT_WORKSPACE, cublas_workspace
+from handgrad.vram.torch_trace import Objective, Trace, record
 
 STEPS = 3  # the second is the first to start with the optimizer's state, and the third meets the holes that it left
+AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_CUDNN_DOUBT = 0.05  # of the tensors: cuDNN's real workspaces leave other holes than ours
+
+Loss = str | Callable[..., Tensor] | None
+Change = tuple[Hashable, int | None, str]  # a buffer, its bytes or None if it is freed, and its kind
 
 
-def footprint(job: Job, steps: int = STEPS) -> Footprint:
-    """`tensor_bytes` is `max_memory_allocated` after these steps, and `reserved_bytes` is `max_memory_reserved`."""
-    return replay(trace_plain_loop(job, steps)) + Footprint(context=context_bytes(job))
+class TorchModel(Model):
+    backend, way, method = "torch", "a plain PyTorch loop", "fake tensors"
 
+    def __init__(self, name: str, module: nn.Module, inputs: Sequence[Input], loss: Loss, batch: int) -> None:
+        """A loop of `batch` rows is traced. Other batches are derived from it."""
+        self.name, self.module, self.inputs, self.loss, self._batch = name, module, inputs, loss, batch
+        self.parameters = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise HandgradError(f"{name} has no parameter to train")
+        if blocks := _blocks(module):
+            self.checkpointed = f"each {Counter(type(block).__name__ for block in blocks).most_common(1)[0][0]}"
+        elif isinstance(module, nn.Sequential) and len(module) >= 4:
+            self.checkpointed = f"{math.isqrt(len(module))} segments of its layers"
+        self._traced = functools.cache(self._trace)
 
-def takes_mse_loss(net: Network) -> bool:
-    """Whether the loss is the squared error and nothing else, for which a PyTorch user calls `mse_loss`."""
-    return net.target != "labels" and not (net.source and net.source.has_loss)
+    def footprint(self, loop: Loop) -> Footprint:
+        """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`."""
+        trace = self.trace(loop)
+        peak = _replay(changes(trace, loop))
+        doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
+        return peak + Footprint(reserve=doubt, context=framework_context("torch", loop.limits, trace.has_cudnn))
 
+    def trace(self, loop: Loop) -> Trace:
+        """Sizes are polynomials of at most the second degree in the batch, so three traces give those of any other."""
+        settings = AUTOCAST_TYPES.get(loop.precision.name), loop.limits.capability, loop.checkpoints
+        if loop.rows == self._batch:
+            return self._traced(loop.rows, *settings)
+        unit = max(2, self._batch)
+        traces = [self._traced(unit * times, *settings) for times in (1, 2, 3)]
+        if len({tuple((*event[:2], len(event.numbers)) for event in trace.events) for trace in traces}) > 1:
+            return self._traced(loop.rows, *settings)
+        past = loop.rows - unit
 
-def trace_plain_loop(job: Job, steps: int = STEPS) -> Trace:
-    net, tape = job.net, Tape(job.limits)
-    operand, sums = ITEMSIZES[job.precision.operand], ITEMSIZES[job.precision.sums]
-    f = ShapeOps(tape, operand, sums)
-    params = {name: tape.parameter(shape, sums) for name, shape in net.shapes.items()}
-    x = y = tape.empty((job.batch, net.n), sums, "batch")
-    if net.target == "labels":
-        y = tape.empty((job.batch,), INT64, "batch")
-    elif net.target == "values":
-        y = tape.empty((job.batch, net.outputs), sums, "batch")
-    moments: list[TapeTensor] = []
-    for _ in range(steps):
-        for param in params.values():
-            assert param.node
-            param.node.grad = None
-        with f.autocast():
-            loss = (
-                f.mse_loss(net.run_predict(f, params, x), y) if takes_mse_loss(net) else net.run_loss(f, params, x, y)
-            )
-        tape.backward(loss)  # a GradScaler unscales in place, and adds only a few scalars
-        moments = moments or [
-            param.like("optimizer") for param in params.values() for _ in range(MOMENTS[job.optimizer])
+        def at_rows(a: int, b: int, c: int) -> int:
+            return max(0, a + (2 * unit * (b - a) + (c - 2 * b + a) * (past - unit)) * past // (2 * unit**2))
+
+        events = [
+            a if a == c else a._replace(numbers=tuple(map(at_rows, a.numbers, b.numbers, c.numbers)))
+            for a, b, c in zip(*(trace.events for trace in traces), strict=True)
         ]
-        if job.optimizer in ("adam", "adamw"):
-            roots = [param.like("optimizer") for param in params.values()]  # √v of every parameter at once
-            del roots
-    return tape.trace.copy()
+        return replace(traces[0], events=events)
+
+    def _trace(self, rows: int, dtype: torch.dtype | None, capability: int, checkpoints: bool) -> Trace:
+        def traced(inputs: Sequence[Input]) -> Trace:
+            goal, prepare = functools.partial(objective, self.loss), with_checkpoints if checkpoints else None
+            return record(self.name, self.module, goal, inputs, rows, dtype, capability, prepare)
+
+        if all(kind for _, kind in self.inputs):
+            return traced(self.inputs)
+        weights = next((p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32)
+        inputs = [(shape, kind or str(weights).removeprefix("torch.")) for shape, kind in self.inputs]
+        try:
+            trace = traced(inputs)
+        except UntraceableError:
+            if not any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in self.module.modules()):
+                raise
+            trace = traced(inputs := [(shape, kind or "int64") for shape, kind in self.inputs])
+        self.inputs = inputs
+        return trace
+
+
+def objective(loss: Loss, declare: Callable[[Tensor], Tensor] = lambda targets: targets) -> Objective:
+    """The targets are made in the first call, when the shape of the outputs is known, and are given to `declare`."""
+    targets: list[Tensor] = []
+
+    def loss_of(module: nn.Module, *inputs: Tensor) -> Tensor:
+        outputs = module(*inputs)
+        if callable(loss) and required_arguments(loss) == 1:
+            return loss(outputs)
+        if isinstance(outputs, Mapping):  # as the models of transformers and torchvision give
+            outputs = next((outputs[key] for key in ("loss", "logits", "out") if key in outputs), outputs)
+        out = next((leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)), None)
+        del outputs
+        if out is None:
+            raise TypeError("it returns no tensor")
+        if not out.dim():
+            return out
+        function: Any = loss if callable(loss) else functional.mse_loss if loss == "squared" else _cross_entropy
+        if not targets:
+            shape = _label_shape(function, out)
+            like = torch.promote_types(out.dtype, torch.float32) if shape is None else torch.int64
+            targets.append(declare(torch.zeros(out.shape if shape is None else shape, dtype=like, device=out.device)))
+        return function(out, targets[0])
+
+    return loss_of
+
+
+def _cross_entropy(out: Tensor, labels: Tensor) -> Tensor:
+    """A sequence has its classes last, and an image has them second."""
+    if out.dim() == 1:
+        return functional.cross_entropy(out[:, None], labels)
+    return functional.cross_entropy(*((out.flatten(0, 1), labels.flatten()) if out.dim() == 3 else (out, labels)))
+
+
+def _label_shape(loss: Callable[..., Tensor], out: Tensor) -> tuple[int, ...] | None:
+    """None if the loss takes targets like the outputs. A loss that takes labels refuses them as floats."""
+    last, second = tuple(out.shape[:-1]), (out.shape[0], *out.shape[2:])
+    if loss is _cross_entropy:
+        return last if out.dim() == 3 else second
+    for shape in (last, second):
+        if _takes(loss, out, shape, torch.int64) and not _takes(loss, out, shape, torch.float32):
+            return shape
+    return None
+
+
+def _takes(loss: Callable[..., Tensor], out: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """It is tried on the CPU, outside the trace, on two rows."""
+    with torch.utils._python_dispatch._disable_current_modes(), torch.autocast("cpu", enabled=False):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                loss(torch.full((2, *out.shape[1:]), 0.5), torch.zeros(2, *shape[1:], dtype=dtype))
+        except Exception:
+            return False
+    return True
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost members of lists that have layers of their own, such as the blocks of a ResNet or a transformer."""
+    found = []
+    for child in module.children():
+        is_member = isinstance(module, nn.Sequential | nn.ModuleList) and any(child.children())
+        is_stage = isinstance(child, nn.Sequential | nn.ModuleList) and all(any(c.children()) for c in child)
+        found += [child] if is_member and not is_stage and not isinstance(child, nn.ModuleList) else _blocks(child)
+    return list(dict.fromkeys(found))
+
+
+def with_checkpoints(module: Any) -> nn.Module:
+    """Changes the module."""
+    for block in (blocks := _blocks(module)):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    if not blocks:
+        module.forward = functools.partial(checkpoint_sequential, module, math.isqrt(len(module)), use_reentrant=False)
+    return module
+
+
+def changes(trace: Trace, loop: Loop, steps: int = STEPS) -> Iterator[Change]:
+    """Of `zero_grad`, the passes, and the stock optimizer with `foreach`. A GradScaler adds only a few scalars."""
+    sizes = {event.subject: event.numbers[0] for event in trace.events if event.what == "allocate"}
+    lasting = set(sizes) - {event.subject for event in trace.events if event.what == "free"} - trace.residents
+    gradients = {event.subject: None for event in trace.events if event.what == "accumulate"}
+    events = [event for event in trace.events if event.subject not in trace.residents]
+    yield from ((buffer, sizes[buffer], trace.kinds[buffer]) for buffer in sorted(trace.residents))
+    workspaces, passes = set(), 2 if loop.micro_batch else 1
+    for turn in range(steps * passes):
+        is_first = turn % passes == 0
+        if is_first and turn:
+            yield from (((turn - passes, buffer), None, "") for buffer in gradients)
+        for what, subject, numbers in events:
+            if what == "allocate":
+                yield (turn, subject), numbers[0], trace.kinds[subject]
+            elif what == "free" or (what == "accumulate" and not is_first):
+                yield (turn, subject), None, ""
+            elif what == "scratch":
+                for launch in subject(loop.limits, *numbers):
+                    yield from _briefly(launch, "workspace")
+            elif what == "cublas" and subject not in workspaces:
+                workspaces.add(subject)
+                yield (
+                    subject,
+                    CUBLAS_LT_WORKSPACE if subject == "cuBLASLt" else cublas_workspace(loop.limits),
+                    "workspace",
+                )
+            elif what == "backward":  # the loss has replaced that of the last pass
+                yield from (((turn - 1, buffer), None, "") for buffer in sorted(lasting - set(gradients)))
+        if turn == passes - 1:
+            moments = [size for size in trace.trained for _ in range(MOMENTS[loop.optimizer])]
+            yield from ((("moment", place), size, "optimizer") for place, size in enumerate(moments))
+        if turn % passes == passes - 1 and loop.optimizer in ("adam", "adamw"):
+            yield from _briefly(trace.trained, "optimizer")  # √v of every parameter at once
+
+
+def _briefly(sizes: Sequence[int], kind: str) -> Iterator[Change]:
+    yield from ((("temporary", place), size, kind) for place, size in enumerate(sizes))
+    yield from ((("temporary", place), None, "") for place in range(len(sizes)))
+
+
+def _replay(changes: Iterator[Change]) -> Footprint:
+    allocator, peak = CachingAllocator(), 0
+    blocks: dict[Hashable, tuple[Block, int, str]] = {}
+    alive = at_peak = dict.fromkeys(vars(Footprint()), 0)
+    for buffer, size, kind in changes:
+        if size:
+            blocks[buffer] = allocator.allocate(size), size, kind
+            alive[kind] += size
+            if allocator.allocated > peak:
+                peak, at_peak = allocator.allocated, alive.copy()
+        elif held := blocks.pop(buffer, None):
+            allocator.free(held[0])
+            alive[held[2]] -= held[1]
+    return Footprint(**at_peak) + Footprint(workspace=peak - sum(at_peak.values()), reserve=allocator.reserved - peak)

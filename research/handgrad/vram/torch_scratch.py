@@ -1,12 +1,83 @@
 """What the CUDA kernels of PyTorch 2.11 take from its allocator besides their results, in bytes."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 from handgrad.vram.amounts import MIB
 from handgrad_native.blocks import Limits, ceil_div
 
+Launches = list[tuple[int, ...]]  # the buffers of each launch, which are freed before the next
+# A function of the GPU's limits and of some numbers, and those numbers. Each is a polynomial in the batch.
+Scratch = tuple[Callable[..., Launches], tuple[int, ...]]
+
 CUBLAS_LT_WORKSPACE = MIB
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 _LARGEST_OFFSET = 2**31 - 1  # a reduction indexes bytes with 32 bits
 _BLOCK_THREADS, _WARP = 512, 32
 _LEAST_ROWS, _MOST_ROWS = 16, 256  # that one thread sums, once the rows are shared among blocks
+
+
+def scratch_of(name: str, args: Any, result: Any) -> Scratch | None:
+    """Of the ATen operation of this name."""
+    if name in MATMULS:  # cuBLAS needs a matrix to have a stride of 1
+        factors = [a for a in args if hasattr(a, "stride")][-2:]
+        return _as_given, tuple(_bytes(a) for a in factors if 1 not in a.stride()[-2:] or 0 in a.stride()[-2:])
+    if name == "convolution":
+        return _convolution(args[0], args[1], result, args[8])
+    if name == "convolution_backward":
+        return _convolution(args[1], args[2], args[0], args[9])
+    if name == "sum" and len(args) > 1 and args[1] and args[0].is_contiguous():
+        a, axes = args[0], sorted(axis % max(1, args[0].dim()) for axis in args[1])
+        if axes == list(range(len(axes))) and len(axes) < a.dim():
+            return _column_sums, (math.prod(a.shape[: len(axes)]), math.prod(a.shape[len(axes) :]), a.itemsize)
+    if name == "embedding_dense_backward":
+        return _embedding_sums, (args[1].numel(), args[2], args[0].shape[-1])
+    if name.startswith("_scaled_dot_product") and name.endswith("_backward"):
+        return _attention_sums(args[1], args[2])
+    return None
+
+
+def _bytes(tensor: Any) -> int:
+    return tensor.numel() * tensor.itemsize
+
+
+def _as_given(_: Limits, *sizes: int) -> Launches:
+    return [sizes]
+
+
+def _convolution(x: Any, w: Any, out: Any, groups: int) -> Scratch:
+    """Tensor cores take the channels last, in multiples of 16 bytes, so cuDNN keeps such copies in its workspace.
+
+    A depthwise convolution has kernels of its own. With less memory free, PyTorch asks cuDNN for a smaller workspace.
+    """
+
+    def is_channels_last(a: Any) -> bool:
+        return a.dim() > 3 and a.shape[1] > 1 and a.stride(1) == 1 and a.movedim(1, -1).is_contiguous()
+
+    copies = [_bytes(a) for a in (x, out) if not a.is_contiguous() and not is_channels_last(a)]
+    if groups == x.shape[1] > 1 or is_channels_last(x) or is_channels_last(w):
+        return _as_given, tuple(copies)
+    padded = (a.numel() // a.shape[1] * 16 * ceil_div(a.shape[1] * a.itemsize, 16) for a in (x, w, out))
+    return _as_given, (*copies, sum(padded))
+
+
+def _attention_sums(q: Any, k: Any) -> Scratch:
+    """The queries' gradient is summed in fp32. Those of shared keys and values are first made for each head."""
+    batch, heads, queries, width = q.shape
+    rows = batch * heads * 128 * ceil_div(queries, 128)
+    spread = [_bytes(k) * heads // k.shape[1]] * 2 * (heads != k.shape[1])
+    return _as_given, (4 * rows, 4 * rows * 32 * ceil_div(width, 32), *spread)
+
+
+def _embedding_sums(_: Limits, indices: int, entries: int, width: int) -> Launches:
+    """Many indices are sorted, and their rows are first summed ten at a time."""
+    return [(8 * indices, 8 * indices, 4 * width * (indices // 10 + min(indices, entries)))] * (indices > 3072)
+
+
+def _column_sums(limits: Limits, rows: int, columns: int, itemsize: int) -> Launches:
+    launches = column_sum_launches(rows, columns, itemsize) if rows and columns else []
+    return [column_sum_scratch(own, columns, itemsize, limits) for own in launches]
 
 
 def cublas_workspace(limits: Limits) -> int:

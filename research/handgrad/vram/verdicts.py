@@ -1,19 +1,22 @@
-"""Whether a job fits a budget: as it is, with a plan, or not at all."""
+"""Whether a job fits a budget: as it is, with a plan, or not at all. And what would make it fit."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from handgrad.vram import torch_loop
-from handgrad.vram.amounts import in_gib
+from handgrad.errors import HandgradError
+from handgrad.model import PRECISIONS
+from handgrad.system.words import count
+from handgrad.vram.amounts import in_gib, in_units
 from handgrad.vram.choosing import Wishes, cheapest, why_not
-from handgrad.vram.feeding import DataSize
-from handgrad.vram.footprint import Footprint, Job
+from handgrad.vram.footprint import MOMENTS, Footprint
+from handgrad.vram.loop import Loop, Model, OwnNetwork, UntraceableError
 from handgrad.vram.plan import MemoryPlan
-from handgrad.vram.run import Run
 
 _MOST_ROWS = 2**31 - 1
-_FIRST_ROWS = 2**16
 _STREAMED = Wishes(streams=True)
 
 
@@ -26,50 +29,101 @@ class FitVerdict:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    technique: str  # batch, precision, accumulation, checkpointing, optimizer, or all for the last four together
+    change: str  # in words
+    total_bytes: int
+
+
 class Question:
-    job: Job
-    data: DataSize
+    def __init__(self, model: Model, loop: Loop) -> None:
+        self.model, self.loop = model, loop
+        self._footprint = functools.cache(model.footprint)
 
     def footprint(self, plan: MemoryPlan | None = None) -> Footprint:
-        if self.job.backend == "torch":
-            return torch_loop.footprint(self.job)
-        return Run(self.job, self.data).footprint(plan or MemoryPlan())
+        if plan and isinstance(self.model, OwnNetwork):
+            return self.model.run(self.loop).footprint(plan)
+        return self._footprint(self.loop)
 
-    def at_batch(self, batch: int) -> "Question":
-        return replace(self, job=replace(self.job, batch=batch))
+    def at_batch(self, batch: int) -> Footprint:
+        return self._footprint(replace(self.loop, batch=batch))
+
+    def _total(self, **changes: Any) -> int:
+        return self._footprint(replace(self.loop, **changes)).total_bytes
+
+    @functools.cached_property
+    def takes_any_batch(self) -> bool:
+        """A model may have its batch written into its code."""
+        try:
+            return bool(self._total(batch=self.loop.batch + 1) and self._total(batch=1))
+        except UntraceableError:
+            return False
 
     def verdict(self, budget: int, tolerance: float = 0.0) -> FitVerdict:
-        largest, needed = self._largest_batch(budget, tolerance), self.footprint().total_bytes
-        if needed <= budget:
-            return FitVerdict(True, None, "fits", max(largest, self.job.batch))
-        if self.job.backend == "torch":
-            cause = "its batch is too large" if largest else f"even one row needs {in_gib(_total(self, 1))}"
-            return FitVerdict(False, None, f"does not fit: {cause}", largest)
-        run = Run(self.job, self.data)
+        largest = self._largest_batch(budget, tolerance)
+        if self._total() <= budget:
+            return FitVerdict(True, None, "fits", max(largest, self.loop.batch))
+        if not isinstance(self.model, OwnNetwork):
+            if largest or not self.takes_any_batch:
+                return FitVerdict(False, None, f"does not fit: it needs {in_units(self._total())}", largest)
+            return FitVerdict(False, None, f"does not fit: even one row needs {in_units(self._total(batch=1))}", 0)
+        run = self.model.run(self.loop)
         if plan := cheapest(run, budget, _STREAMED):
             ram = f" (it needs {in_gib(run.host_bytes(plan))} of RAM)" * bool(plan.on_host)
-            return FitVerdict(True, plan, f"fits with {replace(plan, streams=False)}{ram}", largest)
+            how = "only in handgrad train, with" if plan.block_columns else "only with"
+            return FitVerdict(True, plan, f"fits {how} {replace(plan, streams=False)}{ram}", largest)
         return FitVerdict(False, None, f"does not fit: {why_not(run, _STREAMED)}", largest)
 
     def _largest_batch(self, budget: int, tolerance: float) -> int:
         """One that fits, within `tolerance` of one that does not. Memory is nearly linear, which guides the search."""
-        if _total(self, 1) > budget:
+        if not self.takes_any_batch or self._total(batch=1) > budget:
             return 0
-        low, high = 1, _FIRST_ROWS
-        while _total(self, high) <= budget:
+        low, high = 1, 16
+        while self._total(batch=high) <= budget:
             if high == _MOST_ROWS:
                 return high
             low, high = high, min(16 * high, _MOST_ROWS)
         for turn in itertools.count():
-            share = (budget - _total(self, low)) / (_total(self, high) - _total(self, low))
+            share = (budget - self._total(batch=low)) / (self._total(batch=high) - self._total(batch=low))
             if high - low == 1 or share * (high - low) < tolerance * low:
                 break
             step = (high - low) // 2 if turn % 4 == 3 else int(share * (high - low) * (1 - tolerance / 2))
             middle = low + max(1, step)
-            low, high = (middle, high) if _total(self, middle) <= budget else (low, middle)
+            low, high = (middle, high) if self._total(batch=middle) <= budget else (low, middle)
         return low
 
+    def remedies(self, budget: int) -> list[Remedy]:
+        """Each change that saves memory, alone. If none is enough for the budget, then also all of them together."""
+        found, together, words = [], dict[str, Any](), list[str]()
+        if largest := self._largest_batch(budget, 0.0):
+            found.append(Remedy("batch", f"a batch of {largest:,}", self._total(batch=largest)))
+        for technique, change, changes in self._changes(budget):
+            with contextlib.suppress(HandgradError):  # a model need not run in 16 bits, or under checkpoints
+                if (total := self._total(**changes)) < 0.99 * self._total():
+                    found.append(Remedy(technique, change, total))
+                    together, words = together | changes, list(dict.fromkeys([*words, technique]))
+        if len(words) > 1 and all(remedy.total_bytes > budget for remedy in found):
+            with contextlib.suppress(HandgradError):
+                if (total := self._total(**together)) < min(remedy.total_bytes for remedy in found):
+                    found.append(Remedy("all", "all of these together", total))
+        return found
 
-@functools.lru_cache(4096)
-def _total(question: Question, batch: int) -> int:
-    return question.at_batch(batch).footprint().total_bytes
+    def _changes(self, budget: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        loop = self.loop
+        if self.model.has_own_step:
+            return
+        if loop.precision.operand == "fp32":
+            name = "bf16" if loop.limits.capability >= 80 else "fp16"
+            yield "precision", f"mixed precision, in {name}", {"precision": PRECISIONS[name]}
+        if loop.batch > 1 and self.takes_any_batch:
+            sizes = [-(-loop.batch // 2**power) for power in range(1, (loop.batch - 1).bit_length() + 1)]
+            least = self._total(micro_batch=1)
+            enough = budget if least <= budget else 1.02 * least
+            rows = next(size for size in sizes if self._total(micro_batch=size) <= enough)
+            passes = f"{-(-loop.batch // rows):,} micro-batches of {count(rows, 'row')}"
+            yield "accumulation", f"gradient accumulation over {passes}", {"micro_batch": rows}
+        if self.model.checkpointed:
+            yield "checkpointing", f"activation checkpointing of {self.model.checkpointed}", {"checkpoints": True}
+        for name, words in (("momentum", "SGD with momentum"), ("sgd", "SGD without momentum")):
+            if MOMENTS[name] < MOMENTS[loop.optimizer]:
+                yield "optimizer", words, {"optimizer": name}

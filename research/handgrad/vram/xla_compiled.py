@@ -5,13 +5,14 @@ import math
 from typing import Any
 
 from handgrad.compiler.gpu.arena import aligned
+from handgrad.compiler.gpu.casts import with_casts
 from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.gpu.planner import plan
 from handgrad.compiler.gpu.step import Tries, plan_step
-from handgrad.compiler.lowering import step_program
+from handgrad.compiler.lowering import step_program, with_checked_labels
 from handgrad.compiler.optimizers import Optimizer, with_update
-from handgrad.model import ITEMSIZES
+from handgrad.model import ITEMSIZES, Program
 from handgrad.vram.feeding import unrolled_steps
 from handgrad.vram.footprint import Footprint, Job
 
@@ -37,22 +38,26 @@ def target_of(job: Job) -> Target[Any]:
 
 
 @functools.lru_cache(256)
-def _plan(job: Job) -> Plan[Any]:
-    target, precision = target_of(job), job.precision
-    tries: Tries = "first" if job.backend == "cublas" else "both"
-    return plan_step(
-        lambda step, split: plan(step, precision, target, split), job.net, job.batch, precision, tries=tries
-    )
-
-
 def script_call(job: Job) -> Footprint:
-    """All the operands and results of the one call, beside which the update needs next to nothing."""
-    planned, itemsize = _plan(job), ITEMSIZES[job.precision.operand]
+    """All the operands and results of the one call, beside which the update needs next to nothing.
+
+    The kernels get the fp32 weights, and keep any 16-bit copies in their arena.
+    """
+    net, target, precision = job.net, target_of(job), job.precision
+
+    def plan_try(step: Program, split: bool) -> Plan[Any]:
+        return plan(
+            with_checked_labels(step, net.outputs) if net.target == "labels" else step, precision, target, split
+        )
+
+    tries: Tries = "first" if job.backend == "cublas" else "both"
+    planned = with_outputs_apart(plan_step(plan_try, net, job.batch, precision, tries=tries))
+    types = dict.fromkeys(net.shapes, "fp32") | {"labels": {"y": "i32"}, "values": {"y": "fp32"}}.get(net.target, {})
+    planned = with_casts(planned, types, target, lambda *_: False)
     return Footprint(
-        weights=copies_bytes(job),
-        gradients=planned.results_bytes,
+        gradients=parameter_bytes(job),
         activations=planned.arena_bytes,
-        batch=aligned(itemsize * job.batch * job.net.n) + aligned(4 * target_elements(job)),
+        batch=aligned(ITEMSIZES[precision.operand] * job.batch * net.n) + aligned(4 * target_elements(job)),
         workspace=job.limits.cublas_workspace * (job.backend == "cublas"),
     )
 

@@ -1,1 +1,1 @@
-"""`memory`: what the models of `vram` say of one job, for every usual GPU. Only measuring imports JAX or torch."""
+"""`memory`: what `vram` says of one job, for every usual GPU. A framework is imported only for a model of its own."""

@@ -1,0 +1,128 @@
+"""The memory of a user's JAX step: XLA's own figure if its CUDA plug-in is there, and otherwise an upper bound."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from handgrad.errors import HandgradError
+from handgrad.vram import xla_absent
+from handgrad.vram.context import framework_context
+from handgrad.vram.footprint import Footprint
+from handgrad.vram.jaxpr_bound import largest_operation, nbytes, upper_bound
+from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, untraceable
+from handgrad.vram.run import pool_bytes
+
+_FEWEST, _MORE = 2, 64  # the other batches that are compiled: these rows, and this many times the job's
+
+
+class XlaModel(Model):
+    def __init__(self, name: str, batch: int) -> None:
+        self.name, self.batch = name, batch
+        self.method, self.why_bound = (BY_XLA, None) if xla_absent.has_plugin() else (UPPER_BOUND, xla_absent.NO_PLUGIN)
+        self._during_step = functools.cache(self._compile)
+
+    @abstractmethod
+    def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
+        """A jitted function and its arguments, of which some may have only a shape and a type."""
+
+    @abstractmethod
+    def held(self, loop: Loop) -> Footprint:
+        """What lies on the GPU between the steps."""
+
+    def with_values(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """For a real step, which must find the model's own weights among its arguments, and not beside them."""
+        return arguments
+
+    def footprint(self, loop: Loop) -> Footprint:
+        """A step's temporaries are the greatest of some lines in the batch. So the chord between two batches lies
+        above them, and beyond the last batch they grow at most in proportion."""
+        other = self.batch * _MORE if loop.rows > self.batch else min(self.batch, _FEWEST)
+        batches = sorted({self.batch, other}) if loop.rows != self.batch else [self.batch]
+        plain = Loop(self.batch, "adam", loop.precision)  # an optimizer updates in place
+        points = [self._during_step(replace(plain, batch=rows)) for rows in batches]
+        temporaries, workspace = (
+            round(np.interp(loop.rows, batches, sizes) * max(1, loop.rows / batches[-1]))
+            for sizes in zip(*points, strict=True)
+        )
+        peak = self.held(loop) + Footprint(activations=temporaries, reserve=workspace)
+        reserve = pool_bytes(peak, is_in_doubt=True) - peak.tensor_bytes
+        return replace(peak, reserve=reserve, context=framework_context("jax", loop.limits, workspace > 0))
+
+    def _compile(self, loop: Loop) -> tuple[int, int]:
+        """The bytes beyond the arguments, and an allowance for cuDNN's workspace, which only a real GPU would tell."""
+        function, arguments = self.step(loop)
+        try:
+            traced = function.trace(*arguments)
+        except Exception as error:
+            shapes = [leaf.shape for leaf in jax.tree.leaves(arguments) if np.shape(leaf)[:1] == (loop.batch,)]
+            raise untraceable(self.name, error, None, shapes[-2:]) from None
+        program = traced.jaxpr
+        donated = tuple(place for place, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated)
+        constants = sum(map(nbytes, program.consts))
+        workspace = largest_operation(program.jaxpr, "conv_general_dilated")
+        if self.method == BY_XLA:
+            try:
+                exported = jax.export.export(jax.jit(jaxpr_as_fun(program)), platforms=["cuda"])(*program.in_avals)
+                figure = xla_absent.without_gpu(xla_absent.bytes_of_exported, exported.serialize(), donated)
+                return figure + constants, workspace
+            except (HandgradError, ValueError, NotImplementedError, ImportError) as error:
+                if (loop.batch, self._during_step.cache_info().currsize) == (self.batch, 0):
+                    cause = str(error).strip().partition("\n")[0][:200]
+                    self.method, self.why_bound = UPPER_BOUND, f"XLA could not compile it without a GPU ({cause})"
+        return upper_bound(program.jaxpr, donated) + constants + loop.limits.cublas_workspace, workspace
+
+
+class JaxStep(XlaModel):
+    """An argument is part of the batch if each of its arrays has a row for each sample, and it is not given back."""
+
+    backend, way, has_own_step = "jax", "a JAX step", True
+
+    def __init__(self, name: str, function: Callable[..., Any], arguments: Sequence[Any], batch: int | None) -> None:
+        self._function, self._arguments = function if hasattr(function, "trace") else jax.jit(function), arguments
+        try:
+            results = self._function.trace(*arguments).jaxpr.out_avals
+        except Exception as error:
+            raise untraceable(name, error, None, [a.shape for a in _arrays(arguments)[-2:]]) from None
+        returned = {(result.shape, result.dtype) for result in results}
+
+        def rows_of(argument: Any) -> int | None:
+            arrays = _arrays(argument)
+            is_state = all((array.shape, array.dtype) in returned for array in arrays)
+            first_sizes = {array.shape[0] if array.shape else None for array in arrays}
+            is_key = all((array.shape, array.dtype) == ((2,), np.uint32) for array in arrays)
+            return None if is_state or is_key or len(first_sizes) != 1 else first_sizes.pop()
+
+        rows = [rows_of(argument) for argument in arguments]
+        given = next(filter(None, reversed(rows)), None)
+        if given is None:
+            raise HandgradError(f"no argument of {name} is a batch, with one row of each array for each sample")
+        super().__init__(name, batch or given)
+        self._is_batch = [own == given for own in rows]
+        weights = _arrays(getattr(arguments[0], "params", arguments[0])) * (not self._is_batch[0])
+        self.parameters = sum(math.prod(a.shape) for a in weights if jnp.issubdtype(a.dtype, jnp.inexact))
+
+    def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
+        def resized(a: Any) -> Any:
+            return jax.ShapeDtypeStruct((loop.rows, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype))
+
+        pairs = zip(self._arguments, self._is_batch, strict=True)
+        return self._function, [
+            jax.tree.map(resized, argument) if is_batch else argument for argument, is_batch in pairs
+        ]
+
+    def held(self, loop: Loop) -> Footprint:
+        sizes = [sum(map(nbytes, _arrays(argument))) for argument in self.step(loop)[1]]
+        batch = sum(size for size, is_batch in zip(sizes, self._is_batch, strict=True) if is_batch)
+        return Footprint(weights=sum(sizes) - batch, batch=batch)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")]

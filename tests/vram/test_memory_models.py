@@ -1,0 +1,214 @@
+"""`handgrad memory` on a user's own PyTorch module, Keras model or JAX step."""
+
+import importlib
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import handgrad
+from handgrad.bench.estimate.measuring import run_model
+from handgrad.bench.estimate.models import Request
+from handgrad.model import PRECISIONS
+from handgrad.system.hardware.catalogue import gpu_named
+from handgrad.vram import xla_absent
+from handgrad.vram.amounts import MIB
+from handgrad.vram.footprint import H100
+from handgrad.vram.loop import Loop
+from support import cli_in_process
+
+needs_plugin = pytest.mark.skipif(not xla_absent.has_plugin(), reason="needs JAX's CUDA plug-in")
+
+
+@pytest.fixture
+def without_plugin(monkeypatch):
+    monkeypatch.setattr(xla_absent, "has_plugin", lambda: False)
+
+
+@pytest.fixture
+def keras(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    with jax.numpy_rank_promotion("allow"):
+        yield importlib.import_module("keras")
+
+
+def footprint(model, shape, batch, precision="fp32", limits=H100, **options):
+    loop = Loop(batch, "adam", PRECISIONS[precision], limits)
+    return Request(model, batch, input_shape=shape, **options).open().footprint(loop)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("mnist-cnn", 34_826), ("cifar10-cnn", 122_570), ("resnet18", 11_689_512), ("resnet50", 25_557_032)],
+)
+def test_the_examples_have_their_published_sizes(name, parameters):
+    assert Request(name).open().parameters == parameters
+
+
+def test_each_remedy_has_the_figure_of_its_own_job():
+    found = handgrad.memory("cifar10-cnn", batch=8192, vram="3GB")
+    remedies = {remedy["technique"]: remedy for remedy in found.remedies}
+    assert found.fits is False and {"batch", "precision", "accumulation"} <= set(remedies)
+    at, past = (footprint("cifar10-cnn", None, found.largest_batch + more).total_bytes for more in (0, 1))
+    assert remedies["batch"]["total_bytes"] == at <= found.budget_bytes < past
+    assert remedies["precision"]["total_bytes"] == footprint("cifar10-cnn", None, 8192, "bf16").total_bytes
+    assert all(remedy["fits"] == (remedy["total_bytes"] <= found.budget_bytes) for remedy in found.remedies)
+
+
+def test_a_loss_that_grows_with_the_square_of_the_batch_is_followed_to_other_batches():
+    def contrastive(out):
+        return (out @ out.T).logsumexp(1).mean()
+
+    loop = Loop(20_000, "adam", PRECISIONS["fp32"])
+    derived = Request(nn.Linear(8, 8), 16, input_shape=8, loss=contrastive).open().footprint(loop)
+    assert derived == footprint(nn.Linear(8, 8), 8, 20_000, loss=contrastive) and derived.activations > 4 * 20_000**2
+
+
+def test_the_module_is_left_as_it_is_and_frozen_weights_get_no_state():
+    model = nn.Sequential(nn.Linear(512, 512).requires_grad_(False), nn.BatchNorm1d(512), nn.Linear(512, 512)).eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert footprint(model, 512, 2).optimizer == 12 * (512 * 512 + 3 * 512)
+    assert not model.training and all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_attention_keeps_its_scores_only_where_a_gpu_has_no_fused_kernel():
+    def activations(width, precision, limits=H100):
+        layer = nn.TransformerEncoderLayer(2 * width, 2, 32, batch_first=True)
+        return footprint(nn.Sequential(nn.Embedding(50, 2 * width), layer), 4096, 2, precision, limits).activations
+
+    scores = 2 * 2 * 4096**2
+    assert (
+        max(activations(16, "fp32"), activations(15, "bf16"), activations(16, "fp16", gpu_named("T4").limits)) < scores
+    )
+    assert min(activations(15, "fp32"), activations(16, "bf16", gpu_named("T4").limits)) > 4 * scores
+
+
+@pytest.mark.parametrize(("kind", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
+def test_a_recurrent_network_keeps_its_gates_for_every_time_step(kind, gates):
+    found = footprint(kind(8, 128, 2, batch_first=True), (500, 8), 64, loss="squared")
+    assert found.activations > 2 * (gates + 1) * 4 * 500 * 64 * 128
+
+
+@pytest.mark.parametrize(
+    ("loss", "target_bytes"),
+    [(None, 8), (nn.CrossEntropyLoss(), 8), (nn.MSELoss(), 256), (functional.binary_cross_entropy_with_logits, 256)],
+)
+def test_a_loss_gets_the_targets_that_it_takes(loss, target_bytes):
+    assert footprint(nn.Linear(4, 64), 4, 64, loss=loss).batch == 64 * (16 + target_bytes)
+
+
+MODEL = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(12, 3)
+
+    def forward(self, x):
+        {}
+        return self.layer(x)
+
+def build():
+    return Net().to("cuda")
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "arguments", "words"),
+    [
+        ("x = x / x.max().item()", ("--input", "12"), "model.py, line 11, in aten._local_scalar_dense"),
+        ("x = x[x.sum(1) > 0]", ("--input", "12"), "it needs the values of a tensor"),
+        ("pass", ("--input", "13"), "model.py, line 12, in aten.addmm"),
+        ("pass", (), "needs the shape of one sample"),
+    ],
+)
+def test_a_model_that_cannot_be_traced_is_told_its_operation_and_line(tmp_path, line, arguments, words):
+    (tmp_path / "model.py").write_text(MODEL.format(line))
+    done = cli_in_process("memory", f"{tmp_path}/model.py:build", *arguments)
+    assert done.returncode == 2 and words in " ".join(done.stderr.split()) and "Traceback" not in done.stderr
+
+
+def test_a_file_may_name_the_gpu_and_fix_its_batch(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL.format('x = x.view(5, 12) + torch.ones(12, device="cuda")'))
+    answer = json.loads(
+        cli_in_process("memory", f"{tmp_path}/model.py:build", "--input", "3x4", "--batch", "5", "--json").stdout
+    )
+    assert (answer["parameters"], answer["smallest_card_gb"], len(answer["curve"])) == (39, 2, 1)
+    assert "only Net, build" in " ".join(cli_in_process("memory", f"{tmp_path}/model.py:make").stderr.split())
+
+
+def step(weights, x, y):
+    def loss(weights):
+        return ((jnp.tanh(x @ weights["w1"]) @ weights["w2"] - y) ** 2).mean()
+
+    return jax.tree.map(lambda w, grad: w - 0.1 * grad, weights, jax.grad(loss)(weights))
+
+
+def step_arguments(batch):
+    w1, w2, x, y = (
+        jax.ShapeDtypeStruct(shape, np.float32) for shape in [(512, 4096), (4096, 8), (batch, 512), (batch, 8)]
+    )
+    return {"w1": w1, "w2": w2}, x, y
+
+
+def test_a_jax_step_gets_a_labelled_bound_that_knows_its_batch_and_what_it_donates(without_plugin):
+    plain, donating = (handgrad.memory(f, args=step_arguments(512)) for f in (step, jax.jit(step, donate_argnums=0)))
+    assert (plain.method, plain.batch, plain.parameters, plain.optimizer) == ("upper bound", 512, 4096 * 520, None)
+    assert plain.breakdown["batch"] == 4 * 512 * 520 and donating.tensor_bytes <= plain.tensor_bytes
+    largest = plain.cards[0]["largest_batch"]
+    assert largest > 512 and handgrad.memory(step, args=step_arguments(largest)).smallest_card_gb == 2
+
+
+def test_a_jax_step_that_branches_on_a_value_is_told_its_line():
+    def branching(weights, x):
+        return weights if x.sum() > 0 else -weights
+
+    line = branching.__code__.co_firstlineno + 1
+    with pytest.raises(handgrad.HandgradError, match=f"test_memory_models.py, line {line}.*values of a tensor"):
+        handgrad.memory(branching, args=(np.zeros(3), np.zeros((4, 3))))
+    with pytest.raises(handgrad.HandgradError, match="needs example arguments"):
+        handgrad.memory(branching)
+
+
+def convnet(keras):
+    layers = keras.layers
+    features = [layers.Conv2D(32, 3, activation="relu"), layers.BatchNormalization(), layers.MaxPooling2D()]
+    return keras.Sequential(
+        [keras.Input((28, 28, 1)), *features, layers.Flatten(), layers.Dropout(0.5), layers.Dense(10)]
+    )
+
+
+def test_a_keras_model_gives_its_own_input_and_optimizer_and_is_left_as_it_is(keras, without_plugin):
+    model = convnet(keras)
+    model.compile(keras.optimizers.SGD(momentum=0.9), "categorical_crossentropy")
+    found = handgrad.memory(model, batch=8192)
+    assert (found.parameters, found.optimizer, found.method) == (model.count_params(), "momentum", "upper bound")
+    assert found.breakdown["batch"] == 4 * 8192 * (28 * 28 + 10)
+    assert found.breakdown["activations"] > 2 * 4 * 8192 * 26 * 26 * 32
+    assert "accumulation" in [remedy["technique"] for remedy in found.remedies]
+    assert {layer.dtype_policy.name for layer in model.layers} == {"float32"}
+
+
+@pytest.mark.exhaustive
+def test_measuring_takes_real_steps_of_a_keras_model(keras, without_plugin):
+    model = Request(convnet(keras), 4).open()
+    run_model(model, Loop(4, "adam", PRECISIONS["bf16"]), None, "cpu", None)
+    assert model.model.trainable_variables[0].value.is_deleted()  # a step has used it up
+
+
+@pytest.mark.exhaustive
+@needs_plugin
+def test_xla_gives_a_figure_between_what_must_be_kept_and_the_bound(monkeypatch):
+    loop, request = Loop(65_536, "adam", PRECISIONS["fp32"]), Request(step, args=step_arguments(65_536))
+    compiled = (model := request.open()).footprint(loop)
+    monkeypatch.setattr(xla_absent, "has_plugin", lambda: False)
+    assert model.method == "XLA's compiler"
+    assert 1024 * MIB <= compiled.activations < request.open().footprint(loop).activations
