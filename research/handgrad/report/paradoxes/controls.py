@@ -178,9 +178,10 @@ class Suspects:
             yield self._both(
                 "launches", lambda c, p: reading(methods.replayed, c, p) if c.backend == "torch" else timed(c, p)
             )
-        if is_idle or ms < 5 * dispatch or surprise.paradox == "flat-time":
+        is_likely = is_idle or ms - statistics.median(surprise.seen[1]) < dispatch or surprise.paradox == "flat-time"
+        if is_likely or ms < 5 * dispatch:
             compiles = "torch-compile" in (cell.backend, self._fast.backend)
-            yield replace(self._both("call-cost", without_call_cost), is_last_resort=compiles)
+            yield replace(self._both("call-cost", without_call_cost), is_last_resort=compiles or not is_likely)
         if surprise.paradox == "flat-time":
             twice, eightfold = (replace(cell, batch=factor * cell.batch) for factor in (2, 8))
             slow = surprise.slow - 4 / 3 * timed(twice) + 1 / 3 * timed(eightfold)
@@ -195,7 +196,8 @@ class Suspects:
         if has_matmuls and not ours:
             cause = "slower-product" if are_rivals else _MATMUL_CAUSES.get(surprise.paradox, "matmul-shape")
             control = self._both(cause, lambda cell, phase: timed(cell, phase) - self._alone(cell, phase))
-            control = replace(control, is_last_resort=not self._location.may_be_in("matmul"))
+            has_better = surprise.paradox == "backward-ratio" and slow.backend == "torch"  # the gradient of x
+            control = replace(control, is_last_resort=has_better or not self._location.may_be_in("matmul"))
             if (extra := surprise.facts.get("extra_share", 0)) > 0:  # a slower rate must not get the credit for that
                 yield replace(control, slow=control.slow + extra * self._alone(slow, "step"))
             yield replace(control, cause="matmul-work") if extra > 0 else control

@@ -22,7 +22,7 @@ class Control:
     slow: Reading
     fast: Reading
     facts: Mapping[str, Any] = field(default_factory=dict)
-    is_last_resort: bool = False  # it needs new processes, so it is timed only if no other control explains the gap
+    is_last_resort: bool = False  # it is slow or unlikely, so it is timed only if no other control explains the gap
 
 
 @dataclass(frozen=True)
