@@ -83,5 +83,6 @@ def test_bench_gives_whole_records():
         names = ("network", "n", "batch", "backend", "device", "precision", "status", "format_version")
         assert [record[name] for name in names] == ["20-8-3", 20, 5, backend, "cpu", "fp32", "ok", 1]
         assert all(len(record[f"{phase}_ms"]) == 10 for phase in ("forward", "backward", "step"))
+        assert record["kernels"] > 0 and (backend == "cpp" or record["peak_bytes"] > 0)  # cpp may touch no new page
         assert record["first_call_ms"] > 0 and 0 < record["max_error"] < 1e-4
         assert record["hardware"]["cpu"] and record["versions"]["numpy"] and record["handgrad_version"]

@@ -85,8 +85,25 @@ def overview(records: Sequence[TimingRecord], language: str = "en") -> list[Part
     """The table of medians, with what a reader needs in order to trust it."""
     if not timed(records):
         return []
-    key = f"{_COSTS_KEY(language)} {RATIO_KEY(language)}"
-    return [overview_table(records, language), Paragraph(key), Bullets(noise_notes(records, language))]
+    times, costs = overview_table(records, language), costs_table(records, language)
+    notes = Bullets(noise_notes(records, language))
+    return [times, Paragraph(RATIO_KEY(language)), notes, costs, Paragraph(_COSTS_KEY(language))]
+
+
+def costs_table(records: Sequence[TimingRecord], language: str) -> Table:
+    rows = [
+        [
+            *_label(record, language),
+            figure(record.median()),
+            "–" if record.kernels is None else str(record.kernels),
+            "–" if record.peak_bytes is None else figure(record.peak_bytes / 2**20),
+            figure(record.compile_ms),
+        ]
+        for record in timed(records)
+    ]
+    rest = Text("step, ms|kernels|peak MiB|compile, ms", "итерация, мс|число ядер|память, МиБ|компиляция, мс")
+    caption = Text("What each back end needs", "Затраты каждой реализации")(language)
+    return with_local_digits(Table([*_LABEL.split(language), *rest.split(language)], rows, 2, caption), language)
 
 
 def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Table:
@@ -95,18 +112,12 @@ def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Tab
             *_label(record, language),
             *(figure(record.median(phase)) for phase in PHASES),
             *_against_eager(record, records, language),
-            "–" if record.kernels is None else str(record.kernels),
-            "–" if record.peak_bytes is None else figure(record.peak_bytes / 2**20),
-            figure(record.compile_ms),
             f"{record.max_error:.1e}",
             f"{record.error_bound:.1e}",
         ]
         for record in timed(records)
     ]
-    rest = Text(
-        "speed-up|arithmetic|kernels|peak MiB|compile|error|bound",
-        "ускорение|объём вычислений|число ядер|память, МиБ|компиляция|погрешность|допуск",
-    )
+    rest = Text("speed-up|arithmetic|error|bound", "ускорение|объём вычислений|погрешность|допуск")
     header = [*_LABEL.split(language), *(PHASE_NAMES[phase](language) for phase in PHASES), *rest.split(language)]
     caption = Text(
         "Median times in ms. Speed-up and arithmetic are against torch on the same device and precision",
