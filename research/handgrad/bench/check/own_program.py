@@ -147,7 +147,7 @@ class OwnProgram:
 
         (reader := threading.Thread(target=read, daemon=True)).start()
         try:
-            status = process.wait(seconds)
+            status = process.wait(timeout=seconds)
         except subprocess.TimeoutExpired:
             self.hang = ProgramTimeoutError(f"it hung: it had not finished after {seconds:g} s, and was stopped")
             raise self.hang from None

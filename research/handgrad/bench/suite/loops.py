@@ -27,7 +27,8 @@ class TrainLoop:
     """
 
     def __init__(self, cell: Cell, task: Task) -> None:
-        self._allowed, self._pending = threading.Semaphore(0), 0
+        self._pending = 0
+        self._asked: queue.SimpleQueue[None] = queue.SimpleQueue()  # the thread idles here, and ends with its process
         self._ended: queue.SimpleQueue[float | BaseException] = queue.SimpleQueue()
         threading.Thread(target=self._train, args=(cell, task), daemon=True).start()
 
@@ -36,9 +37,9 @@ class TrainLoop:
 
         def pause(epoch: dict[str, Any]) -> None:
             self._ended.put(epoch["training_loss"])
-            self._allowed.acquire()
+            self._asked.get()
 
-        self._allowed.acquire()
+        self._asked.get()
         try:
             train(
                 task.net,
@@ -64,7 +65,7 @@ class TrainLoop:
 
     def start_epoch(self) -> None:
         self._pending += 1
-        self._allowed.release()
+        self._asked.put(None)
 
     def wait(self, _: None) -> float:
         """Returns the last epoch's training loss."""
