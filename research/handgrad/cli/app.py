@@ -65,8 +65,14 @@ def _transliterate(error: Any) -> tuple[str | bytes, int]:
     return _MATHS.get(character) or anyascii(character), error.start + 1
 
 
+def _skip_last_collection() -> None:
+    """It would add a tenth of a second to every command. But without it, Triton prints a list of its leaked objects."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
-    atexit.register(gc.freeze)  # collecting on the way out would add a tenth of a second to every command
+    atexit.register(_skip_last_collection)
     codecs.register_error("anyascii", _transliterate)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

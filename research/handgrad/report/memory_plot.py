@@ -4,7 +4,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.estimate.job import CARD_SIZES, USABLE, MemoryEstimate
-from handgrad.report.memory_summary import title
+from handgrad.report.memory_summary import shown_curve, title
 from handgrad.system.figures import png_of, tidy
 from handgrad.vram.amounts import GIB
 
@@ -12,12 +12,13 @@ _LINES = {"total_bytes": ("total", "#D55E00", "o"), "tensor_bytes": ("tensors al
 
 
 def memory_picture(estimate: MemoryEstimate) -> bytes:
+    curve = shown_curve(estimate)
     canvas = Canvas(figsize=(8, 4.4), layout="constrained")
-    panel, batches = canvas.subplots(), [point["batch"] for point in estimate.curve]
+    panel, batches = canvas.subplots(), [point["batch"] for point in curve]
     for key, (label, colour, marker) in _LINES.items():
-        sizes = [point[key] / GIB for point in estimate.curve]
+        sizes = [point[key] / GIB for point in curve]
         panel.plot(batches, sizes, color=colour, marker=marker, markersize=4, label=label)
-    top = 1.08 * max(USABLE * CARD_SIZES[0], *(point["total_bytes"] / GIB for point in estimate.curve))
+    top = 1.08 * max(USABLE * CARD_SIZES[0], *(point["total_bytes"] / GIB for point in curve))
     for size in CARD_SIZES:
         if top / 25 < USABLE * size < top:
             panel.axhline(USABLE * size, color="#bbbbbb", linewidth=0.8, zorder=0)

@@ -144,9 +144,14 @@ def _breakdown(estimate: MemoryEstimate) -> Table:
     return Table([first, f"predicted, {name}", f"measured, {name}", "error"], rows, 1)
 
 
-def _bars(estimate: MemoryEstimate) -> str:
+def shown_curve(estimate: MemoryEstimate) -> list[dict[str, int]]:
     """Batches that no usual GPU comes near are left out."""
-    curve = [p for p in estimate.curve if p["total_bytes"] <= 2 * CARD_SIZES[-1] * GIB or p["batch"] <= estimate.batch]
+    most = 2 * CARD_SIZES[-1] * GIB
+    return [point for point in estimate.curve if point["total_bytes"] <= most or point["batch"] <= estimate.batch]
+
+
+def _bars(estimate: MemoryEstimate) -> str:
+    curve = shown_curve(estimate)
     most = max(point["total_bytes"] for point in curve)
     labels = [(f"{point['batch']:,}", in_units(point["total_bytes"])) for point in curve]
     left, right = (max(5, *map(len, column)) for column in zip(*labels, strict=True))

@@ -83,6 +83,8 @@ class _Recorder(TorchDispatchMode):
         if "embedding" in name and "backward" not in name and args[1].is_floating_point():
             raise TypeError("an embedding takes integers")
         result = op(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.layout != torch.strided:
+            raise TypeError("the size of a sparse tensor depends on its values; a dense one gives an upper bound")
         self.operation, kind, count = "", "activations", len(events)
         if name == "_to_copy" and (source := self._known(args[0])) in self.trace.residents:
             kind = self.trace.kinds[source]
@@ -152,6 +154,10 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 def _fake_copy(module: nn.Module, fake_mode: FakeTensorMode) -> nn.Module:
     """No value is copied, and the module may be on any device."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise TypeError(
+            "a TorchScript module cannot be copied without its values, so give the module that it came from"
+        )
     fakes: dict[int, Any] = {}
     for tensor in _tensors(module):
         if nn.parameter.is_lazy(tensor):

@@ -25,7 +25,7 @@ def measure_on_gpu(
         is_portable = b"__main__" not in pickle.dumps(request)
     except Exception:
         is_portable = False
-    if not is_portable and not isinstance(request.open(), OwnNetwork):
+    if not is_portable and request.open().net is None:
         raise HandgradError("a model is measured in a new process, so give it by its file, as in model.py:build")
     environment = {}
     if cap:
