@@ -20,6 +20,7 @@ from handgrad.vram import xla_absent
 from handgrad.vram.amounts import MIB
 from handgrad.vram.footprint import H100
 from handgrad.vram.loop import Loop
+from handgrad.vram.torch_loop import changes, replay
 from support import cli_in_process
 
 needs_plugin = pytest.mark.skipif(not xla_absent.has_plugin(), reason="needs JAX's CUDA plug-in")
@@ -51,13 +52,20 @@ def test_the_examples_have_their_published_sizes(name, parameters):
 
 
 def test_each_remedy_has_the_figure_of_its_own_job():
-    found = handgrad.memory("cifar10-cnn", batch=8192, vram="3GB")
+    found = handgrad.memory("cifar10-cnn", batch=8192, vram="2.5GB")
     remedies = {remedy["technique"]: remedy for remedy in found.remedies}
     assert found.fits is False and {"batch", "precision", "accumulation"} <= set(remedies)
     at, past = (footprint("cifar10-cnn", None, found.largest_batch + more).total_bytes for more in (0, 1))
     assert remedies["batch"]["total_bytes"] == at <= found.budget_bytes < past
     assert remedies["precision"]["total_bytes"] == footprint("cifar10-cnn", None, 8192, "bf16").total_bytes
     assert all(remedy["fits"] == (remedy["total_bytes"] <= found.budget_bytes) for remedy in found.remedies)
+
+
+def test_a_convnet_needs_less_than_an_empty_gpu_would_give_it_and_stays_within_any_larger_cap():
+    model, loop = Request("cifar10-cnn", 4096).open(), Loop(4096, "adam", PRECISIONS["fp32"])
+    needed, steps = model.footprint(loop).reserved_bytes, list(changes(model.trace(loop), loop, steps=6))
+    assert needed < 0.75 * replay(steps).reserved_bytes
+    assert all(replay(steps, cap).reserved_bytes <= cap for cap in np.linspace(needed, 2 * needed, 20))
 
 
 def test_a_loss_that_grows_with_the_square_of_the_batch_is_followed_to_other_batches():

@@ -1,10 +1,12 @@
-"""PyTorch's CUDA caching allocator with its default settings, on one stream of a GPU that never runs out.
+"""PyTorch's CUDA caching allocator with its default settings, on one stream.
 
 It takes segments from the driver and keeps them. A request gets the smallest free block of its pool that holds it, the
-rest of that block is split off, and a freed block merges with its free neighbours in the same segment.
+rest of that block is split off, and a freed block merges with its free neighbours in the same segment. When the GPU is
+full, it gives back the segments that are wholly free, and tries again.
 """
 
 import bisect
+import math
 from dataclasses import dataclass
 
 from handgrad.vram.amounts import MIB
@@ -24,7 +26,9 @@ class Block:
 
 
 class CachingAllocator:
-    def __init__(self) -> None:
+    def __init__(self, room: float = math.inf) -> None:
+        """The `room` grows to whatever is reserved after the free segments have been given back."""
+        self.room, self.most_reserved, self._lowest = room, 0, 0
         self.allocated = 0  # torch.cuda.memory_allocated: whole blocks, with any rest too small to split off
         self.reserved = 0  # torch.cuda.memory_reserved
         self._small_pool: list[Block] = []
@@ -55,8 +59,13 @@ class CachingAllocator:
 
     def _new_segment(self, size: int, pool: list[Block]) -> Block:
         """Addresses only break ties between equal blocks. The driver's usually fall from one segment to the next."""
-        self.reserved += size
-        return Block(-self.reserved, size, pool)
+        if self.reserved + size > self.room:
+            for own in (self._small_pool, self._large_pool):
+                self.reserved -= sum(block.size for block in own if not (block.before or block.after))
+                own[:] = [block for block in own if block.before or block.after]
+        self.reserved, self._lowest = self.reserved + size, self._lowest - size
+        self.room, self.most_reserved = max(self.room, self.reserved), max(self.most_reserved, self.reserved)
+        return Block(self._lowest, size, pool)
 
 
 def _round_up(size: int, multiple: int) -> int:

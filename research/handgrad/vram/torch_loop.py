@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from handgrad.vram.torch_trace import Objective, Trace, record
 
 STEPS = 3  # the second is the first to start with the optimizer's state, and the third meets the holes that it left
 AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_CUDNN_DOUBT = 0.05  # of the tensors: cuDNN's real workspaces leave other holes than ours
+_CUDNN_DOUBT = 0.1  # of the tensors: cuDNN's real workspaces leave other holes than ours
 
 Loss = str | Callable[..., Tensor] | None
 Change = tuple[Hashable, int | None, str]  # a buffer, its bytes or None if it is freed, and its kind
@@ -46,9 +46,12 @@ class TorchModel(Model):
         self._traced = functools.cache(self._trace)
 
     def footprint(self, loop: Loop) -> Footprint:
-        """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`."""
+        """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`.
+
+        cuDNN's workspaces can double that on an empty GPU, so with those it is what is needed on a full one.
+        """
         trace = self.trace(loop)
-        peak = _replay(changes(trace, loop))
+        peak = replay(changes(trace, loop), 0 if trace.has_cudnn else math.inf)
         doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
         return peak + Footprint(reserve=doubt, context=framework_context("torch", loop.limits, trace.has_cudnn))
 
@@ -206,8 +209,8 @@ def _briefly(sizes: Sequence[int], kind: str) -> Iterator[Change]:
     yield from ((("temporary", place), None, "") for place in range(len(sizes)))
 
 
-def _replay(changes: Iterator[Change]) -> Footprint:
-    allocator, peak = CachingAllocator(), 0
+def replay(changes: Iterable[Change], room: float = math.inf) -> Footprint:
+    allocator, peak = CachingAllocator(room), 0
     blocks: dict[Hashable, tuple[Block, int, str]] = {}
     alive = at_peak = dict.fromkeys(vars(Footprint()), 0)
     for buffer, size, kind in changes:
@@ -219,4 +222,6 @@ def _replay(changes: Iterator[Change]) -> Footprint:
         elif held := blocks.pop(buffer, None):
             allocator.free(held[0])
             alive[held[2]] -= held[1]
-    return Footprint(**at_peak) + Footprint(workspace=peak - sum(at_peak.values()), reserve=allocator.reserved - peak)
+    return Footprint(**at_peak) + Footprint(
+        workspace=peak - sum(at_peak.values()), reserve=allocator.most_reserved - peak
+    )

@@ -113,7 +113,7 @@ def memory(
     if isinstance(model, OwnNetwork):
         footprint = _explained(model, question.loop, plan, footprint)
     if measure and (verdict is None or verdict.fits):
-        measured = measure_on_gpu(request, question.loop, plan)
+        measured = measure_on_gpu(request, question.loop, plan, cap=None if model.net else footprint.reserved_bytes)
     smaller = [usable_bytes(size) for size in CARD_SIZES if usable_bytes(size) < plain]
     goal = budget if budget and budget < plain else max(smaller, default=None)
     batches = sorted({*_CURVE, loop.batch}) if question.takes_any_batch else [loop.batch]
