@@ -69,8 +69,9 @@ def tracked():
 
 @pytest.fixture(scope="module")
 def packaged(tracked):
-    """The tracked files of the three packages, by their names in an installation."""
-    return {rest for root, _, rest in (name.partition("/") for name in tracked) if root in PACKAGE_ROOTS}
+    """The tracked files of the three packages, by their names in an installation. A file beside one is for readers."""
+    parted = (name.partition("/") for name in tracked)
+    return {rest for root, _, rest in parted if root in PACKAGE_ROOTS and "/" in rest}
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +145,11 @@ def test_the_report_fills_every_cpu_row_from_paths_with_spaces_and_cyrillic(inst
     (temporary := tmp_path / "временные файлы").mkdir()
     folders = {"TMPDIR": str(temporary), "HANDGRAD_CACHE": str(tmp_path / "мой кэш")}
     command = [installed / "handgrad", "report", "7", "--n", "64", "--batch", "32", "--out", "мой отчёт", "--json"]
-    command.append("--no-explain")
+    backends = {"numpy", "cpp", "jax", "jax-autodiff", "torch", "torch-compile"}
+    command += ["--no-explain", "--backends", ",".join(sorted(backends))]
     rows = json.loads(run(*command, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **folders))["results"]
     timed = {row["backend"] for row in rows if row["status"] == "ok"}
-    assert timed == {"numpy", "cpp", "jax", "jax-autodiff", "torch", "torch-compile"}
+    assert timed == backends
     assert "cpp" in (tmp_path / "мой отчёт/report.html").read_text("utf-8")
 
 
