@@ -20,7 +20,8 @@ from handgrad_kernels.compiler import compile_kernels, stack_bytes
 from handgrad_native.cache import cache_folder
 from support import exhaustive, runners
 
-H100 = TritonTarget(CARDS[90], "bf16")
+pytestmark = pytest.mark.usefixtures("chains")
+H100 = TritonTarget(CARDS[90], "bf16", chains=True)
 NETWORKS = {
     "whole": handgrad.mlp([64, 64, 64, 64, 10]),
     "ragged": handgrad.mlp([21, 50, 9, 33, 1], dropout=0.2),
@@ -44,7 +45,7 @@ def test_a_perceptron_agrees_with_float64_and_repeats_its_bits(runner, name):
     backend = open_backend(runner.backend, NETWORKS[name], runner.precision, runner.device)
     on_gpu = runner.device == "gpu"
     if not on_gpu:
-        backend.target = TritonTarget(replace(backend.target.limits, multiprocessors=1), runner.precision)
+        backend.target = replace(backend.target, limits=replace(backend.target.limits, multiprocessors=1))
     trial = draw_trial(backend.net, batch := 50_021 if on_gpu else 300, backend.precision)
     assert "matmul_chain" in kinds(backend.plan(batch, False))
     check_phases(backend, trial, passes=runner.precision == "bf16")
@@ -95,7 +96,7 @@ def test_a_network_that_does_not_fit_becomes_several_chains():
 
 
 def test_the_checks_of_fp16_do_not_cut_a_chain():
-    made = kinds(planned(NETWORKS["whole"], 2**16, "fp16", TritonTarget(CARDS[90], "fp16")))
+    made = kinds(planned(NETWORKS["whole"], 2**16, "fp16", replace(H100, precision="fp16")))
     assert [kind for kind in made if kind != "rowwise"] == ["matmul_chain"]
 
 
@@ -107,7 +108,7 @@ def test_a_short_chain_needs_many_rows():
 @pytest.mark.parametrize("capability", [90, exhaustive(86)])
 def test_a_layers_chains_fit_the_registers_and_the_shared_memory(capability):
     limits = CARDS[capability]
-    _, backward = layer_plans(handgrad.layer("narrow_mlp", n=64, hidden=64), 2**18, TritonTarget(limits, "bf16"))
+    _, backward = layer_plans(handgrad.layer("narrow_mlp", n=64, hidden=64), 2**18, replace(H100, limits=limits))
     kernels = [kernel for kernel, _ in generate_plan(backward, PRECISIONS["bf16"], limits)["step"]]
     binaries = compile_kernels([kernel for kernel in kernels if "chain" in kernel.name], capability, cache_folder())
     assert max(binary.shared_bytes for binary in binaries) <= limits.shared_bytes
