@@ -100,6 +100,7 @@ def test_torch_compile_on_the_cpu(name, precision):
 
 
 @paired((NAMES, default_runners("numpy", "cpp", "triton", "wmma")), (FOR_CUBLAS, default_runners("cublas")))
+@pytest.mark.exhaustive
 def test_the_smallest_size(name, runner):
     net = (usual := build(name)).source.near(1, usual, {"m": 1}) if name.isdigit() else build(name, 4, 1)
     assert_agrees(net, 1, runner)

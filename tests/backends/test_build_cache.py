@@ -25,6 +25,7 @@ def folder(tmp_path, monkeypatch):
     return cache.cache_folder()
 
 
+@pytest.mark.exhaustive
 def test_concurrent_first_uses_build_once(folder):
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: python("-c", STEP), range(4)))

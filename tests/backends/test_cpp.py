@@ -293,6 +293,7 @@ else:
 
 
 @needs_affinity
+@pytest.mark.exhaustive
 def test_bench_takes_a_number_of_threads():
     done = cli("bench", 7, "--n", 64, "--backends", "cpp", "--threads", 1, "--json")
     assert [record["threads"] for record in json.loads(done.stdout)["results"]] == [1]

@@ -109,6 +109,7 @@ def test_triton_is_right_at_every_scale(name):
     assert_right_at_every_scale(open_backend("triton", network(name), "fp16", "cpu"))
 
 
+@pytest.mark.exhaustive
 def test_the_cuda_kernels_are_right_at_every_scale():
     assert_right_at_every_scale(backend := StandIn(net := build("4"), SMALL_GPU), ways=[True])
     inside_jax = jax.jit(passes(backend)[1])

@@ -127,6 +127,7 @@ def test_a_path_that_the_locale_cannot_spell_is_printed_as_it_came(tmp_path):
     assert "данные" in cli("export", 8, "--out", NOT_UTF_8, cwd=tmp_path, env=in_ascii, encoding="cp1251").stdout
 
 
+@pytest.mark.exhaustive
 def test_parquet_is_read_from_a_path_that_is_not_utf_8(tmp_path, monkeypatch):
     folder = tmp_path / NOT_UTF_8
     monkeypatch.setenv("HANDGRAD_CACHE", str(folder))

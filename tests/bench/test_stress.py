@@ -107,6 +107,7 @@ def test_two_workers_pass_on_the_users_table_and_an_earlier_run_is_kept(tmp_path
 @pytest.mark.parametrize(
     "stop", [signal.SIGINT, *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (signal.SIGTERM, signal.SIGKILL))]
 )
+@pytest.mark.exhaustive
 def test_a_stopped_run_leaves_its_log_and_no_worker(stop, tmp_path):
     arguments = map(str, ["stress", *TINY, "--seconds", 600, "--out", tmp_path, "--json"])
     with subprocess.Popen(
@@ -152,6 +153,7 @@ def load_of(**options):
         pytest.param({"network": "8", "n": 64, "precision": "fp16"}, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_every_step_is_repeated_however_early_the_load_ends(options, monkeypatch):
     monkeypatch.setattr("handgrad.vram.feeding._MOST_STEPS", 4)  # so that the data is many stretches long
     for calls in (0, 70):

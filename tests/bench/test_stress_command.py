@@ -33,6 +33,7 @@ def daemon_is_gone(folder):
     return not psutil.pid_exists(int((folder / "daemon").read_text()))
 
 
+@pytest.mark.exhaustive
 def test_a_peak_between_two_readings_is_counted_and_the_jobs_output_stays_out_of_the_json(tmp_path):
     job = "print('from the job'); bytearray(b'x') * 300 * 2**20"
     done = cli("stress", "--json", "--", sys.executable, "-c", job, "--seconds", cwd=tmp_path)
@@ -65,6 +66,7 @@ os.read(0, 1)
     ("script", "status", "told"),
     [("exit 3", 1, "exited with status 3"), ("kill -9 0", 1, "killed by signal 9"), ("sleep 600", 0, "was stopped")],
 )
+@pytest.mark.exhaustive
 def test_however_a_job_ends_it_leaves_no_process(tmp_path, script, status, told):
     limit = ["--seconds", 2] * (status == 0)
     done = cli("stress", *limit, "--", "sh", "-c", WITH_DAEMON + script, cwd=tmp_path)
@@ -72,6 +74,7 @@ def test_however_a_job_ends_it_leaves_no_process(tmp_path, script, status, told)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.exhaustive
 def test_however_handgrad_ends_it_leaves_no_process(tmp_path, number, status):
     arguments = ["-m", "handgrad", "stress", "--", "sh", "-c", f"{WITH_DAEMON} sleep 600"]
     with subprocess.Popen([sys.executable, *arguments], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -82,6 +85,7 @@ def test_however_handgrad_ends_it_leaves_no_process(tmp_path, number, status):
     assert read_log(tmp_path / "stress").failures()
 
 
+@pytest.mark.exhaustive
 def test_each_gpu_gets_a_copy_after_fewer_have_run_and_a_failure_is_named(tmp_path, described):
     environment = os.environ | described("T4:75;T4:75;T4:75", offer="210") | {"DESCRIBED_PERCENT": "95"}
     environment.pop("CUDA_VISIBLE_DEVICES", None)

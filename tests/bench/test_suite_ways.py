@@ -85,6 +85,7 @@ def test_on_epoch_gets_each_row_of_the_history_once_also_after_a_resume(tmp_path
         ("call-fp32", "jax", "bf16"),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_check_sees_the_gradients_of_what_is_timed(way, backend, precision):
     own = cell(backend, net := handgrad.network(2, 16), precision)  # it has dropout
     trial = draw_trial(net, 16, PRECISIONS[precision], (backend != "jax-autodiff",))

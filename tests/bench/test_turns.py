@@ -142,6 +142,7 @@ def logged(cell, log, fault):
         ([1, 1, 1], WrongResultError, "13" * 5),
     ],
 )
+@pytest.mark.exhaustive
 def test_contenders_that_do_not_fit_together_are_timed_apart(room, fault, order, tmp_path, monkeypatch):
     """All share one worker. A wrong result gets no second chance."""
     monkeypatch.setattr(timer_module, "free_memory", lambda: 2**40 * next(free))

@@ -59,6 +59,7 @@ def test_a_process_of_its_own_ends_with_the_same_status_and_message(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (2, "", cli_in_process("show", 19).stderr)
 
 
+@pytest.mark.exhaustive
 def test_check_prints_errors_beside_bounds_and_says_what_it_could_not_run():
     done = cli("check", 8, "--n", 64, "--precision", "fp16", env=NO_CARD | {"CXX": "no-such-compiler"})
     assert done.returncode == 0, done.stdout + done.stderr
@@ -68,6 +69,7 @@ def test_check_prints_errors_beside_bounds_and_says_what_it_could_not_run():
     assert "all branches" in done.stdout and re.search(r"fp16 +NumPy +\d\.\de-\d / \d\.\de-3", done.stdout)
 
 
+@pytest.mark.exhaustive
 def test_a_missing_back_end_fails_only_when_it_is_named():
     checked = cli("check", 8, "--n", 64, "--backends", "wmma", "--json", env=NO_CARD)
     assert checked.returncode == 1 and not json.loads(checked.stdout)["passed"]
@@ -76,6 +78,7 @@ def test_a_missing_back_end_fails_only_when_it_is_named():
     assert timed.returncode == 1 and record["status"] == "skipped" and "no GPU" in record["reason"]
 
 
+@pytest.mark.exhaustive
 def test_bench_gives_whole_records():
     done = cli("bench", "20-8-3", "--batch", 5, "--backends", "cpp,numpy", "--json")
     assert done.returncode == 0 and "Timing" in done.stderr

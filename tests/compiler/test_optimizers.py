@@ -67,6 +67,7 @@ def test_weights_that_are_tied_or_read_again_are_updated_last(runner, name):
 
 @pytest.mark.parametrize("runner", runners("triton", "wmma", precision="bf16"))
 @pytest.mark.parametrize("batch", [48, 600])
+@pytest.mark.exhaustive
 def test_a_large_matrix_is_updated_tile_by_tile(runner, batch):
     size = 3000 if runner.device == "gpu" else 264
     assert_takes_optaxs_steps(runner, handgrad.mlp([size, size + 136], "squared"), batch, Optimizer("adam"), steps=1)

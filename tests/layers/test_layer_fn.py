@@ -49,6 +49,7 @@ def test_each_layer_is_its_formula(name, backend):
 
 @pytest.mark.parametrize(("backend", "precision", "bound"), [("cpp", None, 1e-5), on_gpu(*TRITON), on_gpu(*WMMA)])
 @pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
+@pytest.mark.exhaustive
 def test_each_layer_is_its_formula_when_compiled(name, backend, precision, bound):
     assert_agrees(layer := built(name), layer_fn(layer, backend, precision), bound, (3, 101))
 
@@ -240,6 +241,7 @@ for name, backend in [("swiglu", "cpp"), ("linear_cross_entropy", "cpp")]:
 """
 
 
+@pytest.mark.exhaustive
 def test_sharded_rows_are_never_gathered():
     run = python("-c", textwrap.dedent(SHARDED), cwd=TESTS)
     assert run.returncode == 0, run.stderr

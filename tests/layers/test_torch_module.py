@@ -284,6 +284,7 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 @pytest.mark.parametrize("backend", ["cpp", on_gpu("triton")])
+@pytest.mark.exhaustive
 def test_ddp_averages_the_gradients_of_two_processes(backend, tmp_path):
     run = python("-c", TWO_RANKS, backend, *RUNNERS[backend], tmp_path / "store", cwd=TESTS)
     assert run.returncode == 0, run.stderr

@@ -41,6 +41,7 @@ def test_a_mask_does_not_depend_on_the_size_of_the_batch():
 
 
 @pytest.mark.parametrize("runner", default_runners())
+@pytest.mark.exhaustive
 def test_every_back_end_drops_the_same_values(runner):
     """With one row, dw1[i, j] is 0 exactly where input i or hidden unit j was dropped."""
     net = handgrad.network(2, n=64, dropout=0.5)

@@ -189,6 +189,7 @@ def test_a_subclass_may_use_any_other_name():
     assert (net.name, net.shapes["b"], net.sample(2)[0].shape) == ("Busy", (3,), (2, 6))
 
 
+@pytest.mark.exhaustive
 def test_targets_are_scaled_beside_a_penalty_and_under_the_huber_loss(tmp_path):
     x = np.random.default_rng(0).standard_normal((64, 16))
     far = [

@@ -126,6 +126,7 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.exhaustive
 def test_the_synthetic_task_can_be_learnt(name):
     net = build(name, 64, 4)
     params, step, (x, y) = net.init(), handgrad.value_and_grad(net, "numpy"), net.sample(512, seed=1000)

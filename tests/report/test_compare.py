@@ -194,6 +194,7 @@ def test_a_wrong_price_is_named(options, cause, two):
         compared(*two, **options)
 
 
+@pytest.mark.exhaustive
 def test_the_command_keeps_an_earlier_page_and_gives_a_failed_machine_no_price(two, tmp_path):
     arguments = "compare", "rig", "cloud/", "--buy", "rig=2000", "--rent", "cloud/=2"
     done = cli(*arguments, cwd=tmp_path)

@@ -51,6 +51,7 @@ def test_with_no_gpu_and_no_compiler_it_finishes_with_the_rest(tmp_path):
         assert (tmp_path / "мой отчёт" / figure).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
 def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
     failed = dataclasses.replace(TIMINGS[0], status="failed", reason=HOSTILE)
     job.write_report(NET, CHECKS, [*TIMINGS, failed], tmp_path)

@@ -14,6 +14,7 @@ RUNNERS = [each for each in default_runners() if each.id != "triton-cpu-fp32"]
 
 
 @pytest.mark.parametrize("runner", RUNNERS + runners("triton", "wmma", device="gpu", precision="bf16"))
+@pytest.mark.exhaustive
 def test_a_perceptron_reaches_95_percent_on_held_out_digits(runner, record_property):
     pixels, labels = load_digits(return_X_y=True)
     x, held_x, y, held_y = train_test_split((pixels / 8 - 0.6).astype(np.float32), labels, random_state=0)

@@ -241,6 +241,7 @@ def assert_matches_one_device(folder, output, unbroken):
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_several_devices_match_one(way, unbroken, tmp_path):
     """The last batch has 8 rows, which 16 devices cannot share, and the 26 scored rows need padding."""
     done = cli(*SMALL_FLAGS, "--epochs", 2, "--device", "cpu", *way.split(), "--out", tmp_path, "--json")

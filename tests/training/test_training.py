@@ -55,6 +55,7 @@ def assert_same_steps(net, got, expected, bound):
     "runner",
     [*runners("jax", "cpp", device="cpu", precision="fp32"), *runners("triton", device="gpu", precision="fp32")],
 )
+@pytest.mark.exhaustive
 def test_each_optimizer_takes_the_steps_of_pytorch(optimizer, runner, train):
     net = build("2", n=24)
     x, y = net.sample(70)
@@ -85,6 +86,7 @@ def test_every_back_end_takes_the_same_steps_with_the_same_masks(runner, train):
     [*default_runners("jax", "cpp"), *runners("jax", "triton", "wmma", "cublas", device="gpu", precision="bf16")],
 )
 @pytest.mark.parametrize("call_bytes", [2**15, 2**17])
+@pytest.mark.exhaustive
 def test_streamed_and_resident_data_give_the_same_bits(runner, call_bytes, train, monkeypatch):
     """On a GPU the two take different numbers of steps in a call, and the streamed run may take only one."""
     monkeypatch.setattr(feeding, "_CALL_BYTES", call_bytes)
