@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from handgrad.compiler import optimizers
 from handgrad.model import Network, Precision
 from handgrad_native.blocks import Limits
 
 H100 = Limits(capability=90, multiprocessors=132, shared_bytes=232_448)
-MOMENTS = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}  # fp32 values that the optimizer keeps for each parameter
+# The fp32 values that the optimizer keeps for each parameter.
+MOMENTS = {name: len(moments) for name, moments in optimizers.MOMENTS.items()}
 
 
 def update_traffic(optimizer: str) -> int:

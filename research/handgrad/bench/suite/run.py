@@ -49,6 +49,11 @@ def _worker_counts(homes: set[str], device: str) -> dict[str, int]:
     return {home: max(1, math.ceil(room * cost / max(1, sum(costs.values())))) for home, cost in costs.items()}
 
 
+def worker_environment(device: str) -> dict[str, str]:
+    """On a CPU each worker has all the threads, since the worker that compiles a case also times it."""
+    return job_environment(1 if device == "gpu" else cpu_count(), device) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
 def run_suite(
     subjects: Sequence[Subject],
     contenders: Sequence[Contender],
@@ -61,9 +66,7 @@ def run_suite(
         require_room_for_reference(subject.net, subject.batch)
     device, precision = contenders[0].runner.device, contenders[0].runner.precision
     counts = _worker_counts(set(map(_home, contenders)), device)
-    # On a CPU each worker has all the threads, since the worker that compiles a case also times it.
-    environment = job_environment(1 if device == "gpu" else cpu_count(), device)
-    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    environment = worker_environment(device)
     largest = 2**30 + max(reference_bytes(each.net, distinct_rows(each.net, each.batch)) for each in subjects)
     references_at_once = max(1, min(cpu_count(), len(subjects), free_memory() // (2 * largest)))
 

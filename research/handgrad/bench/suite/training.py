@@ -10,12 +10,12 @@ from handgrad.bench.pool import Fields, ProgressBar, no_progress, outcome
 from handgrad.bench.suite import loops
 from handgrad.bench.suite.entries import Contender, steps_within
 from handgrad.bench.suite.record import SuiteRecord
+from handgrad.bench.suite.run import worker_environment
 from handgrad.bench.suite.task import Task
 from handgrad.bench.timing.timer import Entrant, Timer, is_crowded_out
 from handgrad.system.hardware.gpu import find_gpu
 from handgrad.system.hardware.host import cpu_count, free_memory, require_memory
 from handgrad.system.words import Note
-from handgrad.system.workers import job_environment
 
 # An epoch is shorter than _MOST_STEPS if it would pass one of these.
 _EPOCH_SECONDS, _EPOCH_BYTES = {"gpu": 0.1, "cpu": 0.3}, 2**29
@@ -66,8 +66,7 @@ def run_training(
 ) -> Iterator[SuiteRecord]:
     """Yields one record for each contender in each case. The last contender must be the JAX loop."""
     runner = contenders[0].runner
-    environment = job_environment(1 if runner.device == "gpu" else cpu_count(), runner.device)
-    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    environment = worker_environment(runner.device)
 
     def entrant_of(case: int, contender: Contender) -> Entrant:
         cell = cell_of(tasks[case].net, tasks[case].batch, contender.runner)
