@@ -60,9 +60,9 @@ def default_runners(*backends):
     return [as_param(Runner(info.name, device, info.precisions[0])) for info in infos for device in info.devices]
 
 
-def other_precisions(*backends):
+def other_precisions(*backends, device=None):
     """All that `default_runners` leaves out."""
-    return [each for each in runners(*backends) if each not in default_runners(*backends)]
+    return [each for each in runners(*backends, device=device) if each not in default_runners(*backends)]
 
 
 def paired(*groups, quick=EVERY_OP):

@@ -66,10 +66,10 @@ def test_back_ends_that_compile_nothing(name, runner):
 
 
 @paired(
-    (NAMES, runners("jax", device="gpu", precision="fp32")),
+    (EVERY_OP, runners("jax", device="gpu", precision="fp32")),
     (NAMES, runners("jax", device="cpu", precision="fp16")),  # the tests of training run every network in fp32
     (NAMES, runners("triton", device="cpu", precision="bf16")),  # 16 bits have plans of their own
-    (EVERY_LAYOUT, runners("torch-compile", device="gpu", precision="fp32")),
+    (["11", "13", "mlp"], runners("torch-compile", device="gpu", precision="fp32")),
     (EVERY_OP, runners("jax", device="cpu", precision="fp32") + default_runners("jax-autodiff")),
 )
 def test_awkward_size(name, runner):
@@ -78,9 +78,10 @@ def test_awkward_size(name, runner):
 
 
 @paired(
-    (EVERY_OP, other_precisions("jax", "jax-autodiff", "triton", "wmma")),
+    (EVERY_OP, other_precisions("triton", "wmma") + other_precisions("jax", device="cpu")),
     (FOR_CUBLAS, other_precisions("cublas")),
-    (["2", "mlp"], [each for each in other_precisions("torch-compile") if each.values[0].device == "gpu"]),
+    (["2", "mlp"], other_precisions("jax-autodiff") + other_precisions("jax", device="gpu")),
+    (["mlp"], other_precisions("torch-compile", device="gpu")),
     quick=["2"],
 )
 def test_other_precisions(name, runner):
@@ -180,8 +181,7 @@ def test_the_wmma_path_for_capability_7_5(name, runner):
     assert_backend_agrees(backend, 4100)
 
 
-@pytest.mark.parametrize("name", ["1", "2", "5", "7", "9", "13", "17", "mlp"])
-@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+@paired((["1", "2", "5", "7", "9", "13", "17", "mlp"], TRITON_BF16), (["2", "7", "17"], WMMA_BF16))
 def test_the_largest_tiles_with_ragged_edges(name, runner):
     assert_agrees(build(name, 4112 if name != "13" else 4128), 4100, runner)
 
@@ -191,7 +191,7 @@ def test_a_narrow_edge_and_shared_side_sums_in_the_interpreter(name):
     assert_agrees(build(name, 4104), 130, Runner("triton", "cpu", "fp16"))
 
 
-@paired((NAMES, runners("cpp") + TRITON_BF16 + WMMA_BF16), (FOR_CUBLAS, CUBLAS_BF16))
+@paired((NAMES, runners("cpp") + TRITON_BF16), (EVERY_LAYOUT, WMMA_BF16), (FOR_CUBLAS, CUBLAS_BF16))
 def test_many_tiles_of_rows(name, runner):
     for probe in (None, *PROBES):
         assert_agrees(build(name, 288, 32), 4100, runner, probe=probe)

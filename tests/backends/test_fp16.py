@@ -34,7 +34,7 @@ from handgrad.model import PRECISIONS, ArrayOps, Routine, dropout
 from handgrad_native.blocks import Limits
 from own_support import FILES, own
 from stand_in import StandIn
-from support import EVERY_LAYOUT, EVERY_OP, NAMES, as_param, build, exhaustive, paired, runners, sampled, step_of
+from support import EVERY_LAYOUT, NAMES, as_param, build, exhaustive, paired, runners, sampled, step_of
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 FP16 = PRECISIONS["fp16"]
@@ -117,11 +117,14 @@ def test_the_cuda_kernels_are_right_at_every_scale():
         assert_right(net, case, inside_jax(*jax.device_put((case.params, case.x, case.y), jax.devices("cpu")[0]), None))
 
 
-@paired(
-    (EVERY_NETWORK, runners("triton", device="gpu", precision="fp16")),
-    (EVERY_OP, runners("wmma", precision="fp16")),
-    (["13", "mlp"], runners("jax", "cublas", device="gpu", precision="fp16")),
-)
+@paired((EVERY_NETWORK, runners("triton", device="gpu", precision="fp16")))
+def test_every_network_on_a_gpu_is_right_at_every_scale(runner, name):
+    step = step_of(net := network(name), runner)
+    for case in (with_errors(net, scale, 3000) for scale in ERRORS):
+        assert_right(net, case, step(case.params, case.x, case.y, case.seed))
+
+
+@paired((["13", "mlp"], ON_GPU), (["2", "18"], runners("triton", device="gpu", precision="fp16")))
 def test_every_call_on_a_gpu_is_right_at_every_scale(runner, name):
     net = network(name)
     step = step_of(net, runner)

@@ -17,6 +17,7 @@ from handgrad_native import cpu
 from support import (
     COMPILED,
     EVERY_OP,
+    FOR_CUBLAS,
     NAMES,
     assert_agrees,
     bound_of,
@@ -118,7 +119,7 @@ print(f"{losses['jax']:.5f} {losses['torch']:.5f}")
     assert first.stdout == second.stdout
 
 
-@paired((NAMES, default_runners(*COMPILED)))
+@paired((NAMES, default_runners("cpp", "triton", "wmma")), (FOR_CUBLAS, default_runners("cublas")))
 def test_nothing_reads_memory_that_it_has_not_written(name, runner, monkeypatch):
     """Nor writes past its allocations: each is NaN at first, and has a guard on either side."""
     kind, allocations = memory.TorchMemory if runner.device == "gpu" else memory.Memory, []

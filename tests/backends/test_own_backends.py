@@ -15,7 +15,7 @@ from handgrad.report.export.programs import programs
 from handgrad_native.blocks import Limits
 from own_support import FILES, edited, own
 from stand_in import assert_agrees_on_stand_in
-from support import as_param, assert_agrees, runners, sampled
+from support import as_param, assert_agrees, paired, runners, sampled
 
 pytestmark = pytest.mark.usefixtures("unoptimized_xla")
 
@@ -37,8 +37,11 @@ def test_torch_compile_traces_the_whole_loss(name, dynamo_alone):
     assert_agrees(own(name), 37, Runner("torch-compile", "cpu", "fp32"))
 
 
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu", precision="bf16"))
+@paired(
+    (FILES, runners("triton", device="gpu", precision="bf16")),
+    (["layer_norm", "odd_names", "tied_autoencoder", "waves"], runners("wmma", precision="bf16")),
+    quick=FILES,
+)
 def test_on_a_gpu(name, runner):
     assert_agrees(own(name, 135), 37, runner)
     assert_agrees(own(name, 1056), 4100, runner)

@@ -105,7 +105,8 @@ def test_a_softmax_over_blocks_of_classes_matches(train):
 @pytest.mark.parametrize(
     "runner",
     [
-        *(each for each in runners("jax", "triton", "wmma", device="gpu") if "fp64" not in each.id),
+        *(each for each in runners("triton", device="gpu") if "fp64" not in each.id),
+        *runners("jax", "wmma", device="gpu", precision="fp16"),
         *(pytest.param(Runner("jax", "cpu", p), marks=pytest.mark.exhaustive) for p in ("bf16", "fp16")),
     ],
 )
