@@ -92,8 +92,3 @@ def described(tmp_path_factory):
         return settings | {"LD_LIBRARY_PATH": str(folder)}
 
     return environment
-
-
-@pytest.fixture
-def chains(monkeypatch):
-    monkeypatch.setattr("handgrad.backends.triton.TritonBackend.chains", True)

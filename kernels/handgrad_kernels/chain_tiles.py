@@ -7,7 +7,7 @@ from handgrad_native.blocks import Limits, cover, share
 
 WIDEST = 128  # columns, of any matrix in a chain
 LEAST_ROWS = 128
-_REGISTERS = 200  # of a thread's 255. The rest hold addresses, and the terms of formulas
+_REGISTERS = 235  # of a thread's 255. The rest hold addresses, and the terms of formulas
 _OPERAND_REGISTERS = 48  # only Hopper's tensor cores read a weight straight from shared memory
 _L2_BYTES = 2**25
 _SPARE_BYTES = 4096  # of shared memory, for sums across warps and for what the driver keeps

@@ -50,7 +50,7 @@ def test_triton_gives_the_bits_of_a_cast_before_the_call(name, precision, kinds)
     np.testing.assert_array_equal(run(backend, given, types), run(backend, given, {}))
 
 
-def test_a_chain_rounds_its_inputs_as_it_loads_them(chains):
+def test_a_chain_rounds_its_inputs_as_it_loads_them():
     backend = open_backend("triton", net := handgrad.mlp([20, 24, 9, 4]), "bf16", "cpu")
     given = drawn(net, types := types_of(net, "fp32", "fp32", "fp32"), batch=130)
     assert backend.taking(backend.plan(130, False), types | {"y": "i32"}).phases["step"][0].kind == "matmul_chain"

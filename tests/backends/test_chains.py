@@ -20,8 +20,7 @@ from handgrad_kernels.compiler import compile_kernels, stack_bytes
 from handgrad_native.cache import cache_folder
 from support import exhaustive, runners
 
-pytestmark = pytest.mark.usefixtures("chains")
-H100 = TritonTarget(CARDS[90], "bf16", chains=True)
+H100 = TritonTarget(CARDS[90], "bf16")
 NETWORKS = {
     "whole": handgrad.mlp([64, 64, 64, 64, 10]),
     "ragged": handgrad.mlp([21, 50, 9, 33, 1], dropout=0.2),

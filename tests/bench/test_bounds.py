@@ -166,7 +166,7 @@ def test_a_long_sum_of_repeated_rows_passes_in_fp32(net):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("net", "shape"), [(NARROW.name, "262144x64"), (SWIGLU, "8192x1024")], ids=["mlp", "swiglu"])
 def test_suite_times_every_contender_of_a_right_network(net, shape, tmp_path):
-    done = cli("suite", net, "--shapes", shape, "--device", "gpu", "--out", tmp_path, "--json")
+    done = cli("suite", net, "--shapes", shape, "--ways", "step", "--device", "gpu", "--out", tmp_path, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     records = json.loads(done.stdout)["results"]
     assert [record["status"] for record in records] == ["ok"] * 6

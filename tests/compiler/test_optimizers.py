@@ -54,7 +54,7 @@ def test_each_optimizer_takes_optaxs_steps(runner, name, decay):
 
 
 @pytest.mark.parametrize("runner", runners("triton", precision="bf16"))
-def test_a_chain_of_narrow_layers_takes_optaxs_steps(runner, chains):
+def test_a_chain_of_narrow_layers_takes_optaxs_steps(runner):
     assert_takes_optaxs_steps(runner, handgrad.mlp([20, 24, 9, 4]), 130, Optimizer("adam"))
 
 

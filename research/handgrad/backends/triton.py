@@ -38,7 +38,6 @@ _INTERPRETER_LIMITS = Limits(capability=90, multiprocessors=4, shared_bytes=232_
 class TritonTarget(Target[Tiles]):
     limits: Limits
     precision: str
-    chains: bool = False
 
     def tile(self, kind: StageKind, shape: Shape, size_k: int, factors: Factors) -> Tiles:
         if kind == "matmul":
@@ -88,7 +87,7 @@ class TritonTarget(Target[Tiles]):
 
     @property
     def takes_chains(self) -> bool:
-        return self.chains and self._in_16_bits
+        return self._in_16_bits
 
     def chain_tiling(self, problem: chain_tiles.ChainProblem) -> Tiles | None:
         return chain_tiles.chain_tiles(problem, self.limits)
@@ -159,14 +158,13 @@ class _Interpreted:
 class TritonBackend(CompiledBackend[Tiles]):
     target: TritonTarget
     unrolls = True
-    chains = False  # their inline PTX and their speed are unchecked on a GPU, so only the tests turn them on
 
     def __init__(self, net: Network, precision: Precision, device: str) -> None:
         super().__init__(net, precision, device)
         if importlib.util.find_spec("triton") is None:
             raise BackendUnavailableError("Triton is not installed; run pip install triton (it exists only for Linux)")
         limits = require_gpu().limits if device == "gpu" else _INTERPRETER_LIMITS
-        self.target = TritonTarget(limits, precision.name, self.chains)
+        self.target = TritonTarget(limits, precision.name)
 
     def can_round(self, stage: Stage[Tiles], buffer: Buffer) -> bool:
         """A matmul's loop loads its tiles straight into shared memory. A thin matmul's weights are loaded once."""
