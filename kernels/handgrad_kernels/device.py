@@ -23,6 +23,12 @@ def _special(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_exp(x: tl.tensor) -> tl.tensor:
+    """Gives 0 in place of a subnormal number, whose handling doubles the cost."""
+    return tl.exp(x) if INTERPRETED else _special("ex2.approx.ftz.f32 $0, $1;", 1.442695041 * x)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         result = 1.0 / (1.0 + tl.exp(-x))
@@ -184,6 +190,50 @@ def sum_partials(
     for first in tl.range(at_once, count, at_once, loop_unroll_factor=4):
         sums += tl.load(pointers + first * stride, mask & (first + index < count), 0.0)
     return tl.sum(sums, 0)
+
+
+@triton.jit
+def below(z: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Returns z − most. Where both are −∞, as in a masked stretch of scores, that is −∞ and not NaN."""
+    return z - tl.maximum(most, -3.4e38)
+
+
+@triton.jit
+def exp_partials(
+    sums: tl.tensor,
+    maxima: tl.tensor,
+    mask: tl.tensor,
+    count: tl.constexpr,
+    stride: tl.constexpr,
+    at_once: tl.constexpr,
+) -> tl.tensor:
+    """Adds partial sums Σ exp(z − m), each with its own m, into one that is relative to the largest m."""
+    top, index = max_partials(maxima, mask, count, stride, at_once), tl.arange(0, at_once)[:, None, None]
+    total = tl.zeros((at_once, top.shape[0], top.shape[1]), tl.float32)
+    for first in range(0, count, at_once):
+        offsets, inside = (first + index) * stride, mask[None, :, :] & (first + index < count)
+        most = tl.load(maxima[None, :, :] + offsets, inside, -float("inf"))
+        total += tl.load(sums[None, :, :] + offsets, inside, 0.0) * tl.exp(most - top[None, :, :])
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def plus_by_tile(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Adds each column of `b` to its equal share of the columns of `a`."""
+    return (a.reshape(a.shape[0], b.shape[1], a.shape[1] // b.shape[1]) + b[:, :, None]).reshape(a.shape)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def barrier() -> None:
+    """Triton does not pipeline a loop that holds `tl.debug_barrier`."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("bar.sync 0; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -29,6 +29,13 @@ class KernelConfig(NamedTuple):
     INDEX: tl.dtype  # the type of offsets into a buffer
 
 
+class Addend(NamedTuple):
+    LOAD_A: Any
+    LOAD_B: Any
+    K: int
+    BLOCK_K: int
+
+
 class Callbacks(NamedTuple):
     """These `@triton.jit` functions are generated for one stage. They hold all of its addresses and formulas."""
 
@@ -39,6 +46,8 @@ class Callbacks(NamedTuple):
     # loads. A function in LOAD_A may compute its tile (a prologue), and then returns it in fp32.
     LOAD_A: tl.tuple = _NONE
     LOAD_B: tl.tuple = _NONE
+    ADDENDS: tl.tuple = _NONE  # an `Addend` for each matmul that is added to the only one
+    PREFETCH: Any = None  # asks L2 for the tiles that the epilogue will load
     LOAD_SIDE: tl.tuple = _NONE  # one function for each sum along K in a matmul's loop, which returns its terms
     SETUP: Any = None  # computes, before a loop over the rows, the epilogue's values that are the same in every row
     FINISH: Any = None  # stores this CTA's partial sums over the rows

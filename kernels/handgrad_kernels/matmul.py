@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from handgrad_kernels.device import add_row_pairs, dot, finished, narrow
-from handgrad_kernels.interface import Callbacks, KernelConfig, inside, zero_sums
+from handgrad_kernels.interface import Addend, Callbacks, KernelConfig, inside, zero_sums
 
 _BAND = tl.constexpr(16)  # tiles, down or across; the CTAs that run together then cover about a square
 
@@ -21,18 +21,28 @@ class MatmulOptions(NamedTuple):
     SHARES_SIDE: bool  # whether the CTAs of a row of tiles divide those rows, and so load tiles of their own for them
     SIDE_BY_DOT: tuple[bool, ...]  # for each sum along K, whether the tensor cores take it, as a matmul with ones
     EDGE: tuple[int, int]  # the column and the tile at which these CTAs start; (0, 0) except at a narrow edge
-    SUBTILES: int  # how many pieces of a tile's columns the epilogue takes in turn; 1 if it sums anything
+    SUBTILES: int  # how many pieces of a tile's columns the epilogue takes in turn; 1 if it sums along a row
+    RESIDENT: int  # if not 0, there are only this many CTAs, and they take the tiles in turn
 
 
 @triton.jit
 def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
+    if options.RESIDENT == 0:
+        _share_of_cta(pid, args, config, fn, options)
+    else:  # the next tile's operands are loaded during this tile's epilogue
+        TILES: tl.constexpr = config.GRID_M * config.GRID_N * config.SPLIT_K
+        for tile in tl.range(pid, TILES, options.RESIDENT, num_stages=config.STAGES, flatten=True, disable_licm=True):
+            _share_of_cta(tile, args, config, fn, options)
+
+
+@triton.jit
+def _share_of_cta(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
     pid_k = pid // (config.GRID_M * config.GRID_N)
     pid_m, pid_n = _tile_of(pid % (config.GRID_M * config.GRID_N), config.GRID_M, config.GRID_N)
     off_m, off_n = pid_m * config.BLOCK_M, pid_n * config.BLOCK_N + options.EDGE[0]
     pid_n += options.EDGE[1]
     if config.ROWS_PER_CTA == config.BLOCK_M:
-        terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
-        sums: tl.tuple = [inside(term, rows, config) for term in terms]
+        _one_tile(args, off_m, off_n, pid_m, pid_n, pid_k, config, fn, options)
     else:
         # A persistent kernel. The CTAs go down the rows together, so that the last rows stay in L2. This loop and the
         # loop over K become one pipeline, and whatever was hoisted out of them would take registers from the matmul.
@@ -40,14 +50,13 @@ def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, 
         sums = zero_sums(config.BLOCK_M // 2, fn.SUM_WIDTHS)
         for tile in tl.range(0, TILES_PER_CTA, num_stages=config.STAGES, flatten=True, disable_licm=True):
             off_m = (tile * config.GRID_M + pid_m) * config.BLOCK_M
-            terms, rows, columns = _one_tile(args, off_m, off_n, pid_n, pid_k, config, fn, options)
+            terms, rows = _one_tile(args, off_m, off_n, pid_m, pid_n, pid_k, config, fn, options)
             updated: tl.tuple = ()
             for i in tl.static_range(len(sums)):
                 updated += (add_row_pairs(sums[i], inside(terms[i], rows, config)),)
             sums = updated
-        columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
-    if fn.FINISH is not None:
-        fn.FINISH(args, sums, columns, pid_m)
+        if fn.FINISH is not None:
+            fn.FINISH(args, sums, off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX), pid_m)
 
 
 @triton.jit
@@ -55,13 +64,14 @@ def _one_tile(
     args: tl.tuple,
     off_m: tl.tensor,
     off_n: tl.tensor,
+    pid_m: tl.tensor,
     pid_n: tl.tensor,
     pid_k: tl.tensor,
     config: KernelConfig,
     fn: Callbacks,
     options: MatmulOptions,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """Runs the main loop and the epilogue. Returns the terms of the sums over rows, and the tile's indices.
+) -> tuple[tl.tuple, tl.tensor]:
+    """Runs the main loop and the epilogue. Returns the terms of the sums over rows, and the tile's rows.
 
     `side` holds the sums along K that ride in the same loop, such as the mean of a row of x.
     """
@@ -69,6 +79,8 @@ def _one_tile(
     off_side = off_m + pid_n * options.SIDE_M % config.BLOCK_M
     acc = zero_sums(config.BLOCK_M, (config.BLOCK_N,) * len(fn.LOAD_A))
     side = zero_sums(options.SIDE_M, [16 if by_dot else config.BLOCK_K for by_dot in options.SIDE_BY_DOT])
+    if fn.PREFETCH is not None:
+        fn.PREFETCH(args, off_m, off_n)
     if options.LOOK_AHEAD:
         next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
     for step in tl.range(0, K_STEPS, num_stages=config.STAGES):
@@ -93,17 +105,38 @@ def _one_tile(
             next_a = _load_ahead(args, off_m, off_k, fn, options)
         if options.READS_TILES:
             acc = _wait_for_last(acc)
+    for i in tl.static_range(len(fn.ADDENDS)):
+        acc = (_added(acc[0], args, off_m, off_n, fn.ADDENDS[i], config, options),)
     for i in tl.static_range(len(side)):
         acc += (_any_column(side[i]) if options.SIDE_BY_DOT[i] else tl.sum(side[i], 1, keep_dims=True),)
     rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
     side_rows = off_side + tl.arange(0, options.SIDE_M)[:, None].to(config.INDEX)
     WIDTH: tl.constexpr = config.BLOCK_N // options.SUBTILES
-    subtiles = _subtiles(acc[0], options.SUBTILES)
+    subtiles = [_subtiles(tile, options.SUBTILES) for tile in acc]
     for i in tl.static_range(options.SUBTILES):
         columns = off_n + i * WIDTH + tl.arange(0, WIDTH)[None, :].to(config.INDEX)
-        own = acc if options.SUBTILES == 1 else (subtiles[i],)
+        own = [pieces[i] for pieces in subtiles]
         results = fn.EPILOGUE(args, own, rows, columns, pid_n, pid_k, off_m, off_n + i * WIDTH, side_rows)
-    return results, rows, columns
+        if fn.FINISH is not None and config.ROWS_PER_CTA == config.BLOCK_M:
+            fn.FINISH(args, [inside(term, rows, config) for term in results], columns, pid_m)
+    return results, rows
+
+
+@triton.jit
+def _added(
+    acc: tl.tensor,
+    args: tl.tuple,
+    off_m: tl.tensor,
+    off_n: tl.tensor,
+    addend: Addend,
+    config: KernelConfig,
+    options: MatmulOptions,
+) -> tl.tensor:
+    for off_k in tl.range(0, addend.K, addend.BLOCK_K, num_stages=config.STAGES):
+        acc = dot(addend.LOAD_A(args, off_m, off_k), addend.LOAD_B(args, off_k, off_n), acc, options.PRECISION)
+        if options.READS_TILES:
+            acc = finished(acc)
+    return acc
 
 
 @triton.jit

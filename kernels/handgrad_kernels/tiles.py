@@ -32,6 +32,12 @@ class Tiles(Tiling):
     skipped: tuple[int, int] = (0, 0)  # the columns, and the tiles across, that other CTAs of the same stage cover
     apart: bool = False  # whether each of several matmuls has CTAs of its own
     subtiles: int = 1  # that a matmul's epilogue cuts a tile's columns into, and takes in turn
+    resident: int = 0  # in a persistent kernel, the CTAs that are launched and take all the tiles in turn
+    prefetches: bool = False  # whether what a matmul's epilogue loads is brought into L2 during the main loop
+
+    @property
+    def launched(self) -> int:
+        return min(self.resident, self.ctas) or self.ctas
 
     @property
     def tiles_per_cta(self) -> int:
@@ -94,6 +100,17 @@ class Tiles(Tiling):
         width = cover(48 * 32 * tiles.warps // (count * tiles.block_m), 32, 2**31)
         return replace(tiles, subtiles=max(1, tiles.block_n // width))
 
+    def in_subtiles(self, count: int) -> "Tiles":
+        """Refits `count` matmuls whose epilogue moves several tiles. Beside 128 accumulators, a thread has room for 32
+        elements of each."""
+        elements = self.block_m * self.block_n // (32 * self.warps)
+        return replace(self, subtiles=elements // 32) if count * elements >= 128 and self.tiles_per_cta == 1 else self
+
+    def with_k(self, k: int) -> "Tiles":
+        """Returns the tiles of a matmul that is added to this one."""
+        block_k = cover(k, _LEAST_DOT, self.block_k)
+        return replace(self, whole=(*self.whole[:2], k), block_k=block_k, k_per_cta=share(k, 1, block_k))
+
     def one_each(self) -> "Tiles":
         """Gives each tile its own CTA. Large row-wise work with no sums over the rows is then up to a tenth faster."""
         return replace(self, rows_per_cta=self.block_m, stages=1)
@@ -115,6 +132,16 @@ def rowwise_tiles(m: int, n: int, partials: int, limits: Limits) -> Tiles:
     ctas = (2 if partials > 1 else 4) * limits.multiprocessors // ceil_div(n, block_n)
     rows_per_cta = share(m, ctas, block_m)
     return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, stages=3 if rows_per_cta >= 4 * block_m else 1)
+
+
+def whole_row_tiles(m: int, n: int, limits: Limits) -> Tiles | None:
+    """Returns None for rows that would not fit in a CTA's registers."""
+    if (block_n := cover(n, 1, 2**31)) > 2 * _TILE_ELEMENTS:
+        return None
+    block_m = cover(ceil_div(m, 2 * limits.multiprocessors), 1, max(1, _TILE_ELEMENTS // block_n))
+    rows_per_cta = share(m, 2 * limits.multiprocessors, block_m)
+    stages = min(3, limits.shared_bytes // (16 * block_m * block_n)) if rows_per_cta >= 4 * block_m else 1
+    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, 4 if block_n <= _TILE_ELEMENTS else 8, max(1, stages))
 
 
 def group_dot_tiles(m: int, groups: int, size: int, limits: Limits) -> Tiles:

@@ -70,6 +70,23 @@ class TritonTarget(Target[Tiles]):
     def takes_epilogue(self, stage: Stage[Tiles]) -> bool:
         return not stage.tiling.apart
 
+    def stores_as(self, dtype: str) -> bool:
+        return True
+
+    def whole_row_tiling(self, shape: Shape) -> Tiles | None:
+        return tiles.whole_row_tiles(*shape, self.limits)
+
+    def adds_matmuls(self, tiling: Tiles) -> bool:
+        return tiling.split_k == tiling.tiles_per_cta == 1
+
+    @property
+    def takes_online_softmax(self) -> bool:
+        return True
+
+    @property
+    def works_in_place(self) -> bool:
+        return True
+
     def keeps_row_sums(self, stage: Stage[Tiles]) -> bool:
         """A kernel with a prologue, whose accumulators fill half the registers, would spill in a long epilogue."""
         tiling, computes = stage.tiling, any(isinstance(left, Prologue) for left, _ in stage.matmuls.values())
@@ -140,7 +157,8 @@ def _interpreter_process() -> Worker:
 
 class _Interpreted:
     def __init__(self, launches: Launches, plan: Plan[Tiles]) -> None:
-        self._written = {0, 1, *(Slots(plan).address(buffer).index for buffer in plan.results.values())}
+        overwritten = (*plan.results.values(), *(plan.inputs[name] for name in plan.donated))
+        self._written = {0, 1, *(Slots(plan).address(buffer).index for buffer in overwritten)}
         self._launches = [(kernel, [(slot.index, slot.offset) for slot in slots]) for kernel, slots in launches]
 
     def bind(self, values: Sequence[Any]) -> None:
@@ -148,7 +166,7 @@ class _Interpreted:
 
     def run(self, stream: int) -> None:
         after = _interpreter_process().call(interpreter.interpret, self._launches, self._values, cache_folder())
-        for index in self._written:  # the arena, the results, and each input that an output overwrites
+        for index in self._written:  # the arena, the results, and each input that is overwritten
             np.copyto(self._values[index], after[index])
 
     def script(self) -> NoReturn:

@@ -2,7 +2,7 @@
 
 A layer has a forward program, which gives "out" and the saved values, and a backward program, which takes those and
 "dout". A layer that is a loss has one program for both passes, so that nothing has to be saved between them. It takes
-a block of rows, with each row's weight as "dout", and adds the block's terms to the totals that it is given.
+a block of rows, with each row's weight as "dout". Each block after the first adds its terms to the totals so far.
 """
 
 from collections.abc import Collection, Mapping
@@ -19,6 +19,7 @@ from handgrad_kernels.chain_tiles import LEAST_ROWS
 
 # No parameter's name can have a tab.
 SCALE = "\tscale"  # in fp16, dout is multiplied by this input, and the gradients are divided by it
+SAVED = "\tsaved"  # the name of each saved value starts with this
 
 
 def by_row(value: Value) -> bool:
@@ -40,7 +41,7 @@ def layer_programs(
         # fp16 could not hold this dx, since a caller's loss scale multiplies it only later.
         return _cut(layer, precision, out | grads, {}, types, {"x": dtypes["x"].replace("fp16", "fp32")}), None
     # What follows from the weights alone is computed again, so that all that is saved can be split by rows.
-    saved = {f"\tsaved {place}": value for place, value in enumerate(filter(by_row, passes.saved))}
+    saved = {f"{SAVED} {place}": value for place, value in enumerate(filter(by_row, passes.saved))}
     types = {**dtypes, "out": dtypes["x"], "dout": dtypes["x"]}
     if target and target.takes_chains:
         recomputing = _cut(layer, precision, grads, {}, types, types)
@@ -56,8 +57,20 @@ def with_outputs(program: Program, names: Collection[str], keep: Collection[str]
     outputs = {name: value for name, value in program.outputs.items() if name in names}
     used = set(needed(program.values, outputs.values()))
     inputs = {name: value for name, value in program.inputs.items() if value in used or name in keep}
-    aliases = {output: name for output, name in program.aliases.items() if output in outputs}
-    return replace(program, inputs=inputs, outputs=outputs, aliases=aliases).pruned()
+    return replace(program, inputs=inputs, outputs=outputs).pruned()
+
+
+def with_totals(program: Program) -> Program:
+    """Returns it with each sum over the rows added to an input, whose memory that output takes over."""
+    values, inputs, outputs, aliases = list(program.values), dict(program.inputs), dict(program.outputs), {}
+    for name, output in program.outputs.items():
+        if not by_row(output):
+            total = aliases[name] = f"\ttotal of {name}"
+            inputs[total] = Value("input", (), output.shape, total)
+            outputs[name] = Value("+", (inputs[total], output), output.shape)
+            values += [inputs[total], outputs[name]]
+    dtypes = {**program.dtypes, **{total: program.output_dtypes[name] for name, total in aliases.items()}}
+    return replace(program, values=tuple(values), inputs=inputs, outputs=outputs, dtypes=dtypes, aliases=aliases)
 
 
 def _saved_type(saved: Value, passes: Program, precision: Precision) -> str:
@@ -92,21 +105,17 @@ def _cut(
             made = inputs[names[value]]
         new[value], made.name, made.line = made, made.name or value.name, made.line or value.line
 
-    outputs, aliases = {}, {}
+    outputs = {}
     for name, result in results.items():
         output = new[result]
         if name in layer.differentiable and SCALE in inputs:
             output = graph.add("*", (output, graph.add("/", (graph.add("number", (), 1), inputs[SCALE]))))
         if layer.is_loss and name == "out":
             output = graph.add("column_sum", (graph.add("*", (output, inputs["dout"])),))
-        if layer.is_loss and name != "x":
-            total = aliases[name] = f"\ttotal of {name}"
-            inputs[total] = graph.add("input", (), total, output.shape)
-            output = graph.add("+", (inputs[total], output))
         outputs[name] = output
     if "out" not in results:  # the planner starts with the first output, and is to keep the derivation's order
         outputs = dict(sorted(outputs.items(), key=lambda item: passes.values.index(results[item[0]])))
     saved = tuple(new[value] for value in passes.saved if value in new and value not in names)
     dtypes = {name: input_types.get(name, precision.sums) for name in inputs}
     output_dtypes = {name: output_types.get(name, precision.sums) for name in outputs}
-    return lowered(Program(tuple(graph.values), inputs, outputs, dtypes, output_dtypes, aliases, saved))
+    return lowered(Program(tuple(graph.values), inputs, outputs, dtypes, output_dtypes, saved=saved))

@@ -112,7 +112,8 @@ def _built(step: Pass, rows: int) -> Callable[[Arrays], Arrays]:
     def on_host(given: Arrays) -> Arrays:
         inputs = {name: np.array(array, order="C") for name, array in given.items()}
         outputs = {name: np.empty(kind.shape, kind.dtype) for name, kind in types.items()}
-        kernels(step, rows)(inputs, outputs := outputs | {name: inputs[total] for name, total in step.totals.items()})
+        outputs |= {name: inputs[total] for name, total in step.totals.items()}
+        kernels(step, rows).run(inputs, outputs)
         return outputs
 
     return functools.partial(jax.pure_callback, on_host, types)
@@ -132,20 +133,20 @@ def _in_blocks(step: Pass, *operands: Array) -> list[Array]:
         inputs[SCALE] = passes.dout_scale(jnp, jax.lax.stop_gradient(by_row["dout"]).astype(jnp.float32))
 
     def run(totals: Arrays, piece: Arrays) -> tuple[Arrays, Arrays]:
-        sums = {step.totals[name]: total for name, total in totals.items()}
-        outputs = _built(step, len(piece[step.row_inputs[0]]))(inputs | piece | sums)
-        return {name: outputs.pop(name) for name in totals}, outputs
+        own = step.adding if totals else step
+        sums = {own.totals[name]: total for name, total in totals.items()}
+        outputs = _built(own, len(piece[step.row_inputs[0]]))(inputs | piece | sums)
+        return outputs, {name: outputs.pop(name) for name in step.row_outputs}
 
-    sums = DTYPES[step.engine.precision.sums]
-    totals, pieces = {name: jnp.zeros(program.outputs[name].shape, sums) for name in step.totals}, []
-    if count:
-        blocks = {name: a[: count * block].reshape(count, block, -1) for name, a in by_row.items()}
-        totals, stacked = jax.lax.scan(run, totals, blocks)
-        pieces.append({name: a.reshape(count * block, -1) for name, a in stacked.items()})
-    if last:
-        totals, piece = run(totals, {name: a[count * block :] for name, a in by_row.items()})
+    outputs, first = run({}, {name: a[: block if count else last] for name, a in by_row.items()})
+    pieces = [first]
+    if count > 1:
+        blocks = {name: a[block : count * block].reshape(count - 1, block, -1) for name, a in by_row.items()}
+        outputs, stacked = jax.lax.scan(run, outputs, blocks)
+        pieces.append({name: a.reshape(-1, a.shape[-1]) for name, a in stacked.items()})
+    if count and last:
+        outputs, piece = run(outputs, {name: a[count * block :] for name, a in by_row.items()})
         pieces.append(piece)
-    outputs = pieces[-1] | totals
     for name in step.row_outputs:
         outputs[name] = jnp.concatenate([piece[name] for piece in pieces])[:rows].reshape(*leading, -1)
     return [outputs[name] for name in step.outputs]

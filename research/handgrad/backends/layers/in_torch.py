@@ -198,14 +198,17 @@ def _results(step: Pass) -> list[_Result]:
     ]
 
 
-def _allocated(step: Pass, model: Tensor, leading: Sequence[int]) -> dict[str, Tensor]:
-    return {
-        name: model.new_empty((*leading, *shape) if is_by_row else shape, dtype=dtype)
-        for name, dtype, is_by_row, shape in _results(step)
-    }
+def _allocated(
+    step: Pass, model: Tensor, leading: Sequence[int], reused: Mapping[str, Tensor] = {}
+) -> dict[str, Tensor]:
+    made = {}
+    for name, dtype, is_by_row, shape in _results(step):
+        shape = (*leading, *shape) if is_by_row else shape
+        made[name] = reused[name].view(shape) if name in reused else model.new_empty(shape, dtype=dtype)
+    return made
 
 
-def _run(step: Pass, given: Mapping[str, Tensor]) -> list[Tensor]:
+def _run(step: Pass, given: Mapping[str, Tensor], donates: bool = False) -> list[Tensor]:
     """A step of a small layer takes no longer than this function does, so the usual call makes no views."""
     model, inputs, dtypes = given[step.row_inputs[0]], {}, step.program.dtypes
     leading, device = model.shape[:-1], model.get_device()
@@ -221,39 +224,42 @@ def _run(step: Pass, given: Mapping[str, Tensor]) -> list[Tensor]:
     if SCALE in step.program.inputs:
         inputs[SCALE] = passes.dout_scale(torch, inputs["dout"].float())
     count, block, last = step.blocks(rows)
-    is_whole = model.is_cuda and last == rows and not count
-    outputs = _allocated(step, model, leading if is_whole else [count * block + last])
-    for name, total in step.totals.items():
-        inputs[total] = outputs[name].zero_()
-    if is_whole:
-        kernels(step, rows)(inputs, outputs)
+    if count * block + last == rows and count + bool(last) == 1:
+        run, overwritten = kernels(step, rows, donates)
+        outputs = _allocated(step, model, leading, {name: inputs[home] for name, home in overwritten.items()})
+        run(*(inputs, outputs) if model.is_cuda else _matrices(step, inputs, outputs))
         return list(outputs.values())
+    outputs = _allocated(step, model, [count * block + last])
     _in_blocks(step, inputs, outputs, rows)
     for name in step.row_outputs:  # a slice or a reshape would be a view, which autograd lets nobody change in place
         outputs[name].resize_(*leading, outputs[name].shape[1])
     return list(outputs.values())
 
 
-def _in_blocks(step: Pass, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], rows: int) -> None:
-    """Flattens and pads the inputs' rows, and runs the kernels on each block of them."""
-    count, block, last = step.blocks(rows)
-    padded = count * block + last
+def _matrices(step: Pass, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], padded: int = 0) -> Any:
+    """Flattens the rows of both, and pads them. On the CPU, the kernels take NumPy's arrays."""
 
     def matrix(name: str, tensor: Tensor, value: Value) -> Any:
         tensor = tensor.view(-1, value.shape[1])
         if by_row(value) and len(tensor) < padded:
             padding = tensor.new_zeros(()) if name == "dout" else tensor[-1]
-            tensor = torch.cat([tensor, padding.expand(padded - rows, value.shape[1])])
+            tensor = torch.cat([tensor, padding.expand(padded - len(tensor), value.shape[1])])
         return (
             tensor if tensor.is_cuda else tensor.detach().view(torch.uint8).numpy().view(DTYPES[_NAMES[tensor.dtype]])
         )
 
     taken = {name: matrix(name, tensor, step.program.inputs[name]) for name, tensor in inputs.items()}
-    made = {name: matrix(name, tensor, step.program.outputs[name]) for name, tensor in outputs.items()}
+    return taken, {name: matrix(name, tensor, step.program.outputs[name]) for name, tensor in outputs.items()}
+
+
+def _in_blocks(step: Pass, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], rows: int) -> None:
+    count, block, last = step.blocks(rows)
+    taken, made = _matrices(step, inputs, outputs, padded := count * block + last)
     for start in range(0, padded, block or padded):
-        part = slice(start, stop := min(start + (block or padded), padded))
-        kernels(step, stop - start)(
-            taken | {name: taken[name][part] for name in step.row_inputs},
+        part, own = slice(start, stop := min(start + (block or padded), padded)), step.adding if start else step
+        totals = {total: made[name] for name, total in own.totals.items()}
+        kernels(own, stop - start).run(
+            taken | totals | {name: taken[name][part] for name in step.row_inputs},
             made | {name: made[name][part] for name in step.row_outputs},
         )
 
@@ -311,6 +317,13 @@ def _below_autograd(*arguments: Any) -> list[Tensor]:
         return torch.ops.handgrad.layer_forward.default(*arguments)
 
 
+def _is_last_use(tensors: Sequence[Tensor]) -> bool:
+    """Whether backward may overwrite what was saved. Under `retain_graph`, or under a tracer, it may not."""
+    if torch._C._autograd._get_current_graph_task_keep_graph() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in tensors)
+
+
 class _Differentiable(torch.autograd.Function):
     """`torch.library.register_autograd` would do the same, but spends hundreds of microseconds on lists of tensors."""
 
@@ -338,7 +351,10 @@ class _Differentiable(torch.autograd.Function):
         grads: dict[str, Tensor] = {}
         if dout is not None and backward:
             saved.insert(backward.inputs.index("dout"), dout)
-            results = torch.ops.handgrad.layer_backward.default(saved, *ctx.options)
+            if _is_last_use(saved):
+                results = _run(backward, dict(zip(backward.inputs, saved, strict=True)), donates=True)
+            else:
+                results = torch.ops.handgrad.layer_backward.default(saved, *ctx.options)
             grads = dict(zip(backward.outputs, results, strict=True))
         elif dout is not None:
             dtypes = dict(zip(("x", *forward.layer.shapes), ctx.options[2].split(), strict=True))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,15 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.layers.passes import Pass
 from handgrad.backends.numpy import NumpyOps
 from handgrad.compiler.gpu.outputs import with_outputs_apart
+from handgrad.compiler.gpu.plan import Plan
 from handgrad.model import DTYPES, ArrayOps, Program, Routine
 from handgrad.model.arrays import Arrays
 
-# Takes the inputs and the outputs by name: contiguous NumPy arrays on the CPU, or aligned PyTorch tensors on the GPU.
-# An output that is a total is the very array that it is added to.
-Kernels = Callable[[Mapping[str, Any], Mapping[str, Any]], None]
+
+class Kernels(NamedTuple):
+    # Takes the inputs and the outputs by name: contiguous NumPy arrays on the CPU, or aligned tensors on the GPU.
+    run: Callable[[Mapping[str, Any], Mapping[str, Any]], None]
+    overwritten: Mapping[str, str]  # for each of these outputs, the caller must give the very array of that input
 
 
 def on_arrays(program: Program, ops: ArrayOps) -> Callable[[Mapping[str, Any]], Arrays]:
@@ -31,10 +34,10 @@ def on_arrays(program: Program, ops: ArrayOps) -> Callable[[Mapping[str, Any]], 
 
 
 @functools.lru_cache(1024)
-def kernels(step: Pass, rows: int) -> Kernels:
+def kernels(step: Pass, rows: int, donates: bool = False) -> Kernels:
     engine = step.engine
     if isinstance(engine, CompiledBackend):
-        return _compiled(engine, step, rows)
+        return _compiled(engine, with_outputs_apart(step.plan(rows, donates)))
     run = on_arrays(step.sized(rows), NumpyOps(None, DTYPES[engine.precision.sums]))
 
     @np.errstate(all="ignore")
@@ -42,11 +45,10 @@ def kernels(step: Pass, rows: int) -> Kernels:
         for name, result in run(inputs).items():
             outputs[name][...] = result
 
-    return in_numpy
+    return Kernels(in_numpy, step.totals)
 
 
-def _compiled(engine: CompiledBackend[Any], step: Pass, rows: int) -> Kernels:
-    plan = with_outputs_apart(step.plan(rows))
+def _compiled(engine: CompiledBackend[Any], plan: Plan[Any]) -> Kernels:
     executable, floats = engine.build(plan)["step"], plan.arena_bytes // 4
     names = {buffer.home: name for name, buffer in plan.results.items()}
     apart = [names[home] for home in plan.output_homes]
@@ -59,4 +61,4 @@ def _compiled(engine: CompiledBackend[Any], step: Pass, rows: int) -> Kernels:
             executable.bind([engine.reference(memory, array) for array in held])
             executable.run(memory.stream())
 
-    return run
+    return Kernels(run, {name: buffer.home for name, buffer in plan.results.items() if buffer.home in plan.inputs})

@@ -10,8 +10,9 @@ from handgrad.backends import backend_named
 from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cpp import CppBackend
+from handgrad.compiler.gpu.in_place import in_place
 from handgrad.compiler.gpu.plan import Plan
-from handgrad.compiler.layer_programs import SCALE, by_row, layer_programs, with_outputs
+from handgrad.compiler.layer_programs import SAVED, SCALE, by_row, layer_programs, with_outputs, with_totals
 from handgrad.errors import HandgradError
 from handgrad.model import Layer, Program
 from handgrad.model.network import is_traced
@@ -19,6 +20,7 @@ from handgrad.model.network import is_traced
 IGNORED_LABEL = -100
 LAYER_BACKENDS = ("jax", "cpp", "triton", "wmma", "numpy")
 _TILE_ROWS, _MOST_BLOCK_ROWS = 128, 1024
+_LEAST_SCORES = 2**23  # of a block on a GPU. With fewer, its launches would take longer than its work
 _BUCKETS = 4  # from one power of two to the next, so that less than a fifth of the rows are padding
 _SCALED_DOUT = 4  # in fp16, the largest element of dout gets this exponent: 2¹¹ below overflow, and 2¹⁸ above underflow
 
@@ -101,15 +103,30 @@ class Pass:
         backward = self.whole.backward.only(wanted)
         return self.only(["out", *(name for name in backward.inputs if name in self.whole.outputs)]), backward
 
+    @functools.cached_property
+    def adding(self) -> Pass:
+        """The pass for each block of a loss after the first."""
+        return Pass(self.engine, with_totals(self.program))
+
     def blocks(self, rows: int) -> tuple[int, int, int]:
         """Returns a number of full blocks, their rows, and the rows of a last block, with its padding.
 
-        A loss takes its rows in blocks, whose scores take about as much memory as its weights.
+        A loss takes its rows in blocks, whose scores take about as much memory as its weights' gradient. Scores that
+        are held once, in 16 bits, allow larger blocks, and so fewer passes over that gradient.
         """
         if not self.layer.is_loss:
             return 0, 0, self._padded(rows)
         block = min(max(1 << (self.layer.n - 1).bit_length(), _TILE_ROWS), _MOST_BLOCK_ROWS)
+        if self._works_in_place and self.engine.precision.name == "bf16":
+            block *= next((factor for factor in (4, 2) if 2 * factor * block <= rows), 1)
+        while self.engine.device == "gpu" and 2 * block * self.layer.outputs <= _LEAST_SCORES:
+            block *= 2
         return rows // block, block, self._padded(rows % block)
+
+    @property
+    def _works_in_place(self) -> bool:
+        engine = self.engine
+        return isinstance(engine, CompiledBackend) and engine.has_stages and engine.target.works_in_place
 
     def _padded(self, rows: int) -> int:
         """A GPU's kernels are compiled for their sizes, so nearby numbers of rows share those of the largest.
@@ -124,11 +141,14 @@ class Pass:
     def sized(self, rows: int) -> Program:
         return self.program.with_sizes({"batch": rows})
 
-    def plan(self, rows: int) -> Plan[Any]:
+    def plan(self, rows: int, donates: bool = False) -> Plan[Any]:
+        """With `donates`, a backward pass may overwrite what forward saved."""
         if isinstance(self.engine, CppBackend):
             return self.engine.plan_symbolic(self.program, {"batch": rows})
         assert isinstance(self.engine, CompiledBackend)
-        return self.engine.plan_program(self.sized(rows))
+        plan = self.engine.plan_program(self.sized(rows))
+        donated = [name for name in self.inputs if donates and name.startswith(SAVED)]
+        return in_place(plan, donated) if self._works_in_place else plan
 
     def __repr__(self) -> str:
         names = (name.strip() if name == "out" or "\t" in name else f"d{name}" for name in self.outputs)

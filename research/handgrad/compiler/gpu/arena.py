@@ -21,9 +21,12 @@ def place_in_order(buffers: Iterable[Buffer]) -> int:
 
 
 def lifetimes(
-    stages: list[Stage[Any]], backward_level: int, output_homes: Collection[str] = ("results",)
+    stages: list[Stage[Any]],
+    backward_level: int,
+    output_homes: Collection[str] = ("results",),
+    donated: Collection[Buffer] = (),
 ) -> dict[Buffer, tuple[int, int]]:
-    """Returns the first and last level that needs each result and each buffer of the arena, for stages in order.
+    """Returns the first and last level that needs each result, donated input and buffer of the arena.
 
     Where the passes run apart, the results and what forward leaves for backward always are, so that either pass can
     run any number of times.
@@ -31,9 +34,11 @@ def lifetimes(
     spans: dict[Buffer, tuple[int, int]] = {}
     end = stages[-1].level
     for stage in stages:
-        for buffer in (tensor.buffer for tensor in stage.tensors()):
+        for buffer in (tensor.buffer.over or tensor.buffer for tensor in stage.tensors()):
             first = spans[buffer][0] if buffer in spans else stage.level
-            if buffer.home in output_homes:
+            if buffer in donated:
+                spans[buffer] = (stages[0].level, stage.level)
+            elif buffer.home in output_homes:
                 spans[buffer] = (0 if backward_level else first, end)
             elif buffer.home == "arena":
                 spans[buffer] = (first, end if first < backward_level <= stage.level else stage.level)

@@ -31,5 +31,10 @@ def _moved(plan: Plan[Any], homes: dict[int, str], sizes: dict[str, int]) -> int
     for buffer in buffers:
         if buffer.home == "results":
             buffer.home = "arena"
-    new_end = arena.place_by_lifetime(arena.lifetimes(stages, 0, sizes), sizes) if stages else 0
+    donated = [plan.inputs[name] for name in plan.donated]
+    sizes = sizes | {buffer.home: buffer.nbytes for buffer in donated}
+    new_end = arena.place_by_lifetime(arena.lifetimes(stages, 0, sizes, donated), sizes) if stages else 0
+    for buffer in buffers:
+        if buffer.over:
+            buffer.home, buffer.offset = buffer.over.home, buffer.over.offset
     return plan.arena_bytes - old_end + new_end

@@ -31,6 +31,7 @@ class Buffer:
     offset: int = 0  # bytes from the start of its home
     width: int = 0  # of the matrix in it, if each row is followed by padding that may be read and written
     rounded_to: str = ""  # the type that a kernel rounds each element to as it loads it
+    over: Buffer | None = None  # the buffer that it is stored over, element by element
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +53,10 @@ class Tensor:
     partials: int = 1
     partial_stride: int = 0
     combine: Combine = None
+    # In an online softmax, each tile of z is taken relative to its rows' maxima m, which are these partial results.
+    # A tile is `tile_width` columns. The tensor holds z − m, or if it has partial sums, Σ exp(z − m).
+    maxima: Tensor | None = None
+    tile_width: int = 0
 
     @property
     def T(self) -> Tensor:
@@ -110,7 +115,7 @@ class Prologue:
 class Write:
     """A stage's result: `value` itself, or a partial sum over `value`."""
 
-    how: str  # "store", "row_sum", "row_max", "column_sum", "square_sum", "side_sum", or "outer" for xᵀ value
+    how: str  # "store", a primitive that sums, "side_sum", "outer" for xᵀ value, or "exp_sum" for an online softmax
     value: Value
     tensor: Tensor
     detail: Any = None  # that of a square_sum
@@ -139,9 +144,30 @@ class Target(ABC, Generic[TilingT]):
     def takes_epilogue(self, stage: Stage[TilingT]) -> bool:
         """Whether its kernel can go on computing with the matmuls that it has just made."""
 
+    def stores_as(self, dtype: str) -> bool:
+        """Whether a matmul that takes no epilogue can store its result in this type."""
+        return dtype == "fp32"
+
     def keeps_row_sums(self, stage: Stage[TilingT]) -> bool:
         """Whether its kernel is to go on computing with a sum along a row that it has just made."""
         return stage.tiling.column_blocks == 1
+
+    def whole_row_tiling(self, shape: Shape) -> TilingT | None:
+        """Returns a tiling of row-wise work in which a tile holds whole rows, if they are short enough."""
+        return None
+
+    def adds_matmuls(self, tiling: TilingT) -> bool:
+        """Whether a matmul's kernel can go on to add further matmuls into the same accumulators."""
+        return False
+
+    @property
+    def takes_online_softmax(self) -> bool:
+        return False
+
+    @property
+    def works_in_place(self) -> bool:
+        """Whether a stage may store over a tile that it has loaded through another pointer."""
+        return False
 
     @property
     def takes_side_sums(self) -> bool:
@@ -190,6 +216,7 @@ class Stage(Generic[TilingT]):
     size_k: int  # the length of the matmuls' sums, or the most partial sums that row-wise work adds up
     tiling: TilingT
     matmuls: dict[Value, tuple[Tensor | Prologue, Tensor]] = field(default_factory=dict)
+    addends: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # matmuls that are added to its only one
     side_sums: dict[Value, Prologue] = field(default_factory=dict)  # sums along K, taken in the same loop
     body: list[Value] = field(default_factory=list)  # each value after its arguments
     loads: dict[Value, Tensor] = field(default_factory=dict)  # the values of `body` that come from memory
@@ -205,13 +232,14 @@ class Stage(Generic[TilingT]):
         return a, b
 
     def reads(self) -> Iterator[Tensor]:
-        for source in (*itertools.chain(*self.matmuls.values()), *self.side_sums.values()):
+        for source in (*itertools.chain(*self.matmuls.values(), *self.addends), *self.side_sums.values()):
             yield from source.loads.values() if isinstance(source, Prologue) else [source]
         yield from self.loads.values()
+        yield from (tensor.maxima for tensor in self.loads.values() if tensor.maxima)
 
     @property
     def overwrites(self) -> bool:
-        """Whether it stores into an input that it also loads."""
+        """Whether it stores into memory that it also loads."""
         places = {(tensor.buffer.home, tensor.buffer.offset) for tensor in self.loads.values()}
         return any((write.tensor.buffer.home, write.tensor.buffer.offset) in places for write in self.writes)
 
@@ -257,6 +285,7 @@ class Plan(Generic[TilingT]):
     results_bytes: int
     output_homes: tuple[str, ...] = ("results",)  # the allocations that a call makes for the outputs
     keys_in_memory: bool = False  # whether a call gives the address of the dropout keys, in place of their values
+    donated: tuple[str, ...] = ()  # the inputs that the kernels may overwrite with anything
     unrolling: Unrolling = field(default_factory=Unrolling)
     # A second try, for a caller that cannot wait for the first one's loss. It is always launched, with the same values.
     retry: Plan[TilingT] | None = None

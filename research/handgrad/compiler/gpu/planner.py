@@ -1,11 +1,13 @@
 """Cuts a program into stages. It follows fixed rules, and does not search.
 
-1. A matmul starts a stage of its own, after the stages so far, or beside the last matmul if it can.
+1. A matmul starts a stage of its own, after the stages so far, or beside the last matmul if it can. Matmuls that
+   are only added up share that stage.
 2. Elementwise work on what a stage holds in registers stays in that stage: it is the matmul's epilogue.
 3. A sum along a row stays in registers too if the row fits one tile. Any other is written as partial sums, which a
-   later stage adds up as it reads them.
+   later stage adds up as it reads them. A norm gets tiles of whole rows, and a softmax's sum is taken online.
 4. Elementwise work that depends only on memory belongs to no stage: whichever stage needs it computes it. That may
    be a matmul, on the tiles of x as they arrive, for its left operand or for a sum along K (a side sum).
+   Any other operand of a weight gradient is stored by an epilogue that loads the same matrices, if there is one.
 5. What a later stage needs from an earlier one's registers is stored: the value that forward saved, if it follows
    from one, or else the value itself.
 6. A weight gradient joins the stage that made its dz, if that stage still holds whole rows of x.
@@ -15,13 +17,28 @@ The target says which of these its kernels can do. Matmuls that share an operand
 """
 
 import math
+from dataclasses import replace
 from typing import Any, Generic
 
 from handgrad.compiler.gpu import arena, chains, patterns
 from handgrad.compiler.gpu.aliases import overwrite_inputs
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
 from handgrad.compiler.gpu.store import WIDE, Copy, Store, boundary_tensors, is_aligned_as_scratch, pieces, viewed
-from handgrad.model import ELEMENTWISE, MATMULS, MOVES, SUMS, VIEWS, Precision, Program, Value, base, untransposed, walk
+from handgrad.model import (
+    ELEMENTWISE,
+    MATMULS,
+    MOVES,
+    SUMS,
+    VIEWS,
+    Precision,
+    Program,
+    Shape,
+    Value,
+    base,
+    untransposed,
+    walk,
+)
+from handgrad_kernels.chain_tiles import WIDEST
 
 _SHORT = 8  # rows under this length would be mostly padding, so a thin matmul's weights and gradient are column-major
 _MOST_TENSORS = 90  # that a row-wise stage reads and writes, so that they fit in the 4 KiB of a launch's arguments
@@ -31,13 +48,29 @@ _MANY_PARTIALS = 16  # more than these are added up once, and not again by each 
 
 def plan(program: Program, precision: Precision, target: Target[TilingT], split: bool) -> Plan[TilingT]:
     """Plans a whole step, or if `split`, a forward and a backward pass that run apart."""
-    return _Planner(patterns.with_paired_matmuls(program), precision, target, split).run()
+
+    def can_add(matmul: Value) -> bool:
+        size_k = matmul.args[0].shape[1]
+        may_chain = target.takes_chains and max(size_k, matmul.shape[1]) <= WIDEST
+        return not may_chain and target.adds_matmuls(target.tile("matmul", matmul.shape, size_k, Factors()))
+
+    program = patterns.with_summed_matmuls(patterns.with_paired_matmuls(program), can_add)
+    return _Planner(program, precision, target, split).run()
+
+
+def _has_input(matrices: set[Value]) -> bool:
+    return any(value.op == "input" for value in matrices)
 
 
 def _has_room(stage: Stage[Any], value: Value) -> bool:
     results = [value, *(write.value for write in stage.writes)]
     formulas = walk(results, lambda each: each.op not in ELEMENTWISE)
     return len(results) + sum(each.op not in ELEMENTWISE for each in formulas) <= _MOST_TENSORS
+
+
+def _size_k(matmul: Value, kind: StageKind) -> Any:
+    left, right = matmul.args[:2]
+    return {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
 
 
 class _Planner(Generic[TilingT]):
@@ -52,20 +85,22 @@ class _Planner(Generic[TilingT]):
         self.placed: set[Value] = set()  # the calls that have been given their place
         self.chained: set[Value] = set()
         self.inputs, self.results = boundary_tensors(program, self.operand)
-        self.outputs = program.outputs
+        self.outputs, self.users = program.outputs, patterns.users_of(program)
+        self.norms = patterns.normalising_sums(program)
+        self.gradient_operands = {
+            v.args[0].args[0] for v in program.values if v.op == "matmul" and v.args[0].op == "transpose"
+        }
         for name, value in program.inputs.items():
             self.store.add(value, self.inputs[name], 0)
 
     def run(self) -> Plan[TilingT]:
-        self._place_chains(self.program.forward + ([] if self.split else self.program.backward))
-        self._place_all(self.program.forward)
+        self._place_phase(self.program.forward + ([] if self.split else self.program.backward))
         names = list(self.outputs)
         if self.split:
             self._store_results([names.pop(0)])
         backward_level = self.floor = self._next_level() if self.split else 0
         if self.split:
-            self._place_chains(self.program.backward)
-        self._place_all(self.program.backward)
+            self._place_phase(self.program.backward)
         self._store_results(names)
         # Last to first, since a stage may ask an earlier one to store a value.
         for stage in sorted(self.stages, key=lambda stage: -stage.level):
@@ -92,18 +127,46 @@ class _Planner(Generic[TilingT]):
         """Views and joins need no place: they take one when something reads them."""
         calls = [value for value in calls if value not in self.placed]
         self.placed.update(calls)
+        calls = self._with_gradients_after_hosts(calls)
         for value in calls:
             if value.op in ELEMENTWISE:
                 self._place_elementwise(value)
+            elif value.op == patterns.MATMUL_SUM:
+                self._place_matmuls(value, "matmul")
             elif value.op == "square_sum":
                 self._place_square_sum(value)
             elif value.op in SUMS:
-                if not self._place_side_sum(value, calls):
+                if not (self._place_side_sum(value, calls) or self._place_exp_sum(value)):
                     self._place_sum(value)
             elif value.op in MATMULS and not (self._has_place(value) or self._place_beside_x(value)):
                 self._place_matmuls(value)
 
-    def _place_chains(self, calls: list[Value]) -> None:
+    def _with_gradients_after_hosts(self, calls: list[Value]) -> list[Value]:
+        """Puts off a weight gradient hᵀ dz until an epilogue that could store its h has been placed (rule 4)."""
+        for gradient in [value for value in calls if value.op == "matmul" and value.args[0].op == "transpose"]:
+            h = gradient.args[0].args[0]
+            if h.op not in ELEMENTWISE or not patterns.formula_leaves(h) or len(gradient.args) > 2:
+                continue
+            if self.target.takes_prologue(self._tiling_of(gradient, "matmul")):
+                continue
+            later = {gradient}
+            for value in calls:
+                later.update([value] if later.intersection(value.args) else [])
+            for at, value in enumerate(calls):
+                if at > calls.index(gradient) and value not in later and self._is_epilogue_on(value, h):
+                    before = [each for each in calls[: at + 1] if each not in later]
+                    calls = before + [each for each in calls if each not in before]
+                    break
+        return calls
+
+    def _is_epilogue_on(self, value: Value, h: Value) -> bool:
+        """Whether `value` is a function of a matmul's result, and of all the matrices that `h` is a function of."""
+        if value.op not in ELEMENTWISE or value.shape != h.shape:
+            return False
+        own, shared = patterns.matrices_of(value), patterns.matrices_of(h)
+        return shared < own and all(each.op == "matmul" for each in own - shared)
+
+    def _place_phase(self, calls: list[Value]) -> None:
         while found := chains.first_chain(calls, self.program, self.operand, self.target, self.chained):
             before, chain = found
             self._place_all(before)
@@ -111,6 +174,7 @@ class _Planner(Generic[TilingT]):
             self.placed.update(chain.members)
             self.chained.update(chain.members)
             calls = [value for value in calls if value not in self.placed]
+        self._place_all(calls)
 
     def _place_chain(self, chain: chains.Chain) -> None:
         """No work joins it later, so it stores at once all that other stages will need."""
@@ -167,6 +231,17 @@ class _Planner(Generic[TilingT]):
         else:
             self._write_partials(stage, value.op, value.args[0], value, stage.tiling.column_blocks)
 
+    def _place_exp_sum(self, value: Value) -> bool:
+        """An online softmax: the stage that finds each tile's maxima sums the exponentials relative to those."""
+        top = patterns.softmax_maximum(value)
+        stage = self.homes.get(top.args[0]) if top else None
+        if not (top and stage and self.target.takes_online_softmax) or stage.level < self.floor or top in self.homes:
+            return False
+        maxima = next(write.tensor for write in stage.writes if (write.how, write.value) == ("row_max", top.args[0]))
+        sums = self.store.scratch(value.shape, "fp32", maxima.partials, "sum")
+        self._write(stage, "exp_sum", top.args[0], value, replace(sums, maxima=maxima, tile_width=stage.tiling.block_n))
+        return True
+
     def _place_square_sum(self, value: Value) -> None:
         """It is taken where its matrix is rounded, since the rounded copy would hide what has been lost."""
         (matrix,) = value.args
@@ -214,12 +289,15 @@ class _Planner(Generic[TilingT]):
         return "thin_matmul" if thin and patterns.has_row_gradient(matmul, self.program.backward) else "matmul"
 
     def _place_matmuls(self, first: Value, kind: StageKind | None = None, earliest: int = 0) -> Stage[TilingT]:
-        kind, values, (left, right) = kind or self._kind_of(first), self._pair_of(first), first.args[:2]
-        size_k: Any = {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
-        factors = Factors(len(values), len(set(first.args[1::2])), self._is_computed(left))
-        stage = Stage(kind, 0, first.shape, size_k, self.target.tile(kind, first.shape, size_k, factors))
+        kind, values = kind or self._kind_of(first), self._pair_of(first)
+        tiling, pairs = self._tiling_of(first, kind), list(zip(first.args[0::2], first.args[1::2], strict=True))
+        stage = Stage(kind, 0, first.shape, _size_k(first, kind), tiling)
         ready = [earliest, self.floor]
-        for value, left, right in zip(values, first.args[0::2], first.args[1::2], strict=True):
+        for left, right in pairs[len(values) :]:
+            one, other = self._operand(left, first), self._operand(right, first)
+            ready += [one.level, other.level]
+            stage.addends.append((one.tensor, other.tensor))
+        for value, (left, right) in zip(values, pairs, strict=False):
             a = self._prologue(left, stage) or self._operand(left, first)
             if kind == "thin_matmul" and not self.store.copies(right):
                 self._stored(right, self.operand, down=right.shape[1] < _SHORT)
@@ -228,19 +306,29 @@ class _Planner(Generic[TilingT]):
             stage.matmuls[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
         # Row-wise work comes first, so that the epilogue finds its results. A sum of the rows' losses need not.
         before = [other.level + (not other.matmuls) for other in self.stages if other.matmuls or other.shape[1] > 1]
+        if all(self.users[value] == [value] for value in values) and first.args[0].op == "transpose":  # it has none
+            before = [other.level for other in self.stages if other.matmuls]
         stage.level = max(ready + before)
         self.stages.append(stage)
         for value in values:
             result = next((self.results[name] for name, output in self.outputs.items() if output is value), None)
             if self._takes_epilogue(stage):
                 self.homes[value], self.levels[value] = stage, stage.level
-            elif result and result.buffer.dtype == "fp32" and stage.tiling.split_k == 1:  # the type of its sums
+            elif result and stage.tiling.split_k == 1 and self.target.stores_as(result.buffer.dtype):
                 self._write(stage, "store", value, value, result)
             else:
                 self._write_partials(stage, "store", value, value, stage.tiling.split_k)
         return stage
 
+    def _tiling_of(self, first: Value, kind: StageKind) -> TilingT:
+        factors = Factors()
+        if first.op != patterns.MATMUL_SUM:
+            factors = Factors(len(first.args) // 2, len(set(first.args[1::2])), self._is_computed(first.args[0]))
+        return self.target.tile(kind, first.shape, _size_k(first, kind), factors)
+
     def _pair_of(self, matmul: Value) -> list[Value]:
+        if matmul.op == patterns.MATMUL_SUM:
+            return [matmul]
         return [value for value in self.program.values if (value.op, value.args) == (matmul.op, matmul.args)]
 
     def _is_computed(self, left: Value) -> bool:
@@ -262,7 +350,7 @@ class _Planner(Generic[TilingT]):
     def _operand(self, value: Value, matmul: Value) -> Copy:
         copy = self._in_memory(value, self.operand)
         terms = math.prod(matmul.shape) * matmul.args[0].shape[1]
-        if matmul.op != "matmul" or not self.target.repacks(copy.tensor, terms):
+        if matmul.op.startswith("group") or not self.target.repacks(copy.tensor, terms):
             return copy
         stored = self._stored(untransposed(value), self.operand)
         return Copy(stored.tensor.T, stored.level) if value.op == "transpose" else stored
@@ -285,13 +373,24 @@ class _Planner(Generic[TilingT]):
 
     def _takes_epilogue(self, stage: Stage[TilingT]) -> bool:
         is_whole = stage.kind not in ("rowwise", "group_outer") and stage.tiling.split_k == 1
-        return is_whole and self.target.takes_epilogue(stage)
+        return is_whole and self.target.takes_epilogue(stage) and not self._leaves_norm(stage)
+
+    def _leaves_norm(self, stage: Stage[TilingT]) -> bool:
+        """Whether a norm of its result and of another matrix follows, which tiles of whole rows do in one pass."""
+        if self.target.keeps_row_sums(stage) or not self.target.whole_row_tiling(stage.shape):
+            return False
+        summed = (patterns.matrices_of(total.args[0]) for total in self.norms)
+        return len(stage.matmuls) == 1 and any(each > set(stage.matmuls) and _has_input(each) for each in summed)
 
     def _stage_for(self, value: Value, earliest: int = 0, in_epilogue: bool = False) -> Stage[TilingT]:
         """Returns the stage that is to store `value` or sum it. With `in_epilogue`, any matmul's will do."""
         if value in self.homes and self.homes[value].level >= self.floor:
             return self.homes[value]
         level, partials = max(self._level(value), self.floor, earliest), self._partials(value)
+        if value.op in ELEMENTWISE and patterns.formula_leaves(value) and value in self.gradient_operands:
+            for other, stage in self.homes.items():
+                if stage.matmuls and stage.level >= level and self._is_epilogue_on(other, value):
+                    return stage
         for stage in self.stages:
             if stage.kind == "matmul_chain":
                 continue
@@ -305,8 +404,14 @@ class _Planner(Generic[TilingT]):
             if is_alike and fits and (stage.matmuls or _has_room(stage, value)):
                 return stage
         tiling = self.target.tile("rowwise", value.shape, partials, Factors())
+        if partials == 1 and tiling.column_blocks > 1 and self._awaits_norm(value.shape):
+            tiling = self.target.whole_row_tiling(value.shape) or tiling
         self.stages.append(Stage("rowwise", level, value.shape, partials, tiling))
         return self.stages[-1]
+
+    def _awaits_norm(self, shape: Shape) -> bool:
+        unplaced = (total for total in self.norms if total not in self.homes and not self.store.copies(total))
+        return any(total.args[0].shape == shape for total in unplaced)
 
     def _adds_up_alike(self, stage: Stage[TilingT], value: Value) -> bool:
         """Whether the stage already adds up all the partial sums that `value` needs, as for a bias and its moments."""
@@ -380,13 +485,27 @@ class _Planner(Generic[TilingT]):
             if (result := self._readable_result(value, dtype)) and Write("store", value, result) in home.writes:
                 self.store.add(value, result, home.level + 1)
             else:
-                self._write(home, "store", value, value, self.store.scratch(value.shape, dtype))
+                place = self._relative_to_maxima(value, home) or self.store.scratch(value.shape, dtype)
+                self._write(home, "store", value, value, place)
         if tensor := self.store.readable(value.args[0] if value.op in MOVES else value, stage.level):
             stage.loads[value] = tensor
         elif value not in stage.matmuls and value not in stage.side_sums:
             for arg in value.args:
                 self._include(stage, arg)
         stage.body.append(value)
+
+    def _relative_to_maxima(self, z: Value, home: Stage[TilingT]) -> Tensor | None:
+        """If later stages want z only for its softmax, z − m will do in fp16. That is finest where exp is largest."""
+
+        def will_do(user: Value) -> bool:
+            later = {each.op for each in self.users[user]}
+            is_shift = user.op == "-" and (user.args[1].op, user.args[1].args) == ("row_max", (z,))
+            return user.op == "row_max" or (later == {"exp"} if is_shift else user in self.homes and later <= SUMS)
+
+        sums = next((write.tensor for write in home.writes if (write.how, write.value) == ("exp_sum", z)), None)
+        if sums is None or self.operand != "bf16" or not all(map(will_do, self.users[z])):
+            return None
+        return replace(self.store.scratch(z.shape, "fp16"), maxima=sums.maxima, tile_width=sums.tile_width)
 
     def _follows(self, value: Value, stage: Stage[TilingT]) -> bool:
         """Whether `stage` can compute an unsaved `value` from memory and from saved values."""

@@ -6,12 +6,14 @@ C, K = 0.7978845608028654, 0.044715  # C is √(2/π)
 class GeluMLP(Layer):
     """The feed-forward block of GPT-2: layer normalisation, two layers with GELU between, and a skip connection.
 
+    GELU is z (1 + tanh(C (z + K z³))) / 2. Since (1 + tanh(a)) / 2 = σ(2 a), that is z ⊙ s, which takes less work.
+
     r = 1 / √(variance(x) + 1e-5)       dh = dout w2ᵀ       dw2 = hᵀ dout       db2 = Σ dout
-    e = r (x − mean(x))                 dz = dh ⊙ ((1 + t) + z (1 − t²) C (1 + 3 K z²)) / 2
+    e = r (x − mean(x))                 dz = dh ⊙ (s + h (1 − s) (2 C + 6 C K z²))
     u = e ⊙ g + b                       du = dz w1ᵀ         dw1 = uᵀ dz         db1 = Σ dz
     z = u w1 + b1                       de = du ⊙ g         dg = Σ du ⊙ e       db = Σ du
-    t = tanh(C (z + K z³))              dx = dout + r (de − mean(de) − e mean(de ⊙ e))
-    h = z (1 + t) / 2
+    s = σ(z (2 C + 2 C K z²))           dx = dout + r (de − mean(de) − e mean(de ⊙ e))
+    h = z ⊙ s
     out = x + h w2 + b2
     """
 
@@ -33,14 +35,15 @@ class GeluMLP(Layer):
         r = ops.rsqrt(ops.row_sum((x - mean) ** 2) / self.n + 1e-5)
         u = (x - mean) * r * p["g"] + p["b"]
         z = u @ p["w1"] + p["b1"]
-        h = 0.5 * z * (1 + ops.tanh(C * (z + K * z**3)))
+        h = z * ops.sigmoid(z * (2 * C + 2 * C * K * z**2))
         return x + h @ p["w2"] + p["b2"], (mean, r, u, z)
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dout: Matrix) -> tuple[Matrix, Matrices]:
         mean, r, u, z = saved
-        t = ops.tanh(C * (z + K * z**3))
-        grads = {"w2": (0.5 * z * (1 + t)).T @ dout, "b2": ops.column_sum(dout)}
-        dz = (dout @ p["w2"].T) * (0.5 * (1 + t) + 0.5 * C * z * (1 - t**2) * (1 + 3 * K * z**2))
+        s = ops.sigmoid(z * (2 * C + 2 * C * K * z**2))
+        h = z * s
+        grads = {"w2": h.T @ dout, "b2": ops.column_sum(dout)}
+        dz = (dout @ p["w2"].T) * (s + h * (1 - s) * (2 * C + 6 * C * K * z**2))
         du = dz @ p["w1"].T
         e, de = (x - mean) * r, du * p["g"]
         dx = dout + r * (de - ops.row_sum(de) / self.n - e * (ops.row_sum(de * e) / self.n))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from handgrad.compiler.codegen.triton.chain import ChainGenerator
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator
-from handgrad.compiler.gpu.plan import Plan, Slots, Stage
+from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Write
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import SUMS, Precision, Value
 from handgrad_kernels.source import TritonKernel
@@ -29,7 +29,7 @@ import triton
 import triton.language as tl
 
 from handgrad_kernels.device import *
-from handgrad_kernels.interface import Callbacks, KernelConfig
+from handgrad_kernels.interface import Addend, Callbacks, KernelConfig
 from handgrad_kernels.matmul import MatmulOptions, matmul
 from handgrad_kernels.matmul_chain import matmul_chain
 from handgrad_kernels.rowwise import group_outer, rowwise
@@ -55,7 +55,7 @@ def generate_plan(
         groups = [
             [piece for stage in group for piece in _pieces(stage)]
             for level in levels
-            for group in _grouped([_refitted(stage, level, limits) for stage in level])
+            for group in _grouped([_refitted(stage, level, limits) for stage in level], limits)
         ]
         while phase not in phases:
             launches = [_generate_launch(group, slots, precision, limits) for group in groups]
@@ -81,18 +81,25 @@ def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
     group[largest] = replace(group[largest], tiling=replace(tiles, stages=tiles.stages - 1))
 
 
-def _grouped(level: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
+def _grouped(level: list[Stage[Tiles]], limits: Limits) -> list[list[Stage[Tiles]]]:
     """A persistent matmul fills the GPU and its shared memory, so no launch has two. A chain shares with none."""
     groups: dict[int, list[Stage[Tiles]]] = {}
     alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.tiles_per_cta > 1][1:]
     alone += [stage for stage in level if stage.kind == "matmul_chain"]
-    for stage in level:
+    for stage in _longest_first(level, limits):
         if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
     rowwise, *more = _in_launches([stage for stage in level if stage.kind == "rowwise"])
     light = sum(math.prod(stage.shape) * stage.size_k for stage in rowwise) <= _LIGHT
     groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
     return [members for members in groups.values() if members] + [[stage] for stage in alone] + more
+
+
+def _longest_first(level: list[Stage[Tiles]], limits: Limits) -> list[Stage[Tiles]]:
+    """CTAs start in order. If there are several waves, the short ones then fill the gaps that the long ones leave."""
+    if sum(stage.tiling.ctas for stage in level if stage.matmuls) <= 2 * limits.multiprocessors:
+        return level
+    return sorted(level, key=lambda stage: -stage.tiling.k_per_cta - sum(a.shape[1] for a, _ in stage.addends))
 
 
 def _in_launches(rowwise: list[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
@@ -113,10 +120,24 @@ def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) ->
         if wide and only_stores and len(stage.matmuls) == 1:
             is_crowded = sum(other.tiling.ctas for other in level if other.matmuls) > limits.multiprocessors
             return replace(stage, tiling=stage.tiling.loading_fp32(len(wide), is_crowded))
+        moved = [t for t in (*stage.loads.values(), *(w.tensor for w in stage.writes)) if t.shape == stage.shape]
+        if len(moved) > 2 and _is_by_column(stage):
+            stage = replace(stage, tiling=stage.tiling.in_subtiles(len(stage.matmuls)))
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
     has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
     return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not has_sums else stage
+
+
+def _is_by_column(stage: Stage[Tiles]) -> bool:
+    """Whether each column of the epilogue needs no other, and the epilogue loads whole tiles."""
+    has_row_sums = stage.side_sums or any(value.op in SUMS for value in _computed(stage))
+    loads_tiles = any(value.shape == stage.shape for value in stage.loads)
+    return loads_tiles and not has_row_sums and all(_is_wide(write, stage) for write in stage.writes)
+
+
+def _is_wide(write: Write, stage: Stage[Tiles]) -> bool:
+    return write.how in ("store", "column_sum") and write.value.shape == stage.shape
 
 
 def _computed(stage: Stage[Tiles]) -> list[Value]:
@@ -144,14 +165,15 @@ def _generate_launch(
     for stage in stages:
         generator = ChainGenerator if stage.kind == "matmul_chain" else CallbackGenerator
         call = generator(stage, module, precision).kernel_call(f"pid - {ctas}" if ctas else "pid")
-        test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.ctas}:"
+        test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.launched}:"
         body += f"\n{test}\n{textwrap.indent(call, '    ')}" if len(stages) > 1 else f"\n{call}"
-        ctas += stage.tiling.ctas
+        ctas += stage.tiling.launched
     if verdict := slots.only_if_nan:
         body = f"\nverdict = {module.load_number(verdict)}\nif verdict == verdict:\n    return{body}"
     name, names = f"{stages[0].kind}_kernel", [parameter.name for parameter in module.parameters]
     body = "pdl_wait()\n" * limits.overlaps_launches + f"args = Args({', '.join(names)})\npid = tl.program_id(0){body}"
     entry = f"@triton.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
     source = "\n\n\n".join([_HEADER.format(" ".join(names)), *module.functions.values(), entry])
-    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, stages[0].tiling.warps)
+    warps = stages[0].tiling.warps if stages[0].matmuls else max(stage.tiling.warps for stage in stages)
+    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, warps)
     return kernel, list(module.parameters.values())

@@ -82,7 +82,7 @@ class KernelModule:
 
     def _start(self, buffer: Buffer) -> str:
         """An output shares the pointer of the input that it overwrites."""
-        thing = buffer if buffer.home in ("arena", "results") else (buffer.home, buffer.offset)
+        thing = buffer if buffer.home in ("arena", "results") else (buffer.home, buffer.offset, buffer.dtype)
         return self._argument(thing, f"{buffer.name}_ptr", f"*{buffer.dtype}", self._slots.address(buffer))
 
     def load_number(self, tensor: Tensor) -> str:
@@ -105,7 +105,13 @@ class KernelModule:
             return f"{self.load(tensor, terms)}.to(tl.float32)"
         at_once = min(1 << (tensor.partials - 1).bit_length(), max(1, _PARTIALS_IN_FLIGHT // elements))
         pointer, mask = self._pointer(tensor, terms), mask_of(axis for axis, _ in terms) or "origin == 0"
-        return f"{tensor.combine}_partials({pointer}, {mask}, {tensor.partials}, {tensor.partial_stride}, {at_once})"
+        arguments = f"{mask}, {tensor.partials}, {tensor.partial_stride}, {at_once}"
+        if tensor.maxima:
+            return f"exp_partials({pointer}, {self._pointer(tensor.maxima, terms)}, {arguments})"
+        return f"{tensor.combine}_partials({pointer}, {arguments})"
+
+    def prefetch(self, tensor: Tensor, terms: Terms) -> str:
+        return f"prefetch({self._pointer(tensor, terms)})"
 
     def store(self, tensor: Tensor, terms: Terms, pid: str, text: str) -> str:
         """`pid` is the variable that says which of the tensor's partial results this CTA writes."""

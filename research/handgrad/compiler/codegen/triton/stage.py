@@ -106,7 +106,11 @@ class CallbackGenerator:
         if sides:
             loads = (loader(tiles.side_rows).callback(terms, v.op == "column_sum") for v, terms in sides.items())
             self.callbacks["LOAD_SIDE"] = tuple_of(loads)
-        shared = [*itertools.chain(*pairs), *(sides.values() if tiles.computes_once else ())]
+        if stage.addends:
+            self.callbacks["ADDENDS"] = tuple_of(itertools.starmap(self._addend, stage.addends))
+        if tiles.prefetches:
+            self._prefetch()
+        shared = [*itertools.chain(*pairs, *stage.addends), *(sides.values() if tiles.computes_once else ())]
         left = pairs[0][0]
         options = {
             "OPERAND": TYPES[self.precision.operand],
@@ -119,8 +123,30 @@ class CallbackGenerator:
             "SIDE_BY_DOT": tuple(isinstance(terms, Tensor) for terms in sides.values()),
             "EDGE": tiles.skipped,
             "SUBTILES": tiles.subtiles,
+            "RESIDENT": tiles.resident and tiles.launched,
         }
         return _record("MatmulOptions", options)
+
+    def _addend(self, a: Tensor, b: Tensor) -> str:
+        size_k = a.shape[1]
+        tiles = self.stage.tiling.with_k(size_k)
+        own = replace(self.stage, size_k=size_k, tiling=tiles)
+        loader = functools.partial(OperandLoader, own, self.module, ".to(tl.int64)" * is_large(own))
+        return f"Addend({loader(tiles.block_m).callback(a)}, {loader().callback(b)}, {size_k}, {tiles.block_k})"
+
+    def _prefetch(self) -> None:
+        (m, n), tiles, lines = self.stage.shape, self.stage.tiling, []
+        widen = ".to(tl.int64)" * is_large(self.stage)
+        for tensor in self.stage.loads.values():
+            if tensor.shape == (m, n) and tensor.strides[1] == 1 and tensor.partials == 1:
+                step = 32 if tensor.buffer.dtype == "fp32" else 64
+                rows = f"tl.minimum(off_m + tl.arange(0, {tiles.block_m})[:, None], {m - 1}){widen}"
+                columns = (
+                    f"tl.minimum(off_n + {step} * tl.arange(0, {max(1, tiles.block_n // step)})[None, :], {n - 1})"
+                )
+                lines.append(self.module.prefetch(tensor, [(Axis(rows, 1), tensor.strides[0]), (Axis(columns, 1), 1)]))
+        if lines:
+            self.callbacks["PREFETCH"] = self.module.function("prefetch_tiles", "off_m, off_n", lines)
 
     def _side_terms(self, formula: Prologue) -> Tensor | Prologue:
         """Returns a plain tensor if the tensor cores are to take the sum."""
@@ -176,7 +202,7 @@ class CallbackGenerator:
         outers = [write for write in stage.writes if write.how == "outer"]
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
         # Triton may load a small tile once for each layout that it needs, and in several warps.
-        body += ["tl.debug_barrier()"] * stage.overwrites
+        body += ["barrier()" if stage.tiling.resident else "tl.debug_barrier()"] * stage.overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
@@ -220,7 +246,9 @@ class CallbackGenerator:
 
     def _expression(self, value: Value) -> str:
         if tensor := self.stage.loads.get(value):
-            return self._load_value(value, tensor)
+            loaded = self._load_value(value, tensor)
+            is_relative = tensor.maxima and not tensor.combine
+            return f"plus_by_tile({loaded}, {self._load_maxima(tensor)})" if is_relative else loaded
         if value.op in ROW_REDUCTIONS:
             return self._along_row(value.op, value.args[0])
         return elementwise(value, self.names, self.stage.loads, ("rows", "columns"), self.module)
@@ -234,7 +262,7 @@ class CallbackGenerator:
         return None
 
     def _load_value(self, value: Value, tensor: Tensor) -> str:
-        fits_registers = self.stage.tiling.block_n <= 128  # beside the sums, since such a tile arrives all at once
+        fits_registers = self.columns.tile <= 128  # beside the sums, since such a tile arrives all at once
         if value.op not in MOVES and fits_registers and (descriptor := self._descriptor(tensor)):
             return f"{descriptor}.load([off_m, off_n]).to(tl.float32)"
         rows, height = self.rows, tensor.shape[0]
@@ -255,6 +283,15 @@ class CallbackGenerator:
         elements = min(math.prod(axis.tile for axis, _ in terms), self.rows.tile * self.columns.tile)
         return self.module.load_value(tensor, terms, elements)
 
+    def _load_maxima(self, tensor: Tensor) -> str:
+        """Loads one column for each tile of the stage that wrote `tensor`, among those that this tile overlaps."""
+        assert tensor.maxima
+        count = max(1, self.columns.tile // tensor.tile_width)
+        first = "off_n" if self.stage.kind == "matmul" else f"pid_n * {self.columns.tile}"
+        index = f"({first} // {tensor.tile_width} + tl.arange(0, {count})[None, :])"
+        tiles = Axis(index, count, f"({index} < {tensor.maxima.partials})")
+        return self.module.load(tensor.maxima, [(self.rows, 1), (tiles, tensor.maxima.partial_stride)])
+
     def _is_mirrored(self, tensor: Tensor) -> bool:
         is_whole = (
             tensor.partials == 1 and min(tensor.shape) > 1 and tensor.shape[1] % 8 == 0 and self.columns.tile >= 8
@@ -271,12 +308,15 @@ class CallbackGenerator:
 
     def _row_write(self, write: Write) -> str:
         tensor = write.tensor.T if write.how == "side_sum" and write.value.op == "column_sum" else write.tensor
+        text = self.names[write.value]
+        if tensor.maxima:
+            text = f"below({text}, {self._along_row('row_max', write.value)})"
         if write.how == "store" and (descriptor := self._descriptor(tensor)):
-            return (
-                f"{descriptor}.store([off_m, off_n], narrow({self.names[write.value]}, {TYPES[tensor.buffer.dtype]}))"
-            )
+            return f"{descriptor}.store([off_m, off_n], narrow({text}, {TYPES[tensor.buffer.dtype]}))"
         rows = [(self._axis("side_rows" if write.how == "side_sum" else "rows", 0), tensor.strides[0])]
         if write.how in ROW_REDUCTIONS:
             return self.module.store(tensor, rows, "pid_n", self._along_row(write.how, write.value))
+        if write.how == "exp_sum":
+            return self.module.store(tensor, rows, "pid_n", along_row("row_sum", f"fast_exp({text})", self.columns))
         columns = self._column_terms(write) if write.how == "store" else []
-        return self.module.store(tensor, rows + columns, "pid_k", self.names[write.value])
+        return self.module.store(tensor, rows + columns, "pid_k", text)
