@@ -37,20 +37,20 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
 
 
 @functools.cache
-def _primary_context() -> Any:
-    """The first GPU's primary context, which PyTorch and JAX use too."""
+def _primary_context(gpu: int) -> Any:
+    """The context that PyTorch and JAX use too. `gpu` is CUDA's number for it."""
     call(cuda.cuInit, 0)
-    return call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, 0))
+    return call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, gpu))
 
 
 @functools.cache
-def _primary_handle() -> int:
-    return int(_primary_context())
+def _primary_handle(gpu: int) -> int:
+    return int(_primary_context(gpu))
 
 
 @contextmanager
-def _switched() -> Iterator[None]:
-    call(cuda.cuCtxPushCurrent, _primary_context())
+def _switched(gpu: int) -> Iterator[None]:
+    call(cuda.cuCtxPushCurrent, _primary_context(gpu))
     try:
         yield
     finally:
@@ -60,15 +60,15 @@ def _switched() -> Iterator[None]:
 _ALREADY_THERE = nullcontext()
 
 
-def gpu_context() -> AbstractContextManager[None]:
+def gpu_context(gpu: int = 0) -> AbstractContextManager[None]:
     """Switches context only if it must, since that costs as much as a small step."""
-    return _ALREADY_THERE if _primary_handle() == int(cuda.cuCtxGetCurrent()[1]) else _switched()
+    return _ALREADY_THERE if _primary_handle(gpu) == int(cuda.cuCtxGetCurrent()[1]) else _switched(gpu)
 
 
 @contextmanager
-def outside_capture() -> Iterator[None]:
+def outside_capture(gpu: int = 0) -> Iterator[None]:
     """For calls that touch no stream. In CUDA's default mode, some of them would spoil a capture that is under way."""
-    with gpu_context():
+    with gpu_context(gpu):
         mode = _exchanged_mode(int(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             yield
@@ -115,12 +115,13 @@ class Launch:
 
 
 @functools.cache
-def _module(cubin: bytes) -> Any:
+def _module(cubin: bytes, gpu: int) -> Any:
+    """It is loaded into the current context, which must be that of `gpu`."""
     return call(cuda.cuModuleLoadData, cubin)
 
 
-def _function(launch: Launch) -> Any:
-    function = call(cuda.cuModuleGetFunction, _module(launch.cubin), launch.kernel.encode())
+def _function(launch: Launch, gpu: int) -> Any:
+    function = call(cuda.cuModuleGetFunction, _module(launch.cubin, gpu), launch.kernel.encode())
     if launch.shared_bytes > 48 * 1024:  # more than this has to be asked for
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cuda.cuFuncSetAttribute, function, limit, launch.shared_bytes)
@@ -154,7 +155,7 @@ class _EncodedMap:
 class KernelNode:
     """A launch, with its arguments at addresses that stay fixed."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, gpu: int = 0) -> None:
         self._launch = launch
         # A map's place holds its start. The kernel never reads that word, but it shows when the map has changed.
         self._arguments = Arguments([word.start if isinstance(word, TensorMap) else word for word in launch.words])
@@ -163,7 +164,7 @@ class KernelNode:
         for place, tensor_map in self._maps.items():
             self._pointers[place] = tensor_map.address
         self.params = params = cuda.CUDA_KERNEL_NODE_PARAMS()
-        params.func = _function(launch)
+        params.func = _function(launch, gpu)
         params.gridDimX, params.gridDimY, params.gridDimZ = launch.blocks, 1, 1
         params.blockDimX, params.blockDimY, params.blockDimZ = launch.threads, 1, 1
         params.sharedMemBytes = launch.shared_bytes
@@ -251,10 +252,11 @@ class CudaGraph:
     A node whose words have not changed since the last run is left alone.
     """
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        with outside_capture():
+    def __init__(self, launches: Sequence[Launch], gpu: int = 0) -> None:
+        self._gpu = gpu
+        with outside_capture(gpu):
             graph = call(cuda.cuGraphCreate, 0)
-            nodes = [KernelNode(launch) for launch in launches]
+            nodes = [KernelNode(launch, gpu) for launch in launches]
             handles: list[Any] = []
             for node, launch in zip(nodes, launches, strict=True):
                 handles.append(_add_node(graph, node, handles[-1] if handles else None, _overlaps(launch)))
@@ -265,13 +267,14 @@ class CudaGraph:
             steps += [*node.mapping(), node.patching(executable, handle), node.launching(CAPTURING, bool(steps))]
         steps.append(Step(_library().cuGraphLaunch, [int(executable), STREAM], modes=EAGER))
         self._script = Script(steps, on_gpu=True, owner=owner, is_capturing=_library().cuStreamIsCapturing)
+        self._script.for_gpu = functools.partial(CudaGraph, launches)
 
     def bind(self, values: Sequence[int]) -> None:
         """Sets the slots for later runs. Runs that are already queued keep theirs."""
         self._values = values
 
     def run(self, stream: int = 0) -> None:
-        with gpu_context():
+        with gpu_context(self._gpu):
             _check(self._script.run((*self._values, stream)))
 
     def script(self) -> Script:

@@ -34,6 +34,8 @@ def _address(function: Any) -> int:
 
 
 class Script:
+    for_gpu: Callable[[int], Any] | None = None  # loads the same kernels on another GPU, as a new executable
+
     def __init__(self, steps: Sequence[Step], on_gpu: bool, owner: object, is_capturing: Any = None) -> None:
         """`owner` keeps alive all that the words point to. `is_capturing` is the driver's cuStreamIsCapturing."""
         self._kept, self._is_capturing = (owner, steps), is_capturing

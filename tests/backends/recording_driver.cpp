@@ -1,5 +1,6 @@
 // A stand-in for libcuda that prints what would run. Every kernel takes a tensor map and one word, and a stream whose
 // number is odd is being captured. It reads the arguments through the real header, so a wrong layout shows.
+// It has three GPUs, of which the last is of another capability. A context is the number of its GPU, plus 1.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -13,6 +14,7 @@ namespace {
 
 using Word = unsigned long long;
 std::vector<std::string> nodes;
+std::vector<Word> contexts{0};
 CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 std::string text(void** arguments) {
@@ -21,6 +23,7 @@ std::string text(void** arguments) {
 
 int driver_version() { return getenv("RECORDING_VERSION") ? atoi(getenv("RECORDING_VERSION")) : 13000; }
 CUresult say(const std::string& line) { return puts(line.c_str()), fflush(stdout), CUDA_SUCCESS; }
+std::string where() { return contexts.back() > 1 ? " on GPU " + std::to_string(contexts.back() - 1) : ""; }
 CUresult succeed() { return CUDA_SUCCESS; }
 CUresult if_relaxed() {
     return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
@@ -29,7 +32,16 @@ CUresult if_relaxed() {
 } // namespace
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* other) { return std::swap(mode, *other), CUDA_SUCCESS; }
-CUresult cuModuleLoadData(CUmodule*, const void*) { return if_relaxed(); }
+CUresult cuDeviceGetCount(int* count) { return *count = 3, CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice gpu) { return *value = gpu / 2, CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice gpu) {
+    return *context = CUcontext(Word(gpu) + 1), CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = CUcontext(contexts.back()), CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(Word(context)), CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext*) { return contexts.pop_back(), CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule*, const void*) { return where().empty() ? if_relaxed() : say("loaded" + where()); }
 CUresult cuGraphExecDestroy(CUgraphExec) { return if_relaxed() ? if_relaxed() : say("destroyed"); }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     return *status = CUstreamCaptureStatus(Word(stream) % 2), CUDA_SUCCESS;
@@ -45,7 +57,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode node, const CUD
     return nodes[Word(node) - 1] = text(params->kernelParams), say("patch " + std::to_string(Word(node)));
 }
 CUresult cuGraphLaunch(CUgraphExec, CUstream stream) {
-    std::string line = "graph";
+    std::string line = "graph" + where();
     for (const std::string& node : nodes)
         line += " " + node;
     return Word(stream) % 2 ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : say(line);

@@ -57,3 +57,24 @@ def test_an_older_driver_runs_the_kernels_one_after_another(recording, version):
     done = python("-c", RUNS, env=recording | {"RECORDING_VERSION": version})
     assert done.stderr == "" and done.stdout.startswith("after 1\n") and "overlaps" not in done.stdout
     assert "graph 116,7 200,201" in done.stdout
+
+
+def test_a_graph_of_another_gpu_is_loaded_and_launched_in_its_context(recording):
+    done = python("-c", RUNS.replace("Slot(2, 1))])", "Slot(2, 1))]).script().for_gpu(1)"), env=recording)
+    assert done.stdout.count("loaded on GPU 1") == 1 and done.stdout.count("graph on GPU 1") == 4
+
+
+def test_xla_has_a_graph_loaded_once_on_another_gpu_and_another_model_is_refused(recording):
+    program = """
+import ctypes
+from handgrad.backends import inside_jax
+from handgrad_native.driver import CudaGraph, Launch
+
+script = CudaGraph([Launch(b"code", "kernel", 1, 32, 0, [])]).script()
+inside_jax._add_script(100, script)
+load = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint64, ctypes.c_int)(("load_on_gpu", inside_jax._library()))
+print(load(100, 1), load(100, 1), list(inside_jax._scripts), load(100, 2), flush=True)
+"""
+    loaded, answers = python("-c", program, env=recording).stdout.splitlines()
+    assert loaded == "loaded on GPU 1"
+    assert answers.startswith("None None [100, 101]") and "cannot run on GPU 2" in answers

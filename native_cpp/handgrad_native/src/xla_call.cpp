@@ -10,7 +10,11 @@
 namespace ffi = xla::ffi;
 
 static std::mutex scripts_lock; // also held during a run, since a script has room for one call's pointers
-static std::unordered_map<Word, Script> scripts;
+static std::unordered_map<Word, Script> scripts; // by a script's name plus the number of its GPU
+
+// Python adds the script for that GPU, or writes why it cannot.
+using Loader = void (*)(Word name, int gpu, char* why, int room);
+static Loader loader;
 
 // The last `aliased` results are operands too, so a script does not count them among its values.
 static ffi::Error run(void* stream, bool on_gpu, Word name, Word aliased, ffi::RemainingArgs operands,
@@ -42,13 +46,22 @@ static ffi::Error on_host(Word name, Word aliased, ffi::RemainingArgs operands, 
     return run(nullptr, false, name, aliased, operands, results);
 }
 
-// Our kernels and graphs are loaded on GPU 0, where the addresses of another GPU would be wild pointers.
+// A graph belongs to one GPU. Tracing makes that of GPU 0, and any other is made when XLA first runs the program there.
+// Returns why it cannot be made, or null.
+extern "C" __attribute__((visibility("default"))) const char* load_on_gpu(Word name, int gpu) {
+    static thread_local char why[400];
+    if (const std::lock_guard guard(scripts_lock); scripts.count(name + gpu) || !scripts.count(name))
+        return nullptr;
+    *why = 0;
+    loader(name, gpu, why, sizeof why);
+    return *why ? why : nullptr;
+}
+
 static ffi::Error on_gpu(void* stream, std::int32_t gpu, Word name, Word aliased, ffi::RemainingArgs operands,
                          ffi::RemainingRets results) {
-    if (gpu != 0)
-        return ffi::Error::InvalidArgument("handgrad's kernels run on GPU 0, and these arrays are on GPU " +
-                                           std::to_string(gpu) + "; choose that GPU with CUDA_VISIBLE_DEVICES");
-    return run(stream, true, name, aliased, operands, results);
+    if (const char* why = gpu ? load_on_gpu(name, gpu) : nullptr)
+        return ffi::Error::InvalidArgument(why);
+    return run(stream, true, name + gpu, aliased, operands, results);
 }
 
 template <class Binding> static auto with_arguments(Binding binding) {
@@ -68,6 +81,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(host_handler, on_host, with_arguments(ffi::Ffi::Bi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(gpu_handler, on_gpu, gpu_binding());
 // XLA may run this one under stream capture, and then replay its kernels in a command buffer, which is a CUDA graph.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(capturable_handler, on_gpu, gpu_binding(), {ffi::Traits::kCmdBufferCompatible});
+
+extern "C" void set_loader(Loader function) { loader = function; }
 
 extern "C" void add_script(Word name, const Script* script) {
     const std::lock_guard guard(scripts_lock);

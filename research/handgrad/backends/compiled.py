@@ -23,6 +23,7 @@ from handgrad.compiler.lowering import lowered, step_program, with_checked_label
 from handgrad.compiler.optimizers import Optimizer, with_update
 from handgrad.errors import BackendUnavailableError, HandgradError
 from handgrad.model import DTYPES, Network, Precision, Program, dropout
+from handgrad.system.hardware.gpu import cuda_devices, describe_device, require_gpu
 from handgrad_native.cache import BuildError
 from handgrad_native.script import Script
 
@@ -45,6 +46,19 @@ def compiler_needed() -> Iterator[None]:
         yield
     except BuildError as error:
         raise BackendUnavailableError(str(error)) from None
+
+
+def on_other_gpu(script: Script, gpu: int) -> Executable:
+    """Returns the same kernels on the GPU of this number. They were planned and compiled for GPU 0."""
+    if script.for_gpu is None:
+        raise HandgradError(f"this handgrad back end cannot run on GPU {gpu}, where these arrays are")
+    first, other = require_gpu(), describe_device(cuda_devices()[gpu])
+    if other.capability != first.capability:
+        raise HandgradError(
+            f"handgrad's kernels were built for GPU 0 ({first.name}), and cannot run on GPU {gpu} ({other.name}); "
+            "give each model of GPU its own process, with CUDA_VISIBLE_DEVICES"
+        )
+    return script.for_gpu(gpu)
 
 
 def cached_by_batch(method: Callable[..., T]) -> Callable[..., T]:

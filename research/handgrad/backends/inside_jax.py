@@ -14,7 +14,7 @@ import numpy as np
 
 from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend
-from handgrad.backends.compiled import CompiledBackend, compiler_needed
+from handgrad.backends.compiled import CompiledBackend, compiler_needed, on_other_gpu
 from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
 from handgrad.compiler.gpu.casts import FLOATS, LABELS
 from handgrad.compiler.gpu.outputs import with_outputs_apart
@@ -33,7 +33,7 @@ Multiply = Callable[[Operand, Operand], Any]
 ProgramCall = Callable[..., dict[str, Any]]
 Shapes = Mapping[str, tuple[int, ...]]
 _TARGET, _CAPTURABLE = "handgrad_script", "handgrad_capturable_script"  # in XLA's foreign function interface
-_scripts: list[Script] = []  # never freed, since XLA does not say when it drops an executable
+_scripts: dict[int, Script] = {}  # never freed, since XLA does not say when it drops an executable
 
 
 def runs_inside_jax(backend: str, device: str) -> bool:
@@ -158,8 +158,7 @@ def script_call(script: Script, planned: Plan[Any], shapes: Shapes, joins_comman
     whenever an address changes.
     """
     name = secrets.randbits(63)  # so that an executable from a cache on disk cannot name another process's script
-    _library().add_script(name, script.address)
-    _scripts.append(script)
+    _add_script(name, script)
     made = {"arena": jax.ShapeDtypeStruct((max(1, planned.arena_bytes // 4),), np.float32)}
     for buffer in planned.results.values():
         if buffer.home in planned.output_homes:
@@ -205,12 +204,26 @@ def multiplier(engine: Backend) -> Multiply:
     return by_kernels if isinstance(engine, CompiledBackend) else by_xla
 
 
+def _add_script(name: int, script: Script) -> None:
+    _library().add_script(name, _scripts.setdefault(name, script).address)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+def _load_on_gpu(name: int, gpu: int, why: int, room: int) -> None:
+    """The `Loader` of xla_call.cpp."""
+    try:
+        _add_script(name + gpu, on_other_gpu(_scripts[name], gpu).script())
+    except Exception as error:  # none can pass through C++
+        (ctypes.c_char * room).from_address(why).value = str(error).encode()[: room - 1]
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     with compiler_needed():
         source = f'// For jaxlib {jaxlib.__version__}\n#include "xla_call.cpp"\n'
         library = cxx.load(source, "-O1", "-isystem", jax.ffi.include_dir())
     library.add_script.argtypes = [ctypes.c_uint64, ctypes.c_void_p]
+    library.set_loader(_load_on_gpu)
     for target, on_gpu in ((_TARGET, library.gpu_handler), (_CAPTURABLE, library.capturable_handler)):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.host_handler), platform="cpu")
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(on_gpu), platform="CUDA")

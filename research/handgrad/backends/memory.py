@@ -51,10 +51,10 @@ class _GpuMemory(Memory):
 class TorchMemory(_GpuMemory):
     """The kernels run on PyTorch's own stream, which orders all that follows, so nothing needs handing over."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: int = 0) -> None:
         import torch
 
-        self._torch, self._device = torch, torch.device("cuda:0")
+        self._torch, self._device = torch, torch.device("cuda", gpu)
 
     def convert(self, array: Any, dtype: str) -> Any:
         return arrays.aligned_tensor(arrays.to_torch(array, self._device, dtype))

@@ -164,9 +164,6 @@ def _passes(
             )
     if device.type not in ("cpu", "cuda", "meta"):
         raise HandgradError(f"{layer.name} runs on the CPU and on NVIDIA GPUs, and not on {device}")
-    if device.type == "cuda" and device.index:
-        remedy = "give each process its GPU with CUDA_VISIBLE_DEVICES"
-        raise HandgradError(f"{layer.name} runs on the first GPU that its process sees, and not on {device}; {remedy}")
     engine = _engine(key, "gpu" if device.type == "cuda" else "cpu", dtype)
     inference = passes.inference(engine, tuple(passes.held_type(engine, _NAMES.get(given)) for given in dtypes))
     return inference.for_gradients(asked)

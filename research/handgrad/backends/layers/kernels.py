@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from handgrad.backends.compiled import CompiledBackend
+from handgrad.backends.compiled import CompiledBackend, Executable, on_other_gpu
 from handgrad.backends.layers.passes import Pass
+from handgrad.backends.memory import HOST, Memory, TorchMemory
 from handgrad.backends.numpy import NumpyOps
 from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan
@@ -49,13 +50,17 @@ def kernels(step: Pass, rows: int, donates: bool = False) -> Kernels:
 
 
 def _compiled(engine: CompiledBackend[Any], plan: Plan[Any]) -> Kernels:
-    executable, floats = engine.build(plan)["step"], plan.arena_bytes // 4
+    built, floats = engine.build(plan)["step"], plan.arena_bytes // 4
     names = {buffer.home: name for name, buffer in plan.results.items()}
     apart = [names[home] for home in plan.output_homes]
 
+    @functools.cache
+    def on_gpu(gpu: int) -> tuple[Executable, Memory]:
+        return on_other_gpu(built.script(), gpu) if gpu else built, TorchMemory(gpu)
+
     def run(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         held = [*map(outputs.__getitem__, apart), *map(inputs.__getitem__, plan.inputs)]
-        memory = engine.memory(held[-1])
+        executable, memory = on_gpu(held[-1].get_device()) if engine.device == "gpu" else (built, HOST)
         held.insert(0, memory.empty(floats))
         with engine.lock:
             executable.bind([engine.reference(memory, array) for array in held])
