@@ -36,7 +36,7 @@ def by_torch(net, x, y, optimizer):
     """The run of PLAINLY, from autograd and torch.optim."""
     params = {name: torch.from_numpy(values) for name, values in net.init(5).items()}
     rule, step = TORCH_RULES[optimizer](params.values()), handgrad.value_and_grad(net, "torch", device="cpu")
-    for order in Schedule(Split(len(x), 0, 5), 0, 16, 5, steps_at_once=1).batches(range(2)):
+    for order in Schedule(Split(len(x), 0, 5), 0, 16, 5, steps_per_call=1).batches(range(2)):
         if order.trains:
             _, grads = step(params, x[order.rows[0]], y[order.rows[0]], seed=5 * 2**32 + order.first_step)
             for name, param in params.items():

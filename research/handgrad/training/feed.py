@@ -15,7 +15,8 @@ from handgrad.system.hardware.host import cpu_count, require_memory
 from handgrad.training.data import Dataset, Rows
 from handgrad.training.mesh import AXIS, DeviceMesh
 from handgrad.training.schedule import BatchIndices, EpochOrder, permuted
-from handgrad.vram.feeding import SLOTS, UPLOAD_BYTES
+from handgrad.vram.feeding import UPLOAD_BYTES
+from handgrad.vram.plan import SLOTS
 
 _LOADING = 2  # the chunk that is asked for, and the next
 _PIECE_BYTES, _MOST_PIECES = 2**22, 20  # of what one thread gathers at a time; each piece needs the GIL once

@@ -7,14 +7,14 @@ depends on these bits, and NumPy does not promise to keep its own, so never chan
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from handgrad.model.dropout import mix
-from handgrad.vram.feeding import even_piece, steps_per_call
+from handgrad.vram.feeding import even_piece
 
 _ROUNDS = 8
 _MOST_SAMPLED = 10_000  # training rows that are scored after each epoch, where a test set gives the result
@@ -128,12 +128,11 @@ class Schedule:
     validation_set_rows: int  # of `Dataset.validation`, which takes the place of the split's
     batch: int
     seed: int
-    steps_at_once: int  # at most
+    steps_per_call: int  # of a call that trains; the last of an epoch may have fewer
     shards: int = 1  # the devices
-    micro_batch: int | None = None  # with it, `steps_at_once` is 1
-    most_scored: int | None = None  # rows of a call, if fewer than training takes
+    micro_batch: int | None = None  # with it, `steps_per_call` is 1
+    most_scored: int | None = None  # rows of a call that scores; without it, as many as a call that trains
     has_test: bool = False
-    resident_steps: int = 0  # at most in a call that trains, if the data is on a GPU; scoring does not follow it
 
     @property
     def steps_per_epoch(self) -> int:
@@ -153,10 +152,6 @@ class Schedule:
         """The numbers of the scored rows. A sample of the training rows is drawn as validation rows would be."""
         is_drawn = not self.validation_set_rows and self.scored_rows < self.split.training + self.split.validation
         return self.split.validation_rows(places) if is_drawn else places
-
-    @property
-    def steps_per_call(self) -> int:
-        return steps_per_call(self.split.training // self.batch, self.resident_steps or self.steps_at_once)
 
     @property
     def rows_per_call(self) -> int:
@@ -189,7 +184,7 @@ class Schedule:
     def _scoring(
         self, total: int, numbers: Callable[[np.ndarray], np.ndarray], of_validation_set: bool
     ) -> Iterator[BatchIndices]:
-        most = self.most_scored or replace(self, resident_steps=0).rows_per_call
+        most = self.most_scored or self.rows_per_call
         size = -(-even_piece(total, most) // self.shards) * self.shards
         for start in range(0, total, size):
             places, is_last = (start, min(size, total - start), (1, size)), start + size >= total

@@ -22,7 +22,7 @@ from handgrad.training.scaling import Scaling, fit_scaling
 from handgrad.training.schedule import BatchIndices, Schedule
 from handgrad.training.settings import FILES, FITTING, FIXED, OPTIONS, ROUNDING, flag, settled
 from handgrad.training.stopping import require_one_end
-from handgrad.vram.feeding import steps_at_once
+from handgrad.vram.feeding import steps_per_call
 from handgrad.vram.plan import MemoryPlan
 
 
@@ -41,10 +41,11 @@ class Start:
     def schedule(self) -> Schedule:
         split, data, plan = self.problem.split, self.problem.data, self.fit.plan
         batch, seed = min(self.description.batch or 0, split.training), self.description.seed
-        at_once = 1 if plan.splits else steps_at_once(self.problem.net, batch)
-        is_resident = self.mesh.device == "gpu" and not (plan.streams or plan.splits)
-        resident = steps_at_once(self.problem.net, batch, is_resident=True) if is_resident else 0
-        calls = at_once, self.mesh.size, plan.micro_batch, self.fit.most_scored, bool(data.test), resident
+        job = self.problem.net, batch, split.training
+        streamed = steps_per_call(*job, replace(plan, streams=True))  # scores then round alike wherever the data is
+        steps = steps_per_call(*job, plan) if self.mesh.device == "gpu" else streamed
+        scored = self.fit.most_scored or plan.micro_batch or streamed * batch
+        calls = steps, self.mesh.size, plan.micro_batch, scored, bool(data.test)
         return Schedule(split, len(data.validation.x) if data.validation else 0, batch, seed, *calls)
 
     def deliveries(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from handgrad.compiler.cost import step_cost
 from handgrad.model import PRECISIONS, Network
+from handgrad.vram.plan import SLOTS, MemoryPlan
 
-SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
 UPLOAD_BYTES = 2**26  # of a piece, while the whole data set is copied to the GPU
 _CALL_BYTES = 2**27  # what the steps of one call touch together, unless one alone is more
 _MOST_STEPS = 256  # of one call
@@ -55,6 +55,7 @@ def unrolled_steps(net: Network, batch: int, steps: int) -> int:
     return max(1, min(steps, most, _MOST_UNROLLED))
 
 
-def steps_per_call(whole_batches: int | None, at_once: int) -> int:
-    most = min(at_once, _MOST_STEPS)
-    return even_piece(whole_batches, most) if whole_batches else most
+def steps_per_call(net: Network, batch: int, training_rows: int | None, plan: MemoryPlan) -> int:
+    """Of a call that trains. The calls of an epoch are equally long, but for the last."""
+    most = 1 if plan.splits else min(steps_at_once(net, batch, is_resident=not plan.streams), _MOST_STEPS)
+    return even_piece(training_rows // batch, most) if training_rows and training_rows >= batch else most

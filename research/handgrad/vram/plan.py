@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from handgrad.model import Precision
 from handgrad.system.words import count
-from handgrad.vram.feeding import SLOTS
 
+SLOTS = 3  # of a stream: one for the running call, one for the next, and one being filled
 # The kinds of state that a matrix of weights has. Only a run in 16 bits has copies.
 OPTIMIZER, WEIGHTS, COPIES, GRADIENTS = "optimizer", "weights", "copies", "gradients"
 KINDS = {

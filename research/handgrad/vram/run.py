@@ -7,7 +7,7 @@ from handgrad.compiler.cost import step_cost
 from handgrad.vram import block_step, rates, xla_step
 from handgrad.vram.amounts import MIB
 from handgrad.vram.context import context_bytes
-from handgrad.vram.feeding import DataSize, steps_at_once, steps_per_call
+from handgrad.vram.feeding import DataSize, steps_per_call
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.plan import MemoryPlan, fuses_update
 from handgrad.vram.xla_compiled import copies_bytes
@@ -38,11 +38,7 @@ class Run:
         return replace(self.job, batch=-(-(plan.micro_batch or self.job.batch) // self.devices))
 
     def steps_per_call(self, plan: MemoryPlan) -> int:
-        """Of a call that trains."""
-        if plan.splits:
-            return 1
-        whole_batches = self.data.training_rows and self.data.training_rows // self.job.batch
-        return steps_per_call(whole_batches, steps_at_once(self.job.net, self.job.batch, not plan.streams))
+        return steps_per_call(self.job.net, self.job.batch, self.data.training_rows, plan)
 
     def _rows_per_call(self, plan: MemoryPlan) -> int:
         return self._on_one_device(plan).batch * self.steps_per_call(plan)

@@ -276,7 +276,7 @@ class _ControlRuns:
         options |= options_of(narrowed(self.start.problem.net, _EMPTY_WIDTH))
         options |= {"batch": batch, "samples": 64 * steps * batch, "held_out": 0, "stream": False}
         empty = prepare(options, None, 1, Display(quiet=True))
-        trainer, course = trainer_of(empty), replace(empty.schedule, steps_at_once=steps, resident_steps=0)
+        trainer, course = trainer_of(empty), replace(empty.schedule, steps_per_call=steps)
         deliveries = self.needs.enter_context(contextlib.closing(empty.deliveries(course, whole_batches(course))))
         rates = _training_rates(loop_of(course, trainer, trainer.first_state()), deliveries)
         return lambda: [batch / rate for rate in rates()]
