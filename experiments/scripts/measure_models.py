@@ -1,18 +1,19 @@
 """Sets `handgrad memory` against the GPU, on PyTorch modules, Keras models and JAX steps.
 
-python experiments/scripts/measure_models.py OUT_FOLDER [DEVICE [NAME ...]]
+python experiments/scripts/measure_models.py predict OUT_FOLDER [NAME ...]
+python experiments/scripts/measure_models.py measure OUT_FOLDER
 
-It needs torchvision, timm, transformers, flax, keras and flatbuffers. Each job runs twice: once freely, for its
-tensors, and once with its allocator capped at the predicted reserve, which is the least budget that it is said to
-fit. Jobs share the GPU, so the driver's count is kept only if the driver tells each process's own. With `cpu` as the
-device, each job takes steps on two rows there, and nothing is measured. Names choose the jobs whose models' names
-contain them.
+`predict` needs no GPU, and writes models.jsonl. Names choose the jobs whose models' names contain them. `measure` adds
+two runs to each job there that lacks them: a free one for its tensors, and one whose allocator is capped at the
+predicted reserve. Jobs share the GPU, so the driver's count is kept only if the driver tells each process's own.
+Both need torchvision, timm, transformers, flax and keras, and `predict` needs JAX's CUDA plug-in.
 """
 
+import json
 import statistics
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +21,25 @@ from measure_memory import Room, driver_tells_processes
 from records import json_lines
 
 from handgrad.bench.estimate.job import loop_of
-from handgrad.bench.estimate.measuring import measure_on_gpu, run_model
+from handgrad.bench.estimate.measuring import measure_on_gpu
 from handgrad.bench.estimate.models import CONVNETS, Request
 from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import HandgradError
-from handgrad.system.folders import require_writable, write_files
+from handgrad.model import PRECISIONS
 from handgrad.system.hardware.gpu import free_gpu_memory, require_gpu
 from handgrad.system.hardware.host import cpu_count
-from handgrad.system.workers import Worker
-from handgrad.vram.footprint import H100, Footprint
+from handgrad.system.workers import Worker, job_environment
 from handgrad.vram.loop import Loop
-from handgrad_native.blocks import Limits
 
+Record = dict[str, Any]
 PATIENCE = 300  # seconds, for one run
 IMAGE, BOTH, OWN = "3x224x224", ("fp32", "bf16"), (None,)
 # A model, the shape of its input, the batch, and its precisions. The slowest to compile come first.
 MODELS: list[tuple[str, str | None, int, tuple[str | None, ...]]] = [
     ("keras_convnet", None, 1024, BOTH),
     ("keras_attention", None, 128, BOTH),
-    ("keras_lstm", None, 256, BOTH),
+    ("keras_lstm", None, 256, ("fp32",)),
+    ("keras_gru", None, 256, ("bf16",)),
     ("jax_convnet", None, 256, OWN),
     ("jax_convnet_bf16", None, 256, OWN),
     ("jax_attention", None, 64, OWN),
@@ -61,72 +62,91 @@ MODELS: list[tuple[str, str | None, int, tuple[str | None, ...]]] = [
 ]
 
 
-def predicted(request: Request, precision: str | None, limits: Limits) -> tuple[Loop, Footprint, str]:
-    model = request.open()
-    loop = replace(loop_of(model, request.rows, None, precision), limits=limits)
-    return loop, model.footprint(loop), model.method
+def request_of(record: Record) -> Request:
+    name = record["model"]
+    model = name if name in CONVNETS or ":" in name else f"{Path(__file__).with_name('memory_models.py')}:{name}"
+    return Request(model, record["batch"], input_shape=record["input"])
 
 
-def rehearsed(request: Request, loop: Loop) -> None:
-    run_model(replace(request, batch=2).open(with_values=True), replace(loop, batch=2), None, "cpu", None)
+def prediction(record: Record) -> Record:
+    model = request_of(record).open()
+    footprint = model.footprint(loop_of(model, record["batch"], None, record["precision"]))
+    return {"loop": model.way, "method": model.method, "predicted": footprint.sums()}
 
 
-def compared(name: str, shape: str | None, batch: int, precision: str | None, room: Room | None) -> dict[str, Any]:
-    """With no room, it runs on the CPU."""
-    model = name if name in CONVNETS else f"{Path(__file__).with_name('memory_models.py')}:{name}"
-    request = Request(model, batch, input_shape=shape)
-    record: dict[str, Any] = {"format_version": 1, "model": name, "batch": batch, "precision": precision}
-    try:
-        with Worker({"JAX_PLATFORMS": "cpu"}, timeout=PATIENCE) as worker:
-            loop, footprint, method = worker.call(predicted, request, precision, require_gpu().limits if room else H100)
-            record |= {"method": method, "predicted": footprint.sums()}
-            if room is None:
-                worker.call(rehearsed, request, loop)
-                return record
-        with room.taken(2 * footprint.total_bytes):
-            record["measured"] = measure_on_gpu(request, loop, None, PATIENCE)
-            record["capped"] = measure_on_gpu(request, loop, None, PATIENCE, cap=footprint.reserved_bytes)
-    except HandgradError as error:
-        record["reason"] = str(error)
-    return record
+def predict(record: Record) -> None:
+    with Worker(job_environment(1, "cpu"), timeout=PATIENCE) as worker:
+        record |= worker.call(prediction, record)
 
 
-def table(records: list[dict[str, Any]]) -> str:
-    lines = [
-        "| method | jobs | measured | ran under the cap | tensors, median error | within 7% |",
-        "|---|" + "---:|" * 5,
-    ]
-    for method in (*dict.fromkeys(record.get("method", "not traced") for record in records), "all"):
-        own = [record for record in records if method in ("all", record.get("method", "not traced"))]
-        errors = [
-            abs(r["predicted"]["tensor_bytes"] / r["measured"]["tensor_bytes"] - 1) for r in own if "measured" in r
-        ]
-        median, close = f"{statistics.median(errors):.1%}" if errors else "", sum(error <= 0.07 for error in errors)
-        lines.append(
-            f"| {method} | {len(own)} | {len(errors)} | {sum('capped' in r for r in own)} | {median} | {close} |"
-        )
+def measurer() -> Callable[[Record], None]:
+    require_gpu()
+    room, has_totals, machine = Room(free_gpu_memory()), driver_tells_processes(), machine_fields()
+
+    def measure(record: Record) -> None:
+        loop, predicted = Loop(record["batch"], "adam", PRECISIONS[record["precision"] or "fp32"]), record["predicted"]
+        for run, cap in (("measured", None), ("capped", predicted["reserved_bytes"])):
+            if run not in record:
+                with room.taken(predicted["total_bytes"] * (1 if cap else 2)):
+                    figures = measure_on_gpu(request_of(record), loop, None, PATIENCE, cap)
+                record |= machine | {run: {k: v for k, v in figures.items() if has_totals or k != "total_bytes"}}
+
+    return measure
+
+
+def run_all(records: list[Record], run: Callable[[Record], None], file: Path) -> None:
+    """The file is written after each job, so a run that is cut short can be continued."""
+
+    def told(record: Record) -> Record:
+        record.pop("reason", None)
+        try:
+            run(record)
+        except HandgradError as error:
+            record["reason"] = str(error)
+        return record
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        for job in as_completed([pool.submit(told, record) for record in records]):
+            file.write_bytes(json_lines([record.copy() for record in records]))
+            if reason := job.result().get("reason"):
+                print(f"{job.result()['model']} in {job.result()['precision']}: {reason}", flush=True)
+
+
+def table(records: list[Record]) -> str:
+    """A job fits if it ran under the cap, and the driver then counted no more than the predicted total."""
+    lines = ["| loop | jobs | measured | fit | tensors, median error | within 7% | worst |", "|---|" + "---:|" * 6]
+    for loop in (*dict.fromkeys(record["loop"] for record in records), "all"):
+        own = [record for record in records if loop in ("all", record["loop"])]
+        pairs = [(r["predicted"]["tensor_bytes"], r["measured"]["tensor_bytes"]) for r in own if "measured" in r]
+        errors = [abs(predicted / measured - 1) for predicted, measured in pairs]
+        fit = sum(r["capped"].get("total_bytes", 0) <= r["predicted"]["total_bytes"] for r in own if "capped" in r)
+        median, worst = (f"{pick(errors):.1%}" if errors else "" for pick in (statistics.median, max))
+        cells = loop, len(own), len(errors), fit, median, sum(error <= 0.07 for error in errors), worst
+        lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
 
-def main(out: str, device: str = "gpu", *names: str) -> int:
-    require_writable(Path(out))
-    room = Room(free_gpu_memory()) if device == "gpu" and require_gpu() else None
-    has_totals, machine, records = room and driver_tells_processes(), machine_fields(), []
-    chosen = [model for model in MODELS if any(name in model[0] for name in names or [""])]
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        runs = [pool.submit(compared, *model[:3], precision, room) for model in chosen for precision in model[3]]
-        for run in as_completed(runs):
-            record = run.result()
-            for figures in (record.get(key, {}) for key in ("measured", "capped") if not has_totals):
-                figures.pop("total_bytes", None)
-            print(record, flush=True)
-            records.append(record | machine)
-    write_files({"models.jsonl": json_lines(records)}, Path(out))
-    print(table(records))
+def main(phase: str, out: str, *names: str) -> int:
+    file = Path(out) / "models.jsonl"
+    if phase == "predict":
+        file.parent.mkdir(parents=True, exist_ok=True)
+        records: list[Record] = [
+            {"format_version": 1, "model": name, "input": shape, "batch": batch, "precision": precision}
+            for name, shape, batch, precisions in MODELS
+            for precision in precisions
+            if any(part in name for part in names or [""])
+        ]
+        run_all(records, predict, file)
+    else:
+        records = [json.loads(line) for line in file.read_text().splitlines()]
+        run_all(records, measurer(), file)
+        print(table(records))
     return int(any("reason" in record for record in records))
 
 
 if __name__ == "__main__":
     import measure_models  # under this name, a worker finds the functions that it is sent
 
+    if sys.argv[1:2] not in (["predict"], ["measure"]) or not sys.argv[2:]:
+        raise SystemExit(__doc__)
     sys.exit(measure_models.main(*sys.argv[1:]))

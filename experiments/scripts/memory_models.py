@@ -93,6 +93,10 @@ def keras_lstm() -> Any:
     return _keras_text(lambda layers, x: layers.LSTM(256)(x))
 
 
+def keras_gru() -> Any:
+    return _keras_text(lambda layers, x: layers.GRU(256)(x))
+
+
 def _flax_step(make: Callable[[Any, Any], list[Any]], shape: tuple[int, ...], kind: str, precision: str) -> Any:
     import jax
     import jax.numpy as jnp

@@ -1,5 +1,6 @@
 """`handgrad memory` on a user's own PyTorch module, Keras model or JAX step."""
 
+import contextlib
 import importlib
 import json
 
@@ -19,6 +20,7 @@ from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.vram import xla_absent
 from handgrad.vram.amounts import MIB
 from handgrad.vram.footprint import H100
+from handgrad.vram.jax_kernels import OPAQUE_CALL
 from handgrad.vram.loop import Loop
 from handgrad.vram.torch_loop import changes, replay
 from support import cli_in_process
@@ -97,6 +99,29 @@ def test_attention_keeps_its_scores_only_where_a_gpu_has_no_fused_kernel():
     assert min(activations(15, "fp32"), activations(16, "bf16", gpu_named("T4").limits)) > 4 * scores
 
 
+class Causal(nn.Module):
+    def __init__(self, is_stored):
+        super().__init__()
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(256) if is_stored else None)
+
+    def forward(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(256) if self.mask is None else self.mask
+        return self.layers(x, mask)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_model_may_branch_on_values_that_no_input_decides(is_stored):
+    """The encoder looks at its mask, and finds it causal."""
+    assert footprint(Causal(is_stored), (256, 16), 2).activations < 2 * MIB
+
+
+def test_lazy_layers_get_their_sizes_and_stay_lazy():
+    model = nn.Sequential(nn.LazyConv2d(6, 5), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(10))
+    found = footprint(model, (3, 8, 8), 4)
+    assert found.optimizer >= 8 * 10 * 96 and model[3].has_uninitialized_params()
+
+
 @pytest.mark.parametrize(("kind", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
 def test_a_recurrent_network_keeps_its_gates_for_every_time_step(kind, gates):
     found = footprint(kind(8, 128, 2, batch_first=True), (500, 8), 64, loss="squared")
@@ -134,6 +159,7 @@ def build():
     [
         ("x = x / x.max().item()", ("--input", "12"), "model.py, line 11, in aten._local_scalar_dense"),
         ("x = x[x.sum(1) > 0]", ("--input", "12"), "it needs the values of a tensor"),
+        ("x = x / torch.ones(12).mul_(x[0]).max().item()", ("--input", "12"), "it needs the values of a tensor"),
         ("pass", ("--input", "13"), "model.py, line 12, in aten.addmm"),
         ("pass", (), "needs the shape of one sample"),
     ],
@@ -209,7 +235,28 @@ def test_a_keras_model_gives_its_own_input_and_optimizer_and_is_left_as_it_is(ke
 def test_measuring_takes_real_steps_of_a_keras_model(keras, without_plugin):
     model = Request(convnet(keras), 4).open()
     run_model(model, Loop(4, "adam", PRECISIONS["bf16"]), None, "cpu", None)
-    assert model.model.trainable_variables[0].value.is_deleted()  # a step has used it up
+    assert int(model.model.optimizer.iterations) == 3
+
+
+def test_keras_attention_keeps_its_scores_only_where_a_gpu_has_no_fused_kernel(keras, without_plugin):
+    x = keras.Input((2048, 16))
+    model = keras.Model(x, keras.layers.MultiHeadAttention(2, 8)(x, x))
+    fused, plain = (
+        footprint(model, None, 2, "fp16", limits, loss="squared").activations - H100.cublas_workspace
+        for limits in (H100, gpu_named("T4").limits)
+    )
+    assert fused < 2 * 2 * 2048**2 < plain / 4
+
+
+def test_the_stand_ins_for_cudnn_stay_out_of_the_steps_that_the_user_runs(without_plugin):
+    @jax.jit
+    def attend(scale, q):
+        return jax.grad(lambda s: jax.nn.dot_product_attention(s * q, q, q, implementation="cudnn").sum())(scale)
+
+    arguments = jnp.ones((), jnp.bfloat16), jnp.ones((2, 4, 2, 8), jnp.bfloat16)
+    assert Request(attend, args=arguments).open().batch == 2
+    with contextlib.suppress(RuntimeError):  # on a machine without cuDNN
+        assert OPAQUE_CALL not in str(attend.trace(*arguments).jaxpr)
 
 
 @pytest.mark.exhaustive

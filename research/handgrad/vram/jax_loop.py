@@ -13,9 +13,9 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from handgrad.errors import HandgradError
-from handgrad.vram import xla_absent
+from handgrad.vram import jax_kernels, xla_absent
 from handgrad.vram.context import framework_context
-from handgrad.vram.footprint import Footprint
+from handgrad.vram.footprint import H100, Footprint
 from handgrad.vram.jaxpr_bound import largest_operation, nbytes, upper_bound
 from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, untraceable
 from handgrad.vram.run import pool_bytes
@@ -37,16 +37,17 @@ class XlaModel(Model):
     def held(self, loop: Loop) -> Footprint:
         """What lies on the GPU between the steps."""
 
-    def with_values(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """For a real step, which must find the model's own weights among its arguments, and not beside them."""
-        return arguments
+    @abstractmethod
+    def train(self, loop: Loop, steps: int) -> None:
+        """Takes real steps on zeros, as the user would take them. It changes or uses up the model."""
 
     def footprint(self, loop: Loop) -> Footprint:
         """A step's temporaries are the greatest of some lines in the batch. So the chord between two batches lies
         above them, and beyond the last batch they grow at most in proportion."""
         other = self.batch * _MORE if loop.rows > self.batch else min(self.batch, _FEWEST)
         batches = sorted({self.batch, other}) if loop.rows != self.batch else [self.batch]
-        plain = Loop(self.batch, "adam", loop.precision)  # an optimizer updates in place
+        lacks_flash = loop.limits.capability < 80 and loop.precision.operand != "fp32"
+        plain = Loop(self.batch, "adam", loop.precision, loop.limits if lacks_flash else H100)  # updates are in place
         points = [self._during_step(replace(plain, batch=rows)) for rows in batches]
         temporaries, workspace = (
             round(np.interp(loop.rows, batches, sizes) * max(1, loop.rows / batches[-1]))
@@ -60,7 +61,8 @@ class XlaModel(Model):
         """The bytes beyond the arguments, and an allowance for cuDNN's workspace, which only a real GPU would tell."""
         function, arguments = self.step(loop)
         try:
-            traced = function.trace(*arguments)
+            with jax_kernels.as_on_gpu(has_flash_attention=loop.limits.capability >= 80):
+                traced = function.trace(*arguments)
         except Exception as error:
             shapes = [leaf.shape for leaf in jax.tree.leaves(arguments) if np.shape(leaf)[:1] == (loop.batch,)]
             raise untraceable(self.name, error, None, shapes[-2:]) from None
@@ -70,7 +72,9 @@ class XlaModel(Model):
         workspace = largest_operation(program.jaxpr, "conv_general_dilated")
         if self.method == BY_XLA:
             try:
-                exported = jax.export.export(jax.jit(jaxpr_as_fun(program)), platforms=["cuda"])(*program.in_avals)
+                allowed = [jax.export.DisabledSafetyCheck.custom_call(jax_kernels.OPAQUE_CALL)]
+                export = jax.export.export(jax.jit(jaxpr_as_fun(program)), platforms=["cuda"], disabled_checks=allowed)
+                exported = export(*program.in_avals)
                 figure = xla_absent.without_gpu(xla_absent.bytes_of_exported, exported.serialize(), donated)
                 return figure + constants, workspace
             except (HandgradError, ValueError, NotImplementedError, ImportError) as error:
@@ -88,7 +92,8 @@ class JaxStep(XlaModel):
     def __init__(self, name: str, function: Callable[..., Any], arguments: Sequence[Any], batch: int | None) -> None:
         self._function, self._arguments = function if hasattr(function, "trace") else jax.jit(function), arguments
         try:
-            results = self._function.trace(*arguments).jaxpr.out_avals
+            with jax_kernels.as_on_gpu(has_flash_attention=True):
+                results = self._function.trace(*arguments).jaxpr.out_avals
         except Exception as error:
             raise untraceable(name, error, None, [a.shape for a in _arrays(arguments)[-2:]]) from None
         returned = {(result.shape, result.dtype) for result in results}
@@ -117,6 +122,18 @@ class JaxStep(XlaModel):
         return self._function, [
             jax.tree.map(resized, argument) if is_batch else argument for argument, is_batch in pairs
         ]
+
+    def train(self, loop: Loop, steps: int) -> None:
+        """The arguments that are only shapes become zeros, and so do those that a step has used up."""
+
+        def real(a: Any) -> Any:
+            is_absent = isinstance(a, jax.ShapeDtypeStruct) or (isinstance(a, jax.Array) and a.is_deleted())
+            return jnp.zeros(a.shape, a.dtype) if is_absent else a
+
+        step, arguments = self.step(loop)
+        for _ in range(steps):
+            arguments = jax.tree.map(real, arguments)
+            jax.block_until_ready(step(*arguments))
 
     def held(self, loop: Loop) -> Footprint:
         sizes = [sum(map(nbytes, _arrays(argument))) for argument in self.step(loop)[1]]

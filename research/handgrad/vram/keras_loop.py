@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 import optax
 
 from handgrad.errors import HandgradError
@@ -83,9 +84,13 @@ class KerasModel(XlaModel):
         weights, others = self._variables()
         return step, (weights, others, jax.eval_shape(rule.init, weights), *self._batch(loop.rows))
 
-    def with_values(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        groups = self.model.trainable_variables, self.model.non_trainable_variables
-        return *([each.value for each in group] for group in groups), *arguments[2:]
+    def train(self, loop: Loop, steps: int) -> None:
+        x, y = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._batch(steps * loop.rows))
+        moments = MOMENTS[loop.optimizer]
+        optimizer = keras.optimizers.Adam() if moments == 2 else keras.optimizers.SGD(1e-6, momentum=0.9 * moments)
+        with self._in_precision(loop.precision.name):
+            self.model.compile(optimizer, _one([self._criterion()[0]] * len(y)))
+            self.model.fit(_one(x), _one(y), loop.rows, verbose=0)
 
     def _variables(self) -> list[list[Any]]:
         groups = self.model.trainable_variables, self.model.non_trainable_variables

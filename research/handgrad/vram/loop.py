@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from handgrad_native.blocks import Limits
 
 Input = tuple[tuple[int, ...], str]  # the shape of one sample, and the name of its type
 BY_XLA, UPPER_BOUND = "XLA's compiler", "upper bound"
-_FRAMEWORKS = {"torch", "keras", "jax", "flax", "equinox", "optax", "numpy", "handgrad"}
+_FRAMEWORKS = {"torch", "keras", "jax", "flax", "equinox", "optax", "numpy", "handgrad", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)

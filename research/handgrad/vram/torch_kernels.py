@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from handgrad.vram import cudnn
 from handgrad_native.blocks import ceil_div
 
 aten: Any = torch.ops.aten
@@ -27,8 +28,6 @@ _IN_16_BITS = (
     *("lstm", "gru", "rnn_"),
 )
 _IN_WIDEST = ("addc", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler", "index_put", "tensordot", "scatter")
-# For each layer of cuDNN's recurrent networks: its gates, and how many hidden vectors it keeps of each time step.
-_RECURRENT = {"lstm": (4, 6), "gru": (3, 7), "rnn_tanh": (1, 3), "rnn_relu": (1, 3)}
 
 
 class _State(threading.local):
@@ -59,19 +58,26 @@ def autocast(dtype: torch.dtype | None) -> Iterator[None]:
 
 
 class CudaAsCpu(TorchFunctionMode):
-    """Code that names a GPU gets the default device."""
+    """Code that names a GPU gets the CPU."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def moved(value: Any) -> Any:
-            return (
-                torch.get_default_device() if isinstance(value, str | torch.device) and "cuda" in str(value) else value
-            )
+            return "cpu" if isinstance(value, str | torch.device) and "cuda" in str(value) else value
 
         if function is Tensor.cuda:
             return args[0]
         if function in (Tensor.to, torch._C._nn._parse_to):
             args = tuple(map(moved, args))
         return function(*args, **{name: moved(value) for name, value in (kwargs or {}).items()})
+
+
+class WithoutWeights(TorchFunctionMode):
+    """Layers make their weights with `torch.empty`, which here takes no memory. Masks keep their values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.to and args[0].is_meta:
+            return args[0].to(dtype=torch._C._nn._parse_to(*args[1:], **kwargs or {})[1])
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 @functools.cache
@@ -82,7 +88,7 @@ def _register() -> tuple[torch.library.Library, ...]:
         {name[6:] for name in torch._C._dispatch_get_registrations_for_dispatch_key(key) if name.startswith("aten::")}
         for key in ("AutocastCPU", "AutocastCUDA")
     )
-    recurrent = {f"{name}.input": functools.partial(_recurrent, name) for name in _RECURRENT}
+    recurrent = {f"{name}.input": functools.partial(_recurrent, name) for name in cudnn.RECURRENT}
     own: dict[str, Callable[..., Any]] = {"dropout": _dropout, "scaled_dot_product_attention": _attention, **recurrent}
     for name in on_cpu | on_cuda | set(own):
         packet, _, overload = name.partition(".")
@@ -159,11 +165,11 @@ def _attention(
 
 def _recurrent(name: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     _, layers, rate, _, is_bidirectional, is_batch_first = options
-    states, (gates, kept) = hidden if name == "lstm" else [hidden], _RECURRENT[name]
+    states = hidden if name == "lstm" else [hidden]
     x = x.transpose(0, 1) if is_batch_first else x
     directions = 1 + is_bidirectional
     unit = x.shape[0] * x.shape[1] * directions * states[-1].shape[-1]
-    reserve, workspace = unit * (kept * layers - 1 + (layers - 1) * bool(rate)), unit * gates * layers
+    reserve, workspace = cudnn.recurrent_elements(name, unit, layers, bool(rate))
     out, *last = _CudnnRnn.apply((reserve, workspace, directions, len(states)), x, *states, *weights)
     return out.transpose(0, 1) if is_batch_first else out, *last
 

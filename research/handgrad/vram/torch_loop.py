@@ -51,6 +51,7 @@ class TorchModel(Model):
         cuDNN's workspaces can double that on an empty GPU, so with those it is what is needed on a full one.
         """
         trace = self.trace(loop)
+        self.parameters = trace.parameters  # with those of lazy layers
         peak = replay(changes(trace, loop), 0 if trace.has_cudnn else math.inf)
         doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
         return peak + Footprint(reserve=doubt, context=framework_context("torch", loop.limits, trace.has_cudnn))

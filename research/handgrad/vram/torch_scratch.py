@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from handgrad.vram import cudnn
 from handgrad.vram.amounts import MIB
 from handgrad_native.blocks import Limits, ceil_div
 
@@ -63,11 +64,10 @@ def _convolution(x: Any, w: Any, out: Any, groups: int) -> Scratch:
 
 
 def _attention_sums(q: Any, k: Any) -> Scratch:
-    """The queries' gradient is summed in fp32. Those of shared keys and values are first made for each head."""
-    batch, heads, queries, width = q.shape
-    rows = batch * heads * 128 * ceil_div(queries, 128)
+    """The gradients of shared keys and values are first made for each head."""
+    heads = q.shape[1]
     spread = [_bytes(k) * heads // k.shape[1]] * 2 * (heads != k.shape[1])
-    return _as_given, (4 * rows, 4 * rows * 32 * ceil_div(width, 32), *spread)
+    return _as_given, (*cudnn.attention_sums(*q.shape), *spread)
 
 
 def _embedding_sums(_: Limits, indices: int, entries: int, width: int) -> Launches:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from handgrad.vram import torch_kernels
 from handgrad.vram.loop import Input, untraceable
+from handgrad.vram.torch_constants import Constants
 from handgrad.vram.torch_scratch import MATMULS, scratch_of
 
 Objective = Callable[..., Tensor]  # gives the loss of (module, *inputs)
@@ -37,6 +38,7 @@ class Trace:
     kinds: list[str] = field(default_factory=list)  # of each buffer: a field of Footprint
     residents: set[int] = field(default_factory=set)  # the buffers that are made once, before the first step
     trained: list[int] = field(default_factory=list)  # the bytes of each parameter that has got a gradient
+    parameters: int = 0
     has_cudnn: bool = False
 
 
@@ -44,6 +46,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.trace, self.thread, self.operation = Trace(), "main thread", ""
+        self.constants = Constants()
         self._buffers: dict[int, tuple[int, Any]] = {}  # by the id of a storage, with a weak reference to that
         self._sum: tuple[int, int, int] | None = None  # the first term's buffer, the sum's storage, and its event
 
@@ -82,7 +85,7 @@ class _Recorder(TorchDispatchMode):
         self.operation, self._sum = f"{op.namespace}.{name}", None
         if "embedding" in name and "backward" not in name and args[1].is_floating_point():
             raise TypeError("an embedding takes integers")
-        result = op(*args, **kwargs or {})
+        result = self.constants.run(op, args, kwargs or {})
         if isinstance(result, Tensor) and result.layout != torch.strided:
             raise TypeError("the size of a sparse tensor depends on its values; a dense one gives an upper bound")
         self.operation, kind, count = "", "activations", len(events)
@@ -123,8 +126,8 @@ def record(
     """`module` is left as it is. `objective` is given the function by which it declares its targets."""
     recorder, fake_mode = _Recorder(), FakeTensorMode(allow_non_fake_inputs=True)
     try:
-        with _quiet(), torch.enable_grad():
-            fake = _fake_copy(module, fake_mode).train()
+        with _quiet(), torch.enable_grad(), recorder.constants.shown_to_transformers():
+            fake = _fake_copy(_sized(module, inputs), fake_mode, recorder.constants).train()
             fake = prepare(fake) if prepare else fake
             for tensor in _tensors(fake):
                 recorder.keep(tensor, "weights")
@@ -133,7 +136,7 @@ def record(
                     parameter.register_post_accumulate_grad_hook(recorder.accumulated)
             with fake_mode, torch_kernels.as_on_cuda(capability), recorder:
                 batch = [recorder.keep(torch.empty(rows, *s, dtype=getattr(torch, t)), "batch") for s, t in inputs]
-                loss_of = objective(lambda targets: recorder.keep(targets, "batch"))
+                loss_of = objective(lambda targets: recorder.keep(recorder.constants.forget(targets), "batch"))
                 with torch_kernels.autocast(dtype):
                     loss = loss_of(fake, *batch)
                 recorder.thread = "backward thread"
@@ -143,6 +146,7 @@ def record(
         raise untraceable(name, error, recorder.operation, [(rows, *shape) for shape, _ in inputs]) from None
     trace, recorder.trace = recorder.trace, Trace()  # what is still alive is freed into the new one
     trace.trained = [p.numel() * p.itemsize for p in fake.parameters() if p.grad is not None]
+    trace.parameters = sum(parameter.numel() for parameter in fake.parameters())
     trace.has_cudnn |= any(isinstance(part, nn.RNNBase) for part in fake.modules())
     return trace
 
@@ -152,20 +156,29 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers(), attributes)
 
 
-def _fake_copy(module: nn.Module, fake_mode: FakeTensorMode) -> nn.Module:
-    """No value is copied, and the module may be on any device."""
+def _sized(module: nn.Module, inputs: Sequence[Input]) -> nn.Module:
+    """Lazy layers take their sizes from a first call, which is made on a copy."""
+    lazy: list[Any] = [tensor for tensor in _tensors(module) if nn.parameter.is_lazy(tensor)]
+    if lazy:
+        module = copy.deepcopy(module, {id(each): type(each)(each.requires_grad, "meta") for each in lazy}).to("meta")
+        module(*(torch.empty(2, *shape, dtype=getattr(torch, kind), device="meta") for shape, kind in inputs))
+    return module
+
+
+def _fake_copy(module: nn.Module, fake_mode: FakeTensorMode, constants: Constants) -> nn.Module:
+    """No parameter's values are copied, and the module may be on any device."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise TypeError(
             "a TorchScript module cannot be copied without its values, so give the module that it came from"
         )
     fakes: dict[int, Any] = {}
     for tensor in _tensors(module):
-        if nn.parameter.is_lazy(tensor):
-            raise TypeError("a lazy module has no sizes yet, so call the model once first")
         shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
         with fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+        if not isinstance(tensor, nn.Parameter):
+            constants.add(fake, tensor)
     return copy.deepcopy(module, fakes)
 
 

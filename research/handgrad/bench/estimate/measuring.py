@@ -9,7 +9,7 @@ from handgrad.bench.estimate.models import Request
 from handgrad.errors import HandgradError
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, require_gpu
 from handgrad.system.workers import Worker
-from handgrad.vram.loop import Loop, Model, OwnNetwork
+from handgrad.vram.loop import Loop, OwnNetwork
 from handgrad.vram.plan import MemoryPlan
 from handgrad.vram.run import Run
 
@@ -55,12 +55,15 @@ def _measured(request: Request, loop: Loop, plan: MemoryPlan | None, cap: int | 
     return {"tensor_bytes": tensors, "reserved_bytes": reserved} | ({"total_bytes": total} if total else {})
 
 
-def run_model(model: Model, loop: Loop, plan: MemoryPlan | None, device: str, cap: int | None) -> tuple[int, int]:
+def run_model(model: Any, loop: Loop, plan: MemoryPlan | None, device: str, cap: int | None) -> tuple[int, int]:
     """Returns the peaks of the tensors and of the allocator. A CPU counts neither, and gives zeros."""
     if isinstance(model, OwnNetwork):
         pool = take_steps(model.run(loop), plan, device)
     elif model.backend == "jax":
-        pool = _jax_steps(model, loop)
+        import jax
+
+        model.train(loop, _CALLS)
+        pool = jax.local_devices()[0].memory_stats() or {}
     else:
         import torch
 
@@ -68,26 +71,9 @@ def run_model(model: Model, loop: Loop, plan: MemoryPlan | None, device: str, ca
 
         if cap and device == "gpu":
             torch.cuda.set_per_process_memory_fraction(min(1, cap / torch.cuda.get_device_properties(0).total_memory))
-        run_plain_loop(model, loop, "cuda" if device == "gpu" else device, _CALLS)  # type: ignore[arg-type]
+        run_plain_loop(model, loop, "cuda" if device == "gpu" else device, _CALLS)
         return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     return pool.get("peak_bytes_in_use", 0), pool.get("peak_pool_bytes", 0)
-
-
-def _jax_steps(model: Any, loop: Loop) -> dict[str, int]:
-    """The arguments that are only shapes become zeros, and those that a step has used up are made again."""
-    import jax
-    import jax.numpy as jnp
-
-    def real(a: Any) -> Any:
-        is_absent = isinstance(a, jax.ShapeDtypeStruct) or (isinstance(a, jax.Array) and a.is_deleted())
-        return jnp.zeros(a.shape, a.dtype) if is_absent else a
-
-    step, arguments = model.step(loop)
-    arguments = model.with_values(arguments)
-    for _ in range(_CALLS):
-        arguments = jax.tree.map(real, arguments)
-        jax.block_until_ready(step(*arguments))
-    return jax.local_devices()[0].memory_stats() or {}
 
 
 def take_steps(run: Run, plan: MemoryPlan | None, device: str) -> dict[str, int]:

@@ -167,13 +167,12 @@ def _framework_of(model: Any) -> str | None:
 
 
 def _built(build: Callable[[], Any], with_values: bool) -> Any:
-    """Modules are built on the meta device, unless their code needs values. Code that names a GPU needs none."""
-    import torch
+    """A module's weights take no memory, unless its code needs their values. Code that names a GPU needs none."""
 
-    from handgrad.vram.torch_kernels import CudaAsCpu
+    from handgrad.vram.torch_kernels import CudaAsCpu, WithoutWeights
 
     if not with_values:
-        with contextlib.suppress(Exception), torch.device("meta"), CudaAsCpu():
+        with contextlib.suppress(Exception), WithoutWeights(), CudaAsCpu():
             return build()
     with CudaAsCpu():
         return build()
