@@ -32,6 +32,7 @@ class Tiles(Tiling):
     skipped: tuple[int, int] = (0, 0)  # the columns, and the tiles across, that other CTAs of the same stage cover
     apart: bool = False  # whether each of several matmuls has CTAs of its own
     subtiles: int = 1  # that a matmul's epilogue cuts a tile's columns into, and takes in turn
+    is_stationary: bool = False  # whether a CTA keeps its columns of B, and TMA moves the epilogue's fp32 tiles
     resident: int = 0  # in a persistent kernel, the CTAs that are launched and take all the tiles in turn
     prefetches: bool = False  # whether what a matmul's epilogue loads is brought into L2 during the main loop
 
@@ -99,6 +100,18 @@ class Tiles(Tiling):
             tiles = replace(self, block_m=128, rows_per_cta=128, block_k=64, warps=8, stages=self.stages + 1)
         width = cover(48 * 32 * tiles.warps // (count * tiles.block_m), 32, 2**31)
         return replace(tiles, subtiles=max(1, tiles.block_n // width))
+
+    def stationary(self, count: int, limits: Limits) -> "Tiles | None":
+        """Refits a matmul for `stationary_matmul`, if its epilogue's `count` fp32 matrices are far too large for L2."""
+        m, n, k = self.whole
+        if not self.uses_tma or k > 512 or count * m * n < 2**17 * limits.multiprocessors:
+            return None
+        block_m, block_n, block_k = _LEAST_DOT, 128 if k <= 256 else 64, cover(k, _LEAST_DOT, 512)
+        stage_bytes = block_m * (2 * block_k + 4 * count * block_n)
+        stages = min(4, (limits.shared_bytes - 2 * block_k * block_n - _EPILOGUE_BYTES) // stage_bytes)
+        rows_per_cta = share(m, ceil_div(8 * limits.multiprocessors, ceil_div(n, block_n)), block_m)
+        tiles = Tiles(self.whole, block_m, block_n, block_k, rows_per_cta, block_k, 8, stages, True)
+        return replace(tiles, is_stationary=True) if stages > 1 else None
 
     def in_subtiles(self, count: int) -> "Tiles":
         """Refits `count` matmuls whose epilogue moves several tiles. Beside 128 accumulators, a thread has room for 32

@@ -129,18 +129,18 @@ def _function(launch: Launch, gpu: int) -> Any:
 
 
 class _EncodedMap:
-    """A tensor map at an address that stays fixed. TMA only moves bits, so any 16-bit type will do."""
+    """A tensor map at an address that stays fixed. TMA only moves bits, so any type of the right size will do."""
 
     def __init__(self, word: TensorMap) -> None:
         self._room = np.zeros(192, np.uint8)
         self.address: int = (self._room.ctypes.data + 63) // 64 * 64
         encoded = call(
             cuda.cuTensorMapEncodeTiled,
-            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * word.itemsize}"),
             2,
             4096 + word.start.offset,  # a map must describe something before its address can be replaced
             [cuda.cuuint64_t(size) for size in word.shape[::-1]],
-            [cuda.cuuint64_t(2 * word.pitch)],
+            [cuda.cuuint64_t(word.itemsize * word.pitch)],
             [cuda.cuuint32_t(size) for size in word.box[::-1]],
             [cuda.cuuint32_t(1)] * 2,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

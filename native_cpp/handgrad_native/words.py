@@ -17,13 +17,14 @@ class Slot:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel parameter of 128 bytes, which describes a matrix of 16-bit values to TMA."""
+    """A kernel parameter of 128 bytes, which describes a matrix to TMA."""
 
     start: Slot
     shape: tuple[int, int]
     pitch: int
     box: tuple[int, ...]
     swizzle: int
+    itemsize: int = 2
 
 
 Word = int | Slot

@@ -66,10 +66,11 @@ def test_weights_that_are_tied_or_read_again_are_updated_last(runner, name):
 
 
 @pytest.mark.parametrize("runner", runners("triton", "wmma", precision="bf16"))
-@pytest.mark.parametrize("batch", [48, 600])
+@pytest.mark.parametrize(("batch", "small"), [(48, 392), (300, 392), (600, 264)])
 @pytest.mark.exhaustive
-def test_a_large_matrix_is_updated_tile_by_tile(runner, batch):
-    size = 3000 if runner.device == "gpu" else 264
+def test_a_large_matrix_is_updated_tile_by_tile(runner, batch, small):
+    """Up to 512 rows, `triton` keeps its columns of dz on the chip."""
+    size = 3000 if runner.device == "gpu" else small
     assert_takes_optaxs_steps(runner, handgrad.mlp([size, size + 136], "squared"), batch, Optimizer("adam"), steps=1)
 
 
@@ -90,6 +91,7 @@ def test_no_gradient_of_a_large_matrix_is_stored():
     step = planned(handgrad.mlp([10_000, 30_000, 10]), 256)
     assert [name for name, buffer in step.results.items() if buffer.home != name] == ["loss"]
     assert step.arena_bytes + step.results_bytes < 10_000 * 30_000 / 4
+    assert "stationary_matmul(\n" in generate_plan(step, BF16, H100)["step"][-1][0].source
 
 
 def test_the_arguments_of_a_deep_networks_launches_fit_in_4_kib():

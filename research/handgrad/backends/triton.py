@@ -16,7 +16,7 @@ from handgrad.compiler.gpu.casts import is_only_loaded
 from handgrad.compiler.gpu.plan import Buffer, Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
 from handgrad.errors import BackendUnavailableError
-from handgrad.model import Network, Precision, Shape
+from handgrad.model import ITEMSIZES, Network, Precision, Shape
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.workers import Worker
 from handgrad_kernels import chain_tiles, interpreter, tiles
@@ -140,7 +140,8 @@ def _laid_out(launches: Launches, binaries: "list[Binary]", limits: Limits) -> "
         for parameter, slot in zip(kernel.parameters, slots, strict=True):
             if window := parameter.window:
                 box = next(boxes)
-                words += [TensorMap(slot, window.shape, window.pitch, box.shape, box.swizzle)]
+                itemsize = ITEMSIZES[parameter.kind.removeprefix("*")]
+                words += [TensorMap(slot, window.shape, window.pitch, box.shape, box.swizzle, itemsize)]
                 words += [*window.shape, window.pitch, 1]
             else:
                 words.append(slot)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from handgrad.compiler.codegen.triton.chain import ChainGenerator
 from handgrad.compiler.codegen.triton.module import KernelModule
-from handgrad.compiler.codegen.triton.stage import CallbackGenerator
-from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Write
+from handgrad.compiler.codegen.triton.stage import CallbackGenerator, is_whole_window
+from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Tensor, Write
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import SUMS, Precision, Value
 from handgrad_kernels.source import TritonKernel
@@ -33,6 +33,7 @@ from handgrad_kernels.interface import Addend, Callbacks, KernelConfig
 from handgrad_kernels.matmul import MatmulOptions, matmul
 from handgrad_kernels.matmul_chain import matmul_chain
 from handgrad_kernels.rowwise import group_outer, rowwise
+from handgrad_kernels.stationary_matmul import stationary_matmul
 from handgrad_kernels.thin_matmul import thin_matmul
 
 Args = namedtuple("Args", "{}")"""
@@ -118,6 +119,8 @@ def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) ->
         wide = [t for v, t in stage.loads.items() if v.shape == stage.shape and t.buffer.dtype == "fp32"]
         only_stores = all(w.how == "store" for w in stage.writes) and not any(v.op in SUMS for v in _computed(stage))
         if wide and only_stores and len(stage.matmuls) == 1:
+            if _has_plain_tiles(stage, wide) and (tiles := stage.tiling.stationary(len(wide), limits)):
+                return replace(stage, tiling=tiles)
             is_crowded = sum(other.tiling.ctas for other in level if other.matmuls) > limits.multiprocessors
             return replace(stage, tiling=stage.tiling.loading_fp32(len(wide), is_crowded))
         moved = [t for t in (*stage.loads.values(), *(w.tensor for w in stage.writes)) if t.shape == stage.shape]
@@ -138,6 +141,15 @@ def _is_by_column(stage: Stage[Tiles]) -> bool:
 
 def _is_wide(write: Write, stage: Stage[Tiles]) -> bool:
     return write.how in ("store", "column_sum") and write.value.shape == stage.shape
+
+
+def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
+    """Whether TMA can move the operands and the epilogue's `loaded` matrices as they lie, and nothing else is loaded
+    that the stage overwrites."""
+    operands = [a for pair in stage.matmuls.values() for a in pair if isinstance(a, Tensor) and a.window]
+    is_plain = len(operands) == 2 and not any(a.is_rearranged for a in operands) and not (stage.side_sums or stage.addends)
+    others = replace(stage, loads={value: tensor for value, tensor in stage.loads.items() if tensor not in loaded})
+    return is_plain and all(map(is_whole_window, loaded)) and not others.overwrites
 
 
 def _computed(stage: Stage[Tiles]) -> list[Value]:

@@ -43,6 +43,11 @@ def is_large(stage: Stage[Tiles]) -> bool:
     return any(tensor.buffer.elements >= 2**30 for tensor in stage.tensors())
 
 
+def is_whole_window(tensor: Tensor) -> bool:
+    """Whether TMA can move its tiles as they lie, with no partial sums to add up."""
+    return tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor and tensor.partials == 1
+
+
 def along_row(op: str, name: str, columns: Axis) -> str:
     """The columns past the end of the matrix hold garbage, or what the formula makes of zeros."""
     function, outside = ("tl.sum", "0.0") if op == "row_sum" else ("tl.max", '-float("inf")')
@@ -63,7 +68,7 @@ def kernel_call(stage: Stage[Tiles], pid: str, callbacks: Mapping[str, str], opt
         _record("Callbacks", callbacks),
         *options,
     ]
-    kernel = "rowwise" if stage.kind == "group_dot" else stage.kind
+    kernel = "stationary_matmul" if tiles.is_stationary else "rowwise" if stage.kind == "group_dot" else stage.kind
     return f"{kernel}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
 
 
@@ -78,7 +83,8 @@ class CallbackGenerator:
         """Adds the stage's callbacks to the module, and returns the statement that runs the stage."""
         stage, options = self.stage, []
         if stage.kind == "matmul":
-            options.append(self._matmul_loaders())
+            settings = self._matmul_loaders()
+            options = [] if stage.tiling.is_stationary else [settings]
         elif stage.kind == "thin_matmul":
             options.append(self._thin_loaders())
         elif stage.matmuls:
@@ -201,8 +207,9 @@ class CallbackGenerator:
         sums = [write for write in stage.writes if write.how in _OVER_ROWS]
         outers = [write for write in stage.writes if write.how == "outer"]
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
-        # Triton may load a small tile once for each layout that it needs, and in several warps.
-        body += ["barrier()" if stage.tiling.resident else "tl.debug_barrier()"] * stage.overwrites
+        # Triton may load a small tile once for each layout that it needs, and in several warps. TMA loads it once.
+        overwrites = stage.overwrites and not stage.tiling.is_stationary
+        body += ["barrier()" if stage.tiling.resident else "tl.debug_barrier()"] * overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
@@ -256,8 +263,8 @@ class CallbackGenerator:
     def _descriptor(self, tensor: Tensor) -> str | None:
         """In a matmul's epilogue, TMA moves whole tiles of 16-bit values while other work goes on."""
         stage, tiles = self.stage, self.stage.tiling
-        whole = tensor.shape == stage.shape and tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor
-        if whole and tensor.buffer.dtype != "fp32" and tiles.uses_tma and not tiles.is_small:
+        pays = tiles.is_stationary or (tensor.buffer.dtype != "fp32" and tiles.uses_tma and not tiles.is_small)
+        if pays and tensor.shape == stage.shape and is_whole_window(tensor):
             return self.module.descriptor(tensor, (tiles.block_m, self.columns.tile))
         return None
 
