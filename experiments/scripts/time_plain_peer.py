@@ -92,14 +92,15 @@ def main(batch: str = "256", n: str = "1024") -> None:
     net, cores = handgrad.network(7, n=int(n)), allowed_cores()
     workload, turns = make_workload(net, int(batch), "fp32", "numpy"), TurnTaker(ContentionMeter(), cores)
     for backend in ("torch", "torch-compile"):
-        with Pool(timeout=600) as pool:
-            workers = {}
+        with Pool(600, at_once=4) as pool:
+            workers, preparing = {}, []
+            cell = cell_of(net, int(batch), Runner(backend, "cpu", "fp32"))
             for way, keeps in itertools.product((harness, plain), (True, False)):
                 name = f"{backend}, {way.__name__}, {'freed memory kept' if keeps else 'default malloc'}"
                 workers[name] = pool.worker(job_environment(len(cores), "cpu"), name=name)
-                workers[name].call(
-                    prepare, way, keeps, cell_of(net, int(batch), Runner(backend, "cpu", "fp32")), workload
-                )
+                preparing.append(pool.submit(workers[name].call, prepare, way, keeps, cell, workload))
+            for each in preparing:
+                each.result()
             jobs = {name: Job("cpu", len(cores), functools.partial(w.call, sample)) for name, w in workers.items()}
             for name, fields in turns.take_turns(jobs).items():
                 low, high = map(figure, median_interval(fields["step_ms"]))

@@ -17,7 +17,7 @@ from handgrad.model import PRECISIONS
 from handgrad.training.settings import Settings
 from handgrad.training.update import optimizer_of
 from handgrad.vram.footprint import H100
-from support import build, runners
+from support import build, paired, runners
 
 BF16, RATE = PRECISIONS["bf16"], 0.01
 
@@ -65,13 +65,14 @@ def test_weights_that_are_tied_or_read_again_are_updated_last(runner, name):
     assert_takes_optaxs_steps(runner, build(name, n=64, m=4), 40, Optimizer("momentum"))
 
 
-@pytest.mark.parametrize("runner", runners("triton", "wmma", precision="bf16"))
-@pytest.mark.parametrize(("batch", "small"), [(48, 392), (300, 392), (600, 264)])
-@pytest.mark.exhaustive
-def test_a_large_matrix_is_updated_tile_by_tile(runner, batch, small):
-    """Up to 512 rows, `triton` keeps its columns of dz on the chip."""
-    size = 3000 if runner.device == "gpu" else small
-    assert_takes_optaxs_steps(runner, handgrad.mlp([size, size + 136], "squared"), batch, Optimizer("adam"), steps=1)
+@paired(
+    ([48, 300, 600], runners("triton", "wmma", device="gpu", precision="bf16")),
+    ([48, 600], runners("triton", device="cpu", precision="bf16")),
+)
+def test_a_large_matrix_is_updated_tile_by_tile(runner, name):
+    """The name is the batch. Up to 512 rows, `triton` keeps its columns of dz on the chip."""
+    size = 3000 if runner.device == "gpu" else 392 if name < 512 else 264
+    assert_takes_optaxs_steps(runner, handgrad.mlp([size, size + 136], "squared"), name, Optimizer("adam"), steps=1)
 
 
 def planned(net, batch):

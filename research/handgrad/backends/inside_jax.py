@@ -15,7 +15,8 @@ import numpy as np
 from handgrad.backends import arrays, retries
 from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend, compiler_needed, on_other_gpu
-from handgrad.backends.jax import JaxBackend, JaxOps, JittedBackend, matmul
+from handgrad.backends.jax import JaxBackend, JittedBackend, matmul
+from handgrad.backends.jax_training import training_step
 from handgrad.compiler.gpu.casts import FLOATS, LABELS
 from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Plan
@@ -23,7 +24,7 @@ from handgrad.compiler.gpu.step import Tries
 from handgrad.compiler.loss_scaling import SCALES
 from handgrad.compiler.offload.windows import Factor, matmul_program
 from handgrad.errors import HandgradError
-from handgrad.model import DTYPES, Array, Precision, Program
+from handgrad.model import DTYPES, Program
 from handgrad_native import cxx
 from handgrad_native.script import Script
 
@@ -49,38 +50,19 @@ def passes(engine: Backend) -> tuple[Pass, Pass]:
     return lambda *arguments: forward(*arguments)[0], _jitted(engine, engine.pure_step)
 
 
-def training_pass(engine: Backend) -> Pass:
-    """Returns the second of `passes`. On a GPU it makes the choices that XLA would make by its estimates of time, so
-    that `vram` can predict the memory."""
+def training_pass(engine: Backend, is_summed: bool = False) -> Pass:
+    """Returns the second of `passes`, as `jax_training.py` changes it for a GPU."""
     if not isinstance(engine, JittedBackend) or engine.device != "gpu":
         return passes(engine)[1]
 
     def run(params: dict[str, Any], x: Any, y: Any, keys: Any) -> Any:
         if isinstance(engine, JaxBackend):
-            loss, grads = engine.step_with(_MaskingOps, params, x, y, keys)
+            loss, grads = training_step(engine, is_summed, params, x, y, keys)
         else:
             loss, grads = engine.pure_step(params, x, y, keys)
         return loss, jax.tree.map(_stored_if_vector, grads)
 
     return _jitted(engine, run)
-
-
-class _MaskingOps(JaxOps):
-    """Keeps one byte for each slope of a ReLU. Left to itself, XLA mostly keeps the four of its input."""
-
-    def __init__(self, precision: Precision, device: str, keys: Any) -> None:
-        super().__init__(precision, device, keys)
-        self._relus: list[Array] = []
-
-    def function(self, name: str, z: Array) -> Array:
-        result = super().function(name, z)
-        self._relus += [result] * (name == "relu")
-        return result
-
-    def if_positive(self, test: Array, then: Array, otherwise: Array) -> Array:
-        if not any(test is relu for relu in self._relus):
-            return super().if_positive(test, then, otherwise)
-        return jnp.where(jax.lax.optimization_barrier(test > 0), then, otherwise)
 
 
 def _stored_if_vector(grad: Any) -> Any:

@@ -121,13 +121,13 @@ class JaxOps(JaxArrayOps):
 
 
 class JaxBackend(JittedBackend):
-    def with_keys(self, keys: Any, ops: type[JaxOps] = JaxOps) -> ArrayStep:
+    def with_keys(self, keys: Any, ops: Callable[..., JaxOps] = JaxOps) -> ArrayStep:
         return ArrayStep(self.net, self.precision, ops(self.precision, self.device, keys))
 
     def pure_step(self, params: Any, x: Any, y: Any, keys: Any) -> Result:
         return self.step_with(JaxOps, params, x, y, keys)
 
-    def step_with(self, ops: type[JaxOps], params: Any, x: Any, y: Any, keys: Any) -> Result:
+    def step_with(self, ops: Callable[..., JaxOps], params: Any, x: Any, y: Any, keys: Any) -> Result:
         if self.precision.name != "fp16" or SCALES in params:
             return self.with_keys(keys, ops).step(params, x, y)
 

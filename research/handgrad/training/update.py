@@ -107,9 +107,9 @@ def dropout_keys(net: Network, seed: int, step: Any, first_row: Any) -> Any:
     return keys.at[:, 0].add(jnp.uint32(first_row))
 
 
-def _gradient(engine: Backend, seed: int, is_sharded: bool) -> Callable[..., Any]:
+def _gradient(engine: Backend, seed: int, is_sharded: bool, is_piece: bool = False) -> Callable[..., Any]:
     """The loss and the gradients of rows that start at `first_row` of a step's batch, averaged over the devices."""
-    gradient = training_pass(engine)
+    gradient = training_pass(engine, is_summed=is_sharded or is_piece)
 
     def of_rows(params: Any, x: Any, y: Any, step: Any, first_row: Any = 0) -> Any:
         # Past the barrier, the program is the same whether the data is streamed or not, and so are its bits.
@@ -161,7 +161,7 @@ def added(sums: Sums, result: Sums, weight: Any) -> Sums:
 
 def piece_program(engine: Backend, seed: int, weight: float, is_sharded: bool = False) -> Callable[..., Sums]:
     """The weight is a constant, so that cuBLAS can add a matmul to its sum in place."""
-    gradient = _gradient(engine, seed, is_sharded)
+    gradient = _gradient(engine, seed, is_sharded, is_piece=True)
 
     def add(sums: Sums, params: Any, scaling: Scaling, chunk: Chunk, step: Any, first_row: Any) -> Sums:
         return added(sums, gradient(params, *batch_of(engine.net, scaling, chunk, 0), step, first_row), weight)

@@ -80,7 +80,7 @@ class OperandLoader:
             both = _Span(f"2 * {columns.start}", 2 * columns.tile, columns.bound and f"< {2 * width}")
             pairs = f"{self._tile(window, rows, both)}.reshape({rows.tile}, {columns.tile}, 2)"
             return f"tl.split({pairs})[{tensor.offset % 2}]"
-        if window and self._stage.tiling.uses_tma and tensor.buffer.dtype != "fp32":  # such a tile is rounded on its way
+        if window and self._stage.tiling.uses_tma and tensor.buffer.dtype != "fp32":  # that is rounded on its way
             return f"{self._module.descriptor(window, (rows.tile, columns.tile))}.load([{rows.start}, {columns.start}])"
         terms = list(zip((self._axis(rows, 0), self._axis(columns, 1)), tensor.strides, strict=True))
         return self._module.load(tensor, terms)

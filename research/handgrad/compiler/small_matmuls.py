@@ -1,0 +1,14 @@
+"""The matmuls that cuBLAS's untimed choice runs on a few multiprocessors, and that `train` on `jax` spreads itself."""
+
+from handgrad.model import Precision
+
+
+def is_thin(m: int, n: int, k: int) -> bool:
+    """Whether it is to be a multiplication and a sum, which XLA fuses with the work around it."""
+    return min(m, n, k) <= 16 and m * n * k <= 2**21
+
+
+def split_k(m: int, n: int, k: int, precision: Precision) -> int:
+    """Returns how many partial sums it is to be made of. Tensor cores end a small matmul too soon to gain from that."""
+    most = min(8, k // 32, 2**19 // (m * n)) if precision.name == "fp32" else 1
+    return max((parts for parts in range(1, most + 1) if k % parts == 0), default=1)
