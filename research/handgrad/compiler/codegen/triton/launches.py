@@ -147,7 +147,7 @@ def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
     """Whether TMA can move the operands and the epilogue's `loaded` matrices as they lie, and nothing else is loaded
     that the stage overwrites."""
     operands = [a for pair in stage.matmuls.values() for a in pair if isinstance(a, Tensor) and a.window]
-    is_plain = len(operands) == 2 and not any(a.is_rearranged for a in operands) and not (stage.side_sums or stage.addends)
+    is_plain = len(operands) == 2 and not any([*(a.is_rearranged for a in operands), stage.side_sums, stage.addends])
     others = replace(stage, loads={value: tensor for value, tensor in stage.loads.items() if tensor not in loaded})
     return is_plain and all(map(is_whole_window, loaded)) and not others.overwrites
 
