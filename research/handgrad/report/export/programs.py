@@ -138,7 +138,7 @@ def _for_cpp(step: Step) -> dict[str, Any]:
     matmuls = [each for each in statements if each.function == "matmul"]
     widths = [code.matrices[matmul.out][1] for matmul in matmuls]
     return {
-        "is_narrow": all(isinstance(width, int) and width <= 8 for width in widths),
+        "is_narrow": widths and all(isinstance(width, int) and width <= 8 for width in widths),
         "on_cpu": on_cpu,
         "on_gpu": on_gpu,
         "used": used,
