@@ -35,9 +35,9 @@ template <class Real> struct Matrix {
 int threads = int(std::max(1u, std::thread::hardware_concurrency())); // --threads sets it
 
 // Shares the indices 0 .. count - 1 among threads, and calls work(first, end) in each. One index costs about `cost`
-// operations. Starting a thread takes tens of microseconds, so a thread gets at least 100,000 operations.
+// operations, and starting a thread about 50,000. So p threads need work / p + 50,000 p, which is least at this p.
 void parallel_for(int count, double cost, const std::function<void(int, int)>& work) {
-    const int parts = int(std::clamp<double>(count * cost / 100000, 1, std::min(threads, count)));
+    const int parts = int(std::clamp<double>(std::sqrt(count * cost / 50000), 1, std::min(threads, count)));
     const auto start = [&](std::int64_t part) { return int(count * part / parts); };
     std::vector<std::thread> others;
     for (int part = 1; part < parts; ++part) others.emplace_back(work, start(part), start(part + 1));
@@ -53,14 +53,15 @@ template <class Real, class F> void fill(Matrix<Real>& out, F element) {
     });
 }
 
-// out[i] = term(i, 0) + ... + term(i, columns - 1). Eight running sums fit in one vector register.
+// out[i] = term(i, 0) + ... + term(i, columns - 1). The 16 running sums fill two vector registers.
 template <class Real, class F> void row_sum(Matrix<Real>& out, int columns, F term) {
     parallel_for(int(out.data.size()), columns / 8.0, [&](int first, int end) {
         for (int i = first; i < end; ++i) {
-            Real s[8] = {};
-            for (int j = 0; j + 8 <= columns; j += 8)
-                for (int k = 0; k < 8; ++k) s[k] += term(i, j + k);
-            for (int j = columns - columns % 8; j < columns; ++j) s[0] += term(i, j);
+            Real s[16] = {};
+            for (int j = 0; j + 16 <= columns; j += 16)
+                for (int k = 0; k < 16; ++k) s[k] += term(i, j + k);
+            for (int k = 0; k < 8; ++k) s[k] += s[k + 8];
+            for (int j = columns - columns % 16; j < columns; ++j) s[0] += term(i, j);
             out.data[i] = (s[0] + s[4]) + (s[1] + s[5]) + (s[2] + s[6]) + (s[3] + s[7]);
         }
     });
@@ -140,10 +141,10 @@ template <class Real> struct CpuModel : Sizes {
     Matrix<Real> x{"x", batch, n}, y{"y", batch, 1}, w1{"w1", n, hidden}, b1{"b1", 1, hidden}, w2{"w2", 2 * hidden, 1},
                  b2{"b2", 1, 1};
     Matrix<Real> dw1{"dw1", n, hidden}, db1{"db1", 1, hidden}, dw2{"dw2", 2 * hidden, 1}, db2{"db2", 1, 1};
-    Matrix<Real> s{"s", batch, n}, w1_v{"w1_v", n, 1}, second{"second", batch, 1}, x_w1{"x_w1", batch, hidden},
+    Matrix<Real> s{"s", batch, n}, w1_v{"w1_v", n, 1}, q{"q", batch, 1}, x_w1{"x_w1", batch, hidden},
                  h{"h", batch, hidden}, h_u{"h_u", batch, 1}, b1_v{"b1_v", 1, 1}, error{"error", batch, 1},
                  loss{"loss", 1, 1};
-    Matrix<Real> dout{"dout", batch, 1}, dz{"dz", batch, hidden}, t{"t", n, 1}, second_use{"second_use", n, hidden},
+    Matrix<Real> dout{"dout", batch, 1}, dz{"dz", batch, hidden}, t{"t", n, 1}, r{"r", n, hidden},
                  x_T_dz{"x_T_dz", n, hidden}, total_dz{"total_dz", 1, hidden}, du{"du", hidden, 1},
                  t_T_w1{"t_T_w1", 1, hidden};
     struct Parameter { Matrix<Real> &value, &gradient; int fan_in; }; // fan_in: the inputs that its layer sums
@@ -166,16 +167,16 @@ template <class Real> struct CpuModel : Sizes {
     Real forward() {
         // u = w2[:hidden]; v = w2[hidden:]
         fill(s, [&](int i, int j) { return sigmoid(x(i, j)); });                 // s = sigmoid(x)
-        // second = s @ (w1 @ v)
+        // q = s @ (w1 @ v)
         row_sum(w1_v, hidden, [&](int i, int j) { return w1(i, j) * w2(hidden + j, 0); });
-        row_sum(second, n, [&](int i, int j) { return s(i, j) * w1_v(j, 0); });
+        row_sum(q, n, [&](int i, int j) { return s(i, j) * w1_v(j, 0); });
         // h = sigmoid(x @ w1 + b1)
         sgemm<AsIs, AsIs>(x, w1, x_w1);
         fill(h, [&](int i, int j) { return sigmoid(x_w1(i, j) + b1(0, j)); });
-        // error = h @ u + b1 @ v + second + b2 - y
+        // error = h @ u + b1 @ v + q + b2 - y
         row_sum(h_u, hidden, [&](int i, int j) { return h(i, j) * w2(j, 0); });
         row_sum(b1_v, hidden, [&](int, int j) { return b1(0, j) * w2(hidden + j, 0); });
-        fill(error, [&](int i, int) { return h_u(i, 0) + b1_v(0, 0) + second(i, 0) + b2(0, 0) - y(i, 0); });
+        fill(error, [&](int i, int) { return h_u(i, 0) + b1_v(0, 0) + q(i, 0) + b2(0, 0) - y(i, 0); });
         // loss = column_sum(error * error / batch)
         column_sum(loss, batch, [&](int i, int) { return error(i, 0) * error(i, 0) / batch; });
         return loss(0, 0);
@@ -187,10 +188,10 @@ template <class Real> struct CpuModel : Sizes {
         fill(dz, [&](int i, int j) { return dout(i, 0) * w2(j, 0) * h(i, j) * (1 - h(i, j)); });
         column_sum(db2, batch, [&](int i, int) { return dout(i, 0); });          // db2 = column_sum(dout)
         column_sum(t, batch, [&](int i, int j) { return s(i, j) * dout(i, 0); }); // t = s.T @ dout
-        fill(second_use, [&](int i, int j) { return t(i, 0) * w2(hidden + j, 0); }); // second_use = t @ v.T
-        // dw1 = x.T @ dz + second_use
+        fill(r, [&](int i, int j) { return t(i, 0) * w2(hidden + j, 0); });      // r = t @ v.T
+        // dw1 = x.T @ dz + r
         sgemm<Transposed, AsIs>(x, dz, x_T_dz);
-        fill(dw1, [&](int i, int j) { return x_T_dz(i, j) + second_use(i, j); });
+        fill(dw1, [&](int i, int j) { return x_T_dz(i, j) + r(i, j); });
         // db1 = column_sum(dz) + db2 * v.T
         column_sum(total_dz, batch, [&](int i, int j) { return dz(i, j); });
         fill(db1, [&](int, int j) { return total_dz(0, j) + db2(0, 0) * w2(hidden + j, 0); });
@@ -456,19 +457,18 @@ template <Layout A, Layout B> void tensor_gemm(HalfMatrix a, HalfMatrix b, GpuMa
 struct Net : Sizes {
     CpuModel<float>& cpu;
     GpuMatrix x{&cpu.x}, y{&cpu.y}, w1{&cpu.w1}, b1{&cpu.b1}, w2{&cpu.w2}, b2{&cpu.b2}, dw1{&cpu.dw1}, db1{&cpu.db1},
-              dw2{&cpu.dw2}, db2{&cpu.db2}, s{&cpu.s}, w1_v{&cpu.w1_v}, second{&cpu.second}, x_w1{&cpu.x_w1}, h{&cpu.h},
+              dw2{&cpu.dw2}, db2{&cpu.db2}, s{&cpu.s}, w1_v{&cpu.w1_v}, q{&cpu.q}, x_w1{&cpu.x_w1}, h{&cpu.h},
               h_u{&cpu.h_u}, b1_v{&cpu.b1_v}, error{&cpu.error}, loss{&cpu.loss}, dout{&cpu.dout}, dz{&cpu.dz},
-              t{&cpu.t}, second_use{&cpu.second_use}, x_T_dz{&cpu.x_T_dz}, total_dz{&cpu.total_dz}, du{&cpu.du},
-              t_T_w1{&cpu.t_T_w1};
+              t{&cpu.t}, r{&cpu.r}, x_T_dz{&cpu.x_T_dz}, total_dz{&cpu.total_dz}, du{&cpu.du}, t_T_w1{&cpu.t_T_w1};
 
     __device__ void make_s() { fill(s, [&](int i, int j) { return sigmoid(x(i, j)); }); }
     __device__ void make_w1_v() { row_sum(w1_v, hidden, [&](int i, int j) { return w1(i, j) * w2(hidden + j, 0); }); }
-    __device__ void make_second() { row_sum(second, n, [&](int i, int j) { return s(i, j) * w1_v(j, 0); }); }
+    __device__ void make_q() { row_sum(q, n, [&](int i, int j) { return s(i, j) * w1_v(j, 0); }); }
     __device__ void make_h() { fill(h, [&](int i, int j) { return sigmoid(x_w1(i, j) + b1(0, j)); }); }
     __device__ void make_h_u() { row_sum(h_u, hidden, [&](int i, int j) { return h(i, j) * w2(j, 0); }); }
     __device__ void make_b1_v() { row_sum(b1_v, hidden, [&](int, int j) { return b1(0, j) * w2(hidden + j, 0); }); }
     __device__ void make_error() {
-        fill(error, [&](int i, int) { return h_u(i, 0) + b1_v(0, 0) + second(i, 0) + b2(0, 0) - y(i, 0); });
+        fill(error, [&](int i, int) { return h_u(i, 0) + b1_v(0, 0) + q(i, 0) + b2(0, 0) - y(i, 0); });
     }
     __device__ void make_loss() {
         column_sum(loss, batch, [&](int i, int) { return error(i, 0) * error(i, 0) / batch; });
@@ -479,8 +479,8 @@ struct Net : Sizes {
     }
     __device__ void make_db2() { column_sum(db2, batch, [&](int i, int) { return dout(i, 0); }); }
     __device__ void make_t() { column_sum(t, batch, [&](int i, int j) { return s(i, j) * dout(i, 0); }); }
-    __device__ void make_second_use() { fill(second_use, [&](int i, int j) { return t(i, 0) * w2(hidden + j, 0); }); }
-    __device__ void make_dw1() { fill(dw1, [&](int i, int j) { return x_T_dz(i, j) + second_use(i, j); }); }
+    __device__ void make_r() { fill(r, [&](int i, int j) { return t(i, 0) * w2(hidden + j, 0); }); }
+    __device__ void make_dw1() { fill(dw1, [&](int i, int j) { return x_T_dz(i, j) + r(i, j); }); }
     __device__ void make_total_dz() { column_sum(total_dz, batch, [&](int i, int j) { return dz(i, j); }); }
     __device__ void make_db1() {
         fill(db1, [&](int, int j) { return total_dz(0, j) + db2(0, 0) * w2(hidden + j, 0); });
@@ -514,12 +514,12 @@ struct GpuModel : Net {
     float forward() {
         launch<&Net::make_s>(s, {x});
         launch<&Net::make_w1_v>(w1_v, {w1, w2});
-        launch<&Net::make_second>(second, {s, w1_v});
+        launch<&Net::make_q>(q, {s, w1_v});
         tensor_gemm<AsIs, AsIs>(to_half(x), to_half(w1), x_w1);
         launch<&Net::make_h>(h, {x_w1, b1});
         launch<&Net::make_h_u>(h_u, {h, w2});
         launch<&Net::make_b1_v>(b1_v, {b1, w2});
-        launch<&Net::make_error>(error, {h_u, b1_v, second, b2, y});
+        launch<&Net::make_error>(error, {h_u, b1_v, q, b2, y});
         launch<&Net::make_loss>(loss, {error});
         return download(loss)[0];
     }
@@ -529,9 +529,9 @@ struct GpuModel : Net {
         launch<&Net::make_dz>(dz, {dout, w2, h});
         launch<&Net::make_db2>(db2, {dout});
         launch<&Net::make_t>(t, {s, dout});
-        launch<&Net::make_second_use>(second_use, {t, w2});
+        launch<&Net::make_r>(r, {t, w2});
         tensor_gemm<Transposed, AsIs>(half_of(x), to_half(dz), x_T_dz);
-        launch<&Net::make_dw1>(dw1, {x_T_dz, second_use});
+        launch<&Net::make_dw1>(dw1, {x_T_dz, r});
         launch<&Net::make_total_dz>(total_dz, {dz});
         launch<&Net::make_db1>(db1, {total_dz, db2, w2});
         launch<&Net::make_du>(du, {h, dout});

@@ -26,9 +26,9 @@ class TwoBranches(Network):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Saved]:
         u, v = p["w3"][: self.n // 8], p["w3"][self.n // 8 :]
         s = ops.sigmoid(x)
-        second = s @ (p["w2"] @ v)
+        q = s @ (p["w2"] @ v)
         h = ops.sigmoid(x @ p["w1"] + p["b1"])
-        error = h @ u + p["b2"] @ v + second + p["b3"] - y
+        error = h @ u + p["b2"] @ v + q + p["b3"] - y
         return error**2, (u, v, s, h, error)
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dloss: Matrix) -> Matrices:

@@ -24,9 +24,9 @@ class TiedBranches(Network):
     def forward(self, ops: Ops, p: Matrices, x: Matrix, y: Matrix) -> tuple[Matrix, Saved]:
         u, v = p["w2"][: self.n // 8], p["w2"][self.n // 8 :]
         s = ops.sigmoid(x)
-        second = s @ (p["w1"] @ v)
+        q = s @ (p["w1"] @ v)
         h = ops.sigmoid(x @ p["w1"] + p["b1"])
-        error = h @ u + p["b1"] @ v + second + p["b2"] - y
+        error = h @ u + p["b1"] @ v + q + p["b2"] - y
         return error**2, (u, v, s, h, error)
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dloss: Matrix) -> Matrices:
@@ -34,7 +34,7 @@ class TiedBranches(Network):
         dout = 2 * dloss * error
         dz = dout @ u.T * h * (1 - h)
         db2, t = ops.column_sum(dout), s.T @ dout
-        second_use = t @ v.T
-        dw1, db1 = x.T @ dz + second_use, ops.column_sum(dz) + db2 * v.T
+        r = t @ v.T
+        dw1, db1 = x.T @ dz + r, ops.column_sum(dz) + db2 * v.T
         du, dv = h.T @ dout, (t.T @ p["w1"] + db2 * p["b1"]).T
         return {"w1": dw1, "b1": db1, "w2": ops.join(du, dv, axis=0), "b2": db2}
