@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from handgrad.bench.check.agreement import require_room_for_reference
 from handgrad.bench.check.schedule import Runner
@@ -36,9 +36,17 @@ def run_bench(
 
 
 def time_runners(
-    timer: Timer, net: Network, batch: int, runners: Sequence[Runner], progress: ProgressBar = no_progress
+    timer: Timer,
+    net: Network,
+    batch: int,
+    runners: Sequence[Runner],
+    progress: ProgressBar = no_progress,
+    first: Callable[[], None] = lambda: None,
 ) -> list[TimingRecord]:
-    """Each runner has a fresh process, and those on one device take turns. They stay for the timer's next job."""
+    """Each runner has a fresh process, and those on one device take turns. They stay for the timer's next job.
+
+    `first` is other work, which ends before any sample is taken. On a large machine, the runners compile meanwhile.
+    """
     one_reference = threading.Lock()
 
     def workload_for(cell: Cell, worker: Worker) -> tuple[Workload]:
@@ -61,10 +69,12 @@ def time_runners(
         arguments = functools.cache(functools.partial(workload_for, cell, worker))
         return Entrant(cell, worker, check_and_prepare, arguments, afterwards=footprint)
 
-    records = {}
+    entrants = [entrant(place, cell_of(net, batch, runner)) for place, runner in enumerate(runners)]
+    devices, records = dict.fromkeys(runner.device for runner in runners), {}
+    with timer.alone("gpu" if "gpu" in devices else "cpu"), timer.preparing(entrants):
+        first()
     with progress("Timing", 2 * len(runners)) as advance:
-        entrants = [entrant(place, cell_of(net, batch, runner)) for place, runner in enumerate(runners)]
-        for device in dict.fromkeys(runner.device for runner in runners):
+        for device in devices:
             with timer.alone(device):
                 on_device = [each for each in entrants if each.cell.device == device]
                 timed = timer.time_in_turns(on_device, advance, side_by_side=True)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ _CEILINGS_SECONDS = 120
 # BLAS's threads then sleep at once. Otherwise they would still be spinning when the timing starts.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 _PROCESS_BYTES = {"cpu": 2**30, "gpu": 2**29}  # of a new worker's libraries, in the host's memory and in the GPU's
+_CORES_TO_SHARE = 8  # with fewer, other work would lengthen the first calls, which are timed
 _COPIES = 4  # of a step's values that a sampler on a GPU holds: two sets of inputs, each for the step and the passes
 # Besides running out of memory: being killed for it, a library that cannot allocate, or a GPU in exclusive mode.
 _CROWDED_OUT = re.compile(f"signal 9|alloc|busy or unavailable|DEVICE_UNAVAILABLE|{LOST}", re.IGNORECASE)
@@ -71,6 +72,7 @@ class Timer(Pool):
         self.ceilings = functools.cache(self._measure_ceilings)
         self._sensors = Sensors(bus_address(cuda_devices()[0]) if find_gpu() else None)
         self._turns = TurnTaker(ContentionMeter(self._sensors), self.cores)
+        self._prepared: dict[Entrant, Fields] = {}
 
     def __exit__(self, *_: object) -> None:
         self.reference_worker.close()
@@ -127,6 +129,19 @@ class Timer(Pool):
     def alone(self, device: str) -> contextlib.AbstractContextManager[None]:
         return alone_on(self.cores, [self.gpu] * (device == "gpu"), self._note_once)
 
+    @contextlib.contextmanager
+    def preparing(self, entrants: Sequence[Entrant]) -> Iterator[None]:
+        """Prepares entrants for `time_in_turns` beside the work of the `with` block, if the machine can hold both.
+
+        Both have ended when the block is left, so neither disturbs a sample.
+        """
+        if len(entrants) < 2 or self.at_once < _CORES_TO_SHARE or not self._has_room(*entrants, share=0.5):
+            yield
+            return
+        prepared = self.submit(self._prepare_side_by_side, entrants, lambda _: None)
+        yield
+        self._prepared = prepared.result()
+
     def time_in_turns(
         self, entrants: Sequence[Entrant], on_ready: Note = lambda _: None, side_by_side: bool = False
     ) -> dict[Entrant, Fields]:
@@ -137,8 +152,10 @@ class Timer(Pool):
         """
         is_crowded = len(entrants) > 1 or any(entrant.worker.is_running for entrant in entrants)
         results: dict[Entrant, Fields] = {}
-        group: dict[Entrant, Fields] = {}
-        if side_by_side and len(entrants) > 1 and self._has_room(*entrants):
+        group = {each: self._prepared.pop(each) for each in entrants if each in self._prepared}
+        for each, fields in group.items():
+            on_ready(f"{each.cell}: check {fields['status']}")
+        if side_by_side and not group and len(entrants) > 1 and self._has_room(*entrants):
             group = self._prepare_side_by_side(entrants, on_ready)
         for entrant in entrants[len(group) :]:
             if not self._has_room(entrant):
@@ -155,18 +172,21 @@ class Timer(Pool):
                 results[entrant] = self._time_group({entrant: outcome(self._prepare, entrant)})[entrant]
         return results
 
-    def _has_room(self, *entrants: Entrant) -> bool:
-        """By a rough estimate. It must not be left to failure: Linux kills any process, and WSL silently swaps."""
+    def _has_room(self, *entrants: Entrant, share: float = 1) -> bool:
+        """Whether they fit in that share of the free memory, by a rough estimate.
+
+        It must not be left to failure: Linux kills any process, and WSL silently swaps.
+        """
         cells = [each.cell for each in entrants if not (each.has_its_memory and each.worker.is_running)]
         starting = {each.worker: each.cell.device for each in entrants if not each.worker.is_running}
         on_host = sum(reference_bytes(cell.net, cell.batch) for cell in cells) + len(starting) * _PROCESS_BYTES["cpu"]
-        if on_host > free_memory():
+        if on_host > share * free_memory():
             return False
         if not (on_gpu := [cell for cell in cells if cell.device == "gpu"]) or not (gpu := find_gpu()):
             return True
         needed = _COPIES * sum(step_cost(c.net, c.batch, PRECISIONS[c.precision]).value_bytes for c in on_gpu)
         needed += list(starting.values()).count("gpu") * _PROCESS_BYTES["gpu"]
-        return needed <= gpu.memory_bytes - (self._sensors.read().used_bytes or 0)
+        return needed <= share * (gpu.memory_bytes - (self._sensors.read().used_bytes or 0))
 
     @staticmethod
     def _prepare(entrant: Entrant) -> Fields:

@@ -9,12 +9,12 @@ from handgrad.bench.check.run import CheckRecord, run_comparisons
 from handgrad.bench.check.schedule import Comparison, Runner, schedule, subjects_like
 from handgrad.bench.pool import ProgressBar
 from handgrad.bench.timing.bench import time_runners
-from handgrad.bench.timing.locks import alone_on, first_gpu
 from handgrad.bench.timing.own_program import time_program
 from handgrad.bench.timing.record import TimingRecord
 from handgrad.bench.timing.timer import Timer
 from handgrad.model import Network
 from handgrad.report import render
+from handgrad.report.assignment import five
 from handgrad.report.assignment.sections import sections
 from handgrad.report.language import Text, title_in
 from handgrad.report.paradoxes.finding import ParadoxFinding
@@ -22,7 +22,7 @@ from handgrad.report.paradoxes.job import investigate_with
 from handgrad.report.timing_summary import timed
 from handgrad.system.folders import write_files
 from handgrad.system.hardware.gpu import find_gpu
-from handgrad.system.hardware.host import allowed_cores, cpu_count
+from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import as_lines
 from handgrad.system.words import Note
 
@@ -56,7 +56,7 @@ def report_comparisons(net: Network, runners: Sequence[Runner]) -> list[Comparis
     """
     is_derived = bool(net.traced.derivation)
     ours = [runner for runner in runners if runner.backend not in (_FRAMEWORKS if is_derived else ["torch-compile"])]
-    comparisons, _ = schedule(subjects_like(net), ours, False)
+    comparisons, _ = schedule(subjects_like(net), [each for each in ours if each.device == "cpu" or find_gpu()], False)
     return [each for each in comparisons if each.against != "jax-autodiff" or not is_derived]
 
 
@@ -71,18 +71,24 @@ class ReportJob:
     language: str
 
     def run(self, timeout: float, note: Note, progress: ProgressBar) -> tuple[list[CheckRecord], list[TimingRecord]]:
-        """Writes the report, even if the controls of the paradoxes are interrupted."""
-        with alone_on(allowed_cores(), [first_gpu()], note):  # the checks would disturb another job's timings
-            comparisons = report_comparisons(self.net, self.runners)
-            checks = run_comparisons(comparisons, timeout, progress) if comparisons else []
+        """Writes the report, even if the controls of the paradoxes are interrupted.
+
+        Its paradoxes are those among the assignment's five implementations, if any of those was timed.
+        """
+        checks: list[CheckRecord] = []
+
+        def check() -> None:
+            if comparisons := report_comparisons(self.net, self.runners):
+                checks.extend(run_comparisons(comparisons, timeout, progress))
             for program in self.programs:
-                checks += check_program(program, subjects_like(self.net), progress)
+                checks.extend(check_program(program, subjects_like(self.net), progress))
+
         with Timer(timeout, note, at_once=cpu_count()) as timer:
+            ours, findings = time_runners(timer, self.net, self.batch, self.runners, progress, check), []
             own = [time_program(timer, program, self.net, self.batch) for program in self.programs]
-            ours, findings = time_runners(timer, self.net, self.batch, self.runners, progress), []
             try:
-                if self.explains and timed(ours):
-                    findings = investigate_with(timer, timed(ours), note, progress)
+                if self.explains and (compared := five.first_rows(timed(ours)) or timed(ours)):
+                    findings = investigate_with(timer, compared, note, progress)
             finally:
                 if earlier := write_report(self.net, checks, [*ours, *own], self.folder, self.language, findings):
                     note(f"The report that was there has moved to {earlier}")
