@@ -109,7 +109,8 @@ def peak(allocations):
 )
 def test_a_perceptron_peaks_exactly_as_pytorch_does(as_on_cuda, sizes, loss, batch, optimizer, precision):
     job = job_of(handgrad.mlp(sizes, loss), batch, optimizer, precision)
-    assert peak(predicted(job)) == peak(measured(job))
+    ours, theirs, before_the_loop = predicted(job), measured(job), 2 * len(sizes)  # the weights, x and y
+    assert peak(ours) == peak(theirs) and ours[:before_the_loop][-1] in theirs[: before_the_loop + 1]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

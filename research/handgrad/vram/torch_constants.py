@@ -38,10 +38,6 @@ class Constants:
                 self._storages[fake.untyped_storage()] = torch.UntypedStorage(fake.untyped_storage().nbytes())
                 self._real(fake).copy_(values)
 
-    def forget(self, fake: Tensor) -> Tensor:
-        self._storages.pop(fake.untyped_storage(), None)
-        return fake
-
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Runs the operation on the fake tensors, and on their values too if all those are known."""
 
@@ -60,7 +56,7 @@ class Constants:
                 self.add(fake, values)
         elif op._schema.is_mutable:
             for fake in results:
-                self.forget(fake)
+                self._storages.pop(fake.untyped_storage(), None)
         return result
 
     @contextlib.contextmanager

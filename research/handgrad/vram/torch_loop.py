@@ -56,10 +56,10 @@ class TorchModel(Model):
         doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
         return peak + Footprint(reserve=doubt, context=framework_context("torch", loop.limits, trace.has_cudnn))
 
-    def trace(self, loop: Loop) -> Trace:
+    def trace(self, loop: Loop, exactly: bool = False) -> Trace:
         """Sizes are polynomials of at most the second degree in the batch, so three traces give those of any other."""
         settings = AUTOCAST_TYPES.get(loop.precision.name), loop.limits.capability, loop.checkpoints
-        if loop.rows == self._batch:
+        if exactly or loop.rows == self._batch:
             return self._traced(loop.rows, *settings)
         unit = max(2, self._batch)
         traces = [self._traced(unit * times, *settings) for times in (1, 2, 3)]
@@ -95,9 +95,8 @@ class TorchModel(Model):
         return trace
 
 
-def objective(loss: Loss, declare: Callable[[Tensor], Tensor] = lambda targets: targets) -> Objective:
-    """The targets are made in the first call, when the shape of the outputs is known, and are given to `declare`."""
-    targets: list[Tensor] = []
+def objective(loss: Loss, targets: list[Tensor]) -> Objective:
+    """If `targets` is empty, the first call adds some with no values, once the shape of the outputs is known."""
 
     def loss_of(module: nn.Module, *inputs: Tensor) -> Tensor:
         outputs = module(*inputs)
@@ -115,7 +114,7 @@ def objective(loss: Loss, declare: Callable[[Tensor], Tensor] = lambda targets: 
         if not targets:
             shape = _label_shape(function, out)
             like = torch.promote_types(out.dtype, torch.float32) if shape is None else torch.int64
-            targets.append(declare(torch.zeros(out.shape if shape is None else shape, dtype=like, device=out.device)))
+            targets.append(torch.empty(out.shape if shape is None else shape, dtype=like))
         return function(out, targets[0])
 
     return loss_of

@@ -38,6 +38,7 @@ class Trace:
     kinds: list[str] = field(default_factory=list)  # of each buffer: a field of Footprint
     residents: set[int] = field(default_factory=set)  # the buffers that are made once, before the first step
     trained: list[int] = field(default_factory=list)  # the bytes of each parameter that has got a gradient
+    targets: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)  # if the loss takes any
     parameters: int = 0
     has_cudnn: bool = False
 
@@ -116,14 +117,14 @@ class _Recorder(TorchDispatchMode):
 def record(
     name: str,
     module: nn.Module,
-    objective: Callable[[Callable[[Tensor], Tensor]], Objective],
+    objective: Callable[[list[Tensor]], Objective],
     inputs: Sequence[Input],
     rows: int,
     dtype: torch.dtype | None,
     capability: int,
     prepare: Callable[[nn.Module], nn.Module] | None = None,
 ) -> Trace:
-    """`module` is left as it is. `objective` is given the function by which it declares its targets."""
+    """`module` is left as it is. `objective` is given a list, to which it adds the targets that it makes."""
     recorder, fake_mode = _Recorder(), FakeTensorMode(allow_non_fake_inputs=True)
     try:
         with _quiet(), torch.enable_grad(), recorder.constants.shown_to_transformers():
@@ -136,9 +137,10 @@ def record(
                     parameter.register_post_accumulate_grad_hook(recorder.accumulated)
             with fake_mode, torch_kernels.as_on_cuda(capability), recorder:
                 batch = [recorder.keep(torch.empty(rows, *s, dtype=getattr(torch, t)), "batch") for s, t in inputs]
-                loss_of = objective(lambda targets: recorder.keep(recorder.constants.forget(targets), "batch"))
+                loss_of = objective(targets := [])
                 with torch_kernels.autocast(dtype):
                     loss = loss_of(fake, *batch)
+                batch += [recorder.keep(each, "batch") for each in targets]
                 recorder.thread = "backward thread"
                 recorder.trace.events.append(Event("backward"))
                 loss.backward()
@@ -146,6 +148,7 @@ def record(
         raise untraceable(name, error, recorder.operation, [(rows, *shape) for shape, _ in inputs]) from None
     trace, recorder.trace = recorder.trace, Trace()  # what is still alive is freed into the new one
     trace.trained = [p.numel() * p.itemsize for p in fake.parameters() if p.grad is not None]
+    trace.targets = [(tuple(each.shape), each.dtype) for each in targets]
     trace.parameters = sum(parameter.numel() for parameter in fake.parameters())
     trace.has_cudnn |= any(isinstance(part, nn.RNNBase) for part in fake.modules())
     return trace

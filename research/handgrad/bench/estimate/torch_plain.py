@@ -17,14 +17,15 @@ from handgrad.vram.torch_loop import AUTOCAST_TYPES, STEPS, TorchModel, objectiv
 def run_plain_loop(model: TorchModel, loop: Loop, device: str, steps: int = STEPS) -> None:
     """`vram.torch_loop` predicts its memory. tf32 allocates as fp32 does, and runs as fp32."""
     place, dtype = torch.device(device), AUTOCAST_TYPES.get(loop.precision.name)
-    model.trace(loop)  # which settles the types of the inputs
+    trace = model.trace(loop, exactly=True)  # which also settles the types of the inputs
     module = copy.deepcopy(model.module).to(place).train()
     module = with_checkpoints(module) if loop.checkpoints else module
     inputs = [torch.zeros(loop.rows, *shape, dtype=getattr(torch, kind), device=place) for shape, kind in model.inputs]
     for tensor in inputs:
         if tensor.is_floating_point():
             tensor.normal_()
-    loss_of, optimizer = objective(model.loss), _optimizer(loop.optimizer, module.parameters())
+    targets = [torch.zeros(shape, dtype=kind, device=place) for shape, kind in trace.targets]
+    loss_of, optimizer = objective(model.loss, targets), _optimizer(loop.optimizer, module.parameters())
     # The usual first scale can overflow for a few steps, which are then skipped, and would hide the optimizer's memory.
     scaler = torch.amp.GradScaler(place.type, init_scale=1.0, enabled=dtype == torch.float16)
     for _ in range(steps):
