@@ -137,7 +137,7 @@ def record(
                     parameter.register_post_accumulate_grad_hook(recorder.accumulated)
             with fake_mode, torch_kernels.as_on_cuda(capability), recorder:
                 batch = [recorder.keep(torch.empty(rows, *s, dtype=getattr(torch, t)), "batch") for s, t in inputs]
-                loss_of = objective(targets := [])
+                loss_of = objective(targets := list[Tensor]())
                 with torch_kernels.autocast(dtype):
                     loss = loss_of(fake, *batch)
                 batch += [recorder.keep(each, "batch") for each in targets]

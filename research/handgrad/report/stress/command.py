@@ -110,9 +110,10 @@ def evidence(log: Log) -> list[Part]:
 
 def slowdowns(log: Log) -> dict[int, float | None]:
     """The first copy's time among others ÷ its time alone, or None if the two cannot be compared."""
-    firsts = {copies: runs[0] for copies, runs in stages_of_command(log).items()}
-    known = {copies: run.seconds for copies, run in firsts.items() if run.is_finished and not run.is_noisy}
-    return {k: known[k] / known[1] if {1, k} <= known.keys() else None for k in firsts if k > 1}
+    stages = stages_of_command(log)
+    whole = {k: runs[0] for k, runs in stages.items() if all(run.is_finished for run in runs)}  # a failure frees cores
+    known = {copies: run.seconds for copies, run in whole.items() if not run.is_noisy}
+    return {k: known[k] / known[1] if {1, k} <= known.keys() else None for k in stages if k > 1}
 
 
 def scaling(log: Log) -> list[Part]:
