@@ -14,6 +14,7 @@
 #include <fstream>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -35,7 +36,7 @@ template <class Real> struct Matrix {
 int threads = int(std::max(1u, std::thread::hardware_concurrency())); // --threads sets it
 
 // Shares the indices 0 .. count - 1 among threads, and calls work(first, end) in each. One index costs about `cost`
-// operations, and starting a thread about 50,000. So p threads need work / p + 50,000 p, which is least at this p.
+// operations, and a thread's start 50,000. The square root minimises the time, count * cost / parts + 50,000 * parts.
 void parallel_for(int count, double cost, const std::function<void(int, int)>& work) {
     const int parts = int(std::clamp<double>(std::sqrt(count * cost / 50000), 1, std::min(threads, count)));
     const auto start = [&](std::int64_t part) { return int(count * part / parts); };
@@ -233,8 +234,7 @@ void check_by_differences(Sizes sizes) {
             fill(p.value, [&](int i, int j) { return start(i, j) + step * d(i, j); });
             return model.forward();
         };
-        double slope = 0, error = INFINITY;
-        for (std::size_t k = 0; k < d.data.size(); ++k) slope += p.gradient.data[k] * d.data[k];
+        double slope = std::inner_product(d.data.begin(), d.data.end(), p.gradient.data.begin(), 0.0), error = INFINITY;
         const double size = norm(p.gradient.data) + 1e-4 * std::abs(loss); // not 0, even if the gradient is
         for (double h = 1e-5; h > 1e-10 && error > kBound; h /= 100)
             error = std::min(error, std::abs((loss_at(h) - loss_at(-h)) / (2 * h) - slope) / size);
@@ -551,8 +551,12 @@ struct GpuModel : Net {
 void check_against_cpu(GpuModel& gpu) {
     std::printf("The GPU against the CPU, line by line, with x of %d x %d\n", gpu.x.rows, gpu.x.columns);
     gpu.draw_batch(0);
-    gpu.cpu.forward(), gpu.cpu.backward();
-    is_checking = true, gpu.forward(), gpu.backward(), is_checking = false;
+    gpu.cpu.forward();
+    gpu.cpu.backward();
+    is_checking = true;
+    gpu.forward();
+    gpu.backward();
+    is_checking = false;
 }
 
 // ---- Training and timing --------------------------------------------------------------------------------------------
@@ -586,7 +590,9 @@ std::map<std::string, std::vector<double>> time_passes(GpuModel& model) {
         model.forward();
         const double middle = now();
         model.backward();
-        if (start > warm) times["backward"].push_back(now() - middle), times["forward"].push_back(middle - start);
+        times["backward"].push_back(now() - middle);
+        times["forward"].push_back(middle - start);
+        if (start < warm) times.clear();
     }
     return times;
 }
@@ -594,7 +600,8 @@ std::map<std::string, std::vector<double>> time_passes(GpuModel& model) {
 // --case DIR: takes the data and the parameters from files of float32, and leaves the results and the times there.
 void run_case(CpuModel<float>& cpu, const std::string& folder) {
     std::vector<Matrix<float>*> inputs{&cpu.x, &cpu.y}, outputs{&cpu.loss};
-    for (auto& p : cpu.parameters) inputs.push_back(&p.value), outputs.push_back(&p.gradient);
+    for (auto& p : cpu.parameters) inputs.push_back(&p.value);
+    for (auto& p : cpu.parameters) outputs.push_back(&p.gradient);
     for (Matrix<float>* m : inputs) {
         std::ifstream file(folder + m->name + ".bin", std::ios::binary);
         if (!file.read(reinterpret_cast<char*>(m->data.data()), m->data.size() * sizeof(float)) || file.peek() != EOF)
@@ -631,7 +638,7 @@ int run(std::map<std::string, std::string> options) {
     threads = int(number("--threads"));
     check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     CpuModel<float> cpu(Sizes{batch, n});
-    if (!options["--case"].empty()) return run_case(cpu, options["--case"] + "/"), 0;
+    if (!options["--case"].empty()) { run_case(cpu, options["--case"] + "/"); return 0; }
     double fan_ins = 0; // the more inputs the layers sum, the smaller a safe step is; the numbers are empirical
     for (auto& p : cpu.parameters) fan_ins += p.fan_in;
     const float lr = float(options["--lr"] == "auto" ? std::min(0.01, 4 / fan_ins) : number("--lr", false));
@@ -639,15 +646,14 @@ int run(std::map<std::string, std::string> options) {
     check_by_differences(cpu);
     CpuModel<float> small_cpu(Sizes{7, 75}); // small sizes, which fill no tile
     GpuModel small_gpu(small_cpu), model(cpu);
-    check_against_cpu(small_gpu), check_against_cpu(model);
+    for (GpuModel* each : {&small_gpu, &model}) check_against_cpu(*each);
     if (!all_agree) return 1;
     if (!train(model, epochs, lr)) throw std::runtime_error("The training diverges. Try a smaller --lr.");
     auto times = time_passes(model);
     for (const char* pass : {"forward", "backward"}) {
         std::printf("CUDA %s, ms:", pass);
-        double total = 0;
-        for (double time : times[pass]) std::printf(" %.4g", time), total += time;
-        std::printf("  (mean %.4g)\n", total / kBatches);
+        for (double time : times[pass]) std::printf(" %.4g", time);
+        std::printf("  (mean %.4g)\n", std::accumulate(times[pass].begin(), times[pass].end(), 0.0) / kBatches);
     }
     return 0;
 }
@@ -660,7 +666,7 @@ int main(int count, char** words) try {
     std::string usage = "The options and their defaults:";
     for (const auto& [flag, value] : options) usage += " [" + flag + " " + (value.empty() ? "DIR" : value) + "]";
     for (int k = 1; k < count; k += 2) {
-        if (words[k] == std::string("--help")) return std::puts(usage.c_str()), 0;
+        if (words[k] == std::string("--help")) { std::puts(usage.c_str()); return 0; }
         if (!options.count(words[k]) || k + 1 == count)
             throw std::invalid_argument(words[k] + (": an unknown option, or no value.\n" + usage));
         options[words[k]] = words[k + 1];
