@@ -34,6 +34,10 @@ if "patterns" in mistakes:
     results["dw2"][-1] = 0
 if "half the loss" in mistakes:
     results["loss"] /= 2
+if "summed" in mistakes:
+    results = {name: array * batch for name, array in results.items()}
+if "whole division" in mistakes:
+    results = {name: array * (1 if name == "loss" else 1 // batch) for name, array in results.items()}
 if "nan" in mistakes:
     results["dw2"][1, 0] = np.nan
 if "short" in mistakes:
@@ -52,7 +56,10 @@ while "hang" in mistakes:
     time.sleep(0.001)
 
 for name, array in results.items():
-    array.tofile(folder / f"{name}.bin")
+    array.tofile(folder / f"{name}.bin", sep=" " * ("text" in mistakes))
+if "header" in mistakes:
+    with (folder / "dw1.bin").open("wb") as file:
+        np.save(file, results["dw1"])
 lines = ["precision fp16", "device gpu"] * ("says so" in mistakes) + ["forward fast"] * ("bad times" in mistakes)
 if "times" in mistakes:
     lines += [line for k in range(6) for line in (f"forward 0.2{k}", f"backward 0,3{k} ms", "total 7")]

@@ -81,6 +81,13 @@ def test_a_mistake_at_one_size_is_found_there():
     assert [record.status for record in records] == ["ok", "failed"] and "at other sizes" in diagnosis(records)[-1]
 
 
+def test_another_definition_of_the_loss_and_a_division_of_integers_are_each_told_once():
+    (line,) = diagnosis(checked("summed"))
+    assert line.startswith("The loss and every gradient are B times the right ones.")
+    _, every, hint = diagnosis(checked("whole division", (16, 1)))
+    assert every == "Every gradient is zero." and "divides by their number" in hint
+
+
 def test_a_program_is_judged_in_fp16_only_if_it_or_its_user_says_so():
     assert "If the program computes in fp16" in diagnosis(checked("fp16"))[-1]
     (said,), (told,) = checked("fp16+says so"), checked("fp16", precision="fp16")
@@ -93,6 +100,8 @@ def test_a_program_is_judged_in_fp16_only_if_it_or_its_user_says_so():
         ("nan", "dw2.bin holds NaN in 1 of 36 places, first at [1, 0]"),
         ("short", "db1.bin has 44 bytes, and must have 48, for 12 float32 values"),
         ("double", "for 96 × 12 float32 values; it may be in float64"),
+        ("text", "must have 4, for 1 float32 value; it holds text"),
+        ("header", "numpy.save adds a header"),
         ("missing", "it did not write loss.bin, db2.bin"),
         ("crash", "it crashed with signal 9 (Killed); its last line was: bad index"),
         ("exit", "it exited with status 3"),
@@ -100,7 +109,7 @@ def test_a_program_is_judged_in_fp16_only_if_it_or_its_user_says_so():
     ],
 )
 def test_a_program_that_gives_no_result_is_told_why_once(mistake, words):
-    records = checked(mistake, (16, 17))
+    records = checked(mistake, (16, 17) if mistake in ("short", "nan") else (16,))
     (english,), (russian,) = (check_summary.failures(records, language) for language in ("en", "ru"))
     assert words in english and not re.search(r"\b(it|its|is|has|holds|of)\b", russian)
 

@@ -39,6 +39,13 @@ _BACKWARD_TOO = Text(
 _GRADIENT = Text("The gradient of {tensor} {how}.", "Градиент по {tensor} {how}.")
 _RIGHT = Text("Right: {names}.", "Без ошибок: {names}.")
 _FILE = Text("The gradient d{tensor} {how}.", "Градиент d{tensor} {how}.")
+_EVERY_FILE = Text("Every gradient {how}.", "Каждый градиент {how}.")
+_OTHER_LOSS = Text(
+    "The loss and every gradient are {times} times the right ones. So the program's backward pass fits its own loss, "
+    "which is defined differently: see handgrad show. The right loss is a mean over the B rows of the batch.",
+    "Функция ошибок и все градиенты отличаются от верных одним множителем {times}. Значит, обратный ход согласован с "
+    "прямым, но функция ошибок определена иначе (см. handgrad show). Она должна усредняться по B строкам батча.",
+)
 _LOSS_RIGHT = Text(
     "The loss is right, so the mistake is in the backward pass.",
     "Значение функции ошибок верно, значит, ошибка в обратном ходе.",
@@ -64,6 +71,10 @@ _RIGHT_ELSEWHERE = Text(
     "It is right at other sizes, so look for what depends on the size, such as a tile that is not full.",
     "При других размерах результат верен, поэтому ищите то, что зависит от размера, например обработку неполного "
     "тайла.",
+)
+_RIGHT_FOR_ONE_ROW = Text(
+    "It is right for a batch of one row, so look at how it sums over the rows, and how it divides by their number.",
+    "На батче из одной строки результат верен, поэтому проверьте суммирование по строкам и деление на их число.",
 )
 _HOWS = {
     "zero": Text("is zero", "равен нулю"),
@@ -205,12 +216,21 @@ def program_sentences(failed: CheckRecord, passed: Sequence[CheckRecord], langua
     wrong = [finding for finding in gradients if finding.kind != "right"]
     errors = [finding.error or math.inf for finding in failed.diagnosis if finding.kind != "right"]
     is_slight = failed.precision == "fp32" and max(errors) < _SLIGHT
-    hints = [_LONG_SUMS if passed else _MAY_BE_FP16] if is_slight else [_RIGHT_ELSEWHERE] * bool(passed)
+    by_size = _RIGHT_FOR_ONE_ROW if all(record.batch == 1 for record in passed) else _RIGHT_ELSEWHERE
+    hints = [_LONG_SUMS if passed else _MAY_BE_FP16] if is_slight else [by_size] * bool(passed)
+    patterns = {(each.kind, _times(each, language), each.rows, each.columns) for each in failed.diagnosis}
+    if len(patterns) == 1 and loss.kind == "multiple" and loss.factor:
+        return [_OTHER_LOSS(language, {"times": _times(loss, language)})]
     if loss.kind == "right":
         lines = [_LOSS_RIGHT(language)] * (not is_slight)
-    else:
+    else:  # a wrong forward pass spoils the gradients too, so only a pattern in them says anything more
         lines = [_LOSS_WRONG(language, {"how": _how(loss, language, of_forward=loss.kind == "unknown")})]
-    lines += [_FILE(language, {"tensor": finding.tensor, "how": _how(finding, language)}) for finding in wrong]
+        wrong = [finding for finding in wrong if finding.kind != "unknown" or finding.rows or finding.columns]
+    hows = [_how(finding, language) for finding in wrong]
+    if len(hows) == len(gradients) > 1 and len(set(hows)) == 1:
+        lines.append(_EVERY_FILE(language, {"how": hows[0]}))
+    else:
+        lines += [_FILE(language, {"tensor": each.tensor, "how": how}) for each, how in zip(wrong, hows, strict=True)]
     if wrong and (right := [f"d{finding.tensor}" for finding in gradients if finding.kind == "right"]):
         lines.append(_RIGHT(language, {"names": ", ".join(right)}))
     return [*lines, *(hint(language) for hint in hints)]

@@ -29,7 +29,7 @@ _RUSSIAN = {
     r"it exited with status (.*)": "программа завершилась с кодом {0}",
     r"it cannot be started: (.*)": "программа не запускается: {0}",
     r"it did not write (.*) into the folder.*": "программа не записала {0} в папку, указанную в --case",
-    r"(\S+) has (\d+) bytes, and must have (\d+), for (.*) float32 values": (
+    r"(\S+) has (\d+) bytes, and must have (\d+), for (.*) float32 values?": (
         "размер файла {0} в байтах — {1}, а должен быть {2} ({3} во float32)"
     ),
     r"(\S+) holds NaN": "в файле {0} есть NaN",
@@ -48,6 +48,8 @@ _RUSSIAN = {
 _ENDINGS = {
     r"; its last line was: (.*)": "; последняя строка вывода: {0}",
     r"; it may be in (\w+)": "; возможно, числа записаны в {0}",
+    r"; numpy.save adds.*": "; numpy.save добавляет заголовок, поэтому используйте tofile",
+    r"; it holds text.*": "; в нём текст, а нужна двоичная запись через fwrite или tofile",
     r" in (\d+) of (\d+) places, first at (.*)": " (таких элементов {0} из {1}, индекс первого — {2})",
 }
 

@@ -88,15 +88,25 @@ def read_answer(folder: Path, net: Network) -> Answer:
 def _read_array(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     size, wanted = path.stat().st_size, _FLOAT.itemsize * math.prod(shape)
     if size != wanted:
-        numbers = f"{' × '.join(map(str, shape or (1,)))} float32 values"
-        hint = {2 * wanted: "; it may be in float64", wanted // 2: "; it may be in fp16"}.get(size, "")
-        raise ProgramError(f"{path.name} has {size} bytes, and must have {wanted}, for {numbers}{hint}")
+        numbers = f"{' × '.join(map(str, shape or (1,)))} float32 value{'s' * (math.prod(shape) > 1)}"
+        raise ProgramError(f"{path.name} has {size} bytes, and must have {wanted}, for {numbers}{_hint(path, wanted)}")
     array = np.fromfile(path, _FLOAT).reshape(shape)
     if len(spoilt := np.argwhere(~np.isfinite(np.atleast_1d(array)))):
         what = "NaN" if np.isnan(array).any() else "infinity"
         places = f" in {len(spoilt)} of {array.size} places, first at {spoilt[0].tolist()}" * (array.size > 1)
         raise ProgramError(f"{path.name} holds {what}{places}")
     return array
+
+
+def _hint(path: Path, wanted: int) -> str:
+    """What a file of the wrong size may hold."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"\x93NUMPY"):
+        return "; numpy.save adds a header, so use tofile"
+    if re.fullmatch(rb"\s*-?\d[-+.,e\d\s]*", start):
+        return "; it holds text, so write the numbers' bytes with fwrite or tofile"
+    return {2 * wanted: "; it may be in float64", wanted // 2: "; it may be in fp16"}.get(path.stat().st_size, "")
 
 
 def _read_times(folder: Path) -> tuple[dict[str, list[float]], str | None, str | None]:
