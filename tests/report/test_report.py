@@ -32,6 +32,12 @@ NET = handgrad.network(7, n=TIMINGS[0].n)
 ENGLISH = re.compile(r"\b(the|of|in|is|and|for|with|where|else|variant|batch|step|ms|loss|group|half|same)\b")
 
 
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a report's time."""
+    monkeypatch.setattr(Canvas, "savefig", lambda *_, **__: None)
+
+
 def row(backend, setting):
     return next(record for record in TIMINGS if (record.backend, record.setting) == (backend, setting))
 
@@ -61,7 +67,7 @@ def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
     assert len(widths) == 5 and min(map(int, widths)) > 400
     assert all(attrs.get("src", "data:").startswith("data:") for _, attrs in page.tags)
     assert any(HOSTILE in text for text in page.texts) and "taken" not in page.texts
-    for title in ("The network", "Gradient check", "Ten timings", "Achieved rates", "Hardware and versions"):
+    for title in ("The network and its derivation", "Gradient check", "Ten timings", "Achieved rates"):
         assert title in page.texts
 
 
@@ -72,8 +78,7 @@ def test_a_browser_shows_the_page_alone_and_text_stays_text(tmp_path):
         ("ru", "Пять реализаций|Десять замеров|Парадоксы|Выводы", "а) низко|б) Py|в) Py|г) C++|д) CUDA с тензорными"),
     ],
 )
-def test_it_answers_the_assignment_first(language, titles, labels, monkeypatch):
-    monkeypatch.setattr(Canvas, "savefig", lambda *_, **__: None)
+def test_it_answers_the_assignment_first(language, titles, labels, no_pictures):
     findings = read_records(SAMPLES / "findings.jsonl", ParadoxFinding)
     first, ten, *_ = found = sections(NET, CHECKS, TIMINGS, findings, language)
     assert all(section.title.startswith(title) for section, title in zip(found, titles.split("|"), strict=False))
@@ -90,7 +95,7 @@ def test_a_missing_gpu_is_said_once():
         dataclasses.replace(r, status="skipped", reason=reason.format(r.backend)) for r in TIMINGS if r.device == "gpu"
     ]
     assert missing_rows([*TIMINGS[:2], *rows], "ru") == [
-        "Все реализации для GPU — пропущено: нет видеокарты NVIDIA или не установлен её драйвер."
+        "Время на GPU не измерено: нет видеокарты NVIDIA или не установлен её драйвер."
     ]
 
 
@@ -116,20 +121,20 @@ def test_all_russian_text_has_the_assignments_terms():
     assert not re.findall(r"(?i)пакет\w*|\bпроход(?:а|е|у|ом|ы|ов)?\b|функци\w+ потерь", text)
 
 
-def test_an_earlier_report_is_kept(tmp_path):
+def test_an_earlier_report_is_kept(tmp_path, no_pictures):
     job.write_report(NET, CHECKS, TIMINGS[:2], tmp_path)
     earlier = job.write_report(NET, CHECKS, TIMINGS[:1], tmp_path)
     assert read_records(earlier / "results.jsonl", TimingRecord) == TIMINGS[:2]
     assert read_records(tmp_path / "results.jsonl", TimingRecord) == TIMINGS[:1]
 
 
-def test_a_report_in_which_nothing_could_be_timed(tmp_path):
+def test_a_report_in_which_nothing_could_be_timed(tmp_path, no_pictures):
     job.write_report(NET, [], [dataclasses.replace(TIMINGS[0], status="timeout", reason="no answer")], tmp_path)
     assert "timeout: no answer" in (tmp_path / "report.md").read_text()
 
 
 @pytest.mark.exhaustive
-def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path):
+def test_the_russian_page_has_the_same_numbers_and_no_english(tmp_path, no_pictures):
     findings = read_records(SAMPLES / "findings.jsonl", ParadoxFinding)
     no_card = dataclasses.replace(TIMINGS[0], status="skipped", reason="torch cannot run: no GPU: no NVIDIA driver")
     busy = Contention(1, 2, programs=1, stolen=0.5, throttled=0.5, gpu=0.5)
@@ -161,7 +166,7 @@ def test_every_network_is_described_in_russian(name):
 def test_an_unlike_comparison_says_so():
     eager = row("torch", "GPU bf16")
     assert "the precisions differ (bf16 against fp32)" in conclusions.compare(eager, row("torch", "GPU fp32"))
-    assert "0.50 times the arithmetic" in conclusions.compare(row("triton", "GPU bf16"), eager)
+    assert "0.50 times the arithmetic; its kernels are replayed" in conclusions.compare(row("wmma", "GPU bf16"), eager)
     assert conclusions.compare(row("jax-autodiff", "GPU bf16"), eager).endswith(")")
 
 
@@ -174,7 +179,7 @@ def test_an_unlike_comparison_says_so():
             "2,40–2,50",
         ),
         ({"step_ms": [12] * 10}, "2.00 times slower than", "в 2,00 раза медленнее"),
-        ({"step_ms": [5, 8] * 5}, "within the noise of torch", "в пределах разброса"),
+        ({"step_ms": [5, 8] * 5}, "within the noise of torch", "быстрее это или медленнее"),
         ({"step_ms": [1, 3] * 5}, "faster than torch (6.00 ms), but the noise hides by how much", "во сколько раз"),
         ({"step_ms": [1] * 10, "disturbed_samples": 10}, "not compared with torch", "невозможно"),
     ],

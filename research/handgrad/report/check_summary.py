@@ -8,7 +8,7 @@ from handgrad.bench.check.run import CheckRecord
 from handgrad.bench.check.schedule import is_program
 from handgrad.report.diagnosis import program_sentences, sentences
 from handgrad.report.document import Bullets, Paragraph, Part, Table
-from handgrad.report.language import Text, title_in, with_local_digits
+from handgrad.report.language import Text, scientific, title_in, with_local_digits
 from handgrad.report.reasons import reason_in
 from handgrad.report.style import backend_label
 
@@ -21,11 +21,11 @@ _NAMES = {
     "One autodiff against the other": Text("One autodiff against the other", "PyTorch и JAX в сравнении друг с другом"),
     "A program of your own": Text("A program of your own", "Собственная программа"),
     "small": Text("small", "малый"),
-    "awkward": Text("awkward", "некратный"),
+    "awkward": Text("awkward", "не кратный тайлу"),
     "batch 1": Text("batch 1", "батч 1"),
     "large": Text("large", "большой"),
     "one tile": Text("one tile", "один тайл"),
-    "all branches": Text("all branches", "все ветвления"),
+    "all branches": Text("all branches", "все ветви"),
     "given": Text("your size", "заданный"),
 }
 _CAPTION = Text(
@@ -62,7 +62,7 @@ def _cell(records: list[CheckRecord], language: str) -> str:
     if not records:
         return "–"
     worst = max(records, key=lambda record: (record.status != "ok", record.error is None, record.error or 0))
-    figures = "" if worst.error is None else f"{worst.error:.1e} / {worst.bound or math.inf:.1e}".replace("e-0", "e-")
+    figures = "" if worst.error is None else f"{scientific(worst.error)} / {scientific(worst.bound or math.inf)}"
     return figures if worst.status == "ok" else f"{figures} {Text('FAILED', 'ОШИБКА')(language)}".strip()
 
 

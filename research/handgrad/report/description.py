@@ -12,15 +12,15 @@ from handgrad.system.words import printable
 
 _DOCSTRING = re.compile(r'    """.*?"""\n\n', re.DOTALL)
 _CONVENTIONS = Text(
-    "x is [B, n], one sample a row. FCk(a) = a @ wk + bk, σ is the sigmoid, and [a, b] joins columns.",
-    "Вход x — матрица [B, n], по одному примеру в строке. FCk(a) = a @ wk + bk, σ — сигмоида, [a, b] — объединение "
-    "по столбцам.",
+    "x is [B, n], one sample a row. FCk(a) = a @ wk + bk is a layer, σ is the sigmoid, and [a, b] joins columns.",
+    "Вход x — матрица [B, n], по одному примеру в строке. FCk(a) = a @ wk + bk — полносвязный слой, σ — сигмоида, "
+    "[a, b] — объединение по столбцам.",
 )
 _READING = Text(
     "The assignment does not define its usual loss, or say whether layers have a bias. "
     "We use Σ (out − y)² / B, and give every fully connected layer a bias.",
-    "В задании не сказано, какая функция ошибок считается обычной и есть ли у слоёв смещения. "
-    "Здесь она равна Σ (out − y)² / B, а смещение есть у каждого полносвязного слоя.",
+    "В задании не определены ни «обычная» функция ошибок, ни наличие смещений. Принято, что функция ошибок равна "
+    "Σ (out − y)² / B, а смещение есть у каждого полносвязного слоя.",
 )
 _READINGS = {
     "11": Text("The unshifted layer (k = 0) is one of the m.", "Слой без сдвига (k = 0) считается одним из m слоёв."),

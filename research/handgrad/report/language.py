@@ -47,6 +47,11 @@ def number(value: float, language: str) -> str:
     return digits(figure(value) if value >= 0 else f"−{figure(-value)}", language)
 
 
+def scientific(value: float) -> str:
+    """Such as 1.5e-7."""
+    return re.sub(r"(?<=e[-+])0(?=\d)", "", f"{value:.1e}")
+
+
 def digits(english: str, language: str) -> str:
     """Russian has a decimal comma, and a space between thousands."""
     return english.translate({ord(","): "\u00a0", ord("."): ","}) if language == "ru" else english

@@ -10,6 +10,8 @@ from markupsafe import Markup, escape
 from handgrad.report.document import Figure, Maths, Part, Section
 from handgrad.report.latex import Typesetter, each_formula
 
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
 
 def _markdown_text(text: str) -> str:
     """GitHub takes a formula for text if a space comes before its closing sign."""
@@ -23,8 +25,12 @@ def _escaped(text: str) -> str:
 
 
 def _html_text(text: str, typesetter: Typesetter) -> str:
-    """A line does not break before a dash or a unit, in an exponent, or between a formula and the sign after it."""
-    glued = re.sub(r" (?=—|мс\b)", "\u00a0", re.sub(r"(?<=\de)-(?=\d)", "−", text))
+    """A line does not break before a dash or a unit, in an exponent, or between a formula and the sign after it.
+
+    A Russian number, which has a decimal comma, is written with a power of ten.
+    """
+    glued = re.sub(r"(?<=\b\d,\d)e\+?(-?)0?(\d+)", lambda m: "·10" + (m[1] + m[2]).translate(_RAISED), text)
+    glued = re.sub(r" (?=—|мс\b)", "\u00a0", re.sub(r"(?<=\de)-(?=\d)", "−", glued))
     if not isinstance(text, Maths):
         return glued
     html = each_formula(glued, escape, typesetter.svg)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from handgrad.backends import BACKENDS
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Bullets, Paragraph, Part, Table
-from handgrad.report.language import Text, with_local_digits
+from handgrad.report.language import Text, scientific, with_local_digits
 from handgrad.report.noise_summary import NOISY, RATIO_KEY, contention_clause, ratio_cell
 from handgrad.report.reasons import reason_in, without_subject
 from handgrad.report.style import backend_label
@@ -20,13 +20,18 @@ PHASE_NAMES = {
     "step": Text("step", "итерация"),
 }
 _LABEL = Text("back end|on", "реализация|устройство")
-_STATUSES = {"skipped": "пропущено", "failed": "ошибка", "oom": "не хватило памяти", "timeout": "нет ответа"}
-_ALL_ON_GPU = Text("All the GPU rows", "Все реализации для GPU")
+_MISSING = {
+    "skipped": Text("{names}, skipped: {reason}.", "{names} не измерено: {reason}."),
+    "failed": Text("{names}, failed: {reason}.", "{names} не измерено из-за ошибки: {reason}."),
+    "oom": Text("{names}, oom: {reason}.", "{names} не измерено, так как не хватило памяти: {reason}."),
+    "timeout": Text("{names}, timeout: {reason}.", "{names} не измерено, так как истёк срок ожидания: {reason}."),
+}
+_SOME, _ALL_ON_GPU = Text("{names}", "{names} — время"), Text("All the GPU rows", "Время на GPU")
 _COSTS_KEY = Text(
     "Kernels are those of one step; on a CPU they are its operations or fused loops. Peak memory leaves out the inputs "
     "and the weights. Compile is what the first step took beyond a later one, to compile its code or to load it from a "
     "cache.",
-    "Число ядер дано для одной итерации; на процессоре это число операций или объединённых циклов. Пиковая память "
+    "Запуски ядер посчитаны за одну итерацию; для CPU это число операций или объединённых циклов. Пиковая память "
     "указана без входных данных и весов. Компиляция — это время, которое первая итерация дополнительно тратит на "
     "сборку кода или его загрузку из кэша.",
 )
@@ -101,7 +106,7 @@ def costs_table(records: Sequence[TimingRecord], language: str) -> Table:
         ]
         for record in timed(records)
     ]
-    rest = Text("step, ms|kernels|peak MiB|compile, ms", "итерация, мс|число ядер|память, МиБ|компиляция, мс")
+    rest = Text("step, ms|kernels|peak MiB|compile, ms", "итерация, мс|запусков ядер|память, МиБ|компиляция, мс")
     caption = Text("What each back end needs", "Затраты каждой реализации")(language)
     return with_local_digits(Table([*_LABEL.split(language), *rest.split(language)], rows, 2, caption), language)
 
@@ -112,8 +117,8 @@ def overview_table(records: Sequence[TimingRecord], language: str = "en") -> Tab
             *_label(record, language),
             *(figure(record.median(phase)) for phase in PHASES),
             *_against_eager(record, records, language),
-            f"{record.max_error:.1e}",
-            f"{record.error_bound:.1e}",
+            scientific(record.max_error or 0),
+            scientific(record.error_bound or 0),
         ]
         for record in timed(records)
     ]
@@ -149,9 +154,9 @@ def rates_table(records: Sequence[TimingRecord], language: str) -> Table:
         gradient = Text("autodiff|by hand", "autograd|вручную").split(language)[BACKENDS[record.backend].by_hand]
         rates = (flops / 1e9, flops / 1e9 / seconds, nbytes / 1e6, nbytes / 1e9 / seconds)
         rows.append([*_label(record, language), gradient, *map(figure, rates)])
-    rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|GFLOP|GFLOPS|МБ|ГБ/с").split(language)
+    rest = Text("gradient|GFLOP|GFLOP/s|MB|GB/s", "градиент|объём, GFLOP|скорость, GFLOPS|данные, МБ|обмен, ГБ/с")
     caption = Text("One step", "Одна итерация")(language)
-    return with_local_digits(Table([*_LABEL.split(language), *rest], rows, 3, caption), language)
+    return with_local_digits(Table([*_LABEL.split(language), *rest.split(language)], rows, 3, caption), language)
 
 
 def missing_rows(records: Sequence[TimingRecord], language: str = "en") -> list[str]:
@@ -162,10 +167,6 @@ def missing_rows(records: Sequence[TimingRecord], language: str = "en") -> list[
     on_gpu, lines = [record for record in records if record.device == "gpu"], []
     for (status, reason), rows in causes.items():
         names = ", ".join(f"{backend_label(r.backend, language)} ({r.setting})" for r in rows)
-        names = _ALL_ON_GPU(language) if len(rows) > 1 and rows == on_gpu else names
-        lines.append(
-            f"{names}, {status}: {reason}."
-            if language == "en"
-            else f"{names} — {_STATUSES[status]}: {reason_in(language, reason)}."
-        )
+        subject = (_ALL_ON_GPU if len(rows) > 1 and rows == on_gpu else _SOME)(language, {"names": names})
+        lines.append(_MISSING[status](language, {"names": subject, "reason": reason_in(language, reason)}))
     return lines

@@ -17,11 +17,11 @@ from handgrad.report.timing_summary import arithmetic_ratio
 
 _FASTER = Text(
     "{ratio} times as fast as {other} ({ms} ms; 95% interval {interval})",
-    "в {ratio:раз/раза/раз} быстрее, чем {other} ({ms} мс; 95%-й интервал отношения {interval})",
+    "в {ratio:раз/раза/раз} быстрее, чем {other} ({ms} мс; 95%-й доверительный интервал {interval})",
 )
 _SLOWER = Text(
     "{ratio} times slower than {other} ({ms} ms; 95% interval {interval})",
-    "в {ratio:раз/раза/раз} медленнее, чем {other} ({ms} мс; 95%-й интервал отношения {interval})",
+    "в {ratio:раз/раза/раз} медленнее, чем {other} ({ms} мс; 95%-й доверительный интервал {interval})",
 )
 _SOMEWHAT_FASTER = Text(
     "faster than {other} ({ms} ms), but the noise hides by how much",
@@ -32,7 +32,8 @@ _SOMEWHAT_SLOWER = Text(
     "медленнее, чем {other} ({ms} мс), но из-за разброса нельзя сказать, во сколько раз",
 )
 _LEVEL = Text(
-    "within the noise of {other} ({ms} ms)", "в пределах разброса не быстрее и не медленнее, чем {other} ({ms} мс)"
+    "within the noise of {other} ({ms} ms)",
+    "из-за разброса нельзя сказать, быстрее это или медленнее, чем {other} ({ms} мс)",
 )
 _NOT_COMPARED = Text(
     "not compared with {other}, because other programs disturbed the timings",
@@ -41,13 +42,17 @@ _NOT_COMPARED = Text(
 _PRECISIONS_DIFFER = Text("the precisions differ ({ours} against {theirs})", "форматы чисел разные ({ours} и {theirs})")
 _ARITHMETIC_DIFFERS = Text("it does {share} times the arithmetic", "при этом операций в {times} раза {more}")
 _MORE_OR_LESS = ("меньше", "больше")
-_ROW = Text("{name}, at {ms} ms a step: {comparisons}.", "{name}, {ms} мс на итерацию: {comparisons}.")
-_AND = Text(". It is ", ". Это ")
+_LAUNCHES_DIFFER = Text(
+    "its kernels are replayed from a CUDA graph, and the other's are not",
+    "ядра запускаются через CUDA Graphs, а у второй реализации — нет",
+)
+_ROW = Text("{name}, at {ms} ms a step: {comparisons}.", "{name} выполняет итерацию за {ms} мс: {comparisons}.")
+_AND = Text(". It is ", ". Второе сравнение: ")
 
 _RIGHT = Text(
     "The gradients are right: they agree with autodiff at small, awkward and large sizes. {verdict}",
-    "Градиенты вычисляются верно: они совпадают с результатом автоматического дифференцирования на малых, некратных и "
-    "больших размерах. {verdict}",
+    "Градиенты вычисляются верно: они совпадают с результатом автоматического дифференцирования при малых и больших "
+    "размерах, в том числе не кратных размеру тайла. {verdict}",
 )
 _WRONG = Text(
     "Not every gradient is right. {verdict} “Gradient check” says which.",
@@ -85,8 +90,8 @@ _NO_FASTEST = Text(
 _FASTEST = Text(
     "{setting}: the fastest hand-derived step is {backend}, at {ms} ms. Against the fastest autodiff, it is "
     "{comparison}.",
-    "{setting}: среди реализаций с ручным градиентом быстрее всех {backend}, {ms} мс на итерацию. По отношению к "
-    "лучшей реализации с autograd: {comparison}.",
+    "{setting}: среди реализаций с ручным градиентом быстрее всех {backend}, {ms} мс на итерацию. Сравнение с "
+    "лучшей из реализаций с autograd: {comparison}.",
 )
 
 
@@ -95,7 +100,7 @@ def compare(
 ) -> str:
     """One step against another, naming every way in which they are not like for like.
 
-    A second comparison in a sentence has no `of_work`, and does not repeat how their arithmetic differs.
+    A second comparison in a sentence has no `of_work`, and does not repeat how their work differs.
     """
     speed_up = record.speed_up_over(other)
     is_faster = speed_up.value >= 1
@@ -116,6 +121,8 @@ def compare(
     if of_work and record.step_flops and (share := arithmetic_ratio(record, other)):
         times, more = digits(f"{max(share, 1 / share):.1f}", language), _MORE_OR_LESS[share > 1]
         clauses.append(_ARITHMETIC_DIFFERS(language, {"share": f"{share:.2f}", "times": times, "more": more}))
+    if of_work and record.graph_replay and other.device == "gpu" and not other.graph_replay:
+        clauses.append(_LAUNCHES_DIFFER(language))
     return "; ".join(clauses)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from handgrad.bench.check.schedule import is_program
 from handgrad.bench.timing.record import PHASES, TimingRecord
 from handgrad.report.document import Table
-from handgrad.report.language import Text, with_local_digits
+from handgrad.report.language import Text, scientific, with_local_digits
 from handgrad.report.style import backend_label
 from handgrad.report.timing_summary import PHASE_NAMES, marked
 from handgrad.system.words import figure
@@ -82,11 +82,7 @@ def table(records: Sequence[TimingRecord], language: str) -> Table:
         if record.status != "ok":
             return [record.setting, *"––––"]
         medians = (figure(record.median(phase)) for phase in PHASES)
-        return [
-            marked(record.setting, record.noisy, language),
-            *medians,
-            f"{record.max_error:.1e}".replace("e-0", "e-"),
-        ]
+        return [marked(record.setting, record.noisy, language), *medians, scientific(record.max_error or 0)]
 
     rows = []
     for each in FIVE:

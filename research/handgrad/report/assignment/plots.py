@@ -75,10 +75,8 @@ def medians(records: Sequence[TimingRecord], language: str, name_of: Namer, file
         label = Text("median time (ms)", "медианное время, мс")(language)
         panel.set(title=PHASE_NAMES[phase](language), xlabel=label, xlim=limits)
     caption = Text(
-        "Median times with their confidence intervals; further left is faster. Long lines separate rows that differ "
-        "in device or precision.",
-        "Медианное время и доверительные интервалы (шкала логарифмическая; чем левее, тем быстрее). Линиями отделены "
-        "реализации с другим устройством или форматом чисел.",
+        "Median times with their confidence intervals, on a logarithmic scale. Further left is faster.",
+        "Медианное время и доверительные интервалы. Шкала логарифмическая; чем левее, тем быстрее.",
     )
     return Figure(file, png_of(canvas), caption(language))
 

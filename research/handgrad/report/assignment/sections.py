@@ -13,7 +13,7 @@ from handgrad.report import timing_summary as summary
 from handgrad.report.assignment import five, plots
 from handgrad.report.assignment.conclusions import conclusions, headlines
 from handgrad.report.derivation.diagram import diagram
-from handgrad.report.description import Description, code_parts, describe, formula_parts
+from handgrad.report.description import Description, code_parts, describe
 from handgrad.report.document import Bullets, Code, Heading, Paragraph, Part, Section, Table, sections_of
 from handgrad.report.language import Text, digits, title_in
 from handgrad.report.paradoxes import page
@@ -28,6 +28,7 @@ _OPENING = Text(
     "Одна и та же сеть ({parameters:параметр/параметра/параметров}, размер батча {batch}) реализована пятью "
     "способами, перечисленными в задании. Замеры выполнены на {machine}. Формула сети:",
 )
+_SHAPES = Text("Its parameters are {shapes}. ", "Размеры параметров: {shapes}. ")
 _AND = Text(" with ", " и ")
 _KEY = Text(
     "A step is a forward and a backward pass together. The error is that of the loss or the gradient which is "
@@ -36,6 +37,12 @@ _KEY = Text(
     "Итерация — это прямой и обратный ход вместе. Погрешность — наибольшее относительное отклонение функции ошибок и "
     "градиентов от эталона во float64. В PyTorch градиенты вычисляет autograd, в остальных реализациях они выведены "
     "вручную.",
+)
+_NOT_EXPORTED = Text(
+    "The times of C++ and CUDA are those of handgrad's tuned kernels. The programs that handgrad export writes are "
+    "simpler and slower; the option --program gives them rows of their own.",
+    "Для C++ и CUDA приведено время оптимизированных ядер handgrad. Учебные программы, которые создаёт команда "
+    "handgrad export, проще и работают медленнее; добавить их замеры в отчёт можно ключом --program.",
 )
 _NOT_CHOSEN = Text("Not asked for by --backends: {letters}", "Не выбраны ключом --backends: {letters}")
 _NO_TENSOR_CORES = Text(
@@ -55,17 +62,17 @@ _TIMING_METHOD = Text(
 )
 _TURNS = Text(
     "Each implementation had its own process, and those on one device took turns, two timings at a time. Timings that "
-    "were unsteady, or that other programs disturbed, were retaken. On a GPU, the calls alternate between two copies "
-    "of the batch. A step is timed by itself, so it need not be the sum of the two passes: their kernels may be "
-    "fused, for example.",
+    "were unsteady, or that other programs disturbed, were retaken. A step is timed by itself, so it need not be the "
+    "sum of the two passes: their kernels may be fused, for example.",
     "Каждая реализация работала в отдельном процессе; реализации на одном устройстве запускались по очереди, по два "
-    "замера за раз. Нестабильные замеры и замеры, которым мешали другие программы, повторялись. На GPU вызовы "
-    "чередуются между двумя копиями батча. Время итерации измерено отдельно, поэтому может отличаться от суммы двух "
-    "ходов, например из-за слияния ядер.",
+    "замера за раз. Нестабильные замеры и замеры, которым мешали другие программы, повторялись. Время итерации "
+    "измерено отдельно, поэтому может отличаться от суммы двух ходов, например из-за слияния ядер.",
+)
+_TWO_COPIES = Text(
+    " On the GPU, the calls alternate between two copies of the batch.", " На GPU две копии батча подаются по очереди."
 )
 _REPLAYED = Text(
-    " On the GPU, these were timed as replays of a CUDA graph: {backends}.",
-    " На GPU через CUDA Graphs запускались: {backends}.",
+    " These were timed as replays of a CUDA graph: {backends}.", " Через CUDA Graphs запускались: {backends}."
 )
 _OWN_CLOCK = Text(
     " A program's times are those that it wrote itself, and its step is their sum.",
@@ -73,16 +80,18 @@ _OWN_CLOCK = Text(
 )
 
 _CHECK = Text("Gradient check", "Проверка градиентов")
-_SIZE = Text("{size} is {net} at batch {batch}", "«{size}» — {net}, батч {batch}")
+_SIZES = Text("The sizes of the check|size|network|batch", "Размеры для проверки|размер|сеть|батч")
 _CHECK_METHOD = Text(
     "The check follows the assignment's order: Python against autograd, C++ against Python, and the GPU against the "
     "CPU. Each number is the largest ‖result − reference‖ / ‖reference‖ over the loss and the gradients, against "
-    "float64 on the same rounded inputs. The sizes: {sizes}. Under “one tile”, only one tile of 128 rows of the large "
-    "batch carries any error, so a dropped tile cannot hide.",
+    "float64 on the same rounded inputs. Under “all branches”, the inputs have many scales, so that both sides of "
+    "every branch are taken. Under “one tile”, only one tile of 128 rows of the large batch carries any error, so a "
+    "dropped tile cannot hide.",
     "Проверка идёт в порядке, рекомендованном в задании: Python сравнивается с autograd, C++ — с Python, GPU — с CPU. "
     "В таблицах дана наибольшая погрешность ‖результат − эталон‖ / ‖эталон‖ по функции ошибок и всем градиентам; "
-    "эталон вычислен во float64 на тех же округлённых данных. Размеры: {sizes}. В столбце «один тайл» выход сети "
-    "отличается от целевого только в одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл.",
+    "эталон вычислен во float64 на тех же округлённых данных. В столбце «все ветви» масштаб входных данных подобран "
+    "так, чтобы сработала каждая ветвь вычислений. В столбце «один тайл» выход сети отличается от целевого только в "
+    "одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл.",
 )
 _CHECK_BEFORE_TIMING = Text(
     "Every row was also checked at the timed size before it was timed: that is the error beside its times. PyTorch "
@@ -94,9 +103,11 @@ _CHECK_BEFORE_TIMING = Text(
 _OTHERS = Text(
     "handgrad runs the same network in more ways than the assignment asks for. jax-autodiff is jax.grad, "
     "torch-compile is torch.compile, jax is our derivation under jax.jit, triton is our Triton kernels, and cublas is "
-    "CUDA with the matmuls of cuBLAS.",
+    "CUDA with the matmuls of cuBLAS. To find the paradoxes among them too, run handgrad explain on this report's "
+    "folder.",
     "В handgrad есть и другие реализации той же сети: jax-autodiff — это jax.grad, torch-compile — torch.compile, jax "
-    "— ручной градиент под jax.jit, triton — ядра на Triton, cublas — CUDA с умножением матриц из cuBLAS.",
+    "— ручной градиент под jax.jit, triton — ядра на Triton, cublas — CUDA с умножением матриц из cuBLAS. Чтобы "
+    "найти парадоксы и среди них, выполните команду handgrad explain для папки этого отчёта.",
 )
 _RATES_METHOD = Text(
     "Each row is credited with its own arithmetic: the hand derivation's, or that of autodiff following the formula. "
@@ -123,10 +134,14 @@ def _answer(net: Network, about: Description, timings: Sequence[TimingRecord], l
         notes.append(_NOT_CHOSEN(language, {"letters": ", ".join(letters)}) + ".")
     if five.CUDA.rows(timed) and not any(value.op == "matmul" for value in step_for_any_batch(net, False).values):
         notes.append(_NO_TENSOR_CORES(language))
+    if five.CPP.rows(timed) or five.CUDA.rows(timed):
+        notes.append(_NOT_EXPORTED(language))
+    shapes = ", ".join(f"{name} {list(shape)}".replace(" ", "\u00a0") for name, shape in about.shapes.items())
     name_of = functools.partial(five.short_name, language=language)
     return [
         Paragraph(_OPENING(language, facts)),
         Code(f"out = {about.formula}"),
+        Paragraph(_SHAPES(language, {"shapes": shapes}) + f"{about.conventions} {about.reading}".strip()),
         five.table(timings, language),
         Paragraph(_KEY(language)),
         Bullets(notes),
@@ -140,6 +155,7 @@ def _samples(timed: Sequence[TimingRecord], language: str) -> list[Part]:
 
 def _timings(timed: Sequence[TimingRecord], language: str) -> list[Part]:
     turns = _TURNS(language) + _OWN_CLOCK(language) * any(is_program(record.backend) for record in timed)
+    turns += _TWO_COPIES(language) * any(record.device == "gpu" for record in five.back_ends(timed))
     if replayed := dict.fromkeys(backend_label(record.backend, language) for record in timed if record.graph_replay):
         turns += _REPLAYED(language, {"backends": ", ".join(replayed)})
     if not (first := five.first_rows(timed)):
@@ -149,12 +165,11 @@ def _timings(timed: Sequence[TimingRecord], language: str) -> list[Part]:
 
 
 def _check(checks: Sequence[CheckRecord], language: str) -> list[Part]:
-    def size(record: CheckRecord) -> str:
-        names = {"size": check_summary.name_in(language, record.size), "net": title_in(language, record.title)}
-        return _SIZE(language, {**names, "batch": record.batch})
-
+    caption, *header = _SIZES.split(language)
+    sizes = ((check_summary.name_in(language, r.size), title_in(language, r.title), str(r.batch)) for r in checks)
     return [
-        *[Paragraph(_CHECK_METHOD(language, {"sizes": "; ".join(dict.fromkeys(map(size, checks)))}))] * bool(checks),
+        *[Paragraph(_CHECK_METHOD(language))] * bool(checks),
+        Table(header, list(dict.fromkeys(sizes)), 2, caption),
         *check_summary.error_tables(checks, language),
         Bullets(check_summary.failures(checks, language)),
         *check_summary.diagnoses(checks, language),
@@ -209,8 +224,7 @@ def sections(
         Text("Ten timings", "Десять замеров"): _timings(timed, language),
         page.TITLE: page.as_one_section(seen, language) if seen else [],
         Text("Conclusions", "Выводы"): [Bullets(conclusions(checks, timings, seen, language))],
-        Text("The network", "Сеть"): [*formula_parts(about, language), *figure],
-        Text("The derivation", "Вывод формул"): about.steps,
+        Text("The network and its derivation", "Схема сети и вывод формул"): [*figure, *about.steps],
         _CHECK: _check(checks, language),
         Text("All the back ends", "Все реализации"): _all_back_ends(ours, language) if ours else [],
         Text("Hardware and versions", "Оборудование и версии программ"): [_machine(timings[0], language)],
