@@ -12,6 +12,9 @@ from handgrad.bench.sweep.training.record import Epoch, RunCell, RunRecord
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DivergedError, HandgradError
 from handgrad.model import NetworkSource, parse_network
+from handgrad.system.hardware.contention import ContentionMeter
+from handgrad.system.hardware.gpu import bus_address, cuda_devices, find_gpu
+from handgrad.system.hardware.sensors import Sensors
 from handgrad.system.workers import job_environment
 from handgrad.training.settings import COLUMNS, DIALECT, FILES
 
@@ -60,14 +63,14 @@ def train_cell(cell: RunCell, timeout: float) -> Fields:
 
 def run_cell(timer: Timer, cell: RunCell) -> RunRecord:
     """The runs of one back end share a worker, unless one has failed."""
-    environment = job_environment(len(timer.cores), cell.device)
+    environment, on_gpu = job_environment(len(timer.cores), cell.device), cell.device == "gpu" and bool(find_gpu())
     worker = timer.worker(environment, timer.cores, cell.options.get("backend", "jax"))
     timer.keep(0 if (is_own := any(name in cell.options for name in _SET_AT_START)) else 1)
     with timer.alone(cell.device):
-        started = time.time()
+        started, meter = time.time(), ContentionMeter(Sensors(bus_address(cuda_devices()[0])) if on_gpu else None)
         fields = outcome(lambda: worker.call(train_cell, cell, timer.timeout, timeout=MOST_SECONDS))
-        fields |= {"host": socket.gethostname(), "card": timer.gpu if cell.device == "gpu" else None}
-        fields |= {"started": started, "finished": time.time()}
+        fields |= {"host": socket.gethostname(), "card": timer.gpu if on_gpu else None}
+        fields |= {"started": started, "finished": time.time(), "noisy": meter.lap(timer.cores).disturbs(cell.device)}
     if _HUNG in fields.get("reason", ""):
         fields |= {"status": "timeout", "reason": f"its steps made no progress for {timer.timeout:g} s"}
     if is_own or fields["status"] == "oom":

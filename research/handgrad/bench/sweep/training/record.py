@@ -79,6 +79,7 @@ class RunRecord:
     rmse: Amount | None = None
     r2: float | None = None
     seconds: Amount | None = None  # of all its steps, including their compilation
+    noisy: bool | None = None  # other programs took the cores or the GPU, which lengthens its seconds
     scored_on: str | None = None
     epochs_scored_on: str | None = None  # the rows of the history's scores: validation or training
     kept_epoch: Annotated[int, Field(ge=1)] | None = None
