@@ -85,6 +85,21 @@ def test_the_cells_of_a_case_take_turns_and_cases_with_the_same_workers_come_tog
     assert job.cases_of(cells) == [cells[first::4] for first in (0, 2, 1, 3)]
 
 
+def test_cases_are_joined_while_there_are_cores_and_memory_for_them(monkeypatch):
+    cases = [[cell(batch, threads)] for threads in (4, 8) for batch in (1, 2, 3, 4)]
+    assert list(map(len, job.joined(cases))) == [3, 1, 4]
+    monkeypatch.setattr(job, "free_memory", lambda: 0)
+    assert job.joined(cases) == cases
+
+
+def test_only_a_back_end_that_compiles_gets_more_workers_and_a_key_keeps_its_own(timer, monkeypatch):
+    monkeypatch.setattr("handgrad.bench.timing.timer.cpu_count", lambda: 6)
+    for backend, count in (("jax", 3), ("torch", 1)):
+        wide = dataclasses.replace(cell(1, threads=6), backend=backend)
+        workers = [timer.worker_among(wide, key) for key in "abcdb"]
+        assert len(set(workers)) == count and workers[0] is timer.worker_for(wide) and workers[1] is workers[4]
+
+
 def test_with_no_room_only_the_latest_workload_is_kept(timer):
     timer._room = 0
     first, again, _, later = (timer.workload(cell(batch), "numpy") for batch in (1, 1, 2, 1))

@@ -92,7 +92,6 @@ def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
 
     monkeypatch.setattr(job.Timer, "time_in_turns", time_in_turns)
     monkeypatch.setattr(job, "DEMONSTRATIONS", {})
-    monkeypatch.setattr(job.Tester, "_profile", lambda *_: None)
     record, records = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields()), []
     for threads in (1, 2):
         times = {f"{phase}_ms": [threads * k] * 10 for k, phase in enumerate(("forward", "backward", "step"), start=1)}
@@ -100,7 +99,7 @@ def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
     for disturbed, verdict in [(2, "not repeated"), (10, "noisy")]:  # noqa: B007
         (finding,) = job.investigate_here(records, 60, print, no_progress)
         assert finding.verdict == verdict
-    assert "Not judged, since other programs" in page.overview([finding], "en")[0].items[0]
+    assert "not judged, since other programs" in page.overview([finding], "en")[0].text
 
 
 def test_stored_findings_still_make_a_page():
@@ -128,13 +127,13 @@ def test_a_sweep_is_explained(tmp_path):
 @pytest.mark.gpu
 def test_a_paradox_is_tested_in_the_workers_that_took_the_records(monkeypatch):
     monkeypatch.setattr("handgrad.bench.timing.turns._PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(job, "PARADOXES", {"backward-ratio": job.PARADOXES["backward-ratio"]})
+    monkeypatch.setattr(job, "DEMONSTRATIONS", {})
     runners = [Runner("torch", "gpu", precision) for precision in ("fp32", "fp64")]
     with job.Timer(at_once=2) as timer:
         records = time_runners(timer, build("7"), 8, runners)
         assert [record.status for record in records] == ["ok", "ok"], [record.reason for record in records]
         process = timer.worker_for(records[0].cell).call(os.getpid)
-        odd = dataclasses.replace(records[0], forward_ms=[1.0] * 10, backward_ms=[9.0] * 10)
+        odd = dataclasses.replace(records[0], forward_ms=[1.0] * 10, backward_ms=[9.0] * 10, step_ms=[10.0] * 10)
         (finding,) = job.investigate_with(timer, [odd], print, no_progress)
         assert [trial["name"] for trial in finding.trials[:2]] == ["seen", "again"], finding.reason
         assert timer.worker_for(records[0].cell).call(os.getpid) == process

@@ -12,10 +12,10 @@ import pytest
 
 from handgrad import HandgradError
 from handgrad.bench.config import Cell
+from handgrad.bench.sweep.named_sizes import sizes_of
 from handgrad.bench.sweep.results import read_results
 from handgrad.bench.timing.profiles.operations import Matmul, Profile, operation
 from handgrad.report.paradoxes import page, picture
-from handgrad.report.paradoxes.axes import sizes_of
 from handgrad.report.paradoxes.causes import CAUSES
 from handgrad.report.paradoxes.demonstrations import DEMONSTRATIONS, Bench
 from handgrad.report.paradoxes.finding import ParadoxFinding, investigate
@@ -331,7 +331,7 @@ def test_another_cause_is_not_blamed_on_it(name, timed_cells, cause, guilty, inn
     finding = finding_on(name, innocent, timed_cells, profiler=profiler_for(cause))
     (control,) = (trial for trial in finding.trials if trial["name"] == cause)
     assert finding.cause != cause and control["share"] < 0.2
-    assert finding.cause or "Unexplained" in page.overview([finding], "en")[0].items[0]
+    assert finding.cause or "Unexplained" in page.overview([finding], "en")[-1].items[0]
 
 
 def featureless(how, c, *options):
@@ -405,6 +405,20 @@ def test_a_control_that_takes_away_far_too_much_explains_nothing():
     finding = finding_on("numpy-wins", machine, cells(backend=["torch", "numpy"], network="4"))
     (control,) = (trial for trial in finding.trials if trial["name"] == "slower-product")
     assert control["share"] > 5 and finding.verdict == "unexplained"
+
+
+def test_a_control_may_turn_the_gap_round():
+    """At a round size, half the width takes half the time."""
+    machine = lambda how, c, *_: work(c) * (2.6 if hidden(c) % 16 else 1) if how == "as_recorded" else None  # noqa: E731
+    finding = finding_on("odd-width", machine, widths(1021, 2048))
+    assert (finding.verdict, finding.cause) == ("explained", "alignment") and finding.share > 2.5
+
+
+def test_two_calls_against_one_are_not_blamed_on_the_compiler():
+    def machine(how, c, *phase):
+        return 0.08 + 0.003 * work(c) if how == "as_recorded" else 0.1
+
+    assert finding_on("step-not-passes", machine, cells(backend="jax", **ON_CARD)).cause == "call-cost"
 
 
 def test_a_time_below_zero_is_accounted_for_only_where_there_is_one():

@@ -10,6 +10,7 @@ from matplotlib.colors import to_rgb
 
 from handgrad import HandgradError
 from handgrad.bench.sweep.results import read_results, timed_results
+from handgrad.report.plots import job
 from handgrad.report.plots.kinds import backward_over_forward, error_against_speed, roofline, time_against, winners
 from handgrad.report.style import COLOURS
 from handgrad.system.storage import as_lines
@@ -43,6 +44,13 @@ def test_unlike_records_are_never_one_curve(other):
         ([1, 2], "-"),
         ([5, 6], "--"),
     ]
+
+
+def test_perceptrons_that_differ_in_one_layer_are_one_curve(monkeypatch):
+    monkeypatch.setattr(job, "_drawn", dict)
+    drawings = job.figures([timed(ms, network=f"64-{h}-10", n=64) for h, ms in [(255, 3), (256, 1)]])
+    (canvas,) = drawings["time-against-hidden"]()
+    assert points(canvas.axes[0]) == [(COLOURS["numpy"], [255, 256], [3, 1])]
 
 
 def test_the_map_names_the_winner_a_tie_and_unlike_precisions():

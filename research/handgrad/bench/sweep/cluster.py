@@ -35,7 +35,7 @@ class SweepActor:
 
     def __init__(self, timeout: float, cores: int, share: int) -> None:
         allowed = allowed_cores()
-        self._timer = Timer(timeout, cores=allowed[share * cores :][:cores] or allowed[:cores])
+        self._timer = Timer(timeout, cores=allowed[share * cores :][:cores] or allowed[:cores], at_once=cores)
 
     def describe(self) -> tuple[Machine, int]:
         return machine_fields(), len(self._timer.cores)

@@ -16,6 +16,7 @@ from handgrad.bench.timing.timer import Timer
 from handgrad.errors import HandgradError
 from handgrad.system.folders import alone_in, append_whole, replace_file, write_files
 from handgrad.system.hardware.gpu import find_gpu
+from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import as_lines, numbered_lines, read_records
 from handgrad.system.words import Note, count
 
@@ -88,11 +89,13 @@ class Site:
 @contextmanager
 def open_site(grid: SweepGrid | TrainingGrid, address: str | None, timeout: float, note: Note) -> Iterator[Site]:
     if address is None:
-        with Timer(timeout, note) as timer:
+        with Timer(timeout, note, at_once=cpu_count()) as timer:
 
             def run_all(cells: Sequence[AnyCell]) -> Iterator[Record]:
-                for case in task_of(cells[0]).cases_of(cells) if cells else ():
-                    yield from task_of(case[0]).run_case(timer, case)
+                if cells:
+                    task = task_of(cells[0])
+                    for case in task.joined(task.cases_of(cells)):
+                        yield from task.run_case(timer, case)
 
             yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), run_all)
         return

@@ -25,6 +25,7 @@ class SweepTask:
     most_seconds: Callable[[float], float]  # of a cell, given --timeout
     as_csv: Callable[[Sequence[Any]], bytes]
     attached: Callable[[Sequence[Any], Sequence[str], str], list[Any]]  # refuses records of a network that has changed
+    joined: Callable[[list[list[Any]]], list[list[Any]]] = list  # on one machine, where no other waits for a job
     placed: Callable[[Any, Path], Any] = lambda cell, folder: cell
     require_alike: Callable[[Any, Sequence[Any], str], None] = lambda new, earlier, remedy: None
 
@@ -37,6 +38,7 @@ TIMING = SweepTask(
     most_seconds=lambda timeout: _MOST_CALLS * timeout,
     as_csv=results.as_csv,
     attached=record.attached,
+    joined=job.joined,
 )
 TRAINING = SweepTask(
     noun="run",

@@ -1,10 +1,12 @@
 """Drives the timing workers: the pool of one GPU and its cores, and as many contenders at once as the memory holds."""
 
+import collections
 import contextlib
 import functools
+import queue
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +31,9 @@ from handgrad.system.workers import Worker, job_environment
 
 _MOST_KEPT_BYTES = 2**32  # of workloads, which the next back end would otherwise compute again
 _CEILINGS_SECONDS = 120
+_CORES_TO_COMPILE = 2  # for each worker that compiles or computes a reference beside others
+_MOST_WORKERS = 4  # of one back end
+_NEVER_COMPILE = ("numpy", "torch")
 # BLAS's threads then sleep at once. Otherwise they would still be spinning when the timing starts.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 _PROCESS_BYTES = {"cpu": 2**30, "gpu": 2**29}  # of a new worker's libraries, in the host's memory and in the GPU's
@@ -48,11 +53,16 @@ class Entrant:
     arguments: Callable[[], Sequence[Any]]
     has_its_memory: bool = False  # whether its worker, while that runs, already holds all that the timing needs
     afterwards: Callable[..., Fields] | None = None  # called like `prepare` after all the turns; it may fail at no cost
+    takes_turns: bool = True  # if not, it is prepared only for `afterwards`
 
 
 def is_crowded_out(fields: Fields) -> bool:
     """Whether a job may have failed only because of what other workers hold."""
     return fields["status"] == "oom" or bool(_CROWDED_OUT.search(fields.get("reason", "")))
+
+
+def _side_by_side(cores: int) -> int:
+    return max(1, min(cpu_count(), cores) // _CORES_TO_COMPILE)
 
 
 class Timer(Pool):
@@ -64,10 +74,15 @@ class Timer(Pool):
         super().__init__(timeout, at_once)
         self.cores = list(cores or allowed_cores())
         self.gpu = first_gpu()
-        self.reference_worker = Worker(job_environment(len(self.cores), "cpu") | _NO_SPINNING, self.cores, timeout)
+        environment, count = job_environment(len(self.cores), "cpu") | _NO_SPINNING, _side_by_side(len(self.cores))
+        *_, self.reference_worker = self._references = [Worker(environment, self.cores, timeout) for _ in range(count)]
+        self._idle_references = queue.LifoQueue[Worker]()  # so a second one starts only while the first is busy
+        for worker in self._references:
+            self._idle_references.put(worker)
+        self._places = collections.defaultdict[Hashable, dict[Hashable, int]](dict)
         self._note_once = functools.cache(note)
         self._workloads: dict[tuple[Cell, str], Workload | HandgradError] = {}
-        self._one_workload = threading.Lock()
+        self._computing: dict[tuple[Cell, str], threading.Lock] = {}
         self._room = min(_MOST_KEPT_BYTES, free_memory() // 16)
         self.ceilings = functools.cache(self._measure_ceilings)
         self._sensors = Sensors(bus_address(cuda_devices()[0]) if find_gpu() else None)
@@ -75,7 +90,9 @@ class Timer(Pool):
         self._prepared: dict[Entrant, Fields] = {}
 
     def __exit__(self, *_: object) -> None:
-        self.reference_worker.close()
+        for worker in self._references:
+            worker.is_retired = True
+            worker.close()
         super().__exit__()
 
     def worker_for(self, cell: Cell, name: str | None = None, **environment: str) -> Worker:
@@ -83,26 +100,37 @@ class Timer(Pool):
         environment |= job_environment(cell.threads, cell.device)
         return self.worker(environment, self.cores[: cell.threads], name or cell.backend)
 
+    def worker_among(self, cell: Cell, key: Hashable) -> Worker:
+        """One of several for the cell's back end, so that they can compile side by side. A key keeps its worker."""
+        places = self._places[cell.backend, cell.device, cell.threads]
+        count = 1 if cell.backend in _NEVER_COMPILE else min(_MOST_WORKERS, _side_by_side(cell.threads))
+        place = places.setdefault(key, len(places) % count)
+        return self.worker_for(cell, f"{cell.backend} {place}" if place else None)
+
     def workload(self, cell: Cell, against: str) -> Workload:
         """Workloads are kept while there is room. After that, each new one takes the place of the last."""
-        with self._one_workload:
-            return self._workload(cell, against)
-
-    def _workload(self, cell: Cell, against: str) -> Workload:
         key = replace(cell, backend="", device="", threads=0), against
-        if key not in self._workloads:
-            if sum(each.nbytes for each in self._workloads.values() if isinstance(each, Workload)) > self._room:
-                self._workloads.popitem()
-            require_room_for_reference(cell.net, cell.batch)
-            try:
-                self._workloads[key] = self.reference_worker.call(
-                    make_workload, cell.net, cell.batch, cell.precision, against
-                )
-            except HandgradError as error:
-                self._workloads[key] = type(error)(f"the reference could not be computed: {error}")
-        if isinstance(found := self._workloads[key], HandgradError):
+        with self._computing.setdefault(key, threading.Lock()):
+            if (found := self._workloads.get(key)) is None:
+                with self._lock:
+                    if sum(each.nbytes for each in self._workloads.values() if isinstance(each, Workload)) > self._room:
+                        self._workloads.popitem()
+                found = self._new_workload(cell, against)
+                with self._lock:
+                    self._workloads[key] = found
+        if isinstance(found, HandgradError):
             raise found
         return found
+
+    def _new_workload(self, cell: Cell, against: str) -> Workload | HandgradError:
+        require_room_for_reference(cell.net, cell.batch)
+        worker = self._idle_references.get()
+        try:
+            return worker.call(make_workload, cell.net, cell.batch, cell.precision, against)
+        except HandgradError as error:
+            return type(error)(f"the reference could not be computed: {error}")
+        finally:
+            self._idle_references.put(worker)
 
     def _measure_ceilings(self, device: str, precision: str, threads: int) -> dict[str, float] | None:
         """Returns None where PyTorch cannot measure them, which costs only the roofline plot."""
@@ -195,11 +223,12 @@ class Timer(Pool):
     def _prepare_side_by_side(self, entrants: Sequence[Entrant], on_ready: Note) -> dict[Entrant, Fields]:
         """First all the processes start. Then they compile, with two cores for each, since a first call is timed."""
         begun = list(self.map(lambda each: outcome(lambda: {"arguments": each.arguments()}), entrants))
-        free_cores = threading.Semaphore(max(1, min(cpu_count(), len(self.cores)) // 2))
+        free_cores = threading.Semaphore(_side_by_side(max(each.cell.threads for each in entrants)))
+        free_workers = {each.worker: threading.Lock() for each in entrants}  # no cores are held while one is awaited
 
         def prepare(each: Entrant, fields: Fields) -> Fields:
             if (arguments := fields.get("arguments")) is not None:
-                with free_cores:
+                with free_workers[each.worker], free_cores:
                     fields = outcome(each.worker.call, hold, id(each), each.prepare, each.cell, *arguments)
             on_ready(f"{each.cell}: check {fields['status']}")
             return fields
@@ -210,9 +239,9 @@ class Timer(Pool):
         jobs = {
             each: Job(each.cell.device, each.cell.threads, functools.partial(each.worker.call, sample_held, id(each)))
             for each, fields in prepared.items()
-            if fields["status"] == "ok"
+            if fields["status"] == "ok" and each.takes_turns
         }
-        taken = self._turns.take_turns(jobs)
+        taken = self._turns.take_turns(jobs) | {each: prepared[each] for each in prepared if not each.takes_turns}
         for each, fields in taken.items():
             if each.afterwards and fields["status"] == "ok":
                 with contextlib.suppress(HandgradError):

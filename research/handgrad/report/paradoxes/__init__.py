@@ -8,6 +8,7 @@ demonstrations.py  measures the paradoxes that no record can show
 location.py        says which operations hold a gap, from the profiles of its two sides
 controls.py        chooses the controls that follow from that
 finding.py         weighs them
-job.py             takes the measurements in workers, which are written as probes.py and methods.py
-page.py            says what was found, in the words of kinds.py and causes.py, and picture.py draws it
+tester.py          takes the measurements in workers, which are written as probes.py and methods.py
+job.py             chooses what to test, and ranks the findings
+page.py            says what was found, in the words of kinds.py and causes.py, with operations_table.py and picture.py
 """

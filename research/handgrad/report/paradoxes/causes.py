@@ -229,7 +229,7 @@ CAUSES = {
             "The two libraries multiply matrices with different code, and one suits this processor better.",
             "Библиотеки умножают матрицы разным кодом, и один из них лучше оптимизирован под этот процессор.",
         ),
-        Text("Use the other back end at these shapes.", "На таких размерах используйте другую реализацию."),
+        Text("Use {other} at these shapes.", "На таких размерах используйте {other}."),
     ),
     "loop-order": Cause(
         Text(
@@ -273,8 +273,8 @@ CAUSES = {
             "инструкции, недоступные через переносимый интерфейс WMMA.",
         ),
         Text(
-            "Use the other back end where large matmuls take most of the step.",
-            "Если большую часть итерации занимают крупные умножения, используйте другую реализацию.",
+            "Use {other} where large matmuls take most of the step.",
+            "Если большую часть итерации занимают крупные умножения, используйте {other}.",
         ),
     ),
     "kernels": Cause(
@@ -286,7 +286,7 @@ CAUSES = {
             "В этих ядрах смещение, функция активации и суммирование объединены с умножением матриц, поэтому вызовов "
             "меньше, а промежуточные результаты реже проходят через память.",
         ),
-        Text("Use the back end with fused kernels.", "Используйте реализацию со слиянием ядер."),
+        Text("Use {other}.", "Используйте {other}."),
     ),
     "padding": Cause(
         Text("a matmul whose sizes are not round", "матричное умножение с невыровненными размерами"),

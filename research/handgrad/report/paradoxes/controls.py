@@ -11,12 +11,12 @@ from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.config import Cell, spec_of
+from handgrad.bench.sweep.named_sizes import family, resized, sizes_of
 from handgrad.bench.timing.profiles.operations import Matmul
 from handgrad.compiler.cost import step_cost
 from handgrad.compiler.lowering import step_program
 from handgrad.model import PRECISIONS
 from handgrad.report.paradoxes import methods
-from handgrad.report.paradoxes.axes import family, resized, sizes_of
 from handgrad.report.paradoxes.location import Location, Profiler, total
 from handgrad.report.paradoxes.probes import Reading, reading, timed
 from handgrad.report.paradoxes.surprise import LONGEST_STEP_MS, Control, Surprise
@@ -81,7 +81,7 @@ class Suspects:
 
     def controls(self) -> list[Control]:
         """A narrower cause comes before one that includes it."""
-        kinds = (self._of_the_size, self._of_the_passes, self._of_the_work, self._of_calls, self._of_kernels)
+        kinds = (self._of_the_size, self._of_the_work, self._of_calls, self._of_the_passes, self._of_kernels)
         return [control for kind in kinds for control in kind()]
 
     def _both(self, cause: str, change: Change, **facts: Any) -> Control:
@@ -135,8 +135,6 @@ class Suspects:
 
     def _of_the_passes(self) -> Iterator[Control]:
         cell, surprise, longer = self._slow, self._surprise, self._surprise.facts.get("longer")
-        if longer == "2 × forward" and cell.backend == "torch" and "x" not in cell.net.differentiable:
-            yield Control("no-gradient-of-x", surprise.slow, reading(methods.backward_to_x, cell))
         if surprise.paradox == "step-not-passes":
             in_turn = reading(methods.passes_in_turn, cell)
             with_passes, with_step = (surprise.slow, in_turn), (in_turn, surprise.fast)
@@ -147,6 +145,9 @@ class Suspects:
 
     def _of_the_work(self) -> Iterator[Control]:
         cell, surprise = self._slow, self._surprise
+        is_short = surprise.facts.get("longer") == "2 × forward"
+        if is_short and cell.backend == "torch" and "x" not in cell.net.differentiable:
+            yield Control("no-gradient-of-x", surprise.slow, reading(methods.backward_to_x, cell))
         if cell.net.dropout_sites and self._location.may_be_in("other") and surprise.paradox != "step-not-passes":
 
             def at_rate_zero(each: Cell, phase: str) -> Reading:

@@ -30,7 +30,7 @@ class Bench:
     records: Records
     measure: Measure
 
-    def best(self, suits: Callable[[SweepRecord], bool], strength: Callable[[SweepRecord], float]) -> Records:
+    def best(self, suits: Callable[[SweepRecord], bool], strength: Callable[[SweepRecord], Any]) -> Records:
         """At most one record. Those that are cheap to experiment on come first."""
         return sorted(filter(suits, self.records), key=lambda record: (is_cheap(record), strength(record)))[-1:]
 
@@ -53,9 +53,10 @@ def _memory_time(cell: Cell, nbytes: int) -> Reading:
 
 
 def _first_call(bench: Bench) -> Iterator[Surprise]:
+    """JAX is preferred, since the others take far longer to compile with an empty cache."""
     for record in bench.best(
         lambda r: (r.first_call_ms or 0) >= max(10, 10 * max(r.samples("step"))),
-        lambda r: (r.first_call_ms or 0) / r.median(),
+        lambda r: (r.backend.startswith("jax"), (r.first_call_ms or 0) / r.median()),
     ):
         cell, seen = record.cell, ([record.first_call_ms or 0.0], record.samples("step"))
         control = Control("set-up", reading(methods.first_on_new_inputs, cell, True), timed(cell))
@@ -144,3 +145,4 @@ DEMONSTRATIONS = {
     "cached-input": _cached_input,
     "triple-loop": _triple_loop,
 }
+GENERAL = ("backward-ratio", *DEMONSTRATIONS)  # the paradoxes that nearly any cell shows

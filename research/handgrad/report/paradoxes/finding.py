@@ -15,7 +15,7 @@ from handgrad.report.paradoxes.probes import ProbeError
 from handgrad.report.paradoxes.surprise import Control, Measure, Surprise, where
 
 _MOST, _PART, _LEAST = 0.5, 0.2, 0.1  # of the gap
-_TOO_MUCH = 2  # such a control leaves a larger gap than it found, the other way round
+_TOO_MUCH = 2  # for a control that takes away more than the whole of a side
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,12 @@ def investigate(surprise: Surprise, measure: Measure, profiler: Profiler, is_tho
     return replace(found, suspects=left if found.verdict in ("unexplained", "partly explained") else [])
 
 
+def _tells(trial: dict[str, Any]) -> bool:
+    """A control may well turn the gap round: once it is padded, less work takes less time. But no time is negative."""
+    is_absurd = trial["share"] > _TOO_MUCH and min(medians(trial)) < 0
+    return trial["is_past_noise"] and trial["share"] >= _PART and not is_absurd
+
+
 def _tested(
     finding: ParadoxFinding, surprise: Surprise, controls: Sequence[Control], measure: Measure
 ) -> ParadoxFinding:
@@ -132,8 +138,7 @@ def _tested(
         trial["share"] = 1 - gap(trial) / gap(again)
         trial["is_past_noise"] = share_interval(again, trial)[0] > _LEAST
     finding = replace(finding, verdict="unexplained", trials=[*finding.trials, again, *trials])
-    telling = [trial for trial in trials if trial["is_past_noise"] and _PART <= trial["share"] <= _TOO_MUCH]
-    if not telling:
+    if not (telling := list(filter(_tells, trials))):
         return finding
     best = max(telling, key=lambda trial: min(trial["share"], _MOST))  # the first of those that explain most of it
     verdict = "explained" if best["share"] >= _MOST else "partly explained"

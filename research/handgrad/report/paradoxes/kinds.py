@@ -14,11 +14,11 @@ class Paradox(NamedTuple):
 
 _TWO_STEPS = Text(
     "A step takes {slow} ms in {on}, and {fast} ms in {other}.",
-    "В {on} итерация занимает {slow} мс, а в {other} — {fast} мс.",
+    "В реализации {on} итерация занимает {slow} мс, а в {other} — {fast} мс.",
 )
 _TWO_SIZES = Text(
-    "In {on}, a step takes {slow} ms at {axis} = {odd}, and {fast} ms at {axis} = {larger}.",
-    "В {on} итерация занимает {slow} мс при {axis} = {odd} и {fast} мс при {axis} = {larger}.",
+    "In {on}, a step takes {slow} ms with {slow_size}, and {fast} ms with {fast_size}.",
+    "В реализации {on} итерация занимает {slow} мс для {slow_size} и {fast} мс для {fast_size}.",
 )
 PARADOXES = {
     "gpu-loses": Paradox(
@@ -32,8 +32,8 @@ PARADOXES = {
         Text(
             "In {on}, a step takes {first_ms} ms at batch {first}, and {slow} ms at batch {last}. Throughput is "
             "highest at batch {best}, at whose rate {last} rows would take {fast} ms.",
-            "В {on} итерация занимает {first_ms} мс на батче {first} и {slow} мс на батче {last}. Быстрее всего "
-            "примеры обрабатываются на батче {best}; при такой скорости на батч {last} ушло бы {fast} мс.",
+            "В реализации {on} итерация занимает {first_ms} мс на батче {first} и {slow} мс на батче {last}. Быстрее "
+            "всего примеры обрабатываются на батче {best}; при такой скорости на батч {last} ушло бы {fast} мс.",
         ),
         Text("batch {last}", "батч {last}"),
         Text("at the rate of batch {best}", "при скорости как на батче {best}"),
@@ -42,7 +42,7 @@ PARADOXES = {
         Text("The first call is far slower", "Первый вызов намного дольше остальных"),
         Text(
             "In {on}, the first step took {slow} ms, and a later one takes {fast} ms.",
-            "В {on} первая итерация заняла {slow} мс, а последующие занимают по {fast} мс.",
+            "В реализации {on} первая итерация заняла {slow} мс, а последующие занимают по {fast} мс.",
         ),
         Text("first call", "первый вызов"),
         Text("later calls", "последующие вызовы"),
@@ -51,7 +51,8 @@ PARADOXES = {
         Text("Timing without a synchronise shows too little", "Замер без синхронизации занижает время"),
         Text(
             "In {on}, a step takes {slow} ms, and a clock around one call shows {fast} ms.",
-            "В {on} итерация занимает {slow} мс, а таймер, остановленный сразу после вызова, показывает {fast} мс.",
+            "В реализации {on} итерация занимает {slow} мс, а таймер, остановленный сразу после вызова, показывает "
+            "{fast} мс.",
         ),
         Text("step", "итерация"),
         Text("a clock around one call", "замер без синхронизации"),
@@ -63,8 +64,8 @@ PARADOXES = {
         ),
         Text(
             "In {on}, a step takes {fast} ms when x is on the GPU, and {slow} ms when it starts in the host's memory.",
-            "В {on} итерация занимает {fast} мс, если x уже лежит в видеопамяти, и {slow} мс, если его нужно туда "
-            "скопировать.",
+            "В реализации {on} итерация занимает {fast} мс, если x уже лежит в видеопамяти, и {slow} мс, если его "
+            "нужно туда скопировать.",
         ),
         Text("x from the host", "с копированием x"),
         Text("x on the GPU", "x в видеопамяти"),
@@ -75,8 +76,8 @@ PARADOXES = {
             "Меньший слой работает медленнее, чем больший, но выровненный",
         ),
         _TWO_SIZES,
-        Text("{axis} = {odd}", "{axis} = {odd}"),
-        Text("{axis} = {larger}", "{axis} = {larger}"),
+        Text("{slow_size}", "{slow_size}"),
+        Text("{fast_size}", "{fast_size}"),
     ),
     "idle-tensor-cores": Paradox(
         Text("Tensor cores do not speed up the step", "Тензорные ядра не дают ускорения"),
@@ -84,7 +85,7 @@ PARADOXES = {
             "TF32 makes a large matmul {gain} times as fast as fp32, which would take this step from {plain} ms to "
             "{fast} ms. In {on} it takes {slow} ms.",
             "В формате TF32 большие матрицы перемножаются в {gain:раз/раза/раз} быстрее, чем в fp32, так что итерация"
-            " должна была бы сократиться с {plain} до {fast} мс. На деле в {on} она занимает {slow} мс.",
+            " должна была бы сократиться с {plain} до {fast} мс. На деле в реализации {on} она занимает {slow} мс.",
         ),
         Text("step in TF32", "итерация в TF32"),
         Text("at the matmul's gain", "ожидаемое время"),
@@ -93,8 +94,8 @@ PARADOXES = {
         Text("Backward is not twice forward", "Обратный ход не вдвое дольше прямого"),
         Text(
             "In {on}, forward takes {forward} ms, and backward takes {backward} ms.",
-            "По числу матричных умножений обратный ход должен быть вдвое дольше прямого. Однако в {on} прямой ход "
-            "занимает {forward} мс, а обратный — {backward} мс.",
+            "По числу матричных умножений обратный ход должен быть вдвое дольше прямого. Однако в реализации {on} "
+            "прямой ход занимает {forward} мс, а обратный — {backward} мс.",
         ),
         Text("{longer}", "{longer}"),
         Text("{shorter}", "{shorter}"),
@@ -115,8 +116,8 @@ PARADOXES = {
         Text(
             "In {on}, a step takes {fast} ms. It must move {megabytes} MB, which takes {slow} ms at the rate of a sum"
             " over a large array.",
-            "В {on} итерация занимает {fast} мс. При этом она читает и пишет не меньше {megabytes} МБ, а на такой "
-            "объём при измеренной пропускной способности памяти нужно {slow} мс.",
+            "В реализации {on} итерация занимает {fast} мс. При этом она читает и пишет не меньше {megabytes} МБ, а на "
+            "такой объём при измеренной пропускной способности памяти нужно {slow} мс.",
         ),
         Text("its bytes from memory", "чтение из памяти"),
         Text("step", "итерация"),
@@ -131,7 +132,7 @@ PARADOXES = {
         Text("More threads are slower", "С ростом числа потоков программа замедляется"),
         Text(
             "In {on}, a step takes {slow} ms on {many} threads, and {fast} ms on {few}.",
-            "В {on} итерация занимает {slow} мс, если потоков {many}, и {fast} мс, если их {few}.",
+            "В реализации {on} итерация занимает {slow} мс, если потоков {many}, и {fast} мс, если их {few}.",
         ),
         Text("threads: {many}", "{many:поток/потока/потоков}"),
         Text("threads: {few}", "{few:поток/потока/потоков}"),
@@ -161,25 +162,25 @@ PARADOXES = {
     "less-work": Paradox(
         Text("Less work takes longer", "Меньший объём работы занимает больше времени"),
         _TWO_SIZES,
-        Text("{axis} = {odd}", "{axis} = {odd}"),
-        Text("{axis} = {larger}", "{axis} = {larger}"),
+        Text("{slow_size}", "{slow_size}"),
+        Text("{fast_size}", "{fast_size}"),
     ),
     "cliff": Paradox(
         Text("Time jumps from one size to the next", "Время растёт скачком при переходе к следующему размеру"),
         Text(
             "In {on}, a step takes {before} ms at {axis} = {smaller}. At that rate it would take {fast} ms at {axis} "
             "= {odd}, but it takes {slow} ms.",
-            "В {on} итерация занимает {before} мс при {axis} = {smaller}. При той же производительности для {axis} = "
-            "{odd} хватило бы {fast} мс, а уходит {slow} мс.",
+            "В реализации {on} итерация занимает {before} мс при {axis} = {smaller}. При той же производительности для "
+            "{axis} = {odd} хватило бы {fast} мс, а уходит {slow} мс.",
         ),
-        Text("{axis} = {odd}", "{axis} = {odd}"),
+        Text("{slow_size}", "{slow_size}"),
         Text("at the rate of {axis} = {smaller}", "при скорости как для {axis} = {smaller}"),
     ),
     "narrower-type": Paradox(
         Text("A narrower type is slower", "В более узком формате чисел программа работает медленнее"),
         Text(
             "In {on}, the {phase} time is {slow} ms, and in {other_precision} it is {fast} ms.",
-            "В {on} {phase} занимает {slow} мс, а в формате {other_precision} — {fast} мс.",
+            "В реализации {on} {phase} занимает {slow} мс, а в формате {other_precision} — {fast} мс.",
         ),
         Text("{precision}", "{precision}"),
         Text("{other_precision}", "{other_precision}"),
@@ -197,7 +198,8 @@ PARADOXES = {
         Text("A step is not the sum of its two passes", "Время итерации не равно сумме прямого и обратного хода"),
         Text(
             "In {on}, forward takes {forward} ms and backward {backward} ms, but a step takes {step} ms.",
-            "В {on} прямой ход занимает {forward} мс, обратный — {backward} мс, а итерация целиком — {step} мс.",
+            "В реализации {on} прямой ход занимает {forward} мс, обратный — {backward} мс, а итерация целиком — {step} "
+            "мс.",
         ),
         Text("{longer}", "{longer}"),
         Text("{shorter}", "{shorter}"),

@@ -30,6 +30,10 @@ class Location:
     def is_known(self) -> bool:
         return not total(self.slow, "whole") + total(self.fast, "whole")
 
+    @property
+    def has_a_profile(self) -> bool:
+        return not (total(self.slow, "whole") and total(self.fast, "whole"))
+
     def share(self, *kinds: str) -> float:
         return (total(self.slow, *kinds) - total(self.fast, *kinds)) / (total(self.slow) - total(self.fast))
 
@@ -50,6 +54,8 @@ class Location:
     @property
     def guilty(self) -> Operation | None:
         """Of the kind that holds most of the gap, the operation that is furthest above its twin."""
+        if not self.is_known:
+            return None
         kind = max(KINDS, key=self.share)
         suspects = (each for each in self.slow if each.kind == kind != "idle")
         return max(suspects, key=lambda each: each.ms - total(filter(None, [self.twin(each)])), default=None)

@@ -21,16 +21,14 @@ COLUMNS = 128  # of the matmul by three loops
 
 def matmuls_alone(fixture: Fixture, matmuls: Sequence[Matmul], as_asked: bool = True) -> Sampler:
     """All in one call, by the back end's own library. Without `as_asked`, JAX is left to choose the accuracy."""
-
-    def stored(rows: int, columns: int, is_transposed: bool) -> Any:
-        return fixture.random(columns, rows) if is_transposed else fixture.random(rows, columns)
+    lefts, rights = functools.cache(fixture.random), functools.cache(fixture.random)  # a step reuses its operands too
 
     def products(times: Any, pairs: Any) -> list[Any]:
         views = zip(pairs, matmuls, strict=True)
         return [times(a.T if m.left_is_transposed else a, b.T if m.right_is_transposed else b) for (a, b), m in views]
 
     cell, backend = fixture.cell, fixture.unchecked
-    pairs = [(stored(rows, k, left), stored(k, columns, right)) for rows, k, columns, left, right in matmuls]
+    pairs = [(lefts(*m.left_shape), rights(*m.right_shape)) for m in matmuls]
     if cell.backend == "cpp":
         outs = {(m.rows, m.columns): np.empty((m.rows, m.columns), np.float32) for m in matmuls}
         with compiler_needed():
@@ -62,15 +60,15 @@ def matmuls_alone(fixture: Fixture, matmuls: Sequence[Matmul], as_asked: bool = 
 
 def replayed(fixture: Fixture, phase: str) -> Sampler:
     """Eager PyTorch's kernels, from a CUDA graph."""
-    backend = copy.copy(fixture.backend)
+    backend = copy.copy(fixture.checked(phase))
     backend.replays_graphs = True
     sample = phase_sampler(backend, fixture.case, [phase])
     return lambda count: sample(count)[f"{phase}_ms"]
 
 
 def passes_in_turn(fixture: Fixture) -> Sampler:
-    copies = range(copies_of(fixture.case, fixture.cell.device))
-    phases = [fixture.backend.phases(fixture.new_inputs(), None) for _ in copies]
+    backend, copies = fixture.checked("backward"), range(copies_of(fixture.case, fixture.cell.device))
+    phases = [backend.phases(fixture.new_inputs(), None) for _ in copies]
     steps = [functools.partial(lambda each: (each.forward(), each.backward())[1], each) for each in phases]
     for step in steps:
         fixture.one_call(step)
@@ -87,7 +85,7 @@ def backward_to_x(fixture: Fixture) -> Sampler:
 
     from handgrad.backends.baselines.torch import TorchBackend
 
-    backend = fixture.backend
+    backend = fixture.checked("backward")
     assert isinstance(backend, TorchBackend)
     with backend.settings():
         params, x, *rest = backend.arguments(fixture.new_inputs(), None)
@@ -96,14 +94,15 @@ def backward_to_x(fixture: Fixture) -> Sampler:
 
 
 def on_many_copies(fixture: Fixture, copies: int) -> Sampler:
-    steps = [fixture.backend.phases(fixture.new_inputs(), None).step for _ in range(copies)]
+    backend = fixture.checked()
+    steps = [backend.phases(fixture.new_inputs(), None).step for _ in range(copies)]
     for step in steps:
         fixture.one_call(step)
     return fixture.repeating(in_turn(steps))
 
 
 def first_on_new_inputs(fixture: Fixture, is_warm: bool) -> Sampler:
-    backend = fixture.backend if is_warm else fixture.unchecked
+    backend = fixture.checked() if is_warm else fixture.unchecked
 
     def first_call() -> float:
         inputs = fixture.new_inputs()
@@ -116,13 +115,13 @@ def first_on_new_inputs(fixture: Fixture, is_warm: bool) -> Sampler:
 
 
 def single_calls(fixture: Fixture, waits: bool) -> Sampler:
-    step = fixture.backend.phases(fixture.new_inputs(), None).step
+    step = fixture.checked().phases(fixture.new_inputs(), None).step
     fixture.one_call(step)
     return lambda count: [fixture.one_call(step, waits) for _ in range(count)]
 
 
 def feeding(fixture: Fixture, copies: bool, steps: bool) -> Sampler:
-    backend, inputs = fixture.backend, fixture.new_inputs()
+    backend, inputs = fixture.checked(), fixture.new_inputs()
 
     def call() -> Any:
         x = backend.convert(fixture.case.x, backend.precision.operand, fixture.case.x) if copies else inputs.x

@@ -56,7 +56,7 @@ def _operations(panel: Axes, sides: Sequence[Sequence[Operation]], names: Sequen
 
 
 def picture(finding: ParadoxFinding, trials: Sequence[str], sides: Sequence[str], language: str) -> bytes:
-    heights = [*[1.1] * bool(finding.location), 0.3 + 0.45 * len(trials)]
+    heights = [*[1.1] * bool(finding.location), 0.3 + 0.5 * len(trials)]
     canvas = Canvas(figsize=(8, 0.6 * len(heights) + sum(heights)), layout="constrained")
     *_, panel = panels = canvas.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     if location := finding.location:
@@ -67,7 +67,9 @@ def picture(finding: ParadoxFinding, trials: Sequence[str], sides: Sequence[str]
         panel.barh(places, lengths, 0.36, color=grey, label=textwrap.fill(sides[side], 50))
         for place, trial in zip(places, finding.trials, strict=True):
             panel.plot(trial[key], [place] * len(trial[key]), ".", color="black", markersize=3)
-    panel.set(yticks=range(len(trials)), yticklabels=trials, xlabel=_AXIS(language))
+    panel.set_yticks(range(len(trials)), [textwrap.fill(name, 34, max_lines=3, placeholder="…") for name in trials])
+    panel.tick_params(axis="y", labelsize=8)
+    panel.set_xlabel(_AXIS(language))
     panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
     for each in panels:
         tidy(each, grid=None)

@@ -17,6 +17,7 @@ from handgrad.errors import HandgradError
 
 Sampler = Callable[[int], list[float]]
 Method = Callable[..., Sampler]  # of a Fixture, and the probe's options
+_DRAWN = 65_537  # random numbers, which a larger array repeats. It is prime, so that the rows differ
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,9 @@ class Fixture:
     def unchecked(self) -> Backend:
         return kept_open(self.cell, self.workload)
 
-    @functools.cached_property
-    def backend(self) -> Backend:
-        check_workload(self.cell, self.unchecked, self.workload)
+    def checked(self, phase: str = "step") -> Backend:
+        """The passes are checked, and so compiled, only if one of them is to be timed."""
+        check_workload(self.cell, self.unchecked, self.workload, passes=phase != "step")
         return self.unchecked
 
     def new_inputs(self) -> Inputs:
@@ -84,7 +85,7 @@ class Fixture:
 
     def random(self, *shape: int) -> Any:
         """Returns a random array on the device, in the cell's precision."""
-        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        values = np.resize(np.random.default_rng(0).standard_normal(_DRAWN, np.float32), shape)
         return self.unchecked.convert(values, self.unchecked.precision.operand, None)
 
     def repeating(self, call: Callable[[], Any]) -> Sampler:
@@ -109,7 +110,7 @@ class Fixture:
 
 
 def as_recorded(fixture: Fixture, phase: str) -> Sampler:
-    sample = phase_sampler(fixture.backend, fixture.case, [phase])
+    sample = phase_sampler(fixture.checked(phase), fixture.case, [phase])
     return lambda count: sample(count)[f"{phase}_ms"]
 
 

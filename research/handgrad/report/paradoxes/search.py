@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from handgrad.backends import BACKENDS
+from handgrad.bench.sweep.named_sizes import family, sizes_of
 from handgrad.bench.sweep.record import SweepRecord, grouped
 from handgrad.bench.timing.noise import clearly_exceeds
-from handgrad.report.paradoxes.axes import family, sizes_of
 from handgrad.report.paradoxes.controls import ROUND
 from handgrad.report.paradoxes.probes import Reading, timed
 from handgrad.report.paradoxes.surprise import Records, Surprise, is_cheap, where

@@ -6,11 +6,11 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
 
+from handgrad.bench.sweep.named_sizes import family, layer_sizes
 from handgrad.bench.sweep.record import SweepRecord, is_from
 from handgrad.bench.sweep.training.record import RunRecord
 from handgrad.bench.sweep.training.tuning import studies
@@ -24,7 +24,6 @@ from handgrad.system.figures import png_of
 from handgrad.system.words import Note
 
 _KINDS: dict[str, Callable[[Records], Iterator[Canvas]]] = {
-    "time-against-n": functools.partial(kinds.time_against, "n"),
     "time-against-batch": functools.partial(kinds.time_against, "batch"),
     "roofline": kinds.roofline,
     "winners": kinds.winners,
@@ -56,11 +55,18 @@ def with_ceilings(records: Records, note: Note) -> list[SweepRecord]:
 
 def figures(records: Records) -> tuple[dict[str, bytes], list[str]]:
     """Returns the files, and why any kind of figure is missing. All of `records` must have the status ok."""
-    own = {
-        f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(kinds.time_against, key)
-        for key in varying(records, own_sizes(records))
+    sized = list(map(_with_named_sizes, records))
+    drawings = {
+        f"time-against-{identifier(key.removeprefix('sizes.'))}": functools.partial(kinds.time_against, key, sized)
+        for key in (*varying(sized, ["m", *own_sizes(sized)]), "n")
     }
-    return _drawn(own | _KINDS, records)
+    return _drawn(drawings | {name: functools.partial(draw, records) for name, draw in _KINDS.items()})
+
+
+def _with_named_sizes(record: SweepRecord) -> SweepRecord:
+    """Perceptrons such as 784-255-10 and 784-256-10 become one network, with an axis for each layer."""
+    layers = {name: size for name, size in layer_sizes(record).items() if name != "n"}
+    return dataclasses.replace(record, network=family(record), sizes=record.sizes | layers)
 
 
 def run_figures(records: Sequence[RunRecord], target: float | None) -> tuple[dict[str, bytes], list[str]]:
@@ -71,22 +77,20 @@ def run_figures(records: Sequence[RunRecord], target: float | None) -> tuple[dic
         raise HandgradError("the runs on each data set differ in no option but the seed, so there is no axis to draw")
     if target is not None and target > 1 and all(study.metric == "accuracy" for study in found):
         raise HandgradError(f"an accuracy is from 0 to 1, so --target-score cannot be {target:g}")
-    drawings: dict[str, Callable[[Any], Iterator[Canvas]]] = {}
+    drawings: dict[str, Callable[[], Iterator[Canvas]]] = {}
     for axis in axes:
         name = re.sub(r"[\W_]", "-", axis)
-        drawings[f"score-against-{name}"] = functools.partial(runs.score_against, axis)
-        drawings[f"cost-against-{name}"] = functools.partial(runs.cost_against, axis, target)
-    return _drawn(drawings, found)
+        drawings[f"score-against-{name}"] = functools.partial(runs.score_against, axis, found)
+        drawings[f"cost-against-{name}"] = functools.partial(runs.cost_against, axis, target, found)
+    return _drawn(drawings)
 
 
-def _drawn(
-    drawings: Mapping[str, Callable[[Any], Iterator[Canvas]]], records: Any
-) -> tuple[dict[str, bytes], list[str]]:
+def _drawn(drawings: Mapping[str, Callable[[], Iterator[Canvas]]]) -> tuple[dict[str, bytes], list[str]]:
     files: dict[str, bytes] = {}
     not_drawn = []
     for kind, draw in drawings.items():
         try:
-            pages = draw(records)
+            pages = draw()
         except NothingToDrawError as error:
             not_drawn.append(f"{kind}: {error}.")
             continue

@@ -28,12 +28,16 @@ _MOST_ACROSS, _MOST_DOWN = 24, 40
 _MARKERS = dict(zip(PRECISIONS, "hspd*", strict=True))
 
 
+def _bare(key: str) -> str:
+    return key.removeprefix("sizes.")
+
+
 def time_against(size: str, records: Records) -> Iterator[Canvas]:
     """The time of a step against one size.
 
     Devices, precisions and thread counts share a panel while there are dashes enough to tell them apart.
     """
-    ways, name = panels.varying(records, WAYS), size.removeprefix("sizes.")
+    ways, name = panels.varying(records, WAYS), _bare(size)
     way_names = list(dict.fromkeys(panels.label(record, ways) for record in records))
     dashes = dict(zip(way_names, _DASHES, strict=False)) if 1 < len(way_names) <= len(_DASHES) else {}
     keys = [key for key in panels.size_keys(records) if key != size] + ([] if dashes else ways)
@@ -138,7 +142,9 @@ def winners(records: Records) -> Iterator[Canvas]:
                 words = "\n".join(filter(None, lines))
                 panel.text(x, y, words, ha="center", va="center", fontsize=7.5, color=_ink_on(colour))
         panel.grid(False)
-        panel.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5), xlabel=across, ylabel=down)
+        panel.set(
+            xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5), xlabel=_bare(across), ylabel=_bare(down)
+        )
         for axis, values, most in ((panel.xaxis, columns, _MOST_ACROSS), (panel.yaxis, rows, _MOST_DOWN)):
             every = 1 + (len(values) - 1) // most
             axis.set_ticks(range(0, len(values), every), [str(value or "–") for value in values[::every]])
@@ -195,7 +201,7 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
         panel.set_xticks([place + 0.5 for place in range(len(values) - 1)], minor=True)
         panel.grid(False, axis="x")
         panel.grid(axis="x", which="minor", color="#e8e8e8")
-        panel.set(xlim=(-0.5, len(values) - 0.5), xlabel=across, ylabel="backward ÷ forward (medians)")
+        panel.set(xlim=(-0.5, len(values) - 0.5), xlabel=_bare(across), ylabel="backward ÷ forward (medians)")
 
     legend = panels.backend_legend(records) | panels.noise_legend(records)
     legend["2, the rule of thumb"] = Line2D([], [], **rule)

@@ -29,8 +29,18 @@ class Matmul(NamedTuple):
     def with_sizes(self, change: Callable[[int], int]) -> "Matmul":
         return self._replace(rows=change(self.rows), size_k=change(self.size_k), columns=change(self.columns))
 
+    @property
+    def left_shape(self) -> tuple[int, int]:
+        """As it is stored."""
+        return (self.size_k, self.rows) if self.left_is_transposed else (self.rows, self.size_k)
+
+    @property
+    def right_shape(self) -> tuple[int, int]:
+        return (self.columns, self.size_k) if self.right_is_transposed else (self.size_k, self.columns)
+
     def __str__(self) -> str:
-        return f"{shape_text(self[:2])} @ {shape_text(self[1:3])}"
+        left, right = shape_text(self.left_shape), shape_text(self.right_shape)
+        return f"{left}{'ᵀ' * self.left_is_transposed} @ {right}{'ᵀ' * self.right_is_transposed}"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from handgrad.bench.config import Cell
 from handgrad.errors import HandgradError
 
 
-def _layers(cell: Cell) -> dict[str, int]:
+def layer_sizes(cell: Cell) -> dict[str, int]:
     """A perceptron's sizes are in its name."""
     if not re.fullmatch(r"\d+(-\d+)+", cell.network):
         return {}
@@ -17,11 +17,11 @@ def _layers(cell: Cell) -> dict[str, int]:
 
 
 def family(cell: Cell) -> str:
-    return "mlp" if _layers(cell) else cell.network
+    return "mlp" if layer_sizes(cell) else cell.network
 
 
 def sizes_of(cell: Cell) -> dict[str, int]:
-    named = {"n": cell.n, "m": cell.m, **cell.sizes, **_layers(cell), "batch": cell.batch}
+    named = {"n": cell.n, "m": cell.m, **cell.sizes, **layer_sizes(cell), "batch": cell.batch}
     return {name: size for name, size in named.items() if isinstance(size, int)}
 
 
@@ -30,7 +30,7 @@ def resized(cell: Cell, **sizes: int) -> Cell | None:
     if min(sizes.values()) < 1:
         return None
     new = sizes_of(cell) | sizes
-    name = "-".join(str(new[layer]) for layer in _layers(cell)) or cell.network
+    name = "-".join(str(new[layer]) for layer in layer_sizes(cell)) or cell.network
     named = {key: new.get(key, size) for key, size in cell.sizes.items()}
     cell = replace(cell, network=name, n=new["n"], m=new.get("m"), sizes=named, batch=new["batch"])
     try:
