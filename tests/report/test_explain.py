@@ -18,9 +18,10 @@ from handgrad.bench.timing.record import machine_fields
 from handgrad.errors import WrongResultError
 from handgrad.report.paradoxes import controls, job, methods, page, probes
 from handgrad.report.paradoxes.finding import ParadoxFinding
+from handgrad.system.hardware.contention import Contention
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
-from support import NAMES, as_param, build, cli, cli_in_process, exhaustive
+from support import NAMES, as_param, build, cli_in_process, exhaustive
 
 SAMPLES = TESTS / "samples/format-1"
 ANY_BACKEND = [
@@ -110,18 +111,25 @@ def test_stored_findings_still_make_a_page():
 
 
 @pytest.mark.exhaustive
-def test_a_sweep_is_explained(tmp_path):
-    """Which causes hold depends on the machine. That each is tested, and drawn, does not."""
-    (tmp_path / "a.yaml").write_text("{network: 7, n: 64, batch: 8, backend: [jax, cpp], device: cpu}")
-    assert cli("sweep", "a.yaml", cwd=tmp_path).returncode == 0
-    done = cli("explain", "sweep", "--json", cwd=tmp_path)
-    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] != "listed"]
-    assert done.returncode == 0 and "first-call" in [finding["paradox"] for finding in found]
+def test_a_sweep_is_explained(tmp_path, monkeypatch):
+    """Which causes hold depends on the machine. That each surprise is profiled, tested and drawn does not."""
+    monkeypatch.setattr(Contention, "disturbs", lambda *_: False)
+    monkeypatch.setattr("handgrad.bench.timing.turns._MOST_RETAKES", 0)
+    monkeypatch.setattr(job, "DEMONSTRATIONS", {"first-call": job.DEMONSTRATIONS["first-call"]})
+    stored = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields(), backend="jax", n=8, threads=1)
+
+    def record(network, ms, first_call_ms):
+        times = {"forward_ms": [ms] * 10, "backward_ms": [2 * ms] * 10, "step_ms": [3 * ms] * 10}
+        return dataclasses.replace(stored, network=network, first_call_ms=first_call_ms, **times)
+
+    (tmp_path / "results.jsonl").write_text(as_lines([record("8-63-2", 0.3, 1), record("8-64-2", 0.1, 200)]))
+    done = cli_in_process("explain", tmp_path, "--json")
+    odd, *_, first = found = json.loads(done.stdout)["findings"]
+    assert (done.returncode, odd["paradox"], first["cause"]) == (0, "odd-width", "set-up"), done.stdout
+    assert any("63" in each["shape"] for each in odd["location"]["slow"])
     for finding in found:
-        if finding["verdict"] == "noisy" and len(finding["trials"]) == 1:  # it was disturbed when it was first measured
-            continue
         assert [trial["name"] for trial in finding["trials"][:2]] == ["seen", "again"]
-        assert (tmp_path / f"sweep/explain/paradox-{finding['paradox']}.png").exists()
+        assert (tmp_path / f"explain/paradox-{finding['paradox']}.png").exists()
 
 
 @pytest.mark.gpu
