@@ -1,5 +1,7 @@
 """Profiles of the real back ends, and the reading of traces."""
 
+import operator
+
 import jax
 import pytest
 
@@ -9,6 +11,7 @@ from handgrad.bench.timing.measure import make_workload
 from handgrad.bench.timing.profiles import kineto, xla
 from handgrad.bench.timing.profiles.job import footprint, profile_of
 from handgrad.bench.timing.profiles.operations import Matmul, operation, per_call, uses_tensor_cores
+from handgrad.system.workers import Worker, job_environment
 from support import as_param
 
 BATCH, N, HIDDEN, OUT = 256, 192, 128, 48
@@ -23,16 +26,23 @@ def cell_and_workload(runner):
     return cell, make_workload(cell.net, cell.batch, cell.precision, "numpy")
 
 
+@pytest.fixture
+def call(runner):
+    """A process can have only one profiler of the GPU, so JAX's gets a worker, as it does in the commands."""
+    with Worker(job_environment(1)) as worker:
+        yield worker.call if (runner.backend, runner.device) == ("jax-autodiff", "gpu") else operator.call
+
+
 @pytest.mark.parametrize("runner", [*map(as_param, RUNNERS)])
-def test_a_profile_has_each_matmul_at_its_shape(runner):
+def test_a_profile_has_each_matmul_at_its_shape(runner, call):
     cell, workload = cell_and_workload(runner)
     for phase, shapes in {"forward": FORWARD, "backward": BACKWARD, "step": FORWARD + BACKWARD}.items():
-        operations = profile_of(cell, workload, phase).operations
+        operations = call(profile_of, cell, workload, phase).operations
         found = {tuple(sorted(each.matmul[:3])) for each in operations if each.matmul}  # XLA may swap the operands
         assert found == {tuple(sorted(shape)) for shape in shapes}, operations
         assert runner.device == "cpu" or any(each.tensor_cores for each in operations)
     assert runner.device == "gpu" or sum(each.launches for each in operations if each.matmul) == 5
-    fields, size = footprint(cell, workload), 4 if runner.precision == "fp32" else 2
+    fields, size = call(footprint, cell, workload), 4 if runner.precision == "fp32" else 2
     assert 5 < fields["kernels"] < 60 and size * BATCH * HIDDEN <= fields["peak_bytes"] < 2**27
 
 

@@ -77,7 +77,7 @@ def test_each_network_gets_only_its_own_sizes(runs_of, tmp_path):
 
 
 def test_the_experiments_file_is_valid():
-    assert len(read_grid(ROOT / "experiments/training/batches.yaml").cells(False, 1)[0]) == 5 * 6 * 3
+    assert len(read_grid(ROOT / "experiments/training/batches.yaml").cells(False, 1)[0]) == 5 * 7 * 3
 
 
 def test_runs_are_recorded_resumed_and_kept_to_one_data_set(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from handgrad.errors import WrongResultError
 from handgrad.report.paradoxes import controls, job, methods, page, probes
 from handgrad.report.paradoxes.finding import ParadoxFinding
 from handgrad.system.hardware.contention import Contention
+from handgrad.system.hardware.host import cpu_count
 from handgrad.system.storage import as_lines, read_records
 from project import TESTS
 from support import NAMES, as_param, build, cli_in_process, exhaustive
@@ -110,19 +111,20 @@ def test_stored_findings_still_make_a_page():
     )
 
 
-@pytest.mark.exhaustive
-def test_a_sweep_is_explained(tmp_path, monkeypatch):
+@pytest.mark.parametrize("runner", [exhaustive(Runner("jax", "cpu", "fp32")), as_param(Runner("jax", "gpu", "bf16"))])
+def test_a_sweep_is_explained(runner, tmp_path, monkeypatch):
     """Which causes hold depends on the machine. That each surprise is profiled, tested and drawn does not."""
     monkeypatch.setattr(Contention, "disturbs", lambda *_: False)
     monkeypatch.setattr("handgrad.bench.timing.turns._MOST_RETAKES", 0)
     monkeypatch.setattr(job, "DEMONSTRATIONS", {"first-call": job.DEMONSTRATIONS["first-call"]})
-    stored = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields(), backend="jax", n=8, threads=1)
+    threads = cpu_count() if runner.device == "gpu" else 1  # with many, the controls compile in several workers
+    stored = dataclasses.replace(read_results(SAMPLES / "sweep")[0], **machine_fields(), **vars(runner), n=64)
 
     def record(network, ms, first_call_ms):
         times = {"forward_ms": [ms] * 10, "backward_ms": [2 * ms] * 10, "step_ms": [3 * ms] * 10}
-        return dataclasses.replace(stored, network=network, first_call_ms=first_call_ms, **times)
+        return dataclasses.replace(stored, network=network, threads=threads, first_call_ms=first_call_ms, **times)
 
-    (tmp_path / "results.jsonl").write_text(as_lines([record("8-63-2", 0.3, 1), record("8-64-2", 0.1, 200)]))
+    (tmp_path / "results.jsonl").write_text(as_lines([record("64-63-16", 0.3, 1), record("64-64-16", 0.1, 200)]))
     done = cli_in_process("explain", tmp_path, "--json")
     odd, *_, first = found = json.loads(done.stdout)["findings"]
     assert (done.returncode, odd["paradox"], first["cause"]) == (0, "odd-width", "set-up"), done.stdout

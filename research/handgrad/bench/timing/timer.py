@@ -53,7 +53,7 @@ class Entrant:
     arguments: Callable[[], Sequence[Any]]
     has_its_memory: bool = False  # whether its worker, while that runs, already holds all that the timing needs
     afterwards: Callable[..., Fields] | None = None  # called like `prepare` after all the turns; it may fail at no cost
-    takes_turns: bool = True  # if not, it is prepared only for `afterwards`
+    takes_turns: bool = True  # if not, it is prepared only for `afterwards`, which then has the machine to itself
 
 
 def is_crowded_out(fields: Fields) -> bool:
@@ -242,10 +242,13 @@ class Timer(Pool):
             if fields["status"] == "ok" and each.takes_turns
         }
         taken = self._turns.take_turns(jobs) | {each: prepared[each] for each in prepared if not each.takes_turns}
-        for each, fields in taken.items():
-            if each.afterwards and fields["status"] == "ok":
+
+        def finish(each: Entrant) -> None:
+            if each.afterwards and taken[each]["status"] == "ok":
                 with contextlib.suppress(HandgradError):
-                    fields |= each.worker.call(each.afterwards, each.cell, *each.arguments())
+                    taken[each] |= each.worker.call(each.afterwards, each.cell, *each.arguments())
+
+        list((self.map if all(each.takes_turns for each in taken) else map)(finish, taken))
         for worker in {each.worker for each in prepared if each.worker.is_running}:
             with contextlib.suppress(HandgradError):  # a worker that fails is ended, which frees its memory too
                 worker.call(release)
