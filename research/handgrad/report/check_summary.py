@@ -39,7 +39,7 @@ _FAILURE = Text(
 )
 _WRONG = Text("What is wrong in {title}:", "Найденные ошибки ({title}):")
 _WRONG_PROGRAM = Text(
-    "What is wrong in {backend}, for {title} at batch {batch}:", "Где ошибается {backend} ({title}, батч {batch}):"
+    "What is wrong in {backend}, for {title} at batch {batch}:", "В чём ошибается {backend}; {title}, батч {batch}:"
 )
 _PROGRAM_FAILURE = Text("{backend}, {title} at batch {batch}: {reason}.", "{backend}, {title}, батч {batch}: {reason}.")
 _PROBE = Text(" with errors only in the {probe} tile", ", невязка только в одном тайле")

@@ -25,12 +25,13 @@ def _escaped(text: str) -> str:
 
 
 def _html_text(text: str, typesetter: Typesetter) -> str:
-    """A line does not break before a dash or a unit, in an exponent, or between a formula and the sign after it.
+    """A line does not break before a dash or a unit, in an exponent or a range, or after a formula and before a sign.
 
     A Russian number, which has a decimal comma, is written with a power of ten.
     """
     glued = re.sub(r"(?<=\b\d,\d)e\+?(-?)0?(\d+)", lambda m: "·10" + (m[1] + m[2]).translate(_RAISED), text)
     glued = re.sub(r" (?=—|мс\b)", "\u00a0", re.sub(r"(?<=\de)-(?=\d)", "−", glued))
+    glued = re.sub(r"(?<=\d)–(?=\d)", "–\u2060", glued)
     if not isinstance(text, Maths):
         return glued
     html = each_formula(glued, escape, typesetter.svg)

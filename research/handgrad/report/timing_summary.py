@@ -41,7 +41,7 @@ _DISTURBED = Text(
 )
 _UNSTEADY = Text(
     "Noisy timings: {count} of {total}, because their samples did not settle.",
-    "Замеры зашумлены ({count} из {total}): у них слишком большой разброс.",
+    "Замеры зашумлены ({count} из {total}): разброс слишком велик.",
 )
 
 

@@ -28,7 +28,7 @@ _OPENING = Text(
     "Одна и та же сеть ({parameters:параметр/параметра/параметров}, размер батча {batch}) реализована пятью "
     "способами, перечисленными в задании. Замеры выполнены на {machine}. Формула сети:",
 )
-_SHAPES = Text("Its parameters are {shapes}. ", "Размеры параметров: {shapes}. ")
+_SHAPES = Text("The parameters are {shapes}.", "Размеры параметров: {shapes}.")
 _AND = Text(" with ", " и ")
 _KEY = Text(
     "A step is a forward and a backward pass together. The error is that of the loss or the gradient which is "
@@ -94,10 +94,10 @@ _CHECK_METHOD = Text(
     "одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл.",
 )
 _CHECK_BEFORE_TIMING = Text(
-    "Every row was also checked at the timed size before it was timed: that is the error beside its times. PyTorch "
-    "and JAX are checked only there.",
+    "Every row was also checked at the timed size before it was timed: that is the error beside its times. Those "
+    "that the tables above lack are checked only there.",
     "Кроме того, перед замерами каждая реализация проверена на измеряемом размере; эта погрешность указана рядом с её "
-    "временем. PyTorch и JAX проверяются только там.",
+    "временем. Реализации, которых нет в таблицах выше, проверяются только на этом размере.",
 )
 
 _OTHERS = Text(
@@ -141,7 +141,7 @@ def _answer(net: Network, about: Description, timings: Sequence[TimingRecord], l
     return [
         Paragraph(_OPENING(language, facts)),
         Code(f"out = {about.formula}"),
-        Paragraph(_SHAPES(language, {"shapes": shapes}) + f"{about.conventions} {about.reading}".strip()),
+        Paragraph(f"{about.conventions} {_SHAPES(language, {'shapes': shapes})} {about.reading}".strip()),
         five.table(timings, language),
         Paragraph(_KEY(language)),
         Bullets(notes),

@@ -21,7 +21,8 @@ def notebook(net: Network, batch: int, language: str = "en") -> str:
     python = python_cells(net, step, language)
     template = templates(language).get_template("nn.ipynb.jinja")
     imports = re.findall(r"(?m)^import (math)$", python["opening"])
-    _, *parts = _CELL.split(template.render(step=step, epochs=EPOCHS, imports=imports))
+    name = "NET" if net.family == "own" else net.name
+    _, *parts = _CELL.split(template.render(step=step, epochs=EPOCHS, imports=imports, name=name))
     formula = render.markdown(formula_parts(describe(net, language), language))
     title = render.markdown([Paragraph(title_of(net, language))])
     cells = []
