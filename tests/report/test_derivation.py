@@ -1,5 +1,6 @@
 """The derivation that is made from a network's program: its lines, their order, and their typesetting."""
 
+import json
 import re
 
 import numpy as np
@@ -11,9 +12,10 @@ from handgrad.model.layers import FORMULAS
 from handgrad.report import render
 from handgrad.report.derivation.diagram import diagram
 from handgrad.report.derivation.hard_steps import HARD_STEPS, hard_step
-from handgrad.report.derivation.section import _MEANINGS, derivation_markdown, derivation_parts
+from handgrad.report.derivation.section import _MEANINGS, derivation_parts
 from handgrad.report.derivation.steps import derive
 from handgrad.report.document import Maths, Paragraph, Section
+from handgrad.report.export.notebook import notebook
 from handgrad.report.latex import Typesetter, plain
 from project import ROOT, TESTS
 from support import NAMES, build, cli_in_process
@@ -137,8 +139,8 @@ def test_every_function_and_every_sentence_can_be_typeset():
 @pytest.mark.parametrize("name", ["16", str(TESTS / "own_networks/odd_names.py")], ids=["16", "odd names"])
 def test_a_page_and_a_notebook_get_the_formulas_and_the_diagram(name):
     net = open_network(name)
-    text, files = derivation_markdown(net, "ru")
-    assert "](attachment:network.png)" in text and files["network.png"].startswith(b"\x89PNG")
+    text = "".join(json.loads(notebook(net, 4, "ru"))["cells"][2]["source"])
+    assert "](data:image/png;base64,iVBORw0KGgo" in text
     assert len({line.count("|") for line in text.splitlines() if line.startswith("|")}) == 1
     page = render.files("page", "", [Section("", derivation_parts(net))], "en")["page.html"].decode()
     assert 'aria-label="L = (1/B) Σ_i' in page and "$" not in page and "http" not in page

@@ -29,7 +29,7 @@ Precision = Annotated[str | None, typer.Option(help="fp64, fp32, tf32, fp16 or b
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU cores for every back end.  [default: all]")]
 Timeout = Annotated[int, typer.Option(min=1, max=10**6, help="Seconds after which a back end counts as hung.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Language = Annotated[str, typer.Option("--lang", help="The language of the pages: en or ru.")]
+Language = Annotated[str, typer.Option("--lang", help="The language of the text that is written: en or ru.")]
 TrainingPrecision = Annotated[str | None, option("fp32, tf32, fp16 or bf16.  [default: fp32; fp16 for wmma]")]
 Loss = Annotated[str | None, option("cross-entropy or squared.  [default: by the target, or the outputs]")]
 Header = Annotated[

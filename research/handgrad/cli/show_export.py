@@ -2,16 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
 
 from handgrad.cli import options
-from handgrad.cli.options import BATCH, named_sizes, option
+from handgrad.cli.options import BATCH, named_sizes
 from handgrad.cli.output import print_json, print_parts, save
 from handgrad.errors import one_of, whole_number
 from handgrad.report.document import Code, Paragraph, Table
 from handgrad.report.language import LANGUAGES, Text
 
-_Language = Annotated[str, option("The language of text and comments: en or ru.  [default: en]", "--lang")]
 _WRITTEN = Text(
     "Wrote {files} into {out}. Open the notebook, or run the programs:",
     "В папку {out} записаны файлы {files}. Откройте ноутбук или запустите программы:",
@@ -47,7 +45,7 @@ def show(
     n: options.N = None,
     m: options.M = None,
     size: options.Size = None,
-    language: _Language = "en",
+    language: options.Language = "en",
     as_json: options.Json = False,
 ) -> None:
     """Print a network's or a layer's formula, shapes and derivation.
@@ -71,7 +69,7 @@ def export(
     size: options.Size = None,
     batch: options.Batch = BATCH,
     out: options.Out = Path("export"),
-    language: _Language = "en",
+    language: options.Language = "en",
     as_json: options.Json = False,
 ) -> None:
     """Write a network as standalone programs and a notebook: nn.py, nn.cpp, nn_tensor.cu and nn.ipynb.

@@ -54,9 +54,9 @@ _TEMPLATES.filters |= {
 }
 
 
-def markdown(parts: Sequence[Part], figures_at: str = "") -> str:
-    """`figures_at` goes before the name of each figure's file."""
-    return _TEMPLATES.get_template("parts.md.jinja").render(parts=parts, figures_at=figures_at).strip()
+def markdown(parts: Sequence[Part], holds_figures: bool = False) -> str:
+    """Unless it `holds_figures`, it refers to their files."""
+    return _TEMPLATES.get_template("parts.md.jinja").render(parts=parts, holds_figures=holds_figures).strip()
 
 
 def files(stem: str, title: str, sections: Sequence[Section], language: str) -> dict[str, bytes]:

@@ -127,13 +127,3 @@ def derivation_parts(net: Network, language: str = "en") -> list[Part]:
         _table(derivation, language),
         Bullets(legend),
     ]
-
-
-def derivation_markdown(net: Network, language: str = "en") -> tuple[str, dict[str, bytes]]:
-    """Returns the text of a notebook's cell, and the files to attach to that cell."""
-    from handgrad.report import render
-    from handgrad.report.derivation.diagram import diagram
-
-    figures = [figure] if (figure := diagram(net, language)) else []
-    text = render.markdown([*figures, *derivation_parts(net, language)], "attachment:")
-    return text, {f"{figure.name}.png": figure.png for figure in figures}

@@ -24,7 +24,7 @@ EPOCHS = 5
 _WIDTH = 120
 # Over the sum of the fan-ins, these gave a stable learning rate for every variant, down to a batch of one row.
 _LR_FACTORS = {"values": 4, "labels": 20, "input": 0.5}
-_CELL = re.compile(r"^# %% (\w+)\n", re.MULTILINE)
+CELL = re.compile(r"^# %% (\w+)\n", re.MULTILINE)
 _TITLES = {"variant": Text("Variant {name}", "Вариант {name}"), "mlp": Text("A perceptron", "Перцептрон")}
 _NOTATION = Text(
     "x is [batch, n], with one sample in each row. In the code, dw is the gradient of the loss by w.",
@@ -86,7 +86,7 @@ def programs(net: Network, batch: int, language: str = "en") -> dict[str, str]:
 def python_cells(net: Network, step: Step, language: str) -> dict[str, str]:
     """Returns the parts of nn.py by their names. The notebook shows them as cells."""
     template = templates(language).get_template("nn.py.jinja")
-    opening, *rest = _CELL.split(template.render(_about(net, step, language) | _for_python(step)))
+    opening, *rest = CELL.split(template.render(_about(net, step, language) | _for_python(step)))
     return {"opening": opening} | dict(zip(rest[::2], rest[1::2], strict=True))
 
 
