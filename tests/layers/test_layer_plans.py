@@ -16,7 +16,11 @@ BF16 = PRECISIONS["bf16"]
 
 def plans(layer, dtype, rows=65536):
     programs = layer_programs(layer, BF16, dict.fromkeys(["x", *layer.shapes], dtype))
-    return [plan(each.with_sizes({"batch": rows}), BF16, TritonTarget(CARDS[90], "bf16"), False) for each in programs]
+    return [
+        plan(each.with_sizes({"batch": rows}), BF16, TritonTarget(CARDS[90], "bf16"), False)
+        for each in programs
+        if each
+    ]
 
 
 @pytest.mark.parametrize("name", ["swiglu", "gelu_mlp", "lora", "narrow_mlp"])
@@ -41,9 +45,25 @@ class Gate(handgrad.Layer):
         return (dout @ p["w"].T) * s * (1 - s), {"w": s.T @ dout}
 
 
-def test_tma_never_moves_an_input_in_fp32():
-    """Its tensor maps describe 16-bit values."""
-    forward, _ = both = plans(handgrad.layer(Gate, n=1024), "fp32")
+def test_tma_never_moves_an_operand_that_is_still_in_fp32():
+    forward, _ = plans(handgrad.layer(Gate, n=1024), "fp32")
     assert any(isinstance(a, Prologue) for stage in forward.phases["step"] for a, _ in stage.matmuls.values())
-    kernels = [kernel for each in both for kernel, _ in generate_plan(each, BF16, CARDS[90])["step"]]
+    kernels = [kernel for kernel, _ in generate_plan(forward, BF16, CARDS[90])["step"]]
     assert {parameter.kind for kernel in kernels for parameter in kernel.parameters if parameter.window} == {"*bf16"}
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("n", [96, 768, 8192])
+def test_a_norm_reads_x_once_in_each_pass(name, n):
+    for each in plans(handgrad.layer(name, n=n), "bf16"):
+        assert sum(t.buffer.home == "x" for stage in each.phases["step"] for t in stage.reads()) == 1
+
+
+def test_matmuls_that_are_only_added_are_never_stored():
+    assert all(each.arena_bytes < 2**24 for each in plans(handgrad.layer("lora", n=4096), "bf16"))
+
+
+def test_a_softmax_reads_its_scores_once_and_in_16_bits():
+    (step,) = plans(handgrad.layer("linear_cross_entropy", n=256, classes=5001), "bf16", 4096)
+    loads = [t for stage in step.phases["step"] for t in stage.loads.values() if t.shape == (4096, 5001)]
+    assert [tensor.buffer.dtype for tensor in loads] == ["fp16"]

@@ -58,10 +58,6 @@ def plan(program: Program, precision: Precision, target: Target[TilingT], split:
     return _Planner(program, precision, target, split).run()
 
 
-def _has_input(matrices: set[Value]) -> bool:
-    return any(value.op == "input" for value in matrices)
-
-
 def _has_room(stage: Stage[Any], value: Value) -> bool:
     results = [value, *(write.value for write in stage.writes)]
     formulas = walk(results, lambda each: each.op not in ELEMENTWISE)
@@ -380,7 +376,7 @@ class _Planner(Generic[TilingT]):
         if self.target.keeps_row_sums(stage) or not self.target.whole_row_tiling(stage.shape):
             return False
         summed = (patterns.matrices_of(total.args[0]) for total in self.norms)
-        return len(stage.matmuls) == 1 and any(each > set(stage.matmuls) and _has_input(each) for each in summed)
+        return len(stage.matmuls) == 1 and any(each > set(stage.matmuls) for each in summed)
 
     def _stage_for(self, value: Value, earliest: int = 0, in_epilogue: bool = False) -> Stage[TilingT]:
         """Returns the stage that is to store `value` or sum it. With `in_epilogue`, any matmul's will do."""
