@@ -247,18 +247,28 @@ def test_sharded_rows_are_never_gathered():
     assert run.returncode == 0, run.stderr
 
 
+def test_each_key_gives_starting_parameters_of_its_own():
+    apply, keys = layer_fn(built("swiglu")), jax.random.split(jax.random.key(0))
+    stacked = jax.jit(jax.vmap(apply.init))(keys)
+    assert (stacked["g"] == 1).all() and (stacked["w_up"][0] != stacked["w_up"][1]).all()
+    assert (apply.init(keys[1])["w_up"] == stacked["w_up"][1]).all()
+
+
 @pytest.mark.parametrize("library", [exhaustive("flax"), "equinox"])
 def test_it_trains_inside_a_library_of_modules(library):
     apply, (_, (x,), y) = layer_fn(layer := built("swiglu"), "cpp"), drawn(built("swiglu"), (16,))
     if library == "flax":
         import flax.linen as nn
+        import flax.nnx
 
         class Block(nn.Module):
             @nn.compact
             def __call__(self, x):
-                return apply(self.param("block", lambda _: layer.init()), nn.Dense(32)(x))
+                return apply(self.param("block", apply.init), nn.Dense(32)(x))
 
         model, forward = Block().init(jax.random.key(0), x), Block().apply
+        variables = {name: flax.nnx.Param(jax.numpy.asarray(array)) for name, array in layer.init().items()}
+        assert (apply(variables, x) == apply(layer.init(), x)).all()
     else:
         import equinox as eqx
 

@@ -25,9 +25,9 @@ BOTH_KINDS = pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 
 
 class Subject:
-    def __init__(self, name, backend, leading=(3, 7), runner=None):
+    def __init__(self, name, backend, leading=(3, 7), runner=None, n=32):
         self.device, precision, self.bound = runner or RUNNERS[backend]
-        self.layer, self.params = (layer := built(name)), layer.random_parameters(0)
+        self.layer, self.params = (layer := built(name, n)), layer.random_parameters(0)
         self.module = handgrad.torch_module(layer, backend, precision)
         self.module.load_state_dict({name: torch.from_numpy(array) for name, array in self.params.items()})
         self.module.to(self.device)
@@ -70,6 +70,22 @@ def test_each_layer_is_its_formula(name, backend):
 @pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
 def test_padded_rows_in_tritons_interpreter(name):
     Subject(name, "triton", (3, 50), ("cpu", "fp16", 3e-3)).check()
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
+def test_an_online_softmax_takes_tiles_whose_scores_lie_far_apart(device):
+    layer, x, labels = (
+        handgrad.layer("linear_cross_entropy", n=16, classes=700),
+        torch.randn(128, 16),
+        torch.arange(128),
+    )
+    module = handgrad.torch_module(layer, "triton", "bf16", seed=0)
+    x[:, 0], module.w.data[0] = 1, torch.tensor([200.0] * 400 + [-1e5] * 150 + [0.0] * 150)
+    x, module.w.data = x.bfloat16().float(), module.w.data.bfloat16().float()
+    right = expected(layer, {"w": module.w.data}, (x, labels.numpy()), 1.0)
+    (out := module.to(device)(x.to(device), labels.to(device))).backward()
+    assert_close({"out": out}, {"out": right["out"]}, 1e-5)
+    assert_close({"w": module.w.grad}, {"w": right["w"]}, 4e-3)
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -159,6 +175,25 @@ def test_two_calls_before_backward_and_backward_twice(name, backend):
     assert_close(grads | {"x": other.x.grad}, right | {"x": 2 * other.right["x"]}, subject.bound)
 
 
+@pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
+def test_only_the_last_backward_overwrites_what_was_saved(device):
+    subject = Subject("swiglu", "triton", (2, 64), (device, "bf16", 2e-2), n=144)  # too wide for a chain
+    out = subject.module(subject.x)
+    saved = [tensor.detach() for tensor in out.grad_fn.saved_tensors]
+    before = [tensor.clone() for tensor in saved]
+    for retains in (True, False):
+        (dx,) = torch.autograd.grad(out, subject.x, subject.dout, retain_graph=retains)
+        assert_close({"x": dx}, {"x": subject.right["x"]}, subject.bound)
+        changed = [tuple(old.shape) for old, new in zip(before, saved, strict=True) if not torch.equal(old, new)]
+        assert changed == ([] if retains else [(2, 64, 144), (2, 64, 80), (2, 64, 80)])  # u, a and b
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    subject = Subject("swiglu", "numpy")
+    subject.module(subject.x).sgn().sum().backward()
+    assert not subject.x.grad.any()
+
+
 @pytest.mark.parametrize("backend", ["cpp", exhaustive("triton"), on_gpu(None)])
 def test_autocast_picks_the_precision(backend):
     device = "cpu" if backend else "cuda"
@@ -214,6 +249,8 @@ def test_what_cannot_be_done_is_refused(name, backend):
     subject = Subject(name, backend)
     with pytest.raises(handgrad.HandgradError, match="no second derivative"):
         torch.autograd.grad(subject.module(*subject.arguments).sum(), subject.x, create_graph=True)
+    with pytest.raises(handgrad.HandgradError, match="no batch of gradients"):
+        torch.autograd.grad(subject.module(*subject.arguments), subject.x, subject.dout[None], is_grads_batched=True)
     with pytest.raises(handgrad.HandgradError, match="no forward mode"), torch.no_grad(), forward_ad.dual_level():
         subject.module(forward_ad.make_dual(subject.x, subject.x), *subject.arguments[1:])
 

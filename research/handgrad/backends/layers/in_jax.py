@@ -48,6 +48,8 @@ def layer_fn(
     the rows whose label is not −100. The arrays may have any float type, since `precision` says how matmuls round.
     It works under `jit`, `grad`, `vjp`, `vmap`, `scan` and `remat`, and on rows that are sharded. A frozen parameter
     is a constant to JAX, so its gradient is zero. The options are those of `loss_fn`.
+
+    `apply.init(key)` gives starting parameters for a JAX key, also under `jit` and `vmap`, as Flax needs.
     """
     passes.check_layer(layer, backend)
     return on_engine(open_backend(backend, layer, precision, device, threads))
@@ -63,6 +65,7 @@ def on_engine(engine: Backend) -> Callable[..., Any]:
 
     def apply(params: Mapping[str, Any], x: Any, labels: Any = None) -> Any:
         check_parameters(layer, params)
+        params = {name: jnp.asarray(a) if hasattr(a, "__jax_array__") else a for name, a in params.items()}  # nnx.Param
         for name, array in {**params, "x": x, **({} if labels is None else {"labels": labels})}.items():
             if arrays.kind_of(array) not in ("numpy", "jax"):
                 raise HandgradError(f"{name} must be a NumPy or JAX array, not {type(array).__name__}")
@@ -75,9 +78,16 @@ def on_engine(engine: Backend) -> Callable[..., Any]:
         if engine.precision.name == "fp64" and jnp.result_type(float) != jnp.float64:
             raise HandgradError("fp64 inside JAX needs jax.config.update('jax_enable_x64', True)")
         with jax.default_device(home):
-            return jitted(dict(params), x, labels)
+            return jitted(params, x, labels)
 
+    apply.init = functools.partial(_drawn, layer)  # type: ignore[attr-defined]
     return apply
+
+
+def _drawn(layer: Layer, key: Array) -> Arrays:
+    types = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in layer.shapes.items()}
+    seed = jax.random.bits(key, dtype=jnp.uint32)
+    return jax.pure_callback(lambda seed: layer.init(int(seed)), types, seed, vmap_method="sequential")
 
 
 def _apply(engine: Backend, params: Arrays, x: Array, labels: Array) -> Array:

@@ -27,6 +27,7 @@ from handgrad.system.hardware.gpu import require_gpu
 
 _TYPES = {name: arrays.torch_dtype(name) for name in ("fp64", "fp32", "fp16", "bf16")}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_PLAIN = (Tensor, torch.nn.Parameter)
 _NAMED = {str(dtype): dtype for dtype in _TYPES.values()}
 
 
@@ -110,7 +111,8 @@ class LayerModule(torch.nn.Module):
         kind = x.device.type
         casts = kind != "meta" and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if casts else tensors[-1].dtype
-        return torch.ops.handgrad.layer_forward.default(tensors, labels, self._key, dtype, wanted)[0]
+        call = _with_autograd if _are_plain(*tensors, labels) else torch.ops.handgrad.layer_forward.default
+        return call(tensors, labels, self._key, dtype, wanted)[0]
 
     def extra_repr(self) -> str:
         layer, *settings = self._options
@@ -309,16 +311,20 @@ def _fake_backward(tensors: Sequence[Tensor], *options: Any) -> list[Tensor]:
     return list(_allocated(step, dout, dout.shape[:-1]).values())
 
 
-def _below_autograd(*arguments: Any) -> list[Tensor]:
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.handgrad.layer_forward.default(*arguments)
-
-
-def _is_last_use(tensors: Sequence[Tensor]) -> bool:
-    """Whether backward may overwrite what was saved. Under `retain_graph`, or under a tracer, it may not."""
-    if torch._C._autograd._get_current_graph_task_keep_graph() or torch._C._len_torch_dispatch_stack():
+def _are_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or watches the ops. Their functions are then called directly, which saves host time."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return all(type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in tensors)
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+        return False
+    return all(t is None or (type(t) in _PLAIN and not (t.is_meta or t._is_zerotensor())) for t in tensors)
+
+
+def _below_autograd(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:
+    if _are_plain(*tensors, labels):
+        return _forward(tensors, labels, *options)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.handgrad.layer_forward.default(tensors, labels, *options)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -345,11 +351,16 @@ class _Differentiable(torch.autograd.Function):
         if ("0", True) in zip(ctx.options[3], ctx.needs_input_grad[2:], strict=True):  # as after torch.export
             remedy = "trace it again on inputs that require their gradients"
             raise HandgradError(f"{forward.layer.name} was traced without a gradient that is now needed; {remedy}")
+        if type(dout) is Tensor and not torch._C._has_storage(dout):
+            raise HandgradError(
+                f"{forward.layer.name} takes no batch of gradients; leave out vectorize or is_grads_batched"
+            )
         grads: dict[str, Tensor] = {}
         if dout is not None and backward:
             saved.insert(backward.inputs.index("dout"), dout)
-            if _is_last_use(saved):
-                results = _run(backward, dict(zip(backward.inputs, saved, strict=True)), donates=True)
+            if _are_plain(*saved):  # the op never overwrites what was saved
+                is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
+                results = _run(backward, dict(zip(backward.inputs, saved, strict=True)), donates=is_last_use)
             else:
                 results = torch.ops.handgrad.layer_backward.default(saved, *ctx.options)
             grads = dict(zip(backward.outputs, results, strict=True))

@@ -11,7 +11,7 @@ from handgrad.backends.base import Backend
 from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cpp import CppBackend
 from handgrad.compiler.gpu.in_place import in_place
-from handgrad.compiler.gpu.plan import Plan
+from handgrad.compiler.gpu.plan import Plan, Target
 from handgrad.compiler.layer_programs import SAVED, SCALE, by_row, layer_programs, with_outputs, with_totals
 from handgrad.errors import HandgradError
 from handgrad.model import Layer, Program
@@ -73,6 +73,10 @@ def held_type(engine: Backend, dtype: str | None) -> str:
     return dtype if dtype == engine.precision.operand else engine.precision.sums
 
 
+def _gpu_target(engine: Backend) -> Target[Any] | None:
+    return engine.target if isinstance(engine, CompiledBackend) and engine.has_stages else None
+
+
 class Pass:
     """One program, for any number of rows. Each of its arrays has a row for each sample, or is shared by all rows."""
 
@@ -85,6 +89,7 @@ class Pass:
         self.row_inputs = tuple(name for name in self.inputs if by_row(program.inputs[name]))
         self.row_outputs = tuple(name for name in self.outputs if by_row(program.outputs[name]))
         self.backward: Pass | None = None
+        self._target = _gpu_target(engine)
         self._parts: dict[frozenset[str], Pass] = {}
 
     def only(self, outputs: Collection[str]) -> Pass:
@@ -125,15 +130,14 @@ class Pass:
 
     @property
     def _works_in_place(self) -> bool:
-        engine = self.engine
-        return isinstance(engine, CompiledBackend) and engine.has_stages and engine.target.works_in_place
+        return bool(self._target and self._target.works_in_place)
 
     def _padded(self, rows: int) -> int:
         """A GPU's kernels are compiled for their sizes, so nearby numbers of rows share those of the largest.
 
         The padding repeats the last row, with a dout of 0. A row of zeros could give NaN, which no factor removes.
         """
-        if not isinstance(self.engine, CompiledBackend) or isinstance(self.engine, CppBackend):
+        if not self._target:
             return rows
         step = max(_TILE_ROWS, (1 << rows.bit_length()) // (2 * _BUCKETS))
         return -(-rows // step) * step
@@ -161,8 +165,7 @@ def inference(engine: Backend, dtypes: tuple[str, ...]) -> Pass:
     layer = engine.net
     assert isinstance(layer, Layer)
     types = dict(zip(("x", *layer.shapes), dtypes, strict=True))
-    target = engine.target if isinstance(engine, CompiledBackend) and engine.has_stages else None
-    forward, backward = layer_programs(layer, engine.precision, types, target)
+    forward, backward = layer_programs(layer, engine.precision, types, _gpu_target(engine))
     whole = Pass(engine, forward)
     whole.backward = Pass(engine, backward) if backward else None
     return whole.only(["out"])
