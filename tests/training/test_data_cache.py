@@ -79,8 +79,11 @@ def test_a_changed_source_replaces_its_copy(table, cache):
 
 
 def test_a_moved_source_keeps_its_fingerprint_and_leaves_no_copy_behind(table, cache):
-    before = load(table).dataset.fingerprint
-    assert load(table.rename(table.with_name("moved.csv"))).dataset.fingerprint == before
+    (folder := table.with_name("here")).mkdir()
+    before = load(table.rename(folder / table.name)).dataset.fingerprint
+    there = folder.rename(folder.with_name("there")) / table.name
+    assert load(there).dataset.fingerprint == before and len(copies(cache)) == 1
+    assert load(there.rename(table.with_name("moved.csv"))).dataset.fingerprint == before
     assert len(copies(cache)) == 1
 
 

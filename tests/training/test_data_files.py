@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import handgrad
-from handgrad.training.data.copies import require_no_copies
+from handgrad.training.data.hashes import require_no_copies
 from loading import load, refusal, whole
 from project import TESTS
 

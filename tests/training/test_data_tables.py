@@ -147,12 +147,12 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         ("mass,kind\n" + ROWS, "line 1, has 2 cells"),
         (CLEAN.replace("-3", "three"), "line 3, column 'mass': 'three' is not a number"),
         (ROWS.replace("1.5", "one"), "line 1, column 1: 'one' is not a number"),
-        (CLEAN.replace("пёс", '"a\nb"').replace("7", "1e39"), "line 5, column 'tail length': 1e+39 is outside"),
+        (CLEAN.replace("пёс", '"a\nb"').replace("7", "1e39"), "line 5, column 'tail length': '1e+39' is outside"),
         (CLEAN.replace("7", "-inf"), "line 4, column 'tail length': '-inf' is outside"),
         ("a,y\n8.70-,x\n6.10-,z\n", "line 2, column 'a': '8.70-' is not a plain number"),
         ("a,y\n$5,x\n$6,z\n", "line 2, column 'a': '$5' is not a plain number"),
         (RUSSIAN.replace("0,5", "0.5"), "line 4, column 'mass': '0.5' has another decimal mark"),
-        ("a;y\n1,234;x\n5;z\n", "line 2, column 1: '1,234' may have a decimal mark or a"),
+        ("a;y\n1,234;x\n5;z\n", "line 2, column 'a': '1,234' may have a decimal mark or a"),
         (CLEAN.replace("пёс", '"пёс'), "line 3: a quote is opened and never closed"),
         (CLEAN.encode() + b"1,2,\xff\n", "line 5, is not UTF-8"),
         (CLEAN.replace("кот", '"кот'), "line 2: a quote is opened and never closed"),
@@ -166,6 +166,7 @@ def test_columns_of_no_use_are_left_out_aloud(write):
         ("a;y\n" + "1;0\n2;1\n" * 2000 + "1.234;1\n", "line 4002: '1.234' may have a decimal mark or a"),
         ("a,a,y\n1,2,3\n", "calls both column 1 and column 2 'a'"),
         ("a,b,y\n", "no rows of data"),
+        ("id,y\n1,p\n2,q\n", "has no column to learn from"),
         ("", "is empty"),
         (bytes(range(1, 256)) * 3, "is not UTF-8 text"),
         (b"PAR1\x15 cut", "damaged or cut short"),
@@ -230,6 +231,13 @@ def test_a_long_file_is_cut_between_records(write):
     found, k = load(write(text), numeric="n"), np.arange(80_000)
     np.testing.assert_array_equal(found.x, np.column_stack([k, np.eye(2)[k % 2], np.eye(3)[k % 3], k > 70_000]))
     assert "line 150002, column 'n': 'oops'" in refusal(write(text.replace("\n75000,", "\noops,")))
+
+
+def test_only_lines_with_no_value_are_skipped(write):
+    found = load(write('a,b,y\n—,,\n1,2,"p\n,,\nq"\n"","",""\n---\n,,r\n\u00a0, ,\n'))
+    assert found.schema.classes == ["p ,, q", "r"] and "Skipped 4 rows" in found.notes
+    paired = load(write("a,b\n1,2\n,\n \n3,4\n"), labels=np.array([0, 1, 0]))
+    np.testing.assert_array_equal(paired.x, [[1, 2], [np.nan, np.nan], [3, 4]])
 
 
 def test_ten_thousand_columns(write):
@@ -310,7 +318,7 @@ def test_a_large_row_group_is_read_a_few_columns_at_a_time(write):
 
 
 @pytest.mark.parametrize(
-    ("column", "words"), [([1, 1e300], "row 2, column 'a': 1e+300 is outside"), ([[1], [2]], "holds lists")]
+    ("column", "words"), [([1, 1e300], "row 2, column 'a': '1e+300' is outside"), ([[1], [2]], "holds lists")]
 )
 def test_a_wrong_parquet_column_is_named(write, column, words):
     pq.write_table(pa.table({"a": column, "y": [0, 1]}), path := write(""))

@@ -14,6 +14,8 @@ import handgrad
 from handgrad.system.words import as_text
 from handgrad.training import prediction, scaling
 from handgrad.training.data import DataSource, read
+from handgrad.training.problem import pose
+from handgrad.training.settings import settled
 from loading import load, refusal, whole
 from project import TESTS
 
@@ -357,3 +359,26 @@ def test_a_stored_run_keeps_its_encoding(name, train):
 def test_a_sample_of_a_counter_is_a_key_and_measured_or_evenly_stepped_numbers_are_not(step, repeats, role, table):
     values = 10_001 + step * np.random.default_rng(0).choice(5000 // step, 1000, replace=repeats)
     assert roles(load(table(code=values, x=np.resize(NOISE, 1000), y=np.arange(1000) % 2)))["code"] == role
+
+
+def test_a_row_counter_of_an_array_is_its_key(train):
+    table = np.column_stack([K >= 60, 1_000_001 + K, NOISE])
+    found = load(table, target="1")
+    assert found.schema.keys == ["column 2"] and found.x[:, 0].tolist() == NOISE.astype(np.float32).tolist()
+    assert "it only numbers the rows" in found.notes and load(table, target="1", numeric="2").x.shape == (ROWS, 2)
+    train(table, target="1")
+    whole_table, no_target, no_key = (handgrad.predict("run", table[:, first:]) for first in range(3))
+    assert whole_table["column 2"].tolist() == (1_000_001 + K).tolist() and whole_table.equals(no_target)
+    assert no_key.equals(whole_table.drop(columns="column 2"))
+
+
+@pytest.mark.parametrize("other", ["test", "val"])
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_the_vocabulary_is_of_the_rows_that_are_trained_on_beside_any_part(table, tmp_path, other, is_labelled):
+    table("train.csv", city=[f"c{min(k, 18)}" for k in range(40)], x=NOISE[:40], y=K[:40] % 2)
+    table(f"{other}.csv", city=["c1", "c2"], x=[1, 2], **({"y": [0, 1]} if is_labelled else {}))
+    notes = []
+    problem = pose(settled({"network": "mlp", "epochs": 1}), {"data": tmp_path}, notes.append)
+    trained_on = whole(problem.data.x)[problem.split.is_training(K[:40]), :-1]
+    assert trained_on.any(axis=0).all() and trained_on.any(axis=1).all()
+    assert sum("has 40 rows" in note for note in notes) == 1

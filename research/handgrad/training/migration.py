@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from handgrad.training.data import Dataset
-from handgrad.training.data.binary import npz_keys
+from handgrad.training.data.arrays import npz_keys
 from handgrad.training.data.finding import VALIDATION_WORDS, marked
-from handgrad.training.data.fingerprint import PREFIX
+from handgrad.training.data.hashes import PREFIX
 
 _HASHED_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2**24, 256, 2**14
 _SKIPPED = re.compile(r"(?i)[._~].*|(readme|licen[cs]e)\b.*|.*\.(md|json|html|crc|py|ipynb|yaml|yml|names|pdf|ini)")

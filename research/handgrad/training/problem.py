@@ -157,8 +157,9 @@ def _read(
     source = DataSource(inputs["data"], inputs.get("labels"), **{name: getattr(settings, name) for name in _OF_SOURCE})
     outputs = int(settings.network.rpartition("-")[2]) if task is None and "-" in settings.network else None
 
-    def training(rows: int) -> IsTraining:
-        return Split(rows, min(_held_out_rows(settings, rows, "test" in inputs), rows - 1), settings.seed).is_training
+    def training(rows: int, has_test: bool) -> IsTraining:
+        held_out = _held_out_rows(settings, rows, has_test or "test" in inputs)
+        return Split(rows, min(held_out, rows - 1), settings.seed).is_training
 
     data = read(source, task, note, training=training, outputs=outputs, resumed=resumed)
     roles = {feature.role for feature in data.schema.features}

@@ -11,7 +11,7 @@ from handgrad.system.hardware.claims import claim_gpus
 from handgrad.training import feed
 from handgrad.training.budget import Fit, fitted, pool_sized, unusable_options
 from handgrad.training.data import Dataset, Schema
-from handgrad.training.data.copies import require_no_copies
+from handgrad.training.data.hashes import require_no_copies
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunDescription, RunFolder
 from handgrad.training.history import History, Plateau

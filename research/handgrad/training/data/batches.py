@@ -1,95 +1,165 @@
-"""What the readers of tables have in common: batches of rows, and numbers out of columns of text."""
+"""What the readers of tables give: batches of rows, whose columns can be had as text, numbers or dates."""
 
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 from handgrad.errors import HandgradError
-from handgrad.training.data.cache import CacheEntry
-from handgrad.training.data.cells import cleaned, is_numberlike, number_in, shortened
-from handgrad.training.data.choosing import numbered
+from handgrad.training.data.cells import DATE, cleaned, is_blank, is_numberlike, number_in, shortened, spelt
+from handgrad.training.data.dataset import CYCLE_DAYS, Column, DateOrder
+from handgrad.training.data.source import Table, numbered
 
-Place = Callable[[int, int], str]  # words for a row of a batch and a column of its file
+Place = Callable[[int], str]
+
+ASK_FOR_DECIMAL = "may have a decimal mark or a thousands separator; give --decimal , or --decimal ."
+_OTHER_MARK = "has another decimal mark than the rest; correct it, or give --decimal "
+_MOST_COLUMNS = 100_000
+_YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
+# These rewrite a date as ISO 8601, so that no parser guesses the order of its parts, or takes today for a missing day.
+_TO_ISO = (
+    (r"^(\d\d?)\.(\d\d?)\.(\d{4}|\d\d)\b", r"\3-\2-\1"),
+    (r"^((?:69|[7-9]\d)-\d)", r"19\1"),
+    (r"^(\d\d-\d)", r"20\1"),
+    (r"^(\d\d?:)", r"1970-01-01 \1"),
+    (r"(:\d\d\.\d{6})\d+", r"\1"),
+)
+# Each reads what those before it have left. The last is slow.
+_FORMATS = ("ISO8601", "%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p", "%d-%b-%Y", "%b %d, %Y", "mixed")
 
 
 class CellError(HandgradError):
-    """A cell does not fit the role of its column. `index` is the column's in its file."""
+    """A cell does not fit the role of its column."""
 
-    def __init__(self, message: str, index: int = 0) -> None:
-        super().__init__(message)
-        self.index = index
+    column: Column
 
 
-@dataclass(frozen=True)
-class Batch:
-    numbers: np.ndarray  # float64 [rows, columns asked for as numbers], none infinite
-    texts: list[pa.Array]  # for each column asked for as text, with no nulls
-    place: Place
-    cells: Iterator[list[str]] | None = None  # of each row of a text file, parsed only if they are asked for
-
-
-class SourceTable(Protocol):
-    path: Path  # or what messages call a DataFrame
-    names: list[str]
-    holds_numbers: list[bool | None]  # None where the rows must tell
-    unlikely: frozenset[int]  # columns never guessed to be the target: an index, or one with no name and no values
-    decimal: str | None
-    rows: int  # about
-
-    def batches(self, numbers: list[int], texts: list[int], entry: CacheEntry) -> Iterator[Batch]: ...
-
-
-def column_names(header: list[str], path: Path) -> list[str]:
+def column_names(header: list[str], file: str) -> list[str]:
+    if not 0 < len(header) <= _MOST_COLUMNS:
+        raise HandgradError(f"{file} has {len(header):,} columns; it needs one, and the limit is {_MOST_COLUMNS:,}")
     names = [cleaned(name) or fallback for name, fallback in zip(header, numbered(len(header)), strict=True)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
         first = names.index(name)
         raise HandgradError(
-            f"{path} calls both column {first + 1} and column {names.index(name, first + 1) + 1} {shortened(name)}; "
+            f"{file} calls both column {first + 1} and column {names.index(name, first + 1) + 1} {shortened(name)}; "
             "rename one, or give --no-header if that line is data"
         )
     return names
 
 
-def distinct_texts(column: pa.Array) -> tuple[list[str], np.ndarray]:
-    """And for each row, which of them it has."""
-    encoded = column.dictionary_encode()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+def is_number(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in (types.is_floating, types.is_integer, types.is_decimal, types.is_duration))
 
 
-def numbers_in(column: pa.Array, decimal: str | None, place: Place, index: int) -> np.ndarray:
-    """float64 [rows] from text. `index` is the column's in its file."""
+class Batch:
+    """`cells` has the columns of these `indexes`, in any types, and `numbers` are the first of them.
+
+    `place` gives the words for a row, such as "line 7".
+    """
+
+    def __init__(self, table: Table, cells: pa.RecordBatch, indexes: list[int], numbers: list[Column], place: Place):
+        self._table, self._cells, self._place = table, cells, place
+        self._positions = {index: position for position, index in enumerate(indexes)}
+        parsed = cells.select(range(len(numbers)))
+        if table.missing is not None or not all(map(pa.float64().equals, parsed.schema.types)):
+            parsed = pa.record_batch([*map(self._numbers, numbers)], parsed.schema.names)
+        # float64 [rows, numbers], with NaN for a gap
+        self.numbers = parsed.to_tensor(null_to_nan=True).to_numpy() if numbers else np.empty((len(cells), 0))
+
+    def fault(self, row: int, column: Column, words: str) -> CellError:
+        cell = shortened(cleaned(self.text(column)[row].as_py()))
+        error = CellError(f"{self._table.file}, {self._place(row)}, {column}: {cell} {words}")
+        error.column = column
+        return error
+
+    def text(self, column: Column, as_written: bool = False) -> pa.Array:
+        """It has no nulls. A cell that the user calls missing is empty, unless it is wanted as written."""
+        array, table = self._cells[self._positions[column.index]], self._table
+        try:
+            text = pc.if_else(array, "True", "False") if array.type == pa.bool_() else array.cast(pa.string())
+            text.validate(full=True)
+        except pa.ArrowException:
+            raise HandgradError(f"{table.file}, {column}, is neither numbers nor text; give --ignore") from None
+        if table.missing is not None and not as_written:
+            words = pa.array([*map(spelt, table.missing.split(","))])
+            text = pc.if_else(pc.is_in(pc.utf8_trim_whitespace(text), words), "", text)
+        has_comma = table.decimal == "," and is_number(array.type)
+        return (pc.replace_substring(text, ".", ",") if has_comma else text).fill_null("")
+
+    def distinct(self, column: Column) -> tuple[list[str], np.ndarray]:
+        """The texts in the order of their first rows, and for each row, which of them it has."""
+        encoded = self.text(column).dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+    def _numbers(self, column: Column) -> pa.Array:
+        array, decimal = self._cells[self._positions[column.index]], self._table.decimal
+        if types.is_duration(array.type):
+            return pa.array(array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
+        if (is_number(array.type) and self._table.missing is None) or array.type == pa.bool_():
+            return array.cast(pa.float64(), safe=False)
+        with suppress(pa.ArrowInvalid):
+            text = self.text(column)
+            swapped = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".") if decimal == "," else text
+            return swapped.cast(pa.float64())
+        distinct, indices = self.distinct(column)
+        if None not in (numbers := [number_in(cleaned(cell), decimal) for cell in distinct]):
+            return pa.array(np.array(numbers)[indices])
+        cell, other = cleaned(distinct[code := numbers.index(None)]), "." if decimal == "," else ","
+        words = "is not a number; correct it, name it with --missing, or give --categorical or --ignore for this column"
+        if number_in(cell, other) is not None:
+            words = _OTHER_MARK + other if decimal else ASK_FOR_DECIMAL
+        elif is_numberlike(cell):
+            words = "is not a plain number; write it without signs or units, or give --ignore for this column"
+        raise self.fault(int((indices == code).argmax()), column, words)
+
+
+def order_of(texts: list[str]) -> DateOrder | None:
+    """A part above 12 can only be the day."""
+    text = pa.array(texts, pa.string())
+    first = pc.match_substring_regex(text, r"^\s*(1[3-9]|[23]\d)[-/]\d\d?[-/]\d\d").true_count
+    second = pc.match_substring_regex(text, r"^\s*\d\d?[-/](1[3-9]|[23]\d)[-/]\d\d").true_count
+    return None if first == second else "dmy" if first > second else "mdy"
+
+
+def times_in(batch: Batch, column: Column) -> np.ndarray:
+    """datetime64 [rows], in UTC if a zone is given."""
+    text, order = batch.text(column), column.order
     with suppress(pa.ArrowInvalid):
-        swapped = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".") if decimal == "," else column
-        if not np.isinf(values := swapped.cast(pa.float64()).to_numpy()).any():
-            return values
-    distinct, indices = distinct_texts(column)
-    numbers = np.array([np.inf if (n := number_in(cleaned(text), decimal)) is None else n for text in distinct])
-    if len(wrong := np.flatnonzero(np.isinf(numbers)[indices])):
-        text = cleaned(distinct[indices[wrong[0]]])
-        raise CellError(f"{place(int(wrong[0]), index)}: {shortened(text)} {_fault(text, decimal)}", index)
-    return numbers[indices]
+        filled = pc.if_else(pc.equal(text, ""), None, text)
+        filled[:100].cast(pa.timestamp("us"))  # a cast that fails is slow, so a few cells go first
+        return filled.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
+    import pandas
+
+    rows = (encoded := text.dictionary_encode()).indices.to_numpy()
+    cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(encoded.dictionary, r"\p{Zs}+", " "))
+    if not order and (code := pc.index(pc.match_substring_regex(cells, _YEAR_LAST), True).as_py()) >= 0:
+        fault = "may have the day or the month first; give --date-order dmy or --date-order mdy"
+        raise batch.fault(int((rows == code).argmax()), column, fault)
+    is_spelt_so = pc.match_substring_regex(cells, rf"{DATE}|^\d{{8}}$").to_numpy(zero_copy_only=False)
+    for pattern, rewritten in ((_YEAR_LAST, r"\3-\2-\1" if order == "dmy" else r"\3-\1-\2"), *_TO_ISO):
+        if pc.match_substring_regex(cells, pattern).true_count:
+            cells = pc.replace_substring_regex(cells, pattern, rewritten)
+    # "mixed" would take 2024-13-01 for the 13th of January.
+    is_spelt_so &= ~pc.match_substring_regex(cells, r"^\d+-(1[3-9]|[2-9]\d)").to_numpy(zero_copy_only=False)
+    times, texts = np.full(len(cells), "NaT", "datetime64[us]"), cells.to_numpy(zero_copy_only=False)
+    for spelling in _FORMATS:
+        left = np.isnat(times) & is_spelt_so
+        with warnings.catch_warnings(action="ignore"):
+            times[left] = pandas.to_datetime(texts[left], format=spelling, utc=True, errors="coerce").tz_localize(None)
+    if wrong := [code for code in np.flatnonzero(np.isnat(times)) if not is_blank(cleaned(texts[code]))]:
+        fault = "is not a date; correct it, name it with --missing, or give --categorical"
+        raise batch.fault(int((rows == wrong[0]).argmax()), column, fault)
+    return times[rows]
 
 
-def _fault(text: str, decimal: str | None) -> str:
-    if number_in(text, decimal) is not None or text.lower().lstrip("+-") in ("inf", "infinity"):
-        return "is outside the range of float32"
-    if number_in(text, other := "." if decimal == "," else ",") is not None:
-        return f"has another decimal mark than the rest; correct it, or give --decimal {other}"
-    if is_numberlike(text):
-        return "is not a plain number; write it without signs or units, or give --ignore for this column"
-    return "is not a number; correct it, name it with --missing, or give --categorical or --ignore for this column"
-
-
-def as_matrix(columns: list[pa.Array], rows: int) -> np.ndarray:
-    """float64 [rows, columns], with NaN for a null."""
-    if not (columns and rows):
-        return np.empty((rows, len(columns)), np.float64)
-    return pa.RecordBatch.from_arrays(columns, names=[""] * len(columns)).to_tensor(null_to_nan=True).to_numpy()
+def date_values(times: np.ndarray) -> np.ndarray:
+    """float64 [rows, 7]: days since 1970, and the sine and cosine of the place in the day, the week and the year."""
+    days = (times - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    angles = (2 * np.pi * (days[:, None] / [*CYCLE_DAYS.values()] % 1)).astype(np.float32)
+    return np.column_stack([days, *(wave(angle) for angle in angles.T for wave in (np.sin, np.cos))])

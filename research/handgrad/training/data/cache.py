@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +20,11 @@ from filelock import FileLock, Timeout
 from handgrad.errors import HandgradError
 from handgrad.system.words import Note
 from handgrad.training.data.files import naming_faults
-from handgrad.training.data.limits import MOST_UNPACKED_BYTES
 from handgrad_native.cache import cache_folder
 
-_VERSION = 4  # raise it when the same file and options would be converted differently
-_SPARE_BYTES = 2**26
+_VERSION = 5  # raise it when the same file and options would be converted differently
+_SPARE_BYTES, _MOST_BYTES = 2**26, 2**40
+_COPY = r"unfinished|[0-9a-f]{16}-[0-9a-f]{16}"
 _LOCK_SECONDS = 3600  # for another job that converts the same file
 
 
@@ -34,7 +35,7 @@ class CacheEntry:
         self.folder, self._name, self._written = folder, name, 0
 
     def require(self, size: int) -> None:
-        if self._written + size > MOST_UNPACKED_BYTES:
+        if self._written + size > _MOST_BYTES:
             raise HandgradError(f"{self._name} unpacks to more than 1 TiB, which is the limit")
         if size + _SPARE_BYTES > (free := shutil.disk_usage(self.folder).free):
             raise self.failure(f"it needs {(size + _SPARE_BYTES) / 1e6:,.1f} MB more, and {free / 1e6:,.1f} MB is free")
@@ -42,11 +43,8 @@ class CacheEntry:
     def append(self, file: str, content: bytes | np.ndarray) -> None:
         flat = content if isinstance(content, bytes) else np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
         self.require(len(flat))
-        try:
-            with (self.folder / file).open("ab") as out:
-                self._written += out.write(flat)
-        except OSError as error:
-            raise self.failure(error.strerror) from None
+        with (self.folder / file).open("ab") as out:
+            self._written += out.write(flat)
 
     def failure(self, cause: str | None) -> HandgradError:
         return HandgradError(
@@ -71,10 +69,9 @@ def cached(
                 found = _load(finished)
                 note(f"Reading {name} from its converted copy in {finished}.")
                 return found
-            _remove_orphans(home.parent)
-            _remove_copies(home, state)
+            _remove_stale(home, state)
             shutil.rmtree(finished, ignore_errors=True)
-            entry.folder.mkdir(parents=True)
+            entry.folder.mkdir(parents=True, exist_ok=True)
             (home / "source").write_bytes(os.fsencode(first))
             note(f"Converting {name} once, into {finished}.")
             try:
@@ -100,10 +97,8 @@ def remembered(paths: Sequence[Path], question: Any, answer: Callable[[], Any]) 
 
 def _load(folder: Path) -> tuple[Any, dict[str, np.ndarray]]:
     saved = json.loads((folder / "facts.json").read_bytes())
-    return saved["facts"], {
-        file: np.memmap(folder / file, mode="r", shape=size) if size else np.empty(0, np.uint8)
-        for file, size in saved["sizes"].items()
-    }
+    files = {file: np.memmap(folder / file, mode="r", shape=size) for file, size in saved["sizes"].items() if size}
+    return saved["facts"], defaultdict(lambda: np.empty(0, np.uint8), files)
 
 
 def _digest(value: Any) -> str:
@@ -120,20 +115,18 @@ def _state(paths: Sequence[Path]) -> str:
     return _digest(states)
 
 
-def _remove_copies(home: Path, state: str = "gone") -> None:
-    """All but those of this state. The cache may be a folder of the user's, so what has another name stays."""
-    for folder in home.glob("*/"):
-        if re.fullmatch(r"unfinished|[0-9a-f]{16}-[0-9a-f]{16}", folder.name) and not folder.name.startswith(state):
-            shutil.rmtree(folder, ignore_errors=True)
+def _remove_stale(home: Path, state: str) -> None:
+    """The copies of this source in another state, and those of sources that have been deleted or moved.
 
-
-def _remove_orphans(root: Path) -> None:
-    """The copies of files that have been deleted or moved. A folder is ours if it is named by its source's digest."""
-    for record in list(root.glob("[0-9a-f]" * 16 + "/source")):
-        with suppress(OSError, Timeout):
-            home, source = record.parent, os.fsdecode(record.read_bytes())
-            if home.name in (_digest([source, False]), _digest([source, True])) and not os.path.exists(source):
-                with FileLock(home.with_suffix(".lock"), timeout=0):
-                    _remove_copies(home)
-                    record.unlink()
-                    home.rmdir()
+    The cache may be a folder of the user's. So a folder is ours only if it is named by its source's digest.
+    """
+    for record in list(home.parent.glob("[0-9a-f]" * 16 + "/source")):
+        with suppress(OSError):
+            other, source = record.parent, os.fsdecode(record.read_bytes())
+            is_ours = other.name in (_digest([source, False]), _digest([source, True]))
+            if other == home or (is_ours and not os.path.exists(source)):
+                for folder in other.glob("*/"):
+                    if re.fullmatch(_COPY, folder.name) and not (other == home and folder.name.startswith(state)):
+                        shutil.rmtree(folder, ignore_errors=True)
+                record.unlink()
+                other.rmdir()

@@ -1,4 +1,4 @@
-"""Opens a file, gzipped or not, and tells its format by its content."""
+"""Opens a file, gzipped or not, as bytes or as text, and tells its format by its content."""
 
 import gzip
 import io
@@ -7,14 +7,21 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Literal
+
+import numpy as np
 
 from handgrad.errors import HandgradError
 
 Format = Literal["npy", "npz", "idx", "cifar", "parquet", "text"]
-CIFAR_PIXELS = 3072
+Piece = tuple[int, bytes]  # the number of its first line, from 1, and whole lines in UTF-8 that end in \n
+CIFAR_PIXELS, MOST_LINE_BYTES = 3072, 2**24
+_BLOCK_LETTERS = 2**16  # decoding more at once is slower, since its temporaries need fresh pages
+TOO_LONG = "is longer than the limit of 16 MiB, or has a quote that is never closed"
 
+_DAMAGE: tuple[type[Exception], ...] = (zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, UnicodeDecodeError)
 _FORMATS: dict[Format, bytes] = {
     "npy": rb"\x93NUMPY",
     "npz": rb"PK(\x03\x04|\x05\x06)",
@@ -36,15 +43,16 @@ _REFUSED = {
 
 
 @contextmanager
-def naming_faults(name: Path | str) -> Iterator[None]:
+def naming_faults(name: Path, *damage: type[Exception]) -> Iterator[None]:
+    """`damage` is what else the library that reads the file raises on a damaged one."""
     try:
         yield
     except EOFError:
         raise HandgradError(f"{name} is cut short; copy or download it again") from None
-    except (zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-        raise HandgradError(f"{name} is damaged or cut short: {error}") from None
-    except OSError as error:
-        raise HandgradError(f"cannot read {name}: {error.strerror or error}") from None
+    except _DAMAGE + damage as error:
+        raise HandgradError(f"{name} is damaged or cut short: {str(error).strip()[:200]!r}") from None
+    except (OSError, RuntimeError) as error:  # the last is of a zip's password or its compression
+        raise HandgradError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def is_gzipped(path: Path) -> bool:
@@ -56,6 +64,31 @@ def is_gzipped(path: Path) -> bool:
 def opened(path: Path) -> Iterator[io.BufferedIOBase]:
     with naming_faults(path), gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
         yield file
+
+
+def whole_lines(path: Path, encoding: str | None, size: int, line: int = 1) -> Iterator[Piece]:
+    """About `size` letters at a time, from `line` on. The file is UTF-8, unless `encoding` names another."""
+    with opened(path) as content, io.TextIOWrapper(content, encoding or "utf-8", "surrogateescape") as file:  # type: ignore[type-var]
+        try:
+            for _ in range(line - 1):
+                file.readline()
+            blocks = iter(lambda: file.read(_BLOCK_LETTERS), "")
+            while text := "".join([*islice(blocks, size // _BLOCK_LETTERS), rest := file.readline(MOST_LINE_BYTES)]):
+                if line == 1 and 20 * len(re.findall(r"[\0-\x08\x0e-\x19]", text[:4096])) > len(text[:4096]):
+                    raise UnicodeError  # it is binary, or UTF-16 with no mark
+                if len(rest) == MOST_LINE_BYTES:
+                    line += text.count("\n", 0, -1)
+                    raise HandgradError(f"{path}, line {line}, {TOO_LONG}")
+                text = text.removeprefix("\ufeff") if line == 1 else text
+                piece = (text if text.endswith("\n") else text + "\n").encode()  # a wrong byte fails here
+                yield line, piece
+                line += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
+        except UnicodeError as error:
+            line += error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+            raise HandgradError(
+                f"{path}, line {line}, is not {encoding or 'UTF-8'} text; save the table as CSV in UTF-8, or name its "
+                "encoding, such as --encoding cp1252 (Western European), cp1251 (Cyrillic) or utf-16"
+            ) from None
 
 
 def format_of(path: Path) -> Format:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from handgrad.errors import HandgradError
-from handgrad.training.data.binary import Member, npz_keys
+from handgrad.training.data.arrays import CIFAR_NAME_FILES, Member, npz_keys
 from handgrad.training.data.cells import listed
-from handgrad.training.data.cifar import NAME_FILES
 from handgrad.training.data.files import format_of, naming_faults
 from handgrad.training.data.source import ReadRequest
 
@@ -48,8 +47,8 @@ def find(request: ReadRequest) -> dict[str, SplitItems]:
     if not (main := parts.get("training")):
         raise HandgradError(f"{source.data} has no training features; name one of its files with --data")
     if isinstance(source.labels, Path) and request.wants_targets:
-        main.labels = [_label_member(file, source.target) for file in _files(source.labels, request)]
-        main.target_is_key |= isinstance(main.labels[0], Member)
+        main.labels = [_labels_in(file, source.target) for file in _files(source.labels, request)]
+        main.target_is_key |= isinstance(main.labels[0], Member) and main.labels[0].name == source.target
     elif source.labels is not None:
         main.labels = [source.labels]
     for name in [name for name, part in parts.items() if request.wants_targets and main.labels and not part.labels]:
@@ -92,8 +91,9 @@ def _files(path: Path, request: ReadRequest) -> list[Path]:
             return [path]
         entries = sorted(path.iterdir(), key=lambda e: (re.sub(r"\d+", lambda m: m[0].zfill(20), e.name), e.name))
     names = set(_included((e.name for e in entries if not (e.is_dir() or _NOT_DATA.fullmatch(e.name))), request))
-    names -= {*NAME_FILES.values(), *(f"{name}.gz" for name in names)}  # torchvision keeps each file both ways
-    others = [e.name + "/" * e.is_dir() for e in entries if e.name not in names and e.name not in NAME_FILES.values()]
+    names -= {*CIFAR_NAME_FILES.values(), *(f"{name}.gz" for name in names)}  # torchvision keeps each file both ways
+    used = {*names, *CIFAR_NAME_FILES.values()}
+    others = [entry.name + "/" * entry.is_dir() for entry in entries if entry.name not in used]
     if not names:
         raise HandgradError(f"{path} has no data files" + (f", only {listed(others)}" if others else ""))
     if others:
@@ -108,7 +108,7 @@ def _parts(path: Path, request: ReadRequest) -> dict[str, SplitItems]:
     for name, part in _part_of(names, "training").items():
         file = path / name if path.is_dir() else path
         if name in labels or format_of(file) != "npz":
-            (parts[part].labels if name in labels else parts[part].data).append(file)
+            (parts[part].labels if name in labels else parts[part].data).append(_labels_in(file, None))
             continue
         all_keys += (keys := npz_keys(file))
         of_key = _part_of(_included(keys, request), part)
@@ -134,10 +134,13 @@ def _what_was_taken(parts: dict[str, SplitItems], candidates: set[str]) -> str:
     return f"took {clauses}" + (f". Left out {listed(unused, 20)}" if unused else "")
 
 
-def _label_member(path: Path, target: str | None) -> Path | Member:
-    keys = npz_keys(path) if format_of(path) == "npz" else []
-    keys = [key for key in keys if (key == target if target else words(key) & _LABEL_WORDS)]
-    return Member(path, keys[0]) if len(keys) == 1 else path
+def _labels_in(path: Path, target: str | None) -> Path | Member:
+    if format_of(path) != "npz":
+        return path
+    keys = npz_keys(path)
+    if len(found := [key for key in keys if (key == target if target else words(key) & _LABEL_WORDS)] or keys) > 1:
+        raise HandgradError(f"{path} holds {listed(keys)}; choose the labels with --target")
+    return Member(path, found[0])
 
 
 def _stem(key: str) -> tuple[set[str], list[str]]:

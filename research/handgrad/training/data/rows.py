@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+MOST_WIDTH = 2**20  # of a row of an array, and of a table's row after encoding
 _STAGED_BYTES = 2**19  # rows that need converting pass through a temporary that stays in the L2 cache
 
 
@@ -16,53 +17,45 @@ def blocks(array: np.ndarray, most_bytes: int = 2**22) -> Iterator[tuple[int, np
 
 
 def origins_of(values: np.ndarray, always: bool = False) -> np.ndarray:
-    """[columns]: the least of a sample, where float32 would blur its differences; else 0, or NaN with no value."""
-    sample = values[:: 1 + values.size // 2**20].astype(np.float64)
-    least, most = np.fmin.reduce(sample, initial=np.nan), np.fmax.reduce(sample, initial=np.nan)
-    is_narrow = (most < least + abs(least) / 2**10) & ((most > least) | (abs(least) >= 2**24)) & (abs(least) < 2**64)
-    return np.where(always | is_narrow | np.isnan(least), least, 0)
+    """[columns]: the least value, where float32 would blur the differences; else 0, or NaN with no value."""
+    least, most = np.fmin.reduce(values).astype(np.float64), np.fmax.reduce(values).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        is_narrow = (most < least + abs(least) / 2**10) & ((most > least) | (abs(least) >= 2**24))
+    return np.where(always | (is_narrow & (abs(least) < 2**64)) | np.isnan(least), least, 0)
 
 
-@dataclass(frozen=True)
-class OneHot:
-    stored: int  # the column that holds a code, or NaN
-    places: np.ndarray  # [codes + 1]: the output column of each code, or −1 for none. The last is for NaN.
-
-
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """Where the stored columns go in a row of the output."""
 
     width: int
     copies: list[tuple[slice, slice]]  # from, to
-    one_hots: list[OneHot] = field(default_factory=list)
-    origins: np.ndarray | None = None  # float64 [stored columns], subtracted before the output narrows them
+    one_hots: dict[int, np.ndarray]  # by stored column: the output column of each code, or −1. The last is for NaN.
+
+    def copy(self, column: int) -> None:
+        """Appends a stored column. Neighbours are copied as one slice."""
+        length = 0
+        if self.copies and (self.copies[-1][0].stop, self.copies[-1][1].stop) == (column, self.width):
+            length = column - self.copies.pop()[0].start
+        self.copies.append((slice(column - length, column + 1), slice(self.width - length, self.width + 1)))
+        self.width += 1
 
     def fill(self, stored: np.ndarray, out: np.ndarray) -> None:
         if self.one_hots:
             out[:] = 0
-        stored = stored if self.origins is None else stored - self.origins
         for source, destination in self.copies:
             out[:, destination] = stored[:, source]
-        for one_hot in self.one_hots:
-            places = one_hot.places[np.nan_to_num(stored[:, one_hot.stored], nan=-1).astype(np.intp)]
+        for column, inputs in self.one_hots.items():
+            places = inputs[np.nan_to_num(stored[:, column], nan=-1).astype(np.intp)]
             rows = np.flatnonzero(places >= 0)
             out[rows, places[rows]] = 1
 
 
-def runs(moves: Sequence[tuple[int, int]]) -> list[tuple[slice, slice]]:
-    """Joins moves of single columns (from, to) into slices."""
-    joined: list[tuple[slice, slice]] = []
-    for source, destination in moves:
-        length = 0
-        if joined and (joined[-1][0].stop, joined[-1][1].stop) == (source, destination):
-            length = source - joined.pop()[0].start
-        joined.append((slice(source - length, source + 1), slice(destination - length, destination + 1)))
-    return joined
-
-
 class Rows:
-    """[count, width]. `parts` are matrices of one width, end to end, and `kept` lists the rows of them to show."""
+    """[count, width]. `parts` are matrices of one width, end to end, and `kept` lists the rows of them to show.
+
+    `origins` are float64 [stored columns], and are subtracted before the output narrows the values.
+    """
 
     def __init__(
         self,
@@ -70,27 +63,29 @@ class Rows:
         layout: Layout | None = None,
         kept: np.ndarray | None = None,
         dtype: type | None = None,
+        origins: Sequence[float] = (),
     ) -> None:
-        self._parts = [np.asarray(part) for part in parts]
+        self._parts, self.kept = [np.asarray(part) for part in parts], kept
         self._starts = np.cumsum([0, *map(len, parts)])
-        self._kept = kept
-        stored_width = parts[0].shape[1]
-        self._layout = layout or Layout(stored_width, [(slice(0, stored_width), slice(0, stored_width))])
-        self.width = self._layout.width
-        self._is_whole = self.width == stored_width and self._layout.copies == [(slice(0, self.width),) * 2]
-        if self._layout.origins is not None:
-            self._is_whole, dtype = False, np.float32
+        self._origins = np.array(origins) if any(origins) else None
+        whole = Layout(width := parts[0].shape[1], [(slice(0, width), slice(0, width))], {})
+        self._layout = layout or whole
+        self.width, self._is_whole = self._layout.width, self._layout == whole and self._origins is None
         small = (kind for kind in (np.uint8, np.float16) if all(part.dtype.type is kind for part in parts))
-        self.dtype: np.dtype = np.dtype(dtype or next(small, np.float32))
+        self.dtype: np.dtype = np.dtype(dtype or (next(small, np.float32) if self._origins is None else np.float32))
 
     def __len__(self) -> int:
-        return int(self._starts[-1]) if self._kept is None else len(self._kept)
+        return int(self._starts[-1]) if self.kept is None else len(self.kept)
 
-    def stored_row(self, row: int) -> int:
-        return row if self._kept is None else int(self._kept[row])
+    def only(self, wanted: np.ndarray) -> "Rows":
+        """Hides the other rows. `wanted` is bool [stored rows]."""
+        self.kept = None if wanted.all() else np.flatnonzero(wanted)
+        return self
 
-    def shown_before(self, stored_rows: list[int]) -> list[int]:
-        return stored_rows if self._kept is None else self._kept.searchsorted(stored_rows).tolist()
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """All the rows, about 4 MB at a time. Each block comes after the numbers of its rows."""
+        for start in range(0, len(self), size := 2**20 // self.width or 1):
+            yield (indices := np.arange(start, min(start + size, len(self)))), self.gathered(indices)
 
     def gathered(self, indices: np.ndarray) -> np.ndarray:
         self.take(indices, out := np.empty((len(indices), self.width), self.dtype))
@@ -98,12 +93,10 @@ class Rows:
 
     def take(self, indices: np.ndarray, out: np.ndarray) -> None:
         """out[i] = row indices[i]"""
-        if not len(indices):
-            return
-        if indices.min() < 0 or indices.max() >= len(self):
+        if indices.min(initial=0) < 0 or indices.max(initial=-1) >= len(self):
             raise IndexError(f"there are only {len(self)} rows")
-        if self._kept is not None:
-            indices = self._kept[indices]
+        if self.kept is not None:
+            indices = self.kept[indices]
         if len(self._parts) == 1:
             self._gather(self._parts[0], indices, out)
             return
@@ -121,4 +114,5 @@ class Rows:
             return
         with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, for the caller to name
             for start, piece in blocks(out, _STAGED_BYTES):
-                self._layout.fill(part[indices[start : start + len(piece)]], piece)
+                stored = part[indices[start : start + len(piece)]]
+                self._layout.fill(stored if self._origins is None else stored - self._origins, piece)

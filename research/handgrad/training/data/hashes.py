@@ -1,22 +1,54 @@
-"""Refuses a file whose rows are in another file too, since the run would be scored on rows that it has learnt."""
+"""Recognises data by hashes: that a resumed run has the same data, and that a file is a copy of another."""
 
+import hashlib
 import math
 from collections import Counter, defaultdict
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from handgrad.errors import HandgradError
+from handgrad.training.data.arrays import Member
 from handgrad.training.data.cache import remembered
 from handgrad.training.data.dataset import Dataset
+from handgrad.training.data.files import naming_faults
+from handgrad.training.data.finding import SplitItems, paths_of
+from handgrad.training.data.rows import Rows
+from handgrad.training.data.source import DataSource
 
+PREFIX = "xxh3:"
 # A sampled row matches if another file has it exactly as often as its own file. For a row that occurs n times, the
 # chance of that is under 1 / (2√n). A few rows may differ in a copy, by the rounding of another format.
 _SAMPLED_ROWS, _LEAST_BITS, _MATCHING_SHARE = 64, 16, 0.9
 
 
+def fingerprint(source: DataSource, split: SplitItems, x: Rows, y: Rows | None) -> str:
+    """Of all the content and the options, and of no file name."""
+    options = {name: value for name, value in vars(source).items() if name not in ("data", "labels", "exclude")}
+    digest = xxhash.xxh3_128(ascii(sorted(item for item in options.items() if item[1] is not None)).encode())
+    for items, rows in ((split.data, x), (split.labels or split.data, y)):
+        if paths := paths_of(items):
+            digest.update(ascii([item.name for item in items if isinstance(item, Member)]).encode())
+            digest.update(" ".join(remembered(paths, "hashes", partial(list, map(_file_hash, paths)))).encode())
+        elif rows:
+            digest.update(f"{len(rows)} {rows.dtype}".encode())
+            for _, block in rows.blocks():
+                digest.update(block.data)
+    return PREFIX + digest.hexdigest()
+
+
+def _file_hash(path: Path) -> str:
+    algorithm: Any = xxhash.xxh3_128
+    with naming_faults(path), path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
 def require_no_copies(data: Dataset) -> None:
-    """Compares the encoded rows, so neither their order nor the files' formats matter."""
+    """A copy would score the run on rows that it has learnt. Neither the rows' order nor the files' formats matter."""
     kinds = {"training": data, "validation": data.validation, "test": data.test}
     names = [f"{name} ({kind} data)" for kind, part in kinds.items() if part for name, _ in part.origin.files]
     key = ["copy", *(part.fingerprint for part in data.parts)]
@@ -30,7 +62,7 @@ def require_no_copies(data: Dataset) -> None:
 def _copy_and_original(data: Dataset) -> tuple[int, int] | None:
     files = []
     for part in data.parts:
-        ends = part.x.shown_before([0, *accumulate(rows for _, rows in part.origin.files)])
+        ends = part.origin.starts if part.x.kept is None else part.x.kept.searchsorted(part.origin.starts).tolist()
         files += [(part, range(start, stop)) for start, stop in pairwise(ends)]
     samples = [np.unique(_hashes(part, rows[:: len(rows) // _SAMPLED_ROWS or 1])) for part, rows in files]
     sought, counts, holders = np.unique(np.concatenate(samples)), [], defaultdict(list)
