@@ -21,6 +21,8 @@ def cluster(monkeypatch):
         monkeypatch.setenv(name, value)  # the second keeps Ray to loopback
     from ray.cluster_utils import Cluster
 
+    # Even with no dashboard and no usage statistics, that server would ask the metadata services of three clouds.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
     small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
     started = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
     try:

@@ -299,6 +299,11 @@ PLANTED = [
         lambda how, c, *_: work(c) * (5 if c.backend == "torch" else 1),
     ),
     (
+        "backend-gap", cells(backend=["jax", "triton"], **ON_CARD), "fixed-cost",
+        lambda how, c, *_: work(c) + 4 * (c.backend == "jax" and c.n > 100),
+        lambda how, c, *_: work(c) * (5 if c.backend == "jax" else 1),
+    ),
+    (
         "backend-gap", cells(backend=["torch", "jax-autodiff"], network="4"), "threading",
         lambda how, c, *_: work(c) * (3 if (c.backend, c.threads) == ("torch", 2) else 1) if c.n > 2 else 1,
         lambda how, c, *_: work(c) * (3 if c.backend == "torch" else 1) if c.n > 2 else 1,
@@ -412,6 +417,14 @@ def test_a_control_may_turn_the_gap_round():
     machine = lambda how, c, *_: work(c) * (2.6 if hidden(c) % 16 else 1) if how == "as_recorded" else None  # noqa: E731
     finding = finding_on("odd-width", machine, widths(1021, 2048))
     assert (finding.verdict, finding.cause) == ("explained", "alignment") and finding.share > 2.5
+
+
+def test_a_fused_rival_is_not_judged_by_matmuls_that_it_does_not_run():
+    def machine(how, c, *_):
+        return (0.9 if c.backend == "jax" else 0.8) if how == "matmuls_alone" else work(c) / (1 + (c.backend == "cpp"))
+
+    finding = finding_on("backend-gap", machine, cells(backend=["jax", "cpp"]))
+    assert finding.cause == "slower-product" and finding.share == pytest.approx(0.8, abs=0.1)
 
 
 def test_two_calls_against_one_are_not_blamed_on_the_compiler():

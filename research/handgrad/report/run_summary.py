@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from handgrad.bench.sweep.training.record import Options, RunRecord, in_words, score_text
+from handgrad.bench.sweep.training.record import METRIC_NAMES, Options, RunRecord, in_words, score_figure, score_text
 from handgrad.bench.sweep.training.tuning import Repeats, Study, best_of, problem_of, rank, studies, varying
 from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.system.words import count, figure
@@ -21,8 +21,12 @@ def rows_name(scored_on: str | None) -> str:
     return "validation" if scored_on == "held-out" else scored_on or ""
 
 
-def score_cell(metric: str, score: float) -> str:
-    return score_text(metric, score).rpartition(" ")[2]
+def score_name(study: Study) -> str:
+    return f"{rows_name(study.finished[0].scored_on)} {METRIC_NAMES[study.metric]}"
+
+
+def noise_mark(study: Study) -> str:
+    return " (noisy)" * any(run.noisy for run in study.finished)
 
 
 def tuned_on(study: Study) -> str:
@@ -48,7 +52,7 @@ def edge_notes(study: Study) -> list[str]:
 def _row(study: Study, repeats: Repeats) -> list[str]:
     scores, diverged = repeats.scores, len(repeats.runs) - len(repeats.finished)
     seeds = str(len(repeats.runs)) + f", {diverged} diverged" * bool(diverged)
-    median, low, high = (score_cell(study.metric, pick(scores)) for pick in (statistics.median, min, max))
+    median, low, high = (score_figure(study.metric, pick(scores)) for pick in (statistics.median, min, max))
     seconds = figure(statistics.median(run.seconds or 0 for run in repeats.finished))
     options = [in_words(only(repeats.options, [axis])).partition(" ")[2] or "–" for axis in study.axes]
     return [*options, seeds, median, f"{low} to {high}" if len(scores) > 1 else "–", seconds]
@@ -57,8 +61,7 @@ def _row(study: Study, repeats: Repeats) -> list[str]:
 def _parts(study: Study, problem: str, folder: Path) -> list[Part]:
     best = min(study.finished, key=rank)
     ranked = sorted((each for each in study.repeats if each.finished), key=lambda each: each.rank)
-    name = f"{rows_name(best.scored_on)} {score_text(study.metric, 0).rpartition(' ')[0]}"
-    header = [*study.axes, "seeds", f"median {name}", "range", "seconds"]
+    header = [*study.axes, "seeds", f"median {score_name(study)}", "range", f"seconds{noise_mark(study)}"]
     caption = f"{problem + ': the' if problem else 'The'} best options, ranked on the {tuned_on(study)} rows"
     options = in_words(only(best.options, varying(run.options for each in study.repeats for run in each.runs)))
     host = f" on {best.host}" * (best.host != socket.gethostname())

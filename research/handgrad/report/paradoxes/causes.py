@@ -222,12 +222,16 @@ CAUSES = {
     "slower-product": Cause(
         Text("a slower matmul in {library}", "более медленное умножение матриц в {library}"),
         Text(
-            "take away from each side the time of its matmuls alone, for the arithmetic that both sides do",
-            "вычитаем из обоих замеров время матричных умножений в том объёме, который выполняют обе реализации",
+            "take away from each side the time of its matmuls alone, for the arithmetic that both sides do; all the "
+            "time of fused kernels counts as matmuls",
+            "вычитаем из обоих замеров время матричных умножений в том объёме, который выполняют обе реализации; "
+            "объединённые ядра считаем умножениями целиком",
         ),
         Text(
-            "The two libraries multiply matrices with different code, and one suits this processor better.",
-            "Библиотеки умножают матрицы разным кодом, и один из них лучше оптимизирован под этот процессор.",
+            "The two libraries multiply matrices with different code, and one suits these shapes and this processor "
+            "better.",
+            "Библиотеки умножают матрицы разным кодом, и один из них лучше подходит для таких размеров на этом "
+            "процессоре.",
         ),
         Text("Use {other} at these shapes.", "На таких размерах используйте {other}."),
     ),

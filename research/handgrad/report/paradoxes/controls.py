@@ -27,6 +27,7 @@ MOST_COPIES = 256
 _SIDES = {"cpu": 1024, "gpu": 4096}  # of a large matmul
 _MOST_ELEMENTS = 2**26  # of x in a control
 _OUR_GPU_KERNELS = ("triton", "wmma", "cublas")  # whose matmuls cannot be called by themselves
+_FUSED = ("cpp", *_OUR_GPU_KERNELS)
 _CALL_MS = 0.05  # more than dispatching one operation takes. On a CPU, a profiler counts that as part of the operation
 _MATMUL_CAUSES = {"narrower-type": "matmul-type", "more-threads": "matmul-threads", "backward-ratio": "matmul-count"}
 
@@ -162,16 +163,21 @@ class Suspects:
             in_bf16 = _changed(surprise.slow, lambda each, phase: timed(replace(each, precision="bf16"), phase))
             yield Control("fp16", in_bf16, surprise.fast)
 
+    def _merged(self, most: int) -> Iterator[Control]:
+        """Many batches in one call share what a call costs. A side on another device is kept as it is."""
+        cell, ms = self._slow, statistics.median(self._surprise.seen[0])
+
+        def merged(each: Cell, phase: str) -> Reading:
+            count = many if each.device == cell.device else 1
+            return 1 / count * timed(replace(each, batch=count * each.batch), phase)
+
+        if (many := int(min(most, LONGEST_STEP_MS / ms, _MOST_ELEMENTS / (cell.batch * cell.n)))) > 1:
+            yield self._both("fixed-cost", merged, merged=many)
+
     def _of_calls(self) -> Iterator[Control]:
         cell, surprise, ms = self._slow, self._surprise, statistics.median(self._surprise.seen[0])
         if surprise.paradox in ("gpu-loses", "more-threads"):
-            if (many := int(min(64, LONGEST_STEP_MS / ms, _MOST_ELEMENTS / (cell.batch * cell.n)))) > 1:
-
-                def merged(each: Cell, _: str) -> Reading:
-                    is_kept = each.device != cell.device
-                    return timed(each) if is_kept else 1 / many * timed(replace(each, batch=many * each.batch))
-
-                yield self._both("fixed-cost", merged, merged=many)
+            yield from self._merged(64)
             return
         dispatch = _CALL_MS * max(1, sum(each.launches for each in self._location.slow))
         is_idle = self._location.may_be_in("idle")
@@ -187,31 +193,43 @@ class Suspects:
             twice, eightfold = (replace(cell, batch=factor * cell.batch) for factor in (2, 8))
             slow = surprise.slow - 4 / 3 * timed(twice) + 1 / 3 * timed(eightfold)
             yield Control("intercept", slow, surprise.fast, {"twice": twice.batch, "eightfold": eightfold.batch})
+        elif is_idle and cell.device == "gpu" and surprise.facts.get("axis") != "batch":
+            # The smallest network may launch fewer kernels, and JAX has no replay to ask for.
+            yield from (replace(control, is_last_resort=True) for control in self._merged(16))
+
+    def _matmul_part(self, cell: Cell, phase: str) -> Reading:
+        """A rival's fused kernels cannot be taken apart, so all their time counts. That understates their lead."""
+        is_fused_rival = cell.backend in _FUSED and cell.backend != self._slow.backend
+        return timed(cell, phase) if is_fused_rival else self._alone(cell, phase)
+
+    def _of_matmuls(self) -> Iterator[Control]:
+        slow, surprise, is_likely = self._slow, self._surprise, self._location.may_be_in("matmul")
+        are_rivals = slow.backend != self._fast.backend
+        if slow.backend in _OUR_GPU_KERNELS:
+            # A layer's step is two matmuls. Its width is kept round, or alignment would be a second change.
+            flops = step_cost(slow.net, slow.batch, PRECISIONS[slow.precision]).matmul_flops
+            if is_likely and are_rivals and (units := 16 * round(flops / (4 * slow.batch * slow.n) / 16)):
+                bare: dict[str, Any] = {"network": f"{slow.n}-{units}", "m": None, "sizes": {}}
+                yield self._both("products", lambda c, _: timed(c) - timed(replace(c, **bare)), layer=bare["network"])
+        elif _changed(surprise.slow, self._alone).terms:
+            cause = "slower-product" if are_rivals else _MATMUL_CAUSES.get(surprise.paradox, "matmul-shape")
+            control = self._both(cause, lambda cell, phase: timed(cell, phase) - self._matmul_part(cell, phase))
+            has_better = surprise.paradox == "backward-ratio" and slow.backend == "torch"  # the gradient of x
+            control = replace(control, is_last_resort=has_better or not is_likely)
+            if (extra := surprise.facts.get("extra_share", 0)) > 0:  # a slower rate must not get the credit for that
+                yield replace(control, slow=control.slow + extra * self._alone(slow, "step"))
+            yield replace(control, cause="matmul-work") if extra > 0 else control
 
     def _of_kernels(self) -> Iterator[Control]:
         slow, fast, surprise = self._slow, self._fast, self._surprise
         if surprise.paradox in ("step-not-passes", "flat-time", "gpu-loses"):
             return
-        are_rivals, ours = slow.backend != fast.backend, {slow.backend, fast.backend} & set(_OUR_GPU_KERNELS)
-        has_matmuls = slow.backend not in ours and _changed(surprise.slow, self._alone).terms
-        if has_matmuls and not ours:
-            cause = "slower-product" if are_rivals else _MATMUL_CAUSES.get(surprise.paradox, "matmul-shape")
-            control = self._both(cause, lambda cell, phase: timed(cell, phase) - self._alone(cell, phase))
-            has_better = surprise.paradox == "backward-ratio" and slow.backend == "torch"  # the gradient of x
-            control = replace(control, is_last_resort=has_better or not self._location.may_be_in("matmul"))
-            if (extra := surprise.facts.get("extra_share", 0)) > 0:  # a slower rate must not get the credit for that
-                yield replace(control, slow=control.slow + extra * self._alone(slow, "step"))
-            yield replace(control, cause="matmul-work") if extra > 0 else control
-        elif self._location.may_be_in("matmul") and are_rivals and ours:
-            # A layer's step is two matmuls. Its width is kept round, or alignment would be a second change.
-            flops = step_cost(slow.net, slow.batch, PRECISIONS[slow.precision]).matmul_flops
-            if units := 16 * round(flops / (4 * slow.batch * slow.n) / 16):
-                bare: dict[str, Any] = {"network": f"{slow.n}-{units}", "m": None, "sizes": {}}
-                yield self._both("products", lambda c, _: timed(c) - timed(replace(c, **bare)), layer=bare["network"])
-        if surprise.paradox == "hand-wins" and fast.backend in ("cpp", *_OUR_GPU_KERNELS):
+        yield from self._of_matmuls()
+        if surprise.paradox == "hand-wins" and fast.backend in _FUSED:
             yield Control("kernels", surprise.slow, timed(replace(fast, backend="jax")))
         # This control is the complement of the matmuls', and one of the two always passes. So a profile must agree.
-        if self._location.may_be_in("other", "copy") and has_matmuls and not total(self._location.slow, "whole"):
-            yield self._both("elementwise", lambda c, p: timed(c, p) if c.backend in ours else self._alone(c, p))
+        is_seen = self._location.may_be_in("other", "copy") and not total(self._location.slow, "whole")
+        if is_seen and slow.backend not in _OUR_GPU_KERNELS and _changed(surprise.slow, self._alone).terms:
+            yield self._both("elementwise", self._matmul_part)
         if slow.device == "cpu" and slow.threads == fast.threads > 1:
             yield replace(self._both("threading", lambda c, p: timed(replace(c, threads=1), p)), is_last_resort=True)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure as Canvas
 from handgrad.bench.sweep.training.record import RunRecord, in_words, score_text
 from handgrad.bench.sweep.training.tuning import Repeats, Study, best_of, seconds_to, steps_to, usual_target, without
 from handgrad.report.plots.panels import logarithmic
-from handgrad.report.run_summary import only, rows_name, tuned_on
+from handgrad.report.run_summary import noise_mark, only, score_name, tuned_on
 from handgrad.report.style import series_colour
 from handgrad.system.figures import tidy
 
@@ -24,9 +24,13 @@ _MOST_LINES, _MOST_LABELS = 7, 10
 Point = tuple[Repeats, Sequence[float]]  # the chosen options, and a value for each seed; none if they gave nothing
 
 
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
 def _places(panel: Axes, axis: str, values: Sequence[Any]) -> list[float]:
     """Numbers lie on a scale, which is logarithmic if they span a wide range. Other values are evenly spaced."""
-    are_numbers = all(type(value) in (int, float) for value in values)
+    are_numbers = _are_numbers(values)
     if are_numbers and values[-1] >= 4 * values[0] > 0:
         panel.set_xscale("log")
     places, every = list(values if are_numbers else range(len(values))), -(-len(values) // _MOST_LABELS)
@@ -45,7 +49,7 @@ def _draw(panel: Axes, study: Study, axis: str, points: Sequence[Point], lacking
     low, middle, high = (
         [pick(each) if each else math.nan for _, each in points] for pick in (min, statistics.median, max)
     )
-    colour, line = series_colour(0), "" if isinstance(points[0][0].options[axis], str | bool) else "-"
+    colour, line = series_colour(0), "-" * _are_numbers([repeats.options[axis] for repeats, _ in points])
     panel.plot(places, middle, marker="o", color=colour, linestyle=line, zorder=3, label="the median of the seeds")
     if any(len(each) > 1 for _, each in points):
         panel.vlines(places, low, high, color=colour, alpha=0.4, linewidth=3, label="their range")
@@ -96,7 +100,7 @@ def score_against(axis: str, found: Sequence[Study]) -> Iterator[Canvas]:
         if axis == "lr":
             _draw_rate_curves(panel, study)
         _draw(panel, study, axis, [(each, each.scores) for each in best], "diverged")
-        name = f"{rows_name(study.finished[0].scored_on)} {score_text(study.metric, 0).rpartition(' ')[0]}"
+        name = score_name(study)
         panel.set_ylabel(name)
         if study.metric == "accuracy":
             panel.yaxis.set_major_formatter(ticker.PercentFormatter(1))
@@ -114,7 +118,7 @@ def _cheapest(group: Sequence[Repeats], cost: Callable[[RunRecord], float]) -> P
 def cost_against(axis: str, target: float | None, found: Sequence[Study]) -> Iterator[Canvas]:
     for study in (study for study in found if axis in study.axes):
         canvas, score = Canvas((11, 5), layout="constrained"), usual_target(study, axis) if target is None else target
-        costs = {"steps": steps_to, "seconds, without compilation": seconds_to}
+        costs = {"steps": steps_to, f"seconds, without compilation{noise_mark(study)}": seconds_to}
         for panel, (name, cost) in zip(canvas.subplots(1, 2), costs.items(), strict=True):
             points = [_cheapest(group, functools.partial(cost, score)) for group in study.along(axis).values()]
             _draw(panel, study, axis, points, "not reached")

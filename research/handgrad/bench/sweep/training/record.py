@@ -14,6 +14,7 @@ from handgrad.system.storage import as_json
 from handgrad.system.validation import Amount, PositiveCount
 
 Options = dict[str, bool | int | float | str]  # by the names of the axes
+METRIC_NAMES = {"accuracy": "accuracy", "rmse": "RMS error"}
 _IN_NAME = ("batch", "lr", "seed")
 
 
@@ -141,5 +142,9 @@ class RunRecord:
         return f"{self.cell}: {outcome}"
 
 
+def score_figure(metric: str, score: float) -> str:
+    return f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
+
+
 def score_text(metric: str, score: float) -> str:
-    return f"accuracy {score:.2%}" if metric == "accuracy" else f"RMS error {score:.4g}"
+    return f"{METRIC_NAMES[metric]} {score_figure(metric, score)}"

@@ -58,13 +58,13 @@ class Repeats:
         return [getattr(run, run.metric) for run in self.finished]
 
     def median(self, cost: Callable[[RunRecord], float]) -> float:
-        """A diverged run costs ∞."""
-        return statistics.median(cost(run) if run.status == "ok" else math.inf for run in self.runs)
+        """A diverged run costs ∞. Of two middle values it is the greater, so most of the runs cost no more."""
+        return statistics.median_high(cost(run) if run.status == "ok" else math.inf for run in self.runs)
 
     @property
     def rank(self) -> tuple[float, int, float]:
         diverged = len(self.runs) - len(self.finished)
-        return self.median(lambda run: rank(run)[0]), diverged, min(map(rank, self.runs))[1]
+        return statistics.median(rank(run)[0] for run in self.runs), diverged, min(map(rank, self.runs))[1]
 
 
 @dataclass(frozen=True)
