@@ -102,6 +102,9 @@ def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
         (finding,) = job.investigate_here(records, 60, print, no_progress)
         assert finding.verdict == verdict
     assert "not judged, since other programs" in page.overview([finding], "en")[0].text
+    assert not job.investigate_here(
+        [dataclasses.replace(r, disturbed_samples=10) for r in records], 60, print, no_progress
+    )
 
 
 def test_stored_findings_still_make_a_page():

@@ -197,7 +197,7 @@ PLANTED = [
         lambda how, c, phase: work(c) * (6 if phase == "backward" else 1),
     ),
     (
-        "hidden-tf32", cells(**ON_CARD), "default-accuracy",
+        "hidden-tf32", cells(backend="jax", **ON_CARD), "default-accuracy",
         lambda how, c, *options: 1 if options[-1] is False else 8,
         lambda how, c, *_: 1 if c.backend == "jax" else 8,
     ),

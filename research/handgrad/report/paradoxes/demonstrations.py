@@ -107,7 +107,7 @@ def _idle_tensor_cores(bench: Bench) -> Iterator[Surprise]:
 
 def _hidden_tf32(bench: Bench) -> Iterator[Surprise]:
     """A matmul of fp32 arrays is faster in JAX than in PyTorch, since JAX does not keep to fp32 unless asked."""
-    for record in bench.best(_has_tf32, lambda r: r.step_flops or 0):
+    for record in bench.best(lambda r: _has_tf32(r) and r.backend.startswith("jax"), lambda r: r.step_flops or 0):
         cell, flops = replace(record.cell, precision="fp32"), record.step_flops or 1
         true = matmul_time(cell, flops, "torch")
         control = Control("default-accuracy", true, matmul_time(cell, flops, "jax"))

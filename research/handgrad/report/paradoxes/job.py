@@ -45,6 +45,9 @@ def investigate_with(
         )
     if others := len(records) - len(ours):
         note(f"Leaving out {count(others, 'record')} from other machines.")
+    if disturbed := sum(record.is_disturbed for record in ours):
+        note(f"No surprise is sought in {count(disturbed, 'record')} that other programs disturbed; time those again.")
+        ours = [record for record in ours if not record.is_disturbed]
     counts, chosen, findings = collections.Counter[str](), [], []
     for surprise in search(ours):
         counts[surprise.paradox] += 1
