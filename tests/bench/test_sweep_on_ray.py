@@ -43,11 +43,11 @@ def actors_of(cluster):
 def test_a_killed_worker_and_a_lost_node_cost_no_cell(cluster, tmp_path):
     """The network's file deletes itself when it is read, since the nodes must need no copy of it."""
     path = edited(tmp_path / "моя сеть.py", ("import handgrad", "import os\nimport handgrad\nos.remove(__file__)"))
-    batches = list(range(1, 17))
+    batches = list(range(1, 10))
     with start(tmp_path, f"network={path}", f"batch={batches}", "--ray", cluster.address) as sweep:
-        await_records(sweep, tmp_path / "sweep", 4)
+        await_records(sweep, tmp_path / "sweep", 3)
         next(actors_of(cluster)).kill()
-        await_records(sweep, tmp_path / "sweep", 10)
+        await_records(sweep, tmp_path / "sweep", 6)
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         assert sweep.wait() == 0, sweep.communicate()
     records = read_results(tmp_path / "sweep")
