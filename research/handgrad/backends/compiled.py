@@ -131,6 +131,10 @@ class CompiledBackend(Backend, Generic[TilingT]):
         step = step_program(self.net, batch, self.precision)
         return self.plan_program(with_update(step, optimizer, self.precision.operand))
 
+    def plan_gather(self, shape: tuple[int, int], dtype: str, batch: int) -> Plan[TilingT] | None:
+        """Plans the gathering and standardising of a batch, from data of this shape and type. None leaves it to XLA."""
+        return None
+
     def compile(self, program: Program) -> Callable[..., dict[str, Any]]:
         """Returns `run(inputs, seed=0)`, which takes and gives arrays by name. A scalar input may be a number.
 

@@ -113,7 +113,6 @@ class CppBackend(CompiledBackend[Any]):
         return _plan(program, _listed_update(self.net, optimizer), self._sizes(batch), False)
 
     def plan_gather(self, shape: tuple[int, int], dtype: str, batch: int) -> CppPlan:
-        """Plans src/cpu/gather.cpp, which makes the input "x" of a step from a data set of this shape and type."""
         forms = {"data": (dtype, shape), "picks": ("i32", (1, batch))}
         forms |= dict.fromkeys(("fill", "shift", "factor"), ("fp32", (1, shape[1])))
         inputs = {name: _dense(name, name, *form) for name, form in forms.items()}

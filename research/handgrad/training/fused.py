@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.tree_util import DictKey, GetAttrKey
 
 from handgrad.backends.compiled import CompiledBackend
-from handgrad.backends.cpp import CppBackend
 from handgrad.backends.inside_jax import plan_call
 from handgrad.backends.unrolled import unrolled_call
 from handgrad.compiler.optimizers import SCALARS, Optimizer, state_name, step_scalars
@@ -37,11 +36,14 @@ def _input_name(path: tuple[Any, ...], operand: str) -> str:
     return parameter if field == "copies" else state_name("weights" if field == "params" else field, parameter, operand)
 
 
-def _gathered(engine: CppBackend, scaling: Scaling, data: Any, picks: Any) -> Any:
-    """`scaling.inputs(data[picks])`, on the threads that then read those rows."""
-    planned = engine.plan_gather(data.shape, {1: "u8", 2: "fp16", 4: "fp32"}[data.dtype.itemsize], len(picks))
-    vectors = {"fill": scaling.x_fill, "shift": scaling.x_shift, "factor": 1 / scaling.x_scale}
-    return plan_call(engine, planned, {"x": (len(picks), -1)})({"data": data, "picks": picks, **vectors})["x"]
+def _batch_of(engine: CompiledBackend[Any], scaling: Scaling, chunk: Chunk, places: Any) -> tuple[Any, Any]:
+    """Works like `batch_of`. A back end that can gather the rows of x does so, on the threads that then read them."""
+    (x, y), picks = batch_of(engine.net, scaling, chunk, places), chunk.picks[places].ravel()
+    dtype = {1: "u8", 2: "fp16", 4: "fp32"}[chunk.x.dtype.itemsize]
+    if planned := engine.plan_gather(chunk.x.shape, dtype, len(picks)):
+        vectors = {"fill": scaling.x_fill, "shift": scaling.x_shift, "factor": 1 / scaling.x_scale}
+        x = plan_call(engine, planned, {"x": x.shape})({"data": chunk.x, "picks": picks, **vectors})["x"]
+    return x, y
 
 
 def fused_program(
@@ -59,9 +61,7 @@ def fused_program(
         def several(state: State, places: Any) -> tuple[State, Any]:
             held = {_input_name(path, operand): leaf for path, leaf in jax.tree.leaves_with_path(state)}
             steps, count = len(places), held.get("\tcount", 0)
-            x, y = batch_of(net, scaling, chunk, places)
-            if isinstance(engine, CppBackend):
-                x = _gathered(engine, scaling, chunk.x, chunk.picks[places].ravel())
+            x, y = _batch_of(engine, scaling, chunk, places)
             counts = (count + 1 + jnp.arange(steps)).astype(jnp.float32)
             scalars = step_scalars(jnp, rate_at(first + places, factor), counts)
             keys = jax.vmap(lambda step: dropout_keys(net, seed, step, 0))(first + places)
