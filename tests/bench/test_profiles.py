@@ -46,6 +46,13 @@ def test_a_profile_has_each_matmul_at_its_shape(runner, call):
     assert 5 < fields["kernels"] < 60 and size * BATCH * HIDDEN <= fields["peak_bytes"] < 2**27
 
 
+def test_the_copy_of_a_strided_operand_is_not_taken_for_a_matmul():
+    torch = pytest.importorskip("torch")
+    x, w = torch.ones(8, 12), torch.ones(6, 4)
+    matmul, copy = kineto.launches(kineto.record(lambda: x[:, ::2] @ w, "cpu"), "cpu", "fp32")
+    assert (matmul.matmul, copy.kind, copy.shape) == (Matmul(8, 6, 4), "copy", "[8 × 6]")
+
+
 @pytest.mark.parametrize("runner", [as_param(Runner(name, "gpu", "fp16")) for name in ("triton", "wmma")])
 def test_our_own_kernels_are_seen(runner):
     profile = profile_of(*cell_and_workload(runner), "step")

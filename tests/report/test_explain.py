@@ -129,7 +129,7 @@ def test_a_sweep_is_explained(runner, tmp_path, monkeypatch):
 
     (tmp_path / "results.jsonl").write_text(as_lines([record("64-63-16", 0.3, 1), record("64-64-16", 0.1, 200)]))
     done = cli_in_process("explain", tmp_path, "--json")
-    odd, *_, first = found = json.loads(done.stdout)["findings"]
+    odd, first = found = json.loads(done.stdout)["findings"]
     assert (done.returncode, odd["paradox"], first["cause"]) == (0, "odd-width", "set-up"), done.stdout
     assert any("63" in each["shape"] for each in odd["location"]["slow"])
     for finding in found:

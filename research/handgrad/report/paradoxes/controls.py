@@ -128,7 +128,7 @@ class Suspects:
         elif not size % (4 * ROUND):
             under, over = (next(s for s in (size + step, size + 2 * step) if s != other) for step in (-16, 16))
             if near := _between(cell, axis, under, over):
-                yield Control("power-of-two", near, fast, {"under": under, "over": over})
+                yield Control("power-of-two", near, fast, {"under": under, "over": over, "padded": over})
         nbytes = step_cost(self._fast.net, self._fast.batch, PRECISIONS[cell.precision]).least_bytes
         if size >= 1.5 * other and 1 < (copies := math.ceil(methods.PAST_ANY_CACHE / nbytes)) <= MOST_COPIES:
             cold = _changed(fast, lambda each, _: reading(methods.on_many_copies, each, copies))

@@ -66,6 +66,6 @@ def investigate_with(
     return [replace(finding, **machine) for finding in sorted(findings, key=_rank)]
 
 
-def _rank(finding: ParadoxFinding) -> tuple[bool, float]:
+def _rank(finding: ParadoxFinding) -> tuple[bool, bool, float]:
     """The largest first, but what holds for nearly any cell comes after what is peculiar to these."""
-    return finding.paradox in GENERAL, -finding.size
+    return finding.paradox in GENERAL, finding.verdict == "not repeated", -finding.size

@@ -49,7 +49,10 @@ class Location:
             return sum(abs(math.log(a / b)) for a, b in sizes) + is_turned / 10, abs(other.ms - operation.ms)
 
         alike = (each for each in self.fast if each.kind == operation.kind == "matmul" or each.name == operation.name)
-        return min(alike, key=distance, default=None)
+        found = min(alike, key=distance, default=None)
+        if found and found.kind == "matmul":  # PyTorch's profile adds up like launches, and XLA's does not
+            return replace(found, ms=found.ms * operation.launches / found.launches)
+        return found
 
     @property
     def guilty(self) -> Operation | None:

@@ -209,8 +209,6 @@ def _observation(finding: ParadoxFinding, language: str) -> str:
 
 def _section(finding: ParadoxFinding, name: str, language: str) -> Section:
     sides = _sides(finding, language)
-    if finding.location and not finding.location.has_a_profile:
-        finding = replace(finding, location=None)
     names, rows, controls = [], [], []
     for k, trial in enumerate(finding.trials, start=-1):
         names.append(label := _TRIALS.get(trial["name"], _CONTROL)(language, {"k": k}))
@@ -244,7 +242,7 @@ def _section(finding: ParadoxFinding, name: str, language: str) -> Section:
 
 
 def _labelled(finding: ParadoxFinding, language: str) -> ParadoxFinding:
-    """The facts name a back end as in "jax (CPU fp32)", and a page says that jax is hand-derived."""
+    """The finding as a page shows it. The facts say "jax (CPU fp32)", and a page adds that jax is hand-derived."""
     start, axis = backend_label("jax", language).replace(")", ", "), finding.facts.get("axis", "n")
     larger = finding.facts.get("larger", 0)  # older findings are along n, and have no sizes to advise
     facts = {"axis": axis, "padded": larger, "cut": finding.facts.get("below", 0)} | finding.facts
@@ -253,6 +251,8 @@ def _labelled(finding: ParadoxFinding, language: str) -> ParadoxFinding:
     facts |= {key: fact.replace("jax (", start) for key, fact in facts.items() if isinstance(fact, str)}
     facts |= {key: _PASSES[facts[key]](language) for key in ("longer", "shorter", "phase") if key in facts}
     facts |= {key: digits(f"{facts[key]:,}", language) for key in ("padded", "cut") if isinstance(facts[key], int)}
+    if finding.verdict == "not repeated" or (finding.location and not finding.location.has_a_profile):
+        finding = replace(finding, location=None)
     return replace(finding, facts=facts | {"what": _SIZES[axis](language) if axis in _SIZES else axis})
 
 

@@ -8,6 +8,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import LineStyleType
 
 from handgrad.backends import BACKENDS
@@ -75,6 +76,8 @@ def _size_axis(panel: Axes, sizes: list[int]) -> None:
             if size >= ticks[-1] * (sizes[-1] / sizes[0]) ** (1 / 7):
                 ticks.append(size)
         panel.set_xticks(ticks, map(str, ticks))
+    else:
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=isinstance(sizes[0], int)))
 
 
 def roofline(records: Records) -> Iterator[Canvas]:

@@ -54,17 +54,25 @@ def _described(nest: Sequence[Event]) -> tuple[str, Sequence[int], Matmul | None
         if (place := _MATMULS.get(event["name"])) is not None:
             (rows, size_k), (_, columns) = event["args"]["Input Dims"][place : place + 2]
             strides = event["args"].get("Input Strides", [[1]] * 3)[place : place + 2]
-            return event["name"], (), Matmul(rows, size_k, columns, *(each[-1] > 1 for each in strides))
+            return event["name"], (), Matmul(rows, size_k, columns, *(each[0] == 1 < each[-1] for each in strides))
     shapes = [dims for dims in nest[0]["args"].get("Input Dims", []) if all(type(size) is int for size in dims)]
     return nest[0]["name"], max(shapes, key=math.prod, default=()), None
+
+
+def _on_cpu(nest: Sequence[Event]) -> Iterator[Operation]:
+    """A matmul first copies an operand whose strides BLAS cannot take. That is told apart."""
+    name, shape, matmul = _described(nest)
+    clones = [event for event in nest if event["name"] == "aten::clone"] if matmul else []
+    yield operation(name, (nest[0]["dur"] - sum(event["dur"] for event in clones)) / 1000, shape, matmul)
+    for event in clones:
+        yield operation(event["name"], event["dur"] / 1000, _described([event])[1])
 
 
 def launches(events: Sequence[Event], device: str, precision: str) -> list[Operation]:
     """On a GPU they are kernels, and a kernel's "External id" is that of the operation which launched it."""
     if device == "cpu":
         nests = (nest for nest in _nests(events) if not all(_NO_WORK.fullmatch(each["name"]) for each in nest))
-        described = ((nest[0]["dur"] / 1000, *_described(nest)) for nest in nests)
-        return [operation(name, ms, shape, matmul) for ms, name, shape, matmul in described]
+        return [each for nest in nests for each in _on_cpu(nest)]
     owners = {event["args"].get("External id"): nest for nest in _nests(events) for event in nest}
     found, ended = [], -math.inf
     for event in _of_kind(events, *_ON_GPU):
