@@ -105,6 +105,7 @@ def test_each_gpu_gets_a_copy_after_fewer_have_run_and_a_failure_is_named(tmp_pa
         (["--"], "name a command"),
         (["--", "no-such-program"], "not a program"),
         (["--", "job.py"], "write python job.py"),
+        (["python", "job.py"], "put -- before it"),
         (["7", "--", "true"], "NET is for"),
         (["--fill", "50%", "--", "true"], "--fill is for"),
         (["--seconds", "0", "--", "true"], "--seconds must"),

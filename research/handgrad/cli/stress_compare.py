@@ -62,7 +62,10 @@ class TakesCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:
             ctx.meta["command"], args = args[args.index("--") + 1 :], args[: args.index("--")]
-        return super().parse_args(ctx, args)
+        ctx.allow_extra_args = True
+        if extra := super().parse_args(ctx, args):
+            raise HandgradError(f"{extra[0]!r} is one word too many; to watch a command, put -- before it")
+        return extra
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]

@@ -56,6 +56,8 @@ def _end_the_rest() -> int:
 
 
 def keep(channel: socket.socket, cores: list[int], command: list[str]) -> None:
+    import resource  # Windows has none, and imports this file for its constants
+
     def tell(**fields: object) -> None:
         with contextlib.suppress(OSError):
             channel.sendall(f"{json.dumps(fields)}\n".encode())
@@ -72,10 +74,11 @@ def keep(channel: socket.socket, cores: list[int], command: list[str]) -> None:
         return tell(error=error.strerror)
     tell()
     threading.Thread(target=_stop_when_asked, args=[channel], daemon=True).start()
-    ended, largest = 0, 0
+    ended, largest, inherited = 0, 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # a child starts with our peak
     while ended != job:
         ended, status, usage = os.wait4(-1, 0)
-        largest = max(largest, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        if usage.ru_maxrss > inherited:
+            largest = max(largest, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     seconds, status = time.monotonic() - began, os.waitstatus_to_exitcode(status)
     tell(status=status, seconds=seconds, largest_bytes=largest, left_running=_end_the_rest())
     channel.settimeout(GRACE_SECONDS)
