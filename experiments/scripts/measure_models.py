@@ -29,7 +29,7 @@ from handgrad.model import PRECISIONS
 from handgrad.system.hardware.gpu import free_gpu_memory, require_gpu
 from handgrad.system.hardware.host import cpu_count
 from handgrad.system.workers import Worker, job_environment
-from handgrad.vram.loop import Loop
+from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop
 
 Record = dict[str, Any]
 PATIENCE = 300  # seconds, for one run
@@ -85,10 +85,13 @@ def measurer() -> Callable[[Record], None]:
 
     def measure(record: Record) -> None:
         loop, predicted = Loop(record["batch"], "adam", PRECISIONS[record["precision"] or "fp32"]), record["predicted"]
-        for run, cap in (("measured", None), ("capped", predicted["reserved_bytes"])):
+        is_xla, reserve = record["method"] in (BY_XLA, UPPER_BOUND), predicted["reserved_bytes"]
+        # XLA takes its pool at the start, so its free run gets one that is three times too large.
+        for run, cap in (("measured", 3 * reserve if is_xla else None), ("capped", reserve)):
             if run not in record:
-                with room.taken(predicted["total_bytes"] * (1 if cap else 2)):
-                    figures = measure_on_gpu(request_of(record), loop, None, PATIENCE, cap)
+                with room.taken(predicted["total_bytes"] - reserve + (cap or 2 * reserve)):
+                    is_autotuned = is_xla and run == "measured"
+                    figures = measure_on_gpu(request_of(record), loop, None, PATIENCE, cap, is_autotuned)
                 record |= machine | {run: {k: v for k, v in figures.items() if has_totals or k != "total_bytes"}}
 
     return measure

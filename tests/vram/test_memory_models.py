@@ -23,7 +23,7 @@ from handgrad.vram.footprint import H100
 from handgrad.vram.jax_kernels import OPAQUE_CALL
 from handgrad.vram.loop import Loop
 from handgrad.vram.torch_loop import changes, replay
-from support import cli_in_process
+from support import cli, cli_in_process
 
 needs_plugin = pytest.mark.skipif(not xla_absent.has_plugin(), reason="needs JAX's CUDA plug-in")
 
@@ -61,6 +61,13 @@ def test_each_remedy_has_the_figure_of_its_own_job():
     assert remedies["batch"]["total_bytes"] == at <= found.budget_bytes < past
     assert remedies["precision"]["total_bytes"] == footprint("cifar10-cnn", None, 8192, "bf16").total_bytes
     assert all(remedy["fits"] == (remedy["total_bytes"] <= found.budget_bytes) for remedy in found.remedies)
+
+
+@pytest.mark.parametrize(("card", "advised"), [("T4", ["fp16"]), ("GTX 1660", []), ("GTX 1060 6GB", [])])
+def test_a_gpu_gets_the_advice_that_the_doctor_gives_it(card, advised):
+    found = handgrad.memory(nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 2)), input_shape=8, batch=2**22, card=card)
+    assert [each["change"][-4:] for each in found.remedies if each["technique"] == "precision"] == advised
+    assert ("CUDA 12.6 build" in found.verdict) == ("1060" in card)
 
 
 def test_a_convnet_needs_less_than_an_empty_gpu_would_give_it_and_stays_within_any_larger_cap():
@@ -222,20 +229,31 @@ def convnet(keras):
 
 def test_a_keras_model_gives_its_own_input_and_optimizer_and_is_left_as_it_is(keras, without_plugin):
     model = convnet(keras)
-    model.compile(keras.optimizers.SGD(momentum=0.9), "categorical_crossentropy")
+    model.compile("rmsprop", "categorical_crossentropy", metrics=["accuracy"])
     found = handgrad.memory(model, batch=8192)
-    assert (found.parameters, found.optimizer, found.method) == (model.count_params(), "momentum", "upper bound")
-    assert found.breakdown["batch"] == 4 * 8192 * (28 * 28 + 10)
+    assert (found.parameters, found.optimizer, found.method) == (model.count_params(), "rmsprop", "upper bound")
+    assert found.breakdown["optimizer"] == pytest.approx(4 * found.parameters, rel=0.02) and not model.optimizer.built
+    assert found.breakdown["batch"] == 2 * 4 * 8192 * (28 * 28 + 10)
     assert found.breakdown["activations"] > 2 * 4 * 8192 * 26 * 26 * 32
     assert "accumulation" in [remedy["technique"] for remedy in found.remedies]
     assert {layer.dtype_policy.name for layer in model.layers} == {"float32"}
+
+
+def test_a_keras_model_that_branches_on_a_value_is_told_its_line(keras):
+    class Branching(keras.Model):
+        def call(self, x):
+            return x if keras.ops.sum(x) > 0 else -x
+
+    line = Branching.call.__code__.co_firstlineno + 1
+    with pytest.raises(handgrad.HandgradError, match=f"test_memory_models.py, line {line}.*values of a tensor"):
+        handgrad.memory(Branching(), input_shape=3)
 
 
 @pytest.mark.exhaustive
 def test_measuring_takes_real_steps_of_a_keras_model(keras, without_plugin):
     model = Request(convnet(keras), 4).open()
     run_model(model, Loop(4, "adam", PRECISIONS["bf16"]), None, "cpu", None)
-    assert int(model.model.optimizer.iterations) == 3
+    assert np.any(model.model.layers[-1].bias.numpy())  # it starts as zeros
 
 
 def test_keras_attention_keeps_its_scores_only_where_a_gpu_has_no_fused_kernel(keras, without_plugin):
@@ -267,3 +285,31 @@ def test_xla_gives_a_figure_between_what_must_be_kept_and_the_bound(monkeypatch)
     monkeypatch.setattr(xla_absent, "has_plugin", lambda: False)
     assert model.method == "XLA's compiler"
     assert 1024 * MIB <= compiled.activations < request.open().footprint(loop).activations
+
+
+MEASURED = """
+def convnet():
+    from torch import nn
+    layers = [nn.Conv2d(3, 48, 3), nn.BatchNorm2d(48), nn.ReLU(), nn.Conv2d(48, 96, 3, 2), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10))
+
+def lstm():
+    from torch import nn
+    return nn.LSTM(64, 192, 3, batch_first=True)
+
+def in_keras():
+    import keras
+    layers = [keras.layers.Conv2D(48, 3, activation="relu"), keras.layers.MaxPooling2D(), keras.layers.Flatten()]
+    return keras.Sequential([keras.Input((32, 32, 3)), *layers, keras.layers.Dense(10, activation="softmax")])
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shape"), [("convnet", "3x32x32"), ("lstm", "50x64"), ("in_keras", None)])
+def test_a_model_runs_in_the_memory_that_it_is_said_to_need(tmp_path, name, shape):
+    (tmp_path / "model.py").write_text(MEASURED)
+    arguments = ["--batch", 1024, *["--input", shape] * bool(shape), "--measure", "--json"]
+    done = cli("memory", f"{tmp_path}/model.py:{name}", *arguments)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert 0 < found["measured"]["tensor_bytes"] <= found["reserved_bytes"]

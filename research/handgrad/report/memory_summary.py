@@ -1,11 +1,13 @@
 """An estimate in words, tables and bars."""
 
+import re
 from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor.prospects import prospect
 from handgrad.bench.estimate.job import CARD_SIZES, USABLE, MemoryEstimate, smallest_card
 from handgrad.report.document import Code, Paragraph, Part, Table
+from handgrad.system.hardware.builds import OLD_TORCH_BUILD
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.system.words import count
 from handgrad.vram.amounts import GIB, MIB, in_units
@@ -78,7 +80,7 @@ def _budgets(estimate: MemoryEstimate) -> list[Part]:
             ["fits", *("with a plan" if card["plan"] else "yes" if card["fits"] else "no" for card in cards)],
             ["largest batch", *(_rows(card["largest_batch"]) for card in cards)],
         ]
-        told = [card for card in cards if card["plan"] or card["verdict"].startswith("cannot run")]
+        told = [card for card in cards if card["plan"] or re.search(f"^cannot run|{OLD_TORCH_BUILD}", card["verdict"])]
         table = Table(["GPU", *(card["card"] for card in cards)], rows, 1)
         return [table, *(Paragraph(f"On the {card['card']} it {card['verdict']}.") for card in told)]
     if not estimate.budget_bytes:

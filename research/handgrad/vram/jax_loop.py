@@ -28,6 +28,7 @@ class XlaModel(Model):
         self.name, self.batch = name, batch
         self.method, self.why_bound = (BY_XLA, None) if xla_absent.has_plugin() else (UPPER_BOUND, xla_absent.NO_PLUGIN)
         self._during_step = functools.cache(self._compile)
+        self._compiled_with = ""  # the job's optimizer; for another, only the state is counted anew
 
     @abstractmethod
     def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
@@ -47,7 +48,8 @@ class XlaModel(Model):
         other = self.batch * _MORE if loop.rows > self.batch else min(self.batch, _FEWEST)
         batches = sorted({self.batch, other}) if loop.rows != self.batch else [self.batch]
         lacks_flash = loop.limits.capability < 80 and loop.precision.operand != "fp32"
-        plain = Loop(self.batch, "adam", loop.precision, loop.limits if lacks_flash else H100)  # updates are in place
+        self._compiled_with = self._compiled_with or loop.optimizer
+        plain = Loop(self.batch, self._compiled_with, loop.precision, loop.limits if lacks_flash else H100)
         points = [self._during_step(replace(plain, batch=rows)) for rows in batches]
         temporaries, workspace = (
             round(np.interp(loop.rows, batches, sizes) * max(1, loop.rows / batches[-1]))

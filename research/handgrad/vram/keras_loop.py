@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,16 +10,28 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
-import optax
 
 from handgrad.errors import HandgradError
-from handgrad.vram.footprint import MOMENTS, Footprint
+from handgrad.vram.footprint import Footprint
 from handgrad.vram.jax_loop import XlaModel
 from handgrad.vram.jaxpr_bound import nbytes
 from handgrad.vram.loop import Input, Loop, required_arguments, untraceable
 
 _POLICIES = {"fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
-_PREFETCHED = 2  # batches that `fit` copies to the GPU ahead of the step
+
+
+class _Wrapper(keras.Model):
+    """It is compiled in place of the user's model, whose weights it shares."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(autocast=False)
+        self.model, self.built = model, True
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        """The inputs and the outputs are lists, where the model may have dicts."""
+        inputs, form = keras.tree.flatten(x), getattr(self.model, "_inputs_struct", None)
+        packed = _one(inputs) if form is None else keras.tree.pack_sequence_as(form, inputs)
+        return _one(keras.tree.flatten(self.model(packed, training=training)))
 
 
 class KerasModel(XlaModel):
@@ -34,7 +46,8 @@ class KerasModel(XlaModel):
         self.model, self.inputs = model, _inputs(name, model, inputs)
         self._loss = loss or getattr(model, "loss", None) or "cross_entropy"
         try:  # a call on symbols builds a model that has no weights yet
-            outputs = model(_one([keras.KerasTensor((batch, *shape), kind) for shape, kind in self.inputs]))
+            with warnings.catch_warnings(action="ignore"):
+                outputs = _Wrapper(model).call([keras.KerasTensor((batch, *s), kind) for s, kind in self.inputs])
         except Exception as error:
             raise untraceable(name, error, None, [(batch, *shape) for shape, _ in self.inputs]) from None
         self._outputs = [tuple(output.shape[1:]) for output in keras.tree.flatten(outputs)]
@@ -43,10 +56,36 @@ class KerasModel(XlaModel):
         self.parameters = model.count_params()
         policies = {layer.dtype_policy.name for layer in model._flatten_layers()}
         self.precision = next((own for own, policy in _POLICIES.items() if policy in policies), "fp32")
-        optimizer = getattr(model, "optimizer", None)
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-        kind = "momentum" if getattr(optimizer, "momentum", 0) else type(optimizer).__name__.lower()
-        self.optimizer = kind if kind in MOMENTS else "adam"
+        own = getattr(model, "optimizer", None) or keras.optimizers.Adam()
+        self._own_optimizer = own = getattr(own, "inner_optimizer", own)
+        kind = type(own).__name__.lower()
+        self.optimizer = "momentum" if kind == "sgd" and own.momentum else kind
+        self._abstract = functools.cache(self._without_values)
+
+    def _compiled(self, optimizer_name: str, precision: str) -> Any:
+        if optimizer_name == self.optimizer:
+            optimizer = type(self._own_optimizer).from_config(self._own_optimizer.get_config())
+        elif optimizer_name == "momentum":
+            optimizer = keras.optimizers.SGD(momentum=0.9)
+        else:
+            optimizer = keras.optimizers.get(optimizer_name)
+        trainer, metrics = _Wrapper(self.model), (self.model.get_compile_config() or {}).get("metrics")
+        trainer.compile(
+            keras.optimizers.LossScaleOptimizer(optimizer) if precision == "fp16" else optimizer,
+            _one([self._criterion()[0]] * len(self._outputs)),
+            metrics=keras.saving.deserialize_keras_object(metrics) if len(self._outputs) == 1 else None,
+            auto_scale_loss=False,
+        )
+        return trainer
+
+    def _without_values(self, optimizer_name: str, precision: str) -> tuple[Any, tuple[Any, ...]]:
+        """The step, and the shapes of its state. The optimizer's is made within a trace, and so takes no memory."""
+        trainer = self._compiled(optimizer_name, precision)
+        jax.eval_shape(lambda: trainer.optimizer.build(trainer.trainable_variables))
+        trainer._symbolic_build(data_batch=self._batch(self.batch))
+        weights = trainer.trainable_variables, trainer.non_trainable_variables
+        groups = *weights, trainer.optimizer.variables, trainer.metrics_variables
+        return trainer.train_step, tuple([jax.ShapeDtypeStruct(v.shape, v.dtype) for v in group] for group in groups)
 
     def _criterion(self) -> tuple[Callable[..., Any], bool]:
         """The loss of (targets, outputs), and whether those targets are labels."""
@@ -57,54 +96,36 @@ class KerasModel(XlaModel):
             return lambda _, outputs: loss(outputs), True
         return loss, "sparse" in getattr(loss, "__name__", type(loss).__name__).lower()
 
-    def _batch(self, rows: int) -> tuple[list[Any], list[Any]]:
+    def _batch(self, rows: int) -> tuple[Any, Any]:
         takes_labels = self._criterion()[1]
         x = [jax.ShapeDtypeStruct((rows, *shape), jax.dtypes.canonicalize_dtype(kind)) for shape, kind in self.inputs]
         targets = [((rows, *s[:-1]), jnp.int32) if takes_labels else ((rows, *s), jnp.float32) for s in self._outputs]
-        return x, [jax.ShapeDtypeStruct(*form) for form in targets]
+        return _one(x), _one([jax.ShapeDtypeStruct(*form) for form in targets])
 
     def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
-        criterion, rate = self._criterion()[0], 1e-6
-        rule = optax.adam(rate) if MOMENTS[loop.optimizer] == 2 else optax.sgd(rate, MOMENTS[loop.optimizer] or None)
+        train_step, state = self._abstract(loop.optimizer, loop.precision.name)
 
-        def loss_of(weights: Any, others: Any, x: Any, y: Any) -> Any:
+        def step(state: Any, batch: Any) -> Any:
             with self._in_precision(loop.precision.name):
-                outputs, others, penalties = self.model.stateless_call(
-                    weights, others, _one(x), training=True, return_losses=True
-                )
-            pairs = zip(y, keras.tree.flatten(outputs), strict=True)
-            return sum(criterion(own, out.astype(jnp.float32)).mean() for own, out in pairs) + sum(penalties), others
+                return train_step(state, batch)
 
-        @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-        def step(weights: Any, others: Any, moments: Any, x: Any, y: Any) -> Any:
-            (loss, others), grads = jax.value_and_grad(loss_of, has_aux=True)(weights, others, x, y)
-            updates, moments = rule.update(grads, moments, weights)
-            return optax.apply_updates(weights, updates), others, moments, loss
-
-        weights, others = self._variables()
-        return step, (weights, others, jax.eval_shape(rule.init, weights), *self._batch(loop.rows))
+        return jax.jit(step, donate_argnums=0), (state, self._batch(loop.rows))
 
     def train(self, loop: Loop, steps: int) -> None:
         x, y = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._batch(steps * loop.rows))
-        moments = MOMENTS[loop.optimizer]
-        optimizer = keras.optimizers.Adam() if moments == 2 else keras.optimizers.SGD(1e-6, momentum=0.9 * moments)
         with self._in_precision(loop.precision.name):
-            self.model.compile(optimizer, _one([self._criterion()[0]] * len(y)))
-            self.model.fit(_one(x), _one(y), loop.rows, verbose=0)
-
-    def _variables(self) -> list[list[Any]]:
-        groups = self.model.trainable_variables, self.model.non_trainable_variables
-        return [[jax.ShapeDtypeStruct(tuple(each.shape), each.dtype) for each in group] for group in groups]
+            self._compiled(loop.optimizer, loop.precision.name).fit(x, y, loop.rows, verbose=0)
 
     def held(self, loop: Loop) -> Footprint:
-        trained, others = (sum(map(nbytes, group)) for group in self._variables())
-        batch = sum(math.prod(a.shape) * a.dtype.itemsize for part in self._batch(loop.rows) for a in part)
+        state = self._abstract(loop.optimizer, loop.precision.name)[1]
+        trained, others, moments, _ = (sum(map(nbytes, group)) for group in state)
+        batch = sum(map(nbytes, jax.tree.leaves(self._batch(loop.rows))))
         return Footprint(
             weights=trained + others,
             gradients=trained * bool(loop.micro_batch),
-            optimizer=MOMENTS[loop.optimizer] * trained,
-            batch=batch,
-            reserve=_PREFETCHED * batch,
+            optimizer=moments,
+            batch=2 * batch,  # `fit` copies one ahead
+            reserve=batch,  # and another may arrive before the step has ended
         )
 
     @contextlib.contextmanager

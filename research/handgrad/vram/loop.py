@@ -81,11 +81,12 @@ class UntraceableError(HandgradError):
 
 
 def untraceable(name: str, error: BaseException, operation: str | None, inputs: Sequence[object]) -> UntraceableError:
-    """Names the innermost line that is not a framework's own, or else the innermost of all."""
+    """Names the innermost line that is not a framework's own."""
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [each for each in frames if each[0].f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS]
-    frame, line = (own or frames)[-1]
-    place = f"{Path(frame.f_code.co_filename).name}, line {line}" * bool(own)
+    if not own and error.__context__:  # Keras raises another error in place of the user's
+        return untraceable(name, error.__context__, operation, inputs)
+    place = f"{Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]}" if own else ""
     kind, lines = type(error).__name__, list(filter(None, re.sub(r"\x1b\[[0-9]*m", "", str(error)).splitlines()))
     if layer := re.match(r"Exception encountered when calling (.+)\.$", lines[0] if lines else ""):  # as Keras says it
         operation, lines = layer[1], lines[1:]

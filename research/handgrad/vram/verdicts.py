@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,8 +36,10 @@ class Remedy:
 
 
 class Question:
-    def __init__(self, model: Model, loop: Loop) -> None:
+    def __init__(self, model: Model, loop: Loop, tensor_types: Sequence[str] = ("bf16",)) -> None:
+        """Mixed precision is advised only in one of `tensor_types`, since without tensor cores it is slower."""
         self.model, self.loop = model, loop
+        self._narrow = next((name for name in ("bf16", "fp16") if name in tensor_types), None)
         self._footprint = functools.cache(model.footprint)
 
     def footprint(self, plan: MemoryPlan | None = None) -> Footprint:
@@ -112,9 +114,8 @@ class Question:
         loop = self.loop
         if self.model.has_own_step:
             return
-        if loop.precision.operand == "fp32":
-            name = "bf16" if loop.limits.capability >= 80 else "fp16"
-            yield "precision", f"mixed precision, in {name}", {"precision": PRECISIONS[name]}
+        if loop.precision.operand == "fp32" and self._narrow:
+            yield "precision", f"mixed precision, in {self._narrow}", {"precision": PRECISIONS[self._narrow]}
         if loop.batch > 1 and self.takes_any_batch:
             sizes = [-(-loop.batch // 2**power) for power in range(1, (loop.batch - 1).bit_length() + 1)]
             least = self._total(micro_batch=1)
@@ -125,5 +126,5 @@ class Question:
         if self.model.checkpointed:
             yield "checkpointing", f"activation checkpointing of {self.model.checkpointed}", {"checkpoints": True}
         for name, words in (("momentum", "SGD with momentum"), ("sgd", "SGD without momentum")):
-            if MOMENTS[name] < MOMENTS[loop.optimizer]:
+            if MOMENTS[name] < MOMENTS.get(loop.optimizer, 2):  # Keras has more kinds
                 yield "optimizer", words, {"optimizer": name}

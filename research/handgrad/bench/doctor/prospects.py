@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from handgrad.backends import BackendInfo
 from handgrad.backends.capabilities import best_for_old_gpu, least_capability
 from handgrad.system.hardware.architecture import TENSOR_TYPES, dotted, tensor_types
-from handgrad.system.hardware.builds import CUDA_12, why_unserved
+from handgrad.system.hardware.builds import CUDA_12, OLD_TORCH_BUILD, why_unserved
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def prospect(info: BackendInfo, capability: int, name: str | None = None) -> Pro
     if capability < least:
         subject = "the PyTorch that installs beside JAX" if uses_torch(info) else "it"
         reason = f"{subject} needs capability {dotted(least)}, and the GPU has {dotted(capability)}"
-        own_build = ", or install the CUDA 12.6 build of torch from PyTorch's own site" * (info.name == "torch")
+        own_build = f", or install {OLD_TORCH_BUILD}" * (info.name == "torch")
         return Prospect(False, [], reason, advice + own_build)
     lacking = TENSOR_TYPES.keys() - tensor_types(name or "", capability)
     if precisions := [precision for precision in info.precisions if precision not in lacking]:

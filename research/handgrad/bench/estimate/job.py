@@ -11,13 +11,14 @@ from handgrad.bench.estimate.measuring import measure_on_gpu
 from handgrad.bench.estimate.models import PERCEPTRONS, Request
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of
 from handgrad.model.precision import precision_named, require_training_precision
-from handgrad.system.hardware.builds import why_unserved
+from handgrad.system.hardware.architecture import tensor_types
+from handgrad.system.hardware.builds import CUDA_12, OLD_TORCH_BUILD, why_unserved
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.system.hardware.gpu import Gpu, require_gpu
 from handgrad.system.workers import WorkerError
 from handgrad.vram import xla_absent, xla_step
 from handgrad.vram.amounts import GIB, amount
-from handgrad.vram.footprint import H100, MOMENTS, Footprint
+from handgrad.vram.footprint import MOMENTS, Footprint
 from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, OwnNetwork
 from handgrad.vram.plan import MemoryPlan
 from handgrad.vram.run import MODELLED
@@ -106,14 +107,15 @@ def memory(
     if answers:
         gpu, question, budget, verdict = next((answer for answer in answers if answer[3].fits), answers[0])
     else:
-        question, budget = Question(model, replace(loop, limits=here.limits if here else H100)), vram_bytes
+        question, budget = _question(model, loop, here) if here else Question(model, loop), vram_bytes
         verdict = question.verdict(budget) if budget else None
     plan = verdict.plan if verdict else None
     footprint, plain, measured = question.footprint(plan), question.footprint().total_bytes, None
     if isinstance(model, OwnNetwork):
         footprint = _explained(model, question.loop, plan, footprint)
     if measure and (verdict is None or verdict.fits):
-        measured = measure_on_gpu(request, question.loop, plan, cap=None if model.net else footprint.reserved_bytes)
+        cap, is_autotuned = (None, False) if model.net else (footprint.reserved_bytes, model.backend == "jax")
+        measured = measure_on_gpu(request, question.loop, plan, cap=cap, is_autotuned=is_autotuned)
     smaller = [usable_bytes(size) for size in CARD_SIZES if usable_bytes(size) < plain]
     goal = budget if budget and budget < plain else max(smaller, default=None)
     batches = sorted({*_CURVE, loop.batch}) if question.takes_any_batch else [loop.batch]
@@ -164,6 +166,10 @@ def smallest_card(nbytes: int) -> int | None:
     return next((size for size in CARD_SIZES if nbytes <= usable_bytes(size)), None)
 
 
+def _question(model: Model, loop: Loop, gpu: Gpu) -> Question:
+    return Question(model, replace(loop, limits=gpu.limits), tensor_types(gpu.name, gpu.capability))
+
+
 def _on_card(
     model: Model, loop: Loop, gpu: Gpu, here: Gpu | None, vram: int | None
 ) -> tuple[Gpu, Question, int, FitVerdict]:
@@ -173,10 +179,13 @@ def _on_card(
         require_capability(model.backend, loop.precision.name, here or gpu)
     except BackendUnavailableError as error:
         return gpu, Question(model, loop), budget, FitVerdict(False, None, f"cannot run: {error}", 0)
-    question = Question(model, replace(loop, limits=(here or gpu).limits))
+    question = _question(model, loop, here or gpu)
     if unserved := why_unserved(gpu.capability, driver=None):
         return gpu, question, budget, FitVerdict(False, None, "cannot run: {}; {}".format(*unserved), 0)
-    return gpu, question, budget, question.verdict(budget)
+    verdict = question.verdict(budget)
+    if model.backend == "torch" and gpu.capability < CUDA_12.least_for_torch:
+        verdict = replace(verdict, words=f"{verdict.words}, and that GPU needs {OLD_TORCH_BUILD}")
+    return gpu, question, budget, verdict
 
 
 def _explained(model: OwnNetwork, loop: Loop, plan: MemoryPlan | None, footprint: Footprint) -> Footprint:

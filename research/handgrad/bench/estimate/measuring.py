@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import tempfile
 from typing import Any
 
 from handgrad.bench.estimate.models import Request
@@ -18,9 +19,18 @@ _MEASURE_SECONDS = 600
 
 
 def measure_on_gpu(
-    request: Request, loop: Loop, plan: MemoryPlan | None, timeout: float = _MEASURE_SECONDS, cap: int | None = None
+    request: Request,
+    loop: Loop,
+    plan: MemoryPlan | None,
+    timeout: float = _MEASURE_SECONDS,
+    cap: int | None = None,
+    is_autotuned: bool = False,
 ) -> dict[str, int]:
-    """Returns the three sums of a Footprint, in bytes. `cap` is the most that a user's model may have reserved."""
+    """Returns the three sums of a Footprint, in bytes. `cap` is the most that a user's model may have reserved.
+
+    XLA's autotuner takes what memory it finds, and the allocator's peak cannot be reset. So a job that `is_autotuned`
+    runs twice, and is measured the second time, when its programs come from a cache.
+    """
     try:
         is_portable = b"__main__" not in pickle.dumps(request)
     except Exception:
@@ -31,8 +41,13 @@ def measure_on_gpu(
     if cap:
         share = str(cap / require_gpu().memory_bytes)
         environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": share}
-    with Worker(environment) as worker:
-        return worker.call(_measured, request, loop, plan, cap, timeout=timeout)
+    with tempfile.TemporaryDirectory() as cache:
+        if is_autotuned:
+            environment |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        for _ in range(1 + is_autotuned):
+            with Worker(environment) as worker:
+                figures = worker.call(_measured, request, loop, plan, cap, timeout=timeout)
+    return figures
 
 
 def _measured(request: Request, loop: Loop, plan: MemoryPlan | None, cap: int | None) -> dict[str, int]:

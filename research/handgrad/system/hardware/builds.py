@@ -49,6 +49,7 @@ CUDA_13 = Builds(13, "gpu", least_driver=580, least_capability=75, least_for_tor
 CUDA_12 = Builds(12, "cuda12", least_driver=525, least_capability=52, least_for_torch=70, pip_has_nvcc=False)
 _NEWEST_FIRST = (CUDA_13, CUDA_12)
 
+OLD_TORCH_BUILD = "the CUDA 12.6 build of torch from PyTorch's own site"
 NVCC_12 = "install the CUDA 12 toolkit, whose nvcc pip does not have, and set CUDA_HOME to it"
 
 
