@@ -64,23 +64,23 @@ class Batch:
     """
 
     def __init__(self, table: Table, cells: pa.RecordBatch, indexes: list[int], numbers: list[Column], place: Place):
-        self._table, self._cells, self._place = table, cells, place
-        self._positions = {index: position for position, index in enumerate(indexes)}
-        parsed = cells.select(range(len(numbers)))
+        self._table, self._place, width = table, place, len(numbers)
+        parsed = cells.select(range(width))
         if table.missing is not None or not all(map(pa.float64().equals, parsed.schema.types)):
+            self._arrays = dict(zip(indexes, cells.columns, strict=True))
             parsed = pa.record_batch([*map(self._numbers, numbers)], parsed.schema.names)
-        # float64 [rows, numbers], with NaN for a gap
+        # float64 [rows, numbers], with NaN for a gap. Only the columns whose text is wanted stay in memory beside it.
         self.numbers = parsed.to_tensor(null_to_nan=True).to_numpy() if numbers else np.empty((len(cells), 0))
+        self._arrays = {index: cells[k] for k, index in enumerate(indexes) if k >= width or numbers[k].is_carried}
 
-    def fault(self, row: int, column: Column, words: str) -> CellError:
-        cell = shortened(cleaned(self.text(column)[row].as_py()))
-        error = CellError(f"{self._table.file}, {self._place(row)}, {column}: {cell} {words}")
+    def fault(self, row: int, column: Column, cell: object, words: str) -> CellError:
+        error = CellError(f"{self._table.file}, {self._place(row)}, {column}: {shortened(cleaned(str(cell)))} {words}")
         error.column = column
         return error
 
     def text(self, column: Column, as_written: bool = False) -> pa.Array:
         """It has no nulls. A cell that the user calls missing is empty, unless it is wanted as written."""
-        array, table = self._cells[self._positions[column.index]], self._table
+        array, table = self._arrays[column.index], self._table
         try:
             text = pc.if_else(array, "True", "False") if array.type == pa.bool_() else array.cast(pa.string())
             text.validate(full=True)
@@ -98,7 +98,7 @@ class Batch:
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
     def _numbers(self, column: Column) -> pa.Array:
-        array, decimal = self._cells[self._positions[column.index]], self._table.decimal
+        array, decimal = self._arrays[column.index], self._table.decimal
         if types.is_duration(array.type):
             return pa.array(array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
         if (is_number(array.type) and self._table.missing is None) or array.type == pa.bool_():
@@ -116,7 +116,7 @@ class Batch:
             words = _OTHER_MARK + other if decimal else ASK_FOR_DECIMAL
         elif is_numberlike(cell):
             words = "is not a plain number; write it without signs or units, or give --ignore for this column"
-        raise self.fault(int((indices == code).argmax()), column, words)
+        raise self.fault(int((indices == code).argmax()), column, cell, words)
 
 
 def order_of(texts: list[str]) -> DateOrder | None:
@@ -140,7 +140,7 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
     cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(encoded.dictionary, r"\p{Zs}+", " "))
     if not order and (code := pc.index(pc.match_substring_regex(cells, _YEAR_LAST), True).as_py()) >= 0:
         fault = "may have the day or the month first; give --date-order dmy or --date-order mdy"
-        raise batch.fault(int((rows == code).argmax()), column, fault)
+        raise batch.fault(int((rows == code).argmax()), column, cells[code], fault)
     is_spelt_so = pc.match_substring_regex(cells, rf"{DATE}|^\d{{8}}$").to_numpy(zero_copy_only=False)
     for pattern, rewritten in ((_YEAR_LAST, r"\3-\2-\1" if order == "dmy" else r"\3-\1-\2"), *_TO_ISO):
         if pc.match_substring_regex(cells, pattern).true_count:
@@ -149,12 +149,13 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
     is_spelt_so &= ~pc.match_substring_regex(cells, r"^\d+-(1[3-9]|[2-9]\d)").to_numpy(zero_copy_only=False)
     times, texts = np.full(len(cells), "NaT", "datetime64[us]"), cells.to_numpy(zero_copy_only=False)
     for spelling in _FORMATS:
-        left = np.isnat(times) & is_spelt_so
+        if not (left := np.isnat(times) & is_spelt_so).any():
+            break
         with warnings.catch_warnings(action="ignore"):
             times[left] = pandas.to_datetime(texts[left], format=spelling, utc=True, errors="coerce").tz_localize(None)
     if wrong := [code for code in np.flatnonzero(np.isnat(times)) if not is_blank(cleaned(texts[code]))]:
         fault = "is not a date; correct it, name it with --missing, or give --categorical"
-        raise batch.fault(int((rows == wrong[0]).argmax()), column, fault)
+        raise batch.fault(int((rows == wrong[0]).argmax()), column, encoded.dictionary[wrong[0]], fault)
     return times[rows]
 
 

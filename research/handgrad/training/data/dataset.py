@@ -113,7 +113,7 @@ class Column:
 
         Only spaces and Unicode form make no difference here.
         """
-        texts = [*map(spelt, distinct)]
+        texts = [text if text in self.counts else spelt(text) for text in distinct]
         for text, times in zip(texts, np.bincount(indices).tolist(), strict=True):
             if text:
                 self.counts[text] = self.counts.get(text, 0) + times

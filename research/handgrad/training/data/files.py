@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -72,19 +73,19 @@ def whole_lines(path: Path, encoding: str | None, size: int, line: int = 1) -> I
         try:
             for _ in range(line - 1):
                 file.readline()
-            blocks = iter(lambda: file.read(_BLOCK_LETTERS), "")
-            while text := "".join([*islice(blocks, size // _BLOCK_LETTERS), rest := file.readline(MOST_LINE_BYTES)]):
-                if line == 1 and 20 * len(re.findall(r"[\0-\x08\x0e-\x19]", text[:4096])) > len(text[:4096]):
+            blocks = iter(lambda: file.read(min(size, _BLOCK_LETTERS)), "")
+            while any(texts := [*islice(blocks, size // _BLOCK_LETTERS or 1), file.readline(MOST_LINE_BYTES)]):
+                if line == 1 and 20 * len(re.findall(r"[\0-\x08\x0e-\x19]", texts[0][:4096])) > len(texts[0][:4096]):
                     raise UnicodeError  # it is binary, or UTF-16 with no mark
-                if len(rest) == MOST_LINE_BYTES:
-                    line += text.count("\n", 0, -1)
+                piece = b"".join([*map(str.encode, texts), b"\n" * (not texts[-1].endswith("\n"))])
+                if len(texts[-1]) == MOST_LINE_BYTES:
+                    line += piece.count(b"\n", 0, -2)
                     raise HandgradError(f"{path}, line {line}, {TOO_LONG}")
-                text = text.removeprefix("\ufeff") if line == 1 else text
-                piece = (text if text.endswith("\n") else text + "\n").encode()  # a wrong byte fails here
-                yield line, piece
+                yield line, piece.removeprefix(BOM_UTF8) if line == 1 else piece
                 line += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
-        except UnicodeError as error:
-            line += error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+        except UnicodeError as error:  # a wrong byte is decoded as a surrogate, which fails to be encoded
+            if isinstance(error, UnicodeEncodeError):
+                line += "".join(texts).partition(error.object[error.start])[0].count("\n")
             raise HandgradError(
                 f"{path}, line {line}, is not {encoding or 'UTF-8'} text; save the table as CSV in UTF-8, or name its "
                 "encoding, such as --encoding cp1252 (Western European), cp1251 (Cyrillic) or utf-16"

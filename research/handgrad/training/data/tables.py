@@ -150,7 +150,7 @@ class _Converter:
         if not np.isfinite(block).all():
             self._gaps += np.isnan(block).sum(axis=0)
             for row, k in np.argwhere(np.isinf(numbers)).tolist():
-                raise batch.fault(row, self._numbers[k], "is outside the range of float32")
+                raise batch.fault(row, self._numbers[k], batch.numbers[row, k], "is outside the range of float32")
         keys = [pc.utf8_trim_whitespace(batch.text(c, as_written=True)) for c in self._texts if c.is_carried]
         self._entry.append("x", block[:, : self._width])
         self._entry.append("y", block[:, self._width :])

@@ -49,9 +49,9 @@ _SPACES = " \t\xa0\u2007\u202f\u3000\u200b\ufeff\x00\x1a"
 _SHOWS_POINT = re.compile(rb'(?<![^;\n])[" ]*[-+]?(0\.\d+|\d*\.(\d\d?|\d{4,}))[" ]*[;\n]')  # it shows the decimal mark
 _THOUSANDS = re.compile(rb'(?<![^;\n])[" ]*([-+]?\d{1,3}\.\d{3})[" ]*[;\n]')
 _UNCLOSED = "a quote is opened and never closed"
-_HEAD_BYTES, _HEAD_LINES, _SCORED_LINES, _SAMPLE_CELLS, _MOST_TITLE_LINES = 2**16, 12, 60, 5000, 100
+_HEAD_PIECE, _HEAD_LINES, _SCORED_LINES, _SAMPLE_CELLS, _MOST_TITLE_LINES = 2**13, 12, 60, 5000, 100
 # A number that shows its decimal mark, as 1,234 and 1.234 do not.
-_FRACTION = r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}(?![\d.,]))(?:[\d ',]*(\.)|[\d '.]*(,))\d+(?:[eE][-+]?\d+)?"
+_FRACTION = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}(?![\d.,]))(?:[\d ',]*(\.)|[\d '.]*(,))\d+(?:[eE][-+]?\d+)?")
 
 
 class TextTable(Table):
@@ -59,7 +59,7 @@ class TextTable(Table):
 
     def __init__(self, path: Path, request: ReadRequest, is_paired: bool) -> None:
         self._path, self._encoding = path, request.source.encoding
-        head = b"".join(text for _, text in islice(whole_lines(path, self._encoding, _HEAD_BYTES), _HEAD_LINES))
+        head = b"".join(text for _, text in islice(whole_lines(path, self._encoding, _HEAD_PIECE), _HEAD_LINES))
         self._separator = separator = request.source.separator_mark or _separator_of(head, path, request)
         sample = _sample_of(head, separator)
         header, rows = _find_table(sample, path, request)
@@ -72,7 +72,8 @@ class TextTable(Table):
         void = frozenset(k for k, name in enumerate(names) if math.isnan(shares[k]) and name == f"column {k + 1}")
         super().__init__(str(path), names, [share > 0.5 for share in shares], {}, void, missing=request.source.missing)
         numbers = (cell for _, cells in rows for cell, kind in zip(cells, self.holds_numbers, strict=True) if kind)
-        self.decimal = request.source.decimal or _decimal_of(numbers)
+        marks = Counter(match[1] or match[2] for match in islice(filter(None, map(_FRACTION.fullmatch, numbers)), 200))
+        self.decimal = request.source.decimal or max(marks, key=marks.__getitem__, default=None)
         self._first = next(record.line for record in sample if record.line > header.line) if header else rows[0].line
         self._nothing = _SPACES.replace(separator, "") if is_paired else f'{DASHES}{_SPACES}"{separator}'
         self._quoted = rf'(?<![^{separator}\n])"(?:[^"]++|"")*+"'  # a quote opens a cell only at the cell's start
@@ -203,7 +204,7 @@ def _separator_of(head: bytes, path: Path, request: ReadRequest) -> str:
         if separator.encode() not in head or (separator == decimal and b'"' not in head):
             continue
         filled = (row for row in _records(head, separator) if "".join(row.cells).strip())
-        rows = _below_comments([*islice(filled, _SAMPLE_CELLS)])[:_SCORED_LINES]
+        rows = _below_comments([*islice(filled, _SCORED_LINES + head.count(b"\n#"))])[:_SCORED_LINES]
         even, numbers = _fit([row.cells for row in rows], separator)
         if even <= (to_beat if separator in ", " else 0):
             continue
@@ -250,13 +251,6 @@ def _sample_of(head: bytes, separator: str) -> list[Record]:
         if (size := size + len(cells)) > _SAMPLE_CELLS and len(sample) >= _HEAD_LINES:
             break
     return sample
-
-
-def _decimal_of(cells: Iterable[str]) -> str | None:
-    """None if no cell shows it."""
-    fractions = filter(None, map(re.compile(_FRACTION).fullmatch, cells))
-    votes = Counter(match[1] or match[2] for match in islice(fractions, 200))
-    return max(votes, key=votes.__getitem__, default=None)
 
 
 def _number_share(cells: Iterable[str]) -> float:
