@@ -8,6 +8,7 @@ from handgrad_native.blocks import Limits, Tiling, ceil_div, cover, share
 _LEAST_DOT = 16  # tl.dot needs this much of every axis
 _EPILOGUE_BYTES = 20 * 1024  # of shared memory, kept for what passes between threads beside the operands
 _TILE_ELEMENTS = 4096  # of a row-wise tile: 32 for each thread of four warps
+_LARGE = 2**24  # elements of a row-wise stage, beside which more partial sums over its rows cost little
 _MOST_K_IN_FP32 = 32  # without tensor cores, a thread holds a whole step's operands in registers, and more would spill
 # Rows that straddle cache lines slow an H100's matmul by about 5% for each such operand.
 USES_WORTH_A_COPY = 8192
@@ -65,11 +66,14 @@ class Tiles(Tiling):
         return self.block_m if self.computes_once else max(_LEAST_DOT, self.block_m // sharers)
 
     def with_narrow_edge(self) -> "list[Tiles]":
-        """Returns a matmul's tiles, and narrow ones for its last few columns if those would waste most of a tile."""
+        """Returns a matmul's tiles, and narrow ones for its last few columns if those would waste half a tile.
+
+        TMA takes longer to fill a box past the edge with zeros than to load one.
+        """
         (m, n, k), full = self.whole, self.whole[1] // self.block_n
         rest = n % self.block_n
         width = cover(rest, _LEAST_DOT, self.block_n)
-        if full < 2 or not rest or 4 * width > self.block_n or self.is_small or self.tiles_per_cta > 1:
+        if not full or not rest or 2 * width > self.block_n or self.is_small or self.tiles_per_cta > 1:
             return [self]
         stages = min(self.k_steps, self.stages * (2 * self.block_m + self.block_n) // (2 * self.block_m + width), 8)
         edge = replace(self, whole=(m, rest, k), block_n=width, stages=stages, skipped=(n - rest, full))
@@ -104,9 +108,9 @@ class Tiles(Tiling):
     def stationary(self, count: int, limits: Limits) -> "Tiles | None":
         """Refits a matmul for `stationary_matmul`, if its epilogue's `count` fp32 matrices are far too large for L2."""
         m, n, k = self.whole
-        if not self.uses_tma or k > 512 or count * m * n < 2**17 * limits.multiprocessors:
+        if not self.uses_tma or k > 256 or count * m * n < 2**17 * limits.multiprocessors:
             return None
-        block_m, block_n, block_k = _LEAST_DOT, 128 if k <= 256 else 64, cover(k, _LEAST_DOT, 512)
+        block_m, block_n, block_k = _LEAST_DOT, 128, cover(k, _LEAST_DOT, 256)
         stage_bytes = block_m * (2 * block_k + 4 * count * block_n)
         stages = min(4, (limits.shared_bytes - 2 * block_k * block_n - _EPILOGUE_BYTES) // stage_bytes)
         rows_per_cta = share(m, ceil_div(8 * limits.multiprocessors, ceil_div(n, block_n)), block_m)
@@ -134,7 +138,8 @@ def rowwise_tiles(m: int, n: int, partials: int, limits: Limits) -> Tiles:
     least = 8 if partials >= 256 else 32 if m == 1 or partials >= 16 else 256
     elements = cover(ceil_div(m * n, 2 * limits.multiprocessors), least, _TILE_ELEMENTS)
     block_n = cover(n, 1, min(elements, 1024) if m == 1 or partials >= 16 else 1024)
-    if n <= 512 and m >= 16 * n and elements == _TILE_ELEMENTS:  # tall tiles leave fewer partial sums
+    # Tall tiles leave fewer partial sums. In a large stage it costs more that each of them adds up its rows' own.
+    if n <= 512 and m >= 16 * n and elements == _TILE_ELEMENTS and partials * m * n <= _LARGE:
         block_n = min(block_n, 64)
     while block_n > 128 and m > 1 and 8 * (-n % block_n) > n:  # threads past the edge would have no work
         block_n //= 2
@@ -142,9 +147,10 @@ def rowwise_tiles(m: int, n: int, partials: int, limits: Limits) -> Tiles:
         elements //= 2
     block_m = cover(m, 1, max(1, elements // block_n))
     # Work that starts from partial sums usually ends in sums over the rows, and each CTA adds a partial sum to those.
-    ctas = (2 if partials > 1 else 4) * limits.multiprocessors // ceil_div(n, block_n)
-    rows_per_cta = share(m, ctas, block_m)
-    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, stages=3 if rows_per_cta >= 4 * block_m else 1)
+    resident = 4 if partials == 1 else 2 if m * n <= _LARGE else 6
+    rows_per_cta = share(m, resident * limits.multiprocessors // ceil_div(n, block_n), block_m)
+    is_pipelined = rows_per_cta >= (4 if m * n < _LARGE // 4 else 2) * block_m
+    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, stages=3 if is_pipelined else 1)
 
 
 def whole_row_tiles(m: int, n: int, limits: Limits) -> Tiles | None:
@@ -162,6 +168,11 @@ def group_dot_tiles(m: int, groups: int, size: int, limits: Limits) -> Tiles:
     most = 2 * _TILE_ELEMENTS
     block_k = cover(size, 1, most)
     block_n = cover(groups, 1, most // block_k)
+    if size % 8 and block_k * block_n <= 512 and m >= 32 * limits.multiprocessors:
+        # Unaligned groups are loaded element by element, and in several warps their sums would pass through memory.
+        block_m = 512 // (block_k * block_n)
+        rows_per_cta = share(m, 16 * limits.multiprocessors, block_m)
+        return Tiles((m, groups, size), block_m, block_n, block_k, rows_per_cta, block_k, warps=1)
     warps = 8 if block_k * block_n > 2048 else 4
     block_m = cover(ceil_div(m, limits.multiprocessors), 1, max(1, 2048 * warps // (block_n * block_k)))
     ctas = 8 // warps * limits.multiprocessors // ceil_div(groups, block_n)
@@ -292,9 +303,15 @@ def _split_k(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tile
     cores = p.limits.multiprocessors
     if block_n == 256 and p.k * p.tile_count(block_m, block_n) < 2048 * cores:
         block_n = 128 if p.m > 64 else 64  # large partial sums would cost more than a short loop saves
-    if p.count * block_n < 256:
-        block_m, block_k = min(block_m, 64), 2 * block_k
-    return p.fitted(block_m, block_n, block_k, split_k=min(cores // p.tile_count(block_m, block_n), p.k // 512))
+
+    def split_k(block_m: int) -> int:
+        return min(cores // p.tile_count(block_m, block_n), p.k // 512)
+
+    if p.count * block_n >= 256:
+        return p.fitted(block_m, block_n, block_k, split_k(block_m))
+    if p.n > block_n == 128 and p.k > 4096 * split_k(64):  # low tiles would take two waves, or wait long for L2
+        return p.fitted(block_m, block_n, block_k, split_k(block_m), stages=6)
+    return p.fitted(min(block_m, 64), block_n, 2 * block_k, split_k(min(block_m, 64)))
 
 
 def _latency_bound(p: MatmulProblem, block_m: int, block_n: int, block_k: int) -> Tiles | None:

@@ -186,6 +186,13 @@ def test_the_largest_tiles_with_ragged_edges(name, runner):
     assert_agrees(build(name, 4112 if name != "13" else 4128), 4100, runner)
 
 
+@paired((["3", "8"], runners("triton", precision="bf16")), quick=[])
+def test_one_tile_and_an_edge_or_short_unaligned_groups(name, runner):
+    """Variant 3 has 275 hidden units, and variant 8 has groups of 9 in blocks of one warp."""
+    batch = 11_000 if runner.device == "gpu" else 130
+    assert_agrees(build(name, 2200 if name == "3" else 288, 32), batch, runner)
+
+
 @sampled(names=["3", "7"])
 def test_a_narrow_edge_and_shared_side_sums_in_the_interpreter(name):
     assert_agrees(build(name, 4104), 130, Runner("triton", "cpu", "fp16"))

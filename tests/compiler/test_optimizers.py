@@ -66,12 +66,12 @@ def test_weights_that_are_tied_or_read_again_are_updated_last(runner, name):
 
 
 @paired(
-    ([48, 300, 600], runners("triton", "wmma", device="gpu", precision="bf16")),
+    ([48, 250, 600], runners("triton", "wmma", device="gpu", precision="bf16")),
     ([48, 600], runners("triton", device="cpu", precision="bf16")),
 )
 def test_a_large_matrix_is_updated_tile_by_tile(runner, name):
-    """The name is the batch. Up to 512 rows, `triton` keeps its columns of dz on the chip."""
-    size = 3000 if runner.device == "gpu" else 392 if name < 512 else 264
+    """The name is the batch. Up to 256 rows, `triton` keeps its columns of dz on the chip."""
+    size = 3000 if runner.device == "gpu" else 392 if name <= 256 else 264
     assert_takes_optaxs_steps(runner, handgrad.mlp([size, size + 136], "squared"), name, Optimizer("adam"), steps=1)
 
 
