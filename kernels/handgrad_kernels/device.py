@@ -224,19 +224,6 @@ def plus_by_tile(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
-def barrier() -> None:
-    """Triton does not pipeline a loop that holds `tl.debug_barrier`."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("bar.sync 0; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def max_partials(
     pointers: tl.tensor, mask: tl.tensor, count: tl.constexpr, stride: tl.constexpr, at_once: tl.constexpr
 ) -> tl.tensor:

@@ -47,7 +47,6 @@ class Callbacks(NamedTuple):
     LOAD_A: tl.tuple = _NONE
     LOAD_B: tl.tuple = _NONE
     ADDENDS: tl.tuple = _NONE  # an `Addend` for each matmul that is added to the only one
-    PREFETCH: Any = None  # asks L2 for the tiles that the epilogue will load
     LOAD_SIDE: tl.tuple = _NONE  # one function for each sum along K in a matmul's loop, which returns its terms
     SETUP: Any = None  # computes, before a loop over the rows, the epilogue's values that are the same in every row
     FINISH: Any = None  # stores this CTA's partial sums over the rows

@@ -79,8 +79,6 @@ def _one_tile(
     off_side = off_m + pid_n * options.SIDE_M % config.BLOCK_M
     acc = zero_sums(config.BLOCK_M, (config.BLOCK_N,) * len(fn.LOAD_A))
     side = zero_sums(options.SIDE_M, [16 if by_dot else config.BLOCK_K for by_dot in options.SIDE_BY_DOT])
-    if fn.PREFETCH is not None:
-        fn.PREFETCH(args, off_m, off_n)
     if options.LOOK_AHEAD:
         next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
     for step in tl.range(0, K_STEPS, num_stages=config.STAGES):

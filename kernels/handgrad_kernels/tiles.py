@@ -35,7 +35,6 @@ class Tiles(Tiling):
     subtiles: int = 1  # that a matmul's epilogue cuts a tile's columns into, and takes in turn
     is_stationary: bool = False  # whether a CTA keeps its columns of B, and TMA moves the epilogue's fp32 tiles
     resident: int = 0  # in a persistent kernel, the CTAs that are launched and take all the tiles in turn
-    prefetches: bool = False  # whether what a matmul's epilogue loads is brought into L2 during the main loop
 
     @property
     def launched(self) -> int:
@@ -117,6 +116,28 @@ class Tiles(Tiling):
         tiles = Tiles(self.whole, block_m, block_n, block_k, rows_per_cta, block_k, 8, stages, True)
         return replace(tiles, is_stationary=True) if stages > 1 else None
 
+    def with_norm(self) -> "Tiles":
+        """Refits a matmul that may have a norm in its epilogue. That holds several whole tiles, so they are lower."""
+        if self.ctas > self.row_blocks or self.block_m < 128 or self.block_n < 128:
+            return self
+        warps = self.block_n // 32
+        return replace(self, block_m=64, rows_per_cta=64, warps=warps, stages=min(self.stages, 2 + warps // 4))
+
+    def overlapping(self, count: int, has_row_sums: bool, limits: Limits) -> "Tiles":
+        """Refits `count` matmuls whose long epilogue loads no tile. If a CTA fills a multiprocessor and K is short, it
+        becomes persistent, and loads its next operands during the epilogue. A pair's loop is then slower."""
+        is_alone = self.uses_tma and count * self.block_m * self.block_n == 128 * 256 and self.tiles_per_cta == 1
+        if not is_alone or self.whole[2] > (2048 if count == 1 else 512) or self.ctas < 4 * limits.multiprocessors:
+            return self
+        # Each store has a tile of shared memory, which a persistent kernel cannot take from the operands.
+        stages, subtiles = (3, 1) if has_row_sums else (4, self.block_n // 64)
+        return replace(self, resident=limits.multiprocessors, stages=stages, subtiles=subtiles)
+
+    def sharing_a(self, limits: Limits) -> "Tiles":
+        """Refits a pair of matmuls with one left operand, which leaves room for a longer pipeline."""
+        room = (limits.shared_bytes - _EPILOGUE_BYTES) // (2 * self.block_k * (self.block_m + 2 * self.block_n))
+        return replace(self, stages=max(self.stages, min(4, self.k_steps, room))) if self.uses_tma else self
+
     def in_subtiles(self, count: int) -> "Tiles":
         """Refits `count` matmuls whose epilogue moves several tiles. Beside 128 accumulators, a thread has room for 32
         elements of each."""
@@ -159,8 +180,8 @@ def whole_row_tiles(m: int, n: int, limits: Limits) -> Tiles | None:
         return None
     block_m = cover(ceil_div(m, 2 * limits.multiprocessors), 1, max(1, _TILE_ELEMENTS // block_n))
     rows_per_cta = share(m, 2 * limits.multiprocessors, block_m)
-    stages = min(3, limits.shared_bytes // (16 * block_m * block_n)) if rows_per_cta >= 4 * block_m else 1
-    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, 4 if block_n <= _TILE_ELEMENTS else 8, max(1, stages))
+    stages = min(3, 1 + limits.shared_bytes // (16 * block_m * block_n)) if rows_per_cta >= 4 * block_m else 1
+    return Tiles((m, n, 1), block_m, block_n, 1, rows_per_cta, 1, 4 if block_n <= _TILE_ELEMENTS else 8, stages)
 
 
 def group_dot_tiles(m: int, groups: int, size: int, limits: Limits) -> Tiles:

@@ -6,21 +6,19 @@ import handgrad
 from gpu_builds import CARDS
 from handgrad.backends.triton import TritonTarget
 from handgrad.compiler.codegen.triton.launches import generate_plan
+from handgrad.compiler.gpu.in_place import in_place
+from handgrad.compiler.gpu.outputs import with_outputs_apart
 from handgrad.compiler.gpu.plan import Prologue
 from handgrad.compiler.gpu.planner import plan
-from handgrad.compiler.layer_programs import layer_programs
+from handgrad.compiler.layer_programs import SAVED, layer_programs
 from handgrad.model import PRECISIONS
 
-BF16 = PRECISIONS["bf16"]
+BF16, TARGET = PRECISIONS["bf16"], TritonTarget(CARDS[90], "bf16")
 
 
 def plans(layer, dtype, rows=65536):
-    programs = layer_programs(layer, BF16, dict.fromkeys(["x", *layer.shapes], dtype))
-    return [
-        plan(each.with_sizes({"batch": rows}), BF16, TritonTarget(CARDS[90], "bf16"), False)
-        for each in programs
-        if each
-    ]
+    programs = layer_programs(layer, BF16, dict.fromkeys(["x", *layer.shapes], dtype), TARGET)
+    return [plan(each.with_sizes({"batch": rows}), BF16, TARGET, False) for each in programs if each]
 
 
 @pytest.mark.parametrize("name", ["swiglu", "gelu_mlp", "lora", "narrow_mlp"])
@@ -57,6 +55,34 @@ def test_tma_never_moves_an_operand_that_is_still_in_fp32():
 def test_a_norm_reads_x_once_in_each_pass(name, n):
     for each in plans(handgrad.layer(name, n=n), "bf16"):
         assert sum(t.buffer.home == "x" for stage in each.phases["step"] for t in stage.reads()) == 1
+
+
+@pytest.mark.parametrize(("name", "n"), [("swiglu", 256), ("swiglu", 1024), ("gelu_mlp", 96), ("gelu_mlp", 768)])
+def test_backward_works_in_the_memory_of_what_was_saved(name, n):
+    _, backward = plans(handgrad.layer(name, n=n, hidden=4 * n), "bf16")
+    backward = with_outputs_apart(in_place(backward, [each for each in backward.inputs if each.startswith(SAVED)]))
+    assert backward.arena_bytes < 2 * 65536 * n  # a quarter of one hidden matrix
+
+
+class Recomputing(handgrad.Layer):
+    def shapes(self, n):
+        return {"u": (n, 2 * n), "v": (2 * n, n)}
+
+    def predict(self, f, p, x):
+        return f.tanh(x @ p["u"]) @ p["v"]
+
+    def forward(self, ops, p, x):
+        return ops.tanh(z := x @ p["u"]) @ p["v"], z
+
+    def backward(self, ops, p, x, z, dout):
+        dv = ops.tanh(z).T @ dout
+        dz = dout @ p["v"].T * (1 - ops.tanh(z) ** 2)
+        return dz @ p["u"].T, {"u": x.T @ dz, "v": dv}
+
+
+def test_an_activation_is_recomputed_in_the_epilogue_that_loads_its_input():
+    _, backward = plans(handgrad.layer(Recomputing, n=1024), "bf16")
+    assert [stage.kind for stage in backward.phases["step"] if stage.shape == (65536, 2048)] == ["matmul"]
 
 
 def test_matmuls_that_are_only_added_are_never_stored():

@@ -56,7 +56,7 @@ def test_back_ends_are_within_their_bounds(name, backend):
         ("triton", "layer_norm", 1000, {"n": 1100}),
         ("triton", "swiglu", 8192, {"n": 256, "hidden": 704}),
         ("triton", "gelu_mlp", 8192, {"n": 96, "hidden": 384}),
-        ("triton", "gelu_mlp", 4096, {"n": 768, "hidden": 3072}),
+        ("triton", "gelu_mlp", 4096, {"n": 576, "hidden": 4608}),
         ("triton", "lora", 2048, {"n": 1024}),
         ("triton", "narrow_mlp", 32768, {"n": 64}),
         ("triton", "linear_cross_entropy", 1024, {"n": 256, "classes": 5001}),

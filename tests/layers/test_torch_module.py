@@ -22,6 +22,7 @@ RUNNERS |= {"triton": ("cuda", "bf16", 2e-2), "wmma": ("cuda", "fp16", 3e-3)}
 COMPILED = pytest.mark.parametrize("backend", ["cpp", on_gpu("triton"), on_gpu("wmma")])
 UNCOMPILED_HERE = pytest.mark.parametrize("backend", ["numpy", on_gpu("triton")])
 BOTH_KINDS = pytest.mark.parametrize("name", ["swiglu", "linear_cross_entropy"])
+WIDE = 144  # too wide for a chain, which saves nothing
 
 
 class Subject:
@@ -177,7 +178,7 @@ def test_two_calls_before_backward_and_backward_twice(name, backend):
 
 @pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
 def test_only_the_last_backward_overwrites_what_was_saved(device):
-    subject = Subject("swiglu", "triton", (2, 64), (device, "bf16", 2e-2), n=144)  # too wide for a chain
+    subject = Subject("swiglu", "triton", (2, 64), (device, "bf16", 2e-2), n=WIDE)
     out = subject.module(subject.x)
     saved = [tensor.detach() for tensor in out.grad_fn.saved_tensors]
     before = [tensor.clone() for tensor in saved]
@@ -185,7 +186,7 @@ def test_only_the_last_backward_overwrites_what_was_saved(device):
         (dx,) = torch.autograd.grad(out, subject.x, subject.dout, retain_graph=retains)
         assert_close({"x": dx}, {"x": subject.right["x"]}, subject.bound)
         changed = [tuple(old.shape) for old, new in zip(before, saved, strict=True) if not torch.equal(old, new)]
-        assert changed == ([] if retains else [(2, 64, 144), (2, 64, 80), (2, 64, 80)])  # u, a and b
+        assert changed == ([] if retains else [(2, 64, WIDE), *[(2, 64, 80)] * 2])  # u, a and b
 
 
 def test_a_gradient_of_zeros_that_has_no_memory():
@@ -197,7 +198,7 @@ def test_a_gradient_of_zeros_that_has_no_memory():
 @pytest.mark.parametrize("backend", ["cpp", exhaustive("triton"), on_gpu(None)])
 def test_autocast_picks_the_precision(backend):
     device = "cpu" if backend else "cuda"
-    subject = Subject("swiglu", backend, runner=(device, None, 2e-2))
+    subject = Subject("swiglu", backend, runner=(device, None, 2e-2), n=32 if backend == "cpp" else WIDE)
     with torch.autocast(device, torch.bfloat16):
         subject.check(lambda x: subject.module(x.bfloat16()).float())
         with Calls() as seen:
@@ -215,8 +216,8 @@ def test_no_work_is_done_for_what_nobody_asked_for(backend):
                 out.sum().backward()
         return [len(results) for _, _, results in seen.calls]
 
-    subject = Subject("swiglu", backend)
-    assert counts() == [5, 5]
+    subject = Subject("swiglu", backend, n=WIDE)
+    assert counts() == [6, 5]
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert counts() == [1]

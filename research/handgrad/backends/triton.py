@@ -76,6 +76,9 @@ class TritonTarget(Target[Tiles]):
     def whole_row_tiling(self, shape: Shape) -> Tiles | None:
         return tiles.whole_row_tiles(*shape, self.limits)
 
+    def before_norm(self, tiling: Tiles) -> Tiles:
+        return tiling.with_norm()
+
     def adds_matmuls(self, tiling: Tiles) -> bool:
         return tiling.split_k == tiling.tiles_per_cta == 1
 

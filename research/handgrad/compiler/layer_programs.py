@@ -13,9 +13,9 @@ from handgrad.compiler.gpu.chains import is_one_chain
 from handgrad.compiler.gpu.plan import Target
 from handgrad.compiler.gpu.store import WIDE
 from handgrad.compiler.lowering import lowered
-from handgrad.model import MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed
+from handgrad.model import ELEMENTWISE, FUNCTIONS, MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed, walk
 from handgrad.model.ir import Graph
-from handgrad_kernels.chain_tiles import LEAST_ROWS
+from handgrad_kernels.chain_tiles import LEAST_ROWS, WIDEST
 
 # No parameter's name can have a tab.
 SCALE = "\tscale"  # in fp16, dout is multiplied by this input, and the gradients are divided by it
@@ -31,7 +31,8 @@ def layer_programs(
 ) -> tuple[Program, Program | None]:
     """`dtypes` has the types of x and the parameters, which their gradients have too. "out" has that of x.
 
-    Nothing is saved if the GPU's `target` can compute it all again in backward, without leaving the chip.
+    Nothing is saved if the GPU's `target` can compute it all again in backward, without leaving the chip. Nor is
+    a value that a weight gradient's prologue can compute.
     """
     passes = layer.traced.passes
     assert passes is not None
@@ -47,6 +48,8 @@ def layer_programs(
         recomputing = _cut(layer, precision, grads, {}, types, types)
         if is_one_chain(recomputing.with_sizes({"batch": LEAST_ROWS}), precision.operand, target):
             return _cut(layer, precision, out, {}, types, types), recomputing
+    if target and target.takes_side_sums:
+        saved = {name: value for name, value in saved.items() if not _is_made_in_prologue(value, passes)}
     types |= {name: _saved_type(value, passes, precision) for name, value in saved.items()}
     forward = _cut(layer, precision, out | saved, {}, types, types)
     return forward, _cut(layer, precision, grads, saved, types, types)
@@ -71,6 +74,23 @@ def with_totals(program: Program) -> Program:
             values += [inputs[total], outputs[name]]
     dtypes = {**program.dtypes, **{total: program.output_dtypes[name] for name, total in aliases.items()}}
     return replace(program, values=tuple(values), inputs=inputs, outputs=outputs, dtypes=dtypes, aliases=aliases)
+
+
+def _is_made_in_prologue(saved: Value, passes: Program) -> bool:
+    """Whether it is only the h of narrow weight gradients hᵀ dz, whose kernels can compute it from what is saved."""
+
+    def users(value: Value) -> list[Value]:
+        return [user for user in passes.backward if value in user.args]
+
+    def is_narrow_gradient(user: Value) -> bool:
+        return all(each.op == "matmul" and each.args[0] is user and each.shape[1] <= WIDEST for each in users(user))
+
+    others = set(passes.saved) - {saved}
+    formula = walk([saved], lambda value: value in others or value.op not in ELEMENTWISE)
+    # A function such as exp magnifies the rounding of what is saved, so it must be one that backward takes anyway.
+    allowed = (ELEMENTWISE - FUNCTIONS.keys()) | {value.op for value in passes.backward if value.op in FUNCTIONS}
+    follows = all(value in others or value.op in allowed for value in formula)
+    return follows and all(user.op == "transpose" and is_narrow_gradient(user) for user in users(saved))
 
 
 def _saved_type(saved: Value, passes: Program, precision: Precision) -> str:

@@ -156,6 +156,10 @@ class Target(ABC, Generic[TilingT]):
         """Returns a tiling of row-wise work in which a tile holds whole rows, if they are short enough."""
         return None
 
+    def before_norm(self, tiling: TilingT) -> TilingT:
+        """Refits a matmul whose result a norm takes together with other matrices."""
+        return tiling
+
     def adds_matmuls(self, tiling: TilingT) -> bool:
         """Whether a matmul's kernel can go on to add further matmuls into the same accumulators."""
         return False

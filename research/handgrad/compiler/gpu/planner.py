@@ -64,6 +64,19 @@ def _has_room(stage: Stage[Any], value: Value) -> bool:
     return len(results) + sum(each.op not in ELEMENTWISE for each in formulas) <= _MOST_TENSORS
 
 
+def _is_awaited(rowwise: Stage[Any]) -> bool:
+    """Whether a matmul's epilogue may want its results. It seldom wants the rows' losses, or a bias's gradient."""
+    return rowwise.shape[1] > 1 and not (rowwise.writes and all(_is_sum_of_input(write) for write in rowwise.writes))
+
+
+def _is_sum_of_input(write: Write) -> bool:
+    return write.how == "column_sum" and write.value.op == "input"
+
+
+def _shapes_in_prologues(stage: Stage[Any]) -> set[Shape]:
+    return {leaf.shape for left, _ in stage.matmuls.values() if isinstance(left, Prologue) for leaf in left.loads}
+
+
 def _size_k(matmul: Value, kind: StageKind) -> Any:
     left, right = matmul.args[:2]
     return {"group_dot": right.shape[1], "group_outer": left.shape[0]}.get(kind, left.shape[1])
@@ -300,8 +313,10 @@ class _Planner(Generic[TilingT]):
             b = self._in_memory(right, "fp32") if kind == "group_outer" else self._operand(right, first)
             ready += [copy.level for copy in (a, b) if isinstance(copy, Copy)]
             stage.matmuls[value] = (a.tensor if isinstance(a, Copy) else a, b.tensor)
-        # Row-wise work comes first, so that the epilogue finds its results. A sum of the rows' losses need not.
-        before = [other.level + (not other.matmuls) for other in self.stages if other.matmuls or other.shape[1] > 1]
+        # Row-wise work comes first, so that the epilogue finds its results.
+        before = [other.level + (not other.matmuls) for other in self.stages if other.matmuls or _is_awaited(other)]
+        # Its epilogue may then store over a matrix that a prologue has read.
+        before += [other.level + 1 for other in self.stages if first.shape in _shapes_in_prologues(other)]
         if all(self.users[value] == [value] for value in values) and first.args[0].op == "transpose":  # it has none
             before = [other.level for other in self.stages if other.matmuls]
         stage.level = max(ready + before)
@@ -320,7 +335,14 @@ class _Planner(Generic[TilingT]):
         factors = Factors()
         if first.op != patterns.MATMUL_SUM:
             factors = Factors(len(first.args) // 2, len(set(first.args[1::2])), self._is_computed(first.args[0]))
-        return self.target.tile(kind, first.shape, _size_k(first, kind), factors)
+        tiling = self.target.tile(kind, first.shape, _size_k(first, kind), factors)
+        return (
+            self.target.before_norm(tiling) if kind == "matmul" and self._feeds_norm(self._pair_of(first)) else tiling
+        )
+
+    def _feeds_norm(self, matmuls: list[Value]) -> bool:
+        """Whether a norm takes a lone matmul's result together with another matrix, as its backward pass does."""
+        return len(matmuls) == 1 and any(patterns.matrices_of(total.args[0]) > set(matmuls) for total in self.norms)
 
     def _pair_of(self, matmul: Value) -> list[Value]:
         if matmul.op == patterns.MATMUL_SUM:
@@ -372,11 +394,9 @@ class _Planner(Generic[TilingT]):
         return is_whole and self.target.takes_epilogue(stage) and not self._leaves_norm(stage)
 
     def _leaves_norm(self, stage: Stage[TilingT]) -> bool:
-        """Whether a norm of its result and of another matrix follows, which tiles of whole rows do in one pass."""
-        if self.target.keeps_row_sums(stage) or not self.target.whole_row_tiling(stage.shape):
-            return False
-        summed = (patterns.matrices_of(total.args[0]) for total in self.norms)
-        return len(stage.matmuls) == 1 and any(each > set(stage.matmuls) for each in summed)
+        """Whether a norm follows that its own tiles are too narrow for. Tiles of whole rows do it in one pass."""
+        needs_rows = self._feeds_norm(list(stage.matmuls)) and not self.target.keeps_row_sums(stage)
+        return needs_rows and self.target.whole_row_tiling(stage.shape) is not None
 
     def _stage_for(self, value: Value, earliest: int = 0, in_epilogue: bool = False) -> Stage[TilingT]:
         """Returns the stage that is to store `value` or sum it. With `in_epilogue`, any matmul's will do."""

@@ -9,7 +9,7 @@ class GeluMLP(Layer):
     GELU is z (1 + tanh(C (z + K z³))) / 2. Since (1 + tanh(a)) / 2 = σ(2 a), that is z ⊙ s, which takes less work.
 
     r = 1 / √(variance(x) + 1e-5)       dh = dout w2ᵀ       dw2 = hᵀ dout       db2 = Σ dout
-    e = r (x − mean(x))                 dz = dh ⊙ (s + h (1 − s) (2 C + 6 C K z²))
+    e = r (x − mean(x))                 dz = dh ⊙ (s + z s (1 − s) (2 C + 6 C K z²))
     u = e ⊙ g + b                       du = dz w1ᵀ         dw1 = uᵀ dz         db1 = Σ dz
     z = u w1 + b1                       de = du ⊙ g         dg = Σ du ⊙ e       db = Σ du
     s = σ(z (2 C + 2 C K z²))           dx = dout + r (de − mean(de) − e mean(de ⊙ e))
@@ -36,14 +36,13 @@ class GeluMLP(Layer):
         u = (x - mean) * r * p["g"] + p["b"]
         z = u @ p["w1"] + p["b1"]
         h = z * ops.sigmoid(z * (2 * C + 2 * C * K * z**2))
-        return x + h @ p["w2"] + p["b2"], (mean, r, u, z)
+        return x + h @ p["w2"] + p["b2"], (mean, r, u, z, h)
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dout: Matrix) -> tuple[Matrix, Matrices]:
-        mean, r, u, z = saved
+        mean, r, u, z, h = saved
         s = ops.sigmoid(z * (2 * C + 2 * C * K * z**2))
-        h = z * s
         grads = {"w2": h.T @ dout, "b2": ops.column_sum(dout)}
-        dz = (dout @ p["w2"].T) * (s + h * (1 - s) * (2 * C + 6 * C * K * z**2))
+        dz = (dout @ p["w2"].T) * (s + z * s * (1 - s) * (2 * C + 6 * C * K * z**2))
         du = dz @ p["w1"].T
         e, de = (x - mean) * r, du * p["g"]
         dx = dout + r * (de - ops.row_sum(de) / self.n - e * (ops.row_sum(de * e) / self.n))

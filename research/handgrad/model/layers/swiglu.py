@@ -29,12 +29,12 @@ class SwiGLU(Layer):
         u = x * r * p["g"]
         a, b = u @ p["w_gate"], u @ p["w_up"]
         h = a * ops.sigmoid(a) * b
-        return x + h @ p["w_down"], (r, u, a, b)
+        return x + h @ p["w_down"], (r, u, a, b, h)
 
     def backward(self, ops: Ops, p: Matrices, x: Matrix, saved: Saved, dout: Matrix) -> tuple[Matrix, Matrices]:
-        r, u, a, b = saved
+        r, u, a, b, h = saved
         s = ops.sigmoid(a)
-        grads = {"w_down": (a * s * b).T @ dout}
+        grads = {"w_down": h.T @ dout}
         dh = dout @ p["w_down"].T
         da, db = dh * b * s * (1 + a * (1 - s)), dh * a * s
         du = da @ p["w_gate"].T + db @ p["w_up"].T

@@ -9,7 +9,7 @@ from dataclasses import replace
 from handgrad.compiler.codegen.triton.chain import ChainGenerator
 from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.stage import CallbackGenerator, is_whole_window
-from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Tensor, Write
+from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Tensor
 from handgrad.errors import BackendUnavailableError
 from handgrad.model import SUMS, Precision, Value
 from handgrad_kernels.source import TritonKernel
@@ -83,10 +83,11 @@ def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
 
 
 def _grouped(level: list[Stage[Tiles]], limits: Limits) -> list[list[Stage[Tiles]]]:
-    """A persistent matmul fills the GPU and its shared memory, so no launch has two. A chain shares with none."""
+    """A persistent matmul fills the GPU and its shared memory, so no launch has two. Some stages share with none."""
     groups: dict[int, list[Stage[Tiles]]] = {}
     alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.tiles_per_cta > 1][1:]
-    alone += [stage for stage in level if stage.kind == "matmul_chain"]
+    alone += [stage for stage in level if stage.kind == "matmul_chain" or stage.tiling.resident]
+    alone += [stage for stage in level if stage not in alone and _would_be_crowded(stage, level, limits)]
     for stage in _longest_first(level, limits):
         if stage.matmuls and stage not in alone:
             groups.setdefault(stage.tiling.warps, []).append(stage)
@@ -94,6 +95,17 @@ def _grouped(level: list[Stage[Tiles]], limits: Limits) -> list[list[Stage[Tiles
     light = sum(math.prod(stage.shape) * stage.size_k for stage in rowwise) <= _LIGHT
     groups.setdefault(max(groups, default=0) if light else 0, []).extend(rowwise)
     return [members for members in groups.values() if members] + [[stage] for stage in alone] + more
+
+
+def _would_be_crowded(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) -> bool:
+    """Whether its many CTAs are to share multiprocessors, which another stage's shared memory would prevent."""
+
+    def fills_multiprocessor(tiles: Tiles) -> bool:
+        return 4 * tiles.stages * (tiles.block_m + tiles.block_n) * tiles.block_k > limits.shared_bytes
+
+    others = (other.tiling for other in level if other.kind == "matmul" and other.tiling.warps == stage.tiling.warps)
+    is_many = stage.kind == "matmul" and stage.tiling.ctas > 4 * limits.multiprocessors
+    return is_many and not fills_multiprocessor(stage.tiling) and any(map(fills_multiprocessor, others))
 
 
 def _longest_first(level: list[Stage[Tiles]], limits: Limits) -> list[Stage[Tiles]]:
@@ -124,23 +136,33 @@ def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) ->
             is_crowded = sum(other.tiling.ctas for other in level if other.matmuls) > limits.multiprocessors
             return replace(stage, tiling=stage.tiling.loading_fp32(len(wide), is_crowded))
         moved = [t for t in (*stage.loads.values(), *(w.tensor for w in stage.writes)) if t.shape == stage.shape]
-        if len(moved) > 2 and _is_by_column(stage):
-            stage = replace(stage, tiling=stage.tiling.in_subtiles(len(stage.matmuls)))
+        if len(moved) > 1 or any(write.how == "exp_sum" for write in stage.writes):
+            stage = replace(stage, tiling=_for_long_epilogue(stage, len(moved), level, limits))
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
     has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
     return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not has_sums else stage
 
 
-def _is_by_column(stage: Stage[Tiles]) -> bool:
-    """Whether each column of the epilogue needs no other, and the epilogue loads whole tiles."""
-    has_row_sums = stage.side_sums or any(value.op in SUMS for value in _computed(stage))
-    loads_tiles = any(value.shape == stage.shape for value in stage.loads)
-    return loads_tiles and not has_row_sums and all(_is_wide(write, stage) for write in stage.writes)
-
-
-def _is_wide(write: Write, stage: Stage[Tiles]) -> bool:
-    return write.how in ("store", "column_sum") and write.value.shape == stage.shape
+def _for_long_epilogue(stage: Stage[Tiles], moved: int, level: list[Stage[Tiles]], limits: Limits) -> Tiles:
+    """The epilogue loads and stores `moved` whole tiles."""
+    tiles, count = stage.tiling, len(stage.matmuls)
+    is_by_column = not (stage.side_sums or any(value.op in SUMS for value in _computed(stage))) and all(
+        write.how in ("store", "column_sum") and write.value.shape == stage.shape for write in stage.writes
+    )
+    if any(value.shape == stage.shape for value in stage.loads):
+        return tiles.in_subtiles(count) if is_by_column and moved > 2 else tiles
+    operands = [operand for pair in stage.matmuls.values() for operand in pair]
+    is_plain = all(isinstance(each, Tensor) and each.window and not each.is_rearranged for each in operands)
+    if not is_plain or tiles.apart or stage.side_sums or stage.addends:
+        return tiles
+    if count == 2 and operands[0] == operands[2]:
+        tiles = tiles.sharing_a(limits)
+    stores = [write.tensor for write in stage.writes if write.tensor.shape == stage.shape]
+    by_tma = all(is_whole_window(tensor) and tensor.buffer.dtype != "fp32" for tensor in stores)
+    if by_tma and all(other is stage or not other.matmuls for other in level):
+        tiles = tiles.overlapping(count, not is_by_column, limits)
+    return tiles.in_subtiles(count) if is_by_column and count == 1 and not tiles.resident else tiles
 
 
 def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
@@ -158,7 +180,7 @@ def _computed(stage: Stage[Tiles]) -> list[Value]:
 
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
     """Splits off each matmul that has CTAs of its own, and then any narrow edge. The edge takes no sums along K."""
-    if stage.kind != "matmul":
+    if stage.kind != "matmul" or stage.tiling.resident:
         return [stage]
     if stage.tiling.apart and len(stage.matmuls) > 1:
         return [piece for single in stage.one_matmul_each() for piece in _pieces(single)]

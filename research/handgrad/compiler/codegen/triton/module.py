@@ -110,9 +110,6 @@ class KernelModule:
             return f"exp_partials({pointer}, {self._pointer(tensor.maxima, terms)}, {arguments})"
         return f"{tensor.combine}_partials({pointer}, {arguments})"
 
-    def prefetch(self, tensor: Tensor, terms: Terms) -> str:
-        return f"prefetch({self._pointer(tensor, terms)})"
-
     def store(self, tensor: Tensor, terms: Terms, pid: str, text: str) -> str:
         """`pid` is the variable that says which of the tensor's partial results this CTA writes."""
         terms = [*(terms or [(ORIGIN, 1)]), *[(Axis(pid, 1), tensor.partial_stride)] * (tensor.partials > 1)]

@@ -114,8 +114,6 @@ class CallbackGenerator:
             self.callbacks["LOAD_SIDE"] = tuple_of(loads)
         if stage.addends:
             self.callbacks["ADDENDS"] = tuple_of(itertools.starmap(self._addend, stage.addends))
-        if tiles.prefetches:
-            self._prefetch()
         shared = [*itertools.chain(*pairs, *stage.addends), *(sides.values() if tiles.computes_once else ())]
         left = pairs[0][0]
         options = {
@@ -139,20 +137,6 @@ class CallbackGenerator:
         own = replace(self.stage, size_k=size_k, tiling=tiles)
         loader = functools.partial(OperandLoader, own, self.module, ".to(tl.int64)" * is_large(own))
         return f"Addend({loader(tiles.block_m).callback(a)}, {loader().callback(b)}, {size_k}, {tiles.block_k})"
-
-    def _prefetch(self) -> None:
-        (m, n), tiles, lines = self.stage.shape, self.stage.tiling, []
-        widen = ".to(tl.int64)" * is_large(self.stage)
-        for tensor in self.stage.loads.values():
-            if tensor.shape == (m, n) and tensor.strides[1] == 1 and tensor.partials == 1:
-                step = 32 if tensor.buffer.dtype == "fp32" else 64
-                rows = f"tl.minimum(off_m + tl.arange(0, {tiles.block_m})[:, None], {m - 1}){widen}"
-                columns = (
-                    f"tl.minimum(off_n + {step} * tl.arange(0, {max(1, tiles.block_n // step)})[None, :], {n - 1})"
-                )
-                lines.append(self.module.prefetch(tensor, [(Axis(rows, 1), tensor.strides[0]), (Axis(columns, 1), 1)]))
-        if lines:
-            self.callbacks["PREFETCH"] = self.module.function("prefetch_tiles", "off_m, off_n", lines)
 
     def _side_terms(self, formula: Prologue) -> Tensor | Prologue:
         """Returns a plain tensor if the tensor cores are to take the sum."""
@@ -209,7 +193,7 @@ class CallbackGenerator:
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
         # Triton may load a small tile once for each layout that it needs, and in several warps. TMA loads it once.
         overwrites = stage.overwrites and not stage.tiling.is_stationary
-        body += ["barrier()" if stage.tiling.resident else "tl.debug_barrier()"] * overwrites
+        body += ["tl.debug_barrier()"] * overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
         last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
