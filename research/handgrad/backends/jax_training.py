@@ -4,6 +4,7 @@ XLA may not time its kernels there, because a resumed run must get the same bits
 timing would make, and barriers fix those that XLA makes by its estimates, so that `vram` can predict the memory.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,7 +35,13 @@ class TrainingOps(JaxOps):
         super().__init__(precision, device, keys)
         self._operand = DTYPES[precision.operand]
         self._relus: list[Array] = []
+        self._transposes: list[Array] = []
         self._matmuls: list[tuple[Array, Array, Array]] = []  # those of cuBLAS: each result, and its operands
+
+    def apply(self, op: str, args: Sequence[Array], detail: Any) -> Array:
+        result = super().apply(op, args, detail)
+        self._transposes += [result] * (op == "transpose")
+        return result
 
     def function(self, name: str, z: Array) -> Array:
         result = super().function(name, z)
@@ -55,10 +62,17 @@ class TrainingOps(JaxOps):
                 return sum(a[:, i, None] * w[None, i] for i in range(k))
             return (a[:, None] * w.T[None]).sum(2)
         if (parts := split_k(m, n, k, self.precision)) > 1:
-            a, w = a.reshape(m, parts, -1).swapaxes(0, 1), w.reshape(parts, -1, n)
-            return super().matmul(a, w).sum(0)
+            (a, of_a), (w, of_w) = self._in_parts(a, "mk", parts), self._in_parts(w, "kn", parts)
+            return jnp.einsum(f"{of_a},{of_w}->pmn", a, w, precision="highest").sum(0)
         self._matmuls.append((super().matmul(a, w), a, w))
         return self._matmuls[-1][0]
+
+    def _in_parts(self, matrix: Array, axes: str, parts: int) -> tuple[Array, str]:
+        """Cuts the axis k into p and k, in the order of the matrix's memory. Otherwise XLA would copy a transpose."""
+        if any(matrix is each for each in self._transposes):
+            matrix, axes = matrix.T, axes[::-1]
+        rows, columns = matrix.shape
+        return matrix.reshape((parts, -1, columns) if axes[0] == "k" else (rows, parts, -1)), axes.replace("k", "pk")
 
     def narrow(self, result: Array) -> Array:
         """Returns a matmul's result in the operands' type, with no pass to round it. Other values stay as they are."""
