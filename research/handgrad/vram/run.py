@@ -63,7 +63,7 @@ class Run:
         elif self._is_fused(plan):
             step = xla_step.fused_footprint(job, self.steps_per_call(plan))
         else:
-            step = xla_step.step_footprint(job)
+            step = xla_step.step_footprint(job, self.devices > 1)
         peak = step + self._arrivals(plan)
         pool = pool_bytes(peak, in_blocks=bool(plan.block_columns))
         if not plan.block_columns:

@@ -1,7 +1,8 @@
 """A closed form for the temporaries of a perceptron's gradient on the `jax` back end.
 
 Layer k takes hₖ₋₁ to zₖ, and h₀ is x. Forward keeps each hₖ in the operands' type, and a byte for each slope of a ReLU.
-cuBLAS writes every result in fp32, and in 16 bits XLA pads each side of a matmul to a multiple of 8.
+cuBLAS writes its results in fp32, but for the gradients that `backends/jax_training.py` narrows. In 16 bits XLA pads
+each side of its matmuls to a multiple of 8.
 """
 
 import itertools
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from handgrad.compiler.gpu.arena import aligned
+from handgrad.compiler.small_matmuls import is_thin, split_k
 from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import Footprint, Job
 
@@ -28,44 +30,51 @@ class _Layer:
     copy: int  # of wₖ, in 16 bits
     gradient: int  # 0 if cuBLAS adds it to its sum in place
     unpadded: int  # a second copy of that
-    workspace: int
+    workspaces: tuple[int, ...]  # of the matmuls for zₖ, dwₖ and dhₖ₋₁, with any partial sums
+    column_sums: int  # the partial sums of dzₖ₋₁
+    transposed: int  # a copy of hₖ₋₁ or of wₖ, for a matmul that is a multiplication and a sum
 
 
-def _layers(job: Job, in_place: bool) -> Iterator[_Layer]:
-    size = ITEMSIZES[job.precision.operand]
+def _layer(job: Job, inputs: int, outputs: int, is_first: bool, accumulates: bool, is_shared: bool) -> _Layer:
+    size, sides = ITEMSIZES[job.precision.operand], sorted((job.batch, inputs, outputs))
+    is_fused = is_thin(*sides)
+    is_matmul = sides[0] > 1 and not is_fused
+    is_widened = size == 2 and sides[0] == 1 and sides[1] * sides[2] >= _LARGE_VECTOR_MATMUL
+    rows, fan_in, fan_out = (side + -side % 8 * (size == 2 and is_matmul) for side in (job.batch, inputs, outputs))
+    is_padded, gradient_size = fan_in * fan_out > inputs * outputs, 4 if accumulates or is_shared or is_fused else size
+    library = job.limits.cublas_workspace * (is_matmul or is_widened) + 4 * sides[1] * sides[2] * is_widened
 
-    def padded(count: int) -> int:
-        return count + -count % 8 if size == 2 and count > 1 else count
+    def scratch(m: int, n: int, k: int) -> int:
+        parts = split_k(m, n, k, job.precision)
+        return library + 4 * m * n * (parts - 1) * is_matmul
 
-    rows = padded(job.batch)
-    for place, (inputs, outputs) in enumerate(itertools.pairwise(map(int, job.net.name.split("-")))):
-        sides = sorted((job.batch, inputs, outputs))
-        weights, is_matmul = padded(inputs) * padded(outputs), sides[0] > 1
-        is_widened = size == 2 and not is_matmul and sides[1] * sides[2] >= _LARGE_VECTOR_MATMUL
-        is_padded = is_matmul and weights > inputs * outputs
-        yield _Layer(
-            before=size * rows * padded(inputs),
-            after=size * rows * padded(outputs),
-            wide_before=4 * rows * padded(inputs),
-            wide_after=4 * rows * padded(outputs),
-            mask=job.batch * inputs * (place > 0),
-            copy=2 * weights * (size == 2),
-            gradient=4 * weights * (not in_place or is_padded),
-            unpadded=4 * inputs * outputs * is_padded,
-            workspace=job.limits.cublas_workspace * (is_matmul or is_widened) + 4 * sides[1] * sides[2] * is_widened,
-        )
+    return _Layer(
+        before=size * rows * fan_in,
+        after=size * rows * fan_out,
+        wide_before=4 * rows * fan_in,
+        wide_after=4 * rows * fan_out,
+        mask=job.batch * inputs * (not is_first),
+        copy=2 * fan_in * fan_out * (size == 2),
+        gradient=gradient_size * fan_in * fan_out * (not accumulates or is_shared or is_padded),
+        unpadded=gradient_size * inputs * outputs * is_padded,
+        workspaces=(scratch(rows, fan_out, fan_in), scratch(fan_in, fan_out, rows), scratch(rows, fan_in, fan_out)),
+        column_sums=4 * inputs * -(-job.batch // 64) * (job.batch >= 1024),
+        transposed=size * inputs * max(job.batch, outputs) * (is_fused and sides[0] > 1),
+    )
 
 
-def perceptron_temporaries(job: Job, accumulates: bool, in_place: bool) -> Footprint:
-    """The peak in XLA's usual order of the kernels. The reserve is what any other order could need more."""
-    layers, is_narrow = list(_layers(job, in_place)), job.precision.operand != "fp32"
+def perceptron_temporaries(job: Job, accumulates: bool, is_shared: bool) -> Footprint:
+    """The peak in XLA's usual order of the kernels. The reserve is what any other order or layout could need more."""
+    widths, is_narrow = itertools.pairwise(map(int, job.net.name.split("-"))), job.precision.operand != "fp32"
+    layers = [_layer(job, *pair, not place, accumulates, is_shared) for place, pair in enumerate(widths)]
     x, y = layers[0].before, 4 * job.batch * job.net.target_columns
     x_again = x * (x > ITEMSIZES[job.precision.operand] * job.batch * job.net.n)  # before it is padded
     peak = max(_moments(layers, y, x_again, is_narrow, accumulates), key=lambda moment: moment.tensor_bytes)
-    kept = sum(each.mask + 2 * each.after + each.copy + each.gradient for each in layers)
+    peak += Footprint(gradients=sum(aligned(4 * shape[0]) for shape in job.net.shapes.values() if len(shape) == 1))
+    kept = sum(each.mask + 2 * each.after + each.copy + each.gradient + 2 * each.transposed for each in layers)
     passing = max(max(each.wide_after * is_narrow, each.unpadded) for each in layers)
     vectors = sum(aligned(4 * shape[-1]) + aligned(4 * job.batch) for shape in job.net.shapes.values())
-    most = vectors + x + x_again + y + kept + passing + max(each.workspace for each in layers)
+    most = vectors + x + x_again + y + kept + passing + max(max(each.workspaces) + each.column_sums for each in layers)
     return peak + Footprint(reserve=max(0, round((1 + _GAPS) * most) - peak.tensor_bytes))
 
 
@@ -79,7 +88,7 @@ def _moments(layers: list[_Layer], y: int, x_again: int, is_narrow: bool, accumu
 
     def weight_gradient(layer: _Layer, frees_dz: bool) -> Iterator[Footprint]:
         nonlocal batch, activations, gradients
-        yield now(gradient=layer.gradient, workspace=layer.workspace)
+        yield now(gradient=layer.gradient, workspace=layer.workspaces[1] or layer.column_sums)
         batch -= layer.before * (layer is first)
         activations -= layer.before * (layer is not first) + layer.after * frees_dz
         yield now(gradient=layer.gradient + layer.unpadded * (not accumulates))
@@ -88,7 +97,7 @@ def _moments(layers: list[_Layer], y: int, x_again: int, is_narrow: bool, accumu
     yield now(workspace=x_again)
     for layer in layers:
         activations, copies = activations + layer.mask, copies + layer.copy
-        yield now(layer.wide_after, workspace=layer.workspace)
+        yield now(layer.wide_after, workspace=layer.workspaces[0])
         copies -= layer.copy * (layer is first)
         yield now(2 * last.wide_after if layer is last else layer.after + layer.wide_after * is_narrow)
         activations += layer.after
@@ -96,16 +105,18 @@ def _moments(layers: list[_Layer], y: int, x_again: int, is_narrow: bool, accumu
     for layer in reversed(layers):
         room = layer.before + (layer.wide_before - layer.copy if is_narrow else layer.after)
         is_now = layer.gradient <= room
-        if is_now and is_narrow:
+        goes_first = is_now and (is_narrow or layer.before > layer.workspaces[1])  # before dhₖ₋₁
+        if goes_first:
             yield from weight_gradient(layer, frees_dz=layer is first)
         if layer is not first:
-            yield now(layer.wide_before, workspace=layer.workspace)
-            copies, activations = copies - layer.copy, activations - layer.after * (is_now and is_narrow)
-            yield now(layer.before + layer.wide_before * is_narrow)
+            yield now(layer.wide_before, workspace=layer.workspaces[2])
+            copies, activations = copies - layer.copy, activations - layer.after * goes_first
+            is_apart = is_narrow or (goes_first and any(layer.workspaces))  # else dzₖ₋₁ overwrites dhₖ₋₁
+            yield now(layer.before + layer.wide_before * is_apart, workspace=layer.column_sums)
             activations += layer.before - layer.mask
         if not is_now:
             put_off.append(layer)
-        elif not is_narrow:
+        elif not goes_first:
             yield from weight_gradient(layer, frees_dz=True)
     for layer in sorted(put_off, key=lambda layer: layer.gradient - layer.before - layer.after):
         yield from weight_gradient(layer, frees_dz=True)

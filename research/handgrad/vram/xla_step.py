@@ -29,9 +29,9 @@ def is_bounded(job: Job) -> bool:
 
 
 @functools.lru_cache(4096)
-def step_footprint(job: Job) -> Footprint:
-    """A call of several steps needs no more."""
-    return held_footprint(job) + _passes(job, accumulates=False)
+def step_footprint(job: Job, is_shared: bool = False) -> Footprint:
+    """A call of several steps needs no more. Devices that share a step average its gradients in fp32."""
+    return held_footprint(job) + _passes(job, accumulates=False, is_shared=is_shared)
 
 
 def fused_footprint(job: Job, steps: int) -> Footprint:
@@ -42,7 +42,7 @@ def fused_footprint(job: Job, steps: int) -> Footprint:
 def piece_footprint(job: Job, rows: int, is_shared: bool = False) -> Footprint:
     """The update that ends a step works in place. Devices that share a piece first average each gradient."""
     sums = Footprint(gradients=parameter_bytes(job))
-    return held_footprint(job) + sums + _passes(replace(job, batch=rows), accumulates=True, in_place=not is_shared)
+    return held_footprint(job) + sums + _passes(replace(job, batch=rows), accumulates=True, is_shared=is_shared)
 
 
 @functools.lru_cache(4096)
@@ -61,11 +61,11 @@ def _batch_bytes(job: Job, itemsize: int) -> int:
     return aligned(itemsize * job.batch * job.net.n) + aligned(4 * target_elements(job))
 
 
-def _passes(job: Job, accumulates: bool, in_place: bool = False) -> Footprint:
+def _passes(job: Job, accumulates: bool, is_shared: bool) -> Footprint:
     if job.backend not in FUSED_BY_XLA:
         return script_call(job)
     if not is_bounded(job):
-        return perceptron_temporaries(job, accumulates, in_place)
+        return perceptron_temporaries(job, accumulates, is_shared)
     size, gradients = ITEMSIZES[job.precision.operand], parameter_bytes(job)
     if job.backend == "jax":
         temporaries = stored_bytes(step_program(job.net, job.batch, job.precision), size, job.limits)
