@@ -19,13 +19,13 @@ _GUILTY = Text(
     "The operation that stands out is {operation}, at {ms} ms", "Больше всего выделяется операция {operation}: {ms} мс"
 )
 _TWIN = Text(
-    ", against {ms} ms for {operation} on the faster side", " против {ms} мс у {operation} в более быстром варианте"
+    ", against {ms} ms for {operation} on the faster side", " против {ms} мс у {operation} в более быстром замере"
 )
 _TENSOR_CORES = {
     True: Text("Its kernel, {kernel}, uses tensor cores.", "Её ядро {kernel} использует тензорные ядра."),
     False: Text("Its kernel, {kernel}, does not use tensor cores.", "Её ядро {kernel} не использует тензорные ядра."),
 }
-_OPERATIONS = Text("side|operation|shape|launches|ms", "вариант|операция|размеры|запусков|мс")
+_OPERATIONS = Text("side|operation|shape|launches|ms", "замер|операция|размеры|запусков|мс")
 _WHERE = Text("Where the time goes", "На что уходит время")
 _REST = Text("the rest", "остальные")
 _WITH_CORES = {True: Text(", tensor cores", ", тензорные ядра"), False: Text(", no tensor cores", ", обычные ядра")}

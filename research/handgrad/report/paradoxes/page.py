@@ -43,7 +43,7 @@ _NOISY = Text(
     "These were not judged, since other programs took the cores or the GPU during the timings. Run explain without "
     "those programs.",
     "Следующие парадоксы проверить не удалось: во время замеров процессор или видеокарту занимали другие программы. "
-    "Повторите команду explain на ненагруженной машине.",
+    "Выполните handgrad explain на ненагруженной машине.",
 )
 _CAUSE = Text("The cause is {cause}.", "Причина — {cause}.")
 _LISTED = Text("More surprises of the same kinds", "Другие парадоксы тех же видов")
