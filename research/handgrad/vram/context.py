@@ -16,7 +16,7 @@ _OF_PYTORCH = 742 * MIB  # with cuBLAS for its forward and its backward thread
 _OF_JAX = 556 * MIB
 _CUBLAS = 68 * MIB  # for each library that starts it
 _SPARE = 16 * MIB  # for more kernels than a perceptron has, and for what the driver books to no process
-_CUDNN = 128 * MIB  # an allowance for its kernels and those of attention, which has not been measured
+_CUDNN = 32 * MIB  # for its kernels and those of attention; twelve models took up to 18 MiB
 _STACKS = 2 * MIB  # on each multiprocessor: 1 KiB for each thread that it can hold
 _PAGE_TABLES = 8 / 4096  # on the GPU, for each byte of pinned host memory
 

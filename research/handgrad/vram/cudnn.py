@@ -1,15 +1,45 @@
-"""The memory that cuDNN asks for besides its results, under PyTorch and under XLA. Only a GPU can ask cuDNN itself."""
+"""The memory that cuDNN asks for besides its results, under PyTorch and under XLA.
 
+Only a GPU can ask cuDNN itself, so these formulas follow what cuDNN 9 asked for on an H100.
+"""
+
+from dataclasses import dataclass
+
+from handgrad.vram.amounts import MIB
 from handgrad_native.blocks import ceil_div
 
-# For each layer of a recurrent network: its gates, and how many hidden vectors it keeps of each time step.
-RECURRENT = {"lstm": (4, 6), "gru": (3, 7), "rnn_tanh": (1, 3), "rnn_relu": (1, 3)}
+# For a layer of each kind: its gates, and how many hidden vectors it keeps of each token. A layer that is narrower
+# than the third number has other kernels, whose workspace holds as many more hidden vectors as the fourth says.
+RECURRENT = {"lstm": (4, 6, 256, 16), "gru": (3, 7, 256, 14), "rnn_tanh": (1, 2, 512, 12), "rnn_relu": (1, 2, 512, 12)}
 
 
-def recurrent_elements(kind: str, hidden_elements: int, layers: int, has_dropout: bool) -> tuple[int, int]:
-    """The reserve that forward leaves for backward, and each pass's workspace. One layer gives `hidden_elements`."""
-    gates, kept = RECURRENT[kind]
-    return hidden_elements * (kept * layers - 1 + (layers - 1) * has_dropout), hidden_elements * gates * layers
+@dataclass(frozen=True)
+class Recurrent:
+    kind: str
+    batch: int
+    steps: int
+    inputs: int
+    hidden: int
+    layers: int
+    directions: int
+    has_dropout: bool
+    itemsize: int
+
+    @property
+    def reserve_bytes(self) -> int:
+        """What forward leaves for backward. Dropout between the layers keeps a bit for each value."""
+        outputs, kept = self.batch * self.steps * self.hidden * self.directions, RECURRENT[self.kind][1]
+        return self.itemsize * outputs * (kept * self.layers - 1) + outputs * (self.layers - 1) * self.has_dropout // 8
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Of each pass. It has room for one layer's gates, a copy of the weights, and each layer's matmuls."""
+        (gates, _, narrow, more), width = RECURRENT[self.kind], self.hidden * self.directions
+        token = width * (gates + 1 + 2 * (self.directions - 1) + self.has_dropout)
+        token += self.inputs + 2 * max(0, self.inputs - self.hidden) + more * self.hidden * (self.hidden < narrow)
+        weights = gates * width * (self.inputs + (self.layers - 1) * width + self.layers * self.hidden)
+        elements = self.batch * (self.steps * token + 6 * width * self.layers) + weights
+        return self.itemsize * elements + 8 * MIB * self.layers * self.directions
 
 
 def attention_sums(batch: int, heads: int, queries: int, width: int) -> tuple[int, int]:

@@ -83,5 +83,7 @@ def _lstm(
     precision: Any = None,
 ) -> list[Any]:
     out = jax.ShapeDtypeStruct((*x.shape[:2], hidden_size * (1 + bidirectional)), x.dtype)
-    reserve, workspace = (4 * each for each in cudnn.recurrent_elements("lstm", out.size, num_layers, bool(dropout)))
-    return _kernel([x, h_0, c_0, weights], [out, h_0, c_0], reserve, (workspace, workspace))
+    sizes = cudnn.Recurrent("lstm", *x.shape[:2], input_size, hidden_size, num_layers, 1 + bidirectional, dropout > 0, 4)
+    workspace = sizes.workspace_bytes + 2 * 4 * (x.size + out.size)  # it reorders x, the output and their gradients
+    # JAX makes a float32 for each byte that cuDNN asks for.
+    return _kernel([x, h_0, c_0, weights], [out, h_0, c_0], 4 * sizes.reserve_bytes, (4 * workspace, 4 * workspace))

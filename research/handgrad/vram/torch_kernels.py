@@ -113,7 +113,8 @@ def _kernel(op: Any, is_cast: bool, own: Callable[..., Any] | None, keys: Any, *
         is_narrow = name.startswith(_IN_16_BITS) or (
             name.startswith(_IN_WIDEST) and all(a.dtype != torch.float32 for a in tree_leaves(args) if _is_eligible(a))
         )
-        cast = functools.partial(_cast, torch.get_autocast_dtype("cpu") if is_narrow else torch.float32)
+        narrow = torch.float16 if name in cudnn.RECURRENT else torch.get_autocast_dtype("cpu")  # even under bf16
+        cast = functools.partial(_cast, narrow if is_narrow else torch.float32)
         return run(*tree_map_only(Tensor, cast, args[::-1])[::-1], **kwargs)  # from the last, as its C++ does
 
 
@@ -165,33 +166,34 @@ def _attention(
 
 def _recurrent(name: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     _, layers, rate, _, is_bidirectional, is_batch_first = options
-    states = hidden if name == "lstm" else [hidden]
-    x = x.transpose(0, 1) if is_batch_first else x
-    directions = 1 + is_bidirectional
-    unit = x.shape[0] * x.shape[1] * directions * states[-1].shape[-1]
-    reserve, workspace = cudnn.recurrent_elements(name, unit, layers, bool(rate))
-    out, *last = _CudnnRnn.apply((reserve, workspace, directions, len(states)), x, *states, *weights)
+    states, x = hidden if name == "lstm" else [hidden], x.transpose(0, 1) if is_batch_first else x
+    (steps, batch, inputs), directions = x.shape, 1 + is_bidirectional
+    sizes = cudnn.Recurrent(name, batch, steps, inputs, states[-1].shape[-1], layers, directions, rate > 0, x.itemsize)
+    out, *last = _CudnnRnn.apply(sizes, len(states), x, *states, *weights)
     return out.transpose(0, 1) if is_batch_first else out, *last
 
 
 class _CudnnRnn(torch.autograd.Function):
-    """Allocates as cuDNN's call for all the layers does. Only cuDNN knows its sizes, so these are estimates."""
+    """Allocates as cuDNN's calls for all the layers do, and in their order."""
 
     @staticmethod
-    def forward(context: Any, sizes: tuple[int, int, int, int], x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        reserve, context.workspace, directions, states = sizes
-        packed = x.contiguous()
-        out = x.new_empty(*x.shape[:2], directions * others[0].shape[-1])
+    def forward(context: Any, sizes: cudnn.Recurrent, states: int, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        held = [x.contiguous()]
+        out = x.new_empty(*x.shape[:2], sizes.directions * others[0].shape[-1])
         last = [torch.empty_like(state) for state in others[:states]]
-        workspace = x.new_empty(context.workspace)
-        context.save_for_backward(x.new_empty(reserve), out, x, *others)
-        del packed, workspace
+        held.append(x.new_empty(sizes.workspace_bytes, dtype=torch.uint8))
+        context.save_for_backward(x.new_empty(sizes.reserve_bytes, dtype=torch.uint8), out, x, *others)
+        context.sizes = sizes
         return out, *last
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _, _, x, *others = context.saved_tensors
-        held = x.contiguous(), grads[0].contiguous(), x.new_empty(context.workspace)
-        results = [a.new_empty(a.shape) for a in (x, *others)]
-        del held
-        return None, *results
+
+        def call(operands: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+            held = [operand.contiguous() for operand in operands]
+            made = [result.new_empty(result.shape) for result in results]
+            held.append(x.new_empty(context.sizes.workspace_bytes, dtype=torch.uint8))
+            return made
+
+        return None, None, *call([x, grads[0]], [x]), *call([x], others)

@@ -25,15 +25,17 @@ def scratch_of(name: str, args: Any, result: Any) -> Scratch | None:
         factors = [a for a in args if hasattr(a, "stride")][-2:]
         return _as_given, tuple(_bytes(a) for a in factors if 1 not in a.stride()[-2:] or 0 in a.stride()[-2:])
     if name == "convolution":
-        return _convolution(args[0], args[1], result, args[8])
+        return _convolution(args[0], args[1], result, args[8], is_forward=True)
     if name == "convolution_backward":
-        return _convolution(args[1], args[2], args[0], args[9])
+        return _convolution(args[1], args[2], args[0], args[9], is_forward=False)
     if name == "sum" and len(args) > 1 and args[1] and args[0].is_contiguous():
         a, axes = args[0], sorted(axis % max(1, args[0].dim()) for axis in args[1])
         if axes == list(range(len(axes))) and len(axes) < a.dim():
             return _column_sums, (math.prod(a.shape[: len(axes)]), math.prod(a.shape[len(axes) :]), a.itemsize)
     if name == "embedding_dense_backward":
         return _embedding_sums, (args[1].numel(), args[2], args[0].shape[-1])
+    if name == "_embedding_bag_backward":
+        return _embedding_sums, (args[1].numel(), args[6], args[0].shape[-1])
     if name.startswith("_scaled_dot_product") and name.endswith("_backward"):
         return _attention_sums(args[1], args[2])
     return None
@@ -47,17 +49,19 @@ def _as_given(_: Limits, *sizes: int) -> Launches:
     return [sizes]
 
 
-def _convolution(x: Any, w: Any, out: Any, groups: int) -> Scratch:
+def _convolution(x: Any, w: Any, out: Any, groups: int, is_forward: bool) -> Scratch:
     """Tensor cores take the channels last, in multiples of 16 bytes, so cuDNN keeps such copies in its workspace.
 
-    A depthwise convolution has kernels of its own. With less memory free, PyTorch asks cuDNN for a smaller workspace.
+    A depthwise convolution needs none, and neither does the forward pass of a 1×1 one, or of one on an image's colours.
+    With less memory free, PyTorch asks cuDNN for a smaller workspace.
     """
 
     def is_channels_last(a: Any) -> bool:
         return a.dim() > 3 and a.shape[1] > 1 and a.stride(1) == 1 and a.movedim(1, -1).is_contiguous()
 
     copies = [_bytes(a) for a in (x, out) if not a.is_contiguous() and not is_channels_last(a)]
-    if groups == x.shape[1] > 1 or is_channels_last(x) or is_channels_last(w):
+    is_direct = groups == x.shape[1] > 1 or (is_forward and (x.shape[1] < 4 or math.prod(w.shape[2:]) == 1))
+    if is_direct or is_channels_last(x) or is_channels_last(w):
         return _as_given, tuple(copies)
     padded = (a.numel() // a.shape[1] * 16 * ceil_div(a.shape[1] * a.itemsize, 16) for a in (x, w, out))
     return _as_given, (*copies, sum(padded))
