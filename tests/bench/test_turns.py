@@ -159,28 +159,16 @@ def test_contenders_that_do_not_fit_together_are_timed_apart(room, fault, order,
     assert [timed[each]["status"] == "ok" for each in entrants] == [batch in order for batch in "123"]
 
 
-@pytest.mark.parametrize(("cores", "order"), [(8, "ppw"), (2, "wpp")])
-def test_on_many_cores_contenders_are_prepared_during_other_work_and_sampled_after_it(cores, order, monkeypatch):
-    """Each is prepared once. The worker is this process."""
-    monkeypatch.setattr(timer_module, "free_memory", lambda: 2**40)
-    monkeypatch.setattr(Contention, "disturbs", lambda *_: False)
-    log, prepared = [], threading.Semaphore(0)
-
-    class Here:
-        is_running = False
-
-        def call(self, function, *arguments):
-            log.append("p" if function is timer_module.hold else "s")
-            prepared.release()
-            return {} if function is timer_module.hold else {"ms": [1.0] * arguments[-1]}
-
-    with Timer(at_once=cores) as timer:
-        entrants = [Entrant(Cell("7", 16, None, 1, "numpy", "cpu", "fp32", 1), Here(), logged, tuple) for _ in "12"]
-        with timer.preparing(entrants):
-            assert all(prepared.acquire(timeout=60) for _ in range(order.index("w")))
-            log.append("w")
-        timed = timer.time_in_turns(entrants)
-    assert "".join(log) == order + "s" * 10 and [len(timed[each]["ms"]) for each in entrants] == [10, 10]
+@pytest.mark.parametrize(("free", "started"), [(2**40, 1), (3 * 2**29, 0)])
+def test_a_contender_starts_during_other_work_only_if_half_the_memory_holds_it(free, started, monkeypatch):
+    """It is not prepared then, since its first call is timed."""
+    monkeypatch.setattr(timer_module, "free_memory", lambda: free)
+    cell, starts = Cell("7", 16, None, 1, "numpy", "cpu", "fp32", 1), threading.Semaphore(0)
+    with Timer() as timer:
+        entrant = Entrant(cell, timer.worker_for(cell), logged, starts.release)
+        with timer.starting([entrant]):
+            assert all(starts.acquire(timeout=60) for _ in range(started))
+        assert not starts.acquire(blocking=False) and not entrant.worker.is_running
 
 
 ON_A_GPU = """

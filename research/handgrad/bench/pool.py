@@ -45,7 +45,7 @@ class Pool(ThreadPoolExecutor):
 
     def __init__(self, timeout: float, at_once: int = 1) -> None:
         super().__init__(at_once)
-        self.timeout, self.at_once, self._is_closed, self._lock = timeout, at_once, False, threading.Lock()
+        self.timeout, self._is_closed, self._lock = timeout, False, threading.Lock()
         self._workers: dict[Hashable, Worker] = {}  # the most recently used is last
 
     def worker(

@@ -45,7 +45,7 @@ def time_runners(
 ) -> list[TimingRecord]:
     """Each runner has a fresh process, and those on one device take turns. They stay for the timer's next job.
 
-    `first` is other work, which ends before any sample is taken. On a large machine, the runners compile meanwhile.
+    `first` is other work, which ends before anything is timed. The runners' processes start meanwhile.
     """
     one_reference = threading.Lock()
 
@@ -71,7 +71,7 @@ def time_runners(
 
     entrants = [entrant(place, cell_of(net, batch, runner)) for place, runner in enumerate(runners)]
     devices, records = dict.fromkeys(runner.device for runner in runners), {}
-    with timer.alone("gpu" if "gpu" in devices else "cpu"), timer.preparing(entrants):
+    with timer.alone("gpu" if "gpu" in devices else "cpu"), timer.starting(entrants):
         first()
     with progress("Timing", 2 * len(runners)) as advance:
         for device in devices:

@@ -37,7 +37,6 @@ _NEVER_COMPILE = ("numpy", "torch")
 # BLAS's threads then sleep at once. Otherwise they would still be spinning when the timing starts.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 _PROCESS_BYTES = {"cpu": 2**30, "gpu": 2**29}  # of a new worker's libraries, in the host's memory and in the GPU's
-_CORES_TO_SHARE = 8  # with fewer, other work would lengthen the first calls, which are timed
 _COPIES = 4  # of a step's values that a sampler on a GPU holds: two sets of inputs, each for the step and the passes
 # Besides running out of memory: being killed for it, a library that cannot allocate, or a GPU in exclusive mode.
 _CROWDED_OUT = re.compile(f"signal 9|alloc|busy or unavailable|DEVICE_UNAVAILABLE|{LOST}", re.IGNORECASE)
@@ -59,6 +58,10 @@ class Entrant:
 def is_crowded_out(fields: Fields) -> bool:
     """Whether a job may have failed only because of what other workers hold."""
     return fields["status"] == "oom" or bool(_CROWDED_OUT.search(fields.get("reason", "")))
+
+
+def _arguments(entrant: Entrant) -> Fields:
+    return outcome(lambda: {"arguments": entrant.arguments()})
 
 
 def _side_by_side(cores: int) -> int:
@@ -87,7 +90,6 @@ class Timer(Pool):
         self.ceilings = functools.cache(self._measure_ceilings)
         self._sensors = Sensors(bus_address(cuda_devices()[0]) if find_gpu() else None)
         self._turns = TurnTaker(ContentionMeter(self._sensors), self.cores)
-        self._prepared: dict[Entrant, Fields] = {}
 
     def __exit__(self, *_: object) -> None:
         for worker in self._references:
@@ -158,17 +160,15 @@ class Timer(Pool):
         return alone_on(self.cores, [self.gpu] * (device == "gpu"), self._note_once)
 
     @contextlib.contextmanager
-    def preparing(self, entrants: Sequence[Entrant]) -> Iterator[None]:
-        """Prepares entrants for `time_in_turns` beside the work of the `with` block, if the machine can hold both.
+    def starting(self, entrants: Sequence[Entrant]) -> Iterator[None]:
+        """Finds the entrants' arguments, which starts their processes, during the `with` block, if there is room.
 
-        Both have ended when the block is left, so neither disturbs a sample.
+        They compile only afterwards, since a first call is timed.
         """
-        if len(entrants) < 2 or self.at_once < _CORES_TO_SHARE or not self._has_room(*entrants, share=0.5):
-            yield
-            return
-        prepared = self.submit(self._prepare_side_by_side, entrants, lambda _: None)
+        has_room = self._has_room(*entrants, share=0.5)
+        begun = self.map(_arguments, entrants if has_room else [])
         yield
-        self._prepared = prepared.result()
+        list(begun)
 
     def time_in_turns(
         self, entrants: Sequence[Entrant], on_ready: Note = lambda _: None, side_by_side: bool = False
@@ -180,10 +180,8 @@ class Timer(Pool):
         """
         is_crowded = len(entrants) > 1 or any(entrant.worker.is_running for entrant in entrants)
         results: dict[Entrant, Fields] = {}
-        group = {each: self._prepared.pop(each) for each in entrants if each in self._prepared}
-        for each, fields in group.items():
-            on_ready(f"{each.cell}: check {fields['status']}")
-        if side_by_side and not group and len(entrants) > 1 and self._has_room(*entrants):
+        group: dict[Entrant, Fields] = {}
+        if side_by_side and len(entrants) > 1 and self._has_room(*entrants):
             group = self._prepare_side_by_side(entrants, on_ready)
         for entrant in entrants[len(group) :]:
             if not self._has_room(entrant):
@@ -222,7 +220,7 @@ class Timer(Pool):
 
     def _prepare_side_by_side(self, entrants: Sequence[Entrant], on_ready: Note) -> dict[Entrant, Fields]:
         """First all the processes start. Then they compile, with two cores for each, since a first call is timed."""
-        begun = list(self.map(lambda each: outcome(lambda: {"arguments": each.arguments()}), entrants))
+        begun = list(self.map(_arguments, entrants))
         free_cores = threading.Semaphore(_side_by_side(max(each.cell.threads for each in entrants)))
         free_workers = {each.worker: threading.Lock() for each in entrants}  # no cores are held while one is awaited
 
