@@ -3,8 +3,8 @@
     python experiments/scripts/time_loss_scaling.py [BACKENDS [SHAPES [NET ...]]]
 
 BACKENDS and SHAPES are lists with commas. The defaults are triton,wmma,cublas,jax on a GPU and jax without one,
-small,tall,wide, and the 18 variants. Each step is timed in three ways: as `bench` times it, as a call on arrays that
-are ready, and under `jax.jit`. The checked and the unchecked step take turns.
+small,tall,wide, and the 18 variants. Each step is timed in four ways: as `bench` times it, as a call on arrays that
+are ready, under `jax.jit`, and as that call in a CUDA graph. The checked and the unchecked step take turns.
 """
 
 import functools
@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from handgrad.backends import Backend, open_backend
+from handgrad.backends.baselines.torch import capture
 from handgrad.backends.inside_jax import passes
 from handgrad.backends.jax import JaxBackend
 from handgrad.backends.step import step_on
@@ -61,10 +62,12 @@ def ways(engine: Backend, subject: Subject) -> dict[str, Timed]:
     targets = engine.convert(y, "labels", x) if net.target == "labels" else inputs.y
     keys = engine.dropout_keys(0) if net.dropout_sites else None
     in_jax = jax.device_put((params, x, y, keys), jax.devices(engine.device)[0])
+    call = functools.partial(step_on(engine), inputs.params, inputs.x, targets)
     return {
         "step": (phases.step, phases.wait),
-        "call": (functools.partial(step_on(engine), inputs.params, inputs.x, targets), phases.wait),
+        "call": (call, phases.wait),
         "jit": (functools.partial(jax.jit(passes(engine)[1]), *in_jax), jax.block_until_ready),
+        **({"graph": (capture(call), phases.wait)} if engine.replays_graphs else {}),
     }
 
 
