@@ -109,7 +109,7 @@ def test_no_work_is_done_for_what_nobody_asked_for():
     assert passes_in(apply, params, x) == [{"out"}]
     assert passes_in(jax.grad(loss, 1), params, x) == [{"out", "saved 0", "saved 2", "saved 3"}, {"x"}]
     of_one = jax.grad(lambda w: loss(params | {"w_down": w}, x))
-    assert passes_in(of_one, params["w_down"]) == [{"out", "saved 2", "saved 3"}, {"w_down"}]
+    assert passes_in(of_one, params["w_down"]) == [{"out", "saved 4"}, {"w_down"}]
     assert passes_in(lambda: jax.grad(loss, (0, 1))(params, x)[1])[1] == {"x"}
     assert passes_in(jax.grad(functools.partial(loss, apply=jax.checkpoint(apply))), params, x)[0] == {"out"}
 

@@ -102,9 +102,10 @@ def test_no_verdict_rests_on_disturbed_timings(monkeypatch):
         (finding,) = job.investigate_here(records, 60, print, no_progress)
         assert finding.verdict == verdict
     assert "not judged, since other programs" in page.overview([finding], "en")[0].text
-    assert not job.investigate_here(
-        [dataclasses.replace(r, disturbed_samples=10) for r in records], 60, print, no_progress
-    )
+    disturbed, records = 0, [dataclasses.replace(record, disturbed_samples=10) for record in records]
+    (finding,) = job.investigate_here(records, 60, print, no_progress)
+    assert (finding.paradox, finding.verdict) == ("more-threads", "noisy")
+    assert "×" not in str(page.as_one_section([finding], "en")[1])
 
 
 def test_stored_findings_still_make_a_page():

@@ -10,7 +10,7 @@ from handgrad.bench.timing.record import TimingRecord, machine_fields
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import HandgradError
 from handgrad.report.paradoxes.demonstrations import DEMONSTRATIONS, GENERAL
-from handgrad.report.paradoxes.finding import ParadoxFinding, listed
+from handgrad.report.paradoxes.finding import ParadoxFinding, listed, withheld
 from handgrad.report.paradoxes.search import search
 from handgrad.report.paradoxes.tester import Tester
 from handgrad.system.hardware.host import cpu_count
@@ -32,7 +32,7 @@ def investigate_with(
     each: int = 1,
     is_thorough: bool = False,
 ) -> list[ParadoxFinding]:
-    """Tests `each` surprises of every kind, and lists the rest.
+    """Tests `each` surprises of every kind, and lists the rest. A kind that only disturbed records show is named.
 
     The timer that took the records still has their workers and their references.
     """
@@ -46,15 +46,18 @@ def investigate_with(
     if others := len(records) - len(ours):
         note(f"Leaving out {count(others, 'record')} from other machines.")
     if disturbed := sum(record.is_disturbed for record in ours):
-        note(f"No surprise is sought in {count(disturbed, 'record')} that other programs disturbed; time those again.")
-        ours = [record for record in ours if not record.is_disturbed]
+        note(
+            f"Other programs disturbed {count(disturbed, 'record')}, whose surprises are not judged; time those again."
+        )
     counts, chosen, findings = collections.Counter[str](), [], []
-    for surprise in search(ours):
+    for surprise in search([record for record in ours if not record.is_disturbed]):
         counts[surprise.paradox] += 1
         if counts[surprise.paradox] <= each:
             chosen.append(surprise)
         else:
             findings.append(listed(surprise))
+    doubtful = {each.paradox: each for each in reversed(search(ours) if disturbed else [])}
+    findings += [withheld(listed(surprise)) for paradox, surprise in doubtful.items() if paradox not in counts]
     tester = Tester(timer, is_thorough)
     with progress("Investigating", len(chosen) + len(DEMONSTRATIONS)) as advance:
         for finding in tester.test(chosen):

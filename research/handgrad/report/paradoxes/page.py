@@ -40,10 +40,10 @@ _NONE = Text(
 )
 _GENERAL = Text("These hold for nearly any network:", "Следующие эффекты наблюдаются почти на любой сети:")
 _NOISY = Text(
-    "These were not judged, since other programs took the cores or the GPU during the timings. Run explain without "
-    "those programs.",
+    "These were not judged, since other programs took the cores or the GPU during the timings. Time them again "
+    "without those programs.",
     "Следующие парадоксы проверить не удалось: во время замеров процессор или видеокарту занимали другие программы. "
-    "Выполните handgrad explain на ненагруженной машине.",
+    "Повторите замеры на ненагруженной машине.",
 )
 _CAUSE = Text("The cause is {cause}.", "Причина — {cause}.")
 _LISTED = Text("More surprises of the same kinds", "Другие парадоксы тех же видов")
