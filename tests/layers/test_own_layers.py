@@ -54,7 +54,7 @@ def test_back_ends_are_within_their_bounds(name, backend):
     ("backend", "name", "rows", "sizes"),
     [
         ("triton", "layer_norm", 1000, {"n": 1100}),
-        ("triton", "swiglu", 8192, {"n": 256, "hidden": 704}),
+        ("triton", "swiglu", 12288, {"n": 256, "hidden": 704}),
         ("triton", "gelu_mlp", 8192, {"n": 96, "hidden": 384}),
         ("triton", "gelu_mlp", 4096, {"n": 576, "hidden": 4608}),
         ("triton", "lora", 2048, {"n": 1024}),
