@@ -39,11 +39,11 @@ int threads = int(std::max(1u, std::thread::hardware_concurrency())); // --threa
 // operations, and a thread's start 50,000. The square root minimises the time, count * cost / parts + 50,000 * parts.
 void parallel_for(int count, double cost, const std::function<void(int, int)>& work) {
     const int parts = int(std::clamp<double>(std::sqrt(count * cost / 50000), 1, std::min(threads, count)));
+    if (parts == 1) return work(0, count);
     const auto start = [&](std::int64_t part) { return int(count * part / parts); };
-    std::vector<std::thread> others;
-    for (int part = 1; part < parts; ++part) others.emplace_back(work, start(part), start(part + 1));
-    work(0, start(1));
-    for (std::thread& other : others) other.join();
+    std::vector<std::thread> workers; // the caller only waits, since a new thread may be queued on the caller's core
+    for (int part = 0; part < parts; ++part) workers.emplace_back(work, start(part), start(part + 1));
+    for (std::thread& worker : workers) worker.join();
 }
 
 // out(i, j) = element(i, j)
