@@ -71,7 +71,8 @@ def time_runners(
 
     entrants = [entrant(place, cell_of(net, batch, runner)) for place, runner in enumerate(runners)]
     devices, records = dict.fromkeys(runner.device for runner in runners), {}
-    with timer.alone("gpu" if "gpu" in devices else "cpu"), timer.starting(entrants):
+    startable = [each for each in entrants if each.cell.device == "cpu" or find_gpu()]
+    with timer.alone("gpu" if "gpu" in devices else "cpu"), timer.starting(startable):
         first()
     with progress("Timing", 2 * len(runners)) as advance:
         for device in devices:
