@@ -8,7 +8,7 @@ import pytest
 from handgrad.bench.check.schedule import Runner
 from handgrad.bench.config import Cell
 from handgrad.bench.timing.measure import make_workload
-from handgrad.bench.timing.profiles import kineto, xla
+from handgrad.bench.timing.profiles import job, kineto, xla
 from handgrad.bench.timing.profiles.job import footprint, profile_of
 from handgrad.bench.timing.profiles.operations import Matmul, operation, per_call, uses_tensor_cores
 from handgrad.system.workers import Worker, job_environment
@@ -133,3 +133,9 @@ def test_tensor_cores_are_told_from_a_kernels_name():
 def test_one_slow_call_does_not_move_an_operations_time():
     (found,) = per_call([operation("add", ms) for ms in (1, 2, 90, 2, 1, 2)], calls=3)
     assert (found.ms, found.launches) == (3, 2)
+
+
+def test_one_interruption_does_not_become_idle_time(monkeypatch):
+    seconds = iter([0.001, 0.030, 0.009, 0.009])
+    monkeypatch.setattr(job, "time_calls", lambda *_: next(seconds))
+    assert job._Calls(int, id, 9).profile([], None).ms == pytest.approx(1)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
@@ -83,7 +84,9 @@ class _Calls:
     def __init__(self, call: Callable[[], Any], wait: Callable[[Any], object], most: int) -> None:
         self._call, self._wait = call, wait
         self.count = max(1, min(most, int(_SECONDS / time_calls(call, wait, 1))))
-        self.ms = 1000 * time_calls(call, wait, self.count) / self.count
+        # One interruption would double a mean of short calls, and would then show as idle time.
+        series = [time_calls(call, wait, self.count) for _ in range(min(3, self.count))]
+        self.ms = 1000 * statistics.median_low(series) / self.count
 
     def __call__(self) -> None:
         for _ in range(self.count):
