@@ -25,6 +25,7 @@ from handgrad.model import VARIANTS
 from handgrad.report.export.commands import nvcc_command
 from handgrad.report.export.programs import programs
 
+TURNS = 5  # each gives the median of ten samples
 SIZES = 8192, 8192, 1024  # rows, K and columns
 # The exported program with another main. A sample is ten products, each with the kernel that adds up its parts.
 TIMED_PRODUCT = """
@@ -58,13 +59,15 @@ def time_cpp(folder: Path, batch: str = "256", n: str = "1024") -> None:
         net = handgrad.network(variant, n=int(n))
         (folder / "nn.cpp").write_text(programs(net, int(batch))["nn.cpp"], encoding="utf-8")
         subprocess.run("g++ -O3 -std=c++17 -march=native -pthread nn.cpp -o nn".split(), cwd=folder, check=True)
+        exported, tuned = list[float](), list[float]()
         with Timer() as timer:
-            (tuned,) = time_runners(timer, net, int(batch), [Runner("cpp", "cpu", "fp32")])
-            exported = time_program(timer, OwnProgram(str(folder / "nn")), net, int(batch))
+            for _ in range(TURNS):
+                tuned.append(time_runners(timer, net, int(batch), [Runner("cpp", "cpu", "fp32")])[0].median())
+                exported.append(time_program(timer, OwnProgram(str(folder / "nn")), net, int(batch)).median())
         case = {"format_version": 1, "network": str(variant), "batch": int(batch), "n": int(n)}
-        samples = {"nn.cpp": exported.samples("step"), "cpp": tuned.samples("step")}
-        print(json.dumps(case | {"ms": samples} | machine_fields()), flush=True)
-        print(f"{net}: nn.cpp takes {exported.median() / tuned.median():.2f} times as long as cpp", file=sys.stderr)
+        print(json.dumps(case | {"ms": {"nn.cpp": exported, "cpp": tuned}} | machine_fields()), flush=True)
+        ratio = statistics.median(exported) / statistics.median(tuned)
+        print(f"{net}: nn.cpp takes {ratio:.2f} times as long as cpp", file=sys.stderr)
 
 
 def time_wmma(folder: Path) -> None:
