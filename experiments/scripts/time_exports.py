@@ -58,7 +58,9 @@ def time_cpp(folder: Path, batch: str = "256", n: str = "1024") -> None:
     for variant in VARIANTS:
         net = handgrad.network(variant, n=int(n))
         (folder / "nn.cpp").write_text(programs(net, int(batch))["nn.cpp"], encoding="utf-8")
-        subprocess.run("g++ -O3 -std=c++17 -march=native -pthread nn.cpp -o nn".split(), cwd=folder, check=True)
+        subprocess.run(
+            ["g++", "-O3", "-std=c++17", "-march=native", "-pthread", "nn.cpp", "-o", "nn"], cwd=folder, check=True
+        )
         exported, tuned = list[float](), list[float]()
         with Timer() as timer:
             for _ in range(TURNS):

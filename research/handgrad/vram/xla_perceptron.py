@@ -15,7 +15,7 @@ from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import Footprint, Job
 
 _GAPS = 0.05  # within XLA's one allocation
-_LARGE_VECTOR_MATMUL = 10**7  # elements of its operands. From there, cuBLAS gets them in fp32
+_LARGE_VECTOR_MATMUL = 10**7  # elements of the matrix. From there, cuBLAS also gets one row of 16-bit values
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,13 @@ def _layer(job: Job, inputs: int, outputs: int, is_first: bool, accumulates: boo
     size, sides = ITEMSIZES[job.precision.operand], sorted((job.batch, inputs, outputs))
     is_fused = is_thin(*sides)
     is_matmul = sides[0] > 1 and not is_fused
-    is_widened = size == 2 and sides[0] == 1 and sides[1] * sides[2] >= _LARGE_VECTOR_MATMUL
+    is_for_cublas = is_matmul or (size == 2 and job.batch == 1 and inputs * outputs >= _LARGE_VECTOR_MATMUL)
     rows, fan_in, fan_out = (side + -side % 8 * (size == 2 and is_matmul) for side in (job.batch, inputs, outputs))
     is_padded, gradient_size = fan_in * fan_out > inputs * outputs, 4 if accumulates or is_shared or is_fused else size
-    library = job.limits.cublas_workspace * (is_matmul or is_widened) + 4 * sides[1] * sides[2] * is_widened
 
     def scratch(m: int, n: int, k: int) -> int:
         parts = split_k(m, n, k, job.precision)
-        return library + 4 * m * n * (parts - 1) * is_matmul
+        return job.limits.cublas_workspace * is_for_cublas + 4 * m * n * (parts - 1) * is_matmul
 
     return _Layer(
         before=size * rows * fan_in,
@@ -72,7 +71,8 @@ def perceptron_temporaries(job: Job, accumulates: bool, is_shared: bool) -> Foot
     peak = max(_moments(layers, y, x_again, is_narrow, accumulates), key=lambda moment: moment.tensor_bytes)
     peak += Footprint(gradients=sum(aligned(4 * shape[0]) for shape in job.net.shapes.values() if len(shape) == 1))
     kept = sum(each.mask + 2 * each.after + each.copy + each.gradient + 2 * each.transposed for each in layers)
-    passing = max(max(each.wide_after * is_narrow, each.unpadded) for each in layers)
+    # dhₖ is apart from dzₖ if dzₖ is narrower, or comes from a kernel that also makes partial sums.
+    passing = max(max(each.wide_after * (is_narrow or each.column_sums > 0), each.unpadded) for each in layers)
     vectors = sum(aligned(4 * shape[-1]) + aligned(4 * job.batch) for shape in job.net.shapes.values())
     most = vectors + x + x_again + y + kept + passing + max(max(each.workspaces) + each.column_sums for each in layers)
     return peak + Footprint(reserve=max(0, round((1 + _GAPS) * most) - peak.tensor_bytes))

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from handgrad.compiler.gpu.arena import ALIGNMENT, aligned
 from handgrad.compiler.lowering import scoring_program, step_program
+from handgrad.compiler.small_matmuls import split_k
 from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import MOMENTS, Footprint, Job
 from handgrad.vram.xla_bound import stored_bytes
@@ -68,7 +69,10 @@ def _passes(job: Job, accumulates: bool, is_shared: bool) -> Footprint:
         return perceptron_temporaries(job, accumulates, is_shared)
     size, gradients = ITEMSIZES[job.precision.operand], parameter_bytes(job)
     if job.backend == "jax":
-        temporaries = stored_bytes(step_program(job.net, job.batch, job.precision), size, job.limits)
+        program = step_program(job.net, job.batch, job.precision)
+        matmuls = [(*value.shape, value.args[0].shape[1]) for value in program.values if value.op == "matmul"]
+        temporaries = stored_bytes(program, size, job.limits)
+        temporaries += sum(4 * m * n * (split_k(m, n, k, job.precision) - 1) for m, n, k in matmuls)
     else:
         temporaries = stored_bytes(scoring_program(job.net, job.batch), size, job.limits, is_differentiated=True)
     if (job.backend, job.precision.name) == ("jax", "fp16"):  # the loop of later tries keeps the first try's gradients
