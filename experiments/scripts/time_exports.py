@@ -46,7 +46,7 @@ int main() {
         for (int k = 0; k < 10; ++k) tensor_gemm<AsIs, AsIs>(half_a, half_b, gpu_c);
         check(cudaDeviceSynchronize());
         const std::chrono::duration<double, std::milli> ms = std::chrono::steady_clock::now() - start;
-        if (sample) std::fprintf(stderr, "%%g\\n", ms.count() / 10);
+        if (sample) std::printf("%%g\\n", ms.count() / 10);
     }
     compare(gpu_c, 0);
     return !all_agree;
@@ -54,13 +54,15 @@ int main() {
 """
 
 
+def run(folder: Path, *command: str) -> bytes:
+    return subprocess.check_output(command, cwd=folder, timeout=600)
+
+
 def time_cpp(folder: Path, batch: str = "256", n: str = "1024") -> None:
     for variant in VARIANTS:
         net = handgrad.network(variant, n=int(n))
         (folder / "nn.cpp").write_text(programs(net, int(batch))["nn.cpp"], encoding="utf-8")
-        subprocess.run(
-            ["g++", "-O3", "-std=c++17", "-march=native", "-pthread", "nn.cpp", "-o", "nn"], cwd=folder, check=True
-        )
+        run(folder, "g++", "-O3", "-std=c++17", "-march=native", "-pthread", "nn.cpp", "-o", "nn")
         exported, tuned = list[float](), list[float]()
         with Timer() as timer:
             for _ in range(TURNS):
@@ -75,8 +77,8 @@ def time_cpp(folder: Path, batch: str = "256", n: str = "1024") -> None:
 def time_wmma(folder: Path) -> None:
     (folder / "exported.cu").write_text(programs(handgrad.network(7), 256)["nn_tensor.cu"], encoding="utf-8")
     (folder / "nn_tensor.cu").write_text(TIMED_PRODUCT % SIZES, encoding="utf-8")
-    subprocess.run(nvcc_command() or sys.exit("This needs nvcc."), cwd=folder, check=True)
-    samples = list(map(float, subprocess.run(folder / "nn_tensor", capture_output=True, check=True).stderr.split()))
+    run(folder, *nvcc_command() or sys.exit("This needs nvcc."))
+    samples = list(map(float, run(folder, "./nn_tensor").splitlines()[:-1]))  # the last line is the check's
     print(json.dumps({"format_version": 1, "sizes": SIZES, "ms": samples} | machine_fields()))
     print(f"{2e-9 * math.prod(SIZES) / statistics.median(samples):.0f} TFLOP/s", file=sys.stderr)
 
