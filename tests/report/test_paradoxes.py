@@ -20,6 +20,7 @@ from handgrad.report.paradoxes.causes import CAUSES
 from handgrad.report.paradoxes.demonstrations import DEMONSTRATIONS, Bench
 from handgrad.report.paradoxes.finding import ParadoxFinding, investigate
 from handgrad.report.paradoxes.kinds import PARADOXES
+from handgrad.report.paradoxes.location import Location
 from handgrad.report.paradoxes.probes import ProbeError, timed
 from handgrad.report.paradoxes.search import search
 from handgrad.system.storage import as_lines, read_records
@@ -470,6 +471,15 @@ def test_a_gap_is_located_and_its_control_follows_from_that(tmp_path):
     assert {"paradox-odd-width.png", "paradox-odd-width-2.png"} < files.keys()
     (tmp_path / "findings.jsonl").write_text(as_lines([finding]), encoding="utf-8")
     assert read_records(tmp_path / "findings.jsonl", ParadoxFinding)[0].location.guilty == finding.location.guilty
+
+
+def test_a_weight_gradient_is_set_beside_the_other_sides_weight_gradient():
+    def side(n):
+        shapes = Matmul(1024, n, 128), Matmul(n, 1024, 128, left_is_transposed=True)
+        return [operation("dot", 1, matmul=shape) for shape in shapes]
+
+    location = Location(side(1024), side(1025))
+    assert list(map(location.twin, location.slow)) == location.fast
 
 
 def test_a_surprise_with_no_cause_still_shows_where_the_time_goes():

@@ -44,9 +44,11 @@ class Location:
         """The fast side's matmul of the nearest shape, or its other operation of that name and the nearest time."""
 
         def distance(other: Operation) -> tuple[float, float]:
-            sizes = zip(*(sorted(each.matmul[:3]) if each.matmul else () for each in (operation, other)), strict=False)
-            is_turned = bool(operation.matmul and other.matmul and operation.matmul[0] != other.matmul[0])
-            return sum(abs(math.log(a / b)) for a, b in sizes) + is_turned / 10, abs(other.ms - operation.ms)
+            if not (ours := operation.matmul) or not (theirs := other.matmul):
+                return 0, abs(other.ms - operation.ms)
+            sizes = sum(abs(math.log(a / b)) for a, b in zip(sorted(ours[:3]), sorted(theirs[:3]), strict=True))
+            turn = abs(math.log(ours.rows / theirs.rows)) + (ours.left_is_transposed != theirs.left_is_transposed)
+            return sizes + min(turn, 1) / 10, abs(other.ms - operation.ms)
 
         alike = (each for each in self.fast if each.kind == operation.kind == "matmul" or each.name == operation.name)
         found = min(alike, key=distance, default=None)
