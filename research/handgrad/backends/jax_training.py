@@ -12,10 +12,8 @@ import jax.numpy as jnp
 
 from handgrad.backends.base import Result
 from handgrad.backends.jax import JaxBackend, JaxOps, matmul
-from handgrad.compiler.small_matmuls import is_thin, split_k
+from handgrad.compiler.small_matmuls import SUMMED_ROWS, is_thin, partial_sums, split_k
 from handgrad.model import DTYPES, Array, Precision
-
-_SUMMED_ROWS = 64
 
 
 def training_step(engine: JaxBackend, is_summed: bool, params: Any, x: Any, y: Any, keys: Any) -> Result:
@@ -83,7 +81,7 @@ class TrainingOps(JaxOps):
 
     def column_sum(self, a: Array) -> Array:
         """XLA gives one block all the rows of 32 columns, which leaves most of a GPU idle. Partial sums fill it."""
-        if len(a) >= 16 * _SUMMED_ROWS:
-            groups = jnp.pad(a, ((0, -len(a) % _SUMMED_ROWS), (0, 0))).reshape(-1, _SUMMED_ROWS, a.shape[1])
+        if partial_sums(len(a)):
+            groups = jnp.pad(a, ((0, -len(a) % SUMMED_ROWS), (0, 0))).reshape(-1, SUMMED_ROWS, a.shape[1])
             a = jax.lax.optimization_barrier(groups.sum(1))
         return super().column_sum(a)

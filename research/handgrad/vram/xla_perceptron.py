@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from handgrad.compiler.gpu.arena import aligned
-from handgrad.compiler.small_matmuls import is_thin, split_k
+from handgrad.compiler.small_matmuls import is_thin, partial_sums, split_k
 from handgrad.model import ITEMSIZES
 from handgrad.vram.footprint import Footprint, Job
 
@@ -57,7 +57,7 @@ def _layer(job: Job, inputs: int, outputs: int, is_first: bool, accumulates: boo
         gradient=gradient_size * fan_in * fan_out * (not accumulates or is_shared or is_padded),
         unpadded=gradient_size * inputs * outputs * is_padded,
         workspaces=(scratch(rows, fan_out, fan_in), scratch(fan_in, fan_out, rows), scratch(rows, fan_in, fan_out)),
-        column_sums=4 * inputs * -(-job.batch // 64) * (job.batch >= 1024),
+        column_sums=4 * inputs * partial_sums(job.batch),
         transposed=size * inputs * max(job.batch, outputs) * (is_fused and sides[0] > 1),
     )
 

@@ -31,7 +31,10 @@ def is_bounded(job: Job) -> bool:
 
 @functools.lru_cache(4096)
 def step_footprint(job: Job, is_shared: bool = False) -> Footprint:
-    """A call of several steps needs no more. Devices that share a step average its gradients in fp32."""
+    """It serves a call of several steps too, whose other order of kernels the reserve allows for.
+
+    Devices that share a step average its gradients in fp32.
+    """
     return held_footprint(job) + _passes(job, accumulates=False, is_shared=is_shared)
 
 
