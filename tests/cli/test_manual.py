@@ -158,6 +158,8 @@ def test_the_readmes_commands_run(tmp_path):
 @pytest.mark.exhaustive
 def test_the_assignments_commands_run(tmp_path):
     run_in_a_shell("".join(f"(\n{block})\n" for block in blocks("docs/assignment.md", "sh")), tmp_path)
-    assert "Первый вызов намного дольше" in (tmp_path / "report-13/report.md").read_text(encoding="utf-8")
     findings = read_records(tmp_path / "report-13/findings.jsonl", ParadoxFinding)
     assert "untested" not in {finding.verdict for finding in findings}
+    (verdict,) = (finding.verdict for finding in findings if finding.paradox == "first-call")
+    mark = "-" if verdict == "noisy" else "##"  # what other tests disturbed is only listed
+    assert f"{mark} Первый вызов намного дольше" in (tmp_path / "report-13/report.md").read_text(encoding="utf-8")
