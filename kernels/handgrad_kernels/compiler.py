@@ -84,7 +84,7 @@ def _compile_for(warps: int, kernel: TritonKernel, capability: int, folder: Path
     compiled = triton.compile(
         _Source(import_kernel(kernel, folder), signature, attrs=aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True},
+        options={"num_warps": warps, "num_stages": 1, "enable_fp_fusion": kernel.uses_fma},
     )
     facts, ptx = compiled.metadata, compiled.asm["ptx"]
     boxes = tuple(Box(tuple(box["block_size"]), box["swizzle"]) for box in facts.tensordesc_meta or [])

@@ -40,6 +40,7 @@ class TritonKernel:
     parameters: tuple[Parameter, ...]
     ctas: int
     warps: int
+    uses_fma: bool = True  # whether the compiler may contract a product and a sum into one instruction
 
 
 @functools.cache

@@ -18,8 +18,9 @@ def stationary_matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: 
     off_n = pid_n * config.BLOCK_N
     columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
     b = fn.LOAD_B[0](args, 0, off_n)
+    fixed = () if fn.SETUP is None else fn.SETUP(args, columns)
     for step in tl.range(0, config.ROWS_PER_CTA, config.BLOCK_M, num_stages=config.STAGES):
         off_m = pid_m * config.ROWS_PER_CTA + step
         rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
         acc = dot(fn.LOAD_A[0](args, off_m, 0), b, tl.zeros((config.BLOCK_M, config.BLOCK_N), tl.float32), "ieee")
-        fn.EPILOGUE(args, (acc,), rows, columns, pid_n, 0, off_m, off_n, rows)
+        fn.EPILOGUE(args, (acc,), rows, columns, pid_n, 0, off_m, off_n, fixed)

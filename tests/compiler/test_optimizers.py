@@ -95,6 +95,11 @@ def test_no_gradient_of_a_large_matrix_is_stored():
     assert "stationary_matmul(\n" in generate_plan(step, BF16, H100)["step"][-1][0].source
 
 
+def test_a_weight_is_stored_in_its_two_types_from_the_same_bits():
+    launches = generate_plan(planned(handgrad.mlp([784, 256, 10]), 256), BF16, H100)["step"]
+    assert {("tl.sqrt(" in kernel.source, kernel.uses_fma) for kernel, _ in launches} == {(True, False), (False, True)}
+
+
 def test_the_arguments_of_a_deep_networks_launches_fit_in_4_kib():
     launches = generate_plan(planned(handgrad.mlp([24] * 55), 8192), BF16, H100)["step"]
     assert max(sum(168 if p.window else 8 for p in kernel.parameters) for kernel, _ in launches) < 4096

@@ -147,7 +147,8 @@ def test_a_paradox_is_tested_in_the_workers_that_took_the_records(monkeypatch):
         records = time_runners(timer, build("7"), 8, runners)
         assert [record.status for record in records] == ["ok", "ok"], [record.reason for record in records]
         process = timer.worker_for(records[0].cell).call(os.getpid)
-        odd = dataclasses.replace(records[0], forward_ms=[1.0] * 10, backward_ms=[9.0] * 10, step_ms=[10.0] * 10)
+        times = {"forward_ms": [1.0] * 10, "backward_ms": [9.0] * 10, "step_ms": [10.0] * 10}
+        odd = dataclasses.replace(records[0], disturbed_samples=0, **times)  # other tests share the GPU
         (finding,) = job.investigate_with(timer, [odd], print, no_progress)
         assert [trial["name"] for trial in finding.trials[:2]] == ["seen", "again"], finding.reason
         assert timer.worker_for(records[0].cell).call(os.getpid) == process

@@ -306,7 +306,8 @@ def in_keras():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "shape"), [("convnet", "3x32x32"), ("lstm", "50x64"), ("in_keras", None)])
-def test_a_model_runs_in_the_memory_that_it_is_said_to_need(tmp_path, name, shape):
+def test_a_model_runs_in_the_memory_that_it_is_said_to_need(monkeypatch, tmp_path, name, shape):
+    monkeypatch.setenv("JAX_NUMPY_RANK_PROMOTION", "allow")  # JAX's default, which Keras needs
     (tmp_path / "model.py").write_text(MEASURED)
     arguments = ["--batch", 1024, *["--input", shape] * bool(shape), "--measure", "--json"]
     done = cli("memory", f"{tmp_path}/model.py:{name}", *arguments)

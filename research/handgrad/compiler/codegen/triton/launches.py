@@ -178,6 +178,13 @@ def _computed(stage: Stage[Tiles]) -> list[Value]:
     return [value for value in stage.body if value not in stage.loads]
 
 
+def _stores_twice(stage: Stage[Tiles]) -> bool:
+    """Whether it stores a value in two types, as an update does with a weight. A resumed run rounds the one to get the
+    other. Triton may compute the value once for each store, and an FMA in only one of those would change its bits."""
+    stored = {(write.value, write.tensor.buffer.dtype) for write in stage.writes if write.how == "store"}
+    return stage.overwrites and len(stored) > len(dict(stored))
+
+
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
     """Splits off each matmul that has CTAs of its own, and then any narrow edge. The edge takes no sums along K."""
     if stage.kind != "matmul" or stage.tiling.resident:
@@ -209,5 +216,5 @@ def _generate_launch(
     entry = f"@triton.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
     source = "\n\n\n".join([_HEADER.format(" ".join(names)), *module.functions.values(), entry])
     warps = stages[0].tiling.warps if stages[0].matmuls else max(stage.tiling.warps for stage in stages)
-    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, warps)
+    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, warps, not any(map(_stores_twice, stages)))
     return kernel, list(module.parameters.values())

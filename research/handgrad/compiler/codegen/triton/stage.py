@@ -184,7 +184,8 @@ class CallbackGenerator:
                 lines[value] = f"{names[value]} = {self._expression(value)}"
         fixed = [value for value in lines if value.shape[0] == 1 < stage.shape[0]]  # the same in every row
         first = [lines.pop(value) for value in fixed]
-        if fixed and stage.kind != "matmul":
+        is_loop = stage.kind != "matmul" or stage.tiling.is_stationary  # over the rows, with SETUP before it
+        if fixed and is_loop:
             shared = tuple_of(names[value] for value in fixed)
             self.callbacks["SETUP"] = self.module.function("setup", "columns", [*first, f"return {shared}"])
             first = [f"{shared} = fixed"]
@@ -196,7 +197,7 @@ class CallbackGenerator:
         body += ["tl.debug_barrier()"] * overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
-        last = "off_m, off_n, side_rows" if stage.kind == "matmul" else "fixed"
+        last = "off_m, off_n, " * (stage.kind == "matmul") + ("fixed" if is_loop else "side_rows")
         self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
         self._finish(sums, outers)
 
