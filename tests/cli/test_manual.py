@@ -17,10 +17,9 @@ import typer
 import handgrad
 from handgrad.bench.suite.record import SuiteRecord
 from handgrad.bench.sweep.config import read_grid
-from handgrad.bench.timing.noise import geometric_mean
 from handgrad.cli.app import app
 from handgrad.report.paradoxes.finding import ParadoxFinding
-from handgrad.report.suite_summary import matches
+from handgrad.report.suite_summary import lines
 from handgrad.system.storage import read_records
 from project import ROOT
 from support import python
@@ -94,15 +93,15 @@ def test_the_sweeps_file_is_valid(tmp_path):
 
 
 def test_the_headline_ratios_are_those_of_the_records():
-    rows = [line.split("|")[1:-1] for line in re.findall(r"(?m)^\| `.*", text_of("README.md"))]
-    for row, folder in zip(rows, ("suite-h100", "suite-h100", "suite-cpu", "suite-cpu-16"), strict=True):
-        found = matches(read_records(ROOT / "experiments" / folder / "suite.jsonl", SuiteRecord))
-        quoted = dict(zip(("small", "tall", "wide"), map(str.strip, row[2:]), strict=True))
-        assert {shape: ratio for shape, ratio in quoted.items() if ratio} == {
-            shape: f"{mean.value:.2f}"
-            for (backend, shape), own in found.items()
-            if backend == row[0].strip(" `") and not (mean := geometric_mean(m.speed_up for m in own)).is_swallowed
-        }
+    files = ("suite-h100/suite.jsonl", "suite-cpu/suite.jsonl", "suite-cpu/train.jsonl")
+    found = [line for file in files for line in lines(read_records(ROOT / "experiments" / file, SuiteRecord))]
+    measured = {(line.way, line.backend, line.cases): line.speed_up for line in found}
+    rows = [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in text_of("README.md").splitlines()]
+    rows = [row for row in rows if row and re.fullmatch(r"\d\.\d\d", row[-1])]
+    quoted = {("train", backend, f"{net}, batch {batch}"): ratio for net, batch, backend, ratio in rows[:4]}
+    for (_, backend, *ratios), way in zip(rows[4:], ("graph", "graph", "call-fp32", "scan", "call"), strict=True):
+        quoted |= {(way, backend, shape): each for shape, each in zip(("small", "tall", "wide"), ratios, strict=True)}
+    assert quoted == {key: f"{measured[key].value:.2f}" for key in quoted if not measured[key].is_swallowed}
 
 
 def test_the_readmes_python_runs():
