@@ -98,10 +98,11 @@ def test_each_column_gets_its_role_and_each_role_has_its_flag(table):
         second=1_700_000_000 + K,
         y=K % 2,
     )
-    expected = {"who": "key", "ticket": "unused", "zip": "category", "doors": "category", "y": "target"}
-    assert roles(load(path)) == expected | dict.fromkeys(("when", "year", "second"), "number")
-    flags = {"numeric": "who,zip", "date": "when", "categorical": "ticket", "key": "second", "ignore": "doors"}
-    changed = {"who": "number", "zip": "number", "when": "date", "ticket": "category", "second": "key"}
+    expected = {"who": "key", "ticket": "unused", "zip": "category", "doors": "category", "when": "date", "y": "target"}
+    assert roles(load(path)) == expected | dict.fromkeys(("year", "second"), "number")
+    flags = {"numeric": "who,zip,when", "categorical": "ticket", "key": "second", "ignore": "doors"}
+    changed = {"who": "number", "zip": "number", "when": "number", "ticket": "category", "second": "key"}
+    assert roles(load(table("day.csv", when=["20240131", "20240201"] * 60, y=K % 2), date="when"))["when"] == "date"
     assert roles(load(path, **flags)) == changed | {"doors": "unused", "year": "number", "y": "target"}
     assert "is given two roles" in refusal(path, numeric="zip", key="zip")
 
@@ -382,3 +383,71 @@ def test_the_vocabulary_is_of_the_rows_that_are_trained_on_beside_any_part(table
     trained_on = whole(problem.data.x)[problem.split.is_training(K[:40]), :-1]
     assert trained_on.any(axis=0).all() and trained_on.any(axis=1).all()
     assert sum("has 40 rows" in note for note in notes) == 1
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%Y%m%d", "%d%b%Y", "%a %b %d %H:%M:%S %Y", "%d. %m. %Y", "%Y%m%dT%H%M%S", "%m/%Y", "%b-%y"]
+)
+def test_a_day_is_read_as_it_is_in_iso_form(table, spelling):
+    days = pd.date_range("2018-01-01", periods=ROWS, freq="MS" if "%d" not in spelling else "5D")
+    found, of_iso = (load(table(when=days.strftime(each), y=K % 2)) for each in (spelling, "%Y-%m-%d"))
+    assert found.schema == of_iso.schema
+    np.testing.assert_array_equal(whole(found.dataset.x), whole(of_iso.dataset.x))
+
+
+def test_eight_digits_are_dates_only_if_all_are(table):
+    days = TIMES.strftime("%Y%m%d").astype(int)
+    assert roles(load(pd.DataFrame({"when": days, "y": K % 2})))["when"] == "date"
+    assert roles(load(table(when=[*days[1:], 20_241_399], y=K % 2)))["when"] == "number"
+
+
+def test_steps_of_an_experiment_that_look_like_a_counter_are_asked_about(table):
+    path = table(degrees=20 + K, x=NOISE, y=(20 + K) ** 1.5)
+    assert "column 'degrees', may only number the rows, but the target follows it; give --key" in refusal(path, None)
+    assert [load(path, None, **{flag: "degrees"}).x.shape[1] for flag in ("key", "numeric")] == [1, 2]
+    for name, y in (("HouseId", K**1.5), ("row", NOISE[SHUFFLED])):
+        assert load(table(**{name: 1 + K}, x=NOISE, y=y), None).schema.keys == [name]
+
+
+@pytest.mark.parametrize(
+    ("cells", "example"),
+    [([*1000 + K[:30] * 7] * 3 + ["POA", "sold", "ask"] * 10, "ask"), ([f"{k} EUR" for k in K[1:31]] * 4, "1 EUR")],
+)
+def test_amounts_with_words_or_units_do_not_become_classes(table, cells, example):
+    path = table(x=NOISE, y=cells)
+    assert f"has 30 different amounts, but {example!r} is no number" in refusal(path, None)
+    assert len(load(path, "labels").schema.classes) == len({*cells})
+
+
+def test_the_errors_of_a_spreadsheets_formulas_are_bad_cells_however_many(table):
+    path = table(x=[*NOISE[:90], *["#DIV/0!", "#VALUE!", "#REF!"] * 10], y=K % 2)
+    assert "line 92, column 'x': '#DIV/0!' is not a number" in refusal(path)
+    assert np.isnan(load(path, missing="#DIV/0!,#VALUE!,#REF!").x[:, 0]).sum() == 30
+
+
+def test_a_total_of_the_target_alone_is_refused(table):
+    sales = 100 + NOISE[1:]
+    path = table(shop=["a", "b"] * 59 + ["a", "Total"], x=[*NOISE[1:], ""], sales=[*sales, round(sales.sum(), 2)])
+    assert "row 120, the last, holds the totals" in refusal(path, None)
+
+
+def test_labels_are_joined_by_an_id_of_another_name_and_not_by_an_index_that_was_reset(table):
+    found = load(table(id=K, x=NOISE), None, labels=table("y.csv", customer_id=SHUFFLED, price=NOISE[SHUFFLED]))
+    assert found.x.tolist() == found.y.tolist()
+    data = pd.DataFrame({"id": K, "x": NOISE, "price": NOISE})
+    found = load(data[["id", "x"]].iloc[::-1], None, labels=data[["id", "price"]].iloc[SHUFFLED].reset_index(drop=True))
+    assert found.x.tolist() == found.y.tolist()
+
+
+@pytest.mark.parametrize("names", [1 + K, np.char.add("r", K.astype(str))])
+def test_rs_row_names_are_the_key(tmp_path, names):
+    data = pd.DataFrame({"x": NOISE, "y": K % 2}, names)
+    data.to_csv(tmp_path / "t.tsv", sep="\t", index_label=False, quoting=csv.QUOTE_NONNUMERIC)
+    found = load(tmp_path / "t.tsv")
+    assert found.schema.keys == ["column 1"] and found.x[:, 0].tolist() == NOISE.astype(np.float32).tolist()
+
+
+def test_a_test_set_whose_targets_are_blank_is_left_out(table, tmp_path):
+    table("train.csv", x=NOISE, y=K % 2)
+    table("test.csv", x=[1, 2], y=["", ""])
+    assert "Left out the test part" in load(tmp_path).notes

@@ -23,7 +23,8 @@ _MOST_COLUMNS = 100_000
 _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
 # These rewrite a date as ISO 8601, so that no parser guesses the order of its parts, or takes today for a missing day.
 _TO_ISO = (
-    (r"^(\d\d?)\.(\d\d?)\.(\d{4}|\d\d)\b", r"\3-\2-\1"),
+    (r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4}|\d\d)\b", r"\3-\2-\1"),
+    (r"^(\pL+)-(\d\d)$", r"1-\1-\2"),
     (r"^((?:69|[7-9]\d)-\d)", r"19\1"),
     (r"^(\d\d-\d)", r"20\1"),
     (r"^(\d\d?:)", r"1970-01-01 \1"),
@@ -111,11 +112,12 @@ class Batch:
         if None not in (numbers := [number_in(cleaned(cell), decimal) for cell in distinct]):
             return pa.array(np.array(numbers)[indices])
         cell, other = cleaned(distinct[code := numbers.index(None)]), "." if decimal == "," else ","
-        words = "is not a number; correct it, name it with --missing, or give --categorical or --ignore for this column"
+        flags = "--loss cross-entropy" if column.is_target else "--categorical or --ignore for this column"
+        words = f"is not a number; correct it, name it with --missing, or give {flags}"
         if number_in(cell, other) is not None:
             words = _OTHER_MARK + other if decimal else ASK_FOR_DECIMAL
         elif is_numberlike(cell):
-            words = "is not a plain number; write it without signs or units, or give --ignore for this column"
+            words = f"is not a plain number; write it without signs or units, or give {flags}"
         raise self.fault(int((indices == code).argmax()), column, cell, words)
 
 

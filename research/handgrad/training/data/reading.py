@@ -123,7 +123,7 @@ def _dataset(split: SplitItems, request: ReadRequest, training: Training | None,
     y, classes = encoded(samples.targets, request) if samples.targets else (None, None)
     stored = Rows(samples.parts, kept=None if y is None else y.kept)
     if not stored:
-        raise HandgradError(f"{samples.origin} has no row with a target")
+        raise UnlabelledError(f"{samples.origin} has no row with a target")
     is_training = training and training(len(stored))
     blocks = (block[is_training(rows)] if is_training else block for rows, block in stored.blocks())
     schema = like or schema_of(samples, classes, blocks, request.source)

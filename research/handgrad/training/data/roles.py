@@ -1,6 +1,5 @@
 """Decides from the training rows which columns are of use and how each becomes inputs, and tells the user."""
 
-import re
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -8,7 +7,16 @@ from rich.cells import cell_len, set_cell_size
 
 from handgrad.errors import HandgradError
 from handgrad.system.words import count
-from handgrad.training.data.cells import in_order, is_missing, listed, merged, places_among, shortened, twins_among
+from handgrad.training.data.cells import (
+    in_order,
+    is_id,
+    is_missing,
+    listed,
+    merged,
+    places_among,
+    shortened,
+    twins_among,
+)
 from handgrad.training.data.dataset import CYCLE_DAYS, STORED_WIDTHS, TOO_VARIED, Column, Feature, Samples, Schema
 from handgrad.training.data.rows import MOST_WIDTH, Layout, blocks
 from handgrad.training.data.source import DataSource, ReadRequest, is_named
@@ -20,6 +28,7 @@ _MOST_CATEGORIES = 10_000  # of one column that have an input of their own
 _LEAST_COVER = 0.2  # the share of a column's rows that must have such values
 _KEY_SHARE, _MOST_KEY_ROWS, _MOST_KEY_LETTERS = 0.98, 2**20, 100  # a key's values differ in this share of the rows
 _CHANCE_PAIRS = 20  # where chance gives so many equal pairs, none at all has a probability of e⁻²⁰
+_TREND = 0.8  # a correlation
 _YEARS, _UNIX_TIME = range(1800, 2101), 10**9
 _MOST_LINES = 25
 _MISSING = {"number": "the mean", "date": "the mean", "category": "all zeros"}
@@ -27,7 +36,7 @@ _MISSING = {"number": "the mean", "date": "the mean", "category": "all zeros"}
 
 def schema_of(samples: Samples, classes: list[str] | None, rows: Iterable[np.ndarray], source: DataSource) -> Schema:
     """`rows` gives blocks of the training rows. Columns of no use change their roles, and each gets its remark."""
-    _set_aside(samples)
+    _set_aside(samples, is_regression=not classes)
     tallies = {c.place: np.zeros(len(c.counts), np.int64) for c in samples.stored if c.role == "category"}
     extremes = {c.place: np.full((2, STORED_WIDTHS["date"]), -np.inf) for c in samples.stored if c.role == "date"}
     for block in rows if tallies or extremes else ():
@@ -55,7 +64,7 @@ def schema_of(samples: Samples, classes: list[str] | None, rows: Iterable[np.nda
     return Schema(features, classes, [column.name for column in targets], samples.names, keys, origins * any(origins))
 
 
-def _set_aside(samples: Samples) -> None:
+def _set_aside(samples: Samples, is_regression: bool) -> None:
     """Finds the columns that no rows could make features of. The first that only tells the rows apart is the key."""
     x = np.asarray(samples.parts[0])[: min(samples.origin.files[0][1], _MOST_KEY_ROWS)]  # each shard may count from 1
     may_count, used = [flag for _, columns in blocks(x[:200].T) for flag in _are_distinct(columns)], []
@@ -70,10 +79,21 @@ def _set_aside(samples: Samples) -> None:
     found = [column for column in doubtful if _tells_rows_apart(column, x[:, column.place], samples)]
     for column in sorted(found, key=lambda column: column.role != "number"):
         if column.role != "number" or len(found) < len(used):  # with nothing else, a counter is the input of a curve
+            if is_regression and column.role == "number" and not is_id(column.name):
+                _require_no_trend(column, x[:, column.place], samples)
             column.remark = "it only numbers the rows" if column.role == "number" else "it differs in every row"
             column.role = "unused" if any(other.role == "key" for other in samples.stored) else "key"
     for column in (column for column in used if column.is_full and column.role == "category"):
         column.role, column.remark = "unused", TOO_VARIED
+
+
+def _require_no_trend(column: Column, cells: np.ndarray, samples: Samples) -> None:
+    """The steps of an experiment, such as 20, 21 and 22 degrees, look like the counter of a sorted table."""
+    y = np.asarray(samples.targets.parts[0])[: len(cells), 0].astype(float) if samples.targets else cells[:0]
+    pairs = np.ma.masked_invalid([cells[: len(y)], y])
+    if len(y) and abs(np.ma.corrcoef(pairs)[0, 1]) > _TREND:
+        doubt = "may only number the rows, but the target follows it; give --key or --numeric for this column"
+        raise HandgradError(f"{samples.origin}, {column}, {doubt}")
 
 
 def _are_distinct(columns: np.ndarray) -> np.ndarray:
@@ -97,7 +117,7 @@ def _tells_rows_apart(column: Column, cells: np.ndarray, samples: Samples) -> bo
     is_sample = is_sample and np.gcd.reduce(np.diff(values).astype(np.int64)) == 1
     is_time = least >= _UNIX_TIME or (least in _YEARS and most in _YEARS)
     counts_rows = (most - least < 2 * len(samples.origin) or is_sample) and not is_time
-    return counts_rows or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", column.name) is not None
+    return counts_rows or is_id(column.name)
 
 
 def _date(column: Column, extremes: np.ndarray) -> Feature:

@@ -90,7 +90,7 @@ class ReadRequest:
 
 
 class UnlabelledError(HandgradError):
-    """A table has the features of an earlier one, and no column that could be its target."""
+    """A table has the features of an earlier one, and no target."""
 
 
 def numbered(count: int) -> list[str]:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from handgrad.errors import HandgradError
 from handgrad.system.words import count
 from handgrad.training.data.batches import Batch, CellError, date_values, order_of, times_in
 from handgrad.training.data.cache import CacheEntry, cached
-from handgrad.training.data.cells import is_missing, is_numberlike, listed, name_key, role_of, shortened
+from handgrad.training.data.cells import is_id, is_missing, is_numberlike, listed, name_key, role_of, shortened
 from handgrad.training.data.dataset import STORED_WIDTHS, Column, Origin, Role, Samples
 from handgrad.training.data.files import format_of
 from handgrad.training.data.parquet import ArrowTable
@@ -57,24 +58,22 @@ def table_samples(items: Sequence[Any], request: ReadRequest, part: Part, target
         role: Role | None = "category" if is_labels or request.task == "labels" else "number" if request.task else None
         if role and role != wanted[0].role:
             return table_samples(items, request, part, role)
-    for (name, rows), shard in zip(origin.files, np.split(x, origin.starts[1:-1]), strict=True):
-        if request.needs_targets and _ends_in_totals(shard, stored):
+    numbers = [y[:, k] for k, column in enumerate(wanted) if column.role == "number" and not column.origin]
+    numbers += [x[:, column.place] for column in stored if column.role == "number" and not column.origin]
+    for (name, rows), end in zip(origin.files, origin.starts[1:], strict=True):
+        if request.needs_targets and _ends_in_totals([column[end - rows : end] for column in numbers[:16]]):
             raise HandgradError(f"{name}, row {rows}, the last, holds the totals of the rows above it; delete it")
     samples = Samples([x], stored, facts["names"], origin, keys=pa.ipc.open_stream(files["keys"].data).read_all())
     return replace(samples, targets=replace(samples, parts=[y], stored=wanted) if wanted else None)
 
 
-def _ends_in_totals(x: np.ndarray, columns: list[Column]) -> bool:
-    """Whether the last row has the sums of the others in most columns, as a spreadsheet's may."""
-    numbers = [column.place for column in columns if column.role == "number" and not column.origin][:16]
-    if not numbers or len(x) not in _SHEET_ROWS:
-        return False
-    last, start = x[-1, numbers], np.abs(np.nan_to_num(x[:-1][:100, numbers]))
-    large = (np.abs(last) > start.max(axis=0)) & (np.count_nonzero(start, axis=0) > 3)
-    if (needed := max(2, np.isfinite(last).sum() / 2)) > large.sum():
-        return False
-    sums = [np.nansum(x[:-1, place], dtype=np.float64) for place in numbers]
-    return bool((large & np.isclose(last, sums, rtol=1e-4, atol=0)).sum() >= needed)
+def _ends_in_totals(columns: list[np.ndarray]) -> bool:
+    """Whether the last row has the sums of the others in most of its numbers, as a spreadsheet's may."""
+    filled = [each for each in columns if len(each) in _SHEET_ROWS and np.isfinite(each[-1])]
+    starts = ((each, np.abs(np.nan_to_num(each[:-1][:100]))) for each in filled)
+    large = [each for each, start in starts if abs(each[-1]) > start.max() and np.count_nonzero(start) > 3]
+    sums = sum(np.isclose(each[-1], np.nansum(each[:-1], dtype=np.float64), rtol=1e-4, atol=0) for each in large)
+    return sums >= max(2, len(filled) / 2) or sums == len(filled) == 1 < len(columns)
 
 
 class _Converter:
@@ -100,7 +99,7 @@ class _Converter:
             try:
                 for number, batch in self._batches(self._numbers, self._texts):
                     rows[number] += self._add(batch)
-                    if sum(rows) == len(batch.numbers) and self._revise(is_final=False):  # by the first batch
+                    if sum(rows) == len(batch.numbers) and (self._find_days(batch) | self._revise(is_final=False)):
                         break
                 else:
                     if not self._revise(is_final=True):
@@ -166,6 +165,14 @@ class _Converter:
             out[:] = values - origins if origins.any() else values
         return out
 
+    def _find_days(self, first: Batch) -> bool:
+        """Tries numbers such as 20240131 as dates. They become numbers again if one of them is no date."""
+        fit = (np.fmin.reduce(first.numbers) > 1900_00_00) & (np.fmax.reduce(first.numbers) < 2100_00_00)
+        found = [c for c in compress(self._numbers, fit) if not (c.is_given or c.is_target or c.index in self._settled)]
+        for column in (found := [column for column in found if not is_id(column.name)]):
+            column.role = "date"
+        return bool(found)
+
     def _revise(self, is_final: bool) -> bool:
         """Whether a column that was read as text has turned out to be numbers or dates."""
         doubtful = [c for c in self._texts if c.role == "category" and not (c.is_given or c.index in self._settled)]
@@ -212,7 +219,11 @@ def shared_key(data: Any, labels: Any, request: ReadRequest) -> list[str]:
     shared = [place for place, name in enumerate(table.names) if name_key(name) in both and not name.isdigit()]
     roles = table.given_roles(request.source) if not request.like else {}
     known = [p for p in shared if roles.get(p) == "key" or (request.like and table.names[p] in request.like.keys)]
+    known = known or [p for p in shared if name_key(table.names[p]) == "id"]  # an index may have been reset
     known = known or [place for place in shared if place in (*table.keys, *table.unlikely)] or shared
+    ours, theirs = [*filter(is_id, table.names)], [name for name in others if is_id(name) and name_key(name) in both]
+    if not known and len(ours) == len(theirs) == 1 < len(others):  # such as `id` and `customer_id`
+        return ours + theirs
     return [table.names[place] for place in known] if len(known) < len(others) else []
 
 

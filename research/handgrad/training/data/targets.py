@@ -1,5 +1,6 @@
 """Decides between classification and regression, and turns targets into class numbers or float32 values."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -105,6 +106,13 @@ def _classes(targets: Samples, gaps: set[str], are_numbers: bool, request: ReadR
         raise HandgradError(
             f"{where} does not look like classes: it has {len(classes):,} different values in {count(rows, 'row')}, "
             f"such as {shortened(classes[0])}; {_NO_CLASSES}"
+        )
+    words = [name for name in classes if not (is_numberlike(name) or cells.is_code(name))]
+    amounts = sum(re.fullmatch(r"\W?[1-9][\d.,]*( \w{1,4}|[kKM%])?", name) is not None for name in classes)
+    if words and not request.task and amounts > max(_FEW_CLASSES, len(classes) / 2):
+        remedy = "remove units and name words with --missing to predict numbers, or give --loss cross-entropy"
+        raise HandgradError(
+            f"{where} has {amounts:,} different amounts, but {shortened(words[0])} is no number; {remedy}"
         )
     if not source.spellings and (twins := cells.twins_among(classes)):
         flags = "give --spellings merge or --spellings keep"

@@ -233,6 +233,7 @@ def _fit(rows: list[list[str]], separator: str) -> tuple[float, float]:
     numbers = sum(map(is_numberlike, cells)) / len(cells)
     if separator == " ":
         is_cut_badly = any(re.search(r"[;|]|^\S*,\S*$", cell) and not is_numberlike(cell) for cell in cells)
+        is_cut_badly |= len(rows[0]) == 1 and "," in rows[0][0]  # a header with commas
         are_names = width == 2 and (len(rows[0]) == 1 or 2 * len({*map(tuple, rows)}) <= len(rows))
         if numbers < 0.4 or is_cut_badly or (are_names and numbers <= 0.5):  # such as `class 1` and `class 2`
             return 0, 0
@@ -284,11 +285,17 @@ def _find_table(sample: list[Record], path: Path, request: ReadRequest) -> tuple
 
 
 def _uneven_header(record: Record, rows: list[Record]) -> Record | None:
-    """A line of names may lack the rows' trailing separator, or have one of its own."""
-    width, cells = len(rows[0].cells), record.cells
-    lacks_one = 1 < len(cells) == width - 1 and not any(row.cells[-1] for row in rows)
-    has_more = len(cells) > width and not any(cells[width:])
-    return Record(record.line, [*cells, ""][:width]) if (lacks_one or has_more) and not record.numbers else None
+    """A line of names may lack the rows' trailing separator, or have one of its own. R gives its row names no name."""
+    width, cells, firsts = len(rows[0].cells), record.cells, {row.cells[0] for row in rows}
+    lacks_one, is_padded = 1 < len(cells) == width - 1, not any(row.cells[-1] for row in rows)
+    are_names = len(firsts) == len(rows) and (
+        firsts == {*map(str, range(1, len(rows) + 1))} or not _number_share(firsts)
+    )
+    if lacks_one and not is_padded and are_names:
+        cells = ["", *cells]
+    elif not (lacks_one and is_padded) and (len(cells) <= width or any(cells[width:])):
+        return None
+    return None if record.numbers else Record(record.line, [*cells, ""][:width])
 
 
 def _header(rows: list[Record], path: Path, request: ReadRequest) -> Record | None:
