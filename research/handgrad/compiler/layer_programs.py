@@ -11,7 +11,7 @@ from typing import Any
 
 from handgrad.compiler.gpu.chains import is_one_chain
 from handgrad.compiler.gpu.plan import Target
-from handgrad.compiler.gpu.store import WIDE
+from handgrad.compiler.gpu.store import rounded_saved
 from handgrad.compiler.lowering import lowered
 from handgrad.model import ELEMENTWISE, FUNCTIONS, MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed, walk
 from handgrad.model.ir import Graph
@@ -96,7 +96,7 @@ def _is_made_in_prologue(saved: Value, passes: Program) -> bool:
 def _saved_type(saved: Value, passes: Program, precision: Precision) -> str:
     """A matmul would round it anyway."""
     users = (value for value in passes.backward if saved in map(base, value.args))
-    is_rounded = saved.shape[1] >= WIDE or all(user.op in MATMULS | VIEWS for user in users)
+    is_rounded = saved in rounded_saved(passes) or all(user.op in MATMULS | VIEWS for user in users)
     return precision.operand if is_rounded else precision.sums
 
 

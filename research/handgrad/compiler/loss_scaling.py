@@ -89,7 +89,9 @@ class _Scaler(_Arithmetic):
             if value.op in MATMULS or value is old.inputs.get("y") or self._derived.intersection(value.args):
                 self._derived.add(value)
         rounded = (value for value in old.saved if isinstance(value.shape[1], int) and value.shape[1] >= wide)
-        self._saved = {value for value in rounded if value.args and value.op != "join" and self._needs_scale(value)}
+        self._saved = {
+            value for value in set(rounded) - old.tied if value.args and value.op != "join" and self._needs_scale(value)
+        }
         operands = {base(operand) for value in old.values for operand in _operands(value)}
         sources = [value for value in old.values if value in operands | self._saved and self._needs_scale(value)]
         self._inputs = {} if is_first else {SCALES: self.graph.add("input", (), SCALES, (1, len(sources) + 1))}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from handgrad.errors import HandgradError
-from handgrad.model.primitives import PRIMITIVES, SUMS, VIEWS, Shape
+from handgrad.model.primitives import ELEMENTWISE, PRIMITIVES, SUMS, VIEWS, Shape
 from handgrad.model.sizes import evaluate
 
 
@@ -134,6 +134,13 @@ class Program:
     def backward(self) -> list[Value]:
         forward = set(self.forward)
         return [value for value in self.values if value not in forward]
+
+    @functools.cached_property
+    def tied(self) -> set[Value]:
+        """What a branch compares with a row's maximum, as in max pooling. It stays in fp32, or it would equal none."""
+        tests = (value.args[0] for value in self.values if value.op == "if_positive")
+        formulas = (walk([test], lambda each: each.op not in ELEMENTWISE | VIEWS) for test in tests)
+        return {each for parts in formulas if any(part.op == "row_max" for part in parts) for each in parts}
 
     @functools.cached_property
     def dropout_sites(self) -> int:

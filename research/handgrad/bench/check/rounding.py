@@ -15,7 +15,7 @@ import numpy as np
 from handgrad.backends.numpy import NumpyOps
 from handgrad.bench.check.cases import Case
 from handgrad.bench.check.programs import rebuilt, run_step
-from handgrad.compiler.gpu.store import WIDE
+from handgrad.compiler.gpu.store import rounded_saved
 from handgrad.compiler.lowering import step_for_any_batch
 from handgrad.model import ARITHMETIC, DTYPES, FUNCTIONS, MATMULS, SUMS, Layer, Network, Precision, Program, Value, base
 
@@ -27,7 +27,12 @@ Run = Callable[[Case, int | None], Tensors]  # of some rows and the number of th
 _AMPLIFICATION = 2.0
 _REPEATED = 4  # the errors in fp32 and fp64 are this much larger, since each sum and each function rounds many times
 _EXPONENTS = {4: (np.uint32, 0xFF << 23), 8: (np.uint64, 0x7FF << 52)}  # the word of a float, and its exponent's bits
-_SELECTIONS = {"negate", "if_positive", *(name for name, row in FUNCTIONS.items() if row.is_piecewise_linear)}
+_SELECTIONS = {
+    "negate",
+    "if_positive",
+    "row_max",
+    *(name for name, row in FUNCTIONS.items() if row.is_piecewise_linear),
+}
 
 
 class Rounder:
@@ -84,7 +89,7 @@ def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
         stored = {value for value in program.values if value.op in (ARITHMETIC | MATMULS | SUMS) - _SELECTIONS}
     elif stores and precision.operand != precision.sums:
         stored = {base(arg) for value in program.values if value.op in MATMULS for arg in value.args}
-        stored |= {value for value in program.saved if isinstance(value.shape[1], int) and value.shape[1] >= WIDE}
+        stored |= rounded_saved(program)
     if isinstance(net, Layer) and precision.operand != precision.sums:  # its results have the types of its inputs
         stored |= {_before_scaling(value) for name, value in program.outputs.items() if name != "loss"}
     new: dict[Value, Value] = {}

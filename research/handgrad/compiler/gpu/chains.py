@@ -110,7 +110,7 @@ class Chain:
         return is_late or (is_test and value in self._operands)
 
     def _is_saved_rounded(self, value: Value) -> bool:
-        return value in self.program.saved and value.shape[1] >= WIDE
+        return value in self.program.saved and value.shape[1] >= WIDE and value not in self.program.tied
 
     @cached_property
     def _operands(self) -> set[Value]:

@@ -23,7 +23,15 @@ from typing import Any, Generic
 from handgrad.compiler.gpu import arena, chains, patterns
 from handgrad.compiler.gpu.aliases import overwrite_inputs
 from handgrad.compiler.gpu.plan import Factors, Plan, Prologue, Stage, StageKind, Target, Tensor, TilingT, Write
-from handgrad.compiler.gpu.store import WIDE, Copy, Store, boundary_tensors, is_aligned_as_scratch, pieces, viewed
+from handgrad.compiler.gpu.store import (
+    Copy,
+    Store,
+    boundary_tensors,
+    is_aligned_as_scratch,
+    pieces,
+    rounded_saved,
+    viewed,
+)
 from handgrad.model import (
     ELEMENTWISE,
     MATMULS,
@@ -87,7 +95,7 @@ class _Planner(Generic[TilingT]):
         self.program, self.target, self.operand, self.split = program, target, precision.operand, split
         self.stages: list[Stage[TilingT]] = []
         self.floor = 0  # the lowest level open to new work
-        self.store = Store()
+        self.store = Store(program.tied)
         self.homes: dict[Value, Stage[TilingT]] = {}  # the stage whose registers hold a value
         self.levels: dict[Value, int] = {}  # the first level that can compute an elementwise value or a row's sum
         self.partials: dict[Value, int] = {}  # the most partial sums that are added up each time a value is computed
@@ -497,7 +505,7 @@ class _Planner(Generic[TilingT]):
             return
         home = self.homes.get(value, stage)
         if home is not stage and not self.store.readable(value, stage.level) and not self._follows(value, stage):
-            dtype = self.operand if value in self.program.saved and value.shape[1] >= WIDE else "fp32"
+            dtype = self.operand if value in rounded_saved(self.program) else "fp32"
             if (result := self._readable_result(value, dtype)) and Write("store", value, result) in home.writes:
                 self.store.add(value, result, home.level + 1)
             else:

@@ -1,15 +1,22 @@
 """The planner's ledger of memory: which values have been stored, where, and from which level on."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from handgrad.compiler.gpu.plan import Buffer, Combine, Tensor
-from handgrad.model import VIEWS, Program, Shape, Value
+from handgrad.model import VIEWS, Program, Shape, Value, base
 
 # A saved value of this many columns or more is held in the operand type. A narrower one costs little in fp32, and
 # has too few columns for its rounding errors to average out.
 WIDE = 64
 _VECTOR, _LINE = 16, 64  # elements; the rows of our own buffers start where vector loads can, and long ones on a line
+
+
+def rounded_saved(program: Program) -> set[Value]:
+    """Returns the saved values that are held in the operand type."""
+    wide = (value for value in program.saved if isinstance(value.shape[1], int) and value.shape[1] >= WIDE)
+    return set(wide) - program.tied
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,8 @@ class Copy:
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, tied: Collection[Value]) -> None:
+        self._tied = tied
         self._copies: dict[Value, list[Copy]] = {}
         self._scratch_count = 0
 
@@ -35,7 +43,10 @@ class Store:
         return sorted(copies, key=lambda copy: _faults(copy.tensor))
 
     def readable(self, value: Value, level: int) -> Tensor | None:
-        return next((copy.tensor for copy in self.copies(value) if copy.level <= level), None)
+        """A tied value's 16-bit copy serves only matmuls."""
+        is_exact = value in self._tied and base(value).op != "input"
+        tensors = (copy.tensor for copy in self.copies(value) if copy.level <= level)
+        return next((tensor for tensor in tensors if tensor.buffer.dtype == "fp32" or not is_exact), None)
 
     def scratch(
         self, shape: Shape, dtype: str, partials: int = 1, combine: Combine = None, down: bool = False

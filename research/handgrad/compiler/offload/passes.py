@@ -87,14 +87,15 @@ def step_passes(net: Network, rows: int, precision: Precision, columns: int, rec
     values = _needed([*program.forward, *copies.values()], totals)
     for_loss = set(needed(program.values, [program.outputs["loss"]]))
     gradients = {copies.get(value, value) for value in program.values if value.args and value not in for_loss}
-    return _Cutter(net, values, saved, rows, columns).run(gradients if precision.operand == "fp16" else set())
+    tied = program.tied | {copies.get(value, value) for value in program.tied}
+    return _Cutter(net, values, saved, rows, columns).run(gradients if precision.operand == "fp16" else set(), tied)
 
 
 def scoring_passes(net: Network, rows: int, columns: int) -> Passes:
     """Returns the passes of scoring, whose results are each row's "losses", and the network's "out"."""
     program = scoring_program(net, rows)
     results = [_output("result", name, value) for name, value in program.outputs.items()]
-    return _Cutter(net, _needed(program.values, results), set(), rows, columns).run(set())
+    return _Cutter(net, _needed(program.values, results), set(), rows, columns).run(set(), program.tied)
 
 
 def _output(op: str, name: str, value: Value) -> Value:
@@ -122,7 +123,7 @@ class _Cutter:
         self.stored = {v for v in values if v in saved or v in self.lefts or v.op in OUTPUTS or v.op == "input"}
         self.shard_axes: dict[Value, Axis] = {}
 
-    def run(self, rescaled: set[Value]) -> Passes:
+    def run(self, rescaled: set[Value], tied: set[Value]) -> Passes:
         while True:
             for value in self.values:
                 self.shard_axes[value] = self._shard_axis(value)
@@ -134,7 +135,7 @@ class _Cutter:
         for value, reader in last_readers.items():
             if value.op != "input" and value.op not in OUTPUTS:
                 reader.frees.append(value)
-        narrow = {value for value in self.lefts - rescaled if value.op != "input" and self.shard_axes[value] != SUMMED}
+        narrow = {v for v in self.lefts - rescaled - tied if v.op != "input" and self.shard_axes[v] != SUMMED}
         return Passes(
             passes, self.rows, self.columns, frozenset(self.cut_names), frozenset(narrow), frozenset(rescaled)
         )
