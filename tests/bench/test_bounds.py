@@ -245,3 +245,37 @@ def test_each_cell_of_the_table_has_its_own_bound():
     tiles = [record("large", "ok", 9e-3, 2e-2, "first"), record("large", "failed", 5e-3, 4e-3, "last")]
     (table,) = check_summary.error_tables([record("small", "ok", 2e-3, 1.25e-2), *tiles])
     assert table.rows[0][4:] == ["2.0e-3 / 1.3e-2", "5.0e-3 / 4.0e-3 FAILED"]
+
+
+class Cancelling(handgrad.Network):
+    """Its gradients are clipped, so a probe's few rows are no louder than the rounding of a few large quiet ones."""
+
+    def shapes(self, n):
+        return {"w": (n, 4), "b": (4,), "v": (4, 3), "alpha": (1,)}
+
+    def predict(self, f, p, x):
+        return (x @ p["w"] + p["b"]) ** 3 * p["alpha"] @ p["v"]
+
+    def loss(self, f, p, x, y):
+        return f.mean_sum(f.sqrt(1 + (self.predict(f, p, x) - y) ** 2))
+
+    def forward(self, ops, p, x, y):
+        z = x @ p["w"] + p["b"]
+        error = z**3 * p["alpha"] @ p["v"] - y
+        return ops.row_sum(ops.sqrt(1 + error**2)), (z, error)
+
+    def backward(self, ops, p, x, saved, dloss):
+        z, error = saved
+        dout = dloss * error / ops.sqrt(1 + error**2)
+        dz = 3 * z**2 * p["alpha"] * (dh := dout @ p["v"].T)
+        grads = {"w": x.T @ dz, "b": ops.column_sum(dz), "v": (z**3 * p["alpha"]).T @ dout}
+        return grads | {"alpha": ops.column_sum(ops.row_sum(dh * z**3))}
+
+
+@pytest.mark.exhaustive
+def test_a_cost_near_the_bound_of_fp32_keeps_its_headroom():
+    net = handgrad.network(Cancelling, n=1056)
+    trial = draw_trial(net, 4100, PRECISIONS["fp32"], probe="last")
+    result = step_of(net, Runner("cpp", "cpu", "fp32"))(trial.case.params, trial.case.x, trial.case.y)
+    trial.require_agreement(True, *result)
+    assert RELEASED["fp32"][0] < trial.widest == 3 * trial.cost < 1e-2

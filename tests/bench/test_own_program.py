@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 
@@ -13,6 +14,7 @@ import pytest
 import handgrad
 from handgrad.bench.check.case_files import file_stems, write_case
 from handgrad.bench.check.cases import draw_case
+from handgrad.bench.check.gradcheck.diagnosis import pattern
 from handgrad.bench.check.own_program import OwnProgram, check_program
 from handgrad.bench.check.schedule import Subject
 from handgrad.bench.sweep.results import timed_results
@@ -20,6 +22,7 @@ from handgrad.bench.timing.own_program import time_program
 from handgrad.bench.timing.timer import Timer
 from handgrad.model import PRECISIONS
 from handgrad.report import check_summary
+from handgrad.report.export.programs import programs
 from handgrad.report.timing_summary import missing_rows
 from project import TESTS
 from support import cli_in_process
@@ -174,3 +177,67 @@ def test_the_report_gives_it_a_row(tmp_path):
     assert done.returncode == 0 and re.search(r"\| program ….*times, CPU fp32[^|]*(\| 0\.2\d0 ){10}", page)
     assert "Not asked for by --backends: (b), (c), (d), (e)." in page
     assert [record.backend for record in timed_results(tmp_path / "report")] == ["numpy"]
+
+
+HUBER = """
+import sys, numpy as np
+folder, sign = sys.argv[-1], float(sys.argv[1])
+w, x, y = (np.fromfile(f"{folder}/{name}.bin", "<f4") for name in "wxy")
+error = (x := x.reshape(len(y), -1)) @ w - y
+np.where(abs(error) > 50, 50 * abs(error) - 1250, error**2 / 2).mean().tofile(f"{folder}/loss.bin")
+(x.T @ np.where(abs(error) > 50, sign * 50 * np.sign(error), error) / len(y)).tofile(f"{folder}/dw.bin")
+"""
+
+
+class Huber(handgrad.Network):
+    def shapes(self, n):
+        return {"w": (n, 1)}
+
+    def predict(self, f, p, x):
+        return x @ p["w"]
+
+    def loss(self, f, p, x, y):
+        error = abs(self.predict(f, p, x) - y)
+        return f.mean_sum(f.if_positive(error - 50, 50 * error - 1250, error**2 / 2))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_program_is_tried_on_a_side_that_usual_inputs_miss(precision):
+    subject = Subject("huber", "small", handgrad.network(Huber, n=24), 16)
+    right, wrong = (
+        check_program(OwnProgram(shlex.join([sys.executable, "-c", HUBER, sign]), precision=precision), [subject])
+        for sign in ("1", "-1")
+    )
+    assert [(record.size, record.status) for record in right] == [("small", "ok"), ("all branches", "ok")]
+    assert [record.status for record in wrong] == ["ok", "failed"]
+    assert "the other side of the branch on line" in diagnosis(wrong)[-1] and "ветвь" in diagnosis(wrong, "ru")[-1]
+
+
+def test_a_side_that_no_case_takes_is_named():
+    class Far(Huber):
+        def loss(self, f, p, x, y):
+            return super().loss(f, p, x, y) + 0 * f.mean_sum(f.relu(x - 100))
+
+    program = OwnProgram(shlex.join([sys.executable, "-c", HUBER, "1"]))
+    (sentence,) = check_summary.not_run(
+        check_program(program, [Subject("far", "small", handgrad.network(Far, n=24), 16)])
+    )
+    assert "on one side of the branch on line" in sentence
+
+
+@pytest.mark.parametrize(("factor", "shown"), [(1.02, 1.02), (1.05, 1.05), (2.001, 2), (-1.001, -1)])
+def test_a_factor_has_the_digits_that_the_precision_gives(factor, shown):
+    right = np.random.default_rng(0).normal(size=(1, 8, 4))
+    assert pattern("w", factor * right, {"w": right}, [16], abs(factor - 1), 5e-3).factor == shown
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("file", ["nn.py", "nn.cpp"])
+def test_an_export_refuses_a_size_that_its_code_has_fixed(tmp_path, file):
+    net, other = (handgrad.network(2, n=16, dropout=rate) for rate in (0.1, 0.3))
+    (source := tmp_path / file).write_text(programs(net, 8)[file], encoding="utf-8")
+    if file == "nn.cpp":
+        subprocess.run(["g++", "-std=c++17", "-pthread", source, "-o", tmp_path / "nn"], check=True)
+    program = OwnProgram(shlex.join(map(str, [tmp_path / "nn"] if file == "nn.cpp" else [sys.executable, source])))
+    right, refused = (check_program(program, [Subject("2", "given", each, 8)])[0] for each in (net, other))
+    assert right.status == "ok" and "this program is only for dropout = 0.1" in refused.reason

@@ -169,3 +169,17 @@ def test_a_network_too_deep_to_draw_still_has_its_lines():
 def test_show_prints_the_steps():
     text = " ".join(cli_in_process("show", 15).stdout.split())
     assert "h = σ(z) B × hidden" in text and "dz = (dout w2ᵀ + (2/B) h) ⊙ h ⊙ (1 − h)" in text and "two paths" in text
+
+
+def test_a_parameter_that_the_lines_spell_in_another_way_is_named():
+    class Capital(handgrad.Network):
+        def shapes(self, n):
+            return {"W": (n, 2), "v": (2, 1)}
+
+        def predict(self, f, p, x):
+            return x @ p["W"] @ p["v"]
+
+    net = handgrad.network(Capital, n=4)
+    assert [*map(plain, derive(net).renamed)] == ["W → w"] and not derive(build("7")).renamed
+    page = render.files("page", "", [Section("", derivation_parts(net))], "en")["page.html"].decode()
+    assert 'aria-label="W → w"' in page

@@ -72,6 +72,12 @@ _RIGHT_ELSEWHERE = Text(
     "При других размерах результат верен, поэтому ищите то, что зависит от размера, например обработку неполного "
     "тайла.",
 )
+_RARE_SIDE = Text(
+    "It is right on usual inputs of this size. These ones take the other side of the branch on line {lines} of the "
+    "network's file, so look at the program's code for that side.",
+    "На обычных данных того же размера результат верен. Эти данные попадают в другую ветвь условия из строки {lines} "
+    "файла сети, поэтому проверьте эту ветвь в программе.",
+)
 _RIGHT_FOR_ONE_ROW = Text(
     "It is right for a batch of one row, so look at how it sums over the rows, and how it divides by their number.",
     "На батче из одной строки результат верен, поэтому проверьте суммирование по строкам и деление на их число.",
@@ -215,9 +221,10 @@ def program_sentences(failed: CheckRecord, passed: Sequence[CheckRecord], langua
     loss, *gradients = failed.diagnosis
     wrong = [finding for finding in gradients if finding.kind != "right"]
     errors = [finding.error or math.inf for finding in failed.diagnosis if finding.kind != "right"]
-    is_slight = failed.precision == "fp32" and max(errors) < _SLIGHT
+    is_slight = failed.precision == "fp32" and max(errors) < _SLIGHT and not loss.lines
     by_size = _RIGHT_FOR_ONE_ROW if all(record.batch == 1 for record in passed) else _RIGHT_ELSEWHERE
     hints = [_LONG_SUMS if passed else _MAY_BE_FP16] if is_slight else [by_size] * bool(passed)
+    hints = [_RARE_SIDE] if loss.lines else hints
     patterns = {(each.kind, _times(each, language), each.rows, each.columns) for each in failed.diagnosis}
     if len(patterns) == 1 and loss.kind == "multiple" and loss.factor:
         return [_OTHER_LOSS(language, {"times": _times(loss, language)})]
@@ -233,4 +240,4 @@ def program_sentences(failed: CheckRecord, passed: Sequence[CheckRecord], langua
         lines += [_FILE(language, {"tensor": each.tensor, "how": how}) for each, how in zip(wrong, hows, strict=True)]
     if wrong and (right := [f"d{finding.tensor}" for finding in gradients if finding.kind == "right"]):
         lines.append(_RIGHT(language, {"names": ", ".join(right)}))
-    return [*lines, *(hint(language) for hint in hints)]
+    return [*lines, *(hint(language, {"lines": _OR(language).join(map(str, loss.lines))}) for hint in hints)]

@@ -13,7 +13,7 @@ _TOKEN = re.compile(r"\\[A-Za-z]+ ?|\\.|.")
 _SIGNS = {
     **{"top": "ᵀ", "odot": "⊙ ", "cdot": "· ", "times": "× ", "sum": "Σ", "partial": "∂", "sigma": "σ", "pm": "± "},
     **{"vert": "|", "Vert": "‖", "leq": "≤ ", "lfloor": "⌊", "rfloor": "⌋", "lceil": "⌈", "rceil": "⌉", "ldots": "…"},
-    **{"bullet": "•", "colon": ":", "left": "", "right": "", "mathrm": "", ",": " ", ";": " "},
+    **{"bullet": "•", "colon": ":", "to": " → ", "left": "", "right": "", "mathrm": "", ",": " ", ";": " "},
 }
 _RAISED = {"ᵀ": "ᵀ", "2": "²"}
 _LOWERED = {"+": "₊", "−": "₋", "±": "±"}

@@ -18,11 +18,14 @@ from handgrad.compiler.cost import step_cost
 from handgrad.errors import InconclusiveError, WrongResultError
 from handgrad.model import Network, Precision
 
+Scales = tuple[float, float]  # the gain and the residual of `draw_case`
+
 WIDEST = 0.25  # a wider bound shows nothing
 CLEAR = 4e-2  # a bound up to this catches an error of 5%
-_HEADROOM = 3  # a bound is this many times the cost, as long as that is within the usual bound
+_HEADROOM = 3  # a bound is this many times the cost; in a narrow precision, only within the usual bound
 _HEADROOM_PAST_USUAL = 1.5  # the errors of a deep network vary more from run to run
 _FEWEST_RUNS, _MOST_RUNS, _RUN_BYTES = 4, 24, 2**26  # large runs are few, and their errors vary little
+_MANY_ROWS, _MANY_BYTES = 8192, 2**30  # of the runs that take a second look
 # The gain and the residual of each draw. A large residual is less changed by the rounding of the outputs, but also by a
 # mistake in them, so it comes late. A small one does not overflow fp16. Small weights keep products from growing, and
 # large ones keep gradients from fading.
@@ -55,6 +58,11 @@ class Trial:
     case: Case
     reference: Reference
     bounds: dict[bool, dict[str, float]]  # by `BackendInfo.by_hand`, and then by tensor
+    cost: float = 0.0  # the largest
+
+    @property
+    def widest(self) -> float:
+        return max(max(bounds.values()) for bounds in self.bounds.values())
 
     def verdicts(self, by_hand: bool, loss: Any, grads: Mapping[str, Any]) -> list[Verdict]:
         errors = self.reference.errors(loss, grads)
@@ -94,18 +102,22 @@ def draw_trial(
     kinds: Collection[bool] = (True,),
     probe: Probe | None = None,
     against: str = "numpy",
+    scales: Scales | None = None,
 ) -> Trial:
-    """`kinds` holds `by_hand` of each back end that is to be judged. `against` is a key of REFERENCES."""
+    """`kinds` holds `by_hand` of each back end that is to be judged. `against` is a key of REFERENCES.
+
+    With `scales`, every draw has those.
+    """
 
     def rank(trial: Trial) -> tuple[bool, int, float]:
         """The least is the best. A gradient of 0, as behind ReLUs that are all off, shows nothing either."""
         excess = max(max(bounds.values()) / usual_bound(precision, kind) for kind, bounds in trial.bounds.items())
-        return _widest(trial) > WIDEST, list(trial.reference.scales.values()).count(0), excess
+        return trial.widest > WIDEST, list(trial.reference.scales.values()).count(0), excess
 
     best: Trial | None = None
     is_large = step_cost(net, batch, precision).value_bytes > _LARGE_BYTES
     runs = _RUN_BYTES // step_cost(net, sample_rows(batch), precision).value_bytes
-    for seed, (gain, residual) in enumerate(_LARGE_DRAWS if is_large else _DRAWS):
+    for seed, (gain, residual) in enumerate([scales] * 3 if scales else _LARGE_DRAWS if is_large else _DRAWS):
         case = draw_case(net, batch, precision, probe, seed, gain, residual)
         reference = compute_reference(net, case, against)
         if best and not all(map(math.isfinite, reference.scales.values())):
@@ -113,38 +125,47 @@ def draw_trial(
         trial = _bounded(net, case, reference, precision, kinds, _FEWEST_RUNS)
         if best and rank(trial) >= rank(best):
             continue  # more runs could only widen its bounds
-        if runs > _FEWEST_RUNS and (precision.is_narrow or _widest(trial) > precision.least_bound):
+        if runs > _FEWEST_RUNS and (precision.is_narrow or trial.widest > precision.least_bound):
             trial = _bounded(net, case, reference, precision, kinds, min(runs, _MOST_RUNS))
         best = min(best or trial, trial, key=rank)
         _, zeros, excess = rank(best)
-        if (excess <= 1 and not zeros) or (is_large and seed and _widest(best) <= CLEAR):
+        if (excess <= 1 and not zeros) or (is_large and seed and best.widest <= CLEAR):
             break
     assert best is not None
+    # fp32 and fp64 seldom come near their bounds. Then a few rows make most of the error, and a sample may miss them.
+    if not precision.is_narrow and _HEADROOM * best.cost > precision.bound and sample_rows(batch) < batch:
+        runs = _MANY_BYTES // step_cost(net, min(batch, _MANY_ROWS), precision).value_bytes
+        runs = min(max(runs, _FEWEST_RUNS), _MOST_RUNS)
+        return _bounded(net, best.case, best.reference, precision, kinds, runs, _MANY_ROWS)
     return best
 
 
-def _widest(trial: Trial) -> float:
-    return max(max(bounds.values()) for bounds in trial.bounds.values())
-
-
 def _bounded(
-    net: Network, case: Case, reference: Reference, precision: Precision, kinds: Collection[bool], runs: int
+    net: Network,
+    case: Case,
+    reference: Reference,
+    precision: Precision,
+    kinds: Collection[bool],
+    runs: int,
+    rows: int = 0,
 ) -> Trial:
     # In fp32 and fp64 every back end rounds after each operation, so the derivation stands for the baselines too.
     is_derived = bool(net.traced.derivation)
     models = {by_hand: is_derived and (by_hand or not precision.is_narrow) for by_hand in kinds}
     costs = {
-        model: rounding_costs(_run(net, precision, len(case.x), model), runs, case, reference)
+        model: rounding_costs(_run(net, precision, len(case.x), model), runs, case, reference, rows)
         for model in set(models.values())
     }
     bounds = {
         by_hand: {name: _bound(cost, precision, by_hand) for name, cost in costs[model].items()}
         for by_hand, model in models.items()
     }
-    return Trial(net, case, reference, bounds)
+    return Trial(net, case, reference, bounds, max(max(each.values()) for each in costs.values()))
 
 
 def _bound(cost: float, precision: Precision, by_hand: bool) -> float:
+    if not precision.is_narrow:
+        return max(_HEADROOM * cost, precision.bound)
     if cost > (usual := usual_bound(precision, by_hand)):
         return usual + _HEADROOM_PAST_USUAL * (cost - usual)
     return min(max(_HEADROOM * cost, precision.least_bound), usual) if by_hand else usual

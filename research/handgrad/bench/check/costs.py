@@ -21,10 +21,10 @@ def sample_rows(batch: int) -> int:
 
 
 @np.errstate(all="ignore")
-def rounding_costs(run: Run, runs: int, case: Case, reference: Reference) -> dict[str, float]:
+def rounding_costs(run: Run, runs: int, case: Case, reference: Reference, least_rows: int = 0) -> dict[str, float]:
     """In the measure of `Reference.errors`. A cost is infinite if a run overflows."""
     batch, tile = len(case.x), case.tile
-    rest = max(range(tile.start), range(tile.stop, batch), key=len)[: sample_rows(batch)]
+    rest = max(range(tile.start), range(tile.stop, batch), key=len)[: max(least_rows, sample_rows(batch))]
     distances = dict.fromkeys(reference.values, 0.0)
     for rows, count in ((tile, len(tile)), (rest, batch - len(tile))):
         if len(rows) < count:

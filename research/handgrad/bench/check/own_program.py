@@ -12,16 +12,18 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from handgrad.bench.check import agreement
-from handgrad.bench.check.bounds import WIDEST, Trial, Verdict, draw_trial
+from handgrad.bench.check.bounds import WIDEST, Scales, Trial, Verdict, draw_trial
 from handgrad.bench.check.case_files import Answer, ProgramError, read_answer, result_stems, write_arrays, write_case
 from handgrad.bench.check.cases import Probe
 from handgrad.bench.check.gradcheck.finding import Finding
 from handgrad.bench.check.run import CheckRecord
-from handgrad.bench.check.schedule import PROGRAM, Subject
+from handgrad.bench.check.schedule import GRADCHECK, PROGRAM, Subject
+from handgrad.bench.check.sides import rare_sides
 from handgrad.bench.pool import ProgressBar, no_progress
 from handgrad.errors import HandgradError
 from handgrad.model import PRECISIONS, Network
@@ -98,13 +100,13 @@ class OwnProgram:
         """The files hold float32, so a program in fp64 can show no more."""
         return "fp32" if self.precision in (None, "fp64") else str(self.precision)
 
-    def trial(self, net: Network, batch: int, probe: Probe | None = None) -> Trial:
-        return _trial(net, batch, self.judged_in, probe)
+    def trial(self, net: Network, batch: int, probe: Probe | None = None, scales: Scales | None = None) -> Trial:
+        return _trial(net, batch, self.judged_in, probe, scales)
 
-    def run(self, net: Network, batch: int, probe: Probe | None = None) -> Result:
+    def run(self, net: Network, batch: int, probe: Probe | None = None, scales: Scales | None = None) -> Result:
         """A program that turns out to have fewer bits is run again, on inputs that it can hold exactly."""
         assumed = self.judged_in
-        trial = self.trial(net, batch, probe)
+        trial = self.trial(net, batch, probe, scales)
         with tempfile.TemporaryDirectory(prefix="handgrad-", ignore_cleanup_errors=True) as name:
             write_case(Path(name), net, trial.case)
             try:
@@ -115,7 +117,7 @@ class OwnProgram:
                 raise
         self.precision, self.device = self.precision or result.answer.precision, self.device or result.answer.device
         if self.judged_in != assumed:
-            return self.run(net, batch, probe)
+            return self.run(net, batch, probe, scales)
         if not result.agrees:
             self._keep(trial)
         return result
@@ -172,19 +174,19 @@ def _reference_for(net: Network) -> str:
 
 
 @functools.lru_cache(6)
-def _trial(net: Network, batch: int, precision: str, probe: Probe | None) -> Trial:
+def _trial(net: Network, batch: int, precision: str, probe: Probe | None, scales: Scales | None) -> Trial:
     agreement.require_room_for_reference(net, batch)
-    return draw_trial(net, batch, PRECISIONS[precision], (True, False), probe, _reference_for(net))
+    return draw_trial(net, batch, PRECISIONS[precision], (True, False), probe, _reference_for(net), scales)
 
 
-def diagnose(program: OwnProgram, failed: Result) -> list[Finding]:
+def diagnose(program: OwnProgram, failed: Result, scales: Scales | None) -> list[Finding]:
     """One finding for the loss, and one for each gradient. Other batch sizes tell a factor of B from a constant."""
     from handgrad.bench.check.gradcheck.diagnosis import pattern
 
     net, batch, results = failed.trial.net, len(failed.trial.case.x), [failed]
     for more in _MORE_ROWS if _seconds_for(net, batch) == _SMALL_SECONDS else ():
         try:
-            results.append(program.run(net, batch + more))
+            results.append(program.run(net, batch + more, None, scales))
         except ProgramError:
             break
 
@@ -204,7 +206,7 @@ def diagnose(program: OwnProgram, failed: Result) -> list[Finding]:
     return [found(name, results) for name in failed.verdicts]
 
 
-def _fields(result: Result) -> dict[str, object]:
+def _fields(result: Result) -> dict[str, Any]:
     worst, stems = result.worst, result_stems(result.trial.net)
     fields = {name: value for name, value in worst._asdict().items() if value != np.inf}
     if not result.agrees:
@@ -219,22 +221,42 @@ def check_program(
 ) -> list[CheckRecord]:
     """Returns a record for each size that was tried. The first wrong result is diagnosed, and a hang ends the check.
 
-    In a large batch, the last rows are also checked alone, since a tile that is dropped would hide in the rounding.
+    If it is right at the first size, it also gets cases that take the other sides of the formula's branches. In a large
+    batch, the last rows are also checked alone, since a tile that is dropped would hide in the rounding.
     """
     cases: list[tuple[Subject, Probe | None]] = [(subject, None) for subject in subjects]
     cases += [(subject, "last") for subject in subjects if subject.batch > 1024]
     records: list[CheckRecord] = []
+
+    def add(subject: Subject, probe: Probe | None, **fields: Any) -> None:
+        known = (STEP, subject.label, str(subject.net), subject.size, subject.batch, probe, program.name)
+        records.append(CheckRecord(*known, "", "", agreement.REFERENCES[_reference_for(subject.net)], **fields))
+
+    def check(subject: Subject, probe: Probe | None, scales: Scales | None = None, lines: Sequence[int] = ()) -> None:
+        try:
+            fields = _fields(result := program.run(subject.net, subject.batch, probe, scales))
+            if not result.agrees and not any(record.diagnosis for record in records):
+                loss, *gradients = diagnose(program, result, scales)
+                fields["diagnosis"] = [replace(loss, lines=[*lines]), *gradients]
+        except ProgramError as error:
+            fields = {"status": "failed", "reason": str(error)}
+        add(subject, probe, **fields)
+
+    def check_branches(subject: Subject) -> None:
+        net, usual = subject.net, program.trial(subject.net, subject.batch).case
+        for scales, sides in rare_sides(net, usual, PRECISIONS[program.judged_in], _reference_for(net)).items():
+            lines = sorted({side.line for side in sides})
+            if not scales:
+                reason = f"{program.name} on one side of the branch on line {', '.join(map(str, lines))} of {net.name}"
+                add(subject, None, status="skipped", reason=f"{reason}: no input that was tried takes it often")
+            elif not program.hang:
+                check(subject, None, scales, lines)
+
     with progress("Checking", len(cases)) as advance:
         for subject, probe in cases:
-            try:
-                fields = _fields(result := program.run(subject.net, subject.batch, probe))
-                if not result.agrees and not any(record.diagnosis for record in records):
-                    fields["diagnosis"] = diagnose(program, result)
-            except ProgramError as error:
-                fields = {"status": "failed", "reason": str(error)}
-            against = agreement.REFERENCES[_reference_for(subject.net)]
-            known = (STEP, subject.label, str(subject.net), subject.size, subject.batch, probe, program.name)
-            records.append(CheckRecord(*known, "", "", against, **fields))  # type: ignore[arg-type]
+            check(subject, probe)
+            if [record.status for record in records] == ["ok"]:
+                check_branches(replace(subject, size=GRADCHECK))
             advance(f"{subject.net}, {program.name}")
             if program.hang:
                 break

@@ -27,6 +27,7 @@ _UNDERIVED = Text(
     "Методы forward и backward ещё не написаны, поэтому ниже приведена только исходная формула сети.",
 )
 _SIZES = Text("$B$ is the number of rows in the batch", "$B$ — число строк (примеров) в батче")
+_RENAMED = Text("The lines spell some parameters in another way", "Некоторые параметры в формулах обозначены иначе")
 _ALWAYS = Text(
     r"$a\,b$ is a matmul, and $a \odot b$ multiplies element by element. Functions and powers act on each element. A "
     r"single row or column is repeated to fit the other operand.",
@@ -119,6 +120,8 @@ def derivation_parts(net: Network, language: str = "en") -> list[Part]:
         Maths(f"{'; '.join(filter(None, [_SIZES.maths(language), sizes]))}."),
         *(m.maths(language) for m in meanings),
     ]
+    if renamed := ", ".join(formula(each, language) for each in derivation.renamed):
+        legend.insert(1, Maths(f"{_RENAMED.maths(language)}: {renamed}."))
     legend += [_OF_A_LAYER.maths(language)] * bool(net.traced.passes)
     hard_step = hard_step_maths(net, language)
     return [

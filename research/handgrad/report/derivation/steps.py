@@ -40,6 +40,7 @@ class Derivation:
     steps: list[Step]
     sizes: list[str]  # an equation for each size that the lines name
     ops: list[str]  # the primitives that they use
+    renamed: list[str]  # for each parameter that the lines spell in another way, an arrow from its own name
 
 
 def plain_formula(net: Network, traced: Traced) -> Program:
@@ -55,7 +56,9 @@ def derive(net: Network) -> Derivation:
     outputs = {name: value for name, value in program.outputs.items() if is_of_layer or name != "x"}
     program = replace(program, outputs=outputs).pruned()  # a training step computes no gradient of x
     steps, ops = _Lines(program, sizes, is_of_layer).steps(), sorted({value.op for value in program.values})
-    return Derivation(steps, _size_equations(program, sizes), ops)
+    names = zip(map(symbol, net.shapes), map(symbol, general.shapes), strict=True)
+    renamed = [rf"{own}\to {written}" for own, written in names if own != written]
+    return Derivation(steps, _size_equations(program, sizes), ops, renamed)
 
 
 def _size_equations(program: Program, sizes: Mapping[str, int]) -> list[str]:

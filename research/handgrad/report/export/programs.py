@@ -61,7 +61,7 @@ def templates(language: str) -> jinja2.Environment:
         "t": lambda english, russian: russian if language == "ru" else english,
         "rule": lambda title: f"// ---- {title} ".ljust(_WIDTH, "-"),
         "size": functools.partial(number, cpp=True),
-        "literal": json.dumps,
+        "literal": functools.partial(json.dumps, ensure_ascii=False),
     }
     return found
 
@@ -102,6 +102,7 @@ def _about(net: Network, step: Step, language: str) -> dict[str, Any]:
         "title": _wrapped([title, _NOTATION(language)]),
         "notes": _wrapped(notes),
         "defaults": step.defaults,
+        "fixed": {name: size for name, size in step.net.sizes.items() if isinstance(size, int | float)},
         "flags": " ".join(f"--{name} {size}" for name, size in step.defaults.items()),
         "epochs": EPOCHS,
         "lr_factor": _LR_FACTORS[net.target],

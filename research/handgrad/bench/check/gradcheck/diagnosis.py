@@ -39,8 +39,8 @@ def _multiple(
         factor = float(np.vdot(scaled, got) / size)
         left = np.linalg.norm(got - factor * scaled)
         if left <= min(rounding * np.linalg.norm(got), max(1e-3, 10 * rounding) * np.linalg.norm(got - right)):
-            digits = 11 if rounding == _ROUNDING else max(2, round(-math.log10(rounding)))
-            return float(f"{factor:.{digits}g}"), power
+            shortened = (float(f"{factor:.{digits}g}") for digits in range(11 if rounding == _ROUNDING else 2, 18))
+            return next(each for each in shortened if abs(each - factor) <= rounding * abs(factor) / 2), power
     return None
 
 
