@@ -180,6 +180,6 @@ def test_a_parameter_that_the_lines_spell_in_another_way_is_named():
             return x @ p["W"] @ p["v"]
 
     net = handgrad.network(Capital, n=4)
-    assert [*map(plain, derive(net).renamed)] == ["W → w"] and not derive(build("7")).renamed
+    assert derive(net).renamed == [r"W\to w"] and not derive(build("7")).renamed
     page = render.files("page", "", [Section("", derivation_parts(net))], "en")["page.html"].decode()
     assert 'aria-label="W → w"' in page
