@@ -386,7 +386,7 @@ def test_the_vocabulary_is_of_the_rows_that_are_trained_on_beside_any_part(table
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%Y%m%d", "%d%b%Y", "%a %b %d %H:%M:%S %Y", "%d. %m. %Y", "%Y%m%dT%H%M%S", "%m/%Y", "%b-%y"]
+    "spelling", ["%Y%m%d", "%d%b%Y", "%a %b %d %H:%M:%S %Y", "%d. %m. %Y", "%Y%m%dT%H%M%S", "%m/%Y", "%Y%m%d.0"]
 )
 def test_a_day_is_read_as_it_is_in_iso_form(table, spelling):
     days = pd.date_range("2018-01-01", periods=ROWS, freq="MS" if "%d" not in spelling else "5D")
@@ -395,16 +395,26 @@ def test_a_day_is_read_as_it_is_in_iso_form(table, spelling):
     np.testing.assert_array_equal(whole(found.dataset.x), whole(of_iso.dataset.x))
 
 
-def test_eight_digits_are_dates_only_if_all_are(table):
+def test_eight_digits_are_dates_unless_many_are_not(table):
     days = TIMES.strftime("%Y%m%d").astype(int)
     assert roles(load(pd.DataFrame({"when": days, "y": K % 2})))["when"] == "date"
-    assert roles(load(table(when=[*days[1:], 20_241_399], y=K % 2)))["when"] == "number"
+    assert "line 121, column 'when': '20240230' is not a date" in refusal(table(when=[*days[1:], 20240230], y=K % 2))
+    assert roles(load(table(price=20_000_000 + 7919 * (K % 100), y=K % 2)))["price"] == "number"
+
+
+def test_a_month_and_two_digits_may_be_a_day_or_a_year_and_so_are_no_date(table):
+    assert roles(load(table(when=["Jan-01", "Jan-02", "Feb-01"] * 40, y=K % 2)))["when"] == "category"
+
+
+def test_zeros_and_a_few_amounts_are_a_regression(table):
+    assert load(table(x=NOISE, claim=[0] * 113 + [*2000 + 31 * K[:7]]), None).schema.classes is None
 
 
 def test_steps_of_an_experiment_that_look_like_a_counter_are_asked_about(table):
     path = table(degrees=20 + K, x=NOISE, y=(20 + K) ** 1.5)
     assert "column 'degrees', may only number the rows, but the target follows it; give --key" in refusal(path, None)
     assert [load(path, None, **{flag: "degrees"}).x.shape[1] for flag in ("key", "numeric")] == [1, 2]
+    assert "may only number the rows" in refusal(table(degrees=20 + K, x=NOISE, a=NOISE, b=2 * K), None, target="a,b")
     for name, y in (("HouseId", K**1.5), ("row", NOISE[SHUFFLED])):
         assert load(table(**{name: 1 + K}, x=NOISE, y=y), None).schema.keys == [name]
 
@@ -423,6 +433,7 @@ def test_the_errors_of_a_spreadsheets_formulas_are_bad_cells_however_many(table)
     path = table(x=[*NOISE[:90], *["#DIV/0!", "#VALUE!", "#REF!"] * 10], y=K % 2)
     assert "line 92, column 'x': '#DIV/0!' is not a number" in refusal(path)
     assert np.isnan(load(path, missing="#DIV/0!,#VALUE!,#REF!").x[:, 0]).sum() == 30
+    assert "has '#VALUE!' in 40 rows" in refusal(table(x=NOISE, y=["up", "down", "#VALUE!"] * 40), None)
 
 
 def test_a_total_of_the_target_alone_is_refused(table):
@@ -434,12 +445,14 @@ def test_a_total_of_the_target_alone_is_refused(table):
 def test_labels_are_joined_by_an_id_of_another_name_and_not_by_an_index_that_was_reset(table):
     found = load(table(id=K, x=NOISE), None, labels=table("y.csv", customer_id=SHUFFLED, price=NOISE[SHUFFLED]))
     assert found.x.tolist() == found.y.tolist()
+    found = load(table(store_id=K % 7, x=NOISE), None, labels=table("y.csv", id=K, price=NOISE))
+    assert found.x[:, 1:].tolist() == found.y.tolist() and "Joined" not in found.notes
     data = pd.DataFrame({"id": K, "x": NOISE, "price": NOISE})
     found = load(data[["id", "x"]].iloc[::-1], None, labels=data[["id", "price"]].iloc[SHUFFLED].reset_index(drop=True))
     assert found.x.tolist() == found.y.tolist()
 
 
-@pytest.mark.parametrize("names", [1 + K, np.char.add("r", K.astype(str))])
+@pytest.mark.parametrize("names", [1 + K, 151 + 2 * K, np.char.add("r", K.astype(str))])
 def test_rs_row_names_are_the_key(tmp_path, names):
     data = pd.DataFrame({"x": NOISE, "y": K % 2}, names)
     data.to_csv(tmp_path / "t.tsv", sep="\t", index_label=False, quoting=csv.QUOTE_NONNUMERIC)

@@ -24,7 +24,7 @@ _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
 # These rewrite a date as ISO 8601, so that no parser guesses the order of its parts, or takes today for a missing day.
 _TO_ISO = (
     (r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4}|\d\d)\b", r"\3-\2-\1"),
-    (r"^(\pL+)-(\d\d)$", r"1-\1-\2"),
+    (r"^(\d{8})\.0$", r"\1"),  # pandas writes a column with a gap as floats
     (r"^((?:69|[7-9]\d)-\d)", r"19\1"),
     (r"^(\d\d-\d)", r"20\1"),
     (r"^(\d\d?:)", r"1970-01-01 \1"),
@@ -143,7 +143,7 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
     if not order and (code := pc.index(pc.match_substring_regex(cells, _YEAR_LAST), True).as_py()) >= 0:
         fault = "may have the day or the month first; give --date-order dmy or --date-order mdy"
         raise batch.fault(int((rows == code).argmax()), column, cells[code], fault)
-    is_spelt_so = pc.match_substring_regex(cells, rf"{DATE}|^\d{{8}}$").to_numpy(zero_copy_only=False)
+    is_spelt_so = pc.match_substring_regex(cells, DATE).to_numpy(zero_copy_only=False)
     for pattern, rewritten in ((_YEAR_LAST, r"\3-\2-\1" if order == "dmy" else r"\3-\1-\2"), *_TO_ISO):
         if pc.match_substring_regex(cells, pattern).true_count:
             cells = pc.replace_substring_regex(cells, pattern, rewritten)

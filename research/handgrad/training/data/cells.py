@@ -25,15 +25,15 @@ _NUMBERLIKE = re.compile(
     r"(?i)[-+(]?[$€£¥₽₹]? ?-?([.,]?\d+([ ']\d{3})*([.,]\d+){0,4}[.,]?(e[-+]?\d+)?|inf) ?[%$€£¥₽₹)]?"
     r"|\d+([.,]\d+){1,4}-"  # accounts put the minus last
 )
-_FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#NAME?")
+FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#NAME?")
 _DAY, _MONTH, _YEAR = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])", r"[129]\d{3}"
 _NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _TIME = r"[012]?\d:[0-5]\d(?:[:.,+ apmz].*)?"
 _SPELLINGS = (
-    rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}|{_YEAR}-(?:0[1-9]|1[0-2])",
+    rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}|{_YEAR}-(?:0[1-9]|1[0-2])|{_YEAR}(?:0[1-9]|1[0-2])[0-3]\d(?:\.0)?",
     rf"{_DAY}(?:[-/.]|\. ){_DAY}(?:[-/.]|\. ){_YEAR}|{_DAY}[-/]{_DAY}[-/]\d\d|[0-3]\d\.[01]\d\.\d\d",
     rf"(?:[a-z]+,? )?(?:{_DAY}(?:[a-z]{{2}}|\.)?[- ]?{_NAME}|{_NAME}[- ]{_DAY}(?:[a-z]{{2}})?)[-, ]+(?:{_YEAR}|\d\d)",
-    rf"{_NAME}[-, ]+{_YEAR}|{_NAME}-\d\d|(?:0[1-9]|1[0-2])/{_YEAR}|{_DAY}{_NAME}{_YEAR}|{_YEAR}\d{{4}}T\d{{6}}Z?",
+    rf"{_NAME}[-, ]+{_YEAR}|(?:0[1-9]|1[0-2])/{_YEAR}|{_DAY}{_NAME}{_YEAR}|{_YEAR}\d{{4}}T\d{{6}}Z?",
     rf"[a-z]{{3}} {_NAME} +{_DAY} [\d:]{{8}} (?:UTC )?{_YEAR}",
 )
 DATE = rf"(?i)^(?:(?:{'|'.join(_SPELLINGS)})(?:(?:T|,? +){_TIME})?|{_TIME})$"
@@ -99,7 +99,7 @@ def whole_number_in(text: str) -> int | None:
 def role_of(counts: dict[str, int], missing: str | None) -> Literal["date", "number", "category"]:
     """A column is dates or numbers if other cells are rare among its rows, or are a word or two among many values."""
     cells = {cleaned(text): n for text, n in counts.items() if not is_blank(text) and not is_missing(text, missing)}
-    cells = {text: n for text, n in cells.items() if text not in _FORMULA_ERRORS}  # bad cells, however many
+    cells = {text: n for text, n in cells.items() if text not in FORMULA_ERRORS}  # bad cells, however many
     rows = sum(cells.values())
     for role, fits in (("date", re.compile(DATE, re.ASCII).match), ("number", is_numberlike)):
         odd = [times for text, times in cells.items() if not fits(text)]

@@ -87,7 +87,7 @@ def _read(items: Sequence[Item], request: ReadRequest, part: Part) -> Samples:
 
 
 def _samples(split: SplitItems, request: ReadRequest, joins: bool) -> Samples:
-    data, labels = split.data, split.labels
+    data, labels, asked = split.data, split.labels, request
     request = request.with_options(target=None) if split.target_is_key else request
     if not (labels and request.wants_targets):
         return _read(data, request, "both" if request.wants_targets else "features")
@@ -101,7 +101,8 @@ def _samples(split: SplitItems, request: ReadRequest, joins: bool) -> Samples:
     samples = _read(data, request, "features")
     request = request.with_options(header=None) if _are_tables(data) else request  # that was said of the features
     targets = tables.table_labels(labels, request, samples) if has_table else _read(labels, request, "targets").targets
-    assert targets
+    if targets is None:  # two ids of different names have turned out not to be one
+        return _samples(split, asked, joins=False)
     _require_pairs(samples.origin, targets.origin)
     return replace(samples, targets=targets)
 

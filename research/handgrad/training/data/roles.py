@@ -89,9 +89,8 @@ def _set_aside(samples: Samples, is_regression: bool) -> None:
 
 def _require_no_trend(column: Column, cells: np.ndarray, samples: Samples) -> None:
     """The steps of an experiment, such as 20, 21 and 22 degrees, look like the counter of a sorted table."""
-    y = np.asarray(samples.targets.parts[0])[: len(cells), 0].astype(float) if samples.targets else cells[:0]
-    pairs = np.ma.masked_invalid([cells[: len(y)], y])
-    if len(y) and abs(np.ma.corrcoef(pairs)[0, 1]) > _TREND:
+    targets = np.asarray(samples.targets.parts[0])[: len(cells), :16].T if samples.targets else ()
+    if any(abs(np.ma.corrcoef(np.ma.masked_invalid([cells[: len(y)], y]))[0, 1]) > _TREND for y in targets):
         doubt = "may only number the rows, but the target follows it; give --key or --numeric for this column"
         raise HandgradError(f"{samples.origin}, {column}, {doubt}")
 

@@ -166,7 +166,7 @@ class _Converter:
         return out
 
     def _find_days(self, first: Batch) -> bool:
-        """Tries numbers such as 20240131 as dates. They become numbers again if one of them is no date."""
+        """Tries numbers such as 20240131 as dates. They become numbers again if many of them are no dates."""
         fit = (np.fmin.reduce(first.numbers) > 1900_00_00) & (np.fmax.reduce(first.numbers) < 2100_00_00)
         found = [c for c in compress(self._numbers, fit) if not (c.is_given or c.is_target or c.index in self._settled)]
         for column in (found := [column for column in found if not is_id(column.name)]):
@@ -227,7 +227,7 @@ def shared_key(data: Any, labels: Any, request: ReadRequest) -> list[str]:
     return [table.names[place] for place in known] if len(known) < len(others) else []
 
 
-def table_labels(items: Sequence[Any], request: ReadRequest, samples: Samples) -> Samples:
+def table_labels(items: Sequence[Any], request: ReadRequest, samples: Samples) -> Samples | None:
     """That the files must have a row for each sample settles whether they have a header."""
     labels = cast(Samples, table_samples(items, request, "targets").targets)
     names, surplus = labels.names, len(labels.origin) - len(samples.origin)
@@ -245,14 +245,18 @@ def table_labels(items: Sequence[Any], request: ReadRequest, samples: Samples) -
     return _joined(samples, labels, request) if request.carried else labels
 
 
-def _joined(samples: Samples, labels: Samples, request: ReadRequest) -> Samples:
-    """The labels in the order of the samples."""
+def _joined(samples: Samples, labels: Samples, request: ReadRequest) -> Samples | None:
+    """The labels in the order of the samples. None if the keys have different names, and do not match."""
     names = listed(request.carried)
-    request.note(f"Joined {labels.origin} to {samples.origin} by {names}.")
     ours, theirs = (
         pc.binary_join_element_wise(*(keys[name] for name in sorted(keys.column_names, key=name_key)), ", ")
         for keys in (samples.keys, labels.keys)
     )
+    if len(request.carried) > samples.keys.num_columns and not ours.sort().combine_chunks().equals(
+        theirs.unique().sort()
+    ):
+        return None
+    request.note(f"Joined {labels.origin} to {samples.origin} by {names}.")
     if ours.equals(theirs):
         return replace(labels, origin=samples.origin)
     firsts, rows = pc.index_in(theirs, theirs).to_numpy(), pc.index_in(ours, theirs)

@@ -24,6 +24,8 @@ def are_classes(counts: dict[str, int], name: str, is_final: bool = True) -> boo
     values, rows = [whole_number_in(key) for key in cells.alike(counts)], sum(counts.values())
     if not all(map(is_numberlike, counts)):  # it is a bad cell, and will be named
         return False
+    if is_final and rows >= _FEW_CLASSES and 2 * [*counts.values()].count(1) > len(values) > 3:  # as zeros, and claims
+        return False
     if len(values) <= min(_FEW_CLASSES, max(3, rows // 2)):
         return None not in values or len(values) < len(counts)  # 3.1 beside 3.10 may be names
     if None in values or not name.casefold().startswith(("label", "class", "column ")):
@@ -92,6 +94,7 @@ def _as_classes(codes: np.ndarray, targets: Samples, request: ReadRequest) -> tu
 def _classes(targets: Samples, gaps: set[str], are_numbers: bool, request: ReadRequest) -> list[str]:
     source, counts, where = request.source, targets.stored[0].counts, f"{targets.origin}, {targets.stored[0]},"
     doubtful = [name for name in counts if name in gaps and name.casefold() in _WORDS_OF_TWO_MEANINGS]
+    doubtful += [name for name in counts if name in cells.FORMULA_ERRORS]
     if doubtful and source.missing is None and not are_numbers:
         raise HandgradError(
             f"{where} has {doubtful[0]!r} in {count(counts[doubtful[0]], 'row')}, which may be a class or a missing "

@@ -288,9 +288,7 @@ def _uneven_header(record: Record, rows: list[Record]) -> Record | None:
     """A line of names may lack the rows' trailing separator, or have one of its own. R gives its row names no name."""
     width, cells, firsts = len(rows[0].cells), record.cells, {row.cells[0] for row in rows}
     lacks_one, is_padded = 1 < len(cells) == width - 1, not any(row.cells[-1] for row in rows)
-    are_names = len(firsts) == len(rows) and (
-        firsts == {*map(str, range(1, len(rows) + 1))} or not _number_share(firsts)
-    )
+    are_names = len(firsts) == len(rows) and all(cell.isdigit() or not is_numberlike(cell) for cell in firsts)
     if lacks_one and not is_padded and are_names:
         cells = ["", *cells]
     elif not (lacks_one and is_padded) and (len(cells) <= width or any(cells[width:])):
