@@ -137,10 +137,20 @@ class Program:
 
     @functools.cached_property
     def tied(self) -> set[Value]:
-        """What a branch compares with a row's maximum, as in max pooling. It stays in fp32, or it would equal none."""
-        tests = (value.args[0] for value in self.values if value.op == "if_positive")
-        formulas = (walk([test], lambda each: each.op not in ELEMENTWISE | VIEWS) for test in tests)
-        return {each for parts in formulas if any(part.op == "row_max" for part in parts) for each in parts}
+        """What a branch compares with a maximum or with a clipped value, as in `if_positive(z - clipped, 0, dh)`.
+
+        The two are often exactly equal, so none of it may be held in 16 bits.
+        """
+
+        def formula(value: Value) -> list[Value]:
+            return walk([value], lambda each: each.op not in ELEMENTWISE | VIEWS)
+
+        def is_tie(value: Value) -> bool:
+            compares = value.op == "-" or (value.op == "+" and any(arg.op == "number" for arg in value.args))
+            return compares and any(each.op in ("row_max", "if_positive", "relu") for each in formula(value))
+
+        tests = (formula(value.args[0]) for value in self.values if value.op == "if_positive")
+        return {each for parts in tests for tie in filter(is_tie, parts) for each in formula(tie)}
 
     @functools.cached_property
     def dropout_sites(self) -> int:

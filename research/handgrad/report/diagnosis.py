@@ -130,6 +130,12 @@ _FLAWS = {
         "В строке {line} операция {op} при аргументе {at} переполняет fp32: получается NaN или бесконечность, хотя в "
         "fp64 результат конечен. Перепишите формулу так, чтобы переполнения не было.",
     ),
+    "tie": Text(
+        "On line {line}, the first argument of {op} is zero on paper over a range of inputs, so rounding chooses the "
+        "side, and the gradient is often wrong. Test the value that went into the branch, and not its result.",
+        "Строка {line}: первый аргумент {op} в точной арифметике равен нулю на целом интервале, поэтому ветвь выбирает "
+        "погрешность округления и градиент часто неверен. Проверяйте аргумент функции, а не её результат.",
+    ),
     "never-positive": Text(
         "On line {line}, no input was found at which {op} is used and its first argument is positive.",
         "Строка {line}: не удалось подобрать данные, при которых первый аргумент {op} положителен и влияет на "
@@ -173,7 +179,7 @@ def _number(value: float | None, language: str) -> str:
 
 def _flaw(finding: Finding, language: str) -> str:
     facts = {"op": finding.op, "line": finding.lines[0], "at": _number(finding.at, language)}
-    return _FLAWS[finding.kind](language, facts) + _UNREACHED(language) * (finding.kind != "overflow")
+    return _FLAWS[finding.kind](language, facts) + _UNREACHED(language) * finding.kind.endswith("positive")
 
 
 def _places(findings: Sequence[Finding], language: str) -> list[str]:

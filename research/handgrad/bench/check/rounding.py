@@ -77,8 +77,12 @@ class _RoundingOps(NumpyOps):
         super().__init__(keys, dtype)
         self._rounder = rounder
 
-    def rounded(self, array: np.ndarray) -> np.ndarray:
-        return self._rounder(array) if self._rounder and isinstance(array, np.ndarray) else array
+    def rounded(self, array: np.ndarray, *terms: Any) -> np.ndarray:
+        """A sum that equals one of its `terms` is exact."""
+        result = self._rounder(array) if self._rounder and isinstance(array, np.ndarray) else array
+        for term in terms:
+            result = np.where(array == term, array, result)
+        return result
 
 
 def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
@@ -90,14 +94,16 @@ def _with_rounding(net: Network, precision: Precision, stores: bool) -> Program:
     elif stores and precision.operand != precision.sums:
         stored = {base(arg) for value in program.values if value.op in MATMULS for arg in value.args}
         stored |= rounded_saved(program)
+        stored -= program.tied
     if isinstance(net, Layer) and precision.operand != precision.sums:  # its results have the types of its inputs
         stored |= {_before_scaling(value) for name, value in program.outputs.items() if name != "loss"}
     new: dict[Value, Value] = {}
 
     @functools.cache
     def rounded(value: Value) -> Value:
-        source = base(value)
-        return value if source.op == "rounded" or _is_operand(source) else Value("rounded", (value,), value.shape)
+        source, terms = base(value), value.args if value.op in ("+", "-") and not precision.is_narrow else ()
+        is_exact = source.op == "rounded" or _is_operand(source)
+        return value if is_exact else Value("rounded", (value, *terms), value.shape)
 
     for value in program.values:
         args = tuple(new[arg] for arg in value.args)

@@ -527,7 +527,7 @@ class _Planner(Generic[TilingT]):
             return user.op == "row_max" or (later == {"exp"} if is_shift else user in self.homes and later <= SUMS)
 
         sums = next((write.tensor for write in home.writes if (write.how, write.value) == ("exp_sum", z)), None)
-        if sums is None or self.operand != "bf16" or not all(map(will_do, self.users[z])):
+        if sums is None or self.operand != "bf16" or z in self.program.tied or not all(map(will_do, self.users[z])):
             return None
         return replace(self.store.scratch(z.shape, "fp16"), maxima=sums.maxima, tile_width=sums.tile_width)
 

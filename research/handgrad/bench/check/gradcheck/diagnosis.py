@@ -105,21 +105,23 @@ def diagnose(net: Network) -> tuple[float, list[Finding]]:
 
     If a result is wrong, there is one finding for the loss, and then one for each gradient. Otherwise they are FLAWS.
     """
-    coverage, errors, overflows = Coverage(net), list[float](), dict[tuple[int | None, str], Finding]()
+    coverage, errors, flaws = Coverage(net), list[float](), dict[tuple[int | None, str], Finding]()
     for evaluation in coverage.evaluations():
         if evaluation.wrong:
             return max(evaluation.errors.values()), _mistakes(net)
         errors += evaluation.errors.values()
         for value, argument in evaluation.overflows():
             finding = Finding("", "overflow", lines=[value.line or 0], op=value.op, at=float(f"{argument:.3g}"))
-            overflows.setdefault((value.line, value.op), finding)
+            flaws.setdefault((value.line, value.op), finding)
+        for value in evaluation.ties():
+            flaws.setdefault((value.line, value.op), Finding("", "tie", lines=[value.line or 0], op=value.op))
     if not errors:
         return math.inf, [Finding("loss", "undefined")]
     unreached = {
         (value.line, value.op, side): Finding("", _UNREACHED[side], lines=[value.line or 0], op=value.op)
         for value, side in coverage.unreached()
     }
-    return max(errors), [*overflows.values(), *unreached.values()]
+    return max(errors), [*flaws.values(), *unreached.values()]
 
 
 def _mistakes(net: Network) -> list[Finding]:

@@ -15,6 +15,7 @@ TOLERANCE = 1e-8
 _NEGLIGIBLE = 1e-12  # then the noise is not worth measuring
 _UNDERFLOW = 1e-150  # a smaller number has no square in float64
 _NOISE_MARGIN = 16
+_TIE = 1e-14  # what rounding leaves of a difference between equal numbers of ordinary size
 _ORDINARY = 1e-6, 1e4  # the largest element of each input, and of each matmul's result
 _LARGEST_RESULT = 1e12
 
@@ -70,6 +71,22 @@ class Evaluation:
         sizes = [float(tensor.detach().abs().max()) for tensor in layers]
         is_modest = all(norm(self.right[name]) < _LARGEST_RESULT for name in self.got)
         return is_modest and all(size == 0 or _ORDINARY[0] < size < _ORDINARY[1] for size in sizes)
+
+    def ties(self) -> list[Value]:
+        """Finds the branches whose test is 0 but for rounding in several places, and so spoils the results."""
+
+        def agrees(got: dict[str, Tensor]) -> bool:
+            return all(norm(got[name] - self.right[name]) <= TOLERANCE * norm(self.right[name]) for name in got)
+
+        found, program = [], self.derived.program
+        for value in program.values if self.is_defined and not agrees(self.got) else ():
+            if value.op == "if_positive":
+                is_tiny = ((test := self.derived.tensors[value.args[0]]) > 0) & (test < _TIE)
+                if is_tiny.sum() > 1 and agrees(
+                    Tape(program, self.point, replaced={value.args[0]: test * ~is_tiny}).outputs
+                ):
+                    found.append(value)
+        return found
 
     def overflows(self) -> list[Overflow]:
         """Finds what fp32 cannot hold. The plain formula counts too, because prediction runs it."""

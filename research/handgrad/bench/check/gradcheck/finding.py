@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-FLAWS = ("overflow", "never-positive", "always-positive")  # the kinds that concern an op, and no one tensor
+FLAWS = ("overflow", "tie", "never-positive", "always-positive")  # the kinds that concern an op, and no one tensor
 
 
 @dataclass(frozen=True)

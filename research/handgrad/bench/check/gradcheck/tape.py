@@ -85,7 +85,7 @@ class Tape:
                 result = given.to(dtype).detach().requires_grad_() if given.is_floating_point() else given
             else:
                 result = self._apply(value, args := [self.tensors[arg] for arg in value.args])
-                result = _coarsened(value.op, args[0], result) if is_coarse and value.op in _ROUNDED else result
+                result = _coarsened(value.op, args, result) if is_coarse and value.op in _ROUNDED else result
             self.tensors[value] = result
 
     def _apply(self, value: Value, args: list[Tensor]) -> Tensor:
@@ -154,10 +154,12 @@ def is_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.detach().sum())
 
 
-def _coarsened(op: str, arg: Tensor, result: Tensor) -> Tensor:
+def _coarsened(op: str, args: list[Tensor], result: Tensor) -> Tensor:
     """The error is a function of the number, as rounding is, so that numbers which are equal stay equal."""
     error = _COARSE_ROUNDING * torch.sin(2.0**40 * result.detach().frexp().mantissa).nan_to_num()
-    nothing = (arg - arg.detach()).nan_to_num()  # whose slope is 1
+    if op in ("+", "-"):  # adding 0 is exact
+        error = error * (result != args[0]) * (result != args[1])
+    nothing = (args[0] - args[0].detach()).nan_to_num()  # whose slope is 1
     if op == "cross_entropy":  # autograd rounds inside its own slopes too, such as softmax − 1 and 1 − tanh²
         result = result + _COARSE_ROUNDING * nothing.sum()
     elif op in _SMOOTH:
