@@ -252,9 +252,8 @@ def _joined(samples: Samples, labels: Samples, request: ReadRequest) -> Samples 
         pc.binary_join_element_wise(*(keys[name] for name in sorted(keys.column_names, key=name_key)), ", ")
         for keys in (samples.keys, labels.keys)
     )
-    if len(request.carried) > samples.keys.num_columns and not ours.sort().combine_chunks().equals(
-        theirs.unique().sort()
-    ):
+    is_guessed = len(request.carried) > samples.keys.num_columns
+    if is_guessed and not ours.sort().combine_chunks().equals(theirs.unique().sort()):
         return None
     request.note(f"Joined {labels.origin} to {samples.origin} by {names}.")
     if ours.equals(theirs):
