@@ -1,4 +1,5 @@
 import functools
+import pickle
 import textwrap
 
 import jax
@@ -290,3 +291,22 @@ def test_it_trains_inside_a_library_of_modules(library):
         model, losses = optax.apply_updates(model, jax.tree.map(lambda grad: -0.3 * grad, grads)), [*losses, loss]
     assert all(grad.any() for grad in jax.tree.leaves(grads))
     assert losses[-1] < losses[0] / 10
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", *(exhaustive(name) for name in ("swiglu", "lora"))])
+@pytest.mark.parametrize(
+    ("backend", "precision", "device", "bound"),
+    [("cpp", None, None, 1e-5), ("triton", "bf16", "cpu", 2e-2), on_gpu("triton", "bf16", "gpu", 2e-2)],
+)
+def test_a_call_with_no_gradient_gives_the_formulas_result(name, backend, precision, device, bound):
+    params, arguments, dout = drawn(layer := built(name))
+    out = handgrad.layer_fn(layer, backend, precision, device)(params, *arguments)
+    assert_close({"out": out}, {"out": expected(layer, params, arguments, dout)["out"]}, bound)
+
+
+def test_the_function_can_be_pickled_and_equals_another_of_the_same_options():
+    params, arguments, _ = drawn(built("swiglu"))
+    one, two = (handgrad.layer_fn(built("swiglu")) for _ in range(2))
+    copy = pickle.loads(pickle.dumps(one))
+    assert one == two == copy != handgrad.layer_fn(built("swiglu"), precision="bf16") and hash(one) == hash(copy)
+    np.testing.assert_array_equal(copy(params, *arguments), one(params, *arguments))

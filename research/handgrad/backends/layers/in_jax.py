@@ -5,6 +5,7 @@ works on its own rows. Its JVP runs the forward pass that saves, and leaves a se
 is the backward pass. `jax.custom_vjp` could not do this: under `vmap`, it takes a gradient for each example apart.
 """
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -52,7 +53,33 @@ def layer_fn(
     `apply.init(key)` gives starting parameters for a JAX key, also under `jit` and `vmap`, as Flax needs.
     """
     passes.check_layer(layer, backend)
-    return on_engine(open_backend(backend, layer, precision, device, threads))
+    apply = _Apply(layer, backend, precision, device, threads)
+    _ = apply.function  # a back end that cannot run is refused here, and not at the first call
+    return apply
+
+
+@dataclasses.dataclass(frozen=True)
+class _Apply:
+    """It equals another with the same options and can be pickled, as a field of an Equinox model must."""
+
+    layer: Layer
+    backend: str
+    precision: str | None
+    device: str | None
+    threads: int | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Apply, (self.layer, self.backend, self.precision, self.device, self.threads)
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        return on_engine(open_backend(self.backend, self.layer, self.precision, self.device, self.threads))
+
+    def __call__(self, params: Mapping[str, Any], x: Any, labels: Any = None) -> Any:
+        return self.function(params, x, labels)
+
+    def init(self, key: Array) -> Arrays:
+        return _drawn(self.layer, key)
 
 
 def on_engine(engine: Backend) -> Callable[..., Any]:
@@ -80,7 +107,6 @@ def on_engine(engine: Backend) -> Callable[..., Any]:
         with jax.default_device(home):
             return jitted(params, x, labels)
 
-    apply.init = functools.partial(_drawn, layer)  # type: ignore[attr-defined]
     return apply
 
 

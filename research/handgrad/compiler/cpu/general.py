@@ -98,7 +98,8 @@ def generalised(net: Network) -> tuple[Network, dict[str, int]]:
     taken = {*values, *words.values(), *(f"d{word}" for word in words.values())}
     for symbol in found.traced.predict.inputs["x"].shape[0].table.symbols.values():
         symbol.name = take_name(identifier(symbol.name), taken) if symbol.op and symbol.name else symbol.name
-    programs = (program and _renamed(program, words) for program in _programs(found.traced))
+    # The output of predict is no gradient, though a parameter may be called "out" too.
+    programs = (each and _renamed(each, words, each is found.traced.predict) for each in _programs(found.traced))
     traced = Traced({words[name]: shape for name, shape in found.shapes.items()}, *programs)  # type: ignore[arg-type]
     general = Network.of(net.name, found.sizes, traced, net.source)
     return general.with_dx() if net.gives_dx else general, values
@@ -138,13 +139,13 @@ def _steps(traced: Traced, sizes: Mapping[str, int]) -> list[Any]:
     return [evaluate(tuple(traced.shapes.items()), sizes), *((each.steps, each.results) for each in routines)]
 
 
-def _renamed(program: Program, words: Mapping[str, str]) -> Program:
+def _renamed(program: Program, words: Mapping[str, str], keeps_outputs: bool = False) -> Program:
     class Renamer(Rewriter):
         def rule(self, value: Value, args: tuple[Value, ...]) -> Value:
             return self.graph.add(value.op, args, words.get(value.detail, value.detail), value.shape)
 
     new = Renamer(program).run()
-    if list(new.outputs) == ["out"] and not new.aliases:  # that of predict, though a parameter may have this name too
+    if keeps_outputs:
         return new
     return replace(
         new,
