@@ -14,7 +14,7 @@ from handgrad.bench.sweep.results import read_runs
 from handgrad.bench.sweep.training import tuning
 from handgrad.bench.sweep.training.grid import train_arguments
 from handgrad.bench.sweep.training.record import Epoch, RunCell, RunRecord
-from handgrad.report.run_summary import edge_notes
+from handgrad.report.run_summary import edge_notes, findings
 from handgrad.system.storage import as_lines
 from handgrad.system.workers import Worker
 from project import ROOT
@@ -154,3 +154,9 @@ def test_plot_draws_each_axis_and_names_the_edge(tmp_path):
     assert "edge of its range" in (tmp_path / "plots/score-against-lr.svg").read_text()
     assert "not reached" in (tmp_path / "plots/cost-against-lr.svg").read_text()
     assert cli_in_process("plot", tmp_path, "--target-score", 88).returncode == 2
+
+
+def test_the_best_run_is_one_of_the_best_options(tmp_path):
+    table, _, sentence, _ = findings(RUNS, tmp_path)
+    assert table.rows[0][:2] == ["8", "1"] and "(batch 8, lr 1, seed" in sentence.text
+    assert (table.header[-1], table.rows[0][-1]) == ("median validation accuracy", "90.00%")

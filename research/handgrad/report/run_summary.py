@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from handgrad.bench.sweep.training.record import METRIC_NAMES, Options, RunRecord, in_words, score_figure, score_text
-from handgrad.bench.sweep.training.tuning import Repeats, Study, best_of, problem_of, rank, studies, varying
+from handgrad.bench.sweep.training.tuning import (
+    Repeats,
+    Study,
+    best_of,
+    problem_of,
+    rank,
+    studies,
+    tuning_scores,
+    varying,
+)
 from handgrad.report.document import Bullets, Paragraph, Part, Table
 from handgrad.system.words import count, figure
 
@@ -49,19 +58,27 @@ def edge_notes(study: Study) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def _is_tested(study: Study) -> bool:
+    """Whether the scores that are reported are not those that rank the options."""
+    return tuned_on(study) != rows_name(study.finished[0].scored_on)
+
+
 def _row(study: Study, repeats: Repeats) -> list[str]:
     scores, diverged = repeats.scores, len(repeats.runs) - len(repeats.finished)
     seeds = str(len(repeats.runs)) + f", {diverged} diverged" * bool(diverged)
     median, low, high = (score_figure(study.metric, pick(scores)) for pick in (statistics.median, min, max))
     seconds = figure(statistics.median(run.seconds or 0 for run in repeats.finished))
     options = [in_words(only(repeats.options, [axis])).partition(" ")[2] or "–" for axis in study.axes]
-    return [*options, seeds, median, f"{low} to {high}" if len(scores) > 1 else "–", seconds]
+    row = [*options, seeds, median, f"{low} to {high}" if len(scores) > 1 else "–", seconds]
+    validated = statistics.median(getattr(tuning_scores(run), study.metric) for run in repeats.finished)
+    return row + [score_figure(study.metric, validated)] * _is_tested(study)
 
 
 def _parts(study: Study, problem: str, folder: Path) -> list[Part]:
-    best = min(study.finished, key=rank)
     ranked = sorted((each for each in study.repeats if each.finished), key=lambda each: each.rank)
+    best = min(ranked[0].finished, key=rank)  # a seed also picks the validation rows, so another's may only be easier
     header = [*study.axes, "seeds", f"median {score_name(study)}", "range", f"seconds{noise_mark(study)}"]
+    header += [f"median validation {METRIC_NAMES[study.metric]}"] * _is_tested(study)
     caption = f"{problem + ': the' if problem else 'The'} best options, ranked on the {tuned_on(study)} rows"
     options = in_words(only(best.options, varying(run.options for each in study.repeats for run in each.runs)))
     host = f" on {best.host}" * (best.host != socket.gethostname())

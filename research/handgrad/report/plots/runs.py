@@ -121,7 +121,7 @@ def cost_against(axis: str, target: float | None, found: Sequence[Study]) -> Ite
         costs = {"steps": steps_to, f"seconds, without compilation{noise_mark(study)}": seconds_to}
         for panel, (name, cost) in zip(canvas.subplots(1, 2), costs.items(), strict=True):
             points = [_cheapest(group, functools.partial(cost, score)) for group in study.along(axis).values()]
-            _draw(panel, study, axis, points, "not reached")
+            _draw(panel, study, axis, points, "not reached by most seeds")
             values = [value for _, each in points for value in each if value > 0] or [1]
             logarithmic(panel.yaxis, [min(values), max(values) * (max(values) / min(values)) ** 0.1])
             panel.set_ylabel(name)
