@@ -164,6 +164,13 @@ def test_the_sensors_name_the_bottleneck(tmp_path, cause):
     assert result["bottleneck"] == cause and result["peak_gpu_bytes"] == 3 * 2**30
 
 
+def test_a_thread_that_has_its_own_core_is_the_bottleneck_though_the_others_are_busy(tmp_path):
+    crowded = {"cores_busy": 1.0}
+    for name, usage, cause in [("alone", {}, "thread"), ("queued", {"queued_seconds": 10}, "cpu")]:
+        (result,) = command.document(write_job(tmp_path / name, usage=usage, sample=crowded))["results"]
+        assert result["bottleneck"] == cause
+
+
 def test_a_slowdown_is_told_only_from_whole_and_undisturbed_runs(tmp_path):
     log = write_job(tmp_path / "quiet", (100, 104, 150))
     assert command.slowdowns(log) == {2: 1.04, 3: 1.5}

@@ -128,7 +128,9 @@ def _cause(sample: Sample, throttle: str | None, uses_gpu: bool) -> str:
         return throttle or ("memory" if (reading.memory_utilisation or 0) >= _MEMORY_BOUND else "gpu")
     if uses_gpu and reading.utilisation is None:  # a thread may spin while it waits for the GPU
         return "unknown"
-    if used >= SATURATED * usage.cores or ((sample.cores_busy or 0) >= SATURATED and wanted >= SATURATED):
+    has_its_core = used >= SATURATED and wanted < 1.5  # then other programs on the other cores do not hold it back
+    is_crowded = (sample.cores_busy or 0) >= SATURATED and wanted >= SATURATED and not has_its_core
+    if used >= SATURATED * usage.cores or is_crowded:
         return "cpu"
     if usage.waits_for_disk and busiest < SATURATED:
         return "swap" if usage.swapped_bytes > _SWAPPED * usage.resident_bytes else "disk"
