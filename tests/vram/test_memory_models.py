@@ -314,3 +314,31 @@ def test_a_model_runs_in_the_memory_that_it_is_said_to_need(monkeypatch, tmp_pat
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert 0 < found["measured"]["tensor_bytes"] <= found["reserved_bytes"]
+
+
+@pytest.mark.parametrize("line", ["torch.save(model.state_dict(), 'kept.pt')", "model(torch.ones(4)).sum().backward()"])
+def test_a_file_that_saves_or_trains_is_stopped_there(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kept.pt").write_text("trained")
+    (tmp_path / "model.py").write_text(f"import torch\nmodel = torch.nn.Linear(4, 2)\n{line}\n")
+    with pytest.raises(handgrad.HandgradError, match="line 3: it trains or saves when it is imported"):
+        handgrad.memory("model.py:model", input_shape=(4,))
+    assert (tmp_path / "kept.pt").read_text() == "trained"
+
+
+def test_every_head_has_a_loss_in_whatever_order():
+    class Heads(nn.Module):
+        def __init__(self, *widths):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Linear(512, width) for width in widths)
+
+        def forward(self, x):
+            return {str(head.out_features): head(x) for head in self.heads}
+
+    alone, first, last = (footprint(Heads(*w), (512,), 256).tensor_bytes for w in ([30_000], [30_000, 2], [2, 30_000]))
+    assert first == pytest.approx(alone, rel=0.01) and last == pytest.approx(alone, rel=0.01)
+
+
+def test_weights_in_16_bits_are_not_said_to_be_in_fp32():
+    found = handgrad.memory(nn.Linear(64, 8).bfloat16(), input_shape=(64,))
+    assert (found.precision, found.loop) == ("bf16", "a plain PyTorch loop on bf16 weights")

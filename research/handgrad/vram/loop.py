@@ -46,6 +46,7 @@ class Model(ABC):
     method = ""  # how its memory is found
     why_bound: str | None = None  # if that is only an upper bound
     optimizer, precision = "adam", "fp32"  # unless the user names others
+    own_type: str | None = None  # of its weights, if they have 16 bits. It computes in that type with no autocast
     has_own_step = False  # then its optimizer and its precision are not ours to choose
     checkpointed: str | None = None  # the parts that a loop with checkpoints runs again, if it can have any
 

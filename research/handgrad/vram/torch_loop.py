@@ -39,6 +39,9 @@ class TorchModel(Model):
         self.parameters = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise HandgradError(f"{name} has no parameter to train")
+        held = max(module.parameters(), key=lambda p: 0 if nn.parameter.is_lazy(p) else p.numel()).dtype
+        if narrow := next((name for name, dtype in AUTOCAST_TYPES.items() if dtype == held), None):
+            self.own_type, self.way = narrow, f"{self.way} on {narrow} weights"
         if blocks := _blocks(module):
             self.checkpointed = f"each {Counter(type(block).__name__ for block in blocks).most_common(1)[0][0]}"
         elif isinstance(module, nn.Sequential) and len(module) >= 4:
@@ -104,18 +107,21 @@ def objective(loss: Loss, targets: list[Tensor]) -> Objective:
             return loss(outputs)
         if isinstance(outputs, Mapping):  # as the models of transformers and torchvision give
             outputs = next((outputs[key] for key in ("loss", "logits", "out") if key in outputs), outputs)
-        out = next((leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)), None)
-        del outputs
-        if out is None:
+        others = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        if not others:
             raise TypeError("it returns no tensor")
-        if not out.dim():
-            return out
+        first = others.pop(0)
+        if not first.dim():
+            return first
+        # Each further head has a loss too. The last state of a recurrent layer has its layers first, and is no head.
+        heads = [first, *(each for each in others if each.requires_grad and each.shape[:1] == first.shape[:1])]
+        del outputs, others
         function: Any = loss if callable(loss) else functional.mse_loss if loss == "squared" else _cross_entropy
-        if not targets:
+        for out in heads[len(targets) :]:
             shape = _label_shape(function, out)
             like = torch.promote_types(out.dtype, torch.float32) if shape is None else torch.int64
             targets.append(torch.empty(out.shape if shape is None else shape, dtype=like))
-        return function(out, targets[0])
+        return functools.reduce(torch.add, map(function, heads, targets))
 
     return loss_of
 

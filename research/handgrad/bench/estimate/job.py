@@ -124,7 +124,7 @@ def memory(
         parameters=model.parameters,
         batch=loop.batch,
         optimizer=None if model.has_own_step else loop.optimizer,
-        precision=None if model.has_own_step else loop.precision.name,
+        precision=None if model.has_own_step else (not precision and model.own_type) or loop.precision.name,
         backend=model.backend,
         loop=model.way,
         is_own=model.net is not None,
