@@ -102,9 +102,12 @@ def test_runs_are_recorded_resumed_and_kept_to_one_data_set(tmp_path, monkeypatc
     assert cli_in_process("sweep", file, "lr=0.1", "--out", out).returncode == 0
     assert read_runs(out)[0].history == first.history  # its seconds too, so it has not trained again
 
+    assert "already holds 1" in cli_in_process("sweep", file, "lr=0.1", "--out", out).stderr
+
     table.write_text(table.read_text() + "1,1,2\n")
-    done = cli_in_process("sweep", file, "lr=0.05", "--out", out)
-    assert done.returncode == 2 and "t.csv has changed" in done.stderr and len(read_runs(out)) == 1
+    for rate in ("lr=0.1", "lr=0.05"):  # the first is done, and the second is new
+        done = cli_in_process("sweep", file, rate, "--out", out)
+        assert done.returncode == 2 and "t.csv has changed" in done.stderr and len(read_runs(out)) == 1
     for arguments, cause in {
         ("sweep", file, "data=none.csv"): "there is no",
         ("sweep", file, "task=time"): "add the line `task: train`",

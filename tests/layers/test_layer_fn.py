@@ -187,6 +187,19 @@ def test_labels():
 
 
 @pytest.mark.parametrize(
+    "where",
+    [("jax",), ("cpp",), ("triton", "bf16", "cpu"), on_gpu(("triton", "bf16", "gpu"))],
+    ids=lambda where: "-".join(where),
+)
+def test_nan_in_an_ignored_row_leaves_the_loss_alone(where):
+    params, (x, labels), _ = drawn(layer := built("linear_cross_entropy"))
+    labels[0, 1], apply = -100, layer_fn(layer, *where)
+    clean = apply(params, x, labels)
+    x[0, 1] = np.nan
+    assert apply(params, x, labels) == clean
+
+
+@pytest.mark.parametrize(
     ("change", "words"),
     [
         (lambda p, x: (p, x[..., 1:]), r"x has shape \[3, 7, 31\], and swiglu needs \[..., 32\]"),

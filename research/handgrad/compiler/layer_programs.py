@@ -130,7 +130,8 @@ def _cut(
         output = new[result]
         if name in layer.differentiable and SCALE in inputs:
             output = graph.add("*", (output, graph.add("/", (graph.add("number", (), 1), inputs[SCALE]))))
-        if layer.is_loss and name == "out":
+        if layer.is_loss and name == "out":  # a row that is ignored may hold NaN, as padding does
+            output = graph.add("if_positive", (inputs["dout"], output, graph.add("number", (), 0)))
             output = graph.add("column_sum", (graph.add("*", (output, inputs["dout"])),))
         outputs[name] = output
     if "out" not in results:  # the planner starts with the first output, and is to keep the derivation's order

@@ -40,6 +40,10 @@ class Problem:
     data: Dataset
     split: Split
 
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(part.fingerprint for part in self.data.parts)
+
 
 def options_of(net: Any) -> dict[str, Any]:
     if type(net) is Network and net.family == "mlp":

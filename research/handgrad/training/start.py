@@ -88,13 +88,12 @@ def prepare(
     # Format 1 chose the columns' roles by other rules, so its data is read by the schema that it stored.
     schema = Schema.from_json(saved.schema) if saved and "keys" not in saved.schema else None
     problem = pose(settings, inputs, display.note, schema)
-    fingerprint = " ".join(part.fingerprint for part in problem.data.parts)
     if not saved:
         require_text_files(given, problem.data)
         require_no_copies(problem.data)
     elif is_sampled(saved.fingerprint):
         sampled = " ".join(sampled_fingerprint(part, saved.schema) for part in problem.data.parts)
-        saved = replace(saved, fingerprint=fingerprint) if sampled == saved.fingerprint else saved
+        saved = replace(saved, fingerprint=problem.fingerprint) if sampled == saved.fingerprint else saved
     with pool_sized(problem, problem.settings, processes):
         engine = open_backend(settings.backend, problem.net, settings.precision, settings.device)
         mesh = DeviceMesh(settings.backend, engine.device, settings.devices or 1, processes)
@@ -109,7 +108,7 @@ def prepare(
     description = RunDescription(
         **vars(settings),
         schema=saved.schema if saved and schema else problem.data.schema.as_json(),
-        fingerprint=fingerprint,
+        fingerprint=problem.fingerprint,
         network_digest=problem.net.digest,
         formula=problem.net.stored_formula() if problem.net.family == "own" else None,
     )

@@ -84,6 +84,7 @@ class Site:
     machines: Sequence[Machine]
     cores: int  # that a cell can have on any of them
     run_all: Callable[[Sequence[AnyCell]], Iterator[Record]]
+    is_here: bool = False  # then the cells read this machine's files
 
 
 @contextmanager
@@ -97,7 +98,7 @@ def open_site(grid: SweepGrid | TrainingGrid, address: str | None, timeout: floa
                     for case in task.joined(task.cases_of(cells)):
                         yield from task.run_case(timer, case)
 
-            yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), run_all)
+            yield Site(bool(find_gpu()), [machine_fields()], len(timer.cores), run_all, is_here=True)
         return
     from handgrad.bench.sweep.cluster import Cluster
 
@@ -118,6 +119,8 @@ def run_sweep(
             journal.require_one_machine(site.machines)
         # This includes widths that only earlier records have, since a figure would join them in one curve.
         journal.records = task.attached(journal.records, [cell.network for cell in cells], _NEW_FOLDER)
+        if site.is_here:
+            task.require_current(cells, journal.records, _NEW_FOLDER)
         earlier_table, left = task.as_csv(journal.records), journal.resume(cells, retry)
         if done := len(cells) - len(left):
             note(f"{folder} already holds {done:,} of this sweep's {count(len(cells), task.noun)}.")

@@ -28,6 +28,7 @@ class SweepTask:
     joined: Callable[[list[list[Any]]], list[list[Any]]] = list  # on one machine, where no other waits for a job
     placed: Callable[[Any, Path], Any] = lambda cell, folder: cell
     require_alike: Callable[[Any, Sequence[Any], str], None] = lambda new, earlier, remedy: None
+    require_current: Callable[[Sequence[Any], Sequence[Any], str], None] = lambda cells, records, remedy: None
 
 
 TIMING = SweepTask(
@@ -50,6 +51,7 @@ TRAINING = SweepTask(
     attached=runs.require_same_networks,
     placed=lambda cell, folder: replace(cell, sweep_folder=folder.resolve()),
     require_alike=runs.require_same_data,
+    require_current=runs.require_current_data,
 )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import socket
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from handgrad.bench.pool import Fields, outcome
@@ -16,7 +17,7 @@ from handgrad.system.hardware.contention import ContentionMeter
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, find_gpu
 from handgrad.system.hardware.sensors import Sensors
 from handgrad.system.workers import job_environment
-from handgrad.training.settings import COLUMNS, DIALECT, FILES
+from handgrad.training.settings import COLUMNS, DIALECT, FILES, settled
 
 MOST_SECONDS = 7 * 24 * 3600  # of a run. --timeout is for a run that makes no progress
 _CHOSEN = ("batch", "optimizer", "lr", "schedule", "weight_decay", "seed", "backend", "precision", "device", "loss")
@@ -88,12 +89,28 @@ def require_same_networks(records: Sequence[RunRecord], names: Sequence[str], re
     return list(records)
 
 
+def _reading(record: RunRecord) -> tuple[Any, ...]:
+    return *map(record.options.get, _READING), record.metric
+
+
+def _changed(record: RunRecord, remedy: str) -> HandgradError:
+    return HandgradError(f"{record.options['data']} has changed since the earlier runs of this sweep; {remedy}")
+
+
 def require_same_data(new: RunRecord, earlier: Sequence[RunRecord], remedy: str) -> None:
     """Scores on two versions of a file must not meet in one figure."""
-
-    def reading(record: RunRecord) -> list[Any]:
-        return [*map(record.options.get, _READING), record.metric]
-
     for record in earlier:
-        if new.fingerprint and record.fingerprint not in (None, new.fingerprint) and reading(record) == reading(new):
-            raise HandgradError(f"{new.options['data']} has changed since the earlier runs of this sweep; {remedy}")
+        if new.fingerprint and record.fingerprint not in (None, new.fingerprint) and _reading(record) == _reading(new):
+            raise _changed(new, remedy)
+
+
+def require_current_data(cells: Sequence[RunCell], records: Sequence[RunRecord], remedy: str) -> None:
+    """Reads the data of the runs that are done, whose scores must not pass for those of a file that has changed."""
+    options = {cell: cell.options for cell in cells}  # only a cell's paths know their folder
+    for record in {_reading(each): each for each in records if each.fingerprint and each.cell in options}.values():
+        from handgrad.training.problem import pose
+
+        arguments = train_arguments(options[record.cell])
+        files = {name: Path(arguments[name]) for name in FILES if name in arguments}
+        if pose(settled(arguments), files, note=len).fingerprint != record.fingerprint:
+            raise _changed(record, remedy)
