@@ -10,7 +10,7 @@ from handgrad.backends.jax import JaxBackend
 from handgrad.model import PRECISIONS
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("bf16", 2**-8)])
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("bf16", 2**-8), ("fp16", 1e-4)])
 @pytest.mark.parametrize(("sizes", "batch"), [([96, 70, 10], 64), ([40, 130, 20], 1100)], ids=["split-k", "long-sums"])
 def test_the_gradients_stay_as_they_are(sizes, batch, precision, bound, unoptimized_xla):
     net = handgrad.mlp(sizes)

@@ -33,7 +33,7 @@ from support import NAMES, build
 MIB = 2**20
 RECORDS = ROOT / "experiments/memory"
 # From `experiments/scripts/compile_for_gpu.py draw 2028 237`, and then `draw 2029 80 jax`, under JAX 0.11.2.
-# Draw it again when a program or a plan changes.
+# The last five are hard cases from other draws. Compile all again when a program or a plan changes.
 SAMPLE = [json.loads(line) for line in (TESTS / "samples/xla_h100.jsonl").read_text().splitlines()]
 
 
@@ -92,7 +92,8 @@ def test_what_xla_fuses_never_passes_the_bound():
 
 def test_the_closed_form_is_close_for_most_perceptrons():
     errors = [abs(ours / case["bytes"] - 1) for case, ours in compared(["jax"]) if not is_bounded(job_of(case))]
-    assert statistics.median(errors) < 0.005 and sum(error <= 0.02 for error in errors) >= 0.7 * len(errors) > 50
+    assert statistics.median(errors) < 0.002 and sum(error <= 0.02 for error in errors) >= 0.8 * len(errors) > 50
+    assert max(case["bytes"] - ours for case, ours in compared(["jax"])) < 32 * MIB
 
 
 def test_a_bound_is_labelled_and_a_closed_form_is_not(monkeypatch):

@@ -11,6 +11,11 @@ def is_thin(m: int, n: int, k: int) -> bool:
     return min(m, n, k) <= 16 and m * n * k <= 2**21
 
 
+def padded(side: int, precision: Precision) -> int:
+    """cuBLAS's tensor-core kernels want each side of a 16-bit matmul to be a multiple of 8."""
+    return side if precision.operand == precision.sums else side + -side % 8
+
+
 def split_k(m: int, n: int, k: int, precision: Precision) -> int:
     """Returns how many partial sums it is to be made of. Tensor cores end a small matmul too soon to gain from that."""
     most = min(8, k // 32, 2**19 // (m * n)) if precision.name == "fp32" else 1
