@@ -323,3 +323,25 @@ def test_the_function_can_be_pickled_and_equals_another_of_the_same_options():
     copy = pickle.loads(pickle.dumps(one))
     assert one == two == copy != handgrad.layer_fn(built("swiglu"), precision="bf16") and hash(one) == hash(copy)
     np.testing.assert_array_equal(copy(params, *arguments), one(params, *arguments))
+
+
+class Sevens(handgrad.Layer):
+    def shapes(self, n):
+        return {"g": (n,)}
+
+    def init(self, seed=0):
+        return {"g": [7] * self.n}
+
+    def predict(self, f, p, x):
+        return x * p["g"]
+
+    def forward(self, ops, p, x):
+        return x * p["g"], None
+
+    def backward(self, ops, p, x, saved, dout):
+        return dout * p["g"], {"g": ops.column_sum(dout * x)}
+
+
+def test_a_pickled_function_keeps_the_init_of_its_class():
+    copy = pickle.loads(pickle.dumps(handgrad.layer_fn(handgrad.layer(Sevens, n=3))))
+    assert copy.init(jax.random.key(0))["g"].tolist() == [7, 7, 7]

@@ -464,3 +464,14 @@ def test_a_test_set_whose_targets_are_blank_is_left_out(table, tmp_path):
     table("train.csv", x=NOISE, y=K % 2)
     table("test.csv", x=[1, 2], y=["", ""])
     assert "Left out the test part" in load(tmp_path).notes
+
+
+@pytest.mark.parametrize(("first", "separator"), [("id,a,b", ","), ("id\ta\tb", "\t"), ("a,b,y", ",")])
+def test_a_header_that_lacks_a_name_shifts_no_column(tmp_path, first, separator):
+    rows = (separator.join(map(str, [k, k / 7, k % 5, k % 2])) for k in range(40))
+    (file := tmp_path / "t.txt").write_text("\n".join([first, *rows]))
+    assert "line 1, has 3 cells, and the other rows have 4" in refusal(file)
+
+
+def test_a_few_stray_labels_leave_a_classification(table):
+    assert load(table(x=NOISE, label=[2, 3, 4, *(K % 2)[3:]])).schema.classes == [*"01234"]

@@ -316,7 +316,15 @@ def test_a_model_runs_in_the_memory_that_it_is_said_to_need(monkeypatch, tmp_pat
     assert 0 < found["measured"]["tensor_bytes"] <= found["reserved_bytes"]
 
 
-@pytest.mark.parametrize("line", ["torch.save(model.state_dict(), 'kept.pt')", "model(torch.ones(4)).sum().backward()"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.save(model.state_dict(), 'kept.pt')",
+        "import pickle; pickle.dump(model.state_dict(), open('kept.pt', 'wb'))",
+        "from safetensors.torch import save_model; save_model(model, 'kept.pt')",
+        "model(torch.ones(4)).sum().backward()",
+    ],
+)
 def test_a_file_that_saves_or_trains_is_stopped_there(tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "kept.pt").write_text("trained")
@@ -337,6 +345,8 @@ def test_every_head_has_a_loss_in_whatever_order():
 
     alone, first, last = (footprint(Heads(*w), (512,), 256).tensor_bytes for w in ([30_000], [30_000, 2], [2, 30_000]))
     assert first == pytest.approx(alone, rel=0.01) and last == pytest.approx(alone, rel=0.01)
+    weighted = nn.CrossEntropyLoss(torch.ones(10))  # it suits only the first head
+    assert handgrad.memory(Heads(10, 1), input_shape=(512,), loss=weighted).tensor_bytes > 0
 
 
 def test_weights_in_16_bits_are_not_said_to_be_in_fp32():

@@ -213,3 +213,11 @@ def test_cublas_has_its_workspace_in_the_arena():
         for_xla(engine.plan(job.batch, split=False)), dict.fromkeys(job.net.shapes, "fp32") | {"y": "i32"}
     )
     assert call.activations + call.workspace == planned.arena_bytes
+
+
+def test_the_largest_batch_is_not_hidden_by_the_padding_of_those_below_it():
+    def needs(batch):
+        return handgrad.memory("784-256-10", batch=batch, precision="bf16").plain_bytes
+
+    largest = handgrad.memory("784-256-10", precision="bf16", vram="8GB").largest_batch
+    assert needs(largest) <= 8 * 2**30 < needs(largest // 8 * 8 + 8)

@@ -79,9 +79,13 @@ class NetworkSource(str):
         return _run(self.file, self.text)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A class's code stays behind. It reaches a worker only to have its memory measured, so any weights will do."""
-        state = {name: value for name, value in vars(self).items() if name != "_found"}
-        return NetworkSource, (str(self),), state | {"has_init": self.has_init and bool(self.text)}
+        """A network's class stays behind. A worker only measures its memory, so any weights will do.
+
+        A layer is pickled with the user's model, so it takes its class along if it needs that for `init`.
+        """
+        keeps_class = self.is_layer and self.has_init and not self.text
+        state = {name: value for name, value in vars(self).items() if keeps_class or name != "_found"}
+        return NetworkSource, (str(self),), state | {"has_init": keeps_class or (self.has_init and bool(self.text))}
 
     def __deepcopy__(self, _: Any) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -113,15 +114,17 @@ def objective(loss: Loss, targets: list[Tensor]) -> Objective:
         first = others.pop(0)
         if not first.dim():
             return first
-        # Each further head has a loss too. The last state of a recurrent layer has its layers first, and is no head.
+        # Each further head has a loss too, though the user's may suit only the first. The last state of a recurrent
+        # layer has its layers first, and is no head.
         heads = [first, *(each for each in others if each.requires_grad and each.shape[:1] == first.shape[:1])]
         del outputs, others
         function: Any = loss if callable(loss) else functional.mse_loss if loss == "squared" else _cross_entropy
-        for out in heads[len(targets) :]:
+        functions = [function, *(functional.mse_loss if callable(loss) else function for _ in heads[1:])]
+        for out, function in [*zip(heads, functions, strict=True)][len(targets) :]:
             shape = _label_shape(function, out)
             like = torch.promote_types(out.dtype, torch.float32) if shape is None else torch.int64
             targets.append(torch.empty(out.shape if shape is None else shape, dtype=like))
-        return functools.reduce(torch.add, map(function, heads, targets))
+        return functools.reduce(torch.add, map(operator.call, functions, heads, targets))
 
     return loss_of
 

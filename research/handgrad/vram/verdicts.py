@@ -90,7 +90,8 @@ class Question:
             if high - low == 1 or share * (high - low) < tolerance * low:
                 break
             step = (high - low) // 2 if turn % 4 == 3 else int(share * (high - low) * (1 - tolerance / 2))
-            middle = low + max(1, step)
+            unit = 8 if high - low > 8 else 1  # other batches may be padded in 16 bits, and so need more memory
+            middle = max(low + step, low + unit) // unit * unit
             low, high = (middle, high) if self._total(batch=middle) <= budget else (low, middle)
         return low
 

@@ -8,9 +8,9 @@ import sys
 import tokenize
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
-from unittest import mock
+from typing import Any
 
+from handgrad.bench.estimate.guard import only_building
 from handgrad.errors import HandgradError, one_of, unknown, whole_number
 from handgrad.model import Network, open_network
 from handgrad.model.contract import users_code
@@ -214,19 +214,8 @@ def _from_file(path: str, attribute: str, with_values: bool) -> Any:
             return value
         return _built(value, with_values) if "torch" in sys.modules and not names_torch else value()
 
-    with _as_script(file), _only_building() if names_torch else contextlib.nullcontext():
+    with _as_script(file), only_building() if names_torch else contextlib.nullcontext():
         return _built(opened_model, with_values) if names_torch else opened_model()
-
-
-@contextlib.contextmanager
-def _only_building() -> Iterator[None]:
-    """A file that saves its model would replace the user's checkpoint, with weights that may have no values."""
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise HandgradError('it trains or saves when it is imported; put that under if __name__ == "__main__":')
-
-    with mock.patch("torch.save", refuse), mock.patch("torch.autograd.backward", refuse):
-        yield
 
 
 def _is_defined_there(value: Any) -> bool:

@@ -156,7 +156,8 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
             times[left] = pandas.to_datetime(texts[left], format=spelling, utc=True, errors="coerce").tz_localize(None)
     if wrong := [code for code in np.flatnonzero(np.isnat(times)) if not is_blank(cleaned(texts[code]))]:
-        fault = "is not a date; correct it, name it with --missing, or give --categorical"
+        flags = "--numeric or --categorical" if texts[wrong[0]].isdigit() else "--categorical"
+        fault = f"is not a date; correct it, name it with --missing, or give {flags}"
         raise batch.fault(int((rows == wrong[0]).argmax()), column, encoded.dictionary[wrong[0]], fault)
     return times[rows]
 

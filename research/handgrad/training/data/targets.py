@@ -24,13 +24,13 @@ def are_classes(counts: dict[str, int], name: str, is_final: bool = True) -> boo
     values, rows = [whole_number_in(key) for key in cells.alike(counts)], sum(counts.values())
     if not all(map(is_numberlike, counts)):  # it is a bad cell, and will be named
         return False
-    if is_final and rows >= _FEW_CLASSES and 2 * [*counts.values()].count(1) > len(values) > 3:  # as zeros, and claims
-        return False
+    is_numbering = any({*values} == {*range(first, first + len(values))} for first in (0, 1))
+    if is_final and not is_numbering and rows >= _FEW_CLASSES and 2 * [*counts.values()].count(1) > len(values) > 3:
+        return False  # as with many zeros, and a few amounts
     if len(values) <= min(_FEW_CLASSES, max(3, rows // 2)):
         return None not in values or len(values) < len(counts)  # 3.1 beside 3.10 may be names
     if None in values or not name.casefold().startswith(("label", "class", "column ")):
         return False
-    is_numbering = any({*values} == {*range(first, first + len(values))} for first in (0, 1))
     return not is_final or (is_numbering and min(counts.values()) >= max(2, rows / len(values) / 10))
 
 

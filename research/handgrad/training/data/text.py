@@ -32,6 +32,7 @@ from handgrad.training.data.cells import (
     cleaned,
     is_blank,
     is_code,
+    is_id,
     is_numberlike,
     listed,
     name_key,
@@ -62,7 +63,7 @@ class TextTable(Table):
         head = b"".join(text for _, text in islice(whole_lines(path, self._encoding, _HEAD_PIECE), _HEAD_LINES))
         self._separator = separator = request.source.separator_mark or _separator_of(head, path, request)
         sample = _sample_of(head, separator)
-        header, rows = _find_table(sample, path, request)
+        header, rows = _find_table(sample, separator, path, request)
         if skipped := [separator.join(record.cells) for record in sample if record.line < (header or rows[0]).line]:
             lines = count(len(skipped), "line")
             request.note(f"Skipped {lines} above the table in {path}, beginning with {shortened(skipped[0])}.")
@@ -260,7 +261,9 @@ def _number_share(cells: Iterable[str]) -> float:
     return sum(votes) / len(votes) if votes else math.nan
 
 
-def _find_table(sample: list[Record], path: Path, request: ReadRequest) -> tuple[Record | None, list[Record]]:
+def _find_table(
+    sample: list[Record], separator: str, path: Path, request: ReadRequest
+) -> tuple[Record | None, list[Record]]:
     """The header, and the records below it that have the table's width."""
     if not (filled := [record for record in sample if record.distinct]):
         raise HandgradError(f"{path} has no rows of data")
@@ -270,7 +273,7 @@ def _find_table(sample: list[Record], path: Path, request: ReadRequest) -> tuple
     above = [record for record in filled if record.line < rows[0].line and not record.cells[0].startswith("#")]
     header = None
     if request.source.header is not False:
-        header = _header(rows, path, request) or (_uneven_header(above[-1], rows) if above else None)
+        header = _header(rows, path, request) or (_uneven_header(above[-1], rows, separator) if above else None)
     if not header:
         for record in above:  # a title is words, and is much shorter than a row
             if 2 * record.numbers >= (size := len(record.cells)) or (record is above[-1] and 2 * size > max(2, width)):
@@ -284,12 +287,12 @@ def _find_table(sample: list[Record], path: Path, request: ReadRequest) -> tuple
     return Record(header.line, [header.cells[0].lstrip("# "), *header.cells[1:]]), body
 
 
-def _uneven_header(record: Record, rows: list[Record]) -> Record | None:
+def _uneven_header(record: Record, rows: list[Record], separator: str) -> Record | None:
     """A line of names may lack the rows' trailing separator, or have one of its own. R gives its row names no name."""
     width, cells, firsts = len(rows[0].cells), record.cells, {row.cells[0] for row in rows}
     lacks_one, is_padded = 1 < len(cells) == width - 1, not any(row.cells[-1] for row in rows)
     are_names = len(firsts) == len(rows) and all(cell.isdigit() or not is_numberlike(cell) for cell in firsts)
-    if lacks_one and not is_padded and are_names:
+    if lacks_one and not is_padded and are_names and separator in " \t" and not is_id(cells[0]):
         cells = ["", *cells]
     elif not (lacks_one and is_padded) and (len(cells) <= width or any(cells[width:])):
         return None
