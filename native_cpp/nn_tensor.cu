@@ -56,7 +56,7 @@ template <class Real, class F> void fill(Matrix<Real>& out, F element) {
 
 // out[i] = term(i, 0) + ... + term(i, columns - 1). The 16 running sums fill two vector registers.
 template <class Real, class F> void row_sum(Matrix<Real>& out, int columns, F term) {
-    parallel_for(int(out.data.size()), columns / 8.0, [&](int first, int end) {
+    parallel_for(int(out.data.size()), columns / 8.0, [&](int first, int end) { // a vector holds 8 floats
         for (int i = first; i < end; ++i) {
             Real s[16] = {};
             for (int j = 0; j + 16 <= columns; j += 16)
@@ -261,7 +261,7 @@ template <class T> T* new_array(double count) {
 }
 
 template <class Kernel, class... Arguments> void start(Kernel kernel, Arguments... arguments) {
-    kernel<<<4 * multiprocessors, kThreads>>>(arguments...); // four blocks fill a multiprocessor
+    kernel<<<4 * multiprocessors, kThreads>>>(arguments...); // a multiprocessor holds at most four blocks
     check(cudaGetLastError());
 }
 
@@ -502,7 +502,7 @@ struct GpuModel : Net {
 
     explicit GpuModel(CpuModel<float>& on_cpu) : Net{on_cpu, on_cpu} { for (auto& p : parameters) upload(p.first); }
 
-    // Runs the loop that computes `out`. A sum that cancels to a hundredth of its smallest operand is partly rounding.
+    // Runs the loop that computes `out`. If its terms cancel, the error is divided by 1/100 of an operand's norm.
     template <void (Net::*Loop)()> void launch(GpuMatrix out, std::initializer_list<GpuMatrix> operands) {
         start(loop_kernel<Loop>, Net(*this));
         if (!is_checking) return;
@@ -562,10 +562,11 @@ void check_against_cpu(GpuModel& gpu) {
 // ---- Training and timing --------------------------------------------------------------------------------------------
 constexpr int kBatches = 10; // in an epoch, and in the timing
 
-// Stochastic gradient descent. Returns false if it diverges, that is, if the loss of the first epoch doubles.
+// Stochastic gradient descent. Returns false if it diverges, that is, if it doubles the untrained loss.
 bool train(GpuModel& model, int epochs, float lr) {
     std::printf("Training with --lr %.3g\n", lr);
     double first = 0, mean = 0;
+    for (int k = 0; k < kBatches; ++k) { model.draw_batch(k); first += model.forward() / kBatches; }
     for (int epoch = 0; epoch < epochs; ++epoch) {
         mean = 0;
         for (int number = 0; number < kBatches; ++number) {
@@ -575,7 +576,6 @@ bool train(GpuModel& model, int epochs, float lr) {
             model.update(lr);
         }
         std::printf("  epoch %d: loss %.5g\n", epoch + 1, mean);
-        if (epoch == 0) first = mean;
     }
     return std::isfinite(mean) && mean <= first + std::abs(first);
 }

@@ -155,8 +155,9 @@ def test_a_wrong_derivation_a_wrong_call_and_divergence_fail(file, tmp_path):
         running, wrong = functools.partial(run, program), run(program, env=WRONG)
     assert mismatches(wrong) == {"dw1", "db1"}
     assert len(losses_of(running("--epochs 1"))) == 1 and running("--help").returncode == 0
-    done = running("--lr 1000 --epochs 2")
-    assert done.returncode == 1 and "smaller --lr" in done.stderr
+    for flags in ("--lr 1000 --epochs 2", "--lr 3 --epochs 1"):  # the second ends on a finite loss
+        done = running(flags)
+        assert done.returncode == 1 and "smaller --lr" in done.stderr, flags
     for flags in ("--n 15", "--batch 0", "--batch 1.5", "--size 3", "--lr -1", "--n", f"--case {tmp_path}"):
         done = running(flags)
         cause = {"--n 15": ">= 1", f"--case {tmp_path}": str(tmp_path)}.get(flags, flags.split()[0])

@@ -52,7 +52,9 @@ def test_with_no_gpu_and_no_compiler_it_finishes_with_the_rest(tmp_path):
     assert [r.backend for r in records if r.status == "ok"] == ["numpy", "torch", "jax-autodiff", "jax"]
     page = "".join(Page((tmp_path / "мой отчёт/report.html").read_text()).texts)
     assert re.search(r"cpp \(CPU fp32\), skipped: .*no-such-compiler.*install g\+\+", page)
-    assert re.search(r"All the GPU rows, skipped: no GPU.*NVIDIA GPU", page) and page.count("skipped: no GPU") == 1
+    assert (
+        re.search(r"All the GPU rows, skipped: no GPU, since .*NVIDIA GPU", page) and page.count("skipped: no GPU") == 1
+    )
     for figure in re.findall(r"\]\((\S+\.png)\)", (tmp_path / "мой отчёт/report.md").read_text()):
         assert (tmp_path / "мой отчёт" / figure).read_bytes().startswith(b"\x89PNG")
 

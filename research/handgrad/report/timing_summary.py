@@ -36,8 +36,8 @@ _COSTS_KEY = Text(
     "сборку кода или его загрузку из кэша.",
 )
 _DISTURBED = Text(
-    "Noisy timings: {count} of {total}, because {cause}. Time them again when the machine is free, or on fewer cores.",
-    "Замеры зашумлены ({count} из {total}): {cause}. Повторите их на ненагруженной машине или на меньшем числе ядер.",
+    "Noisy timings: {count} of {total}, because {cause}. Time them again when the machine is free.",
+    "Замеры зашумлены ({count} из {total}): {cause}. Повторите их на ненагруженной машине.",
 )
 _UNSTEADY = Text(
     "Noisy timings: {count} of {total}, because their samples did not settle.",
@@ -168,5 +168,6 @@ def missing_rows(records: Sequence[TimingRecord], language: str = "en") -> list[
     for (status, reason), rows in causes.items():
         names = ", ".join(f"{backend_label(r.backend, language)} ({r.setting})" for r in rows)
         subject = (_ALL_ON_GPU if len(rows) > 1 and rows == on_gpu else _SOME)(language, {"names": names})
-        lines.append(_MISSING[status](language, {"names": subject, "reason": reason_in(language, reason)}))
+        why = reason_in(language, reason).replace("no GPU: ", "no GPU, since ")
+        lines.append(_MISSING[status](language, {"names": subject, "reason": why}))
     return lines

@@ -20,13 +20,13 @@ def listed(opening: str, items: Iterable[str], closing: str, indent: int = 4) ->
 
 
 def _wrapped(expression: str, width: int) -> list[str]:
-    """Breaks a line before the sides of a `?:` if that is enough, and else between any two elements."""
+    """Breaks a line before the sides of a `?:` if that is enough, and else outside short brackets."""
     if len(expression) <= width:
         return [expression]
     sides = re.split(r" (?=: )", expression)
-    if all(len(side) + 7 <= width for side in sides):
+    if all(len(side) + 7 <= width and side.count("(") == side.count(")") for side in sides):
         return [sides[0], *(f"       {side}" for side in sides[1:])]
-    whole = re.sub(r"\w\([^()]*\)", lambda element: element[0].replace(" ", "\0"), expression)
+    whole = re.sub(r"\((?:[^()]|\([^()]*\)){0,60}\)", lambda element: element[0].replace(" ", "\0"), expression)
     lines = textwrap.wrap(whole, width, subsequent_indent=" " * 7, break_long_words=False)
     return [line.replace("\0", " ") for line in lines]
 

@@ -47,7 +47,7 @@ _LAUNCHES_DIFFER = Text(
     "ядра запускаются через CUDA Graphs, а у второй реализации — нет",
 )
 _ROW = Text("{name}, at {ms} ms a step: {comparisons}.", "{name} выполняет итерацию за {ms} мс: {comparisons}.")
-_AND = Text(". It is ", ". Второе сравнение: ")
+_AND = Text(". It is ", ". Кроме того, ")
 
 _RIGHT = Text(
     "The gradients are right: they agree with autodiff at small, awkward and large sizes. {verdict}",

@@ -54,6 +54,7 @@ def _log_dots(
         words = number(value, language)
         panel.annotate(words, (end, place), (7, 0), textcoords="offset points", va="center", fontsize=9)
     panel.set_xscale("log")
+    panel.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3) if max(values) < 30 * min(values) else (1,)))
     panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: digits(f"{value:,.12g}", language)))
     panel.xaxis.set_minor_formatter(ticker.NullFormatter())
 
@@ -108,7 +109,7 @@ def rates(records: Sequence[TimingRecord], language: str, name_of: Namer) -> Fig
         _log_dots(panel, records, places, values, language)
         panel.set(xlabel=label(language), xlim=_log_limits(values))
     caption = Text(
-        "Rates over one step. Each row counts its own arithmetic, and the bytes of its own precision.",
-        "Производительность за одну итерацию. Число операций и объём данных у каждой реализации свои.",
+        "Rates over one step, on a logarithmic scale. Each row counts its own arithmetic and its own bytes.",
+        "Производительность за итерацию, шкала логарифмическая. Число операций и объём данных у реализаций разные.",
     )
     return Figure("rates", png_of(canvas), caption(language))

@@ -39,10 +39,13 @@ _KEY = Text(
     "вручную.",
 )
 _NOT_EXPORTED = Text(
-    "The times of C++ and CUDA are those of handgrad's tuned kernels. The programs that handgrad export writes are "
-    "simpler and slower; the option --program gives them rows of their own.",
-    "Для C++ и CUDA приведено время оптимизированных ядер handgrad. Учебные программы, которые создаёт команда "
-    "handgrad export, проще и работают медленнее; добавить их замеры в отчёт можно ключом --program.",
+    "The times of {languages} are those of handgrad's tuned kernels. The programs that handgrad export writes are "
+    "simpler and slower.",
+    "Для {languages} приведено время оптимизированного кода handgrad. Учебные программы, которые создаёт команда "
+    "handgrad export, проще и работают медленнее.",
+)
+_ADD_PROGRAM = Text(
+    " The option --program gives them rows of their own.", " Добавить их замеры в отчёт можно ключом --program."
 )
 _NOT_CHOSEN = Text("Not asked for by --backends: {letters}", "Не выбраны ключом --backends: {letters}")
 _NO_TENSOR_CORES = Text(
@@ -84,15 +87,17 @@ _SIZES = Text("The sizes of the check|size|network|batch", "Размеры дл�
 _CHECK_METHOD = Text(
     "The check follows the assignment's order: Python against autograd, C++ against Python, and the GPU against the "
     "CPU. Each number is the largest ‖result − reference‖ / ‖reference‖ over the loss and the gradients, against "
-    "float64 on the same rounded inputs. Under “all branches”, the inputs have many scales, so that both sides of "
-    "every branch are taken. Under “one tile”, only one tile of 128 rows of the large batch carries any error, so a "
-    "dropped tile cannot hide.",
+    "float64 on the same rounded inputs. Under “all branches”, the inputs have many scales, and take both sides of "
+    "any condition, such as a ReLU's. Under “one tile”, only one tile of 128 rows of the large batch carries any "
+    "error, so a dropped tile cannot hide. That column has the worst of three such tiles.",
     "Проверка идёт в порядке, рекомендованном в задании: Python сравнивается с autograd, C++ — с Python, GPU — с CPU. "
     "В таблицах дана наибольшая погрешность ‖результат − эталон‖ / ‖эталон‖ по функции ошибок и всем градиентам; "
-    "эталон вычислен во float64 на тех же округлённых данных. В столбце «все ветви» масштаб входных данных подобран "
-    "так, чтобы сработала каждая ветвь вычислений. В столбце «один тайл» выход сети отличается от целевого только в "
-    "одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл.",
+    "эталон вычислен во float64 на тех же округлённых данных. В столбце «все ветви» взяты данные разных масштабов, "
+    "чтобы сработали обе ветви каждого условия, если они есть (как в ReLU). В столбце «один тайл» выход сети "
+    "отличается от целевого только в одном тайле из 128 строк большого батча: так обнаруживается пропущенный тайл. "
+    "Приведён худший из трёх таких опытов.",
 )
+_NO_GPU_CHECK = Text(" Nothing was checked on a GPU here.", " На GPU проверка здесь не выполнялась.")
 _CHECK_BEFORE_TIMING = Text(
     "Every row was also checked at the timed size before it was timed: that is the error beside its times. Those "
     "that the tables above lack are checked only there.",
@@ -120,7 +125,7 @@ _RATES_METHOD = Text(
     "одну. Объём данных оценён снизу: каждый вход читается и каждый результат записывается один раз.",
 )
 
-_MACHINE_WORDS = Text("part|found|system|none", "компонент|значение|ОС|нет")
+_MACHINE_WORDS = Text("part|found|system|driver|none", "компонент|значение|ОС|драйвер|нет")
 _CPU = Text("{cpu}, {threads} threads, {size}", "{cpu}, {threads:поток/потока/потоков}, {size}")
 _GPU = Text("{gpu}, capability {capability}, {size}", "{gpu}, compute capability {capability}, {size}")
 
@@ -134,8 +139,9 @@ def _answer(net: Network, about: Description, timings: Sequence[TimingRecord], l
         notes.append(_NOT_CHOSEN(language, {"letters": ", ".join(letters)}) + ".")
     if five.CUDA.rows(timed) and not any(value.op == "matmul" for value in step_for_any_batch(net, False).values):
         notes.append(_NO_TENSOR_CORES(language))
-    if five.CPP.rows(timed) or five.CUDA.rows(timed):
-        notes.append(_NOT_EXPORTED(language))
+    if tuned := [name for name, way in (("C++", five.CPP), ("CUDA", five.CUDA)) if way.rows(timed)]:
+        advice = _ADD_PROGRAM(language) * (not any(is_program(record.backend) for record in timings))
+        notes.append(_NOT_EXPORTED(language, {"languages": Text(" and ", " и ")(language).join(tuned)}) + advice)
     shapes = ", ".join(f"{name} {list(shape)}".replace(" ", "\u00a0") for name, shape in about.shapes.items())
     name_of = functools.partial(five.short_name, language=language)
     return [
@@ -166,9 +172,10 @@ def _timings(timed: Sequence[TimingRecord], language: str) -> list[Part]:
 
 def _check(checks: Sequence[CheckRecord], language: str) -> list[Part]:
     caption, *header = _SIZES.split(language)
+    on_gpu = any(record.device == "gpu" and record.status != "skipped" for record in checks)
     sizes = ((check_summary.name_in(language, r.size), title_in(language, r.title), str(r.batch)) for r in checks)
     return [
-        *[Paragraph(_CHECK_METHOD(language))] * bool(checks),
+        *[Paragraph(_CHECK_METHOD(language) + _NO_GPU_CHECK(language) * (not on_gpu))] * bool(checks),
         Table(header, list(dict.fromkeys(sizes)), 2, caption),
         *check_summary.error_tables(checks, language),
         Bullets(check_summary.failures(checks, language)),
@@ -199,13 +206,13 @@ def _machine(record: TimingRecord, language: str) -> Table:
         return digits(gibibytes(nbytes), language).replace("GiB", Text("GiB", "ГиБ")(language))
 
     machine = record.hardware
-    part, found, system, none = _MACHINE_WORDS.split(language)
+    part, found, system, driver, none = _MACHINE_WORDS.split(language)
     facts = {
         system: machine["system"],
         "CPU": _CPU(language, machine | {"threads": record.threads, "size": memory(machine["memory_bytes"])}),
         "GPU": machine["gpu"] and _GPU(language, machine | {"size": memory(machine["gpu_memory_bytes"])}),
         "handgrad": record.handgrad_version,
-        **record.versions,
+        **{driver if name == "driver" else name: version for name, version in record.versions.items()},
     }
     return Table([part, found], [[name, value or none] for name, value in facts.items()], 2)
 

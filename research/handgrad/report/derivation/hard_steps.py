@@ -126,11 +126,14 @@ HARD_STEPS = {
     "16": Text(
         r"Smoothing is linear, so it can move from the batch to the weights: $\mathrm{smooth}(x)\,w_{3} = x\,S$, where "
         r"$S[i] = w_{3}[i] + w_{3}[i - 1] + w_{3}[i - 2]$. Both branches are then one matmul. The row $w_{3}[i]$ "
-        r"enters three rows of $S$, so its gradient is $dS[i] + dS[i + 1] + dS[i + 2]$: the shifts go the other way.",
+        r"enters three rows of $S$, so its gradient is $dS[i] + dS[i + 1] + dS[i + 2]$: the shifts go the other way. "
+        r"In the steps and the code, $S$ is called smoothed. The plain formula gets $\mathrm{smooth}(x)$ by padding "
+        r"$x$ with two columns of zeros, and adding two shifted slices of that to $x$.",
         r"Сглаживание линейно, поэтому его можно перенести с батча на веса: $\mathrm{smooth}(x)\,w_{3} = x\,S$, где "
         r"$S[i] = w_{3}[i] + w_{3}[i - 1] + w_{3}[i - 2]$. Тогда обе ветви считаются одним умножением. Строка "
         r"$w_{3}[i]$ входит в три строки $S$, поэтому градиент по ней равен $dS[i] + dS[i + 1] + dS[i + 2]$: сдвиги "
-        r"идут в обратную сторону.",
+        r"идут в обратную сторону. В выводе и в коде матрица $S$ называется smoothed. В исходной формуле, чтобы "
+        r"получить $\mathrm{smooth}(x)$, к $x$ дописывают два столбца нулей и прибавляют два сдвинутых среза.",
     ),
     "17": Text(
         r"The branches share no weights, so the gradient splits at FC3: the rows $u$ of $w_{3}$ carry it to the "

@@ -60,8 +60,10 @@ _MEANINGS = {
         r"$\mathrm{shift}_{s}(a)[i] = a[i - s]$ — сдвиг строк вниз на $s$; недостающие строки заполняются нулями.",
     ),
     "roll": Text(
-        r"$\mathrm{roll}_{s}(a)[i, j] = a[i - s\,j, j]$ shifts column $j$ by $s\,j$ rows, cyclically.",
-        r"$\mathrm{roll}_{s}(a)[i, j] = a[i - s\,j, j]$ — циклический сдвиг столбца $j$ на $s\,j$ строк.",
+        r"$\mathrm{roll}_{s}(a)[i, j] = a[i - s\,j, j]$ shifts column $j$ by $s\,j$ rows, which are counted modulo "
+        r"their number. If $a$ has one column, each column of the result is a shift of that one.",
+        r"$\mathrm{roll}_{s}(a)[i, j] = a[i - s\,j, j]$ — циклический сдвиг столбца $j$ на $s\,j$ строк (номер "
+        r"строки берётся по модулю их числа). Если столбец в $a$ один, все столбцы результата — его сдвиги.",
     ),
     "group_dot": Text(
         r"$\mathrm{groupdot}(x, w)[i, k] = \sum_{j} x[i, k\,g + j]\,w[k, j]$ weights and sums each group of $g$ "

@@ -113,7 +113,9 @@ def _about(net: Network, step: Step, language: str) -> dict[str, Any]:
 
 
 def _wrapped(paragraphs: list[str]) -> list[str]:
-    return [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, _WIDTH - 3) or [""]]
+    """No line ends within an index."""
+    whole = (re.sub(r"\[[^][]{0,20}]", lambda index: index[0].replace(" ", "\0"), each) for each in paragraphs)
+    return [line.replace("\0", " ") for paragraph in whole for line in textwrap.wrap(paragraph, _WIDTH - 3) or [""]]
 
 
 def _derived_sizes(step: Step, code: list[str]) -> list[Symbol]:

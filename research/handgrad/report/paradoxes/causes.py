@@ -156,7 +156,7 @@ CAUSES = {
     "no-gradient-of-x": Cause(
         Text(
             "the gradient of x, which training does not compute",
-            "то, что градиент по входу x при обучении не вычисляется",
+            "отсутствие градиента по входу x, который при обучении не нужен",
         ),
         Text("ask autograd for the gradient of x too", "запрашиваем у autograd ещё и градиент по x"),
         Text(

@@ -41,8 +41,10 @@ PARADOXES = {
     "first-call": Paradox(
         Text("The first call is far slower", "Первый вызов намного дольше остальных"),
         Text(
-            "In {on}, the first step took {slow} ms, and a later one takes {fast} ms.",
-            "В реализации {on} первая итерация заняла {slow} мс, а последующие занимают по {fast} мс.",
+            "In {on}, the first step took {slow} ms, and a later one takes {fast} ms. It is timed again in a new "
+            "process with empty compiler caches, where it can take far longer.",
+            "В реализации {on} первая итерация заняла {slow} мс, а последующие занимают по {fast} мс. Повторные замеры "
+            "идут в новом процессе с пустым кэшем компилятора, поэтому могут оказаться намного дольше.",
         ),
         Text("first call", "первый вызов"),
         Text("later calls", "последующие вызовы"),
@@ -94,7 +96,7 @@ PARADOXES = {
         Text("Backward is not twice forward", "Обратный ход не вдвое дольше прямого"),
         Text(
             "In {on}, forward takes {forward} ms, and backward takes {backward} ms.",
-            "По числу матричных умножений обратный ход должен быть вдвое дольше прямого. Однако в реализации {on} "
+            "Обычно считают, что обратный ход вдвое дольше прямого. Однако в реализации {on} "
             "прямой ход занимает {forward} мс, а обратный — {backward} мс.",
         ),
         Text("{longer}", "{longer}"),

@@ -13,10 +13,10 @@ _SPLIT = Text(
 )
 _ONE_SIDE = Text(
     "Only one side has a profile. In {side}, the time divides so: {parts}.",
-    "Профиль есть только для одного из замеров ({side}). Время в нём распределяется так: {parts}.",
+    "Профиль снят только для {side}. Время в нём распределяется так: {parts}.",
 )
 _GUILTY = Text(
-    "The operation that stands out is {operation}, at {ms} ms", "Больше всего выделяется операция {operation}: {ms} мс"
+    "The operation that stands out is {operation}, at {ms} ms", "Наибольший вклад даёт операция {operation}: {ms} мс"
 )
 _TWIN = Text(
     ", against {ms} ms for {operation} on the faster side", " против {ms} мс у {operation} в более быстром замере"

@@ -27,12 +27,13 @@ _METHOD = Text(
     "A surprise is a gap between two times that exceeds their noise. Each was timed again on this machine ({machine}), "
     "in turns with its controls. A control changes one cause, and its share is the part of the gap that it removes. "
     "A share's confidence interval is in brackets. "
-    "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round.",
+    "Causes can overlap, so shares need not add up to 100%. A share above 100% has turned the gap round. If several "
+    "controls remove most of a gap, the narrowest cause is named.",
     "Парадоксом считается неожиданная разница во времени, которая превышает разброс замеров. Каждый парадокс измерен "
     "повторно на той же машине ({machine}) вместе с контрольными опытами. В опыте устраняется одна предполагаемая "
     "причина; вклад причины — это доля разницы, которая при этом исчезает (в скобках — доверительный интервал). "
     "Причины могут перекрываться, поэтому сумма вкладов не обязана равняться 100%. Вклад больше 100% означает, что "
-    "разница сменила знак.",
+    "разница сменила знак. Если большую часть разницы устраняют несколько опытов, названа самая конкретная причина.",
 )
 _HOW = Text("How the paradoxes were tested", "Как проверялись парадоксы")
 _NONE = Text(
@@ -51,7 +52,7 @@ _NOT_TESTED = Text(
     "These were not tested. handgrad explain --each N tests N of each kind.",
     "Их причины не проверялись. Команда handgrad explain --each N проверяет по N парадоксов каждого вида.",
 )
-_AGAINST = Text("{on} against {other}", "{on} и {other}")
+_AGAINST = Text("{on} against {other}", "{on} по сравнению с {other}")
 _ALIKE = Text("Other cells that show the same: {alike}.", "Других случаев с тем же эффектом: {alike}.")
 _SUSPECTS = Text("Suspects that were not tested: {suspects}.", "Непроверенные возможные причины: {suspects}.")
 _FAILED = Text("A control could not run: {reason}.", "Один из опытов не удался: {reason}.")
@@ -188,7 +189,10 @@ def _title(finding: ParadoxFinding, language: str) -> str:
         return title
     size = f", {facts['slow_size']}" if "odd" in facts else ""
     is_rival = "library" in facts or finding.paradox == "gpu-loses"
-    times = f", {number(finding.size, language)}×" * (finding.verdict != "noisy")
+    is_plain = finding.verdict != "noisy" and finding.paradox != "backward-ratio"  # whose ratio is to twice forward
+    times = f", {number(finding.size, language)}×" * is_plain
+    if finding.paradox in ("hand-wins", "numpy-wins"):  # its title names the faster side first
+        facts = facts | {"on": facts["other"], "other": facts["on"]}
     return f"{title}: {_AGAINST(language, facts) if is_rival else facts['on']}{size}{times}"
 
 
@@ -274,8 +278,9 @@ def _sections(findings: Sequence[ParadoxFinding], language: str) -> list[Section
 
 
 def as_one_section(findings: Sequence[ParadoxFinding], language: str) -> list[Part]:
-    details = (part for each in _sections(findings, language) for part in (Heading(each.title), *each.parts))
-    return [*overview(findings, language, _in_brief), *details, Heading(_HOW(language)), *_method(findings, language)]
+    details = [part for each in _sections(findings, language) for part in (Heading(each.title), *each.parts)]
+    method = [Heading(_HOW(language)), *_method(findings, language)] * bool(details)
+    return [*overview(findings, language, _in_brief), *details, *method]
 
 
 def files(findings: Sequence[ParadoxFinding], language: str) -> dict[str, bytes]:
