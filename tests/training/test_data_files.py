@@ -103,7 +103,8 @@ def test_what_is_not_read_is_named(tmp_path):
     (tmp_path / "raw").mkdir()
     found = load(tmp_path, exclude="old.csv")
     assert len(found.x) == 10 and all(repr(name) in found.notes for name in (*litter, "old.csv", "raw/"))
-    assert "--exclude 'olde.csv' matches no file" in refusal(tmp_path, exclude="olde.csv")
+    with pytest.raises(handgrad.HandgradError, match=r"--exclude 'olde\.csv' matches no file"):
+        handgrad.train("mlp", tmp_path, exclude="olde.csv", out=tmp_path / "run")
 
 
 @pytest.mark.parametrize("name", ["data.parquet", "data (1).csv", "test.csv", "val.parquet"])
@@ -167,3 +168,16 @@ def test_a_run_of_format_1_resumes_on_the_files_that_it_read_once_their_encoding
     (path := folder / "data" / "1.csv").write_bytes(path.read_bytes().replace(b"1", b"2", 1))
     with pytest.raises(handgrad.HandgradError, match="not what the saved run learnt from"):
         resumed(epochs=4)
+
+
+def test_a_file_of_the_test_folder_can_be_excluded(tmp_path):
+    table(30, 7).to_csv(data := tmp_path / "t.csv", index=False)
+    (test := tmp_path / "others").mkdir()
+    filled(test, "a.csv b.csv")
+    options = {"test": test, "exclude": "b.csv", "epochs": 1, "quiet": True}
+    assert handgrad.train("mlp", data, out=tmp_path / "run", **options).scored_rows == 10
+
+
+def test_a_run_of_format_1_predicts_on_the_files_that_it_read():
+    rows = len(handgrad.predict(OLD_FOLDER / "run", OLD_FOLDER / "data" / "1.csv", encoding="cp1251"))
+    assert len(handgrad.predict(OLD_FOLDER / "run", OLD_FOLDER / "data", encoding="cp1251")) == rows

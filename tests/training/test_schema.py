@@ -475,3 +475,7 @@ def test_a_header_that_lacks_a_name_shifts_no_column(tmp_path, first, separator)
 
 def test_a_few_stray_labels_leave_a_classification(table):
     assert load(table(x=NOISE, label=[2, 3, 4, *(K % 2)[3:]])).schema.classes == [*"01234"]
+
+
+def test_ignore_overrides_another_role(table):
+    assert roles(load(table(x=NOISE, c=K % 3, y=K % 2), ignore="c", categorical="c"))["c"] == "unused"

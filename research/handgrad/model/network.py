@@ -97,7 +97,7 @@ class Network:
         if self.family == "mlp":  # a linear teacher, since a second large perceptron would double the memory
             out = x @ _directions(task, self.n, self.outputs)
         else:
-            out = self.run_predict(ArrayOps(), self.random_parameters(int(task.integers(2**63))), x)
+            out = self.run_predict(ArrayOps(), self.trial_parameters(int(task.integers(2**63))), x)
             out = out - out.mean(0) if self.target == "labels" else out
         return x, out.argmax(1) if self.target == "labels" else out
 
@@ -160,6 +160,30 @@ class Network:
         for name, values in params.items():
             values *= (0.5 if name in biases else 1) / math.sqrt(self.fan_in(name))
         return params
+
+    def trial_parameters(self, seed: int) -> dict[str, np.ndarray]:
+        """Random ones, since the zeros and ones of an `init` would hide mistakes.
+
+        If the formula has no value there, as with the logarithm of a parameter, they are drawn around those of `init`.
+        """
+        drawn = self.random_parameters(seed)
+        if not self._needs_init:
+            return drawn
+        own = self.init(seed)
+        return {k: np.where(own[k] == 0, drawn[k], own[k] * (1 + np.tanh(drawn[k]) / 4)) for k in drawn}
+
+    @functools.cached_property
+    def _needs_init(self) -> bool:
+        if not (self.source and self.source.has_init and self.family == "own"):
+            return False
+        ops, x, params = ArrayOps(), np.random.default_rng(0).standard_normal((4, self.n)), self.random_parameters(0)
+        with np.errstate(all="ignore"):
+            for each in (params, {name: -values for name, values in params.items()}):
+                out = self.run_predict(ops, each, x)
+                y = {"values": out, "labels": out.argmax(1), "input": None}[self.target]
+                if np.isnan(out).any() or (self._loss and np.isnan(self.run_loss(ops, each, x, y))):
+                    return True
+        return False
 
     def sample_bytes(self, batch: int) -> int:
         """What `sample` needs: two copies of x and y, and the teacher with its widest layer."""

@@ -175,8 +175,10 @@ class Ops:
 
     def join(self, *pieces: Matrix, axis: int = 1) -> Matrix:
         """Puts the pieces side by side (axis 1), or one below another (axis 0)."""
+        if len(pieces) == 1 and isinstance(pieces[0], Matrix):
+            return pieces[0]
         if len(pieces) < 2:
-            raise HandgradError("join takes two matrices or more, as in join(a, b)")
+            raise HandgradError("join takes each matrix as an argument, as in join(a, b)")
         values = tuple(self._trace.matrix("join", piece) for piece in pieces)
         return Matrix(self._trace, self._trace.joined(values, whole_number("axis", axis, least=0, most=1)))
 

@@ -150,6 +150,10 @@ class NetworkSource(str):
     def instance(self, sizes: Sizes) -> Any:
         """Returns an instance of the class, with each size as an attribute unless a method has that name."""
         instance, sizes = self._found.kind(), {**self.defaults, **sizes}
+        for name, size in sizes.items():
+            held = getattr(instance, name, None)
+            if isinstance(held, int | float) and held != self.defaults.get(name, size):
+                raise HandgradError(f"self.{name} is set to {held}, but it is the size {name}; rename that attribute")
         vars(instance).update({k: size for k, size in sizes.items() if not callable(getattr(instance, k, None))})
         vars(instance)["target"] = self.target
         return instance

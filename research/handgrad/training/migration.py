@@ -1,4 +1,4 @@
-"""What it takes to resume a run whose run.json has the sampled fingerprint of handgrad 0.1."""
+"""What it takes to resume, and to predict with, a run whose run.json has the sampled fingerprint of handgrad 0.1."""
 
 import glob
 import hashlib
@@ -22,16 +22,19 @@ def is_sampled(fingerprint: str) -> bool:
     return fingerprint != "synthetic" and not fingerprint.startswith(PREFIX)
 
 
-def never_read(data: Any) -> str | None:
+def never_read(*inputs: Any) -> str | None:
     """The files and npz keys that such a run left out, as a value of --exclude."""
-    if not isinstance(data, Path):
-        return None
+    names = {name for data in inputs if isinstance(data, Path) for name in _left_out(data)}
+    return ",".join(glob.escape(name).replace(",", "?") for name in sorted(names)) or None
+
+
+def _left_out(data: Path) -> set[str]:
     files = sorted(file for file in data.glob("*") if file.is_file()) if data.is_dir() else [data]
     names = {file.name for file in files if data.is_dir() and _SKIPPED.fullmatch(file.name)}
     names |= marked([file.name for file in files if file.name not in names], VALIDATION_WORDS)
     for archive in [file for file in files if file.suffix == ".npz" and file.name not in names]:
         names |= marked(npz_keys(archive), VALIDATION_WORDS)
-    return ",".join(glob.escape(name).replace(",", "?") for name in sorted(names)) or None
+    return names
 
 
 def sampled_fingerprint(data: Dataset, stored_schema: dict[str, Any]) -> str:

@@ -23,6 +23,7 @@ from handgrad.training.data import DataSource, Schema, read
 from handgrad.training.data.source import is_frame
 from handgrad.training.display import Display
 from handgrad.training.folder import DESCRIPTION, RunFolder
+from handgrad.training.migration import never_read
 from handgrad.training.problem import as_input, network_of, require_fit, require_text_files
 from handgrad.training.scaling import Scaling, missing_words, read_block
 from handgrad.training.settings import DIALECT, checked_options, flag
@@ -83,7 +84,9 @@ def predictions(
         "spellings": saved.spellings,
         "date_order": given.get("date_order"),
     }
-    source = DataSource(as_input("data", data), target=settings.target, **of_cells, **settings.dialect)
+    data = as_input("data", data)
+    exclude = saved.exclude if "keys" in saved.schema else never_read(data)  # format 1 left out other files
+    source = DataSource(data, target=settings.target, exclude=exclude, **of_cells, **settings.dialect)
     kept = {name: value for name, value in saved.dialect.items() if value is not None and name not in given}
     if kept and isinstance(source.data, Path):
         words = " ".join(_as_typed(name, value) for name, value in kept.items())

@@ -17,6 +17,7 @@ from handgrad.system.hardware.host import require_memory
 from handgrad.system.words import Note, count
 from handgrad.training.data import Dataset, DataSource, Schema, Task, read
 from handgrad.training.data.cells import listed
+from handgrad.training.data.finding import paths_of, require_excluded
 from handgrad.training.data.reading import synthetic
 from handgrad.training.data.roles import IsTraining
 from handgrad.training.data.source import is_frame
@@ -165,6 +166,8 @@ def _read(
         held_out = _held_out_rows(settings, rows, has_test or "test" in inputs)
         return Split(rows, min(held_out, rows - 1), settings.seed).is_training
 
+    if settings.exclude:
+        require_excluded(settings.exclude, paths_of([*inputs.values()]))
     data = read(source, task, note, training=training, outputs=outputs, resumed=resumed)
     roles = {feature.role for feature in data.schema.features}
     has_text = "category" in roles or data.schema.classes
@@ -220,7 +223,8 @@ def _validation_rows(settings: Settings, data: Dataset) -> int:
     rows, share = len(data.x), settings.held_out
     if data.validation and share is not None:
         raise HandgradError(
-            f"the validation set, {data.validation.origin}, takes the place of --held-out; leave that out"
+            f"the validation set, {data.validation.origin}, takes the place of --held-out; "
+            "leave that out, or name the set in --exclude"
         )
     held_out = 0 if data.validation else _held_out_rows(settings, rows, bool(data.test))
     if held_out == rows:

@@ -22,6 +22,7 @@ from handgrad.training.display import Display
 from handgrad.training.problem import Problem
 
 _TANH_REACH = 0.9  # where the targets' extremes go, so that the slope there is not yet 0
+_TRIED_ROWS, _LARGE, _DEVIATIONS = 64, 30, 2  # an output must pass so many deviations when its inputs are so large
 _LEAST_SCALE = 1e-30  # a device may take anything much smaller for 0
 _BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for the GIL and take three times as long
 _STRIPES = 64  # fixed, so that the sums do not depend on the number of cores
@@ -144,6 +145,11 @@ def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Sca
     """One-hot columns, sines and cosines are not scaled. A constant column has no effect, whatever it holds later."""
     net, data, schema, standardize = problem.net, problem.data, problem.data.schema, bool(problem.settings.standardize)
 
+    scales_targets = standardize and net.target != "labels" and _may_scale_targets(net)
+    if standardize and net.target != "labels" and not scales_targets:
+        standardize, what = (False, "The data is") if net.target == "input" else (True, "The targets are")
+        display.note(f"{what} not scaled, since this network's outputs are bounded or its loss depends on their units.")
+
     def surveyed(part: Dataset, counts: Any) -> Survey:
         with display.counting(f"reading {part.origin}", len(part.x)) as advance:
             found = survey(part.x, counts, part.locate, advance)
@@ -164,15 +170,12 @@ def fit_scaling(problem: Problem, precision: Precision, display: Display) -> Sca
         names = listed([schema.feature_at(column).name for column in constant[:3]])
         more = f" and {len(constant) - 3:,} more" * (len(constant) > 3)
         display.note(f"The network does not use what is constant in the training rows: {names}{more}.")
-    last_op = net.traced.predict.outputs["out"].op
     if y is None:
         of_y = (x_shift, x_scale) if net.target == "input" else (np.zeros(net.outputs), np.ones(net.outputs))
-    elif last_op == "tanh":
-        reach = (y.most / 2 - y.least / 2) / _TANH_REACH
-        of_y = _where(standardize and _fits_by_difference(net), y.most / 2 + y.least / 2, reach, y_origins)
+    elif _ends_in_tanh(net):
+        of_y = _where(scales_targets, y.most / 2 + y.least / 2, (y.most / 2 - y.least / 2) / _TANH_REACH, y_origins)
     else:
-        takes_any_value = last_op not in ("sigmoid", "relu", "exp", "abs", "sqrt", "rsqrt")
-        of_y = _where(standardize and takes_any_value and _fits_by_difference(net), y.mean, y.deviation, y_origins)
+        of_y = _where(scales_targets, y.mean, y.deviation, y_origins)
     vectors = (x.mean, x_shift, np.where(is_constant, np.inf, x_scale), *of_y)
     scaling = Scaling(*(vector.astype(np.float32) for vector in vectors))
     _require_in_range(x, scaling, schema, precision)
@@ -191,6 +194,29 @@ def _is_constant(x: Survey, origins: np.ndarray) -> np.ndarray:
     return (x.most.astype(np.float64) - x.least <= rounding) | (x.deviation <= _LEAST_SCALE)
 
 
+def _ends_in_tanh(net: Network) -> bool:
+    return net.traced.predict.outputs["out"].op == "tanh"
+
+
+def _may_scale_targets(net: Network) -> bool:
+    if net.target == "input":
+        return _is_unbounded(net)
+    return (_ends_in_tanh(net) or _is_unbounded(net)) and _fits_by_difference(net)
+
+
+def _is_unbounded(net: Network) -> bool:
+    """Whether each output reaches standardised targets on both sides. It is tried, with large weights of both signs."""
+    if net.family == "mlp":
+        return True
+    net = net.source.at() if net.family == "variant" and net.source else net  # whose own size may be huge
+    ops, params = NumpyOps(dtype=np.float64), net.trial_parameters(0)
+    x = _LARGE * np.random.default_rng(0).standard_normal((_TRIED_ROWS, net.n))
+    with np.errstate(all="ignore"):
+        gains = (1, _LARGE, -_LARGE)
+        outs = np.vstack([net.run_predict(ops, {k: gain * v for k, v in params.items()}, x) for gain in gains])
+    return bool(((outs < -_DEVIATIONS).any(0) & (outs > _DEVIATIONS).any(0)).all())
+
+
 def _fits_by_difference(net: Network) -> bool:
     """Whether y enters the loss only as out − y, so that it may be shifted and scaled.
 
@@ -198,7 +224,7 @@ def _fits_by_difference(net: Network) -> bool:
     """
     if net.family != "own":
         return True
-    ops, random, params = NumpyOps(dtype=np.float64), np.random.default_rng(0), net.random_parameters(0)
+    ops, random, params = NumpyOps(dtype=np.float64), np.random.default_rng(0), net.trial_parameters(0)
     miss, costs = random.standard_normal((4, net.outputs)), []
     with np.errstate(all="ignore"):
         for x in random.standard_normal((2, 4, net.n)):

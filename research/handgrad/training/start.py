@@ -74,11 +74,13 @@ def prepare(
         raise HandgradError(f"{resumed.path} has {resumed.files()[0]} but no {DESCRIPTION}, so it cannot be resumed")
     options = {name: getattr(saved, name) for name in OPTIONS} if saved else {}
     options |= {name: value for name, value in given.items() if value is not None}
+    if saved and saved.size:
+        options["size"] = {**saved.size, **options["size"]}
     inputs = {name: as_input(name, options[name]) for name in FILES if options.get(name) is not None}
     if saved and saved.samples is None and "data" not in inputs:
         raise HandgradError("the saved run learnt from arrays; pass them again")
     if saved and is_sampled(saved.fingerprint):
-        options["exclude"] = options["exclude"] or never_read(inputs["data"])
+        options["exclude"] = options["exclude"] or never_read(*inputs.values())
     settings = settled(options | {name: value if isinstance(value, Path) else None for name, value in inputs.items()})
     require_one_end(given, settings)
     settings = replace(settings, devices=settings.devices or processes)
@@ -135,6 +137,10 @@ def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Di
     if (saved.fingerprint, saved.schema) != (wanted.fingerprint, wanted.schema):
         raise HandgradError(f"the data is not what the saved run learnt from, or is read another way; {remedy}")
     if saved.network_digest and wanted.network_digest:
+        had, has = ({"n": d.n, "m": d.m, "dropout": d.dropout, **(d.size or {})} for d in (saved, wanted))
+        changed = [name for name in had if had[name] is not None and had[name] != has.get(name, had[name])]
+        if saved.network_digest != wanted.network_digest and changed:
+            raise HandgradError(f"the saved run has {changed[0]} = {had[changed[0]]}, not {has[changed[0]]}; {remedy}")
         if saved.network_digest != wanted.network_digest:
             raise HandgradError(f"{wanted.network} does not compute what the saved run's network did; {remedy}")
         saved = replace(saved, network=wanted.network, m=wanted.m, dropout=wanted.dropout)  # the digest covers these

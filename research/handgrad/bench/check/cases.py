@@ -48,8 +48,7 @@ def draw_case(
     """
     random = np.random.default_rng([seed, batch])
     params = {
-        name: precision.round(_jitter(values, random, precision))
-        for name, values in net.random_parameters(seed).items()
+        name: precision.round(_jitter(values, random, precision)) for name, values in net.trial_parameters(seed).items()
     }
     tests, output_bias = kinks(net), roles.bias_of(net.traced.predict.outputs["out"]) or ""
     if net.target != "values" and not output_bias:

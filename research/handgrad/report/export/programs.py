@@ -106,10 +106,23 @@ def _about(net: Network, step: Step, language: str) -> dict[str, Any]:
         "flags": " ".join(f"--{name} {size}" for name, size in step.defaults.items()),
         "epochs": EPOCHS,
         "lr_factor": _LR_FACTORS[net.target],
+        "starts": _starts(net),
         "masks": step.masks,
         "data": {name: value.shape for name, value in inputs.items() if name not in step.net.shapes},
         "rules": {str(number(rule, expand=True)): number(rule, cpp=True, expand=True) for rule in step.rules},
     }
+
+
+def _starts(net: Network) -> list[tuple[str, str]]:
+    """Each parameter's mean under the network's own `init`, and its spread as a share of the usual one."""
+    if not (net.source and net.source.has_init):
+        return []
+    starts = []
+    for own, usual in zip(net.init().values(), net.random_parameters(0).values(), strict=True):
+        is_centred = abs(own.mean()) < 4 * own.std() / own.size**0.5  # as far as a sample can show
+        mean, share = 0 if is_centred else own.mean(), own.std() / (usual.std() or 1)
+        starts.append(("0", "1") if (own == usual).all() else (f"{mean:.3g}", f"{share:.3g}"))
+    return starts
 
 
 def _wrapped(paragraphs: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Tells features from labels, and training from validation and test data, by the names of files and npz keys."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -79,8 +80,16 @@ def _part_of(names: list[str], default: str) -> dict[str, str]:
     return dict.fromkeys(names, default) | parts | dict.fromkeys(marked(names, _TEST_WORDS), "test")
 
 
-def _included(names: Iterable[str], request: ReadRequest) -> list[str]:
-    patterns = [pattern.strip() for pattern in (request.source.exclude or "").split(",")]
+def require_excluded(exclude: str, paths: list[Path]) -> None:
+    files = [file for path in paths for file in (path, *path.glob("*"))]
+    names = [file.name for file in files]
+    keys = (key for file in files if file.suffix == ".npz" for key in npz_keys(file))  # read only if no name matches
+    if paths and all(_included([name], exclude) for name in itertools.chain(names, keys)):
+        raise HandgradError(f"--exclude {exclude!r} matches no file or npz key in {paths[0]}")
+
+
+def _included(names: Iterable[str], exclude: str | None) -> list[str]:
+    patterns = [pattern.strip() for pattern in (exclude or "").split(",")]
     return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
@@ -90,7 +99,8 @@ def _files(path: Path, request: ReadRequest) -> list[Path]:
         if not path.is_dir():
             return [path]
         entries = sorted(path.iterdir(), key=lambda e: (re.sub(r"\d+", lambda m: m[0].zfill(20), e.name), e.name))
-    names = set(_included((e.name for e in entries if not (e.is_dir() or _NOT_DATA.fullmatch(e.name))), request))
+    files = (entry.name for entry in entries if not (entry.is_dir() or _NOT_DATA.fullmatch(entry.name)))
+    names = set(_included(files, request.source.exclude))
     names -= {*CIFAR_NAME_FILES.values(), *(f"{name}.gz" for name in names)}  # torchvision keeps each file both ways
     used = {*names, *CIFAR_NAME_FILES.values()}
     others = [entry.name + "/" * entry.is_dir() for entry in entries if entry.name not in used]
@@ -111,12 +121,9 @@ def _parts(path: Path, request: ReadRequest) -> dict[str, SplitItems]:
             (parts[part].labels if name in labels else parts[part].data).append(_labels_in(file, None))
             continue
         all_keys += (keys := npz_keys(file))
-        of_key = _part_of(_included(keys, request), part)
+        of_key = _part_of(_included(keys, request.source.exclude), part)
         for own in dict.fromkeys(of_key.values()):
             _add_members(parts[own], file, [key for key in of_key if of_key[key] == own], request)
-    seen = [*all_keys, *(entry.name for entry in path.glob("*"))]
-    if request.source.exclude and not request.like and _included(seen, request) == seen:
-        raise HandgradError(f"--exclude {request.source.exclude!r} matches no file or npz key in {path}")
     if not path.is_dir() and "images" in path.name and format_of(path) == "idx":
         name = path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
         parts["training"].labels = [file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()][:1]

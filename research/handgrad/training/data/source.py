@@ -159,9 +159,10 @@ class Table:
         roles: dict[int, Role] = {}
         for option, role in ROLE_OPTIONS.items():
             for place in self.columns_in(getattr(source, option), f"--{option}"):
-                if (other := roles.setdefault(place, role)) != role:
+                if role not in (other := roles.get(place, role), "unused"):  # --ignore is last, and overrides any role
                     name = column_words(self.names[place])
                     raise HandgradError(f"{name} is given two roles, {other} and {role}; give it one")
+                roles[place] = role
         return roles
 
 

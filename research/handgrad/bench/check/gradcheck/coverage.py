@@ -125,7 +125,7 @@ class Coverage:
     def _drawn(self, seed: int, batch: int, scales: dict[str, float]) -> Point:
         """The scale of y is that of the residuals."""
         net = self.net
-        drawn = {name: torch.from_numpy(array).double() for name, array in net.random_parameters(seed).items()}
+        drawn = {name: torch.from_numpy(array).double() for name, array in net.trial_parameters(seed).items()}
         drawn["x"] = self._normal(batch, net.n)
         point = Point({name: torch.atleast_2d(each) * scales.get(name, 1) for name, each in drawn.items()}, seed)
         if net.target == "labels":
