@@ -118,10 +118,9 @@ def test_rows_that_arrive_during_a_call_are_queued_behind_it(arrives_in_time, ev
     first.set_result(None)
 
     class Running:
-        def is_ready(self):
+        def block_until_ready(self):
             if arrives_in_time and not late.done():
                 late.set_result(None)
-            return not arrives_in_time
 
         def __array__(self, *_, **__):
             seen.append("end")

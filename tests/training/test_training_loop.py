@@ -1,13 +1,15 @@
 """What the loop reads from the devices, and what it counts as waiting for data."""
 
 import math
+import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from handgrad.training import loop
-from handgrad.training.history import History
+from handgrad.training.history import History, Plateau
 from handgrad.training.schedule import BatchIndices, Schedule, Split
 
 
@@ -53,4 +55,37 @@ def test_fetching_a_loss_while_the_devices_lack_rows_is_waiting(monkeypatch):
 
     step = BatchIndices(np.asarray, 0, 8, (1, 8), True, batch=8)
     epoch = history_after([(step, arrived()), (step, late)], slowly).current
-    assert (epoch.waited, epoch.seconds) == (5, 10)
+    assert (epoch.waited, epoch.seconds) == (5, 5)
+
+
+def two_epochs(show, plateau=None, **options):
+    """Returns the history, and how many epochs had ended when each call that trains was started."""
+    history, ended = History(plateau=plateau), []
+    trainer = SimpleNamespace(
+        advance=lambda state, *_: (ended.append(len(history.epochs)), np.ones(8, np.float32)),
+        score=lambda *_: (np.ones(2), None),
+        weights=lambda state: {},
+    )
+    schedule = Schedule(Split(64, 0, 0), 0, 8, 0, 8)
+    deliveries = [(indices, arrived()) for indices in schedule.batches(range(2))]
+    loop.TrainingLoop(schedule, trainer, {}, history, show=show, save_every=math.inf, **options).run(deliveries)
+    return history, ended
+
+
+@pytest.mark.parametrize(("is_resident", "plateau", "seen"), [(True, None, 0), (False, None, 1), (True, Plateau(3), 1)])
+def test_an_epoch_starts_before_the_last_ones_scores_only_if_nothing_depends_on_them(is_resident, plateau, seen):
+    history, ended = two_epochs(lambda _: None, plateau, is_resident=is_resident)
+    assert (len(history.epochs), history.steps, ended) == (2, 16, [0, seen])
+
+
+@pytest.mark.parametrize("is_resident", [True, False])
+def test_the_time_of_a_callback_is_no_part_of_an_epochs(monkeypatch, is_resident):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def slowly(history):
+        time.sleep(0.05)  # the calls that were started end meanwhile
+        clock.now += 100
+
+    history, _ = two_epochs(slowly, is_resident=is_resident)
+    assert [epoch.seconds for epoch in history.epochs] == [0, 0]

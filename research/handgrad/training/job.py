@@ -185,7 +185,7 @@ def _run(
             _also_calling(on_epoch, show, len(history.epochs)) if on_epoch else show,
             settings.save_every,
             stops_early=not settings.epochs,
-            queues_scores=mesh.device == "gpu" and not settings.plan.block_columns,
+            is_resident=not start.fit.plan.streams,
             best=start.checkpoint.best_weights(net) if start.checkpoint else None,
         )
         latest = loop.run(watched()).params

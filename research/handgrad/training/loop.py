@@ -4,10 +4,11 @@ import contextlib
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +23,19 @@ from handgrad.training.update import Weights
 _SOONEST_SAVE = 5.0  # seconds
 _WORK_PER_SAVE = 20  # so saving takes about 5% of a run at most
 _GUESSED_WRITING = 2e8  # bytes a second, until a save has been timed
-_POLL_SECONDS = 1e-3
+
+
+class _Call(NamedTuple):
+    indices: BatchIndices
+    outcome: Any
+    began: float  # when the host turned to it, before any wait for its rows or for a compiler
+    ended: Future[Any]  # gives the time
+
+
+def _end_of(outcome: Any) -> float:
+    """Every device must have finished with its rows, and np.asarray would wait for the first alone."""
+    jax.block_until_ready(outcome)
+    return time.perf_counter()
 
 
 @dataclass
@@ -37,27 +50,32 @@ class TrainingLoop:
     show: Callable[[History], object] = lambda history: None
     save_every: float | None = None
     stops_early: bool = False
-    queues_scores: bool = False  # whether the host starts a call that scores without doing any of its work
+    is_resident: bool = False  # whether the rows stay on the devices, so that no call waits for a free buffer
     best: Weights | None = None  # in host memory, if the history has a plateau and an epoch has ended
 
-    _running: tuple[BatchIndices, Any] | None = None
-    _since: float = 0.0  # the time up to here has been counted
+    _running: deque[_Call] = field(default_factory=deque)
+    _ended: float = 0.0  # when the last call that has been settled ended
 
     def run(self, deliveries: Iterable[Delivery]) -> Any:
         """Ends with a checkpoint, also after Ctrl-C, and returns what `save` returns for that."""
         save_seconds = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) / _GUESSED_WRITING
         saved_at = time.perf_counter()
+        # Unless the scores decide what follows, the next epoch is queued behind them, and the devices never pause.
+        runs_ahead = self.is_resident and not self.history.plateau
         with contextlib.ExitStack() as stack:
+            watcher = ThreadPoolExecutor(1, "handgrad-watch")  # it notes when a call ends, whatever the host is doing
+            stack.callback(watcher.shutdown, wait=False)
             interrupted = None
             for indices, delivery in deliveries:
                 if interrupted is None:  # the first delivery may have had the whole data set to copy
-                    interrupted, self._since = stack.enter_context(_deferred_interrupt()), time.perf_counter()
-                is_turning = self._running and self._running[0].trains != indices.trains
-                if is_turning and (indices.trains or not (self.queues_scores and self.history.epochs)):
-                    self._settle()  # so that no time of scoring counts as training, and the scores decide what follows
+                    interrupted = stack.enter_context(_deferred_interrupt())
+                if indices.trains and not runs_ahead and self._running and not self._running[-1].indices.trains:
+                    self._settle()
                 if self.stops_early and self.history.has_stalled:
                     break
-                self._start(indices, self._receive(indices, delivery))
+                began, outcome = time.perf_counter(), self._start(indices, self._receive(indices, delivery))
+                self._running.append(_Call(indices, outcome, began, watcher.submit(_end_of, outcome)))
+                self._settle(but=2 if runs_ahead and not indices.trains else 1)
                 if interrupted.is_set():
                     break
                 by_cost = max(_SOONEST_SAVE, _WORK_PER_SAVE * save_seconds)
@@ -68,8 +86,8 @@ class TrainingLoop:
 
     def _receive(self, indices: BatchIndices, delivery: Future[Chunk]) -> Chunk:
         """Rows that arrive while the last call runs are queued behind it. Only idle devices count as waiting."""
-        while self._is_busy() and not delivery.done():
-            wait([delivery], _POLL_SECONDS)
+        if self._running:
+            wait([delivery, self._running[-1].ended], return_when=FIRST_COMPLETED)
         if not delivery.done():
             start = time.perf_counter()
             self._settle()  # the devices are idle meanwhile, and while rows are being copied this can take long
@@ -77,11 +95,7 @@ class TrainingLoop:
             self.history.current.waited += (time.perf_counter() - start) * indices.trains
         return delivery.result()
 
-    def _is_busy(self) -> bool:
-        outcomes = jax.tree.leaves(self._running[1]) if self._running else []
-        return any(hasattr(outcome, "is_ready") and not outcome.is_ready() for outcome in outcomes)
-
-    def _start(self, indices: BatchIndices, chunk: Chunk) -> None:
+    def _start(self, indices: BatchIndices, chunk: Chunk) -> Any:
         if indices.trains:
             if self.history.plateau:
                 indices = replace(indices, rate_factor=self.history.plateau.rate_factor)
@@ -91,24 +105,23 @@ class TrainingLoop:
         for array in jax.tree.leaves(outcome):
             if isinstance(array, jax.Array) and (indices.steps or not indices.trains):
                 array.copy_to_host_async()
-        self._settle()
-        self._running = indices, outcome
+        return outcome
 
-    def _settle(self) -> None:
-        """Waits for the running call, and enters it in the history."""
-        if self._running is None:
-            return
-        (indices, outcome), self._running = self._running, None
-        # Every device must have finished with its rows, and np.asarray waits for the first alone.
-        jax.block_until_ready(outcome)
-        has_news, history = indices.steps or not indices.trains, self.history  # within a step, no loss is fetched
+    def _settle(self, but: int = 0) -> None:
+        """Waits for the running calls, `but` the last few, and enters them in the history."""
+        while len(self._running) > but:
+            self._enter(self._running.popleft())
+
+    def _enter(self, call: _Call) -> None:
+        indices, history = call.indices, self.history
+        since, self._ended = max(call.began, self._ended), call.ended.result()
+        has_news = indices.steps or not indices.trains  # within a step, no loss is fetched
         if indices.trains:
-            values = np.asarray(outcome) if has_news else np.empty(0, np.float32)
-            since, self._since = self._since, time.perf_counter()
-            history.current.seconds += self._since - since
+            values = np.asarray(call.outcome) if has_news else np.empty(0, np.float32)
+            history.current.seconds += self._ended - since
             history.add_steps(values[: indices.steps], indices.batch, self.schedule.steps_per_epoch, self.may_skip)
         else:
-            self.sums.add(outcome, indices.count)
+            self.sums.add(call.outcome, indices.count)
             if indices.ends_epoch:
                 history.end_epoch(self.sums.taken())
                 if history.plateau and history.kept_epoch == len(history.epochs):
@@ -116,16 +129,13 @@ class TrainingLoop:
                     self.best = self.trainer.weights(self.state)
         if has_news:
             self.show(history)
-        if not indices.trains:
-            self._since = time.perf_counter()
 
     def _save(self) -> float:
         """Returns the seconds that it took. Among a step's micro-batches, it saves the state before that step."""
         self._settle()
         start = time.perf_counter()
         self.save(self.state, self.best)
-        self._since = time.perf_counter()
-        return self._since - start
+        return time.perf_counter() - start
 
 
 @contextlib.contextmanager
