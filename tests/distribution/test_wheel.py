@@ -128,7 +128,7 @@ def test_the_wheel_holds_the_packages_and_the_licence_and_nothing_else(wheel, pa
 
 
 def test_a_git_url_installs_the_same_files(checkout, packaged, tmp_path):
-    url = f"git+{checkout.as_uri()}"
+    url = f"handgrad[nvcc] @ git+{checkout.as_uri().replace('///', '//localhost/', 1)}"  # pip 23 needs the host
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, url)
     files = [path.relative_to(tmp_path) for path in tmp_path.glob("handgrad*/**/*") if path.is_file()]
     assert {str(path) for path in files if not path.parts[0].endswith(".dist-info")} == packaged
