@@ -199,10 +199,10 @@ def test_a_run_stopped_within_a_step_resumes_to_the_same_bits(name, train, tmp_p
     )
 
     def interrupted(self, order, chunk):
-        begin(self, order, chunk)
         calls.append(order)
         if len(calls) == 5:
             signal.raise_signal(signal.SIGINT)
+        return begin(self, order, chunk)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.TrainingLoop, "_start", interrupted)
