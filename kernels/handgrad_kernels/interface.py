@@ -48,7 +48,9 @@ class Callbacks(NamedTuple):
     LOAD_B: tl.tuple = _NONE
     ADDENDS: tl.tuple = _NONE  # an `Addend` for each matmul that is added to the only one
     LOAD_SIDE: tl.tuple = _NONE  # one function for each sum along K in a matmul's loop, which returns its terms
-    SETUP: Any = None  # computes, before a loop over the rows, the epilogue's values that are the same in every row
+    # Gives the epilogue values early. Before a loop over the rows, they are those that are the same in every row.
+    # Before a small matmul's loop over K, they are its loads.
+    SETUP: Any = None
     FINISH: Any = None  # stores this CTA's partial sums over the rows
     SUM_WIDTHS: tl.tuple = _NONE  # the number of columns in each of those sums
     STORE_DW: tl.tuple = _NONE  # one function for each weight gradient xᵀ dz, which stores this CTA's partial sum

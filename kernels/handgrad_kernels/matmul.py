@@ -79,6 +79,9 @@ def _one_tile(
     off_side = off_m + pid_n * options.SIDE_M % config.BLOCK_M
     acc = zero_sums(config.BLOCK_M, (config.BLOCK_N,) * len(fn.LOAD_A))
     side = zero_sums(options.SIDE_M, [16 if by_dot else config.BLOCK_K for by_dot in options.SIDE_BY_DOT])
+    rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
+    all_columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
+    fixed = () if fn.SETUP is None else fn.SETUP(args, rows, all_columns)
     if options.LOOK_AHEAD:
         next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
     for step in tl.range(0, K_STEPS, num_stages=config.STAGES):
@@ -107,14 +110,13 @@ def _one_tile(
         acc = (_added(acc[0], args, off_m, off_n, fn.ADDENDS[i], config, options),)
     for i in tl.static_range(len(side)):
         acc += (_any_column(side[i]) if options.SIDE_BY_DOT[i] else tl.sum(side[i], 1, keep_dims=True),)
-    rows = off_m + tl.arange(0, config.BLOCK_M)[:, None].to(config.INDEX)
     side_rows = off_side + tl.arange(0, options.SIDE_M)[:, None].to(config.INDEX)
     WIDTH: tl.constexpr = config.BLOCK_N // options.SUBTILES
     subtiles = [_subtiles(tile, options.SUBTILES) for tile in acc]
     for i in tl.static_range(options.SUBTILES):
         columns = off_n + i * WIDTH + tl.arange(0, WIDTH)[None, :].to(config.INDEX)
         own = [pieces[i] for pieces in subtiles]
-        results = fn.EPILOGUE(args, own, rows, columns, pid_n, pid_k, off_m, off_n + i * WIDTH, side_rows)
+        results = fn.EPILOGUE(args, own, rows, columns, pid_n, pid_k, off_m, off_n + i * WIDTH, side_rows, fixed)
         if fn.FINISH is not None and config.ROWS_PER_CTA == config.BLOCK_M:
             fn.FINISH(args, [inside(term, rows, config) for term in results], columns, pid_m)
     return results, rows

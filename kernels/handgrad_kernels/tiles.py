@@ -144,6 +144,17 @@ class Tiles(Tiling):
         elements = self.block_m * self.block_n // (32 * self.warps)
         return replace(self, subtiles=elements // 32) if count * elements >= 128 and self.tiles_per_cta == 1 else self
 
+    def loading_together(self, overwrites: bool) -> "Tiles":
+        """Refits a small matmul of one step along K, for which TMA would wait for A before it asks for B.
+
+        Two half steps are pipelined. Plain loads are faster for a short K, and beside an optimizer's state.
+        """
+        if not (self.is_small and self.uses_tma and self.k_steps == 1):
+            return self
+        if overwrites or self.block_k <= 64:
+            return replace(self, uses_tma=False)
+        return replace(self, block_k=self.block_k // 2, stages=3)
+
     def with_k(self, k: int) -> "Tiles":
         """Returns the tiles of a matmul that is added to this one."""
         block_k = cover(k, _LEAST_DOT, self.block_k)

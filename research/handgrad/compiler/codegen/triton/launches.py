@@ -128,6 +128,7 @@ def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) ->
     """Tiles are chosen before it is known what a stage loads and sums."""
     widths = [write.value.shape[1] for write in stage.writes if write.how == "column_sum"]
     if stage.kind == "matmul":
+        stage = replace(stage, tiling=stage.tiling.loading_together(stage.overwrites))
         wide = [t for v, t in stage.loads.items() if v.shape == stage.shape and t.buffer.dtype == "fp32"]
         only_stores = all(w.how == "store" for w in stage.writes) and not any(v.op in SUMS for v in _computed(stage))
         if wide and only_stores and len(stage.matmuls) == 1:
@@ -160,7 +161,7 @@ def _for_long_epilogue(stage: Stage[Tiles], moved: int, level: list[Stage[Tiles]
         tiles = tiles.sharing_a(limits)
     stores = [write.tensor for write in stage.writes if write.tensor.shape == stage.shape]
     by_tma = all(is_whole_window(tensor) and tensor.buffer.dtype != "fp32" for tensor in stores)
-    if by_tma and all(other is stage or not other.matmuls for other in level):
+    if by_tma and sum(bool(other.matmuls) for other in level) == 1:
         tiles = tiles.overlapping(count, not is_by_column, limits)
     return tiles.in_subtiles(count) if is_by_column and count == 1 and not tiles.resident else tiles
 

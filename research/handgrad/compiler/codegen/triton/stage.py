@@ -14,6 +14,7 @@ from handgrad.model import Precision, Value
 from handgrad.model.primitives import MOVES, ROW_REDUCTIONS
 from handgrad_kernels.tiles import Tiles
 
+_WIDENED = ".to(tl.float32)"
 _OVER_ROWS = ("column_sum", "square_sum")
 
 
@@ -182,13 +183,8 @@ class CallbackGenerator:
                 names[value] = self._expression(value)
             else:
                 lines[value] = f"{names[value]} = {self._expression(value)}"
-        fixed = [value for value in lines if value.shape[0] == 1 < stage.shape[0]]  # the same in every row
-        first = [lines.pop(value) for value in fixed]
-        is_loop = stage.kind != "matmul" or stage.tiling.is_stationary  # over the rows, with SETUP before it
-        if fixed and is_loop:
-            shared = tuple_of(names[value] for value in fixed)
-            self.callbacks["SETUP"] = self.module.function("setup", "columns", [*first, f"return {shared}"])
-            first = [f"{shared} = fixed"]
+        is_loop = stage.kind != "matmul" or stage.tiling.is_stationary  # over the rows
+        first = self._setup(lines, is_loop)
         sums = [write for write in stage.writes if write.how in _OVER_ROWS]
         outers = [write for write in stage.writes if write.how == "outer"]
         body = [*(f"{names[value]} = acc[{index}]" for index, value in enumerate(made)), *first, *lines.values()]
@@ -197,9 +193,31 @@ class CallbackGenerator:
         body += ["tl.debug_barrier()"] * overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
         body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
-        last = "off_m, off_n, " * (stage.kind == "matmul") + ("fixed" if is_loop else "side_rows")
+        last = "off_m, off_n, " * (stage.kind == "matmul") + ("fixed" if is_loop else "side_rows, fixed")
         self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
         self._finish(sums, outers)
+
+    def _setup(self, lines: dict[Value, str], is_loop: bool) -> list[str]:
+        """Takes what comes early out of `lines`, and returns the lines that the epilogue starts with.
+
+        A small matmul mostly waits for memory, so its epilogue's loads come before the loop over K. They are widened
+        later, since that would wait for them.
+        """
+        stage, names = self.stage, self.names
+        if not is_loop and stage.tiling.is_small and stage.tiling.subtiles == 1:
+            whole = {value for value, tensor in stage.loads.items() if tensor.partials == 1 and not tensor.maxima}
+            early = {value: lines.pop(value).removesuffix(_WIDENED) for value in list(lines) if value in whole}
+            return self._in_setup(early, "rows, columns") + [f"{names[v]} = {names[v]}{_WIDENED}" for v in early]
+        fixed = {value: lines.pop(value) for value in list(lines) if value.shape[0] == 1 < stage.shape[0]}
+        return self._in_setup(fixed, "columns") if is_loop else list(fixed.values())
+
+    def _in_setup(self, lines: dict[Value, str], parameters: str) -> list[str]:
+        """Returns the line that hands their values to the epilogue."""
+        if not lines:
+            return []
+        shared = tuple_of(self.names[value] for value in lines)
+        self.callbacks["SETUP"] = self.module.function("setup", parameters, [*lines.values(), f"return {shared}"])
+        return [f"{shared} = fixed"]
 
     def _terms(self, write: Write) -> str:
         """In a matmul, squares are first summed along each row, since a tile of sums would take many registers."""
