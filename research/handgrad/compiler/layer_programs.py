@@ -13,7 +13,20 @@ from handgrad.compiler.gpu.chains import is_one_chain
 from handgrad.compiler.gpu.plan import Target
 from handgrad.compiler.gpu.store import rounded_saved
 from handgrad.compiler.lowering import lowered
-from handgrad.model import ELEMENTWISE, FUNCTIONS, MATMULS, VIEWS, Layer, Precision, Program, Value, base, needed, walk
+from handgrad.model import (
+    ELEMENTWISE,
+    FUNCTIONS,
+    MATMULS,
+    VIEWS,
+    Layer,
+    Precision,
+    Program,
+    Shape,
+    Value,
+    base,
+    needed,
+    walk,
+)
 from handgrad.model.ir import Graph
 from handgrad_kernels.chain_tiles import LEAST_ROWS, WIDEST
 
@@ -74,6 +87,14 @@ def with_totals(program: Program) -> Program:
             values += [inputs[total], outputs[name]]
     dtypes = {**program.dtypes, **{total: program.output_dtypes[name] for name, total in aliases.items()}}
     return replace(program, values=tuple(values), inputs=inputs, outputs=outputs, dtypes=dtypes, aliases=aliases)
+
+
+def scaling_program(shape: Shape, dtype: str) -> Program:
+    """Returns the program of "scaled" = "grad" × "dout", which is all that a loss leaves for its backward pass."""
+    graph = Graph()
+    inputs = {"grad": graph.add("input", (), "grad", shape), "dout": graph.add("input", (), "dout", (1, 1))}
+    outputs = {"scaled": graph.add("*", tuple(inputs.values()))}
+    return Program(tuple(graph.values), inputs, outputs, {"grad": "fp32", "dout": "fp32"}, {"scaled": dtype})
 
 
 def _is_made_in_prologue(saved: Value, passes: Program) -> bool:

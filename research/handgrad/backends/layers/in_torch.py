@@ -366,9 +366,21 @@ class _Differentiable(torch.autograd.Function):
             grads = dict(zip(backward.outputs, results, strict=True))
         elif dout is not None:
             dtypes = dict(zip(("x", *forward.layer.shapes), ctx.options[2].split(), strict=True))
-            for name, grad in zip(forward.outputs[1:], saved, strict=True):  # with no second copy in fp32
-                grads[name] = torch.mul(grad, dout, out=torch.empty_like(grad, dtype=_NAMED[dtypes[name]]))
+            for name, grad in zip(forward.outputs[1:], saved, strict=True):
+                grads[name] = _scaled(forward, name, grad, dout, _NAMED[dtypes[name]])
         return None, None, *map(grads.get, ("x", *forward.layer.shapes))
+
+
+def _scaled(step: Pass, name: str, grad: Tensor, dout: Tensor, dtype: torch.dtype) -> Tensor:
+    """On a GPU, PyTorch's kernel for a matrix times a tensor's one number takes twice as long as ours."""
+    scaled = torch.empty_like(grad, dtype=dtype)  # so that no second copy is made in fp32
+    shape = step.layer.matrix_shapes.get(name)  # x has none, since its rows vary
+    is_dense = grad.is_cuda and grad.dtype is dout.dtype is torch.float32 and grad.is_contiguous()
+    if not (shape and is_dense and step.works_in_place and dtype.itemsize <= 4 and _are_plain(grad, dout)):
+        return torch.mul(grad, dout, out=scaled)
+    inputs = {"grad": arrays.aligned_tensor(grad), "dout": arrays.aligned_tensor(dout)}
+    kernels(passes.scaling(step.engine, shape, _NAMES[dtype]), 1).run(inputs, {"scaled": scaled})
+    return scaled
 
 
 def _with_autograd(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:

@@ -12,9 +12,17 @@ from handgrad.backends.compiled import CompiledBackend
 from handgrad.backends.cpp import CppBackend
 from handgrad.compiler.gpu.in_place import in_place
 from handgrad.compiler.gpu.plan import Plan, Target
-from handgrad.compiler.layer_programs import SAVED, SCALE, by_row, layer_programs, with_outputs, with_totals
+from handgrad.compiler.layer_programs import (
+    SAVED,
+    SCALE,
+    by_row,
+    layer_programs,
+    scaling_program,
+    with_outputs,
+    with_totals,
+)
 from handgrad.errors import HandgradError
-from handgrad.model import Layer, Program
+from handgrad.model import Layer, Program, Shape
 from handgrad.model.network import is_traced
 
 IGNORED_LABEL = -100
@@ -122,14 +130,14 @@ class Pass:
         if not self.layer.is_loss:
             return 0, 0, self._padded(rows)
         block = min(max(1 << (self.layer.n - 1).bit_length(), _TILE_ROWS), _MOST_BLOCK_ROWS)
-        if self._works_in_place and self.engine.precision.name == "bf16":
+        if self.works_in_place and self.engine.precision.name == "bf16":
             block *= next((factor for factor in (4, 2) if 2 * factor * block <= rows), 1)
         while self.engine.device == "gpu" and 2 * block * self.layer.outputs <= _LEAST_SCORES:
             block *= 2
         return rows // block, block, self._padded(rows % block)
 
     @property
-    def _works_in_place(self) -> bool:
+    def works_in_place(self) -> bool:
         return bool(self._target and self._target.works_in_place)
 
     def _padded(self, rows: int) -> int:
@@ -152,7 +160,7 @@ class Pass:
         assert isinstance(self.engine, CompiledBackend)
         plan = self.engine.plan_program(self.sized(rows))
         donated = [name for name in self.inputs if donates and name.startswith(SAVED)]
-        return in_place(plan, donated) if self._works_in_place else plan
+        return in_place(plan, donated) if self.works_in_place else plan
 
     def __repr__(self) -> str:
         names = (name.strip() if name == "out" or "\t" in name else f"d{name}" for name in self.outputs)
@@ -169,3 +177,8 @@ def inference(engine: Backend, dtypes: tuple[str, ...]) -> Pass:
     whole = Pass(engine, forward)
     whole.backward = Pass(engine, backward) if backward else None
     return whole.only(["out"])
+
+
+@functools.lru_cache(256)
+def scaling(engine: Backend, shape: Shape, dtype: str) -> Pass:
+    return Pass(engine, scaling_program(shape, dtype))
