@@ -29,7 +29,8 @@ def assert_close(result, expected, bound):
 
 
 def captured(function):
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # Earlier tests may have started JAX. Its threads query their streams, which would spoil a capture in global mode.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         result = function()
     return graph, result
 

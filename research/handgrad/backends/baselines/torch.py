@@ -107,7 +107,7 @@ def capture(function: Callable[[], Any]) -> Callable[[], Any]:
         for _ in range(2):  # compiling and tuning cannot be captured
             function()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # JAX's threads may call CUDA
         results = function()
 
     def replay(keep_alive: object = function) -> Any:
