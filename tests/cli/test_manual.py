@@ -93,14 +93,16 @@ def test_the_sweeps_file_is_valid(tmp_path):
 
 
 def test_the_headline_ratios_are_those_of_the_records():
-    files = ("suite-h100/suite.jsonl", "suite-cpu/suite.jsonl", "suite-cpu/train.jsonl")
-    found = [line for file in files for line in lines(read_records(ROOT / "experiments" / file, SuiteRecord))]
+    files = ("suite-h100/suite", "suite-h100/small", "layers/suite", "suite-cpu/suite", "suite-cpu/train")
+    found = [line for file in files for line in lines(read_records(ROOT / f"experiments/{file}.jsonl", SuiteRecord))]
     measured = {(line.way, line.backend, line.cases): line.speed_up for line in found}
     rows = [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in text_of("README.md").splitlines()]
     rows = [row for row in rows if row and re.fullmatch(r"\d\.\d\d", row[-1])]
     quoted = {("train", backend, f"{net}, batch {batch}"): ratio for net, batch, backend, ratio in rows[:4]}
-    for (_, backend, *ratios), way in zip(rows[4:], ("graph", "graph", "call-fp32", "scan", "call"), strict=True):
+    for (_, backend, *ratios), way in zip(rows[4:-2], ("graph", "graph", "call-fp32", "scan", "call"), strict=True):
         quoted |= {(way, backend, shape): each for shape, each in zip(("small", "tall", "wide"), ratios, strict=True)}
+    for (_, backend, _, ratio), way in zip(rows[-2:], ("module-graph", "layer-fn"), strict=True):
+        quoted[way, backend, "standard"] = ratio
     assert quoted == {key: f"{measured[key].value:.2f}" for key in quoted if not measured[key].is_swallowed}
 
 
