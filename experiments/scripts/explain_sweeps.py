@@ -75,11 +75,11 @@ def records_of(timer: Timer, cells: Sequence[Cell]) -> dict[Cell, SweepRecord]:
 
     def entrant(cell: Cell) -> Entrant:
         is_twin = cell.network != cell.net.name
-        worker = timer.worker_for(cell, f"{cell.backend} twin") if is_twin else timer.worker_among(cell, cell)
+        worker = timer.worker_for(cell, f"{cell.backend} twin" if is_twin else None)
         return Entrant(cell, worker, check_and_prepare, functools.partial(workload, cell))
 
     with timer.alone(cells[0].device):
-        taken = timer.time_in_turns(list(map(entrant, dict.fromkeys(cells))), side_by_side=True)
+        taken = timer.time_in_turns(timer.with_helpers(list(map(entrant, dict.fromkeys(cells)))), side_by_side=True)
     return {each.cell: SweepRecord.of(each.cell, fields) for each, fields in taken.items()}
 
 

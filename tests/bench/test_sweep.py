@@ -18,7 +18,7 @@ from handgrad.bench.sweep import job
 from handgrad.bench.sweep.results import as_csv, read_results
 from handgrad.bench.sweep.run import Site, run_sweep
 from handgrad.bench.timing.sampling import check_and_prepare
-from handgrad.bench.timing.timer import Timer
+from handgrad.bench.timing.timer import Entrant, Timer, workers_of
 from handgrad.errors import DoesNotFitError
 from handgrad.report import sweep_summary as summary
 from handgrad.system.folders import alone_in
@@ -92,12 +92,33 @@ def test_cases_are_joined_while_there_are_cores_and_memory_for_them(monkeypatch)
     assert job.joined(cases) == cases
 
 
-def test_only_a_back_end_that_compiles_gets_more_workers_and_a_key_keeps_its_own(timer, monkeypatch):
-    monkeypatch.setattr("handgrad.bench.timing.timer.cpu_count", lambda: 6)
-    for backend, count in (("jax", 3), ("torch", 1)):
-        wide = dataclasses.replace(cell(1, threads=6), backend=backend)
-        workers = [timer.worker_among(wide, key) for key in "abcdb"]
-        assert len(set(workers)) == count and workers[0] is timer.worker_for(wide) and workers[1] is workers[4]
+def compiling_job(cell):
+    """Its process's number stands for the time of its first call."""
+    import jax
+
+    x, events = jax.numpy.ones(3), []
+    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    jax.jit(lambda x: cell.batch + x)(x)
+    fields = {"was_cached": "/jax/compilation_cache/cache_hits" in events, "first_call_ms": os.getpid()}
+    return fields, lambda count: {"process": os.getpid(), "step_ms": [1.0] * count}
+
+
+def wide_entrants(timer, backend, batches):
+    cells = [dataclasses.replace(cell(batch, threads=4), backend=backend) for batch in batches]
+    return timer.with_helpers([Entrant(each, timer.worker_for(each), compiling_job, tuple) for each in cells])
+
+
+def test_only_a_back_end_that_compiles_gets_helpers(timer, monkeypatch):
+    monkeypatch.setattr("handgrad.bench.timing.timer.cpu_count", lambda: 4)
+    assert [len(workers_of(*wide_entrants(timer, name, range(1, 6)))) for name in ("jax", "torch")] == [3, 1]
+
+
+def test_helpers_compile_and_one_process_times_all_the_cells(monkeypatch):
+    monkeypatch.setattr("handgrad.bench.timing.timer.cpu_count", lambda: 4)
+    with Timer(at_once=4) as timer:
+        first, *helped = timer.time_in_turns(wide_entrants(timer, "jax", (1, 2, 3)), side_by_side=True).values()
+    assert [(each["process"], each["was_cached"]) for each in helped] == [(first["process"], True)] * 2
+    assert not first["was_cached"] and len({each["first_call_ms"] for each in (first, *helped)}) == 3
 
 
 def test_with_no_room_only_the_latest_workload_is_kept(timer):

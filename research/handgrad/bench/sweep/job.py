@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from handgrad.bench.check.agreement import reference_bytes, require_room_for_reference
 from handgrad.bench.config import Cell
-from handgrad.bench.sweep.record import SweepRecord, grouped
+from handgrad.bench.sweep.record import SweepRecord
 from handgrad.bench.timing.measure import Workload, require_backend
 from handgrad.bench.timing.sampling import check_and_prepare
-from handgrad.bench.timing.timer import Entrant, Timer
+from handgrad.bench.timing.timer import Entrant, Timer, workers_of
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import free_memory
 
@@ -49,10 +49,10 @@ def run_case(timer: Timer, cells: Sequence[Cell]) -> list[SweepRecord]:
         workers[cell].call(require_backend, cell)
         return (timer.workload(cell, cell.reference),)
 
-    alike = grouped(cells, lambda cell: cell.backend)
-    workers = {cell: timer.worker_among(cell, place) for group in alike for place, cell in enumerate(group)}
+    workers = {cell: timer.worker_for(cell) for cell in cells}
     entrants = [Entrant(c, workers[c], check_and_prepare, functools.partial(workload_for, c)) for c in cells]
-    timer.keep(len(set(workers.values())))
+    entrants = timer.with_helpers(entrants)
+    timer.keep(len(workers_of(*entrants)))
     with timer.alone(device):
         started = time.time()
         timed = timer.time_in_turns(entrants, side_by_side=True)

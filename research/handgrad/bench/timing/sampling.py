@@ -34,6 +34,14 @@ def hold(key: int, prepare: Callable[..., Prepared], cell: Cell, *arguments: Any
     return fields
 
 
+def rehearse(prepare: Callable[..., Prepared], cell: Cell, *arguments: Any) -> Fields:
+    """Prepares a sampler only to fill the compilers' caches. Returns the time of the first call, if that is taken."""
+    try:
+        return {name: ms for name, ms in hold(0, prepare, cell, *arguments).items() if name == "first_call_ms"}
+    finally:
+        release()
+
+
 def sample_held(key: int, count: int) -> Fields:
     if key not in _held:
         raise HandgradError(LOST)

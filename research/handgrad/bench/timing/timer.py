@@ -1,12 +1,13 @@
 """Drives the timing workers: the pool of one GPU and its cores, and as many contenders at once as the memory holds."""
 
-import collections
 import contextlib
 import functools
+import itertools
 import queue
 import re
+import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +17,8 @@ from handgrad.bench.pool import Fields, Pool, outcome
 from handgrad.bench.timing.ceilings import measure_ceilings
 from handgrad.bench.timing.clock import SAMPLES
 from handgrad.bench.timing.locks import alone_on, first_gpu
-from handgrad.bench.timing.measure import Workload, make_workload
-from handgrad.bench.timing.sampling import LOST, Prepared, hold, release, sample_held
+from handgrad.bench.timing.measure import Workload, make_workload, require_backend
+from handgrad.bench.timing.sampling import LOST, Prepared, hold, rehearse, release, sample_held
 from handgrad.bench.timing.turns import Job, TurnTaker
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import HandgradError
@@ -32,7 +33,7 @@ from handgrad.system.workers import Worker, job_environment
 _MOST_KEPT_BYTES = 2**32  # of workloads, which the next back end would otherwise compute again
 _CEILINGS_SECONDS = 120
 _CORES_TO_COMPILE = 2  # for each worker that compiles or computes a reference beside others
-_MOST_WORKERS = 4  # of one back end
+_MOST_HELPERS = 4  # of one back end
 _NEVER_COMPILE = ("numpy", "torch")
 # BLAS's threads then sleep at once. Otherwise they would still be spinning when the timing starts.
 _NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
@@ -53,6 +54,7 @@ class Entrant:
     has_its_memory: bool = False  # whether its worker, while that runs, already holds all that the timing needs
     afterwards: Callable[..., Fields] | None = None  # called like `prepare` after all the turns; it may fail at no cost
     takes_turns: bool = True  # if not, it is prepared only for `afterwards`, which then has the machine to itself
+    helper: Worker | None = None  # it compiles into the caches on the disk, so that `worker` has only to load the code
 
 
 def is_crowded_out(fields: Fields) -> bool:
@@ -62,6 +64,17 @@ def is_crowded_out(fields: Fields) -> bool:
 
 def _arguments(entrant: Entrant) -> Fields:
     return outcome(lambda: {"arguments": entrant.arguments()})
+
+
+def _started(entrant: Entrant) -> Fields:
+    if entrant.helper:
+        with contextlib.suppress(HandgradError):  # its rehearsal meets that again
+            entrant.helper.call(require_backend, entrant.cell)
+    return _arguments(entrant)
+
+
+def workers_of(*entrants: Entrant) -> dict[Worker, Cell]:
+    return {worker: each.cell for each in entrants for worker in (each.worker, each.helper) if worker}
 
 
 def _side_by_side(cores: int) -> int:
@@ -82,7 +95,7 @@ class Timer(Pool):
         self._idle_references = queue.LifoQueue[Worker]()  # so a second one starts only while the first is busy
         for worker in self._references:
             self._idle_references.put(worker)
-        self._places = collections.defaultdict[Hashable, dict[Hashable, int]](dict)
+        self._xla_caches = tempfile.TemporaryDirectory(prefix="handgrad-", ignore_cleanup_errors=True)
         self._note_once = functools.cache(note)
         self._workloads: dict[tuple[Cell, str], Workload | HandgradError] = {}
         self._computing: dict[tuple[Cell, str], threading.Lock] = {}
@@ -96,18 +109,29 @@ class Timer(Pool):
             worker.is_retired = True
             worker.close()
         super().__exit__()
+        self._xla_caches.cleanup()
 
     def worker_for(self, cell: Cell, name: str | None = None, **environment: str) -> Worker:
         """Unless a `name` is given, the cells of one back end share a worker."""
         environment |= job_environment(cell.threads, cell.device)
+        if cell.backend.startswith("jax") and _side_by_side(cell.threads) > 1:  # XLA alone has no cache by default
+            folder = f"{self._xla_caches.name}/{cell.backend}-{cell.device}-{cell.threads}"
+            cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            environment = cache | environment
         return self.worker(environment, self.cores[: cell.threads], name or cell.backend)
 
-    def worker_among(self, cell: Cell, key: Hashable) -> Worker:
-        """One of several for the cell's back end, so that they can compile side by side. A key keeps its worker."""
-        places = self._places[cell.backend, cell.device, cell.threads]
-        count = 1 if cell.backend in _NEVER_COMPILE else min(_MOST_WORKERS, _side_by_side(cell.threads))
-        place = places.setdefault(key, len(places) % count)
-        return self.worker_for(cell, f"{cell.backend} {place}" if place else None)
+    def with_helpers(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+        """Lets the entrants of one worker compile side by side. They are still timed in that one process, since JAX's
+        calls to a GPU can take 60 µs in one process and 110 µs in another."""
+
+        def helped(place: int, each: Entrant) -> Entrant:
+            before = sum(other.worker is each.worker for other in entrants[:place])
+            count = min(_MOST_HELPERS, _side_by_side(each.cell.threads))
+            if not before or count == 1 or each.cell.backend in _NEVER_COMPILE:
+                return each
+            return replace(each, helper=self.worker_for(each.cell, f"{each.cell.backend} {(before - 1) % count}"))
+
+        return list(itertools.starmap(helped, enumerate(entrants)))
 
     def workload(self, cell: Cell, against: str) -> Workload:
         """Workloads are kept while there is room. After that, each new one takes the place of the last."""
@@ -184,10 +208,10 @@ class Timer(Pool):
         if side_by_side and len(entrants) > 1 and self._has_room(*entrants):
             group = self._prepare_side_by_side(entrants, on_ready)
         for entrant in entrants[len(group) :]:
-            if not self._has_room(entrant):
+            if not self._has_room(unaided := replace(entrant, helper=None)):
                 results |= self._time_group(group)
                 group = {}
-                if not self._has_room(entrant):
+                if not self._has_room(unaided):
                     self.keep(0)
             group[entrant] = outcome(self._prepare, entrant)
             on_ready(f"{entrant.cell}: check {group[entrant]['status']}")
@@ -204,7 +228,7 @@ class Timer(Pool):
         It must not be left to failure: Linux kills any process, and WSL silently swaps.
         """
         cells = [each.cell for each in entrants if not (each.has_its_memory and each.worker.is_running)]
-        starting = {each.worker: each.cell.device for each in entrants if not each.worker.is_running}
+        starting = {worker: cell.device for worker, cell in workers_of(*entrants).items() if not worker.is_running}
         on_host = sum(reference_bytes(cell.net, cell.batch) for cell in cells) + len(starting) * _PROCESS_BYTES["cpu"]
         if on_host > share * free_memory():
             return False
@@ -220,14 +244,21 @@ class Timer(Pool):
 
     def _prepare_side_by_side(self, entrants: Sequence[Entrant], on_ready: Note) -> dict[Entrant, Fields]:
         """First all the processes start. Then they compile, with two cores for each, since a first call is timed."""
-        begun = list(self.map(_arguments, entrants))
+        begun = list(self.map(_started, entrants))
         free_cores = threading.Semaphore(_side_by_side(max(each.cell.threads for each in entrants)))
-        free_workers = {each.worker: threading.Lock() for each in entrants}  # no cores are held while one is awaited
+        free_workers = {worker: threading.Lock() for worker in workers_of(*entrants)}
+
+        def call(worker: Worker, *request: Any) -> Fields:
+            with free_workers[worker], free_cores:  # no cores are held while a worker is awaited
+                return outcome(worker.call, *request)
 
         def prepare(each: Entrant, fields: Fields) -> Fields:
             if (arguments := fields.get("arguments")) is not None:
-                with free_workers[each.worker], free_cores:
-                    fields = outcome(each.worker.call, hold, id(each), each.prepare, each.cell, *arguments)
+                job = each.prepare, each.cell, *arguments
+                fields = call(each.helper, rehearse, *job) if each.helper else {"status": "ok"}
+                if fields["status"] == "ok":  # the helper's first call is the one that compiled
+                    held = call(each.worker, hold, id(each), *job)
+                    fields = held | fields if held["status"] == "ok" else held
             on_ready(f"{each.cell}: check {fields['status']}")
             return fields
 

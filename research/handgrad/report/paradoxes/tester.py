@@ -19,7 +19,6 @@ from handgrad.bench.timing.timer import Entrant, Timer
 from handgrad.errors import HandgradError
 from handgrad.report.paradoxes.demonstrations import DEMONSTRATIONS, Bench
 from handgrad.report.paradoxes.finding import ParadoxFinding, investigate, listed, planned, withheld
-from handgrad.report.paradoxes.methods import matmuls_alone
 from handgrad.report.paradoxes.probes import Fixture, Probe, ProbeError, Reading, timed
 from handgrad.report.paradoxes.surprise import Surprise
 from handgrad.system.hardware.host import free_memory
@@ -35,14 +34,10 @@ class Tester:
     def __init__(self, timer: Timer, is_thorough: bool) -> None:
         self._timer, self._is_thorough = timer, is_thorough
         self._profiles: dict[Probe, Profile | None] = {}
-        self._shares_worker: dict[Cell, Cell] = {}
 
     def test(self, surprises: Sequence[Surprise]) -> Iterator[ParadoxFinding]:
         """Surprises share many of their probes, so one series of turns serves a group of them."""
         for group in _groups(surprises):
-            for slow, fast in ((each.cell, each.other or each.cell) for each in group):
-                first = self._shares_worker.setdefault(fast, self._shares_worker.get(slow, fast))
-                self._shares_worker.setdefault(slow, first)
             self._profile(_probes(each.slow + each.fast for each in group if each.controls is None))
             readings = []
             for each in group:
@@ -92,14 +87,15 @@ class Tester:
         entrants = {probe: self._entrant(probe) for probe in probes if not probe.in_new_process}
         if only_profiles:
             entrants = {key: replace(each, takes_turns=False, afterwards=_profiled) for key, each in entrants.items()}
+        if self._is_thorough:
+            entrants = dict(zip(entrants, self._timer.with_helpers(list(entrants.values())), strict=True))
         with self._timer.alone("gpu" if any(probe.cell.device == "gpu" for probe in probes) else "cpu"):
             taken = self._timer.time_in_turns(list(entrants.values()), side_by_side=True)
             return {p: taken[entrants[p]] if p in entrants else outcome(self._in_new_process, p) for p in probes}
 
     def _entrant(self, probe: Probe) -> Entrant:
-        """Two sides on one back end share a worker, so that no gap between two processes is confirmed."""
-        key = probe if probe.method is matmuls_alone else self._shares_worker.get(probe.cell, probe.cell)
-        worker = self._timer.worker_among(probe.cell, key) if self._is_thorough else self._timer.worker_for(probe.cell)
+        """All the probes of a back end share a worker, so no gap between two processes passes for a cause."""
+        worker = self._timer.worker_for(probe.cell)
         return Entrant(probe.cell, worker, _prepare, functools.partial(self._arguments, probe))
 
     def _arguments(self, probe: Probe) -> tuple[Probe, Workload]:
