@@ -41,6 +41,7 @@ from handgrad.system.storage import as_lines, read_records
 
 BACKENDS = {"cpu": ("torch", "jax", "jax-autodiff", "numpy", "cpp"), "gpu": ("torch", "jax", "jax-autodiff", "triton")}
 POWERS = {"cpu": (6, 10), "gpu": (8, 12)}  # of two, between which the sizes are drawn
+MORE_ROWS = {"cpu": 1, "gpu": 4}  # or nearly all the cells would take a GPU less time than their dispatch
 COUNTED = ("explained", "partly explained", "unexplained", "untested")
 MOST_OF_A_SWEEP = 3  # so that no one sweep decides the result
 Line = dict[str, Any]
@@ -50,7 +51,7 @@ def drawn_sweep(draw: random.Random, device: str) -> list[Cell]:
     n, hidden, batch = (2 ** draw.randint(*POWERS[device]) for _ in range(3))
     name = f"{n}-{hidden}-{draw.choice((10, 100))}" if draw.random() < 0.5 else str(draw.randint(1, 18))
     runner = Runner(draw.choice(BACKENDS[device]), device, "fp32" if device == "cpu" else "bf16")
-    cell = cell_of(parse_network(name, n), batch, runner)
+    cell = cell_of(parse_network(name, n), MORE_ROWS[device] * batch, runner)
     axis = draw.choice(["size", "size", "precision", "backend", *["threads"] * (device == "cpu" and cell.threads > 1)])
     if axis == "size":
         name, size = draw.choice([pair for pair in sizes_of(cell).items() if pair[0] not in ("m", "outputs")])

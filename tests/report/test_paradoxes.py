@@ -501,3 +501,21 @@ def test_the_search_works_along_any_size_and_one_surprise_stands_for_its_like():
     found = search(records_on(lambda how, c, *p: featureless(how, c, *p) * is_odd(c, ()), grid))
     described = [(each.paradox, each.facts["axis"], each.facts["odd"], each.facts["alike"]) for each in found]
     assert described == [("odd-width", "hidden", 1000, 1)]
+
+
+@pytest.mark.parametrize(("busy_ms", "cause"), [(0.03, "call-cost"), (0.2, "elementwise")])
+def test_dispatch_is_blamed_only_where_it_leaves_the_gpu_idle(busy_ms, cause):
+    """JAX's host takes 0.1 ms for a call, while the GPU works. Its matmuls are as fast as those of triton."""
+
+    def kernels(c):
+        return work(c) * busy_ms / (1 if c.backend == "jax" else 2)
+
+    def machine(how, c, *_):
+        return busy_ms / 2 if how == "matmuls_alone" else max(kernels(c), 0.1 if c.backend == "jax" else 0.005)
+
+    def profiler(c, _):
+        matmul = operation("mm", busy_ms / 2, matmul=Matmul(2, 2, 2))
+        return Profile([matmul, *[operation("add", busy_ms / 20)] * 10 * (c.backend == "jax")], 0)
+
+    finding = finding_on("backend-gap", machine, cells(backend=["jax", "triton"], **ON_CARD), profiler=profiler)
+    assert (finding.verdict, finding.cause) == ("explained", cause)

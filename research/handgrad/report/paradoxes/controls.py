@@ -29,6 +29,7 @@ _MOST_ELEMENTS = 2**26  # of x in a control
 _OUR_GPU_KERNELS = ("triton", "wmma", "cublas")  # whose matmuls cannot be called by themselves
 _FUSED = ("cpp", *_OUR_GPU_KERNELS)
 _CALL_MS = 0.05  # more than dispatching one operation takes. On a CPU, a profiler counts that as part of the operation
+_KERNEL_MS = 0.002  # about the least that a kernel takes on a GPU
 _MATMUL_CAUSES = {"narrower-type": "matmul-type", "more-threads": "matmul-threads", "backward-ratio": "matmul-count"}
 
 
@@ -174,6 +175,17 @@ class Suspects:
         if (many := int(min(most, LONGEST_STEP_MS / ms, _MOST_ELEMENTS / (cell.batch * cell.n)))) > 1:
             yield self._both("fixed-cost", merged, merged=many)
 
+    def _hides_dispatch(self) -> bool:
+        """A busy GPU works while the host dispatches, so the smallest network's time is then no part of the step's.
+
+        That time is taken away only if idle time and the least time of each kernel could be half of the gap.
+        """
+        slow, fast = self._location.slow, self._location.fast
+        if self._slow.device != "gpu" or total(slow, "whole") or self._surprise.paradox == "flat-time":
+            return False
+        own, other = (total(side, "idle") + _KERNEL_MS * sum(each.launches for each in side) for side in (slow, fast))
+        return own - other < (total(slow) - total(fast)) / 2
+
     def _of_calls(self) -> Iterator[Control]:
         cell, surprise, ms = self._slow, self._surprise, statistics.median(self._surprise.seen[0])
         if surprise.paradox in ("gpu-loses", "more-threads"):
@@ -186,7 +198,7 @@ class Suspects:
                 "launches", lambda c, p: reading(methods.replayed, c, p) if c.backend == "torch" else timed(c, p)
             )
         is_likely = is_idle or ms - statistics.median(surprise.seen[1]) < dispatch or surprise.paradox == "flat-time"
-        if is_likely or ms < 5 * dispatch:
+        if (is_likely or ms < 5 * dispatch) and not self._hides_dispatch():
             compiles = "torch-compile" in (cell.backend, self._fast.backend)
             yield replace(self._both("call-cost", without_call_cost), is_last_resort=compiles or not is_likely)
         if surprise.paradox == "flat-time":

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from handgrad.report.paradoxes.probes import Fixture, Sampler
 from handgrad_native import multiply
 
 PAST_ANY_CACHE = 2**29  # bytes
+# A call of JAX takes longer than a GPU needs for this little arithmetic, so it then does the matmuls several times.
+_FEW_FLOPS, _ROUNDS = 1e11, 8
 COLUMNS = 128  # of the matmul by three loops
 
 
@@ -49,13 +52,17 @@ def matmuls_alone(fixture: Fixture, matmuls: Sequence[Matmul], as_asked: bool = 
 
     sums = DTYPES[backend.precision.sums] if backend.by_hand else None
     exact = functools.partial(matmul, precision=backend.precision, device=cell.device, result_type=sums)
-    jitted = jax.jit(functools.partial(products, exact if as_asked else jax.numpy.matmul))
+    times = exact if as_asked else jax.numpy.matmul
+    jitted = jax.jit(lambda rounds: [products(times, each) for each in rounds])
+    flops = sum(2 * math.prod(each[:3]) for each in matmuls)
+    rounds = [pairs] * (_ROUNDS if cell.device == "gpu" and flops < _FEW_FLOPS else 1)
 
     def in_fp64() -> Any:
         with jax.enable_x64(True):
-            return jitted(pairs)
+            return jitted(rounds)
 
-    return fixture.repeating(in_fp64 if cell.precision == "fp64" else functools.partial(jitted, pairs))
+    sample = fixture.repeating(in_fp64 if cell.precision == "fp64" else functools.partial(jitted, rounds))
+    return lambda count: [ms / len(rounds) for ms in sample(count)]
 
 
 def replayed(fixture: Fixture, phase: str) -> Sampler:
