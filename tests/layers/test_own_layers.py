@@ -80,6 +80,16 @@ def test_an_error_of_three_percent_in_a_back_end_fails(tensor, monkeypatch):
     assert verdict.tensor == tensor and verdict.share > 1
 
 
+@pytest.mark.parametrize(("name", "tensor"), [("swiglu", "out"), ("linear_cross_entropy", "loss")])
+def test_a_wrong_program_for_inference_fails(name, tensor, monkeypatch):
+    from handgrad.backends.layers.torch_step import TorchStep
+
+    comparison = Comparison(Subject("", "given", built(name, 8), 40), Runner("numpy", "cpu", "fp32"), "numpy")
+    assert measure(comparison).share <= 1
+    monkeypatch.setattr(TorchStep, "inference", lambda *given, right=TorchStep.inference: 1.01 * right(*given))
+    assert (verdict := measure(comparison)).tensor == f"{tensor} in inference" and verdict.share > 1
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
     [

@@ -56,6 +56,13 @@ class JaxStep(LayerStep):
         residuals = [leaf if kept is None else kept for leaf, kept in zip(leaves, saved, strict=True)]
         return jax.tree.unflatten(form, residuals)(self._dout(out, y))[0]
 
+    def inference(self, inputs: Inputs) -> jax.Array:
+        with self._settings():
+            return jax.jit(self._apply)(inputs.params, inputs.x, *[inputs.y] * self.net.is_loss)
+
+    def _settings(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(True) if self.precision.name == "fp64" else contextlib.nullcontext()
+
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         arguments, saved = (inputs.params, inputs.x, inputs.y), None
 
@@ -73,5 +80,5 @@ class JaxStep(LayerStep):
             backward=lambda: self._backward(saved, *arguments),
             wait=jax.block_until_ready,
             read=read,
-            settings=lambda: jax.enable_x64(True) if self.precision.name == "fp64" else contextlib.nullcontext(),
+            settings=self._settings,
         )

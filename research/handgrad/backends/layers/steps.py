@@ -5,6 +5,7 @@ dout, or for a loss the labels. The gradients include that of "x". Like a networ
 rows, and "out" is read among them, divided by the number of rows too.
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -35,6 +36,10 @@ class LayerStep(Backend):
         """Leaves the results on the device as the framework gives them, since `explain` times this."""
         with (phases := self.phases(inputs, seed)).settings():
             return phases.step()
+
+    @abstractmethod
+    def inference(self, inputs: Inputs) -> Any:
+        """Returns "out" from a call that asks for no gradient, which is a program of its own."""
 
     def as_means(self, out: Any, grads: Mapping[str, Any]) -> Result:
         """Takes NumPy arrays in float64."""

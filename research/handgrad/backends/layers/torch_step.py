@@ -62,6 +62,11 @@ class TorchStep(LayerStep):
         eager.replays_graphs = False
         return LayerStep.step(eager, inputs, seed)
 
+    @torch.no_grad()
+    def inference(self, inputs: Inputs) -> torch.Tensor:
+        params = {name: torch.nn.Parameter(values, False) for name, values in inputs.params.items()}
+        return self._functions(params, len(inputs.x))[0](inputs.x, *[inputs.y] * self.net.is_loss)
+
     def phases(self, inputs: Inputs, seed: int | None) -> Phases:
         layer, rows, x = self.net, len(inputs.x), inputs.x.detach().requires_grad_()
         params = {name: torch.nn.Parameter(p, name in layer.differentiable) for name, p in inputs.params.items()}

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from handgrad.backends import BACKENDS
-from handgrad.backends.layers.steps import open_step, results_of
-from handgrad.backends.step import Step, value_and_grad
+from handgrad.backends import BACKENDS, arrays
+from handgrad.backends.layers.steps import LayerStep, open_step, results_of
+from handgrad.backends.step import value_and_grad
 from handgrad.bench.check import agreement
-from handgrad.bench.check.bounds import Verdict, draw_trial
+from handgrad.bench.check.bounds import Trial, Verdict, draw_trial
 from handgrad.bench.check.cases import PROBES
 from handgrad.bench.check.gradcheck.finding import FLAWS, Finding
 from handgrad.bench.check.schedule import GRADCHECK, STEPS, Comparison
@@ -53,20 +53,34 @@ _trial = functools.lru_cache(2 + len(PROBES))(draw_trial)
 
 
 @functools.lru_cache(1)
-def _step(net: Network, backend: str, precision: str, device: str) -> Step:
-    if not isinstance(net, Layer):
-        return value_and_grad(net, backend, precision, device)
-    return functools.partial(results_of, open_step(backend, net, precision, device))
+def _opened(net: Network, backend: str, precision: str, device: str) -> Any:
+    """A network's step, or a layer's back end."""
+    if isinstance(net, Layer):
+        return open_step(backend, net, precision, device)
+    return value_and_grad(net, backend, precision, device)
+
+
+def _of_layer(step: LayerStep, trial: Trial) -> Verdict:
+    case = trial.case
+    loss, grads = results_of(step, case.params, case.x, case.y, case.seed)
+    verdict = trial.judge(step.by_hand, loss, grads)
+    if verdict.share > 1 or not step.by_hand:
+        return verdict
+    out = arrays.to_numpy(step.inference(step.place(case.params, case.x, case.y)), "fp64")
+    alone = trial.judge(True, *((out, grads) if step.net.is_loss else (None, {**grads, "out": out / len(out)})))
+    return alone._replace(tensor=f"{alone.tensor} in inference") if alone.share > 1 else verdict
 
 
 def measure(comparison: Comparison) -> Verdict:
     subject, runner = comparison.subject, comparison.runner
     step, by_hand = (
-        _step(subject.net, runner.backend, runner.precision, runner.device),
+        _opened(subject.net, runner.backend, runner.precision, runner.device),
         BACKENDS[runner.backend].by_hand,
     )
     precision = PRECISIONS[runner.precision]
     trial = _trial(subject.net, subject.batch, precision, (by_hand,), comparison.probe, comparison.against)
+    if isinstance(step, LayerStep):
+        return _of_layer(step, trial)
     return trial.judge(by_hand, *step(trial.case.params, trial.case.x, trial.case.y, trial.case.seed))
 
 
