@@ -58,7 +58,7 @@ def test_fetching_a_loss_while_the_devices_lack_rows_is_waiting(monkeypatch):
     assert (epoch.waited, epoch.seconds) == (5, 5)
 
 
-def two_epochs(show, plateau=None, **options):
+def three_epochs(show, plateau=None, **options):
     """Returns the history, and how many epochs had ended when each call that trains was started."""
     history, ended = History(plateau=plateau), []
     trainer = SimpleNamespace(
@@ -67,25 +67,44 @@ def two_epochs(show, plateau=None, **options):
         weights=lambda state: {},
     )
     schedule = Schedule(Split(64, 0, 0), 0, 8, 0, 8)
-    deliveries = [(indices, arrived()) for indices in schedule.batches(range(2))]
+    deliveries = [(indices, arrived()) for indices in schedule.batches(range(3))]
     loop.TrainingLoop(schedule, trainer, {}, history, show=show, save_every=math.inf, **options).run(deliveries)
     return history, ended
 
 
-@pytest.mark.parametrize(("is_resident", "plateau", "seen"), [(True, None, 0), (False, None, 1), (True, Plateau(3), 1)])
-def test_an_epoch_starts_before_the_last_ones_scores_only_if_nothing_depends_on_them(is_resident, plateau, seen):
-    history, ended = two_epochs(lambda _: None, plateau, is_resident=is_resident)
-    assert (len(history.epochs), history.steps, ended) == (2, 16, [0, seen])
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+@pytest.mark.parametrize(("is_resident", "plateau", "seen"), [(True, None, 1), (False, None, 2), (True, Plateau(3), 2)])
+def test_an_epoch_starts_before_the_last_ones_scores_only_if_nothing_depends_on_them(clock, is_resident, plateau, seen):
+    history, ended = three_epochs(lambda _: None, plateau, is_resident=is_resident)
+    assert (len(history.epochs), history.steps, ended) == (3, 24, [0, 1, seen])
 
 
 @pytest.mark.parametrize("is_resident", [True, False])
-def test_the_time_of_a_callback_is_no_part_of_an_epochs(monkeypatch, is_resident):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+def test_the_time_of_a_callback_is_no_part_of_an_epochs(clock, is_resident):
+    shown = []
 
     def slowly(history):
-        time.sleep(0.05)  # the calls that were started end meanwhile
-        clock.now += 100
+        clock.now += 100 * (len(history.epochs) > len(shown))
+        shown[:] = history.epochs
 
-    history, _ = two_epochs(slowly, is_resident=is_resident)
-    assert [epoch.seconds for epoch in history.epochs] == [0, 0]
+    history, ended = three_epochs(slowly, is_resident=is_resident)
+    assert ([epoch.seconds for epoch in history.epochs], ended) == ([0, 0, 0], [0, 1, 2])
+
+
+def test_the_hosts_work_between_two_calls_is_part_of_an_epochs_time(clock):
+    def deliveries():
+        for indices in schedule.batches(range(1)):
+            time.sleep(0.02)  # the call before ends meanwhile
+            clock.now += 1
+            yield indices, arrived()
+
+    trainer = SimpleNamespace(advance=lambda state, *_: (state, np.ones(2)), score=lambda *_: (np.ones(2), None))
+    history, schedule = History(), Schedule(Split(64, 0, 0), 0, 8, 0, 2)
+    loop.TrainingLoop(schedule, trainer, {}, history, save_every=math.inf).run(deliveries())
+    assert history.epochs[0].seconds >= 3  # of four calls, the first starts the clock

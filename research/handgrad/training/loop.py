@@ -23,12 +23,13 @@ from handgrad.training.update import Weights
 _SOONEST_SAVE = 5.0  # seconds
 _WORK_PER_SAVE = 20  # so saving takes about 5% of a run at most
 _GUESSED_WRITING = 2e8  # bytes a second, until a save has been timed
+_QUICK_SECONDS = 2e-3  # beside a `show` that takes longer, little is gained by queueing the next epoch
 
 
 class _Call(NamedTuple):
     indices: BatchIndices
     outcome: Any
-    began: float  # when the host turned to it, before any wait for its rows or for a compiler
+    began: float  # when the host last came back from showing an epoch or from saving, before it started this call
     ended: Future[Any]  # gives the time
 
 
@@ -55,26 +56,28 @@ class TrainingLoop:
 
     _running: deque[_Call] = field(default_factory=deque)
     _ended: float = 0.0  # when the last call that has been settled ended
+    _resumed: float = 0.0
+    _shows_quickly: bool = False  # a slow `show` may hold the GIL, and the end of a running call would be noted late
 
     def run(self, deliveries: Iterable[Delivery]) -> Any:
         """Ends with a checkpoint, also after Ctrl-C, and returns what `save` returns for that."""
         save_seconds = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) / _GUESSED_WRITING
         saved_at = time.perf_counter()
-        # Unless the scores decide what follows, the next epoch is queued behind them, and the devices never pause.
-        runs_ahead = self.is_resident and not self.history.plateau
         with contextlib.ExitStack() as stack:
             watcher = ThreadPoolExecutor(1, "handgrad-watch")  # it notes when a call ends, whatever the host is doing
             stack.callback(watcher.shutdown, wait=False)
             interrupted = None
             for indices, delivery in deliveries:
                 if interrupted is None:  # the first delivery may have had the whole data set to copy
-                    interrupted = stack.enter_context(_deferred_interrupt())
+                    interrupted, self._resumed = stack.enter_context(_deferred_interrupt()), time.perf_counter()
+                # Unless the scores decide what follows, the next epoch is queued behind them, so no device pauses.
+                runs_ahead = self.is_resident and self._shows_quickly and not self.history.plateau
                 if indices.trains and not runs_ahead and self._running and not self._running[-1].indices.trains:
                     self._settle()
                 if self.stops_early and self.history.has_stalled:
                     break
-                began, outcome = time.perf_counter(), self._start(indices, self._receive(indices, delivery))
-                self._running.append(_Call(indices, outcome, began, watcher.submit(_end_of, outcome)))
+                outcome = self._start(indices, self._receive(indices, delivery))
+                self._running.append(_Call(indices, outcome, self._resumed, watcher.submit(_end_of, outcome)))
                 self._settle(but=2 if runs_ahead and not indices.trains else 1)
                 if interrupted.is_set():
                     break
@@ -128,14 +131,19 @@ class TrainingLoop:
                     self.best = None  # so that the host never holds two copies
                     self.best = self.trainer.weights(self.state)
         if has_news:
+            start = time.perf_counter()
             self.show(history)
+            if not indices.trains and indices.ends_epoch:
+                self._resumed = time.perf_counter()
+                self._shows_quickly = self._resumed - start < _QUICK_SECONDS
 
     def _save(self) -> float:
         """Returns the seconds that it took. Among a step's micro-batches, it saves the state before that step."""
         self._settle()
         start = time.perf_counter()
         self.save(self.state, self.best)
-        return time.perf_counter() - start
+        self._resumed = time.perf_counter()
+        return self._resumed - start
 
 
 @contextlib.contextmanager
