@@ -103,6 +103,19 @@ def compiling_job(cell):
     return fields, lambda count: {"process": os.getpid(), "step_ms": [1.0] * count}
 
 
+def failing_job(cell):
+    def sample(count):
+        return {"process": os.getpid(), "step_ms": [1 / (cell.batch - 1)] * count}
+
+    return {}, sample
+
+
+def test_cells_that_lose_their_process_are_timed_together_again(timer):
+    entrants = [Entrant(cell(batch), timer.worker_for(cell(batch)), failing_job, tuple) for batch in (2, 1, 3)]
+    one, failed, other = timer.time_in_turns(entrants).values()
+    assert "ZeroDivisionError" in failed["reason"] and one["process"] == other["process"]
+
+
 def wide_entrants(timer, backend, batches):
     cells = [dataclasses.replace(cell(batch, threads=4), backend=backend) for batch in batches]
     return timer.with_helpers([Entrant(each, timer.worker_for(each), compiling_job, tuple) for each in cells])

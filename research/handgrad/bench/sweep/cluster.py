@@ -26,7 +26,7 @@ try:
 except ImportError:
     raise BackendUnavailableError("--ray needs Ray; run pip install '.[ray]' in handgrad's folder") from None
 
-_START_SECONDS = 120
+_START_SECONDS, _CLOSE_SECONDS = 120, 2
 _MOST_LOSSES = 3  # of actors under one case, before the case itself is blamed
 
 
@@ -42,6 +42,9 @@ class SweepActor:
 
     def run(self, case: Sequence[AnyCell]) -> list[Record]:
         return task_of(case[0]).run_case(self._timer, case)
+
+    def close(self) -> None:
+        self._timer.__exit__()
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Cluster:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise HandgradError(f"cannot join a Ray cluster at {address}: {_last_line(error)}") from None
-        self._timeout, self._note = timeout, note
+        self._timeout, self._note, self._shares = timeout, note, list[NodeShare]()
         self.has_gpu = any(node["Resources"].get("GPU", 0) >= 1 for node in _nodes())
 
     def open(self, on_gpus: bool) -> list[NodeShare]:
@@ -132,6 +135,9 @@ class Cluster:
                 idle += self._start([share])
 
     def close(self) -> None:
+        """Idle actors first remove their temporary files."""
+        if closing := [share.actor.close.remote() for share in self._shares]:
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         ray.shutdown()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import queue
 import re
 import tempfile
@@ -115,7 +116,8 @@ class Timer(Pool):
         """Unless a `name` is given, the cells of one back end share a worker."""
         environment |= job_environment(cell.threads, cell.device)
         if cell.backend.startswith("jax") and _side_by_side(cell.threads) > 1:  # XLA alone has no cache by default
-            folder = f"{self._xla_caches.name}/{cell.backend}-{cell.device}-{cell.threads}"
+            own = f"{self._xla_caches.name}/{cell.backend}-{cell.device}-{cell.threads}"
+            folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", own)
             cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
             environment = cache | environment
         return self.worker(environment, self.cores[: cell.threads], name or cell.backend)
@@ -199,8 +201,9 @@ class Timer(Pool):
     ) -> dict[Entrant, Fields]:
         """The fields of each. If the memory does not hold them all, they take turns in smaller groups.
 
-        One that the others, or what its worker did before, may have crowded out is then timed alone. With
-        `side_by_side`, the pool's threads prepare them, if the memory holds them all.
+        One that the others, or what its worker did before, may have crowded out is then timed alone. Those whose
+        process another has ended take turns again. With `side_by_side`, the pool's threads prepare them, if the memory
+        holds them all.
         """
         is_crowded = len(entrants) > 1 or any(entrant.worker.is_running for entrant in entrants)
         results: dict[Entrant, Fields] = {}
@@ -216,11 +219,13 @@ class Timer(Pool):
             group[entrant] = outcome(self._prepare, entrant)
             on_ready(f"{entrant.cell}: check {group[entrant]['status']}")
         results |= self._time_group(group)
+        lost = [entrant for entrant, fields in results.items() if fields.get("reason") == LOST]
+        lost *= len(lost) < len(entrants)
         for entrant, fields in results.items():
-            if is_crowded and is_crowded_out(fields):
+            if is_crowded and is_crowded_out(fields) and entrant not in lost:
                 self.keep(0)
                 results[entrant] = self._time_group({entrant: outcome(self._prepare, entrant)})[entrant]
-        return results
+        return results | self.time_in_turns(lost, side_by_side=side_by_side) if lost else results
 
     def _has_room(self, *entrants: Entrant, share: float = 1) -> bool:
         """Whether they fit in that share of the free memory, by a rough estimate.
