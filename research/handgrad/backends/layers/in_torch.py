@@ -317,7 +317,9 @@ def _are_plain(*tensors: Tensor | None) -> bool:
         return False
     if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
         return False
-    return all(t is None or (type(t) in _PLAIN and not (t.is_meta or t._is_zerotensor())) for t in tensors)
+    return all(
+        t is None or (type(t) in _PLAIN and not (t.is_meta or t.is_neg() or t._is_zerotensor())) for t in tensors
+    )
 
 
 def _below_autograd(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:
