@@ -139,7 +139,7 @@ def logged(cell, log, fault):
         ([1, 1, 1], None, "123" * 5),
         ([1, 1, 0, 1], None, "12" * 5 + "33333"),
         ([1, 1, 1], DoesNotFitError, "13" * 5 + "22222"),
-        pytest.param([1, 1, 1], "killed", "33333" + "11111" + "22222", marks=pytest.mark.exhaustive),
+        pytest.param([1, 1, 1, 1], "killed", "33333" + "22222" + "11111", marks=pytest.mark.exhaustive),
         ([1, 1, 1], WrongResultError, "13" * 5),
     ],
 )
