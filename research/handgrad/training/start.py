@@ -132,17 +132,21 @@ def prepare(
     return Start(problem, description, engine, mesh, scaling, history, checkpoint, fit)
 
 
+def _change_of_network(saved: RunDescription, wanted: RunDescription) -> str:
+    had, has = ({"n": d.n, "m": d.m, "dropout": d.dropout, **(d.size or {})} for d in (saved, wanted))
+    for name, size in had.items():
+        if size is not None and size != has.get(name, size):
+            return f"the saved run has {name} = {size}, not {has[name]}"
+    return f"{wanted.network} does not compute what the saved run's network did"
+
+
 def _require_same_run(saved: RunDescription, wanted: RunDescription, display: Display) -> None:
     remedy = "to start anew, choose another --out"
     if (saved.fingerprint, saved.schema) != (wanted.fingerprint, wanted.schema):
         raise HandgradError(f"the data is not what the saved run learnt from, or is read another way; {remedy}")
     if saved.network_digest and wanted.network_digest:
-        had, has = ({"n": d.n, "m": d.m, "dropout": d.dropout, **(d.size or {})} for d in (saved, wanted))
-        changed = [name for name in had if had[name] is not None and had[name] != has.get(name, had[name])]
-        if saved.network_digest != wanted.network_digest and changed:
-            raise HandgradError(f"the saved run has {changed[0]} = {had[changed[0]]}, not {has[changed[0]]}; {remedy}")
         if saved.network_digest != wanted.network_digest:
-            raise HandgradError(f"{wanted.network} does not compute what the saved run's network did; {remedy}")
+            raise HandgradError(f"{_change_of_network(saved, wanted)}; {remedy}")
         saved = replace(saved, network=wanted.network, m=wanted.m, dropout=wanted.dropout)  # the digest covers these
     if saved.schedule == "cosine" and saved.epochs != wanted.epochs:
         raise HandgradError(f"the saved run's cosine schedule ends at --epochs {saved.epochs}; {remedy}")
