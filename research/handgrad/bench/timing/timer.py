@@ -1,8 +1,8 @@
 """Drives the timing workers: the pool of one GPU and its cores, and as many contenders at once as the memory holds."""
 
+import collections
 import contextlib
 import functools
-import itertools
 import os
 import queue
 import re
@@ -68,7 +68,7 @@ def _arguments(entrant: Entrant) -> Fields:
 
 
 def _started(entrant: Entrant) -> Fields:
-    if entrant.helper:
+    if entrant.helper and not entrant.helper.is_running:
         with contextlib.suppress(HandgradError):  # its rehearsal meets that again
             entrant.helper.call(require_backend, entrant.cell)
     return _arguments(entrant)
@@ -125,15 +125,14 @@ class Timer(Pool):
     def with_helpers(self, entrants: Sequence[Entrant]) -> list[Entrant]:
         """Lets the entrants of one worker compile side by side. They are still timed in that one process, since JAX's
         calls to a GPU can take 60 µs in one process and 110 µs in another."""
-
-        def helped(place: int, each: Entrant) -> Entrant:
-            before = sum(other.worker is each.worker for other in entrants[:place])
-            count = min(_MOST_HELPERS, _side_by_side(each.cell.threads))
-            if not before or count == 1 or each.cell.backend in _NEVER_COMPILE:
-                return each
-            return replace(each, helper=self.worker_for(each.cell, f"{each.cell.backend} {(before - 1) % count}"))
-
-        return list(itertools.starmap(helped, enumerate(entrants)))
+        helped, before = [], collections.Counter[Worker]()
+        for each in entrants:
+            count, helper = min(_MOST_HELPERS, _side_by_side(each.cell.threads)), None
+            if before[each.worker] and count > 1 and each.cell.backend not in _NEVER_COMPILE:
+                helper = self.worker_for(each.cell, f"{each.cell.backend} {(before[each.worker] - 1) % count}")
+            helped.append(replace(each, helper=helper))
+            before[each.worker] += 1
+        return helped
 
     def workload(self, cell: Cell, against: str) -> Workload:
         """Workloads are kept while there is room. After that, each new one takes the place of the last."""
