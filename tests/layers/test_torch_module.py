@@ -292,7 +292,7 @@ def test_a_cuda_graph_replays_it_on_new_values(name, backend):
     (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         subject.check()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
         results = subject.results()
     with torch.no_grad():
         for old, new in zip([*subject.arguments, subject.dout], [*other.arguments, other.dout], strict=True):

@@ -378,7 +378,7 @@ def _scaled(step: Pass, name: str, grad: Tensor, dout: Tensor, dtype: torch.dtyp
     scaled = torch.empty_like(grad, dtype=dtype)  # so that no second copy is made in fp32
     shape = step.layer.matrix_shapes.get(name)  # x has none, since its rows vary
     is_dense = grad.is_cuda and grad.dtype is dout.dtype is torch.float32 and grad.is_contiguous()
-    if not (shape and is_dense and step.works_in_place and dtype.itemsize <= 4 and _are_plain(grad, dout)):
+    if not (shape and is_dense and dtype.itemsize <= 4 and _are_plain(grad, dout)):
         return torch.mul(grad, dout, out=scaled)
     inputs = {"grad": arrays.aligned_tensor(grad), "dout": arrays.aligned_tensor(dout)}
     kernels(passes.scaling(step.engine, shape, _NAMES[dtype]), 1).run(inputs, {"scaled": scaled})
