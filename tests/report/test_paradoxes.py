@@ -482,6 +482,16 @@ def test_a_weight_gradient_is_set_beside_the_other_sides_weight_gradient():
     assert list(map(location.twin, location.slow)) == location.fast
 
 
+def test_a_matmul_is_not_set_beside_the_memset_of_another_or_one_of_no_known_shape():
+    def side(width):
+        first = operation("aten::addmm", 1, matmul=Matmul(2048, 4096, width), kernel="nvjet_tst")
+        memset = operation("aten::addmm", 0.9, matmul=Matmul(2048, width, 100), kernel="Memset (Device)")
+        return [first, memset, operation("fusion", 0.8, kernel="gemm_fusion")]
+
+    location = Location(side(2055), side(2048))
+    assert list(map(location.twin, location.slow)) == location.fast
+
+
 def test_a_surprise_with_no_cause_still_shows_where_the_time_goes():
     def machine(how, c, *_):
         return None if how == "matmuls_alone" else work(c) * (1 if hidden(c) == 1024 else 3)

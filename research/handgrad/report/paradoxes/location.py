@@ -45,12 +45,13 @@ class Location:
 
         def distance(other: Operation) -> tuple[float, float]:
             if not (ours := operation.matmul) or not (theirs := other.matmul):
-                return 0, abs(other.ms - operation.ms)
+                return math.inf, abs(other.ms - operation.ms)
             sizes = sum(abs(math.log(a / b)) for a, b in zip(sorted(ours[:3]), sorted(theirs[:3]), strict=True))
             turn = abs(math.log(ours.rows / theirs.rows)) + (ours.left_is_transposed != theirs.left_is_transposed)
             return sizes + min(turn, 1) / 10, abs(other.ms - operation.ms)
 
-        alike = (each for each in self.fast if each.kind == operation.kind == "matmul" or each.name == operation.name)
+        of_its_kind = [each for each in self.fast if each.kind == operation.kind]
+        alike = (each for each in of_its_kind if each.kind == "matmul" or each.name == operation.name)
         found = min(alike, key=distance, default=None)
         if found and found.kind == "matmul":  # PyTorch's profile adds up like launches, and XLA's does not
             return replace(found, ms=found.ms * operation.launches / found.launches)
