@@ -137,7 +137,7 @@ def main(out: str, device: str, seed: str = "0", count: str = "20", seconds: str
     lines = list(map(json.loads, path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
     with Timer(300, print, at_once=cpu_count()) as timer:
         while (missing := wanted - min(len(counted(lines)), len(pairs(lines)))) > 0 and time.monotonic() < deadline:
-            numbers = range(len(lines), len(lines) + min(2 * missing, max(1, cpu_count() // 2)))
+            numbers = range(len(lines), len(lines) + min(4 * missing, max(1, cpu_count() // 2)))
             sweeps = [drawn_sweep(random.Random(f"{seed} sweep {number}"), device) for number in numbers]
             lines += (new := [{"seed": seed} | line for line in run(timer, sweeps, lines, wanted, folder)])
             append_whole(path, json_lines(new))
