@@ -1,15 +1,18 @@
 """Sets `handgrad memory` against the GPU, on PyTorch modules, Keras models and JAX steps.
 
-python experiments/scripts/measure_models.py predict OUT_FOLDER [NAME ...]
+python experiments/scripts/measure_models.py predict OUT_FOLDER SEED [NAME ...]
 python experiments/scripts/measure_models.py measure OUT_FOLDER
 
-`predict` needs no GPU, and writes models.jsonl. Names choose the jobs whose models' names contain them. `measure` adds
-two runs to each job there that lacks them: a free one for its tensors, and one whose allocator is capped at the
-predicted reserve. Jobs share the GPU, so the driver's count is kept only if the driver tells each process's own.
+`predict` needs no GPU, and writes models.jsonl. The seed draws the batches, so use one that no prediction has been
+adjusted to. Names choose the jobs whose models' names contain them.
+
+`measure` adds two runs to each job there that lacks them: a free one for its tensors, and one whose allocator is capped
+at the predicted reserve. Jobs share the GPU, so the driver's count is kept only if the driver tells each process's own.
 Both need torchvision, timm, transformers, flax and keras, and `predict` needs JAX's CUDA plug-in.
 """
 
 import json
+import random
 import statistics
 import sys
 from collections.abc import Callable
@@ -34,11 +37,12 @@ from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop
 Record = dict[str, Any]
 PATIENCE = 300  # seconds, for one run
 IMAGE, BOTH, OWN = "3x224x224", ("fp32", "bf16"), (None,)
-# A model, the shape of its input, the batch, and its precisions. The slowest to compile come first.
+# A model, the shape of its input, a usual batch, and its precisions. The slowest to compile come first.
 MODELS: list[tuple[str, str | None, int, tuple[str | None, ...]]] = [
     ("keras_convnet", None, 1024, BOTH),
     ("keras_attention", None, 128, BOTH),
     ("keras_lstm", None, 256, ("fp32",)),
+    ("keras_bidirectional", None, 128, ("fp32",)),
     ("keras_gru", None, 256, ("bf16",)),
     ("jax_convnet", None, 256, OWN),
     ("jax_convnet_bf16", None, 256, OWN),
@@ -47,6 +51,8 @@ MODELS: list[tuple[str, str | None, int, tuple[str | None, ...]]] = [
     ("jax_gru", None, 256, OWN),
     ("mnist-cnn", None, 4096, BOTH),
     ("cifar10-cnn", None, 2048, ("fp32", "fp16")),
+    ("lenet", "1x32x32", 8192, ("fp32",)),
+    ("small_unet", "3x128x128", 32, BOTH),
     ("resnet18", None, 64, BOTH),
     ("resnet50", None, 32, (*BOTH, "fp16")),
     ("mobilenet", IMAGE, 32, BOTH),
@@ -129,16 +135,22 @@ def table(records: list[Record]) -> str:
     return "\n".join(lines)
 
 
-def main(phase: str, out: str, *names: str) -> int:
+def drawn(seed: str) -> list[Record]:
+    """Each batch is between half and twice the usual one."""
+    chance = random.Random(seed)
+    return [
+        {"format_version": 1, "model": name, "input": shape, "batch": rows, "precision": precision}
+        for name, shape, batch, precisions in MODELS
+        for precision in precisions
+        for rows in [round(batch * 2 ** chance.uniform(-1, 1))]
+    ]
+
+
+def main(phase: str, out: str, seed: str = "0", *names: str) -> int:
     file = Path(out) / "models.jsonl"
     if phase == "predict":
         file.parent.mkdir(parents=True, exist_ok=True)
-        records: list[Record] = [
-            {"format_version": 1, "model": name, "input": shape, "batch": batch, "precision": precision}
-            for name, shape, batch, precisions in MODELS
-            for precision in precisions
-            if any(part in name for part in names or [""])
-        ]
+        records = [job for job in drawn(seed) if any(part in job["model"] for part in names or [""])]
         run_all(records, predict, file)
     else:
         records = [json.loads(line) for line in file.read_text().splitlines()]

@@ -10,6 +10,31 @@ from typing import Any
 WORDS = 20_000
 
 
+def lenet() -> Any:
+    from torch import nn
+
+    features = [layer for pair in ((1, 6), (6, 16)) for layer in (nn.Conv2d(*pair, 5), nn.Tanh(), nn.AvgPool2d(2))]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 10))
+
+
+def small_unet() -> Any:
+    import torch
+    from torch import nn
+
+    class Level(nn.Module):
+        def __init__(self, width: int, depth: int) -> None:
+            super().__init__()
+            down = nn.MaxPool2d(2), nn.Conv2d(width, 2 * width, 3, padding=1), nn.ReLU()
+            deeper = [Level(2 * width, depth - 1)] if depth else []
+            self.below = nn.Sequential(*down, *deeper, nn.ConvTranspose2d(2 * width, width, 2, 2))
+            self.join = nn.Conv2d(2 * width, width, 3, padding=1)
+
+        def forward(self, x: Any) -> Any:
+            return self.join(torch.cat([x, self.below(x)], 1)).relu()
+
+    return nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), Level(32, 2), nn.Conv2d(32, 4, 1))
+
+
 def mobilenet() -> Any:
     return import_module("torchvision.models").mobilenet_v2()
 
@@ -91,6 +116,10 @@ def keras_attention() -> Any:
 
 def keras_lstm() -> Any:
     return _keras_text(lambda layers, x: layers.LSTM(256)(x))
+
+
+def keras_bidirectional() -> Any:
+    return _keras_text(lambda layers, x: layers.Bidirectional(layers.LSTM(128))(x))
 
 
 def keras_gru() -> Any:

@@ -73,8 +73,19 @@ def test_a_gpu_gets_the_advice_that_the_doctor_gives_it(card, advised):
 def test_a_convnet_needs_less_than_an_empty_gpu_would_give_it_and_stays_within_any_larger_cap():
     model, loop = Request("cifar10-cnn", 4096).open(), Loop(4096, "adam", PRECISIONS["fp32"])
     needed, steps = model.footprint(loop).reserved_bytes, list(changes(model.trace(loop), loop, steps=6))
-    assert needed < 0.75 * replay(steps).reserved_bytes
+    least, when_empty = replay(steps, 0).reserved_bytes, replay(steps).reserved_bytes
+    assert least < 0.75 * when_empty and least < needed < when_empty
     assert all(replay(steps, cap).reserved_bytes <= cap for cap in np.linspace(needed, 2 * needed, 20))
+
+
+def test_a_convnet_fits_whatever_workspace_cudnn_takes_for_its_first_convolution():
+    """This job ran out of memory on an H100 with a reserve of 991 MiB."""
+    model, loop = Request("cifar10-cnn", 2048).open(), Loop(2048, "adam", PRECISIONS["fp32"])
+    needed, steps = model.footprint(loop).reserved_bytes, list(changes(model.trace(loop), loop))
+    first = next(size for _, size, kind in steps if kind == "workspace")
+    for workspace in range(32 * MIB, 256 * MIB, 16 * MIB):  # a larger one holds the largest tensor
+        other = [(buffer, workspace if size == first else size, kind) for buffer, size, kind in steps]
+        assert replay(other, needed).reserved_bytes <= needed
 
 
 def test_a_loss_that_grows_with_the_square_of_the_batch_is_followed_to_other_batches():
@@ -264,6 +275,12 @@ def test_keras_attention_keeps_its_scores_only_where_a_gpu_has_no_fused_kernel(k
         for limits in (H100, gpu_named("T4").limits)
     )
     assert fused < 2 * 2 * 2048**2 < plain / 4
+
+
+@pytest.mark.parametrize(("layer", "context"), [("GRU", 716), ("LSTM", 796)])
+def test_a_recurrent_keras_model_gets_the_context_that_it_took_on_an_h100(keras, without_plugin, layer, context):
+    model = keras.Sequential([keras.Input((5, 8)), getattr(keras.layers, layer)(8)])
+    assert context * MIB <= footprint(model, None, 2, loss="squared").context < 1.1 * context * MIB
 
 
 def test_the_stand_ins_for_cudnn_stay_out_of_the_steps_that_the_user_runs(without_plugin):

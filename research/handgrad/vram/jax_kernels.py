@@ -85,6 +85,5 @@ def _lstm(
     (batch, steps, _), directions = x.shape, 1 + bidirectional
     out = jax.ShapeDtypeStruct((batch, steps, hidden_size * directions), x.dtype)
     sizes = cudnn.Recurrent("lstm", batch, steps, input_size, hidden_size, num_layers, directions, dropout > 0, 4)
-    workspace = sizes.workspace_bytes + 2 * 4 * (x.size + out.size)  # it reorders x, the output and their gradients
-    # JAX makes a float32 for each byte that cuDNN asks for.
-    return _kernel([x, h_0, c_0, weights], [out, h_0, c_0], 4 * sizes.reserve_bytes, (4 * workspace, 4 * workspace))
+    reserve, workspace = 4 * sizes.reserve_bytes, 4 * sizes.workspace_bytes  # JAX makes a float32 for each byte
+    return _kernel([x, h_0, c_0, weights], [out, h_0, c_0], reserve, (workspace, workspace))

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,19 @@ from jax.extend.core import jaxpr_as_fun
 
 from handgrad.errors import HandgradError
 from handgrad.vram import jax_kernels, xla_absent
-from handgrad.vram.context import framework_context
+from handgrad.vram.context import jax_context
 from handgrad.vram.footprint import H100, Footprint
-from handgrad.vram.jaxpr_bound import largest_operation, nbytes, upper_bound
+from handgrad.vram.jaxpr_bound import largest_operation, nbytes, primitives_of, upper_bound
 from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, untraceable
 from handgrad.vram.run import pool_bytes
 
 _FEWEST, _MORE = 2, 64  # the other batches that are compiled: these rows, and this many times the job's
+
+
+class _Compiled(NamedTuple):
+    temporaries: int  # the bytes beyond the arguments
+    workspace: int  # an allowance for cuDNN's, which only a real GPU would tell
+    primitives: set[str]
 
 
 class XlaModel(Model):
@@ -53,14 +59,13 @@ class XlaModel(Model):
         points = [self._during_step(replace(plain, batch=rows)) for rows in batches]
         temporaries, workspace = (
             round(np.interp(loop.rows, batches, sizes) * max(1, loop.rows / batches[-1]))
-            for sizes in zip(*points, strict=True)
+            for sizes in ([each.temporaries for each in points], [each.workspace for each in points])
         )
         peak = self.held(loop) + Footprint(activations=temporaries, reserve=workspace)
         reserve = pool_bytes(peak, is_in_doubt=True) - peak.tensor_bytes
-        return replace(peak, reserve=reserve, context=framework_context("jax", loop.limits, workspace > 0))
+        return replace(peak, reserve=reserve, context=jax_context(loop.limits, points[0].primitives))
 
-    def _compile(self, loop: Loop) -> tuple[int, int]:
-        """The bytes beyond the arguments, and an allowance for cuDNN's workspace, which only a real GPU would tell."""
+    def _compile(self, loop: Loop) -> _Compiled:
         function, arguments = self.step(loop)
         try:
             with jax_kernels.as_on_gpu(has_flash_attention=loop.limits.capability >= 80):
@@ -71,19 +76,20 @@ class XlaModel(Model):
         program = traced.jaxpr
         donated = tuple(place for place, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated)
         constants = sum(map(nbytes, program.consts))
-        workspace = largest_operation(program.jaxpr, "conv_general_dilated")
+        workspace, primitives = largest_operation(program.jaxpr, "conv_general_dilated"), primitives_of(program.jaxpr)
         if self.method == BY_XLA:
             try:
                 allowed = [jax.export.DisabledSafetyCheck.custom_call(jax_kernels.OPAQUE_CALL)]
                 export = jax.export.export(jax.jit(jaxpr_as_fun(program)), platforms=["cuda"], disabled_checks=allowed)
                 exported = export(*program.in_avals)
                 figure = xla_absent.without_gpu(xla_absent.bytes_of_exported, exported.serialize(), donated)
-                return figure + constants, workspace
+                return _Compiled(figure + constants, workspace, primitives)
             except (HandgradError, ValueError, NotImplementedError, ImportError) as error:
                 if (loop.batch, self._during_step.cache_info().currsize) == (self.batch, 0):
                     cause = str(error).strip().partition("\n")[0][:200]
                     self.method, self.why_bound = UPPER_BOUND, f"XLA could not compile it without a GPU ({cause})"
-        return upper_bound(program.jaxpr, donated) + constants + loop.limits.cublas_workspace, workspace
+        bound = upper_bound(program.jaxpr, donated) + constants + loop.limits.cublas_workspace
+        return _Compiled(bound, workspace, primitives)
 
 
 class JaxStep(XlaModel):

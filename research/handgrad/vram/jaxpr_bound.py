@@ -26,6 +26,10 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
+def primitives_of(jaxpr: Any) -> set[str]:
+    return {each.primitive.name for each in _equations(jaxpr)}
+
+
 def largest_operation(jaxpr: Any, primitive: str | None = None) -> int:
     """The bytes of its operands and its results."""
     chosen = (each for each in _equations(jaxpr) if primitive in (None, each.primitive.name))

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from handgrad.errors import HandgradError
 from handgrad.vram.caching_allocator import Block, CachingAllocator
-from handgrad.vram.context import framework_context
+from handgrad.vram.context import torch_context
 from handgrad.vram.footprint import MOMENTS, Footprint
 from handgrad.vram.loop import Input, Loop, Model, UntraceableError, required_arguments
 from handgrad.vram.torch_scratch import CUBLAS_LT_WORKSPACE, cublas_workspace
@@ -53,12 +53,15 @@ class TorchModel(Model):
         """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`.
 
         cuDNN's workspaces can double that on an empty GPU, so with those it is what is needed on a full one.
+        A convolution's may have any size, and a small lasting tensor can then pin that segment. If the segment is a
+        little too small for the largest tensor, nearly that much is lost.
         """
         trace = self.trace(loop)
         self.parameters = trace.parameters  # with those of lazy layers
         peak = replay(changes(trace, loop), 0 if trace.has_cudnn else math.inf)
         doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
-        return peak + Footprint(reserve=doubt, context=framework_context("torch", loop.limits, trace.has_cudnn))
+        pinned = trace.largest_temporary if trace.has_convolutions else 0
+        return peak + Footprint(reserve=doubt + pinned, context=torch_context(loop.limits, trace.has_cudnn))
 
     def trace(self, loop: Loop, exactly: bool = False) -> Trace:
         """Sizes are polynomials of at most the second degree in the batch, so three traces give those of any other."""

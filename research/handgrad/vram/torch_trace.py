@@ -41,6 +41,12 @@ class Trace:
     targets: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)  # if the loss takes any
     parameters: int = 0
     has_cudnn: bool = False
+    has_convolutions: bool = False
+
+    @property
+    def largest_temporary(self) -> int:
+        made = (each for each in self.events if each.what == "allocate" and each.subject not in self.residents)
+        return max(each.numbers[0] for each in made)
 
 
 class _Recorder(TorchDispatchMode):
@@ -107,6 +113,7 @@ class _Recorder(TorchDispatchMode):
                 events.append(Event("cublas", "cuBLASLt"))
         if (scratch := scratch_of(name, args, result)) and scratch[1]:
             events.append(Event("scratch", *scratch))
+        self.trace.has_convolutions |= name.startswith("convolution")
         self.trace.has_cudnn |= name.startswith(("convolution", "_scaled_dot_product"))
         return result
 
