@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from handgrad.training.job import train
     from handgrad.training.prediction import predict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BackendUnavailableError",
     "DivergedError",
