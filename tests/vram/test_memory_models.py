@@ -1,6 +1,7 @@
 """`handgrad memory` on a user's own PyTorch module, Keras model or JAX step."""
 
 import contextlib
+import dataclasses
 import importlib
 import json
 
@@ -333,24 +334,6 @@ def test_a_model_runs_in_the_memory_that_it_is_said_to_need(monkeypatch, tmp_pat
     assert 0 < found["measured"]["tensor_bytes"] <= found["reserved_bytes"]
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "torch.save(model.state_dict(), 'kept.pt')",
-        "import pickle; pickle.dump(model.state_dict(), open('kept.pt', 'wb'))",
-        "from safetensors.torch import save_model; save_model(model, 'kept.pt')",
-        "model(torch.ones(4)).sum().backward()",
-    ],
-)
-def test_a_file_that_saves_or_trains_is_stopped_there(tmp_path, monkeypatch, line):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "kept.pt").write_text("trained")
-    (tmp_path / "model.py").write_text(f"import torch\nmodel = torch.nn.Linear(4, 2)\n{line}\n")
-    with pytest.raises(handgrad.HandgradError, match="line 3: it trains or saves when it is imported"):
-        handgrad.memory("model.py:model", input_shape=(4,))
-    assert (tmp_path / "kept.pt").read_text() == "trained"
-
-
 def test_every_head_has_a_loss_in_whatever_order():
     class Heads(nn.Module):
         def __init__(self, *widths):
@@ -369,3 +352,76 @@ def test_every_head_has_a_loss_in_whatever_order():
 def test_weights_in_16_bits_are_not_said_to_be_in_fp32():
     found = handgrad.memory(nn.Linear(64, 8).bfloat16(), input_shape=(64,))
     assert (found.precision, found.loop) == ("bf16", "a plain PyTorch loop on bf16 weights")
+
+
+class Branches(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.small, self.large, self.pack = nn.Linear(64, 2), nn.Linear(64, 4096), pack
+
+    def forward(self, x):
+        return self.pack(self.small(x), self.large(x))
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda a, b: (a, b.mean()),
+        lambda a, b: {"classes": a.mean(), "boxes": b.mean()},
+        lambda a, b: {"out": a, "aux": b},
+        lambda a, b: {"loss": None, "logits": a, "aux_loss": b.mean()},
+        dataclasses.make_dataclass("Outputs", ["first", "second"]),
+    ],
+)
+def test_every_loss_and_head_trains_its_branch(pack):
+    assert footprint(Branches(pack), 64, 2).optimizer == 12 * 65 * 4098
+
+
+def test_a_stack_between_other_layers_is_checkpointed_layer_by_layer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 2)
+    model = Request(nn.Sequential(nn.Embedding(9, 16), encoder, nn.Linear(16, 9)), input_shape=8).open()
+    assert model.checkpointed == "each TransformerEncoderLayer"
+
+
+def test_the_remedies_are_for_the_largest_named_gpu_that_is_too_small():
+    cards = [word for name in ("RTX 4090", "GTX 1650", "RTX 3070") for word in ("--card", name)]
+    done = cli_in_process("memory", "784-65536-10", "--batch", "16384", "--backend", "torch", *cards)
+    assert "to fit the RTX 3070" in done.stdout.replace("GeForce ", "")
+
+
+@pytest.mark.parametrize(
+    ("function", "more"),
+    [
+        (lambda weights, x, y: (step(weights, x, y), x @ weights["w1"] @ weights["w2"]), ()),
+        (lambda weights, x, y, of_classes: step(weights, x, y * of_classes), (np.ones((1, 8), np.float32),)),
+    ],
+)
+def test_a_jax_steps_batch_is_found_beside_its_predictions_and_other_arguments(function, more):
+    model = Request(function, args=(*step_arguments(32), *more)).open()
+    assert model.batch == 32 and model.held(Loop(128, "adam", PRECISIONS["fp32"])).batch == 4 * 128 * 520
+
+
+def test_a_step_of_flax_nnx_is_traced(without_plugin):
+    nnx = pytest.importorskip("flax.nnx")
+
+    @nnx.jit
+    def update(model, x):
+        grads = nnx.grad(lambda model: model(x).sum())(model)
+        nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model), grads))
+
+    found = handgrad.memory(update, args=(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), jnp.ones((32, 8))))
+    assert (found.batch, found.parameters) == (32, 36)
+
+
+def test_a_keras_model_may_have_its_own_loss_metric_and_schedule_and_no_shapes_yet(keras, without_plugin):
+    class Constant(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 1e-3
+
+    def doubled(labels, scores):
+        return 2 * keras.losses.sparse_categorical_crossentropy(labels, scores)
+
+    model = keras.Sequential([keras.layers.Dense(10)])
+    model.compile(keras.optimizers.SGD(Constant()), doubled, metrics=[lambda _, scores: keras.ops.mean(scores)])
+    assert [footprint(model, width, 64).batch for width in (20, 30)] == [2 * 4 * 64 * 21, 2 * 4 * 64 * 31]
+    assert not model.built

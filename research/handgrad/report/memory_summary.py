@@ -98,8 +98,9 @@ def _budget(estimate: MemoryEstimate) -> str:
 def _remedies(estimate: MemoryEstimate) -> list[Part]:
     if not estimate.remedies:
         return []
-    is_budget = estimate.remedy_bytes == estimate.budget_bytes
-    goal = _budget(estimate) if is_budget else f"a GPU of {smallest_card(estimate.remedy_bytes or 0)} GB"
+    goals = {card["budget_bytes"]: f"the {card['card']}" for card in estimate.named_cards}
+    goals[estimate.budget_bytes] = _budget(estimate)
+    goal = goals.get(estimate.remedy_bytes, f"a GPU of {smallest_card(estimate.remedy_bytes or 0)} GB")
     rows = [
         [
             remedy["change"],

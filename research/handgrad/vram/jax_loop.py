@@ -1,9 +1,11 @@
 """The memory of a user's JAX step: XLA's own figure if its CUDA plug-in is there, and otherwise an upper bound."""
 
 import functools
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, untraceable
 from handgrad.vram.run import pool_bytes
 
 _FEWEST, _MORE = 2, 64  # the other batches that are compiled: these rows, and this many times the job's
+_MOST_GUESSES = 8  # at the arguments that are the batch. Each takes a trace
 
 
 class _Compiled(NamedTuple):
@@ -68,8 +71,7 @@ class XlaModel(Model):
     def _compile(self, loop: Loop) -> _Compiled:
         function, arguments = self.step(loop)
         try:
-            with jax_kernels.as_on_gpu(has_flash_attention=loop.limits.capability >= 80):
-                traced = function.trace(*arguments)
+            traced = _traced(function, arguments, has_flash_attention=loop.limits.capability >= 80)
         except Exception as error:
             shapes = [leaf.shape for leaf in jax.tree.leaves(arguments) if np.shape(leaf)[:1] == (loop.batch,)]
             raise untraceable(self.name, error, None, shapes[-2:]) from None
@@ -93,43 +95,33 @@ class XlaModel(Model):
 
 
 class JaxStep(XlaModel):
-    """An argument is part of the batch if each of its arrays has a row for each sample, and it is not given back."""
+    """An argument is part of the batch if each of its arrays has a row for each sample."""
 
     backend, way, has_own_step = "jax", "a JAX step", True
 
     def __init__(self, name: str, function: Callable[..., Any], arguments: Sequence[Any], batch: int | None) -> None:
         self._function, self._arguments = function if hasattr(function, "trace") else jax.jit(function), arguments
         try:
-            with jax_kernels.as_on_gpu(has_flash_attention=True):
-                results = self._function.trace(*arguments).jaxpr.out_avals
+            results = _traced(self._function, arguments).jaxpr.out_avals
         except Exception as error:
             raise untraceable(name, error, None, [a.shape for a in _arrays(arguments)[-2:]]) from None
-        returned = {(result.shape, result.dtype) for result in results}
-
-        def rows_of(argument: Any) -> int | None:
-            arrays = _arrays(argument)
-            is_state = all((array.shape, array.dtype) in returned for array in arrays)
-            first_sizes = {array.shape[0] if array.shape else None for array in arrays}
-            is_key = all((array.shape, array.dtype) == ((2,), np.uint32) for array in arrays)
-            return None if is_state or is_key or len(first_sizes) != 1 else first_sizes.pop()
-
-        rows = [rows_of(argument) for argument in arguments]
-        given = next(filter(None, reversed(rows)), None)
-        if given is None:
+        guesses = list(itertools.islice(_possible_batches(arguments, results), _MOST_GUESSES))
+        if not guesses:
             raise HandgradError(f"no argument of {name} is a batch, with one row of each array for each sample")
+        given, self._places = next((guess for guess in guesses if self._can_grow(*guess)), guesses[0])
         super().__init__(name, batch or given)
-        self._is_batch = [own == given for own in rows]
-        weights = _arrays(getattr(arguments[0], "params", arguments[0])) * (not self._is_batch[0])
+        weights = _arrays(getattr(arguments[0], "params", arguments[0])) * (0 not in self._places)
         self.parameters = sum(math.prod(a.shape) for a in weights if jnp.issubdtype(a.dtype, jnp.inexact))
 
-    def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
-        def resized(a: Any) -> Any:
-            return jax.ShapeDtypeStruct((loop.rows, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype))
+    def _can_grow(self, rows: int, places: set[int]) -> bool:
+        try:
+            _traced(self._function, _resized(self._arguments, places, 2 * rows))
+        except Exception:
+            return False
+        return True
 
-        pairs = zip(self._arguments, self._is_batch, strict=True)
-        return self._function, [
-            jax.tree.map(resized, argument) if is_batch else argument for argument, is_batch in pairs
-        ]
+    def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
+        return self._function, _resized(self._arguments, self._places, loop.rows)
 
     def train(self, loop: Loop, steps: int) -> None:
         """The arguments that are only shapes become zeros, and so do those that a step has used up."""
@@ -145,8 +137,41 @@ class JaxStep(XlaModel):
 
     def held(self, loop: Loop) -> Footprint:
         sizes = [sum(map(nbytes, _arrays(argument))) for argument in self.step(loop)[1]]
-        batch = sum(size for size, is_batch in zip(sizes, self._is_batch, strict=True) if is_batch)
+        batch = sum(sizes[place] for place in self._places)
         return Footprint(weights=sum(sizes) - batch, batch=batch)
+
+
+def _traced(function: Any, arguments: Sequence[Any], has_flash_attention: bool = True) -> Any:
+    with jax_kernels.as_on_gpu(has_flash_attention):
+        traced = function.trace(*arguments)
+    return getattr(traced, "traced", traced)  # Flax's `nnx.jit` wraps it
+
+
+def _possible_batches(arguments: Sequence[Any], results: Sequence[Any]) -> Iterator[tuple[int, set[int]]]:
+    """Numbers of rows, each with the places of arguments that have so many. The likeliest comes first.
+
+    An argument that looks like a result is probably state, but may be the targets of predictions that are returned.
+    """
+    returned = {(result.shape, result.dtype) for result in results}
+    fresh, alike = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+    for place, arrays in enumerate(map(_arrays, arguments)):
+        forms, first_sizes = {(a.shape, a.dtype) for a in arrays}, {a.shape[:1] for a in arrays}
+        if len(first_sizes) == 1 and any(size := first_sizes.pop()) and forms != {((2,), np.dtype(np.uint32))}:  # a key
+            (alike if forms <= returned else fresh)[size[0]].append(place)
+
+    def likelihood(rows: int) -> tuple[int, bool, int]:
+        return len(fresh[rows]), any(a.ndim > 1 for p in fresh[rows] for a in _arrays(arguments[p])), fresh[rows][-1]
+
+    for rows in sorted(fresh, key=likelihood, reverse=True):
+        for count in range(len(alike[rows]) + 1):
+            yield from ((rows, {*fresh[rows], *more}) for more in itertools.combinations(alike[rows][::-1], count))
+
+
+def _resized(arguments: Sequence[Any], places: set[int], rows: int) -> list[Any]:
+    def resized(a: Any) -> Any:
+        return jax.ShapeDtypeStruct((rows, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype))
+
+    return [jax.tree.map(resized, each) if place in places else each for place, each in enumerate(arguments)]
 
 
 def _arrays(tree: Any) -> list[Any]:

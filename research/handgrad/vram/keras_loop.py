@@ -1,10 +1,11 @@
-"""The step that `fit` takes for a Keras 3 model on JAX. The model is left as it is."""
+"""The step that `fit` takes for a Keras 3 model on JAX. The model's weights and state are left as they are."""
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +44,10 @@ class KerasModel(XlaModel):
         if (backend := keras.backend.backend()) != "jax":
             raise HandgradError(f"Keras is running on {backend}; set KERAS_BACKEND=jax before Python imports it")
         super().__init__(name, batch)
-        self.model, self.inputs = model, _inputs(name, model, inputs)
-        self._loss = loss or getattr(model, "loss", None) or "cross_entropy"
+        self.inputs, self._loss = _inputs(name, model, inputs), loss or getattr(model, "loss", None) or "cross_entropy"
+        own = getattr(model, "optimizer", None) or keras.optimizers.Adam()
+        self._metrics = getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None)
+        self.model = model = _to_build(model)
         try:  # a call on symbols builds a model that has no weights yet
             with warnings.catch_warnings(action="ignore"):
                 outputs = _Wrapper(model).call([keras.KerasTensor((batch, *s), kind) for s, kind in self.inputs])
@@ -56,7 +59,6 @@ class KerasModel(XlaModel):
         self.parameters = model.count_params()
         policies = {layer.dtype_policy.name for layer in model._flatten_layers()}
         self.precision = next((own for own, policy in _POLICIES.items() if policy in policies), "fp32")
-        own = getattr(model, "optimizer", None) or keras.optimizers.Adam()
         self._own_optimizer = own = getattr(own, "inner_optimizer", own)
         kind = type(own).__name__.lower()
         self.optimizer = "momentum" if kind == "sgd" and own.momentum else kind
@@ -64,40 +66,54 @@ class KerasModel(XlaModel):
 
     def _compiled(self, optimizer_name: str, precision: str) -> Any:
         if optimizer_name == self.optimizer:
-            optimizer = type(self._own_optimizer).from_config(self._own_optimizer.get_config())
+            with mock.patch.dict(vars(self._own_optimizer), _learning_rate=None):  # a schedule may have no config
+                optimizer = type(self._own_optimizer).from_config(self._own_optimizer.get_config())
         elif optimizer_name == "momentum":
             optimizer = keras.optimizers.SGD(momentum=0.9)
         else:
             optimizer = keras.optimizers.get(optimizer_name)
-        trainer, metrics = _Wrapper(self.model), (self.model.get_compile_config() or {}).get("metrics")
+        trainer = _Wrapper(self.model)
         trainer.compile(
             keras.optimizers.LossScaleOptimizer(optimizer) if precision == "fp16" else optimizer,
-            _one([self._criterion()[0]] * len(self._outputs)),
-            metrics=keras.saving.deserialize_keras_object(metrics) if len(self._outputs) == 1 else None,
+            _one([self._criterion()] * len(self._outputs)),
+            metrics=self._metrics if len(self._outputs) == 1 else None,
             auto_scale_loss=False,
         )
         return trainer
 
     def _without_values(self, optimizer_name: str, precision: str) -> tuple[Any, tuple[Any, ...]]:
         """The step, and the shapes of its state. The optimizer's is made within a trace, and so takes no memory."""
-        trainer = self._compiled(optimizer_name, precision)
-        jax.eval_shape(lambda: trainer.optimizer.build(trainer.trainable_variables))
-        trainer._symbolic_build(data_batch=self._batch(self.batch))
+        try:
+            trainer = self._compiled(optimizer_name, precision)
+            jax.eval_shape(lambda: trainer.optimizer.build(trainer.trainable_variables))
+            trainer._symbolic_build(data_batch=self._batch(self.batch))
+        except Exception as error:
+            raise untraceable(self.name, error, None, [(self.batch, *shape) for shape, _ in self.inputs]) from None
         weights = trainer.trainable_variables, trainer.non_trainable_variables
         groups = *weights, trainer.optimizer.variables, trainer.metrics_variables
         return trainer.train_step, tuple([jax.ShapeDtypeStruct(v.shape, v.dtype) for v in group] for group in groups)
 
-    def _criterion(self) -> tuple[Callable[..., Any], bool]:
-        """The loss of (targets, outputs), and whether those targets are labels."""
+    def _criterion(self) -> Callable[..., Any]:
+        """The loss of (targets, outputs)."""
         ours = {"cross_entropy": "sparse_categorical_crossentropy", "squared": "mean_squared_error"}
         first = keras.tree.flatten(self._loss)[0]
         loss = keras.losses.get(ours.get(first, first) if isinstance(first, str) else first)
-        if required_arguments(loss) == 1:
-            return lambda _, outputs: loss(outputs), True
-        return loss, "sparse" in getattr(loss, "__name__", type(loss).__name__).lower()
+        return (lambda _, outputs: loss(outputs)) if required_arguments(loss) == 1 else loss
+
+    @functools.cached_property
+    def _takes_labels(self) -> bool:
+        """A loss that takes labels refuses targets like the outputs. The rows are as many as no axis broadcasts to."""
+        if callable(self._loss) and required_arguments(self._loss) == 1:
+            return True  # they are the smallest targets
+        like = jax.ShapeDtypeStruct((sum(self._outputs[0]) + 2, *self._outputs[0]), jnp.float32)
+        try:
+            jax.eval_shape(self._criterion(), like, like)
+        except Exception:
+            return True
+        return False
 
     def _batch(self, rows: int) -> tuple[Any, Any]:
-        takes_labels = self._criterion()[1]
+        takes_labels = self._takes_labels
         x = [jax.ShapeDtypeStruct((rows, *shape), jax.dtypes.canonicalize_dtype(kind)) for shape, kind in self.inputs]
         targets = [((rows, *s[:-1]), jnp.int32) if takes_labels else ((rows, *s), jnp.float32) for s in self._outputs]
         return _one(x), _one([jax.ShapeDtypeStruct(*form) for form in targets])
@@ -140,6 +156,18 @@ class KerasModel(XlaModel):
         finally:
             for layer, policy in before:
                 layer.dtype_policy = policy
+
+
+def _to_build(model: Any) -> Any:
+    """A Sequential model that has no shapes yet is copied, so that it may still get others. A subclass cannot be."""
+
+    def copied(layer: Any) -> Any:
+        return layer if layer.built else type(layer).from_config(layer.get_config())
+
+    if type(model) is keras.Sequential and not model.built:
+        with contextlib.suppress(NotImplementedError, TypeError):  # a layer of the user's may have no config
+            return keras.Sequential([copied(layer) for layer in model.layers])
+    return model
 
 
 def _one(inputs: list[Any]) -> Any:

@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
@@ -109,27 +109,37 @@ def objective(loss: Loss, targets: list[Tensor]) -> Objective:
         outputs = module(*inputs)
         if callable(loss) and required_arguments(loss) == 1:
             return loss(outputs)
-        if isinstance(outputs, Mapping):  # as the models of transformers and torchvision give
-            outputs = next((outputs[key] for key in ("loss", "logits", "out") if key in outputs), outputs)
-        others = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-        if not others:
-            raise TypeError("it returns no tensor")
-        first = others.pop(0)
-        if not first.dim():
-            return first
-        # Each further head has a loss too, though the user's may suit only the first. The last state of a recurrent
-        # layer has its layers first, and is no head.
-        heads = [first, *(each for each in others if each.requires_grad and each.shape[:1] == first.shape[:1])]
-        del outputs, others
+        heads, scalars = _heads_and_losses(outputs)
+        del outputs
+        # Each further head has a loss too, though the user's may suit only the first.
         function: Any = loss if callable(loss) else functional.mse_loss if loss == "squared" else _cross_entropy
         functions = [function, *(functional.mse_loss if callable(loss) else function for _ in heads[1:])]
-        for out, function in [*zip(heads, functions, strict=True)][len(targets) :]:
+        for out, function in [*zip(heads, functions, strict=False)][len(targets) :]:
             shape = _label_shape(function, out)
             like = torch.promote_types(out.dtype, torch.float32) if shape is None else torch.int64
             targets.append(torch.empty(out.shape if shape is None else shape, dtype=like))
-        return functools.reduce(torch.add, map(operator.call, functions, heads, targets))
+        return functools.reduce(torch.add, [*map(operator.call, functions, heads, targets), *scalars])
 
     return loss_of
+
+
+def _heads_and_losses(outputs: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs that need a loss, and the scalars that are losses. A model that gives its loss first has no heads."""
+    if is_dataclass(outputs) and not isinstance(outputs, Mapping):
+        outputs = vars(outputs)
+    if isinstance(outputs, Mapping):  # the models of transformers also give their hidden states
+        given = {key: value for key, value in outputs.items() if value is not None}
+        outputs = given.get(
+            "loss", [given["logits"], given.get("aux_loss")] if "logits" in given else [*given.values()]
+        )
+    tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    if not tensors:
+        raise TypeError("it returns no tensor")
+    first, *others = tensors
+    trained = [first, *(each for each in others if each.requires_grad)]
+    # The last state of a recurrent layer has its layers first, and is no head.
+    heads = [each for each in trained if first.dim() and each.shape[:1] == first.shape[:1]]
+    return heads, [each for each in trained if not each.dim()]
 
 
 def _cross_entropy(out: Tensor, labels: Tensor) -> Tensor:
@@ -163,11 +173,13 @@ def _takes(loss: Callable[..., Tensor], out: Tensor, shape: tuple[int, ...], dty
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
     """The outermost members of lists that have layers of their own, such as the blocks of a ResNet or a transformer."""
-    found = []
+    found, kinds = [], Counter(map(type, module.children()))
     for child in module.children():
         is_member = isinstance(module, nn.Sequential | nn.ModuleList) and any(child.children())
         is_stage = isinstance(child, nn.Sequential | nn.ModuleList) and all(any(c.children()) for c in child)
-        found += [child] if is_member and not is_stage and not isinstance(child, nn.ModuleList) else _blocks(child)
+        inner = _blocks(child)
+        is_stack = kinds[type(child)] == 1 and len(inner) > 1  # such as a whole encoder between other layers
+        found += [child] if is_member and not (is_stage or is_stack or isinstance(child, nn.ModuleList)) else inner
     return list(dict.fromkeys(found))
 
 

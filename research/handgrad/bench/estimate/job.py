@@ -58,7 +58,7 @@ class MemoryEstimate:
     verdict: str | None
     largest_batch: int | None  # that fits the budget with no plan; 0 if none does
     measured: dict[str, int] | None
-    remedy_bytes: int | None  # the budget if that is too small, or else that of the next smaller usual size
+    remedy_bytes: int | None  # the largest budget that is too small, or else that of the next smaller usual size
     remedies: list[dict[str, Any]] = field(repr=False)  # the changes that save memory, and whether each fits those
     named_cards: list[dict[str, Any]] = field(repr=False)  # the verdict for each `card`
     cards: list[dict[str, Any]] = field(repr=False)  # the verdict for each usual size
@@ -116,8 +116,10 @@ def memory(
     if measure and (verdict is None or verdict.fits):
         cap, is_autotuned = (None, False) if model.net else (footprint.reserved_bytes, model.backend == "jax")
         measured = measure_on_gpu(request, question.loop, plan, cap=cap, is_autotuned=is_autotuned)
-    smaller = [usable_bytes(size) for size in CARD_SIZES if usable_bytes(size) < plain]
-    goal = budget if budget and budget < plain else max(smaller, default=None)
+    runnable = [(room, own) for _, own, room, said in answers if not said.words.startswith("cannot run")]
+    too_small = [(room, own) for room, own in runnable or [(budget or plain, question)] if room < plain]
+    smaller = [(usable_bytes(size), question) for size in CARD_SIZES if usable_bytes(size) < plain]
+    goal, asked = max(too_small or smaller, key=lambda pair: pair[0], default=(None, question))
     batches = sorted({*_CURVE, loop.batch}) if question.takes_any_batch else [loop.batch]
     return MemoryEstimate(
         network=model.name,
@@ -144,7 +146,7 @@ def memory(
         remedy_bytes=goal,
         remedies=[
             asdict(remedy) | {"fits": remedy.total_bytes <= goal, "smallest_card_gb": smallest_card(remedy.total_bytes)}
-            for remedy in question.remedies(goal)
+            for remedy in asked.remedies(goal)
         ]
         if goal
         else [],

@@ -194,6 +194,7 @@ def _as_script(file: str) -> Iterator[None]:
     finally:
         sys.argv = arguments
         sys.path.remove(folder)
+        sys.path += [folder] * (folder not in sys.path)  # the model may import from there when it is called
 
 
 def _from_file(path: str, attribute: str, with_values: bool) -> Any:
@@ -214,7 +215,7 @@ def _from_file(path: str, attribute: str, with_values: bool) -> Any:
             return value
         return _built(value, with_values) if "torch" in sys.modules and not names_torch else value()
 
-    with _as_script(file), only_building() if names_torch else contextlib.nullcontext():
+    with _as_script(file), only_building():
         return _built(opened_model, with_values) if names_torch else opened_model()
 
 

@@ -1,0 +1,61 @@
+"""`handgrad memory` runs a user's file to build its model, and must harm nothing that the user has."""
+
+import pytest
+
+import handgrad
+from support import cli
+
+MODEL = "import torch\nmodel = torch.nn.Linear(4, 2)\n"
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (file := tmp_path / "runs/kept.npz").write_text("trained")
+    yield file
+    assert file.read_text() == "trained"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.save(model.state_dict(), 'runs/kept.npz')",
+        "from safetensors.torch import save_model; save_model(model, 'runs/kept.npz')",
+        "model(torch.ones(4)).sum().backward()",
+        "import pathlib, pickle; pickle.dump(model, pathlib.Path('runs/kept.npz').open('wb'))",
+        "import numpy; numpy.savez('runs/kept.npz', [1])",
+        "open('runs/kept.npz', 'w').close()",
+        "import os; open('new', 'w').close(); os.replace('new', 'runs/kept.npz')",
+        "import shutil; shutil.rmtree('runs')",
+    ],
+)
+def test_a_file_that_trains_saves_or_deletes_is_stopped_there(kept, tmp_path, line):
+    (tmp_path / "model.py").write_text(MODEL + line)
+    with pytest.raises(handgrad.HandgradError, match=r"line 3: it (trains or saves|overwrites or deletes \S*kept.npz)"):
+        handgrad.memory("model.py:model", input_shape=(4,))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        MODEL + "torch.save(model, 'runs/kept.npz')",
+        "import keras\nmodel = keras.Sequential([keras.layers.Dense(2)])\nmodel.fit([[1.0]], [1.0])",
+    ],
+    ids=["torch", "keras"],
+)
+@pytest.mark.exhaustive
+def test_so_is_a_script_that_the_file_imports_with_its_framework(kept, tmp_path, script):
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "model.py").write_text("from train import model")
+    done = cli("memory", "model.py:model", "--input", "4")
+    assert done.returncode == 2 and "line 1: it trains or saves" in done.stderr
+
+
+def test_a_file_may_have_files_of_its_own_and_import_a_sibling_late(kept, tmp_path):
+    (tmp_path / "late_sibling.py").write_text("def same(x): return x")
+    (tmp_path / "model.py").write_text(
+        MODEL + "import os, pathlib; pathlib.Path('own').write_text('a'); os.remove('own')\n"
+        "model.register_forward_hook(lambda _, __, out: __import__('late_sibling').same(out))"
+    )
+    assert handgrad.memory("model.py:model", input_shape=(4,)).parameters == 10
