@@ -73,7 +73,7 @@ def test_however_a_job_ends_it_leaves_no_process(tmp_path, script, status, told)
     assert done.returncode == status and told in done.stdout and daemon_is_gone(tmp_path)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 130), (signal.SIGKILL, -9)])
 @pytest.mark.exhaustive
 def test_however_handgrad_ends_it_leaves_no_process(tmp_path, number, status):
     arguments = ["-m", "handgrad", "stress", "--", "sh", "-c", f"{WITH_DAEMON} sleep 600"]
@@ -82,7 +82,36 @@ def test_however_handgrad_ends_it_leaves_no_process(tmp_path, number, status):
         process.send_signal(number)
         assert process.wait(120) == status
     until(lambda: daemon_is_gone(tmp_path))
-    assert read_log(tmp_path / "stress").failures()
+    assert read_log(tmp_path / "stress").failures() and (tmp_path / "stress" / page.PAGE).exists() == (status > 0)
+
+
+SAVES_WHEN_STOPPED = """
+import os, pathlib, signal, subprocess, time
+worker = subprocess.Popen(["sleep", "600"])
+def save(*_):
+    time.sleep(0.7)
+    pathlib.Path("saved").write_text(f"the worker's status is {worker.poll()}")
+    raise SystemExit
+signal.signal(signal.SIGTERM, save)
+pathlib.Path("started").write_text(str(os.getpid()))
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; true', "sh"]], ids=["alone", "under a shell"])
+@pytest.mark.exhaustive
+def test_a_job_is_paused_with_handgrad_and_can_save_at_sigterm_while_its_workers_live(tmp_path, shell):
+    arguments = ["-m", "handgrad", "stress", "--", *shell, sys.executable, "-c", SAVES_WHEN_STOPPED]
+    with subprocess.Popen([sys.executable, *arguments], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        until(lambda: (tmp_path / "started").exists() and read_log(tmp_path / "stress").trials[0].stages)
+        both = psutil.Process(process.pid), psutil.Process(int((tmp_path / "started").read_text()))
+        process.send_signal(signal.SIGTSTP)
+        until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in both))
+        process.send_signal(signal.SIGCONT)
+        until(lambda: all(each.status() != psutil.STATUS_STOPPED for each in both))
+        process.terminate()
+        assert process.wait(120) == 130
+    assert (tmp_path / "saved").read_text() == "the worker's status is None"
 
 
 @pytest.mark.exhaustive

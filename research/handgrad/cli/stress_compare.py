@@ -172,7 +172,12 @@ def _logged(header: "Header", places: "list[Place]", out: Path) -> "Iterator[Log
     from handgrad.report.stress import page
     from handgrad.system.folders import alone_in, set_aside
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop leaves the page too
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    for number in signal.Signals:  # a scheduler's stop, or a closed terminal without nohup, leaves the page too
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
     gpus = [place.environment["CUDA_VISIBLE_DEVICES"] for place in places if place.device.is_card]
     with alone_in(out, "stress"), alone_on([core for place in places for core in place.cores], gpus, note):
         outputs = [path.name for path in out.glob(OUTPUTS.replace("*", "[0-9]*-of-[0-9]*"))]

@@ -69,7 +69,7 @@ def command_header(request: CommandRequest, places: Sequence[Place]) -> Header:
 
 
 def watch_command(request: CommandRequest, places: Sequence[Place], log: LogWriter, folder: Path, show: Show) -> None:
-    """Ctrl-C is not raised again: the log tells of it."""
+    """Ctrl-C is not raised again: the log tells of it. A `KeyboardInterrupt` may hold another signal to pass on."""
     groups = [[place] for place in places] if request.is_confined else [list(places)]
     try:
         for copies in (k for k in range(1, len(groups) + 1) if k.bit_count() == 1 or k == len(groups)):
@@ -124,6 +124,9 @@ class _Copy:
         with contextlib.suppress(OSError):
             self.channel.sendall(bytes([number]))
 
+    def processes(self) -> list[psutil.Process]:
+        return psutil.Process(self._keeper.pid).children(recursive=True)
+
     def gpu_bytes(self, place: Place, used: int | None) -> int | None:
         """In a container or under WSL, NVML does not know our processes. Then it is what the GPU has gained."""
         assert self.meter
@@ -138,9 +141,7 @@ class _Copy:
             exit_status(self._keeper)
         finally:  # after a second Ctrl-C, or if the keeper was killed
             end_process(self._keeper)
-            for process in self.meter.processes if self.meter else ():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            keeper.send(self.meter.processes if self.meter else (), signal.SIGKILL)
             self._locks.cleanup()
 
 
@@ -165,14 +166,22 @@ class _Stage:
                     self._fail(copy, f"it failed to start: {cause}")
                 else:
                     self._running.append(copy)
+            stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
             self._watch.restart()
             psutil.cpu_percent(percpu=True)  # the next answer counts from here
             try:
                 self._follow(show, self._request.seconds or math.inf)
                 self._stop(signal.SIGTERM, show)
-            except KeyboardInterrupt:
-                self._stop(signal.SIGINT, show)
+            except KeyboardInterrupt as interrupt:
+                self._stop(interrupt.args[0] if interrupt.args else signal.SIGINT, show)
                 raise
+
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z stops the job with handgrad, and `fg` lets both go on."""
+        processes = [each for copy in self._running for each in copy.processes()]
+        keeper.send(processes, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        keeper.send(processes, signal.SIGCONT)
 
     def _stop(self, number: int, show: Show) -> None:
         for copy in self._running:

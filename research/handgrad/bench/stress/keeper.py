@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -21,24 +22,45 @@ GRACE_SECONDS = 10  # between a request to stop and SIGKILL, in which a job can 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _signal_all(number: int) -> None:
-    for process in psutil.Process().children(recursive=True):
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
 
 
-def _stop_when_asked(channel: socket.socket) -> None:
+def _signal_all(number: int) -> None:
+    send(psutil.Process().children(recursive=True), number)
+
+
+def _signal_from_the_top(number: int, seconds: float) -> None:
+    """A process gets the signal once its parent has ended, so that a job still has its workers while it saves."""
+    known, told, until = set[psutil.Process](), set[psutil.Process](), time.monotonic() + seconds
+    while time.monotonic() < until:
+        known.update(psutil.Process().children(recursive=True))
+        for process in known - told:
+            with contextlib.suppress(psutil.Error):
+                if process.parent() not in known:
+                    told.add(process)
+                    process.send_signal(number)
+        time.sleep(0.05)
+
+
+def _stop_when_asked(channel: socket.socket, is_asked: threading.Event) -> None:
     try:
         asked = channel.recv(1)
     except OSError:
         asked = b""
-    _signal_all(asked[0] if asked else signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
+    is_asked.set()
+    if (number := asked[0] if asked else signal.SIGTERM) == signal.SIGTERM:
+        _signal_from_the_top(number, GRACE_SECONDS)
+    else:  # as a terminal sends it
+        _signal_all(number)
+        time.sleep(GRACE_SECONDS)
     _signal_all(signal.SIGKILL)
 
 
-def _end_the_rest() -> int:
-    """Returns how many processes were still running."""
+def _end_the_rest(is_asked: bool) -> int:
+    """Returns how many processes were still running. Under a shell that was stopped, the job may still be saving."""
     began, left = time.monotonic(), None
     while (waited := time.monotonic() - began) < 2 * GRACE_SECONDS:
         try:
@@ -48,8 +70,9 @@ def _end_the_rest() -> int:
             break
         if left is None and waited > 0.5:  # helpers, such as a loader's, end by themselves just after their parent
             left = len(psutil.Process().children(recursive=True))
-            _signal_all(signal.SIGTERM)
-        elif waited > GRACE_SECONDS / 4:
+            if not is_asked:
+                _signal_all(signal.SIGTERM)
+        elif waited > GRACE_SECONDS / (1 if is_asked else 4):
             _signal_all(signal.SIGKILL)
         time.sleep(0.01)
     return left or 0
@@ -73,14 +96,14 @@ def keep(channel: socket.socket, cores: list[int], command: list[str]) -> None:
     except OSError as error:
         return tell(error=error.strerror)
     tell()
-    threading.Thread(target=_stop_when_asked, args=[channel], daemon=True).start()
+    threading.Thread(target=_stop_when_asked, args=[channel, is_asked := threading.Event()], daemon=True).start()
     ended, largest, inherited = 0, 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # a child starts with our peak
     while ended != job:
         ended, status, usage = os.wait4(-1, 0)
         if usage.ru_maxrss > inherited:
             largest = max(largest, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     seconds, status = time.monotonic() - began, os.waitstatus_to_exitcode(status)
-    tell(status=status, seconds=seconds, largest_bytes=largest, left_running=_end_the_rest())
+    tell(status=status, seconds=seconds, largest_bytes=largest, left_running=_end_the_rest(is_asked.is_set()))
     channel.settimeout(GRACE_SECONDS)
     with contextlib.suppress(OSError):  # handgrad reads the counters of this process before it closes the socket
         while channel.recv(1):
