@@ -264,6 +264,34 @@ def test_an_exported_module_never_leaves_out_a_gradient_in_silence():
         exported(subject.x).sum().backward()
 
 
+@pytest.mark.parametrize("backend", ["numpy", on_gpu("triton")])
+def test_an_axis_of_one_element_may_have_any_stride(backend):
+    device, layer = RUNNERS[backend][0], handgrad.layer("narrow_mlp", n=1, outputs=1, depth=1)
+    module, found = handgrad.torch_module(layer, backend).to(device), []
+    for x in (torch.arange(5.0, device=device)[:, None], torch.arange(5.0, device=device)[None].T):
+        out = module(x.requires_grad_())
+        found.append((out, torch.autograd.grad(out, x, x.detach())))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_module_that_is_built_on_meta_keeps_its_seed_and_refuses_real_rows():
+    layer = handgrad.layer("lora", n=8)
+    with torch.device("meta"):
+        module = handgrad.torch_module(layer, "numpy", seed=3)
+    module.load_state_dict({"w": torch.eye(8)}, strict=False, assign=True)
+    with pytest.raises(handgrad.HandgradError, match="a is on meta, and the rows are on cpu"):
+        module(torch.ones(2, 8))
+    module.to_empty(device="cpu").reset_parameters()
+    assert np.array_equal(module.a.detach(), layer.init(3)["a"])
+
+
+def test_autocast_leaves_fp64_alone():
+    module, x = handgrad.torch_module(built("swiglu", 8)).double(), torch.randn(3, 8, dtype=torch.float64)
+    plain = module(x)
+    with torch.autocast("cpu"):
+        assert torch.equal(module(x), plain)
+
+
 def test_wrong_calls():
     x, loss = torch.randn(5, 32), handgrad.torch_module(built("linear_cross_entropy"))
     for call, words in [

@@ -86,11 +86,13 @@ class LayerModule(torch.nn.Module):
                 raise HandgradError(f"PyTorch does not let a parameter be called {name!r}; rename it in shapes")
             trains = name not in layer.traced.frozen
             self.register_parameter(name, torch.nn.Parameter(torch.empty(shape), requires_grad=trains))
-        self.reset_parameters(seed)
+        self._seed = seed
+        self.reset_parameters()
 
     def reset_parameters(self, seed: int | None = None) -> None:
         if any(parameter.is_meta for parameter in self.parameters()):
             return
+        seed = self._seed if seed is None else seed
         drawn = self._options.layer.init(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
         with torch.no_grad():
             for name, values in drawn.items():
@@ -99,7 +101,8 @@ class LayerModule(torch.nn.Module):
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         layer = self._options.layer
         if not isinstance(x, Tensor) or not isinstance(labels, Tensor | None):
-            raise HandgradError(f"{layer.name} takes torch tensors; for JAX's arrays, use handgrad.layer_fn")
+            remedy = "for JAX's arrays use handgrad.layer_fn, and for torch.fx use torch.export"
+            raise HandgradError(f"{layer.name} takes torch tensors; {remedy}")
         params = {name: getattr(self, name) for name in layer.shapes}
         passes.check_shapes(layer, params, x, labels)
         tensors = [x, *params.values()]
@@ -109,7 +112,7 @@ class LayerModule(torch.nn.Module):
             raise HandgradError(f"{layer.name} does not run under torch.func; it takes any leading axes, and autograd")
         wanted = "".join(["1" if torch.is_grad_enabled() and tensor.requires_grad else "0" for tensor in tensors])
         kind = x.device.type
-        casts = kind != "meta" and torch.is_autocast_enabled(kind)
+        casts = kind != "meta" and torch.is_autocast_enabled(kind) and tensors[-1].dtype is not torch.float64
         dtype = torch.get_autocast_dtype(kind) if casts else tensors[-1].dtype
         call = _with_autograd if _are_plain(*tensors, labels) else torch.ops.handgrad.layer_forward.default
         return call(tensors, labels, self._key, dtype, wanted)[0]
@@ -154,6 +157,8 @@ def _passes(
     key: str, device: torch.device, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...], wanted: str
 ) -> tuple[Pass, Pass | None]:
     """`dtypes` and `wanted` are for x and then the parameters. The latter has a 1 for each that needs a gradient."""
+    if key not in _options:  # as in an exported program that another process loads
+        raise HandgradError(f"call handgrad.torch_module for this layer first, with the same options: {key}")
     layer = _options[key].layer
     names = ("x", *layer.shapes)
     asked = [name for name, bit in zip(names, wanted, strict=True) if bit == "1"]
@@ -243,9 +248,10 @@ def _matrices(step: Pass, inputs: Mapping[str, Tensor], outputs: Mapping[str, Te
         if by_row(value) and len(tensor) < padded:
             padding = tensor.new_zeros(()) if name == "dout" else tensor[-1]
             tensor = torch.cat([tensor, padding.expand(padded - len(tensor), value.shape[1])])
-        return (
-            tensor if tensor.is_cuda else tensor.detach().view(torch.uint8).numpy().view(DTYPES[_NAMES[tensor.dtype]])
-        )
+        if tensor.is_cuda:
+            return tensor
+        flat = tensor.detach().as_strided([tensor.numel()], [1])  # an axis of one element may have had any stride
+        return flat.view(torch.uint8).numpy().view(DTYPES[_NAMES[tensor.dtype]]).reshape(tensor.shape)
 
     taken = {name: matrix(name, tensor, step.program.inputs[name]) for name, tensor in inputs.items()}
     return taken, {name: matrix(name, tensor, step.program.outputs[name]) for name, tensor in outputs.items()}
@@ -302,6 +308,9 @@ def _backward(tensors: Sequence[Tensor], *options: Any) -> list[Tensor]:
 @torch.library.register_fake("handgrad::layer_forward", lib=_library)
 def _fake_forward(tensors: Sequence[Tensor], labels: Tensor | None, *options: Any) -> list[Tensor]:
     step, x = _forward_passes(tensors, *options)[0], tensors[0]
+    for name, tensor in zip((*step.layer.shapes, "labels"), (*tensors[1:], labels), strict=True):
+        if tensor is not None and tensor.device != x.device:  # one that was left on meta sends real rows here too
+            raise HandgradError(f"{name} is on {tensor.device}, and the rows are on {x.device}")
     return _with_type_of_x(step, list(_allocated(step, x, x.shape[:-1]).values()), x)
 
 

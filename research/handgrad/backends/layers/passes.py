@@ -68,7 +68,7 @@ def row_weights(xp: Any, labels: Any, classes: int) -> Any:
     """Takes the labels as floats. One that names no class gets the weight NaN, since a device cannot raise an error."""
     counts = labels != IGNORED_LABEL
     ones = xp.where((labels >= 0) & (labels < classes), xp.ones_like(labels), xp.nan)
-    return xp.where(counts, ones / counts.sum(), 0)
+    return xp.where(counts, ones / counts.sum(dtype=labels.dtype), 0)
 
 
 def dout_scale(xp: Any, dout: Any) -> Any:
