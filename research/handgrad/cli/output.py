@@ -110,7 +110,7 @@ def progress(title: str, total: int, estimates: bool = False) -> Iterator[Callab
             if estimates and done < total:
                 text = f"{timedelta(seconds=round((bar.tasks[0].elapsed or 0) * (total / done - 1)))} left; {text}"
             bar.update(task, advance=1, description=text)
-            if not console.is_terminal and (done == total or done % (1 + total // 20) == 0):
+            if text and not console.is_terminal and (done == total or done % (1 + total // 20) == 0):
                 note(f"{title} {done}/{total}: {text}")
 
         yield advance

@@ -46,10 +46,11 @@ CAUSES = {
         Text(
             "Each operation passes through Python, the library's dispatcher and, on a GPU, a kernel launch. That "
             "takes microseconds at any size, so at a small size the time follows the number of operations, and not "
-            "their arithmetic.",
+            "their arithmetic. On a CPU, a profile counts most of that time as part of each operation.",
             "Каждая операция проходит через интерпретатор Python, диспетчер библиотеки, а на видеокарте ещё и через "
             "запуск ядра. На это уходят микросекунды при любом размере данных, поэтому на малых размерах время "
-            "определяется числом вызовов, а не объёмом вычислений.",
+            "определяется числом вызовов, а не объёмом вычислений. На процессоре профилировщик относит большую часть "
+            "этого времени к самим операциям.",
         ),
         Text(
             "Use a larger batch, or a back end that makes fewer calls.",

@@ -65,7 +65,7 @@ def investigate_with(
             advance(f"{finding.paradox}: {finding.verdict}")
         for name in DEMONSTRATIONS:
             findings += (shown := tester.demonstrate(name, ours))
-            advance(f"{name}: {shown[0].verdict if shown else 'not seen'}")
+            advance(f"{name}: {shown[0].verdict}" if shown else "")
     return [replace(finding, **machine) for finding in sorted(findings, key=_rank)]
 
 

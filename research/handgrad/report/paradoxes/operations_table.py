@@ -11,6 +11,10 @@ from handgrad.report.paradoxes.picture import KIND_NAMES, LISTED
 _SPLIT = Text(
     "The profiles divide the gap so: {parts}.", "По данным профилировщика разница распределяется так: {parts}."
 )
+_NEGATIVE = Text(
+    " A part is negative where the slower side takes less time.",
+    " Отрицательная доля означает, что здесь более медленный вариант тратит меньше времени.",
+)
 _ONE_SIDE = Text(
     "Only one side has a profile. In {side}, the time divides so: {parts}.",
     "Профиль снят только для {side}. Время в нём распределяется так: {parts}.",
@@ -77,6 +81,7 @@ def located(location: Location, names: Sequence[str], language: str) -> list[Par
     ranked = sorted((kind for kind in KINDS if abs(shares[kind]) >= 0.01), key=lambda kind: -shares[kind])
     parts = ", ".join(f"{KIND_NAMES[kind](language)} {percent(shares[kind])}" for kind in ranked)
     text = (_SPLIT if location.is_known else _ONE_SIDE)(language, {"parts": parts, "side": name})
+    text += _NEGATIVE(language) * any(shares[kind] < 0 for kind in ranked)
     rows = [row for name, side in profiled for row in _rows(name, side, language)]
     table = Table(_OPERATIONS.split(language), rows, 3, _WHERE(language))
     return [Paragraph(f"{text} {guilty_words(location, language)}".strip()), table]

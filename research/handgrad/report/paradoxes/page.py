@@ -149,7 +149,8 @@ def _conclusion(finding: ParadoxFinding, language: str) -> str:
 
 
 def _in_full(finding: ParadoxFinding, language: str) -> str:
-    sentences = [guilty_words(finding.location, language) if finding.location else "", _conclusion(finding, language)]
+    location = finding.location if finding.cause != "call-cost" else None  # that cost lies in every operation
+    sentences = [guilty_words(location, language) if location else "", _conclusion(finding, language)]
     sentences += [CAUSES[finding.cause].advice(language, finding.facts)] if finding.cause else []
     return " ".join(filter(None, sentences))
 
