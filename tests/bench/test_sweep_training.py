@@ -97,16 +97,21 @@ def test_runs_are_recorded_resumed_and_kept_to_one_data_set(tmp_path, monkeypatc
     assert str(out / frame.folder[0]) in done.stdout and frame.rmse[0] < 0.5 and frame.seconds[0] > 0
     assert len(handgrad.predict(out / frame.folder[0], table)) == 40
 
-    first = read_runs(out)[0]
+    first, diverged = read_runs(out)
+    assert (diverged.fingerprint, list(frame.backend)) == (first.fingerprint, ["jax", "jax"])
     (out / "results.jsonl").write_text(as_lines([first])[:50])  # as if it was killed before its record was whole
     assert cli_in_process("sweep", file, "lr=0.1", "--out", out).returncode == 0
     assert read_runs(out)[0].history == first.history  # its seconds too, so it has not trained again
 
     assert "already holds 1" in cli_in_process("sweep", file, "lr=0.1", "--out", out).stderr
 
+    done = cli_in_process("sweep", file, "lr=0.1", "batch=64,128", "--out", tmp_path / "large")
+    rows = set(handgrad.load_results(tmp_path / "large").batch)
+    assert len(rows) == 1 and max(rows) < 40 and f"each larger batch ran as {max(rows)}" in done.stdout
+
     table.write_text(table.read_text() + "1,1,2\n")
-    for rate in ("lr=0.1", "lr=0.05"):  # the first is done, and the second is new
-        done = cli_in_process("sweep", file, rate, "--out", out)
+    for change in ("lr=0.1", "lr=0.05", "categorical=b"):  # the first is done, and the others are new
+        done = cli_in_process("sweep", file, change, "--out", out)
         assert done.returncode == 2 and "t.csv has changed" in done.stderr and len(read_runs(out)) == 1
     for arguments, cause in {
         ("sweep", file, "data=none.csv"): "there is no",
@@ -148,6 +153,23 @@ def test_tuning_goes_by_the_median_on_the_validation_rows():
 def test_runs_on_other_data_are_not_compared():
     other = [dataclasses.replace(each, options=each.options | {"data": "b.csv"}) for each in RUNS]
     assert [study.axes for study in tuning.studies(RUNS + other)] == [["batch", "lr"]] * 2
+
+
+def test_an_option_that_only_some_runs_name_is_an_axis():
+    usual = [dataclasses.replace(each, chosen={"optimizer": "adam"}) for each in RUNS[:3]]
+    added = {"hidden": 2}, {"optimizer": "sgd"}, {"optimizer": "adam"}
+    named = [dataclasses.replace(each, options=each.options | more) for each in usual for more in added]
+    named = [dataclasses.replace(each, chosen={}) if "optimizer" in each.options else each for each in named]
+    (study,) = tuning.studies(usual + named)
+    assert list(study.along("hidden")) == ["default", 2] and list(study.along("optimizer")) == ["adam", "sgd"]
+    assert [len(each.runs) for each in study.repeats] == [3, 3, 3]
+
+
+def test_plot_marks_a_point_where_some_seeds_diverged_and_a_target_that_none_reached(tmp_path):
+    (tmp_path / "results.jsonl").write_text(as_lines(RUNS[:3] + RUNS[3:5] + [run(8, 1.0, 2, [])]))
+    assert cli_in_process("plot", tmp_path, "--target-score", 0.99).returncode == 0
+    assert "some seeds diverged" in (tmp_path / "plots/score-against-lr.svg").read_text()
+    assert "has accuracy 90.00%" in (tmp_path / "plots/cost-against-lr.svg").read_text()
 
 
 def test_plot_draws_each_axis_and_names_the_edge(tmp_path):

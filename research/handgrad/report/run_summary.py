@@ -77,7 +77,13 @@ def _row(study: Study, repeats: Repeats) -> list[str]:
 def _parts(study: Study, problem: str, folder: Path) -> list[Part]:
     ranked = sorted((each for each in study.repeats if each.finished), key=lambda each: each.rank)
     best = min(ranked[0].finished, key=rank)  # a seed also picks the validation rows, so another's may only be easier
-    header = [*study.axes, "seeds", f"median {score_name(study)}", "range", f"seconds{noise_mark(study)}"]
+    header = [
+        *study.axes,
+        "seeds",
+        f"median {score_name(study)}",
+        "range",
+        f"seconds with compilation{noise_mark(study)}",
+    ]
     header += [f"median validation {METRIC_NAMES[study.metric]}"] * _is_tested(study)
     caption = f"{problem + ': the' if problem else 'The'} best options, ranked on the {tuned_on(study)} rows"
     options = in_words(only(best.options, varying(run.options for each in study.repeats for run in each.runs)))
@@ -94,7 +100,7 @@ def _parts(study: Study, problem: str, folder: Path) -> list[Part]:
 def problem_names(found: Sequence[Study]) -> list[str]:
     """What tells each study from the others."""
     problems = [problem_of(study.finished[0]) for study in found]
-    return [in_words(only(problem, varying(problems))) for problem in problems]
+    return [in_words({k: v for k, v in own.items() if any(p.get(k) != v for p in problems)}) for own in problems]
 
 
 def findings(records: Sequence[RunRecord], folder: Path) -> list[Part]:
@@ -103,4 +109,6 @@ def findings(records: Sequence[RunRecord], folder: Path) -> list[Part]:
         part for study, name in zip(found, problem_names(found), strict=True) for part in _parts(study, name, folder)
     ]
     none_finished = f"{count(diverged, 'run')} diverged, and none finished; try smaller learning rates."
-    return parts or [Paragraph(none_finished)] * bool(diverged)
+    cut = dict.fromkeys(run.chosen["batch"] for run in records if "batch" in run.chosen and "batch" in run.options)
+    notes = [Paragraph(f"There are only {rows:,} training rows, so each larger batch ran as {rows:,}.") for rows in cut]
+    return [*notes, *(parts or [Paragraph(none_finished)] * bool(diverged))]

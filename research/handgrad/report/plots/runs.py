@@ -12,7 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from handgrad.bench.sweep.training.record import RunRecord, in_words, score_text
-from handgrad.bench.sweep.training.tuning import Repeats, Study, best_of, seconds_to, steps_to, usual_target, without
+from handgrad.bench.sweep.training.tuning import (
+    Repeats,
+    Study,
+    best_of,
+    seconds_to,
+    shortfall,
+    steps_to,
+    usual_target,
+    without,
+)
 from handgrad.report.plots.panels import logarithmic
 from handgrad.report.run_summary import noise_mark, only, score_name, tuned_on
 from handgrad.report.style import series_colour
@@ -44,7 +53,8 @@ def _places(panel: Axes, axis: str, values: Sequence[Any]) -> list[float]:
     return places
 
 
-def _draw(panel: Axes, study: Study, axis: str, points: Sequence[Point], lacking: str) -> None:
+def _draw(panel: Axes, study: Study, axis: str, points: Sequence[Point], best: Repeats, lacking: Sequence[str]) -> None:
+    """`lacking` has the legend's words for a point with no value, and for one that some of its seeds did not give."""
     places = _places(panel, axis, [repeats.options[axis] for repeats, _ in points])
     low, middle, high = (
         [pick(each) if each else math.nan for _, each in points] for pick in (min, statistics.median, max)
@@ -55,16 +65,17 @@ def _draw(panel: Axes, study: Study, axis: str, points: Sequence[Point], lacking
         panel.vlines(places, low, high, color=colour, alpha=0.4, linewidth=3, label="their range")
         panel.fill_between(places, low, high, color=colour, alpha=0.15 * bool(line), linewidth=0)
     for place, value, top, (repeats, values) in zip(places, middle, high, points, strict=True):
-        if not values:
-            where = panel.get_xaxis_transform()
-            panel.plot(place, 0.03, marker="x", color=_RED, linestyle="", transform=where, label=lacking)
+        if len(values) < len(repeats.runs):
+            where, (marker, label) = panel.get_xaxis_transform(), ("^", lacking[1]) if values else ("x", lacking[0])
+            panel.plot(place, 0.03, marker=marker, color=_RED, linestyle="", transform=where, label=label)
             panel.update_datalim([(place, 1)], updatey=False)
+        if not values:
             continue
         if len(places) <= _MOST_LABELS:
             tuned = in_words(without(only(repeats.options, study.axes), axis)).replace(", ", "\n")
             text: dict[str, Any] = {"ha": "center", "va": "bottom", "fontsize": 7, "parse_math": False}
             panel.annotate(tuned, (place, top), (0, 8), textcoords="offset points", **text)
-        if (axis != "lr" or repeats is best_of(study.repeats)) and study.edge(repeats):
+        if (axis != "lr" or repeats is best) and study.edge(repeats):
             panel.plot(place, value, label="the best lr is at the edge of its range", **_RING)
     panel.autoscale_view()
 
@@ -99,7 +110,8 @@ def score_against(axis: str, found: Sequence[Study]) -> Iterator[Canvas]:
         panel, best = canvas.add_subplot(), map(best_of, study.along(axis).values())
         if axis == "lr":
             _draw_rate_curves(panel, study)
-        _draw(panel, study, axis, [(each, each.scores) for each in best], "diverged")
+        points = [(each, each.scores) for each in best]
+        _draw(panel, study, axis, points, best_of(study.repeats), ("diverged", "some seeds diverged"))
         name = score_name(study)
         panel.set_ylabel(name)
         if study.metric == "accuracy":
@@ -121,9 +133,15 @@ def cost_against(axis: str, target: float | None, found: Sequence[Study]) -> Ite
         costs = {"steps": steps_to, f"seconds, without compilation{noise_mark(study)}": seconds_to}
         for panel, (name, cost) in zip(canvas.subplots(1, 2), costs.items(), strict=True):
             points = [_cheapest(group, functools.partial(cost, score)) for group in study.along(axis).values()]
-            _draw(panel, study, axis, points, "not reached by most seeds")
-            values = [value for _, each in points for value in each if value > 0] or [1]
-            logarithmic(panel.yaxis, [min(values), max(values) * (max(values) / min(values)) ** 0.1])
+            best, _ = _cheapest(study.repeats, functools.partial(cost, score))
+            _draw(panel, study, axis, points, best, ("not reached by most seeds", "not reached by some"))
+            if values := [value for _, each in points for value in each if value > 0]:
+                logarithmic(panel.yaxis, [min(values), max(values) * (max(values) / min(values)) ** 0.1])
+            else:
+                peak = min(shortfall(study.metric, epoch) for run in study.finished for epoch in run.history)
+                words = f"The best epoch of any run has {score_text(study.metric, abs(peak))}."
+                panel.text(0.5, 0.5, words, ha="center", transform=panel.transAxes)
+                panel.set_yticks([])
             panel.set_ylabel(name)
         goal = f"{study.finished[0].epochs_scored_on} {score_text(study.metric, score)}"
         yield _finished(canvas, f"Until the first epoch that ends with {goal}{_tuned_words(study, axis)}", study)

@@ -23,6 +23,7 @@ from handgrad.training.settings import FILES, OPTIONS, Settings, checked_options
 
 Reader = Callable[[Any, Path], list[Any]]
 RENAMED = {"exclude": "exclude_files"}  # in a sweep, `exclude` drops cells
+SIZE_AXES = ("n", "m", "dropout", "hidden")  # the options of `train` that only some networks have
 
 
 class DataPath(str):
@@ -90,7 +91,7 @@ def _has(network: str, key: str) -> bool:
     """A network ignores an axis of sizes that it does not have, so that one grid can hold any networks."""
     if key == "n":
         return network == "mlp" or takes_n(network)
-    if key in ("network", *training_axes()) and key not in ("m", "dropout", "hidden"):
+    if key in ("network", *training_axes()) and key not in SIZE_AXES:
         return True
     if source_named(network):
         return key in size_defaults(network)
@@ -132,7 +133,8 @@ class TrainingGrid:
         """For a sweep on this machine. The nodes of a cluster have their own copies."""
         for path in (path for name in FILES for path in self.axes.get(name, [])):
             if not os.path.exists(path.absolute):
-                raise HandgradError(f"there is no {path.absolute}; a path in a sweep's file starts from its folder")
+                rule = "a path in a sweep's file starts from that file's folder, and one on the command line from yours"
+                raise HandgradError(f"there is no {path.absolute}; {rule}")
 
     def cells(self, has_gpu: bool, cores: int) -> tuple[list[RunCell], list[str]]:
         """Returns the runs, and why other combinations cannot exist."""

@@ -5,23 +5,27 @@ import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from handgrad.bench.pool import Fields, outcome
 from handgrad.bench.sweep.training.grid import RENAMED, train_arguments
-from handgrad.bench.sweep.training.record import Epoch, RunCell, RunRecord
+from handgrad.bench.sweep.training.record import Epoch, Options, RunCell, RunRecord
 from handgrad.bench.timing.timer import Timer
 from handgrad.errors import DivergedError, HandgradError
-from handgrad.model import NetworkSource, parse_network
+from handgrad.model import Network, NetworkSource, parse_network
 from handgrad.system.hardware.contention import ContentionMeter
 from handgrad.system.hardware.gpu import bus_address, cuda_devices, find_gpu
 from handgrad.system.hardware.sensors import Sensors
 from handgrad.system.workers import job_environment
-from handgrad.training.settings import COLUMNS, DIALECT, FILES, settled
+from handgrad.training.settings import COLUMNS, DIALECT, FILES, Settings, settled
+
+if TYPE_CHECKING:
+    from handgrad.training.problem import Problem
 
 MOST_SECONDS = 7 * 24 * 3600  # of a run. --timeout is for a run that makes no progress
 _CHOSEN = ("batch", "optimizer", "lr", "schedule", "weight_decay", "seed", "backend", "precision", "device", "loss")
 _READING = (*FILES, *RENAMED.values(), *COLUMNS, *DIALECT)  # the options that a fingerprint depends on
+_PATHS = (*FILES, "network")  # only in a cell do these know their folder
 _SET_AT_START = ("vram", "devices")  # JAX takes these only in a new process
 _HUNG = "training hung"
 
@@ -29,6 +33,25 @@ _HUNG = "training hung"
 def _epochs(history: Sequence[dict[str, Any]]) -> Fields:
     epochs = [Epoch(**{each.name: row[each.name] for each in dataclasses.fields(Epoch)}) for row in history]
     return {"history": epochs, "seconds": sum(epoch.seconds for epoch in epochs) if epochs else None}
+
+
+def _posed(options: Options) -> "Problem":
+    """Reads the data, and makes the choices that depend on it."""
+    from handgrad.training.problem import pose
+
+    arguments = train_arguments(options)
+    return pose(settled(arguments), {name: Path(arguments[name]) for name in FILES if name in arguments}, note=len)
+
+
+def _described(cell: RunCell, settings: Settings, fingerprint: str, own: Network | None) -> Fields:
+    """`own` is the network, if it is the user's."""
+    chosen = {name: getattr(settings, name) for name in _CHOSEN if name not in cell.options}
+    return {
+        "chosen": {name: value for name, value in chosen.items() if value is not None},
+        "fingerprint": fingerprint if "data" in cell.options else None,
+        "network_digest": own.digest if own else None,
+        "network_sizes": own.sizes if own else None,
+    }
 
 
 def train_cell(cell: RunCell, timeout: float) -> Fields:
@@ -43,23 +66,21 @@ def train_cell(cell: RunCell, timeout: float) -> Fields:
     arguments |= {"resume" if folder.has_checkpoint else "overwrite": True, "on_epoch": ended.append}
     try:
         result = train(arguments.pop("network"), out=folder.path, quiet=True, timeout=timeout, **arguments)
-    except DivergedError as error:
-        return {"status": "diverged", "reason": str(error), **_epochs(ended)}
+    except DivergedError as error:  # its folder may have no description yet
+        problem = _posed(cell.options)
+        fields = _described(cell, problem.settings, problem.fingerprint, problem.net if problem.net.digest else None)
+        fields |= {"status": "diverged", "reason": str(error), **_epochs(ended)}
+        batch, rows = problem.settings.batch or 0, problem.split.training
+    else:
+        saved = folder.description()[0]
+        own = network_of(dataclasses.replace(saved, network=cell.network)) if saved.network_digest else None
+        scores = ("loss", "accuracy", "rmse", "r2", "scored_on", "epochs_scored_on", "kept_epoch")
+        fields = _described(cell, saved, saved.fingerprint, own) | {name: getattr(result, name) for name in scores}
+        batch, rows = saved.batch or 0, result.training_rows
+        fields |= {**_epochs(result.history), "steps_per_epoch": -(-rows // result.batch)}
     finally:
         jax.clear_caches()  # or the worker would keep the programs of all its runs
-    saved = folder.description()[0]
-    own = network_of(dataclasses.replace(saved, network=cell.network)) if saved.network_digest else None
-    chosen = {name: getattr(saved, name) for name in _CHOSEN if name not in cell.options}
-    scores = ("loss", "accuracy", "rmse", "r2", "scored_on", "epochs_scored_on", "kept_epoch")
-    return {
-        **{name: getattr(result, name) for name in scores},
-        **_epochs(result.history),
-        "steps_per_epoch": -(-result.training_rows // result.batch),
-        "chosen": {name: value for name, value in chosen.items() if value is not None},
-        "fingerprint": saved.fingerprint if "data" in cell.options else None,
-        "network_digest": saved.network_digest,
-        "network_sizes": own.sizes if own else None,
-    }
+    return fields | {"chosen": fields["chosen"] | ({"batch": rows} if batch > rows else {})}
 
 
 def run_cell(timer: Timer, cell: RunCell) -> RunRecord:
@@ -90,7 +111,8 @@ def require_same_networks(records: Sequence[RunRecord], names: Sequence[str], re
 
 
 def _reading(record: RunRecord) -> tuple[Any, ...]:
-    return *map(record.options.get, _READING), record.metric
+    """The loss, or else the network, decides whether the targets are read as classes."""
+    return *map(record.options.get, _READING), (record.options | record.chosen).get("loss") or record.cell.network
 
 
 def _changed(record: RunRecord, remedy: str) -> HandgradError:
@@ -105,12 +127,21 @@ def require_same_data(new: RunRecord, earlier: Sequence[RunRecord], remedy: str)
 
 
 def require_current_data(cells: Sequence[RunCell], records: Sequence[RunRecord], remedy: str) -> None:
-    """Reads the data of the runs that are done, whose scores must not pass for those of a file that has changed."""
-    options = {cell: cell.options for cell in cells}  # only a cell's paths know their folder
-    for record in {_reading(each): each for each in records if each.fingerprint and each.cell in options}.values():
-        from handgrad.training.problem import pose
+    """Reads the data of the runs that are done, whose scores must not pass for those of a file that has changed.
 
-        arguments = train_arguments(options[record.cell])
-        files = {name: Path(arguments[name]) for name in FILES if name in arguments}
-        if pose(settled(arguments), files, note=len).fingerprint != record.fingerprint:
+    That includes the runs of another grid on the same files, since a figure shows them too.
+    """
+    located = {str(cell.options[name]): cell.options[name] for cell in cells for name in _PATHS if name in cell.options}
+
+    def can_be_read(record: RunRecord) -> bool:
+        names = _PATHS if record.network_digest else FILES
+        return all(record.options[name] in located for name in names if name in record.options)
+
+    for record in {_reading(each): each for each in records if each.fingerprint and can_be_read(each)}.values():
+        paths = {name: located.get(str(path), path) for name, path in record.options.items() if name in _PATHS}
+        try:
+            is_same = _posed(record.options | paths).fingerprint == record.fingerprint
+        except HandgradError as error:
+            raise HandgradError(f"the earlier runs' data can no longer be read as it was ({error}); {remedy}") from None
+        if not is_same:
             raise _changed(record, remedy)

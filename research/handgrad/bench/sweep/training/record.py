@@ -86,7 +86,7 @@ class RunRecord:
     kept_epoch: Annotated[int, Field(ge=1)] | None = None
     steps_per_epoch: PositiveCount | None = None
     folder: str = ""  # within the sweep's folder, on `host`
-    chosen: Options = field(default_factory=dict)  # the options that `train` chose, besides the given ones
+    chosen: Options = field(default_factory=dict)  # by `train`: options that were not given, and a batch that it cut
     history: list[Epoch] = field(default_factory=list)  # of a diverged run too, as far as it came
     fingerprint: str | None = None  # of the data
     network_digest: str | None = None

@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from handgrad.bench.sweep.record import grouped
-from handgrad.bench.sweep.training.grid import RENAMED
+from handgrad.bench.sweep.training.grid import RENAMED, SIZE_AXES, training_axes
 from handgrad.bench.sweep.training.record import Epoch, Options, RunRecord
 from handgrad.training.settings import FILES
 
@@ -95,7 +95,7 @@ class Study:
         """Returns "lowest" or "highest" if its learning rate is that of several which were tried with its options."""
         others = without(best.options, "lr")
         tried = [each.options.get("lr") for each in self.repeats if without(each.options, "lr") == others]
-        rates = sorted(float(rate) for rate in tried if rate is not None)
+        rates = sorted(float(rate) for rate in tried if isinstance(rate, int | float))
         ends: dict[Any, str] = {rates[0]: "lowest", rates[-1]: "highest"} if len(rates) > 1 else {}
         return ends.get(best.options.get("lr")) if best.finished else None
 
@@ -117,10 +117,26 @@ def problem_of(run: RunRecord) -> Options:
     return {name: value for name, value in run.options.items() if name in names}
 
 
+def _as_run(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """Gives each run the options that it really had, among those that any of them names. Of equal runs one is kept."""
+    names = dict.fromkeys(name for run in runs for name in run.options)
+    given = {(run.cell.network, name) for run in runs for name in run.options}
+
+    def can_have(network: str, name: str) -> bool:
+        return (network, name) in given or (name in training_axes() and name not in SIZE_AXES)
+
+    def real_options(run: RunRecord) -> Options:
+        known, network = run.options | run.chosen, run.cell.network
+        return {name: known.get(name, "default") for name in names if name in known or can_have(network, name)}
+
+    real = (replace(run, options=real_options(run)) for run in runs)
+    return list({_key(run.options): run for run in real}.values())
+
+
 def studies(records: Iterable[RunRecord]) -> list[Study]:
     """Networks that read one target as classes and as numbers are in different studies."""
-    found = []
-    for runs in grouped((r for r in records if r.status in ("ok", "diverged")), lambda run: _key(problem_of(run))):
+    found, ended = [], (record for record in records if record.status in ("ok", "diverged"))
+    for runs in map(_as_run, grouped(ended, lambda run: _key(problem_of(run)))):
         metrics = {run.cell.network: run.metric for run in runs if run.status == "ok"}
         for metric in dict.fromkeys(metrics.values()):
             own = [run for run in runs if metrics.get(run.cell.network, metric) == metric]
