@@ -401,6 +401,18 @@ def test_a_jax_steps_batch_is_found_beside_its_predictions_and_other_arguments(f
     assert model.batch == 32 and model.held(Loop(128, "adam", PRECISIONS["fp32"])).batch == 4 * 128 * 520
 
 
+def test_keys_tables_and_functions_among_the_arguments_are_no_batch():
+    def update(activation, weights, batch, keys, table):
+        x = activation(batch["x"] + table[batch["ids"]]) + jax.random.normal(keys[0]) + jax.random.normal(batch["key"])
+        return step(weights, x, batch["y"]), activation
+
+    (weights, x, y), keys = step_arguments(32), jax.random.split(jax.random.PRNGKey(0), 3)
+    batch, table = {"x": x, "y": y, "ids": np.zeros(32, np.int32), "key": keys[0]}, step_arguments(50_000)[1]
+    model = Request(update, args=(jax.nn.relu, weights, batch, keys, table)).open()
+    assert (model.batch, model.parameters) == (32, 4096 * 520)
+    assert Request(lambda w, x: (w, x @ w), args=(jnp.ones((4, 4)), jnp.ones((9, 4)))).open().batch == 9
+
+
 def test_a_step_of_flax_nnx_is_traced(without_plugin):
     nnx = pytest.importorskip("flax.nnx")
 

@@ -22,6 +22,10 @@ def kept(tmp_path, monkeypatch):
     [
         "torch.save(model.state_dict(), 'runs/kept.npz')",
         "from safetensors.torch import save_model; save_model(model, 'runs/kept.npz')",
+        "torch.jit.script(model).save('runs/kept.npz')",
+        "torch.export.save(None, 'runs/kept.npz')",
+        "import h5py; h5py.File('runs/kept.npz', 'w')",
+        "from safetensors.flax import save_file; save_file({}, 'runs/kept.npz')",
         "model(torch.ones(4)).sum().backward()",
         "import pathlib, pickle; pickle.dump(model, pathlib.Path('runs/kept.npz').open('wb'))",
         "import numpy; numpy.savez('runs/kept.npz', [1])",
@@ -56,6 +60,15 @@ def test_a_file_may_have_files_of_its_own_and_import_a_sibling_late(kept, tmp_pa
     (tmp_path / "late_sibling.py").write_text("def same(x): return x")
     (tmp_path / "model.py").write_text(
         MODEL + "import os, pathlib; pathlib.Path('own').write_text('a'); os.remove('own')\n"
+        "import io, logging; torch.save({}, io.BytesIO()); logging.FileHandler('runs/kept.npz', 'w').close()\n"
         "model.register_forward_hook(lambda _, __, out: __import__('late_sibling').same(out))"
     )
     assert handgrad.memory("model.py:model", input_shape=(4,)).parameters == 10
+
+
+@pytest.mark.parametrize("layers", [".layers", "users_project.layers"])
+def test_a_file_may_be_part_of_a_package(kept, tmp_path, layers):
+    (folder := tmp_path / "users_project").mkdir()
+    (folder / "layers.py").write_text("from torch.nn import Linear")
+    (folder / "model.py").write_text(f"from {layers} import Linear\nmodel = Linear(4, 2)")
+    assert handgrad.memory("users_project/model.py:model", input_shape=(4,)).parameters == 10

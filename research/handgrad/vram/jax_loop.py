@@ -1,11 +1,8 @@
 """The memory of a user's JAX step: XLA's own figure if its CUDA plug-in is there, and otherwise an upper bound."""
 
 import functools
-import itertools
-import math
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,12 +15,12 @@ from handgrad.errors import HandgradError
 from handgrad.vram import jax_kernels, xla_absent
 from handgrad.vram.context import jax_context
 from handgrad.vram.footprint import H100, Footprint
+from handgrad.vram.jax_arguments import arrays_of, find_batch, jitted, traced
 from handgrad.vram.jaxpr_bound import largest_operation, nbytes, primitives_of, upper_bound
 from handgrad.vram.loop import BY_XLA, UPPER_BOUND, Loop, Model, untraceable
 from handgrad.vram.run import pool_bytes
 
 _FEWEST, _MORE = 2, 64  # the other batches that are compiled: these rows, and this many times the job's
-_MOST_GUESSES = 8  # at the arguments that are the batch. Each takes a trace
 
 
 class _Compiled(NamedTuple):
@@ -71,12 +68,12 @@ class XlaModel(Model):
     def _compile(self, loop: Loop) -> _Compiled:
         function, arguments = self.step(loop)
         try:
-            traced = _traced(function, arguments, has_flash_attention=loop.limits.capability >= 80)
+            found = traced(function, arguments, has_flash_attention=loop.limits.capability >= 80)
         except Exception as error:
             shapes = [leaf.shape for leaf in jax.tree.leaves(arguments) if np.shape(leaf)[:1] == (loop.batch,)]
             raise untraceable(self.name, error, None, shapes[-2:]) from None
-        program = traced.jaxpr
-        donated = tuple(place for place, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated)
+        program = found.jaxpr
+        donated = tuple(place for place, each in enumerate(jax.tree.leaves(found.args_info)) if each.donated)
         constants = sum(map(nbytes, program.consts))
         workspace, primitives = largest_operation(program.jaxpr, "conv_general_dilated"), primitives_of(program.jaxpr)
         if self.method == BY_XLA:
@@ -95,33 +92,24 @@ class XlaModel(Model):
 
 
 class JaxStep(XlaModel):
-    """An argument is part of the batch if each of its arrays has a row for each sample."""
-
     backend, way, has_own_step = "jax", "a JAX step", True
 
     def __init__(self, name: str, function: Callable[..., Any], arguments: Sequence[Any], batch: int | None) -> None:
-        self._function, self._arguments = function if hasattr(function, "trace") else jax.jit(function), arguments
+        self._function, self._arguments = jitted(function, arguments)
         try:
-            results = _traced(self._function, arguments).jaxpr.out_avals
+            program = traced(self._function, self._arguments).jaxpr
         except Exception as error:
-            raise untraceable(name, error, None, [a.shape for a in _arrays(arguments)[-2:]]) from None
-        guesses = list(itertools.islice(_possible_batches(arguments, results), _MOST_GUESSES))
-        if not guesses:
+            raise untraceable(name, error, None, [a.shape for a in arrays_of(arguments)[-2:]]) from None
+        if not (found := find_batch(self._function, self._arguments, program)):
             raise HandgradError(f"no argument of {name} is a batch, with one row of each array for each sample")
-        given, self._places = next((guess for guess in guesses if self._can_grow(*guess)), guesses[0])
-        super().__init__(name, batch or given)
-        weights = _arrays(getattr(arguments[0], "params", arguments[0])) * (0 not in self._places)
-        self.parameters = sum(math.prod(a.shape) for a in weights if jnp.issubdtype(a.dtype, jnp.inexact))
-
-    def _can_grow(self, rows: int, places: set[int]) -> bool:
-        try:
-            _traced(self._function, _resized(self._arguments, places, 2 * rows))
-        except Exception:
-            return False
-        return True
+        super().__init__(name, batch or found.rows)
+        self._batch = found
+        others = (getattr(each, "params", each) for place, each in enumerate(arguments) if place not in found.places)
+        sizes = (sum(a.size for a in arrays_of(each) if jnp.issubdtype(a.dtype, jnp.inexact)) for each in others)
+        self.parameters = next(filter(None, sizes), 0)
 
     def step(self, loop: Loop) -> tuple[Any, Sequence[Any]]:
-        return self._function, _resized(self._arguments, self._places, loop.rows)
+        return self._function, self._batch.resized(self._arguments, loop.rows)
 
     def train(self, loop: Loop, steps: int) -> None:
         """The arguments that are only shapes become zeros, and so do those that a step has used up."""
@@ -136,43 +124,6 @@ class JaxStep(XlaModel):
             jax.block_until_ready(step(*arguments))
 
     def held(self, loop: Loop) -> Footprint:
-        sizes = [sum(map(nbytes, _arrays(argument))) for argument in self.step(loop)[1]]
-        batch = sum(sizes[place] for place in self._places)
+        sizes = [sum(map(nbytes, arrays_of(argument))) for argument in self.step(loop)[1]]
+        batch = sum(sizes[place] for place in self._batch.places)
         return Footprint(weights=sum(sizes) - batch, batch=batch)
-
-
-def _traced(function: Any, arguments: Sequence[Any], has_flash_attention: bool = True) -> Any:
-    with jax_kernels.as_on_gpu(has_flash_attention):
-        traced = function.trace(*arguments)
-    return getattr(traced, "traced", traced)  # Flax's `nnx.jit` wraps it
-
-
-def _possible_batches(arguments: Sequence[Any], results: Sequence[Any]) -> Iterator[tuple[int, set[int]]]:
-    """Numbers of rows, each with the places of arguments that have so many. The likeliest comes first.
-
-    An argument that looks like a result is probably state, but may be the targets of predictions that are returned.
-    """
-    returned = {(result.shape, result.dtype) for result in results}
-    fresh, alike = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
-    for place, arrays in enumerate(map(_arrays, arguments)):
-        forms, first_sizes = {(a.shape, a.dtype) for a in arrays}, {a.shape[:1] for a in arrays}
-        if len(first_sizes) == 1 and any(size := first_sizes.pop()) and forms != {((2,), np.dtype(np.uint32))}:  # a key
-            (alike if forms <= returned else fresh)[size[0]].append(place)
-
-    def likelihood(rows: int) -> tuple[int, bool, int]:
-        return len(fresh[rows]), any(a.ndim > 1 for p in fresh[rows] for a in _arrays(arguments[p])), fresh[rows][-1]
-
-    for rows in sorted(fresh, key=likelihood, reverse=True):
-        for count in range(len(alike[rows]) + 1):
-            yield from ((rows, {*fresh[rows], *more}) for more in itertools.combinations(alike[rows][::-1], count))
-
-
-def _resized(arguments: Sequence[Any], places: set[int], rows: int) -> list[Any]:
-    def resized(a: Any) -> Any:
-        return jax.ShapeDtypeStruct((rows, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype))
-
-    return [jax.tree.map(resized, each) if place in places else each for place, each in enumerate(arguments)]
-
-
-def _arrays(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")]

@@ -30,6 +30,10 @@ def primitives_of(jaxpr: Any) -> set[str]:
     return {each.primitive.name for each in _equations(jaxpr)}
 
 
+def bytes_made(jaxpr: Any) -> int:
+    return sum(_bytes_of(each.outvars) for each in _equations(jaxpr))
+
+
 def largest_operation(jaxpr: Any, primitive: str | None = None) -> int:
     """The bytes of its operands and its results."""
     chosen = (each for each in _equations(jaxpr) if primitive in (None, each.primitive.name))

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import io
 import os
 import stat
 import sys
@@ -14,15 +15,6 @@ from unittest import mock
 
 from handgrad.errors import HandgradError
 
-# These train, or write from compiled code, which raises no audit event.
-_STOPPED = (
-    ("torch", "autograd.backward"),
-    ("torch", "save"),
-    ("safetensors.torch", "save_file"),
-    ("keras", "Model.fit"),
-    ("keras", "Model.save"),
-    ("keras", "Model.save_weights"),
-)
 _CACHES = {"__pycache__", ".cache"}
 _TICK_SECONDS = 0.02  # by which the clock that stamps files may lag
 _began: list[float] = []  # empty while no file is run. An audit hook stays for good, and so may a guarded function
@@ -59,11 +51,42 @@ def _listen() -> None:
     sys.addaudithook(_audit)
 
 
-def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def _trains(*_: Any) -> None:
+    raise _refusal("trains or saves")
+
+
+def _saves(*arguments: Any) -> None:
+    """A buffer in memory may be written to."""
+    if any(isinstance(each, str | os.PathLike) for each in arguments):
+        raise _refusal("trains or saves")
+
+
+def _opens_hdf5(_: Any, name: Any = None, *others: Any) -> None:
+    if "w" in others:
+        _keep(name)
+
+
+# Compiled code raises no audit event when it writes. Each check is given the values of a call's arguments.
+_CHECKS: dict[tuple[str, str], Callable[..., None]] = {
+    ("torch", "autograd.backward"): _trains,
+    ("torch", "save"): _saves,
+    ("torch", "jit.RecursiveScriptModule.save"): _saves,
+    ("torch", "jit.save"): _saves,
+    ("torch", "export.save"): _saves,
+    ("safetensors.torch", "save_file"): _saves,
+    ("safetensors.numpy", "save_file"): _saves,
+    ("keras", "Model.fit"): _trains,
+    ("keras", "Model.save"): _saves,
+    ("keras", "Model.save_weights"): _saves,
+    ("h5py", "File.__init__"): _opens_hdf5,
+}
+
+
+def _guarded(function: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if _began:
-            raise _refusal("trains or saves")
+            check(*arguments, *options.values())
         return function(*arguments, **options)
 
     return call
@@ -71,8 +94,8 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def only_building() -> Iterator[None]:
-    """A framework is guarded as soon as it has been imported, by the file or by any other."""
-    waiting, plain_import = set(_STOPPED), builtins.__import__
+    """A framework is guarded as soon as it has been imported, by the file or by any other. Logs go nowhere."""
+    waiting, plain_import = set(_CHECKS), builtins.__import__
 
     def guard_imported() -> None:
         for module, path in [each for each in waiting if each[0] in sys.modules]:
@@ -80,7 +103,7 @@ def only_building() -> Iterator[None]:
                 *owners, name = path.split(".")
                 function = getattr(owner := functools.reduce(getattr, owners, sys.modules[module]), name)
                 waiting.remove((module, path))
-                patches.enter_context(mock.patch.object(owner, name, _guarded(function)))
+                patches.enter_context(mock.patch.object(owner, name, _guarded(function, _CHECKS[module, path])))
 
     def importing(*arguments: Any, **options: Any) -> Any:
         module = plain_import(*arguments, **options)
@@ -93,5 +116,6 @@ def only_building() -> Iterator[None]:
         patches.callback(_began.pop)
         time.sleep(_TICK_SECONDS)
         guard_imported()
+        patches.enter_context(mock.patch("logging.FileHandler._open", lambda _: io.StringIO()))
         patches.enter_context(mock.patch("builtins.__import__", importing))
         yield

@@ -8,6 +8,7 @@ import sys
 import tokenize
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from handgrad.bench.estimate.guard import only_building
@@ -28,6 +29,7 @@ CONVNETS = {
     "resnet50": (3, 224, 224),
 }
 _TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "uint8", "bool")
+_MODULE = "handgrad_model"
 _IN_FILE = re.compile(r"(.+\.py):(\w+)", re.IGNORECASE)
 
 
@@ -179,22 +181,30 @@ def _built(build: Callable[[], Any], with_values: bool) -> Any:
         return build()
 
 
+def _project_of(folder: Path) -> Path:
+    """Where `python -m` would be run for a file in the folder: above its package, or else here."""
+    root = next(each for each in (folder, *folder.parents) if not (each / "__init__.py").exists())
+    return Path.cwd() if root == folder and folder.is_relative_to(Path.cwd()) else root
+
+
 @contextlib.contextmanager
-def _as_script(file: str) -> Iterator[None]:
-    """Its folder can be imported from, it sees no arguments, and Keras runs on JAX, which does not take the GPU."""
+def _as_script(file: str) -> Iterator[str]:
+    """Yields the name to run it under. It sees no arguments, and Keras runs on JAX, which does not take the GPU."""
+    root = _project_of(folder := Path(os.path.abspath(file)).parent)
     arguments, sys.argv = sys.argv, [file]
-    sys.path.insert(0, folder := os.path.dirname(os.path.abspath(file)))
+    sys.path[:0] = folders = [*dict.fromkeys(map(str, (folder, root)))]
     os.environ["KERAS_BACKEND"] = "jax"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if xla_absent.has_plugin() and not find_gpu():  # or the plug-in would print its failure to start
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
     try:
         with users_code(file):
-            yield
+            yield ".".join([*folder.relative_to(root).parts, _MODULE])
     finally:
         sys.argv = arguments
-        sys.path.remove(folder)
-        sys.path += [folder] * (folder not in sys.path)  # the model may import from there when it is called
+        for each in folders:  # they stay last, since the model may import from them when it is called
+            sys.path.remove(each)
+            sys.path += [each] * (each not in sys.path)
 
 
 def _from_file(path: str, attribute: str, with_values: bool) -> Any:
@@ -206,7 +216,7 @@ def _from_file(path: str, attribute: str, with_values: bool) -> Any:
         raise HandgradError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
 
     def opened_model() -> Any:
-        names = runpy.run_path(file, run_name="handgrad_model")
+        names = runpy.run_path(file, run_name=run_name)
         if attribute not in names:
             models = [name for name, value in names.items() if _framework_of(value) or _is_defined_there(value)]
             raise HandgradError(f"it defines no {attribute}" + f", only {', '.join(models)}" * bool(models))
@@ -215,9 +225,9 @@ def _from_file(path: str, attribute: str, with_values: bool) -> Any:
             return value
         return _built(value, with_values) if "torch" in sys.modules and not names_torch else value()
 
-    with _as_script(file), only_building():
+    with _as_script(file) as run_name, only_building():
         return _built(opened_model, with_values) if names_torch else opened_model()
 
 
 def _is_defined_there(value: Any) -> bool:
-    return callable(value) and getattr(value, "__module__", None) == "handgrad_model"
+    return callable(value) and str(getattr(value, "__module__", "")).endswith(_MODULE)
