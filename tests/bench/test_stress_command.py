@@ -98,7 +98,7 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; true', "sh"]], ids=["alone", "under a shell"])
+@pytest.mark.parametrize("shell", [[], ["sh", "-c", 'trap true TERM; "$@"; true', "sh"]], ids=["alone", "in a script"])
 @pytest.mark.exhaustive
 def test_a_job_is_paused_with_handgrad_and_can_save_at_sigterm_while_its_workers_live(tmp_path, shell):
     arguments = ["-m", "handgrad", "stress", "--", *shell, sys.executable, "-c", SAVES_WHEN_STOPPED]
@@ -109,7 +109,10 @@ def test_a_job_is_paused_with_handgrad_and_can_save_at_sigterm_while_its_workers
         until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in both))
         process.send_signal(signal.SIGCONT)
         until(lambda: all(each.status() != psutil.STATUS_STOPPED for each in both))
-        process.terminate()
+        process.send_signal(signal.SIGTSTP)
+        until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in both))
+        process.terminate()  # and then SIGCONT, as a shell's kill does
+        process.send_signal(signal.SIGCONT)
         assert process.wait(120) == 130
     assert (tmp_path / "saved").read_text() == "the worker's status is None"
 

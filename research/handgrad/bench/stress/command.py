@@ -153,6 +153,7 @@ class _Stage:
         places = [place for group in groups for place in group]
         self._cores, self._watch = {core for place in places for core in place.cores}, Watch(places)
         self._running: list[_Copy] = []
+        self._paused = self._paused_at_last_sample = 0.0  # seconds
 
     def run(self, show: Show) -> None:
         with contextlib.ExitStack() as stack:
@@ -177,11 +178,15 @@ class _Stage:
                 raise
 
     def _suspend(self, *_: object) -> None:
-        """Ctrl-Z stops the job with handgrad, and `fg` lets both go on."""
+        """Ctrl-Z stops the job with handgrad, and `fg` lets both go on. The pause is no part of the job's time."""
         processes = [each for copy in self._running for each in copy.processes()]
         keeper.send(processes, signal.SIGSTOP)
-        signal.raise_signal(signal.SIGSTOP)
-        keeper.send(processes, signal.SIGCONT)
+        began = time.monotonic()
+        try:
+            signal.raise_signal(signal.SIGSTOP)
+        finally:
+            self._paused += time.monotonic() - began
+            keeper.send(processes, signal.SIGCONT)
 
     def _stop(self, number: int, show: Show) -> None:
         for copy in self._running:
@@ -192,8 +197,8 @@ class _Stage:
 
     def _follow(self, show: Show, limit: float) -> None:
         """A stretch grows from 0.2 s to a second, and in a long job to a thousandth of its time so far."""
-        began = time.monotonic()
-        while self._running and (elapsed := time.monotonic() - began) < limit:
+        began = time.monotonic() - self._paused
+        while self._running and (elapsed := time.monotonic() - self._paused - began) < limit:
             tick = min(max(min(1, elapsed / 20), 0.2, elapsed / 1000), limit - elapsed)
             ended, _, _ = select.select([copy.channel for copy in self._running], [], [], tick)
             self._sample()
@@ -207,6 +212,9 @@ class _Stage:
         percents = [percent for core, percent in enumerate(psutil.cpu_percent(percpu=True)) if core in self._cores]
         busy = statistics.fmean(percents) / 100 if percents else None
         laps = {copy: copy.meter.lap() for copy in self._running if copy.meter}
+        if self._paused > self._paused_at_last_sample:
+            self._paused_at_last_sample = self._paused
+            return
         if quota := self._log.header.cpu_quota:  # the cores look idle while the job is kept off them
             busy = max(busy or 0, min(1, sum(lap.cpu_seconds / lap.seconds for lap in laps.values()) / quota))
         for copy, lap in laps.items():
@@ -233,6 +241,7 @@ class _Stage:
     def _record_end(self, copy: _Copy) -> None:
         if not (report := copy.report()):
             return self._fail(copy, "the process that watched it was killed")
+        report["seconds"] = max(0, report["seconds"] - self._paused)
         for place in copy.places:
             self._log.add(Exit(COMMAND, place.device.name, len(self._groups), was_stopped=copy.is_stopped, **report))
         if (status := report["status"]) and not copy.is_stopped:

@@ -19,6 +19,7 @@ from collections.abc import Iterable
 import psutil
 
 GRACE_SECONDS = 10  # between a request to stop and SIGKILL, in which a job can save a checkpoint
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -33,13 +34,16 @@ def _signal_all(number: int) -> None:
 
 
 def _signal_from_the_top(number: int, seconds: float) -> None:
-    """A process gets the signal once its parent has ended, so that a job still has its workers while it saves."""
+    """A process gets the signal once its parent has ended, so that a job still has its workers while it saves.
+
+    A shell is not waited for, since one that traps the signal waits for its child.
+    """
     known, told, until = set[psutil.Process](), set[psutil.Process](), time.monotonic() + seconds
     while time.monotonic() < until:
         known.update(psutil.Process().children(recursive=True))
         for process in known - told:
             with contextlib.suppress(psutil.Error):
-                if process.parent() not in known:
+                if (parent := process.parent()) not in known or os.path.basename(parent.exe()) in _SHELLS:
                     told.add(process)
                     process.send_signal(number)
         time.sleep(0.05)
@@ -51,6 +55,7 @@ def _stop_when_asked(channel: socket.socket, is_asked: threading.Event) -> None:
     except OSError:
         asked = b""
     is_asked.set()
+    _signal_all(signal.SIGCONT)  # after Ctrl-Z
     if (number := asked[0] if asked else signal.SIGTERM) == signal.SIGTERM:
         _signal_from_the_top(number, GRACE_SECONDS)
     else:  # as a terminal sends it
