@@ -321,3 +321,34 @@ def test_the_notebook_runs_on_a_gpu(tmp_path, unoptimized_gxx):
 def assert_shows_the_gpu(shown):
     errors = re.findall(r"error (\S+)$", shown.partition("The whole step against NumPy")[2], re.MULTILINE)
     assert len(errors) == 5 and max(map(float, errors)) < 5e-3 and "| e) CUDA with tensor cores | backward |" in shown
+
+
+class ZeroHead(handgrad.Network):
+    """The gradient of w is wrong, but is zero at the start."""
+
+    def shapes(self, n):
+        return {"w": (n, 3), "v": (3, 2)}
+
+    def init(self, seed=0):
+        return super().init(seed) | {"v": np.zeros((3, 2), np.float32)}
+
+    def predict(self, f, p, x):
+        return x @ p["w"] @ p["v"]
+
+    def forward(self, ops, p, x, y):
+        error = x @ p["w"] @ p["v"] - y
+        return ops.row_sum(error**2), error
+
+    def loss(self, f, p, x, y):
+        return f.mean_sum((self.predict(f, p, x) - y) ** 2)
+
+    def backward(self, ops, p, x, error, dloss):
+        dout = 2 * dloss * error
+        return {"w": x.T @ (7 * dout @ p["v"].T), "v": (x @ p["w"]).T @ dout}
+
+
+@pytest.mark.parametrize("file", ["nn.py", exhaustive("nn.cpp")])
+def test_the_zeros_of_an_init_hide_no_mistake(tmp_path, file):
+    text = brief(programs(handgrad.network(ZeroHead, n=4), 5)[file])
+    done = run_python(text) if file == "nn.py" else run(*built_together(tmp_path, [text]))
+    assert mismatches(done) == {"dw"}
