@@ -118,6 +118,11 @@ def test_a_side_that_cannot_be_reached_is_named(formulas, line, side, said):
     assert sentence.startswith(f"On line {line}, no input was found") and f"is {side}. That side is not" in sentence
 
 
+@pytest.mark.parametrize("guarded", ["-abs(z)", "-f.relu(-z)"])
+def test_a_guard_against_overflow_on_the_discarded_side_may_stay(guarded, said):
+    assert not said(f"IF(z, z, f.exp({guarded}) - 1)", f"IF(z, 1, f.exp({guarded}))")
+
+
 @pytest.mark.parametrize(
     ("formulas", "start"),
     [
@@ -181,3 +186,10 @@ def test_where_autodiff_gives_nan_the_derivation_is_judged_and_the_baseline_is_n
     assert trial.judge(True, loss, grads | {"w": 1.001 * grads["w"]}).share > 1
     with pytest.raises(InconclusiveError, match="a side of if_positive that is not taken"):
         trial.judge(False, *results["torch"])
+
+
+def test_a_formula_alone_is_refused_by_the_back_ends_that_need_a_derivation(tmp_path):
+    source = "def shapes(self, n): return {'w': (n, 1)}\n    def predict(self, f, p, x): return x @ p['w']"
+    (tmp_path / "plain.py").write_text(f"import handgrad\nclass Plain(handgrad.Network):\n    {source}\n")
+    done = cli_in_process("check", tmp_path / "plain.py", "--backends", "cpp")
+    assert done.returncode == 2 and "no forward and backward" in " ".join(done.stderr.split())

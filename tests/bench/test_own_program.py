@@ -127,7 +127,7 @@ def test_a_program_that_hangs_is_stopped_and_not_run_again():
     ("arguments", "words"),
     [
         (["4", "--program", "./no-such-program"], "not a command that can be run"),
-        (["4", "--program", str(TESTS / "student_program.py")], "name what runs it"),
+        (["4", "--program", str(TESTS / "student_program.py")], "write --program 'python"),
         (["4", "--program", "python 'a"], "cannot be split"),
         (["4", "--program", " "], "takes a command"),
         (["4", "7", "--program", "true"], "the one network"),

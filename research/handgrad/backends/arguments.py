@@ -67,7 +67,7 @@ def check_arguments(
 
 
 def check_labels(net: Network, y: Any, batch: int) -> None:
-    if tuple(y.shape) != (batch,) or "int" not in str(y.dtype):
+    if tuple(y.shape) != (batch,) or "int" not in str(getattr(y.dtype, "name", y.dtype)):
         raise HandgradError(
             f"y is {y.dtype} of shape {list(y.shape)}, and {net} needs integer labels of shape [{batch}]; "
             "for regression, use handgrad.mlp(sizes, loss='squared')"

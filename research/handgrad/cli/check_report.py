@@ -72,6 +72,8 @@ def check(
         raise HandgradError(f"--program needs a whole network with its loss, and {subjects[0].label} is a layer")
     if backends or not programs:
         comparisons, left_out = schedule.schedule(subjects, schedule.runners_of(chosen, device, precision), thorough)
+        if not comparisons and left_out:
+            raise HandgradError(f"{left_out[0]} Write them, or name an autodiff back end.")
         records = run.run_comparisons(comparisons, timeout or TIMEOUT, progress)
     records += [record for each in programs for record in check_program(each, subjects, progress)]
     not_run = summary.not_run(records) + left_out

@@ -37,6 +37,7 @@ class Branch:
     program: Program
     value: Value
     reached: set[bool] = field(default_factory=set)  # the sides, by whether the test is positive
+    seen: set[bool] = field(default_factory=set)  # those, and the sides of elements that were discarded
     carrying: set[bool] = field(default_factory=set)  # those that a fair share of the gradient has passed through
     starts: list[tuple[Point, Tensor]] = field(default_factory=list)  # with the weight of each element
     nearest: float = math.inf  # to the threshold, in the last start
@@ -55,6 +56,7 @@ class Branch:
         selected = selected & test.isfinite()
         share = (influence.abs() / influence.abs().max()).nan_to_num() * selected
         for side in (True, False):
+            self.seen |= {side} if ((test > 0) == side).any() else set()
             self.reached |= {side} if (selected & ((test > 0) == side)).any() else set()
             self.carrying |= {side} if (share * ((test > 0) == side)).max() > _LEAST_SHARE else set()
         weights = ((share + 1e-9) * (selected & (test != 0))).sum_to_size(test.shape).flatten()
@@ -81,8 +83,18 @@ class Coverage:
 
     def unreached(self) -> list[tuple[Value, bool]]:
         """After `evaluations`: each side that no evaluation has taken."""
-        real = (branch for branch in self.branches if branch.value.op != "exp")
+        real = (branch for branch in self.branches if branch.value.op != "exp" and not self._is_guard(branch))
         return [(branch.value, side) for branch in real for side in (True, False) if side not in branch.reached]
+
+    def _is_guard(self, branch: Branch) -> bool:
+        """As `abs` is in `if_positive(z, z, exp(-abs(z)))`, where it keeps the side that is discarded finite."""
+
+        def unsigned(test: Value) -> Value:
+            return unsigned(test.args[0]) if test.op == "negate" else test
+
+        tests = {unsigned(value.args[0]) for value in branch.program.values if value.op == "if_positive"}
+        is_half_used = len(branch.seen) == 2 and bool(branch.reached)
+        return branch.value.op != "if_positive" and is_half_used and unsigned(branch.value.args[0]) in tests
 
     def evaluations(self) -> Iterator[Evaluation]:
         yield from map(self._tried, self._draws())
