@@ -127,7 +127,14 @@ def test_a_test_set_that_is_the_training_data_is_refused(tmp_path):
         handgrad.train("mlp", path, test=x, test_labels=y, out=tmp_path / "run", quiet=True)
 
 
-@pytest.mark.parametrize("values", [2, 4, 8, 16])
+def test_so_is_one_that_is_taken_from_oversampled_data(tmp_path):
+    pd.concat([table(300), *[table(30, 1)] * 7]).to_csv(tmp_path / "train.csv", index=False)
+    pd.read_csv(tmp_path / "train.csv").sample(150, random_state=0).to_csv(tmp_path / "test.csv", index=False)
+    with pytest.raises(handgrad.HandgradError, match=r"test.csv .* are in .*train.csv"):
+        require_no_copies(load(tmp_path).dataset)
+
+
+@pytest.mark.parametrize("values", [2, 4, 8, 16, 48])
 def test_files_that_share_rows_by_chance_are_no_copies(tmp_path, values):
     random = np.random.default_rng(0)
     for k, rows in enumerate([15, 15, 30, 100, 100, 500, 500, 5000]):

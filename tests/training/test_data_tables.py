@@ -358,3 +358,34 @@ def test_any_text_is_read_or_named(tmp_path_factory, text, task):
         assert str(path) in str(error)
     else:
         assert found.x.shape[1] == found.schema.width and not np.isinf(found.x).any()
+
+
+@pytest.mark.parametrize("mark", ["-999", "-999.0"])
+def test_a_number_that_marks_a_gap_does_so_in_any_spelling(write, mark):
+    table = load(
+        write("a,b,y\n-999,1,0.5\n-999.0,2,1.5\n-9.99e+02,3,2.5\n4,4,3.5\n5,5,-999.00\n"), "values", missing=mark
+    )
+    assert np.isnan(table.x[:, 0]).tolist() == [True, True, True, False]
+    array = load(np.array([[-999.0, 1]]), "values", table.schema, needs_targets=False, missing=mark)
+    assert np.isnan(array.x).tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "same"),
+    [
+        ("2024-01-05 10:00:00 GMT+2", "2024-01-05 08:00"),
+        ("2024-01-05 10:00:00 UTC+02:00", "2024-01-05 08:00"),
+        ("Fri Jan 05 2024 10:00:00 GMT-0200", "2024-01-05 12:00"),
+        ("2024-01-05T10:00-05:00", "2024-01-05 15:00"),
+        ("13-Feb-70", "1970-02-13"),
+        ("Feb 13, 70", "1970-02-13"),
+    ],
+)
+def test_zones_and_centuries_do_not_depend_on_the_spelling(cell, same):
+    days = load(pd.DataFrame({"when": [cell, same, "2000-01-01"], "y": [*"aba"]}), date="when").x[:, 0]
+    assert days[0] == days[1] != days[2]
+
+
+def test_a_list_of_columns_may_hold_a_name_with_a_comma():
+    frame = pd.DataFrame({"Area, m2": [1.5, 2], "a": [1.5, 3], "b": [2.5, 4], "y": [*"pq"]})
+    assert [feature.name for feature in load(frame, ignore="Area, m2,a").schema.features] == ["b"]

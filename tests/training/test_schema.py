@@ -175,9 +175,12 @@ def test_an_unsettled_order_of_day_and_month_is_asked_about(table):
     assert "line 2, column 'when': '03/04/2024' may have the day or the month first; give --date-order" in refusal(path)
     assert [np.ptp(load(path, date_order=order).x[:, 0]) for order in ("dmy", "mdy")] == [1, 31]
     schema = load(table("dmy.csv", when=["03/04/2024", "13/04/2024"], y=[0, 1])).schema
-    for cells, days in ((["04/04/2024"], [1]), (["5 April 2024"], [2]), (["04/06/2024", "04/13/2024"], [3, 10])):
+    for cells, days in ((["04/04/2024"], [1]), (["5 April 2024"], [2])):
         later = load(table(when=cells, other=cells), like=schema, needs_targets=False)
         assert whole(later.dataset.x)[:, 0].tolist() == days
+    turned = table(when=["04/06/2024", "04/13/2024"], other=[1, 2])  # another order, or one mistyped cell
+    assert "'04/13/2024' is not a date with the day first" in refusal(turned, like=schema, needs_targets=False)
+    assert whole(load(turned, like=schema, needs_targets=False, date_order="mdy").dataset.x)[:, 0].tolist() == [3, 10]
     assert np.ptp(load(table(when=["31.12.2024", "01.01.2025"], y=[0, 1])).x[:, 0]) == 1
     wrong = table(when=[*TIMES.strftime("%d.%m.%Y")[1:], "31.02.2024"], y=K % 2)
     assert "line 121, column 'when': '31.02.2024' is not a date" in refusal(wrong)

@@ -118,7 +118,9 @@ def predictions(
         if incomplete and not rows.is_scanned:
             note(missing_words(incomplete, rows))
 
-    return [*(rows.keys.column_names if keys else ()), *_names(net, schema, probabilities)], blocks()
+    key_names = rows.keys.column_names if keys else []
+    own = [f"{name} (predicted)" if name in key_names else name for name in _names(net, schema, probabilities)]
+    return [*key_names, *own], blocks()
 
 
 def _as_typed(option: str, value: str | bool) -> str:

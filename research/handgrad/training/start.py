@@ -93,6 +93,8 @@ def prepare(
     if not saved:
         require_text_files(given, problem.data)
         require_no_copies(problem.data)
+    elif len(saved.fingerprint.split()) > len(problem.data.parts) and not problem.data.test:
+        raise HandgradError("the saved run had a test set or a validation set, which is missing; pass it again")
     elif is_sampled(saved.fingerprint):
         sampled = " ".join(sampled_fingerprint(part, saved.schema) for part in problem.data.parts)
         saved = replace(saved, fingerprint=problem.fingerprint) if sampled == saved.fingerprint else saved

@@ -15,7 +15,7 @@ import numpy as np
 from handgrad.errors import HandgradError, one_of
 from handgrad.system.words import Note, count
 from handgrad.training.data.cache import CacheEntry, cached, remembered
-from handgrad.training.data.cells import whole_number_in
+from handgrad.training.data.cells import missing_numbers, whole_number_in
 from handgrad.training.data.dataset import Column, Origin, Samples
 from handgrad.training.data.files import CIFAR_PIXELS, format_of, is_gzipped, naming_faults, opened, whole_lines
 from handgrad.training.data.rows import MOST_WIDTH, blocks, origins_of
@@ -137,6 +137,8 @@ def array_samples(items: Sequence[Any], request: ReadRequest, part: Part) -> Sam
     if isinstance(items[0], Path) and format_of(items[0]) == "cifar":
         targets = _cifar_labels(parts, origin, items[0].parent, request) if part == "both" else None
         parts, request, part = [p[:, -CIFAR_PIXELS:] for p in parts], request.with_options(target=None), "features"
+    if like and parts[0].dtype.kind in "if" and (marks := missing_numbers(request.source.missing)):  # as its table had
+        parts = [np.where(np.logical_or.reduce([array == mark for mark in marks]), np.nan, array) for array in parts]
     names = numbered(parts[0].shape[1])
     if part == "both" and request.source.target is None and not (like and len(like.features) < len(names)):
         raise HandgradError(f"{origin} has no labels; give them with --labels, or their column's number with --target")

@@ -11,7 +11,16 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from handgrad.errors import HandgradError
-from handgrad.training.data.cells import DATE, cleaned, is_blank, is_numberlike, number_in, shortened, spelt
+from handgrad.training.data.cells import (
+    DATE,
+    cleaned,
+    is_blank,
+    is_numberlike,
+    missing_numbers,
+    number_in,
+    shortened,
+    spelt,
+)
 from handgrad.training.data.dataset import CYCLE_DAYS, Column, DateOrder
 from handgrad.training.data.source import Table, numbered
 
@@ -20,13 +29,17 @@ Place = Callable[[int], str]
 ASK_FOR_DECIMAL = "may have a decimal mark or a thousands separator; give --decimal , or --decimal ."
 _OTHER_MARK = "has another decimal mark than the rest; correct it, or give --decimal "
 _MOST_COLUMNS = 100_000
+_AS_WHOLE = r"^(-?\d+)[.,]0{1,2}$", r"\1"  # pandas writes −999 as -999.0
+_POINTED = r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4}|\d\d)\b"
 _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
 # These rewrite a date as ISO 8601, so that no parser guesses the order of its parts, or takes today for a missing day.
 _TO_ISO = (
-    (r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4}|\d\d)\b", r"\3-\2-\1"),
+    (_POINTED, r"\3-\2-\1"),
     (r"^(\d{8})\.0$", r"\1"),  # pandas writes a column with a gap as floats
     (r"^((?:69|[7-9]\d)-\d)", r"19\1"),
     (r"^(\d\d-\d)", r"20\1"),
+    (r"(?i)([a-z]\.?[-, ]+(?:\d\d?(?:[a-z]{2})?[-, ]+)?)(69|[7-9]\d)\b", r"\119\2"),  # the same century after a name
+    (r"(?i)(?:GMT|UTC)([-+]\d)", r"\1"),  # "mixed" would turn the sign round, as POSIX does
     (r"^(\d\d?:)", r"1970-01-01 \1"),
     (r"(:\d\d\.\d{6})\d+", r"\1"),
 )
@@ -72,6 +85,8 @@ class Batch:
             parsed = pa.record_batch([*map(self._numbers, numbers)], parsed.schema.names)
         # float64 [rows, numbers], with NaN for a gap. Only the columns whose text is wanted stay in memory beside it.
         self.numbers = parsed.to_tensor(null_to_nan=True).to_numpy() if numbers else np.empty((len(cells), 0))
+        if marks := missing_numbers(table.missing):
+            self.numbers = np.where(np.isin(self.numbers, marks), np.nan, self.numbers)
         self._arrays = {index: cells[k] for k, index in enumerate(indexes) if k >= width or numbers[k].is_carried}
 
     def fault(self, row: int, column: Column, cell: object, words: str) -> CellError:
@@ -89,7 +104,8 @@ class Batch:
             raise HandgradError(f"{table.file}, {column}, is neither numbers nor text; give --ignore") from None
         if table.missing is not None and not as_written:
             words = pa.array([*map(spelt, table.missing.split(","))])
-            text = pc.if_else(pc.is_in(pc.utf8_trim_whitespace(text), words), "", text)
+            cells, words = (pc.replace_substring_regex(pc.utf8_trim_whitespace(t), *_AS_WHOLE) for t in (text, words))
+            text = pc.if_else(pc.is_in(cells, words), "", text)
         has_comma = table.decimal == "," and is_number(array.type)
         return (pc.replace_substring(text, ".", ",") if has_comma else text).fill_null("")
 
@@ -143,6 +159,9 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
     if not order and (code := pc.index(pc.match_substring_regex(cells, _YEAR_LAST), True).as_py()) >= 0:
         fault = "may have the day or the month first; give --date-order dmy or --date-order mdy"
         raise batch.fault(int((rows == code).argmax()), column, cells[code], fault)
+    if order == "mdy" and (code := pc.index(pc.match_substring_regex(cells, _POINTED), True).as_py()) >= 0:
+        fault = "has points, which put the day first, and the column has the month first; write / for the points"
+        raise batch.fault(int((rows == code).argmax()), column, cells[code], fault)
     is_spelt_so = pc.match_substring_regex(cells, DATE).to_numpy(zero_copy_only=False)
     for pattern, rewritten in ((_YEAR_LAST, r"\3-\2-\1" if order == "dmy" else r"\3-\1-\2"), *_TO_ISO):
         if pc.match_substring_regex(cells, pattern).true_count:
@@ -158,6 +177,9 @@ def times_in(batch: Batch, column: Column) -> np.ndarray:
     if wrong := [code for code in np.flatnonzero(np.isnat(times)) if not is_blank(cleaned(texts[code]))]:
         flags = "--numeric or --categorical" if texts[wrong[0]].isdigit() else "--categorical"
         fault = f"is not a date; correct it, name it with --missing, or give {flags}"
+        if order and order_of([encoded.dictionary[wrong[0]].as_py()]) not in (None, order):
+            first = "day" if order == "dmy" else "month"
+            fault = f"is not a date with the {first} first; correct it, or give --date-order for the whole column"
         raise batch.fault(int((rows == wrong[0]).argmax()), column, encoded.dictionary[wrong[0]], fault)
     return times[rows]
 

@@ -22,7 +22,7 @@ from handgrad.system.words import Note
 from handgrad.training.data.files import naming_faults
 from handgrad_native.cache import cache_folder
 
-_VERSION = 7  # raise it when the same file and options would be converted differently
+_VERSION = 8  # raise it when the same file and options would be converted differently
 _SPARE_BYTES, _MOST_BYTES = 2**26, 2**40
 _COPY = r"unfinished|[0-9a-f]{16}-[0-9a-f]{16}"
 _LOCK_SECONDS = 3600  # for another job that converts the same file

@@ -36,7 +36,7 @@ _SPELLINGS = (
     rf"{_NAME}[-, ]+{_YEAR}|(?:0[1-9]|1[0-2])/{_YEAR}|{_DAY}{_NAME}{_YEAR}|{_YEAR}\d{{4}}T\d{{6}}Z?",
     rf"[a-z]{{3}} {_NAME} +{_DAY} [\d:]{{8}} (?:UTC )?{_YEAR}",
 )
-DATE = rf"(?i)^(?:(?:{'|'.join(_SPELLINGS)})(?:(?:T|,? +){_TIME})?|{_TIME})$"
+DATE = rf"(?i)^(?:(?:{'|'.join(_SPELLINGS)})(?:(?:T|,? +){_TIME}|T\d\d:\d\d-\d\d:?\d\d)?|{_TIME})$"
 _RARE_SHARE, _RARE_CELLS, _MANY_VALUES = 0.05, 2, 10
 _CASE_MATTERS_UP_TO = 2  # letters: a and A are different classes in a set of letters, as Aa and AA are in genetics
 _SHORT_WORDS = ("no", "да")  # these go with `yes` and `нет`, whose case does not matter
@@ -60,6 +60,12 @@ def is_missing(text: str, words: str | None = None) -> bool:
     if words is not None:
         return text in ("", *map(spelt, words.split(",")))
     return text.casefold() in _MISSING and text != "Na"  # sodium
+
+
+def missing_numbers(words: str | None) -> list[float]:
+    """The numbers in the user's list, which are missing in any spelling."""
+    numbers = (number_in(cleaned(word), None) for word in (words or "").split(","))
+    return [number for number in numbers if number is not None and not math.isnan(number)]
 
 
 def is_blank(text: str) -> bool:

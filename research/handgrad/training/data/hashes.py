@@ -24,6 +24,8 @@ PREFIX = "xxh3:"
 # A sampled row matches if another file has it exactly as often as its own file. For a row that occurs n times, the
 # chance of that is under 1 / (2√n). A few rows may differ in a copy, by the rounding of another format.
 _SAMPLED_ROWS, _LEAST_BITS, _MATCHING_SHARE = 64, 16, 0.9
+# Or all but one are there, and so many of them only once. By chance, under 1 in 5,000 files have that.
+_LEAST_SINGLES = 24
 
 
 def fingerprint(source: DataSource, split: SplitItems, x: Rows, y: Rows | None) -> str:
@@ -77,7 +79,9 @@ def _copy_and_original(data: Dataset) -> tuple[int, int] | None:
         matches = Counter(other for row in sample.tolist() for other in holders[row, counts[number][row]])
         bits = sum(1 + math.log2(counts[number][row]) / 2 for row in sample.tolist())
         for other, rows_matched in matches.items():
-            if other != number and rows_matched >= _MATCHING_SHARE * len(sample) and bits >= _LEAST_BITS:
+            is_alike = rows_matched >= _MATCHING_SHARE * len(sample) and bits >= _LEAST_BITS
+            there = Counter(counts[other][row] for row in sample.tolist())
+            if other != number and (is_alike or (there[0] <= 1 and there[1] >= _LEAST_SINGLES)):
                 return number, other
     return None
 

@@ -126,7 +126,10 @@ class Table:
         if text is None:
             return []
         names, places, found = self.names, _places(self.names), []
-        for word in [text] if name_key(text) in places else text.split(","):
+        parts, most = text.split(","), 1 + max(name.count(",") for name in names)
+        while parts:
+            taken = next((k for k in range(min(most, len(parts)), 1, -1) if name_key(",".join(parts[:k])) in places), 1)
+            word, parts = ",".join(parts[:taken]), parts[taken:]
             number = int(word) if re.fullmatch(r"\s*\d{1,9}\s*", word) else 0
             found.append(names.index(word) if word in names else places.get(name_key(word), number - 1))
             if not 0 <= found[-1] < len(names):
@@ -213,6 +216,8 @@ def columns_of(table: Table, request: ReadRequest, part: Part, target_role: Role
 def _labels(table: Table, request: ReadRequest, keys: set[int]) -> list[int]:
     """In a file of nothing but targets and keys."""
     if (like := request.like) and is_named(table.names) and is_named(like.targets) and not like.classes:
+        if len(like.targets) == len(table.names) == 1:
+            return [0]
         return table.matched(like.targets)
     usable = [place for place in range(len(table.names)) if place not in keys] or [0]
     likely = [place for place in usable if name_key(table.names[place]) in TARGET_NAMES]

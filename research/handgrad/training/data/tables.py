@@ -194,7 +194,8 @@ class _Converter:
             order = order or order_of(distinct)
             if not column.is_full:
                 column.encode(distinct, indices)
-        column.order = source.date_order or order or column.order
+        stored = column.order if self._request.like else None  # one odd cell must not turn all the others round
+        column.order = source.date_order or stored or order or column.order
         if not column.is_given and (role := role_of(column.counts, source.missing)) != column.role:
             column.role = "category" if column.is_target else role
 
