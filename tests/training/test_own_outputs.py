@@ -118,3 +118,24 @@ def test_an_attribute_is_never_replaced_by_a_size():
 
     with pytest.raises(handgrad.HandgradError, match=r"self\.n is set to 3, but it is the size n"):
         handgrad.network(Own, n=32)
+
+
+@pytest.mark.parametrize(("n", "hidden"), [(1, 1), (1, 8), (2, 64), (8, 2)])
+def test_a_narrow_network_with_a_linear_output_is_not_taken_for_bounded(n, hidden):
+    class Gained(handgrad.Network):
+        def shapes(self, n):
+            return {"w": (n, hidden), "g": (hidden,), "v": (hidden, 2)}
+
+        def predict(self, f, p, x):
+            return (f.relu(x @ p["w"]) * p["g"]) @ p["v"]
+
+    assert scaling._may_scale_targets(handgrad.network(Gained, n=n))
+
+
+@pytest.mark.parametrize("unit", [2.0**70, 2.0**-80])
+def test_the_error_is_right_where_float32_cannot_hold_its_square(tmp_path, unit):
+    x = np.random.default_rng(0).standard_normal((40, 2))
+    usual, scaled = (
+        handgrad.train("2-1", x, k * x.sum(1), epochs=1, out=tmp_path / str(k), quiet=True).rmse for k in (1, unit)
+    )
+    assert scaled / unit == pytest.approx(usual, rel=1e-5)

@@ -172,7 +172,7 @@ def _run(
         folder.tidy()
     trainer, deliveries = trainer_of(start), start.deliveries(schedule)
     net, data = problem.net, problem.data
-    sums = ScoreSums(net.target == "labels", confused_classes(net))
+    sums = ScoreSums(net.target == "labels", confused_classes(net), float(start.scaling.error_unit))
     with display.training(mesh, settings.epochs, schedule) as show, contextlib.closing(deliveries):
         loop = TrainingLoop(
             schedule,

@@ -23,6 +23,7 @@ from handgrad.training.problem import Problem
 
 _TANH_REACH = 0.9  # where the targets' extremes go, so that the slope there is not yet 0
 _TRIED_ROWS, _LARGE, _DEVIATIONS = 64, 30, 2  # an output must pass so many deviations when its inputs are so large
+_DRAWS = 32  # of the weights. A narrow network's outputs may all have one sign under a few
 _LEAST_SCALE = 1e-30  # a device may take anything much smaller for 0
 _BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for the GIL and take three times as long
 _STRIPES = 64  # fixed, so that the sums do not depend on the number of cores
@@ -50,6 +51,16 @@ class Scaling(NamedTuple):
         if net.target == "values":
             return (y - self.y_shift[None]) / self.y_scale[None]
         return y[:, 0] if net.target == "labels" else None
+
+    @property
+    def error_unit(self) -> Any:
+        """A power of two near the targets' scale. Errors are squared in this unit, or float32 might overflow."""
+        xp = np if isinstance(self.y_scale, np.ndarray) else jnp
+        return xp.ldexp(xp.float32(1), xp.frexp(self.y_scale.max())[1] - 1)
+
+    def squared_errors(self, errors: Any) -> Any:
+        """[rows]: the mean over the outputs, in squares of `error_unit`."""
+        return jnp.square(errors * (self.y_scale / self.error_unit)[None]).mean(1)
 
     def in_users_units(self, outputs: Any) -> Any:
         return outputs * self.y_scale[None] + self.y_shift[None]
@@ -209,12 +220,15 @@ def _is_unbounded(net: Network) -> bool:
     if net.family == "mlp":
         return True
     net = net.source.at() if net.family == "variant" and net.source else net  # whose own size may be huge
-    ops, params = NumpyOps(dtype=np.float64), net.trial_parameters(0)
-    x = _LARGE * np.random.default_rng(0).standard_normal((_TRIED_ROWS, net.n))
-    with np.errstate(all="ignore"):
-        gains = (1, _LARGE, -_LARGE)
-        outs = np.vstack([net.run_predict(ops, {k: gain * v for k, v in params.items()}, x) for gain in gains])
-    return bool(((outs < -_DEVIATIONS).any(0) & (outs > _DEVIATIONS).any(0)).all())
+    ops, x = NumpyOps(dtype=np.float64), _LARGE * np.random.default_rng(0).standard_normal((_TRIED_ROWS, net.n))
+    reached = np.zeros((2, net.outputs), bool)
+    for params, gain in ((p, g) for p in map(net.trial_parameters, range(_DRAWS)) for g in (1, _LARGE, -_LARGE)):
+        with np.errstate(all="ignore"):
+            out = net.run_predict(ops, {name: gain * values for name, values in params.items()}, x)
+        reached |= [(out < -_DEVIATIONS).any(0), (out > _DEVIATIONS).any(0)]
+        if reached.all():
+            return True
+    return False
 
 
 def _fits_by_difference(net: Network) -> bool:

@@ -33,8 +33,8 @@ class Scores:
 class ScoreSums:
     """Adds up what the calls of `update.score_program` give."""
 
-    def __init__(self, classifies: bool = False, classes: int = 0) -> None:
-        self._classifies, self._classes = classifies, classes
+    def __init__(self, classifies: bool = False, classes: int = 0, error_unit: float = 1) -> None:
+        self._classifies, self._classes, self._unit = classifies, classes, error_unit
         self._rows, self._sums, self._counts = 0, np.zeros(2), np.zeros(classes**2, np.int64)
 
     def add(self, outcome: tuple[Any, Any], rows: int) -> None:
@@ -48,7 +48,9 @@ class ScoreSums:
         loss, measure = (self._sums / self._rows).tolist()
         confusion = self._counts.reshape(self._classes, -1).tolist() if self._classes else None
         self._rows, self._sums[:], self._counts[:] = 0, 0, 0
-        return Scores(loss, measure, None, confusion) if self._classifies else Scores(loss, None, measure**0.5, None)
+        if self._classifies:
+            return Scores(loss, measure, None, confusion)
+        return Scores(loss, None, self._unit * measure**0.5, None)
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,7 @@ def confusion_cells(net: Network, out: Any, labels: Any) -> Any:
 def score_program(engine: Backend, is_sharded: bool = False) -> Callable[..., Any]:
     """Scores rows by the plain formula, in fp32, with no dropout.
 
-    It gives two sums over them: of the loss, and of right answers or unscaled squared errors. Beside them it gives
+    It gives two sums over them: of the loss, and of right answers or `Scaling.squared_errors`. Beside them it gives
     `confusion_cells`.
     """
     net = engine.net
@@ -196,7 +196,7 @@ def score_program(engine: Backend, is_sharded: bool = False) -> Callable[..., An
         if net.target == "labels":
             measure = (out.argmax(1) == y).sum()
         else:
-            measure = jnp.square((out - (x if y is None else y)) * scaling.y_scale[None]).mean()
+            measure = scaling.squared_errors(out - (x if y is None else y))[0]
         return jnp.array([net.run_loss(plain, params, x, y), measure], jnp.float32), confusion_cells(net, out, y)
 
     def sums(params: Any, scaling: Scaling, chunk: Chunk, count: Any) -> Any:

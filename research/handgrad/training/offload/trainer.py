@@ -97,10 +97,7 @@ class BlockTrainer:
 
     def _summed(self, losses: Any, out: Any, y: Any, scaling: Scaling, count: Any) -> Any:
         labels = y[:, 0].astype(jnp.int32)
-        if self._net.target == "labels":
-            measure = out.argmax(1) == labels
-        else:
-            measure = jnp.square((out - y) * scaling.y_scale[None]).mean(1)
+        measure = out.argmax(1) == labels if self._net.target == "labels" else scaling.squared_errors(out - y)
         rows = jnp.stack([losses[:, 0], measure.astype(jnp.float32)], 1)
         return jnp.where((jnp.arange(len(rows)) < count)[:, None], rows, 0).sum(0), confusion_cells(
             self._net, out, labels
