@@ -110,6 +110,7 @@ def test_a_mistake_in_one_branch_is_given_its_line_and_its_range(formulas, words
     [
         (("IF(f.tanh(z) - 2, 5 * z, z)", "1"), 2, "positive"),
         (("f.relu(1 + z * z)", "2 * z"), 2, "zero or negative"),
+        (("IF(z, z, 0) + IF(z - 1, abs(z), 0)", "IF(z, 1, 0) + IF(z - 1, 1, 0)"), 2, "zero or negative"),
         (("f.relu(z - 1)", "IF(z - 1, IF(z, 1, 7), 0)"), 3, "zero or negative"),
     ],
 )

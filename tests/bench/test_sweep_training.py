@@ -98,7 +98,7 @@ def test_runs_are_recorded_resumed_and_kept_to_one_data_set(tmp_path, monkeypatc
     assert len(handgrad.predict(out / frame.folder[0], table)) == 40
 
     first, diverged = read_runs(out)
-    assert (diverged.fingerprint, list(frame.backend)) == (first.fingerprint, ["jax", "jax"])
+    assert (diverged.fingerprint, diverged.chosen) == (first.fingerprint, first.chosen)
     (out / "results.jsonl").write_text(as_lines([first])[:50])  # as if it was killed before its record was whole
     assert cli_in_process("sweep", file, "lr=0.1", "--out", out).returncode == 0
     assert read_runs(out)[0].history == first.history  # its seconds too, so it has not trained again

@@ -386,6 +386,14 @@ def test_zones_and_centuries_do_not_depend_on_the_spelling(cell, same):
     assert days[0] == days[1] != days[2]
 
 
+def test_a_mark_for_missing_labels_leaves_the_features_of_arrays_and_booleans_alone():
+    x, labels = np.array([[-1.0], [0], [1], [2]]), np.array([0, 1, -1, 1])
+    like = load(x, labels=labels, missing="-1").schema
+    assert load(x, like=like, needs_targets=False, missing="-1").x.tolist() == x.tolist()
+    frame = pd.DataFrame({"smokes": [True, False], "y": [*"ab"]})
+    assert load(frame, numeric="smokes", missing="0").x.tolist() == [[1], [0]]
+
+
 def test_a_list_of_columns_may_hold_a_name_with_a_comma():
     frame = pd.DataFrame({"Area, m2": [1.5, 2], "a": [1.5, 3], "b": [2.5, 4], "y": [*"pq"]})
     assert [feature.name for feature in load(frame, ignore="Area, m2,a").schema.features] == ["b"]

@@ -403,7 +403,11 @@ def test_a_jax_steps_batch_is_found_beside_its_predictions_and_other_arguments(f
 
 def test_keys_tables_and_functions_among_the_arguments_are_no_batch():
     def update(activation, weights, batch, keys, table):
-        x = activation(batch["x"] + table[batch["ids"]]) + jax.random.normal(keys[0]) + jax.random.normal(batch["key"])
+        x = (
+            activation(batch["x"] + (2 * table)[batch["ids"]])
+            + jax.random.normal(keys[0])
+            + jax.random.normal(batch["key"])
+        )
         return step(weights, x, batch["y"]), activation
 
     (weights, x, y), keys = step_arguments(32), jax.random.split(jax.random.PRNGKey(0), 3)

@@ -69,8 +69,9 @@ class Batch:
 
 
 def find_batch(function: Any, arguments: Sequence[Any], program: Any) -> Batch | None:
-    """Of the first axes that the step lets grow, the batch is the one that takes the most memory when it is doubled.
+    """The batch is a first axis that the step lets grow.
 
+    Of several, it is the one with labels or tokens, or else with the most arrays, or else that takes the most memory.
     An argument that looks like a result is probably state, but may be the targets of predictions that are returned.
     If no axis can grow, the batch is the last argument that is not returned.
     """
@@ -86,13 +87,14 @@ def find_batch(function: Any, arguments: Sequence[Any], program: Any) -> Batch |
         for count in range(not sure, len(alike[rows]) + 1):
             yield from (Batch(rows, {*sure, *more}) for more in itertools.combinations(alike[rows], count))
 
-    def doubled(rows: int) -> tuple[int, Batch] | None:
+    def doubled(rows: int) -> tuple[tuple[bool, int, int], Batch] | None:
         for guess in itertools.islice(guesses(rows), _MOST_GUESSES):
             try:
                 larger = traced(function, guess.resized(arguments, 2 * rows)).jaxpr
             except Exception:
                 continue
-            return bytes_made(larger.jaxpr), guess
+            arrays = [a for place in guess.places for a in filter(_has_rows, jax.tree.leaves(arguments[place]))]
+            return (any(a.dtype in (np.int32, np.int64) for a in arrays), len(arrays), bytes_made(larger.jaxpr)), guess
         return None
 
     if grown := [*filter(None, map(doubled, [*(fresh or alike)]))]:

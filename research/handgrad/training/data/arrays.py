@@ -19,7 +19,7 @@ from handgrad.training.data.cells import missing_numbers, whole_number_in
 from handgrad.training.data.dataset import Column, Origin, Samples
 from handgrad.training.data.files import CIFAR_PIXELS, format_of, is_gzipped, naming_faults, opened, whole_lines
 from handgrad.training.data.rows import MOST_WIDTH, blocks, origins_of
-from handgrad.training.data.source import Part, ReadRequest, Table, columns_of, numbered
+from handgrad.training.data.source import Part, ReadRequest, Table, columns_of, is_named, numbered
 
 Stream = IO[bytes] | io.BufferedIOBase
 _CIFAR_LABELS = ({"label": 10}, {"coarse": 20, "fine": 100})  # the classes of each label byte
@@ -137,7 +137,8 @@ def array_samples(items: Sequence[Any], request: ReadRequest, part: Part) -> Sam
     if isinstance(items[0], Path) and format_of(items[0]) == "cifar":
         targets = _cifar_labels(parts, origin, items[0].parent, request) if part == "both" else None
         parts, request, part = [p[:, -CIFAR_PIXELS:] for p in parts], request.with_options(target=None), "features"
-    if like and parts[0].dtype.kind in "if" and (marks := missing_numbers(request.source.missing)):  # as its table had
+    marks = missing_numbers(request.source.missing)
+    if marks and part != "targets" and like and is_named([each.name for each in like.features]):  # as in its table
         parts = [np.where(np.logical_or.reduce([array == mark for mark in marks]), np.nan, array) for array in parts]
     names = numbered(parts[0].shape[1])
     if part == "both" and request.source.target is None and not (like and len(like.features) < len(names)):

@@ -86,7 +86,8 @@ class Batch:
         # float64 [rows, numbers], with NaN for a gap. Only the columns whose text is wanted stay in memory beside it.
         self.numbers = parsed.to_tensor(null_to_nan=True).to_numpy() if numbers else np.empty((len(cells), 0))
         if marks := missing_numbers(table.missing):
-            self.numbers = np.where(np.isin(self.numbers, marks), np.nan, self.numbers)
+            may_be_marked = np.array([kind != pa.bool_() for kind in cells.schema.types[:width]], bool)
+            self.numbers = np.where(np.isin(self.numbers, marks) & may_be_marked, np.nan, self.numbers)
         self._arrays = {index: cells[k] for k, index in enumerate(indexes) if k >= width or numbers[k].is_carried}
 
     def fault(self, row: int, column: Column, cell: object, words: str) -> CellError:

@@ -24,8 +24,9 @@ PREFIX = "xxh3:"
 # A sampled row matches if another file has it exactly as often as its own file. For a row that occurs n times, the
 # chance of that is under 1 / (2√n). A few rows may differ in a copy, by the rounding of another format.
 _SAMPLED_ROWS, _LEAST_BITS, _MATCHING_SHARE = 64, 16, 0.9
-# Or all but one are there, and so many of them only once. By chance, under 1 in 5,000 files have that.
-_LEAST_SINGLES = 24
+# Or the other file has repeats, and far too many of the sampled rows are in it exactly once. If sₖ of them are in an
+# independent file k times, then s₁² ≤ 2 s₀ s₂ on average, as for any mixture of Poisson counts.
+_LEAST_SINGLES, _LEAST_EXCESS = 24, 50
 
 
 def fingerprint(source: DataSource, split: SplitItems, x: Rows, y: Rows | None) -> str:
@@ -81,7 +82,9 @@ def _copy_and_original(data: Dataset) -> tuple[int, int] | None:
         for other, rows_matched in matches.items():
             is_alike = rows_matched >= _MATCHING_SHARE * len(sample) and bits >= _LEAST_BITS
             there = Counter(counts[other][row] for row in sample.tolist())
-            if other != number and (is_alike or (there[0] <= 1 and there[1] >= _LEAST_SINGLES)):
+            excess = there[1] ** 2 / (2 * (there[0] + 1) * (there[2] + 1))
+            is_within = there[0] <= 1 and there[1] >= _LEAST_SINGLES and excess >= _LEAST_EXCESS
+            if other != number and (is_alike or is_within):
                 return number, other
     return None
 

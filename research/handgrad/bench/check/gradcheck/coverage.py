@@ -30,6 +30,10 @@ _EXP_OVERFLOW = 100.0
 _LEAST_SHARE = 1e-4  # of the largest gradient among a branch's elements
 
 
+def _unsigned(test: Value, sign: int = 1) -> tuple[Value, int]:
+    return _unsigned(test.args[0], -sign) if test.op == "negate" else (test, sign)
+
+
 @dataclass(eq=False)
 class Branch:
     """`if_positive`, `relu` or `abs`. An `exp` is steered like one, to where it overflows in fp32."""
@@ -37,7 +41,6 @@ class Branch:
     program: Program
     value: Value
     reached: set[bool] = field(default_factory=set)  # the sides, by whether the test is positive
-    seen: set[bool] = field(default_factory=set)  # those, and the sides of elements that were discarded
     carrying: set[bool] = field(default_factory=set)  # those that a fair share of the gradient has passed through
     starts: list[tuple[Point, Tensor]] = field(default_factory=list)  # with the weight of each element
     nearest: float = math.inf  # to the threshold, in the last start
@@ -51,12 +54,22 @@ class Branch:
     def test(self, tape: Tape) -> Tensor:
         return tape.tensors[self.value.args[0]] - _EXP_OVERFLOW * (self.value.op == "exp")
 
+    def only_guards(self, side: bool) -> bool:
+        """Whether the same test always discards this side, as it does that of `abs` in if_positive(z, z, exp(−|z|))."""
+        tested, sign = _unsigned(self.value.args[0])
+        used = set(self.program.outputs.values())
+        for value in (each for each in reversed(self.program.values) if each in used):
+            if value.op == "if_positive" and (own := _unsigned(value.args[0]))[0] is tested:
+                used |= {value.args[0], value.args[1 if side == (own[1] == sign) else 2]}
+            else:
+                used.update(value.args)
+        return self.value.op != "if_positive" and self.value not in used
+
     def note(self, tape: Tape, influence: Tensor) -> None:
         test, selected = self.test(tape).detach(), tape.selected[self.value]
         selected = selected & test.isfinite()
         share = (influence.abs() / influence.abs().max()).nan_to_num() * selected
         for side in (True, False):
-            self.seen |= {side} if ((test > 0) == side).any() else set()
             self.reached |= {side} if (selected & ((test > 0) == side)).any() else set()
             self.carrying |= {side} if (share * ((test > 0) == side)).max() > _LEAST_SHARE else set()
         weights = ((share + 1e-9) * (selected & (test != 0))).sum_to_size(test.shape).flatten()
@@ -83,18 +96,9 @@ class Coverage:
 
     def unreached(self) -> list[tuple[Value, bool]]:
         """After `evaluations`: each side that no evaluation has taken."""
-        real = (branch for branch in self.branches if branch.value.op != "exp" and not self._is_guard(branch))
-        return [(branch.value, side) for branch in real for side in (True, False) if side not in branch.reached]
-
-    def _is_guard(self, branch: Branch) -> bool:
-        """As `abs` is in `if_positive(z, z, exp(-abs(z)))`, where it keeps the side that is discarded finite."""
-
-        def unsigned(test: Value) -> Value:
-            return unsigned(test.args[0]) if test.op == "negate" else test
-
-        tests = {unsigned(value.args[0]) for value in branch.program.values if value.op == "if_positive"}
-        is_half_used = len(branch.seen) == 2 and bool(branch.reached)
-        return branch.value.op != "if_positive" and is_half_used and unsigned(branch.value.args[0]) in tests
+        real = (branch for branch in self.branches if branch.value.op != "exp")
+        sides = ((branch, side) for branch in real for side in (True, False) if side not in branch.reached)
+        return [(branch.value, side) for branch, side in sides if not branch.only_guards(side)]
 
     def evaluations(self) -> Iterator[Evaluation]:
         yield from map(self._tried, self._draws())

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from handgrad.backends import backend_named
+from handgrad.bench.config import default_runner
 from handgrad.bench.pool import Fields, outcome
 from handgrad.bench.sweep.training.grid import RENAMED, train_arguments
 from handgrad.bench.sweep.training.record import Epoch, Options, RunCell, RunRecord
@@ -68,7 +70,9 @@ def train_cell(cell: RunCell, timeout: float) -> Fields:
         result = train(arguments.pop("network"), out=folder.path, quiet=True, timeout=timeout, **arguments)
     except DivergedError as error:  # its folder may have no description yet
         problem = _posed(cell.options)
-        fields = _described(cell, problem.settings, problem.fingerprint, problem.net if problem.net.digest else None)
+        runner = default_runner(backend_named(problem.settings.backend), cell.device, problem.settings.precision, True)
+        settings = dataclasses.replace(problem.settings, device=runner.device, precision=runner.precision)
+        fields = _described(cell, settings, problem.fingerprint, problem.net if problem.net.digest else None)
         fields |= {"status": "diverged", "reason": str(error), **_epochs(ended)}
         batch, rows = problem.settings.batch or 0, problem.split.training
     else:
