@@ -394,6 +394,14 @@ def test_a_mark_for_missing_labels_leaves_the_features_of_arrays_and_booleans_al
     assert load(frame, numeric="smokes", missing="0").x.tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize("spelling", ["{:.1f}", "{:.18e}"])
+def test_labels_that_are_written_as_floats_are_named_as_integers(write, spelling):
+    path = write("a,y\n" + "".join(f"{k + 0.5},{spelling.format(k % 2)}\n" for k in range(4)))
+    first = load(path)
+    again = load(path, like=first.schema, spellings="keep")
+    assert first.schema.classes == ["0", "1"] and first.y.tolist() == again.y.tolist() == [[0], [1], [0], [1]]
+
+
 def test_a_list_of_columns_may_hold_a_name_with_a_comma():
     frame = pd.DataFrame({"Area, m2": [1.5, 2], "a": [1.5, 3], "b": [2.5, 4], "y": [*"pq"]})
     assert [feature.name for feature in load(frame, ignore="Area, m2,a").schema.features] == ["b"]

@@ -70,7 +70,8 @@ class Display:
 def _scores(epoch: Epoch, scored_set: str) -> str:
     measure = f"RMS error {epoch.rmse:.4g}" if epoch.accuracy is None else f"accuracy {epoch.accuracy:.2%}"
     skipped = f", {epoch.skipped_steps:,} of its steps skipped for overflow" if epoch.skipped_steps else ""
-    return f"training loss {epoch.training_loss:.4g}{skipped}; {scored_set} loss {epoch.loss:.4g}, {measure}"
+    scored = "then on training rows," if scored_set == "training" else scored_set
+    return f"training loss {epoch.training_loss:.4g}{skipped}; {scored} loss {epoch.loss:.4g}, {measure}"
 
 
 def _pace(epoch: Epoch, mesh: DeviceMesh) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from handgrad.training.data import Dataset
 from handgrad.training.data.arrays import npz_keys
+from handgrad.training.data.files import is_npz
 from handgrad.training.data.finding import VALIDATION_WORDS, marked
 from handgrad.training.data.hashes import PREFIX
 
@@ -32,7 +33,7 @@ def _left_out(data: Path) -> set[str]:
     files = sorted(file for file in data.glob("*") if file.is_file()) if data.is_dir() else [data]
     names = {file.name for file in files if data.is_dir() and _SKIPPED.fullmatch(file.name)}
     names |= marked([file.name for file in files if file.name not in names], VALIDATION_WORDS)
-    for archive in [file for file in files if file.suffix == ".npz" and file.name not in names]:
+    for archive in [file for file in files if file.name not in names and is_npz(file)]:
         names |= marked(npz_keys(archive), VALIDATION_WORDS)
     return names
 

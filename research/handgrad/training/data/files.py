@@ -92,6 +92,14 @@ def whole_lines(path: Path, encoding: str | None, size: int, line: int = 1) -> I
             ) from None
 
 
+def is_npz(path: Path) -> bool:
+    """For a file that may be no data at all."""
+    try:
+        return path.is_file() and format_of(path) == "npz"
+    except HandgradError:
+        return False
+
+
 def format_of(path: Path) -> Format:
     if path.exists() and not path.is_file():
         raise HandgradError(f"{path} is a pipe or a device; save the data to a file first")

@@ -12,7 +12,7 @@ from typing import Any
 from handgrad.errors import HandgradError
 from handgrad.training.data.arrays import CIFAR_NAME_FILES, Member, npz_keys
 from handgrad.training.data.cells import listed
-from handgrad.training.data.files import format_of, naming_faults
+from handgrad.training.data.files import format_of, is_npz, naming_faults
 from handgrad.training.data.source import ReadRequest
 
 _FEATURE_WORDS = {"x", "data", "features", "images", "inputs"}
@@ -83,7 +83,7 @@ def _part_of(names: list[str], default: str) -> dict[str, str]:
 def require_excluded(exclude: str, paths: list[Path]) -> None:
     files = [file for path in paths for file in (path, *path.glob("*"))]
     names = [file.name for file in files]
-    keys = (key for file in files if file.suffix == ".npz" for key in npz_keys(file))  # read only if no name matches
+    keys = (key for file in files if is_npz(file) for key in npz_keys(file))  # read only if no name matches
     if paths and all(_included([name], exclude) for name in itertools.chain(names, keys)):
         raise HandgradError(f"--exclude {exclude!r} matches no file or npz key in {paths[0]}")
 

@@ -80,7 +80,9 @@ def _as_classes(codes: np.ndarray, targets: Samples, request: ReadRequest) -> tu
         remarks = [f"classification into {len(classes):,} classes ({listed(classes, 6)}){other_way}"]
         if len(codes) >= _FEW_CLASSES and (lone := [name for name in classes if first.counts.get(name) == 1]):
             remarks.append(f"only one row has {listed(lone, 3)}, which may be a typo or a footer")
-    places, respelt = cells.places_among(names, classes, source.spellings == "keep")
+    known = {*classes}
+    spelt = [plain if name not in known and (plain := _as_integer(name)) in known else name for name in names]
+    places, respelt = cells.places_among(spelt, classes, source.spellings == "keep")
     is_unseen = (places < 0) & [*(name not in gaps for name in names), False]
     for start, block in blocks(codes):
         for row in np.flatnonzero(is_unseen[block]).tolist():
@@ -120,7 +122,13 @@ def _classes(targets: Samples, gaps: set[str], are_numbers: bool, request: ReadR
     if not source.spellings and (twins := cells.twins_among(classes)):
         flags = "give --spellings merge or --spellings keep"
         raise HandgradError(f"{where} has {listed(twins)}, which may be spellings of one class; {flags}")
-    return classes
+    integers = [*map(_as_integer, classes)]
+    return integers if are_labels and len({*integers}) == len(classes) else classes
+
+
+def _as_integer(name: str) -> str:
+    """pandas and NumPy write the label 1 as 1.0 or 1.000e+00. A code such as 007 keeps its zeros."""
+    return name if (whole := whole_number_in(name)) is None or name.lstrip("+-").isdigit() else str(whole)
 
 
 def _codes(targets: Samples) -> np.ndarray:
