@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from handgrad.vram.footprint import H100
 from handgrad.vram.jax_kernels import OPAQUE_CALL
 from handgrad.vram.loop import Loop
 from handgrad.vram.torch_loop import changes, replay
+from handgrad.vram.verdicts import Question
 from support import cli, cli_in_process
 
 needs_plugin = pytest.mark.skipif(not xla_absent.has_plugin(), reason="needs JAX's CUDA plug-in")
@@ -375,6 +377,35 @@ class Branches(nn.Module):
 )
 def test_every_loss_and_head_trains_its_branch(pack):
     assert footprint(Branches(pack), 64, 2).optimizer == 12 * 65 * 4098
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "words"),
+    [
+        ("GTX 1660", {"backend": "wmma"}, "cannot run: for wmma, it needs tensor cores"),
+        ("MX130", {"backend": "cublas"}, "cannot run: no build"),
+        ("T4", {"precision": "bf16"}, "fits; that GPU has no tensor cores for bf16"),
+    ],
+)
+def test_a_gpu_gets_the_verdict_that_the_doctor_gives_it(card, options, words):
+    assert handgrad.memory("784-256-10", card=card, **options).verdict.startswith(words)
+
+
+def test_no_remedy_is_for_a_gpu_that_cannot_run_or_raises_the_batch():
+    dead = handgrad.memory("784-4096-10", batch=2**17, card="GTX 750 Ti")
+    assert dead.remedy_bytes > dead.budget_bytes
+    model = Request("cifar10-cnn", 4400).open()
+    needs = {
+        rows: model.footprint(Loop(rows, "adam", PRECISIONS["fp32"])).total_bytes for rows in range(4000, 4400, 40)
+    }
+    rows = next(rows for rows in needs if needs.get(rows + 40, math.inf) < needs[rows])
+    assert Question(model, Loop(rows, "adam", PRECISIONS["fp32"])).verdict(needs[rows + 40]).largest_batch < rows
+
+
+def test_no_checkpointed_segment_starts_with_a_layer_that_works_in_place():
+    layers = [layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(inplace=True))]
+    found = handgrad.memory(nn.Sequential(*layers, nn.Linear(64, 2)), input_shape=64, batch=2**20)
+    assert "checkpointing" in [remedy["technique"] for remedy in found.remedies]
 
 
 def test_a_stack_between_other_layers_is_checkpointed_layer_by_layer():

@@ -69,8 +69,8 @@ def _builds(found: Findings) -> str:
     text = "It needs the CUDA {cuda} builds and driver {least_driver} or later: {command}.".format(**builds)
     if older:
         text += " An older driver, from {least_driver}, takes the CUDA {cuda} builds: {command}.".format(**older)
-    if builds["nvcc"] and found["card"]["tensor_cores"]:
-        text += f" For wmma and cublas, {builds['nvcc']}."
+    if found["card"]["tensor_cores"]:
+        text += f" For wmma and cublas, {builds['nvcc'] or 'add the extra nvcc, or install the CUDA toolkit'}."
     return f"{text} The set-up makes this choice by itself."
 
 

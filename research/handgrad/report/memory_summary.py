@@ -5,7 +5,7 @@ from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor.prospects import prospect
-from handgrad.bench.estimate.job import CARD_SIZES, USABLE, MemoryEstimate, smallest_card
+from handgrad.bench.estimate.job import CARD_SIZES, NO_TENSOR_CORES, USABLE, MemoryEstimate, smallest_card
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.system.hardware.builds import OLD_TORCH_BUILD
 from handgrad.system.hardware.catalogue import gpu_named
@@ -27,6 +27,7 @@ _PARTS = {
     "total_bytes": "= total",
 }
 _JAX_POOL = "JAX takes only 75% of a GPU unless you set XLA_PYTHON_CLIENT_MEM_FRACTION higher."
+_REMARKS = f"^cannot run|{OLD_TORCH_BUILD}|{NO_TENSOR_CORES}"  # in a verdict, which the table of GPUs does not show
 _BAR = 40  # characters
 
 
@@ -64,6 +65,8 @@ def summary(estimate: MemoryEstimate) -> list[Part]:
 def _lead(estimate: MemoryEstimate) -> str:
     size, bound = estimate.smallest_card_gb, "at most " * bool(estimate.why_bound)
     needs = f"{estimate.network} needs {bound}{in_units(estimate.plain_bytes)} to train at batch {estimate.batch:,}"
+    if estimate.card and not str(estimate.verdict).startswith("cannot run"):  # its kernels and its context count
+        needs += f" on a GPU like the {estimate.card.rpartition(' ')[0]}"
     if size is None:
         return f"{needs}, which {'may be' if bound else 'is'} more than a GPU of {CARD_SIZES[-1]} GB holds."
     return (
@@ -80,7 +83,7 @@ def _budgets(estimate: MemoryEstimate) -> list[Part]:
             ["fits", *("with a plan" if card["plan"] else "yes" if card["fits"] else "no" for card in cards)],
             ["largest batch", *(_rows(card["largest_batch"]) for card in cards)],
         ]
-        told = [card for card in cards if card["plan"] or re.search(f"^cannot run|{OLD_TORCH_BUILD}", card["verdict"])]
+        told = [card for card in cards if card["plan"] or re.search(_REMARKS, card["verdict"])]
         table = Table(["GPU", *(card["card"] for card in cards)], rows, 1)
         return [table, *(Paragraph(f"On the {card['card']} it {card['verdict']}.") for card in told)]
     if not estimate.budget_bytes:

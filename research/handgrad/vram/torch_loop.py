@@ -45,8 +45,8 @@ class TorchModel(Model):
             self.own_type, self.way = narrow, f"{self.way} on {narrow} weights"
         if blocks := _blocks(module):
             self.checkpointed = f"each {Counter(type(block).__name__ for block in blocks).most_common(1)[0][0]}"
-        elif isinstance(module, nn.Sequential) and len(module) >= 4:
-            self.checkpointed = f"{math.isqrt(len(module))} segments of its layers"
+        elif isinstance(module, nn.Sequential) and (segments := _segments(module)):
+            self.checkpointed = f"{segments} segments of its layers"
         self._traced = functools.cache(self._trace)
 
     def footprint(self, loop: Loop) -> Footprint:
@@ -183,12 +183,22 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
+def _segments(layers: nn.Sequential) -> int | None:
+    """For `checkpoint_sequential`: near the root of the layers' number, and so that no segment starts in place."""
+    counts = sorted(range(2, len(layers) // 2 + 1), key=lambda count: abs(count - math.isqrt(len(layers))))
+
+    def cuts_well(count: int) -> bool:
+        return not any(getattr(layers[k * (len(layers) // count)], "inplace", False) for k in range(count - 1))
+
+    return next(filter(cuts_well, counts), None)
+
+
 def with_checkpoints(module: Any) -> nn.Module:
     """Changes the module."""
     for block in (blocks := _blocks(module)):
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if not blocks:
-        module.forward = functools.partial(checkpoint_sequential, module, math.isqrt(len(module)), use_reentrant=False)
+        module.forward = functools.partial(checkpoint_sequential, module, _segments(module), use_reentrant=False)
     return module
 
 

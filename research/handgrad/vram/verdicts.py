@@ -36,10 +36,11 @@ class Remedy:
 
 
 class Question:
-    def __init__(self, model: Model, loop: Loop, tensor_types: Sequence[str] = ("bf16",)) -> None:
+    def __init__(self, model: Model, loop: Loop, tensor_types: Sequence[str] = ("bf16", "fp16")) -> None:
         """Mixed precision is advised only in one of `tensor_types`, since without tensor cores it is slower."""
         self.model, self.loop = model, loop
         self._narrow = next((name for name in ("bf16", "fp16") if name in tensor_types), None)
+        self._may_narrow = loop.precision.operand == "fp32" or loop.precision.name not in tensor_types
         self._footprint = functools.cache(model.footprint)
 
     def footprint(self, plan: MemoryPlan | None = None) -> Footprint:
@@ -80,11 +81,13 @@ class Question:
         """One that fits, within `tolerance` of one that does not. Memory is nearly linear, which guides the search."""
         if not self.takes_any_batch or self._total(batch=1) > budget:
             return 0
-        low, high = 1, 16
+        # The allocator's gaps make the need uneven, so a larger batch may fit where the job's own does not.
+        most = _MOST_ROWS if self._total() <= budget else self.loop.batch
+        low, high = 1, min(16, most)
         while self._total(batch=high) <= budget:
-            if high == _MOST_ROWS:
+            if high == most:
                 return high
-            low, high = high, min(16 * high, _MOST_ROWS)
+            low, high = high, min(16 * high, most)
         for turn in itertools.count():
             share = (budget - self._total(batch=low)) / (self._total(batch=high) - self._total(batch=low))
             if high - low == 1 or share * (high - low) < tolerance * low:
@@ -115,7 +118,7 @@ class Question:
         loop = self.loop
         if self.model.has_own_step:
             return
-        if loop.precision.operand == "fp32" and self._narrow:
+        if self._may_narrow and self._narrow:
             yield "precision", f"mixed precision, in {self._narrow}", {"precision": PRECISIONS[self._narrow]}
         if loop.batch > 1 and self.takes_any_batch:
             sizes = [-(-loop.batch // 2**power) for power in range(1, (loop.batch - 1).bit_length() + 1)]

@@ -140,7 +140,7 @@ def _failed_on_gpu(info: BackendInfo, failed: LaunchResult, machine: Machine) ->
     reinstall = f"install the CUDA {needed.cuda} builds: {needed.remedy}"
     if info.name in _ON_NVCC:
         is_too_new = "release 13." in (machine.compilers["nvcc"] or "") and not CUDA_13.serves(gpu.capability, driver)
-        if is_too_new or "nvcc" in failed.reason:
+        if (is_too_new and "sees the GPU" not in failed.reason) or "nvcc" in failed.reason:
             return failed.reason, _NVCC_13 if needed.pip_has_nvcc else NVCC_12
     for builds in machine.installed:
         if not builds.serves(gpu.capability, driver):

@@ -7,11 +7,12 @@ from typing import Any
 
 from handgrad.backends import backend_named, check_support
 from handgrad.backends.capabilities import require_capability
+from handgrad.bench.doctor.prospects import prospect
 from handgrad.bench.estimate.measuring import measure_on_gpu
 from handgrad.bench.estimate.models import PERCEPTRONS, Request
 from handgrad.errors import BackendUnavailableError, HandgradError, one_of
 from handgrad.model.precision import precision_named, require_training_precision
-from handgrad.system.hardware.architecture import tensor_types
+from handgrad.system.hardware.architecture import TENSOR_TYPES, tensor_types
 from handgrad.system.hardware.builds import CUDA_12, OLD_TORCH_BUILD, why_unserved
 from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.system.hardware.gpu import Gpu, require_gpu
@@ -26,6 +27,7 @@ from handgrad.vram.verdicts import FitVerdict, Question
 
 CARD_SIZES = (2, 4, 6, 8, 12, 16, 24, 32, 48, 80)  # GB on the box
 USABLE = 0.91  # of that, for a process: the driver keeps some, and ECC a sixteenth
+NO_TENSOR_CORES = "no tensor cores"
 _ROUGHLY = 0.01  # how far a usual size's largest batch may be too small
 _CURVE = tuple(4**power for power in range(9))
 
@@ -99,7 +101,7 @@ def memory(
     rows, here = request.rows, require_gpu() if measure else None
     model = request.open(with_values=measure and request.example in PERCEPTRONS and backend != "torch")
     loop = loop_of(model, getattr(model, "batch", rows), optimizer, precision)
-    if here or len(named) == 1:
+    if here or (len(named) == 1 and not why_unserved(named[0].capability, driver=None)):
         require_capability(model.backend, loop.precision.name, here or named[0])
     answers = [_on_card(model, loop, gpu, here, vram_bytes) for gpu in named]
     budget: int | None
@@ -117,7 +119,7 @@ def memory(
         cap, is_autotuned = (None, False) if model.net else (footprint.reserved_bytes, model.backend == "jax")
         measured = measure_on_gpu(request, question.loop, plan, cap=cap, is_autotuned=is_autotuned)
     runnable = [(room, own) for _, own, room, said in answers if not said.words.startswith("cannot run")]
-    too_small = [(room, own) for room, own in runnable or [(budget or plain, question)] if room < plain]
+    too_small = [(room, own) for room, own in (runnable if named else [(budget or plain, question)]) if room < plain]
     smaller = [(usable_bytes(size), question) for size in CARD_SIZES if usable_bytes(size) < plain]
     goal, asked = max(too_small or smaller, key=lambda pair: pair[0], default=(None, question))
     batches = sorted({*_CURVE, loop.batch}) if question.takes_any_batch else [loop.batch]
@@ -177,17 +179,28 @@ def _on_card(
 ) -> tuple[Gpu, Question, int, FitVerdict]:
     """A job that is measured is predicted for the GPU that is `here`."""
     budget = min(vram or gpu.memory_bytes, round(USABLE * gpu.memory_bytes))
-    try:
-        require_capability(model.backend, loop.precision.name, here or gpu)
-    except BackendUnavailableError as error:
-        return gpu, Question(model, loop), budget, FitVerdict(False, None, f"cannot run: {error}", 0)
-    question = _question(model, loop, here or gpu)
-    if unserved := why_unserved(gpu.capability, driver=None):
-        return gpu, question, budget, FitVerdict(False, None, "cannot run: {}; {}".format(*unserved), 0)
-    verdict = question.verdict(budget)
+    if reason := _why_not_run(model.backend, loop.precision.name, gpu, here):
+        return gpu, Question(model, loop), budget, FitVerdict(False, None, f"cannot run: {reason}", 0)
+    verdict = (question := _question(model, loop, here or gpu)).verdict(budget)
     if model.backend == "torch" and gpu.capability < CUDA_12.least_for_torch:
         verdict = replace(verdict, words=f"{verdict.words}, and that GPU needs {OLD_TORCH_BUILD}")
+    if (name := loop.precision.name) in TENSOR_TYPES and name not in tensor_types(gpu.name, gpu.capability):
+        verdict = replace(
+            verdict, words=f"{verdict.words}; that GPU has {NO_TENSOR_CORES} for {name}, so that gains no speed"
+        )
     return gpu, question, budget, verdict
+
+
+def _why_not_run(backend: str, precision: str, gpu: Gpu, here: Gpu | None) -> str | None:
+    """As `doctor` judges it, except that a user's own loop may have any build of PyTorch."""
+    if unserved := why_unserved(gpu.capability, driver=None):
+        return "{}; {}".format(*unserved)
+    try:
+        used = require_capability(backend, precision, here or gpu)
+    except BackendUnavailableError as error:
+        return str(error)
+    found = prospect(backend_named(backend), used.capability, used.name)
+    return None if found.available or backend == "torch" else f"for {backend}, {found.reason}; {found.remedy}"
 
 
 def _explained(model: OwnNetwork, loop: Loop, plan: MemoryPlan | None, footprint: Footprint) -> Footprint:

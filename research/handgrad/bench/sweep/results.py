@@ -26,7 +26,10 @@ _CEILINGS = ("bytes_per_second", "flops_per_second")
 
 
 def results_file(folder: Path) -> Path:
-    return folder if folder.is_file() else folder / "results.jsonl"
+    """A sweep's table stands for the records beside it."""
+    if folder.is_file():
+        return folder.with_suffix(".jsonl") if folder.suffix == ".csv" else folder
+    return folder / "results.jsonl"
 
 
 def holds_runs(folder: Path) -> bool:

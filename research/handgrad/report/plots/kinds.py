@@ -210,6 +210,8 @@ def backward_over_forward(records: Records) -> Iterator[Canvas]:
     legend["2, the rule of thumb"] = Line2D([], [], **rule)
     size = (min(12.0, max(4.2, 1 + 0.5 * len(values))), 3.1)
     title = "Backward's time ÷ forward's, with a mark and a 95% interval for each size"
+    if others := [key for key in sizes[1:] if key != across and panels.varying(records, [key])]:
+        title += f". The marks also differ in {' and '.join(map(_bare, others))}"
     if too_noisy := total - len(records):
         title += f". Left out as too noisy: {too_noisy} of {total}"
     return panels.pages(title, panels.by(records, keys), keys, draw, legend, size)
