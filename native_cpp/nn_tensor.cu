@@ -626,7 +626,7 @@ int run(std::map<std::string, std::string> options) {
     const auto number = [&](const std::string& flag, bool is_whole = true) {
         char* end;
         const double value = std::strtod(options[flag].c_str(), &end);
-        if (!*end && value > 0 && value < 1e9 && (!is_whole || value == int(value))) return value;
+        if (!*end && value > 0 && (!is_whole || (value < 1e9 && value == int(value)))) return value;
         throw std::invalid_argument(flag + (is_whole ? " needs a whole number from 1" : " needs a number above 0"));
     };
     if (!options["--case"].empty()) {
