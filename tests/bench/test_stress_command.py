@@ -73,7 +73,7 @@ def test_however_a_job_ends_it_leaves_no_process(tmp_path, script, status, told)
     assert done.returncode == status and told in done.stdout and daemon_is_gone(tmp_path)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGHUP, 130), (signal.SIGKILL, -9)])
 @pytest.mark.exhaustive
 def test_however_handgrad_ends_it_leaves_no_process(tmp_path, number, status):
     arguments = ["-m", "handgrad", "stress", "--", "sh", "-c", f"{WITH_DAEMON} sleep 600"]
@@ -89,7 +89,7 @@ SAVES_WHEN_STOPPED = """
 import os, pathlib, signal, subprocess, time
 worker = subprocess.Popen(["sleep", "600"])
 def save(*_):
-    time.sleep(0.7)
+    subprocess.run("sleep 0.7 && true", shell=True, check=True)  # as an upload would
     pathlib.Path("saved").write_text(f"the worker's status is {worker.poll()}")
     raise SystemExit
 signal.signal(signal.SIGTERM, save)

@@ -400,6 +400,8 @@ def test_labels_that_are_written_as_floats_are_named_as_integers(write, spelling
     first = load(path)
     again = load(path, like=first.schema, spellings="keep")
     assert first.schema.classes == ["0", "1"] and first.y.tolist() == again.y.tolist() == [[0], [1], [0], [1]]
+    with_typo = write("a,y\n" + "".join(f"{k + 0.5},{spelling.format(k % 2 if k else 7)}\n" for k in range(30)))
+    assert "only one row has '7'" in " ".join(load(with_typo).notes.split())
 
 
 def test_a_list_of_columns_may_hold_a_name_with_a_comma():

@@ -17,26 +17,32 @@ def kept(tmp_path, monkeypatch):
     assert file.read_text() == "trained"
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "torch.save(model.state_dict(), 'runs/kept.npz')",
-        "from safetensors.torch import save_model; save_model(model, 'runs/kept.npz')",
-        "torch.jit.script(model).save('runs/kept.npz')",
-        "torch.export.save(None, 'runs/kept.npz')",
-        "import h5py; h5py.File('runs/kept.npz', 'w')",
-        "from safetensors.flax import save_file; save_file({}, 'runs/kept.npz')",
-        "model(torch.ones(4)).sum().backward()",
-        "import pathlib, pickle; pickle.dump(model, pathlib.Path('runs/kept.npz').open('wb'))",
-        "import numpy; numpy.savez('runs/kept.npz', [1])",
-        "open('runs/kept.npz', 'w').close()",
-        "import os; open('new', 'w').close(); os.replace('new', 'runs/kept.npz')",
-        "import shutil; shutil.rmtree('runs')",
-    ],
-)
+SAVING = [
+    "torch.save(model.state_dict(), 'runs/kept.npz')",
+    "with open('runs/kept.npz', 'r+b') as file: torch.save(model.state_dict(), file)",
+    "with open('new.pt', 'wb') as file: torch.save(model.state_dict(), file)",
+    "from safetensors.torch import save_model; save_model(model, 'runs/kept.npz')",
+    "from safetensors.flax import save_file; save_file({}, 'runs/kept.npz')",
+    "torch.jit.script(model).save('runs/kept.npz')",
+    "torch.export.save(None, 'runs/kept.npz')",
+    "model(torch.ones(4)).sum().backward()",
+]
+OVERWRITING = [
+    "import pickle; pickle.dump(model.state_dict(), open('runs/kept.npz', 'wb'))",
+    "import pathlib, pickle; pickle.dump(model, pathlib.Path('runs/kept.npz').open('wb'))",
+    "import h5py; h5py.File('runs/kept.npz', 'w')",
+    "import numpy; numpy.savez('runs/kept.npz', [1])",
+    "open('runs/kept.npz', 'w').close()",
+    "import os; open('new', 'w').close(); os.replace('new', 'runs/kept.npz')",
+    "import shutil; shutil.rmtree('runs')",
+]
+
+
+@pytest.mark.parametrize("line", SAVING + OVERWRITING)
 def test_a_file_that_trains_saves_or_deletes_is_stopped_there(kept, tmp_path, line):
     (tmp_path / "model.py").write_text(MODEL + line)
-    with pytest.raises(handgrad.HandgradError, match=r"line 3: it (trains or saves|overwrites or deletes \S*kept.npz)"):
+    deed = "trains or saves" if line in SAVING else r"overwrites or deletes \S*kept.npz"
+    with pytest.raises(handgrad.HandgradError, match=f"line 3: it {deed} when it is imported"):
         handgrad.memory("model.py:model", input_shape=(4,))
 
 

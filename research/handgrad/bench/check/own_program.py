@@ -87,7 +87,9 @@ class OwnProgram:
             if shutil.which(os.path.join(".", first)):
                 remedy = f"write ./{first}"
             elif os.path.isfile(first):
-                remedy = f"write --program 'python {first}'" if first.endswith(".py") else "compile it first"
+                remedy = (
+                    f"write --program 'python {first}'" if first.endswith(".py") else "compile it, or name what runs it"
+                )
             raise HandgradError(f"--program: {first} is not a command that can be run; {remedy}")
 
     @property

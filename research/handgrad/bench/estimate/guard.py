@@ -57,7 +57,9 @@ def _trains(*_: Any) -> None:
 
 def _saves(*arguments: Any) -> None:
     """A buffer in memory may be written to."""
-    if any(isinstance(each, str | os.PathLike) for each in arguments):
+    if any(
+        isinstance(each, str | os.PathLike | io.FileIO | io.BufferedWriter | io.BufferedRandom) for each in arguments
+    ):
         raise _refusal("trains or saves")
 
 

@@ -33,14 +33,15 @@ def _signal_all(number: int) -> None:
     send(psutil.Process().children(recursive=True), number)
 
 
-def _signal_from_the_top(number: int, seconds: float) -> None:
+def _signal_from_the_top(number: int) -> None:
     """A process gets the signal once its parent has ended, so that a job still has its workers while it saves.
 
-    A shell is not waited for, since one that traps the signal waits for its child.
+    A shell is not waited for, since one that traps the signal waits for its child. What the job starts in order to
+    save gets no signal.
     """
-    known, told, until = set[psutil.Process](), set[psutil.Process](), time.monotonic() + seconds
+    known, told = set(psutil.Process().children(recursive=True)), set[psutil.Process]()
+    until = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < until:
-        known.update(psutil.Process().children(recursive=True))
         for process in known - told:
             with contextlib.suppress(psutil.Error):
                 if (parent := process.parent()) not in known or os.path.basename(parent.exe()) in _SHELLS:
@@ -57,7 +58,7 @@ def _stop_when_asked(channel: socket.socket, is_asked: threading.Event) -> None:
     is_asked.set()
     _signal_all(signal.SIGCONT)  # after Ctrl-Z
     if (number := asked[0] if asked else signal.SIGTERM) == signal.SIGTERM:
-        _signal_from_the_top(number, GRACE_SECONDS)
+        _signal_from_the_top(number)
     else:  # as a terminal sends it
         _signal_all(number)
         time.sleep(GRACE_SECONDS)

@@ -1,6 +1,7 @@
 """Decides between classification and regression, and turns targets into class numbers or float32 values."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -78,7 +79,8 @@ def _as_classes(codes: np.ndarray, targets: Samples, request: ReadRequest) -> tu
         classes = targets.classes or _classes(targets, gaps, are_numbers, request)
         other_way = ", unless you give --loss squared" * (are_numbers and not request.task)
         remarks = [f"classification into {len(classes):,} classes ({listed(classes, 6)}){other_way}"]
-        if len(codes) >= _FEW_CLASSES and (lone := [name for name in classes if first.counts.get(name) == 1]):
+        rows_of = Counter({_as_integer(name): rows for name, rows in first.counts.items()} | first.counts)
+        if len(codes) >= _FEW_CLASSES and (lone := [name for name in classes if rows_of[name] == 1]):
             remarks.append(f"only one row has {listed(lone, 3)}, which may be a typo or a footer")
     known = {*classes}
     spelt = [plain if name not in known and (plain := _as_integer(name)) in known else name for name in names]
