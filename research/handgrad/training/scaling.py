@@ -23,7 +23,8 @@ from handgrad.training.problem import Problem
 
 _TANH_REACH = 0.9  # where the targets' extremes go, so that the slope there is not yet 0
 _TRIED_ROWS, _LARGE, _DEVIATIONS = 64, 30, 2  # an output must pass so many deviations when its inputs are so large
-_DRAWS = 32  # of the weights. A narrow network's outputs may all have one sign under a few
+# A narrow network's outputs may all have one sign under a few draws of its weights. A large one is slow to draw.
+_MOST_DRAWS, _MOST_DRAWN = 32, 2**23
 _LEAST_SCALE = 1e-30  # a device may take anything much smaller for 0
 _BLOCK_ELEMENTS = 2**20  # with a quarter of this, 16 threads wait for the GIL and take three times as long
 _STRIPES = 64  # fixed, so that the sums do not depend on the number of cores
@@ -221,8 +222,8 @@ def _is_unbounded(net: Network) -> bool:
         return True
     net = net.source.at() if net.family == "variant" and net.source else net  # whose own size may be huge
     ops, x = NumpyOps(dtype=np.float64), _LARGE * np.random.default_rng(0).standard_normal((_TRIED_ROWS, net.n))
-    reached = np.zeros((2, net.outputs), bool)
-    for params, gain in ((p, g) for p in map(net.trial_parameters, range(_DRAWS)) for g in (1, _LARGE, -_LARGE)):
+    reached, draws = np.zeros((2, net.outputs), bool), min(_MOST_DRAWS, 1 + _MOST_DRAWN // net.parameter_count)
+    for params, gain in ((p, g) for p in map(net.trial_parameters, range(draws)) for g in (1, _LARGE, -_LARGE)):
         with np.errstate(all="ignore"):
             out = net.run_predict(ops, {name: gain * values for name, values in params.items()}, x)
         reached |= [(out < -_DEVIATIONS).any(0), (out > _DEVIATIONS).any(0)]

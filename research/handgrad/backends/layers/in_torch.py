@@ -212,6 +212,10 @@ def _allocated(
     return made
 
 
+def _misplaced(name: str, tensor: Tensor, rows: Tensor) -> HandgradError:
+    return HandgradError(f"{name.strip()} is on {tensor.device}, and the rows are on {rows.device}")
+
+
 def _run(step: Pass, given: Mapping[str, Tensor], donates: bool = False) -> list[Tensor]:
     """A step of a small layer takes no longer than this function does, so the usual call makes no views."""
     model, inputs, dtypes = given[step.row_inputs[0]], {}, step.program.dtypes
@@ -219,7 +223,7 @@ def _run(step: Pass, given: Mapping[str, Tensor], donates: bool = False) -> list
     for name in step.inputs:
         tensor, dtype = given[name], _TYPES[dtypes[name]]
         if tensor.get_device() != device:
-            raise HandgradError(f"{name.strip()} is on {tensor.device}, and the rows are on {model.device}")
+            raise _misplaced(name, tensor, model)
         if tensor.dtype is not dtype or not tensor.is_contiguous() or tensor.data_ptr() % 16:
             tensor = arrays.aligned_tensor(tensor.to(dtype).contiguous())
         inputs[name] = tensor
@@ -310,7 +314,7 @@ def _fake_forward(tensors: Sequence[Tensor], labels: Tensor | None, *options: An
     step, x = _forward_passes(tensors, *options)[0], tensors[0]
     for name, tensor in zip((*step.layer.shapes, "labels"), (*tensors[1:], labels), strict=True):
         if tensor is not None and tensor.device != x.device:  # one that was left on meta sends real rows here too
-            raise HandgradError(f"{name} is on {tensor.device}, and the rows are on {x.device}")
+            raise _misplaced(name, tensor, x)
     return _with_type_of_x(step, list(_allocated(step, x, x.shape[:-1]).values()), x)
 
 

@@ -104,8 +104,9 @@ class Batch:
         except pa.ArrowException:
             raise HandgradError(f"{table.file}, {column}, is neither numbers nor text; give --ignore") from None
         if table.missing is not None and not as_written:
-            words = pa.array([*map(spelt, table.missing.split(","))])
-            cells, words = (pc.replace_substring_regex(pc.utf8_trim_whitespace(t), *_AS_WHOLE) for t in (text, words))
+            cells, words = pc.utf8_trim_whitespace(text), pa.array([*map(spelt, table.missing.split(","))])
+            if column.role != "number":  # numbers are compared by value, once they are parsed
+                cells, words = (pc.replace_substring_regex(each, *_AS_WHOLE) for each in (cells, words))
             text = pc.if_else(pc.is_in(cells, words), "", text)
         has_comma = table.decimal == "," and is_number(array.type)
         return (pc.replace_substring(text, ".", ",") if has_comma else text).fill_null("")

@@ -45,9 +45,11 @@ def _posed(options: Options) -> "Problem":
     return pose(settled(arguments), {name: Path(arguments[name]) for name in FILES if name in arguments}, note=len)
 
 
-def _described(cell: RunCell, settings: Settings, fingerprint: str, own: Network | None) -> Fields:
-    """`own` is the network, if it is the user's."""
+def _described(cell: RunCell, settings: Settings, rows: int, fingerprint: str, own: Network | None) -> Fields:
+    """`rows` are the training rows, and `own` is the network if it is the user's."""
     chosen = {name: getattr(settings, name) for name in _CHOSEN if name not in cell.options}
+    if (settings.batch or 0) > rows:
+        chosen["batch"] = rows
     return {
         "chosen": {name: value for name, value in chosen.items() if value is not None},
         "fingerprint": fingerprint if "data" in cell.options else None,
@@ -72,19 +74,20 @@ def train_cell(cell: RunCell, timeout: float) -> Fields:
         problem = _posed(cell.options)
         runner = default_runner(backend_named(problem.settings.backend), cell.device, problem.settings.precision, True)
         settings = dataclasses.replace(problem.settings, device=runner.device, precision=runner.precision)
-        fields = _described(cell, settings, problem.fingerprint, problem.net if problem.net.digest else None)
-        fields |= {"status": "diverged", "reason": str(error), **_epochs(ended)}
-        batch, rows = problem.settings.batch or 0, problem.split.training
-    else:
-        saved = folder.description()[0]
-        own = network_of(dataclasses.replace(saved, network=cell.network)) if saved.network_digest else None
-        scores = ("loss", "accuracy", "rmse", "r2", "scored_on", "epochs_scored_on", "kept_epoch")
-        fields = _described(cell, saved, saved.fingerprint, own) | {name: getattr(result, name) for name in scores}
-        batch, rows = saved.batch or 0, result.training_rows
-        fields |= {**_epochs(result.history), "steps_per_epoch": -(-rows // result.batch)}
+        own = problem.net if problem.net.digest else None
+        described = _described(cell, settings, problem.split.training, problem.fingerprint, own)
+        return {"status": "diverged", "reason": str(error), **_epochs(ended), **described}
     finally:
         jax.clear_caches()  # or the worker would keep the programs of all its runs
-    return fields | {"chosen": fields["chosen"] | ({"batch": rows} if batch > rows else {})}
+    saved = folder.description()[0]
+    own = network_of(dataclasses.replace(saved, network=cell.network)) if saved.network_digest else None
+    scores = ("loss", "accuracy", "rmse", "r2", "scored_on", "epochs_scored_on", "kept_epoch")
+    return {
+        **{name: getattr(result, name) for name in scores},
+        **_epochs(result.history),
+        **_described(cell, saved, result.training_rows, saved.fingerprint, own),
+        "steps_per_epoch": -(-result.training_rows // result.batch),
+    }
 
 
 def run_cell(timer: Timer, cell: RunCell) -> RunRecord:
