@@ -54,9 +54,16 @@ def test_the_copy_of_a_strided_operand_is_not_taken_for_a_matmul():
 
 
 @pytest.mark.parametrize("runner", [as_param(Runner(name, "gpu", "fp16")) for name in ("triton", "wmma")])
-def test_our_own_kernels_are_seen(runner):
-    profile = profile_of(*cell_and_workload(runner), "step")
+@pytest.mark.parametrize(("network", "batch"), [(f"{N}-{HIDDEN}-{OUT}", BATCH), ("2048-2054-100", 1024)])
+def test_our_own_kernels_are_seen_with_their_shapes(runner, network, batch):
+    """`triton` has two of the five matmuls in one launch."""
+    n, hidden, out = map(int, network.split("-"))
+    cell = Cell(network, n, None, batch, **vars(runner), threads=1)
+    profile = profile_of(cell, make_workload(cell.net, batch, cell.precision, "numpy"), "step")
     assert 2 <= profile.launches < 20 and any(each.tensor_cores for each in profile.operations)
+    shapes = [shape for each in profile.operations if each.kind == "matmul" for shape in each.shape.split("; ")]
+    sizes = [(batch, n, hidden), (batch, hidden, out), (batch, out, hidden), (hidden, batch, out), (n, batch, hidden)]
+    assert sorted(shapes) == sorted(str(Matmul(*each)) for each in sizes)
 
 
 def test_a_kernel_goes_to_the_operation_that_launched_it_and_overlaps_count_once():
@@ -124,6 +131,7 @@ def test_tensor_cores_are_told_from_a_kernels_name():
         "cutlass_80_simt_sgemm_256x128_8x4_nn_align1": False,
         "cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_nn_align1": True,
         "gemm_fusion_dot_1": True,
+        "matmul_chain_kernel": True,
         "a_gemm_of_no_known_family": None,
     }
     assert {name: uses_tensor_cores(name, "bf16") for name in names} == names

@@ -492,6 +492,15 @@ def test_a_matmul_is_not_set_beside_the_memset_of_another_or_one_of_no_known_sha
     assert list(map(location.twin, location.slow)) == location.fast
 
 
+def test_a_launch_of_several_matmuls_is_not_set_beside_a_launch_of_one():
+    def launch(ms, *shape):
+        return operation("matmul_kernel", ms, matmul=Matmul(*shape) if shape else None, kernel="matmul_kernel")
+
+    shared, alone = launch(2.1), launch(2, 1024, 2048, 2054)
+    location = Location([shared, alone], [launch(1, 1024, 2048, 2048), launch(1, 2048, 1024, 100), launch(1, 8, 9, 7)])
+    assert location.twin(shared) is None and location.guilty == alone
+
+
 def test_a_surprise_with_no_cause_still_shows_where_the_time_goes():
     def machine(how, c, *_):
         return None if how == "matmuls_alone" else work(c) * (1 if hidden(c) == 1024 else 3)
@@ -511,6 +520,23 @@ def test_the_search_works_along_any_size_and_one_surprise_stands_for_its_like():
     found = search(records_on(lambda how, c, *p: featureless(how, c, *p) * is_odd(c, ()), grid))
     described = [(each.paradox, each.facts["axis"], each.facts["odd"], each.facts["alike"]) for each in found]
     assert described == [("odd-width", "hidden", 1000, 1)]
+
+
+def test_short_kernels_count_as_launches_for_no_more_than_their_time():
+    """JAX reads x in two matmuls and keeps the GPU busy, although its host takes nearly as long."""
+
+    def machine(how, c, *_):
+        if how == "matmuls_alone":
+            return 0.092
+        return max(0.112 * work(c), 0.09) if c.backend == "jax" else max(0.061 * work(c), 0.006)
+
+    def profiler(c, _):
+        if c.backend == "triton":
+            return Profile([operation("mm", 0.055, matmul=Matmul(2, 2, 2)), operation("add", 0.006)], 0)
+        return Profile([operation("mm", 0.046, matmul=Matmul(2, 2, 2))] * 2 + [operation("add", 0.0013)] * 14, 0)
+
+    finding = finding_on("backend-gap", machine, cells(backend=["jax", "triton"], **ON_CARD), profiler=profiler)
+    assert (finding.verdict, finding.cause) == ("explained", "slower-product")
 
 
 @pytest.mark.parametrize(("busy_ms", "cause"), [(0.03, "call-cost"), (0.2, "elementwise")])

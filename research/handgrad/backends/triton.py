@@ -11,7 +11,7 @@ import numpy as np
 
 from handgrad.backends.compiled import CompiledBackend, Executable
 from handgrad.backends.memory import Memory
-from handgrad.compiler.codegen.triton.launches import Launches, generate_plan
+from handgrad.compiler.codegen.triton.launches import Launches, by_launch, generate_plan
 from handgrad.compiler.gpu.casts import is_only_loaded
 from handgrad.compiler.gpu.plan import Buffer, Factors, Plan, Prologue, Slots, Stage, StageKind, Target, Tensor
 from handgrad.compiler.gpu.store import straddles_lines
@@ -193,6 +193,10 @@ class TritonBackend(CompiledBackend[Tiles]):
         if stage.kind == "thin_matmul":
             return stage.operands[0].buffer is not buffer
         return stage.kind != "matmul" or is_only_loaded(stage, buffer)
+
+    def matmuls_by_launch(self, stages: Sequence[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
+        groups = by_launch(stages, self.target.limits)
+        return [found for group in groups if (found := [stage for stage in group if "matmul" in stage.kind])]
 
     def reference(self, memory: Memory, array: Any) -> Any:
         return array if self.device == "cpu" else memory.address(array)

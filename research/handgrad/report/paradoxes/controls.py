@@ -183,7 +183,10 @@ class Suspects:
         slow, fast = self._location.slow, self._location.fast
         if self._slow.device != "gpu" or total(slow, "whole") or self._surprise.paradox == "flat-time":
             return False
-        own, other = (total(side, "idle") + _KERNEL_MS * sum(each.launches for each in side) for side in (slow, fast))
+        own, other = (
+            total(side, "idle") + sum(min(each.ms, _KERNEL_MS * each.launches) for each in side)
+            for side in (slow, fast)
+        )
         return own - other < (total(slow) - total(fast)) / 2
 
     def _of_calls(self) -> Iterator[Control]:

@@ -41,7 +41,10 @@ class Location:
         return bool(total(self.slow, "whole")) or self.share(*kinds) >= _SUSPECT
 
     def twin(self, operation: Operation) -> Operation | None:
-        """The fast side's matmul of the nearest shape, or its other operation of that name and the nearest time."""
+        """The fast side's matmul of the nearest shape, or its other operation of that name and the nearest time.
+
+        A launch of several matmuls, or of one whose shape is unknown, is set only beside another such launch.
+        """
 
         def distance(other: Operation) -> tuple[float, float]:
             if not (ours := operation.matmul) or not (theirs := other.matmul):
@@ -51,7 +54,10 @@ class Location:
             return sizes + min(turn, 1) / 10, abs(other.ms - operation.ms)
 
         of_its_kind = [each for each in self.fast if each.kind == operation.kind]
-        alike = (each for each in of_its_kind if each.kind == "matmul" or each.name == operation.name)
+        if operation.kind == "matmul":
+            alike = [each for each in of_its_kind if bool(each.matmul) == bool(operation.matmul)]
+        else:
+            alike = [each for each in of_its_kind if each.name == operation.name]
         found = min(alike, key=distance, default=None)
         if found and found.kind == "matmul":  # PyTorch's profile adds up like launches, and XLA's does not
             return replace(found, ms=found.ms * operation.launches / found.launches)
@@ -63,8 +69,14 @@ class Location:
         if not self.is_known:
             return None
         kind = max(KINDS, key=self.share)
-        suspects = (each for each in self.slow if each.kind == kind != "idle")
-        return max(suspects, key=lambda each: each.ms - total(filter(None, [self.twin(each)])), default=None)
+
+        def excess(operation: Operation) -> float:
+            if twin := self.twin(operation):
+                return operation.ms - twin.ms
+            # The fast side does a matmul's work too, in launches that cannot be matched with it.
+            return operation.ms * (1 - total(self.fast, kind) / total(self.slow, kind) if kind == "matmul" else 1)
+
+        return max((each for each in self.slow if each.kind == kind != "idle"), key=excess, default=None)
 
 
 def _side(side: Reading, samples: Sequence[float], profiler: Profiler) -> list[Operation]:

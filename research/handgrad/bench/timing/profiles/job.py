@@ -1,8 +1,8 @@
 """Profiles one phase of a back end, in its worker."""
 
-import collections
 import copy
 import functools
+import itertools
 import statistics
 import time
 import tracemalloc
@@ -23,6 +23,7 @@ from handgrad.bench.timing.measure import Workload, kept_open, open_cell
 from handgrad.bench.timing.profiles import kineto, xla
 from handgrad.bench.timing.profiles.calls import traced_calls
 from handgrad.bench.timing.profiles.operations import Matmul, Operation, Profile, per_call
+from handgrad.compiler.gpu.plan import Stage
 from handgrad.model import Layer
 
 _MOST_CALLS, _SECONDS = 9, 0.1  # of one profile
@@ -66,7 +67,8 @@ def profile_of(cell: Cell, workload: Workload, phase: str, most_calls: int = _MO
             peak = kineto.peak_bytes(events, cell.device)
     if isinstance(backend, CompiledBackend):  # its memory was bound before the call
         plan = backend.plan(cell.batch, phase != "step")
-        launches, peak = _with_shapes(launches, plan.phases[phase], run.count), plan.arena_bytes + plan.results_bytes
+        launches = _with_shapes(launches, backend.matmuls_by_launch(plan.phases[phase]), run.count)
+        peak = plan.arena_bytes + plan.results_bytes
     if cell.backend == "cpp":  # a layer, whose C++ neither the profiler nor PyTorch's allocator sees
         return Profile([], None)
     return run.profile(launches, peak)
@@ -140,16 +142,15 @@ def _of_xla(cell: Cell, backend: Backend, inputs: Inputs, phase: str, most_calls
     return run.profile(launches, memory.temp_size_in_bytes + memory.output_size_in_bytes)
 
 
-def _with_shapes(launches: Sequence[Operation], stages: Sequence[Any], calls: int) -> list[Operation]:
-    """Gives our matmul kernels the shapes of their stages, if each of those has a launch of its own.
+def _with_shapes(launches: Sequence[Operation], groups: Sequence[Sequence[Stage[Any]]], calls: int) -> list[Operation]:
+    """Gives our matmul kernels the shapes of their stages. A launch of several matmuls lists them all."""
+    if sum(launch.kind == "matmul" for launch in launches) != calls * len(groups):
+        return list(launches)  # cuBLAS may take several kernels for one matmul
+    left = itertools.cycle(groups)
 
-    Three matmuls of one level may be launched in another order than the plan's.
-    """
-    levels = collections.Counter(stage.level for stage in stages if "matmul" in stage.kind)
-    shapes = [Matmul(stage.shape[0], stage.size_k, stage.shape[1]) for stage in stages if "matmul" in stage.kind]
-    if max(levels.values(), default=0) > 2 or sum(launch.kind == "matmul" for launch in launches) != calls * len(
-        shapes
-    ):
-        return list(launches)
-    left = iter(shapes * calls)
-    return [replace(op, matmul=(own := next(left)), shape=str(own)) if op.kind == "matmul" else op for op in launches]
+    def shaped(launch: Operation) -> Operation:
+        stages = (stage for stage in next(left) if stage.kind != "matmul_chain")  # a chain has no one shape
+        shapes = [Matmul(stage.shape[0], stage.size_k, stage.shape[1]) for stage in stages]
+        return replace(launch, matmul=shapes[0] if len(shapes) == 1 else None, shape="; ".join(map(str, shapes)))
+
+    return [shaped(launch) if launch.kind == "matmul" else launch for launch in launches]

@@ -14,7 +14,7 @@ _COPY = re.compile(
 _BESIDE_A_MATMUL = re.compile(r"memset|memcpy|splitKreduce|elementwise|epilogue::impl", re.IGNORECASE)
 _ORDINARY_CORES = re.compile(r"sgemm|dgemm|simt|ffma|gemv", re.IGNORECASE)
 _TENSOR_CORES = re.compile(r"nvjet|tensorop|[gwhx]mma|[shd](884|1688|16816)", re.IGNORECASE)
-_FROM_TRITON_OR_WMMA = re.compile(r"^(gemm_fusion|triton_|(thin_)?matmul_kernel)")
+_FROM_TRITON_OR_WMMA = re.compile(r"^(gemm_fusion|triton_|(thin_)?matmul(_chain)?_kernel)")
 
 
 class Matmul(NamedTuple):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from handgrad.compiler.codegen.triton.chain import ChainGenerator
@@ -52,12 +52,7 @@ def generate_plan(
     slots = Slots(plan)
     phases: dict[str, Launches] = {}
     for phase, stages in plan.phases.items():
-        levels = (list(level) for _, level in itertools.groupby(stages, key=lambda stage: stage.level))
-        groups = [
-            [piece for stage in group for piece in _pieces(stage)]
-            for level in levels
-            for group in _grouped([_refitted(stage, level, limits) for stage in level], limits)
-        ]
+        groups = [[piece for stage in group for piece in _pieces(stage)] for group in by_launch(stages, limits)]
         while phase not in phases:
             launches = [_generate_launch(group, slots, precision, limits) for group in groups]
             taken = shared_bytes([kernel for kernel, _ in launches]) if shared_bytes else []
@@ -69,6 +64,11 @@ def generate_plan(
     for retry in plan.tries[1:]:
         phases["step"] += generate_plan(retry, precision, limits, shared_bytes)["step"]
     return phases
+
+
+def by_launch(stages: Sequence[Stage[Tiles]], limits: Limits) -> list[list[Stage[Tiles]]]:
+    levels = (list(level) for _, level in itertools.groupby(stages, key=lambda stage: stage.level))
+    return [group for level in levels for group in _grouped([_refitted(each, level, limits) for each in level], limits)]
 
 
 def _shorten_a_pipeline(group: list[Stage[Tiles]]) -> None:
