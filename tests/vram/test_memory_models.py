@@ -22,7 +22,7 @@ from handgrad.system.hardware.catalogue import gpu_named
 from handgrad.vram import xla_absent
 from handgrad.vram.amounts import MIB
 from handgrad.vram.footprint import H100
-from handgrad.vram.jax_kernels import OPAQUE_CALL
+from handgrad.vram.jax_kernels import OPAQUE_CALL, as_on_gpu
 from handgrad.vram.loop import Loop
 from handgrad.vram.torch_loop import changes, replay
 from handgrad.vram.verdicts import Question
@@ -89,6 +89,21 @@ def test_a_convnet_fits_whatever_workspace_cudnn_takes_for_its_first_convolution
     for workspace in range(32 * MIB, 256 * MIB, 16 * MIB):  # a larger one holds the largest tensor
         other = [(buffer, workspace if size == first else size, kind) for buffer, size, kind in steps]
         assert replay(other, needed).reserved_bytes <= needed
+
+
+@pytest.mark.parametrize(
+    ("hidden", "directions", "asked"),
+    [(32, 1, 213237440), (32, 2, 426591040), (128, 1, 282976832), (128, 2, 566424640), (256, 2, 934979648)],
+)
+def test_an_lstm_under_jax_has_the_workspace_that_cudnn_asked_for_on_an_h100(hidden, directions, asked):
+    x, state = jax.ShapeDtypeStruct((231, 256, 256), "float32"), jnp.zeros((directions, 231, hidden))
+
+    def outputs(x):
+        return jax.experimental.rnn.lstm(x, state, state, jnp.zeros(1), None, 256, hidden, 1, 0.0, directions == 2)
+
+    with as_on_gpu(has_flash_attention=True):
+        (call,) = jax.make_jaxpr(outputs)(x).eqns[-1].params["call_jaxpr"].eqns
+    assert call.outvars[-1].aval.size == pytest.approx(4 * asked, rel=0.01)  # JAX makes a float32 for each byte
 
 
 def test_a_loss_that_grows_with_the_square_of_the_batch_is_followed_to_other_batches():

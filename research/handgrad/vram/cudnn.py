@@ -9,7 +9,7 @@ from handgrad.vram.amounts import MIB
 from handgrad_native.blocks import ceil_div
 
 # For a layer of each kind: its gates, and how many hidden vectors it keeps of each token. A layer that is narrower
-# than the third number has other kernels, whose workspace holds as many more hidden vectors as the fourth says.
+# than the third number may have other kernels, whose workspace holds as many more hidden vectors as the fourth says.
 RECURRENT = {"lstm": (4, 6, 256, 16), "gru": (3, 7, 256, 14), "rnn_tanh": (1, 2, 512, 12), "rnn_relu": (1, 2, 512, 12)}
 
 
@@ -24,6 +24,7 @@ class Recurrent:
     directions: int
     has_dropout: bool
     itemsize: int
+    has_narrow_kernels: bool = True  # JAX takes the same kernels at every width
 
     @property
     def reserve_bytes(self) -> int:
@@ -35,8 +36,11 @@ class Recurrent:
     def workspace_bytes(self) -> int:
         """Of each pass. It has room for one layer's gates, a copy of the weights, and each layer's matmuls."""
         (gates, _, narrow, more), width = RECURRENT[self.kind], self.hidden * self.directions
-        token = width * (gates + 1 + 2 * (self.directions - 1) + self.has_dropout)
-        token += self.inputs + 2 * max(0, self.inputs - self.hidden) + more * self.hidden * (self.hidden < narrow)
+        token = max(
+            width * (gates + 1 + 2 * (self.directions - 1)) + self.inputs,
+            width * (gates - 1 + (self.directions > 1 and self.layers > 1)) + 3 * self.directions * self.inputs,
+        )
+        token += width * self.has_dropout + more * self.hidden * (self.has_narrow_kernels and self.hidden < narrow)
         weights = gates * width * (self.inputs + (self.layers - 1) * width + self.layers * self.hidden)
         elements = self.batch * (self.steps * token + 6 * width * self.layers) + weights
         return self.itemsize * elements + 8 * MIB * self.layers * self.directions

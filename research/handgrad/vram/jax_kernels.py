@@ -84,6 +84,8 @@ def _lstm(
 ) -> list[Any]:
     (batch, steps, _), directions = x.shape, 1 + bidirectional
     out = jax.ShapeDtypeStruct((batch, steps, hidden_size * directions), x.dtype)
-    sizes = cudnn.Recurrent("lstm", batch, steps, input_size, hidden_size, num_layers, directions, dropout > 0, 4)
+    sizes = cudnn.Recurrent(
+        "lstm", batch, steps, input_size, hidden_size, num_layers, directions, dropout > 0, 4, has_narrow_kernels=False
+    )
     reserve, workspace = 4 * sizes.reserve_bytes, 4 * sizes.workspace_bytes  # JAX makes a float32 for each byte
     return _kernel([x, h_0, c_0, weights], [out, h_0, c_0], reserve, (workspace, workspace))
