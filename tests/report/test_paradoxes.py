@@ -537,6 +537,8 @@ def test_short_kernels_count_as_launches_for_no_more_than_their_time():
 
     finding = finding_on("backend-gap", machine, cells(backend=["jax", "triton"], **ON_CARD), profiler=profiler)
     assert (finding.verdict, finding.cause) == ("explained", "slower-product")
+    text = page.files([finding], "en")["explain.md"].decode()
+    assert "stands out is mm" in text and "on the faster side" not in text  # triton's one matmul takes longer
 
 
 @pytest.mark.parametrize(("busy_ms", "cause"), [(0.03, "call-cost"), (0.2, "elementwise")])

@@ -52,7 +52,8 @@ def guilty_words(location: Location, language: str) -> str:
 
     if not (guilty := location.guilty):
         return ""
-    against = _TWIN(language, facts(twin)) if (twin := location.twin(guilty)) else ""
+    twin = location.twin(guilty)  # a longer one is a fused kernel, which does the work of other operations too
+    against = _TWIN(language, facts(twin)) if twin and twin.ms < guilty.ms else ""
     text = f"{_GUILTY(language, facts(guilty))}{against}."
     if guilty.tensor_cores is not None:
         text += f" {_TENSOR_CORES[guilty.tensor_cores](language, {'kernel': _short(guilty.kernel)})}"
