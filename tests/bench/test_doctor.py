@@ -52,6 +52,12 @@ def after(failure, backend, machine):
     return answer(BACKENDS[backend], machine, lambda device: failure if device == "gpu" else RIGHT)
 
 
+def test_nvcc_is_not_blamed_when_no_library_sees_the_gpu():
+    unseen = LaunchResult("broken", "neither PyTorch nor JAX sees the GPU")
+    compiler, libraries = (after(failure, "wmma", machine_with(70)).remedy for failure in (DEAD_KERNEL, unseen))
+    assert "nvcc" in compiler and libraries.startswith("install the CUDA 12 builds")
+
+
 @pytest.mark.exhaustive
 def test_broken_libraries_cost_only_their_own_answers(tmp_path):
     broken = {"jax": SEGFAULT, "torch": "raise ImportError('libc10.so is gone')", "triton": SEGFAULT}

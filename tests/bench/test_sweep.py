@@ -189,6 +189,7 @@ def test_a_noisy_cell_passes_is_marked_and_runs_again_when_asked(tmp_path):
     assert summary.has_passed(Recorded(**noise).sweep(tmp_path, [1]), True)
     Recorded(noisy=False).sweep(tmp_path, [1, 2])
     frame = handgrad.load_results(tmp_path)
+    assert handgrad.load_results(tmp_path / "results.csv").equals(frame)
     assert list(frame[~frame.noisy].batch) == [2] and frame["contention.programs"][0] == 1
     (site := Recorded(noisy=False)).sweep(tmp_path, [1, 2], retry=True)
     assert site.ran == [1] and read_results(tmp_path / "retried.jsonl")[0].contention == noise["contention"]

@@ -300,6 +300,25 @@ def test_a_data_frame_trains_resumes_and_is_predicted_with_its_key_and_index(tra
     assert handgrad.predict("run", x.drop(columns="Passenger")).equals(got.drop(columns="Passenger"))
 
 
+def test_a_key_named_prediction_keeps_its_values(train):
+    x = pd.DataFrame({"prediction": [f"case {k}" for k in K], "x": NOISE})
+    train(x, NOISE > 0)
+    got = handgrad.predict("run", x)
+    assert got["prediction"].equals(x["prediction"]) and got["prediction (predicted)"].nunique() <= 2
+
+
+def test_big_endian_labels_are_the_same_classes():
+    labels = K % 3 + 256
+    native, swapped = (load(NOISE[:, None], None, labels=labels.astype(kind)) for kind in ("<i4", ">i4"))
+    assert swapped.schema == native.schema and swapped.y.ravel().tolist() == (K % 3).tolist()
+
+
+def test_resuming_without_the_test_set_names_what_is_missing(train):
+    train(NOISE[:90, None], NOISE[:90] > 0, test=NOISE[90:, None], test_labels=NOISE[90:] > 0)
+    with pytest.raises(handgrad.HandgradError, match="had a test set"):
+        train(NOISE[:90, None], NOISE[:90] > 0, epochs=2, resume=True)
+
+
 def test_predict_gives_the_rows_that_train_reads_with_their_keys(tmp_path, train):
     rows = "".join(f"00{k},{v},{2 * v},{v > 0}\n" for k, v in enumerate(NOISE))
     (path := tmp_path / "t.csv").write_text(f"id,a,b,y\n---,-,-,\n{rows}x,,,True\n,NA,NA,True\n,,,\n , ,,\n")

@@ -5,7 +5,7 @@ from typing import Any
 
 from handgrad.backends import BACKENDS
 from handgrad.bench.doctor.prospects import prospect
-from handgrad.bench.estimate.job import CARD_SIZES, NO_TENSOR_CORES, USABLE, MemoryEstimate, smallest_card
+from handgrad.bench.estimate.job import CANNOT_RUN, CARD_SIZES, NO_TENSOR_CORES, USABLE, MemoryEstimate, smallest_card
 from handgrad.report.document import Code, Paragraph, Part, Table
 from handgrad.system.hardware.builds import OLD_TORCH_BUILD
 from handgrad.system.hardware.catalogue import gpu_named
@@ -27,7 +27,7 @@ _PARTS = {
     "total_bytes": "= total",
 }
 _JAX_POOL = "JAX takes only 75% of a GPU unless you set XLA_PYTHON_CLIENT_MEM_FRACTION higher."
-_REMARKS = f"^cannot run|{OLD_TORCH_BUILD}|{NO_TENSOR_CORES}"  # in a verdict, which the table of GPUs does not show
+_REMARKS = f"^{CANNOT_RUN}|{OLD_TORCH_BUILD}|{NO_TENSOR_CORES}"  # in a verdict, which the table of GPUs does not show
 _BAR = 40  # characters
 
 
@@ -65,7 +65,7 @@ def summary(estimate: MemoryEstimate) -> list[Part]:
 def _lead(estimate: MemoryEstimate) -> str:
     size, bound = estimate.smallest_card_gb, "at most " * bool(estimate.why_bound)
     needs = f"{estimate.network} needs {bound}{in_units(estimate.plain_bytes)} to train at batch {estimate.batch:,}"
-    if estimate.card and not str(estimate.verdict).startswith("cannot run"):  # its kernels and its context count
+    if estimate.card and not str(estimate.verdict).startswith(CANNOT_RUN):  # its kernels and its context count
         needs += f" on a GPU like the {estimate.card.rpartition(' ')[0]}"
     if size is None:
         return f"{needs}, which {'may be' if bound else 'is'} more than a GPU of {CARD_SIZES[-1]} GB holds."
@@ -88,7 +88,7 @@ def _budgets(estimate: MemoryEstimate) -> list[Part]:
         return [table, *(Paragraph(f"On the {card['card']} it {card['verdict']}.") for card in told)]
     if not estimate.budget_bytes:
         return []
-    if str(estimate.verdict).startswith("cannot run"):
+    if str(estimate.verdict).startswith(CANNOT_RUN):
         return [Paragraph(f"On the {estimate.card} it {estimate.verdict}.")]
     largest = f" The largest batch that fits as it is has {count(estimate.largest_batch or 0, 'row')}."
     return [Paragraph(f"In {_budget(estimate)} it {estimate.verdict}.{largest * bool(estimate.largest_batch)}")]

@@ -27,7 +27,7 @@ from handgrad.vram.verdicts import FitVerdict, Question
 
 CARD_SIZES = (2, 4, 6, 8, 12, 16, 24, 32, 48, 80)  # GB on the box
 USABLE = 0.91  # of that, for a process: the driver keeps some, and ECC a sixteenth
-NO_TENSOR_CORES = "no tensor cores"
+CANNOT_RUN, NO_TENSOR_CORES = "cannot run", "no tensor cores"
 _ROUGHLY = 0.01  # how far a usual size's largest batch may be too small
 _CURVE = tuple(4**power for power in range(9))
 
@@ -118,7 +118,7 @@ def memory(
     if measure and (verdict is None or verdict.fits):
         cap, is_autotuned = (None, False) if model.net else (footprint.reserved_bytes, model.backend == "jax")
         measured = measure_on_gpu(request, question.loop, plan, cap=cap, is_autotuned=is_autotuned)
-    runnable = [(room, own) for _, own, room, said in answers if not said.words.startswith("cannot run")]
+    runnable = [(room, own) for _, own, room, said in answers if not said.words.startswith(CANNOT_RUN)]
     too_small = [(room, own) for room, own in (runnable if named else [(budget or plain, question)]) if room < plain]
     smaller = [(usable_bytes(size), question) for size in CARD_SIZES if usable_bytes(size) < plain]
     goal, asked = max(too_small or smaller, key=lambda pair: pair[0], default=(None, question))
@@ -180,7 +180,7 @@ def _on_card(
     """A job that is measured is predicted for the GPU that is `here`."""
     budget = min(vram or gpu.memory_bytes, round(USABLE * gpu.memory_bytes))
     if reason := _why_not_run(model.backend, loop.precision.name, gpu, here):
-        return gpu, Question(model, loop), budget, FitVerdict(False, None, f"cannot run: {reason}", 0)
+        return gpu, Question(model, loop), budget, FitVerdict(False, None, f"{CANNOT_RUN}: {reason}", 0)
     verdict = (question := _question(model, loop, here or gpu)).verdict(budget)
     if model.backend == "torch" and gpu.capability < CUDA_12.least_for_torch:
         verdict = replace(verdict, words=f"{verdict.words}, and that GPU needs {OLD_TORCH_BUILD}")
