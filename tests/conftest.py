@@ -20,6 +20,9 @@ for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_T
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # A job that a shell put in the background starts with SIGINT ignored, and so would every command that a test stops.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise under nohup. A handler, unlike ignoring, is not passed on to the commands.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
