@@ -126,9 +126,9 @@ class CompiledBackend(Backend, Generic[TilingT]):
         """Whether the stage's kernel can load the buffer in fp32, and round it to the type of operands."""
         return False
 
-    def matmuls_by_launch(self, stages: Sequence[Stage[TilingT]]) -> list[list[Stage[TilingT]]]:
-        """Returns the matmul stages of each launch that has any, in the order of the launches."""
-        return [[stage] for stage in stages if "matmul" in stage.kind]
+    def in_launch_order(self, stages: Sequence[Stage[TilingT]]) -> list[list[Stage[TilingT]]]:
+        """Matmuls that share a launch are in one group."""
+        return [[stage] for stage in stages]
 
     def plan_update(self, batch: int, optimizer: Optimizer) -> Plan[TilingT]:
         """Plans a step that updates the weights in place. It cannot be skipped or tried again, as fp16 needs."""

@@ -194,9 +194,8 @@ class TritonBackend(CompiledBackend[Tiles]):
             return stage.operands[0].buffer is not buffer
         return stage.kind != "matmul" or is_only_loaded(stage, buffer)
 
-    def matmuls_by_launch(self, stages: Sequence[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
-        groups = by_launch(stages, self.target.limits)
-        return [found for group in groups if (found := [stage for stage in group if "matmul" in stage.kind])]
+    def in_launch_order(self, stages: Sequence[Stage[Tiles]]) -> list[list[Stage[Tiles]]]:
+        return by_launch(stages, self.target.limits)
 
     def reference(self, memory: Memory, array: Any) -> Any:
         return array if self.device == "cpu" else memory.address(array)

@@ -67,7 +67,7 @@ def profile_of(cell: Cell, workload: Workload, phase: str, most_calls: int = _MO
             peak = kineto.peak_bytes(events, cell.device)
     if isinstance(backend, CompiledBackend):  # its memory was bound before the call
         plan = backend.plan(cell.batch, phase != "step")
-        launches = _with_shapes(launches, backend.matmuls_by_launch(plan.phases[phase]), run.count)
+        launches = _with_shapes(launches, backend.in_launch_order(plan.phases[phase]), run.count)
         peak = plan.arena_bytes + plan.results_bytes
     if cell.backend == "cpp":  # a layer, whose C++ neither the profiler nor PyTorch's allocator sees
         return Profile([], None)
@@ -144,6 +144,7 @@ def _of_xla(cell: Cell, backend: Backend, inputs: Inputs, phase: str, most_calls
 
 def _with_shapes(launches: Sequence[Operation], groups: Sequence[Sequence[Stage[Any]]], calls: int) -> list[Operation]:
     """Gives our matmul kernels the shapes of their stages. A launch of several matmuls lists them all."""
+    groups = [found for group in groups if (found := [stage for stage in group if "matmul" in stage.kind])]
     if sum(launch.kind == "matmul" for launch in launches) != calls * len(groups):
         return list(launches)  # cuBLAS may take several kernels for one matmul
     left = itertools.cycle(groups)
