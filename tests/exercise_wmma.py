@@ -26,11 +26,15 @@ def exercise(subject: Subject, backend: Backend) -> None:
     trial.require_agreement(True, *result, f"in {subject.net} in {backend.precision.name}, ")
 
 
-if __name__ == "__main__":
+def all_jobs() -> list[tuple[Subject, str]]:
     unaligned = [subject for subject in subjects_named([]) if subject.size == "awkward"]
     aligned = subjects_named([], given=(600, 1184, 4))  # wide blocks, asynchronous copies and split sums
-    largest = subjects_named(["2"], given=(300, 2048, 4))  # the largest tiles, and TMA
-    jobs = [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned + largest]
+    largest = subjects_named(["2"], given=(300, 2048, None))  # the largest tiles, and TMA
+    return [(subject, "fp16") for subject in unaligned] + [(subject, "bf16") for subject in aligned + largest]
+
+
+if __name__ == "__main__":
+    jobs = all_jobs()
     with ThreadPoolExecutor() as pool:  # only nvcc runs side by side: racecheck loses track of launches from threads
         backends = list(pool.map(lambda job: build(*job), jobs))
     for (subject, _), backend in zip(jobs, backends, strict=True):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from exercise_wmma import all_jobs, exercise
 from handgrad_native.blocks import Limits
 from lone_matmul import LAYOUTS, assert_exact
 from stand_in import StandIn, assert_agrees_on_stand_in
@@ -28,3 +29,13 @@ def test_matmuls_alone(layout, capability):
     assert_exact(backend, 33, 17, 65, layout, offset=16, padding=7)
     for sizes in [(1, 1, 1), (5, 1, 9), (7, 16, 1), (48, 16, 80), (200, 504, 136)]:
         assert_exact(backend, *sizes, layout)
+
+
+@pytest.mark.exhaustive
+def test_the_script_of_make_sanitize_has_every_network_in_both_precisions():
+    jobs = all_jobs()
+    assert {(subject.label, precision) for subject, precision in jobs} >= {
+        (str(number), precision) for number in range(1, 19) for precision in ("fp16", "bf16")
+    }
+    subject, _ = jobs[0]
+    exercise(subject, StandIn(subject.net, Limits(75, 40, 65_536)))
