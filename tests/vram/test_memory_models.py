@@ -91,6 +91,13 @@ def test_a_convnet_fits_whatever_workspace_cudnn_takes_for_its_first_convolution
         assert replay(other, needed).reserved_bytes <= needed
 
 
+def test_a_transformer_does_not_count_on_emptying_the_cache():
+    """On an H100, this job took 2,078 MiB with no cap, and ran out of memory with a reserve of 1,921 MiB."""
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 4)
+    model = nn.Sequential(nn.Embedding(20_000, 512), layers, nn.Linear(512, 20_000))
+    assert 2078 * MIB <= footprint(model, 256, 15, "fp16").reserved_bytes < 1.1 * 2078 * MIB
+
+
 @pytest.mark.parametrize(
     ("hidden", "directions", "asked"),
     [(32, 1, 213237440), (32, 2, 426591040), (128, 1, 282976832), (128, 2, 566424640), (256, 2, 934979648)],

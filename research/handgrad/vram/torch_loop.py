@@ -52,13 +52,13 @@ class TorchModel(Model):
     def footprint(self, loop: Loop) -> Footprint:
         """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`.
 
-        cuDNN's workspaces can double that on an empty GPU, so with those it is what is needed on a full one.
-        A convolution's may have any size, and a small lasting tensor can then pin that segment. If the segment is a
-        little too small for the largest tensor, nearly that much is lost.
+        The workspaces of convolutions can double that on an empty GPU, so with those it is what is needed on a full
+        one. There the cache is emptied, but a small lasting tensor can pin its segment. If the segment is a little too
+        small for the largest tensor, nearly that much is lost.
         """
         trace = self.trace(loop)
         self.parameters = trace.parameters  # with those of lazy layers
-        peak = replay(changes(trace, loop), 0 if trace.has_cudnn else math.inf)
+        peak = replay(changes(trace, loop), 0 if trace.has_convolutions else math.inf)
         doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
         pinned = trace.largest_temporary if trace.has_convolutions else 0
         return peak + Footprint(reserve=doubt + pinned, context=torch_context(loop.limits, trace.has_cudnn))
