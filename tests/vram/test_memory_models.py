@@ -98,6 +98,25 @@ def test_a_transformer_does_not_count_on_emptying_the_cache():
     assert 2078 * MIB <= footprint(model, 256, 15, "fp16").reserved_bytes < 1.1 * 2078 * MIB
 
 
+def test_a_model_with_no_cudnn_has_a_margin_too():
+    """On an H100, this job took 1,434 MiB with no cap, and ran out of memory with a reserve of 1,430 MiB."""
+    model = nn.Sequential(nn.Embedding(10**6, 64), nn.Flatten(), nn.Linear(26 * 64, 512), nn.ReLU(), nn.Linear(512, 2))
+    assert 1434 * MIB <= footprint(model, 26, 4524).reserved_bytes < 1.1 * 1434 * MIB
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("middle", "is_exact"),
+    [(nn.GELU(), True), (nn.Dropout(), True), (nn.LayerNorm(8), False), (nn.GRU(8, 8), False)],
+    ids=str,
+)
+def test_only_a_perceptron_has_no_margin(middle, is_exact, precision):
+    model = Request(nn.Sequential(nn.Linear(4, 8), middle), 16, input_shape=4).open()
+    loop = Loop(16, "adam", PRECISIONS[precision])
+    margin = model.footprint(loop).reserved_bytes - replay(changes(model.trace(loop), loop)).reserved_bytes
+    assert margin == (0 if is_exact else 22 * MIB)
+
+
 @pytest.mark.parametrize(
     ("hidden", "directions", "asked"),
     [(32, 1, 213237440), (32, 2, 426591040), (128, 1, 282976832), (128, 2, 566424640), (256, 2, 934979648)],

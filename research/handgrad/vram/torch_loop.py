@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from handgrad.errors import HandgradError
+from handgrad.vram.amounts import MIB
 from handgrad.vram.caching_allocator import Block, CachingAllocator
 from handgrad.vram.context import torch_context
 from handgrad.vram.footprint import MOMENTS, Footprint
@@ -25,7 +26,8 @@ from handgrad.vram.torch_trace import Objective, Trace, record
 
 STEPS = 3  # the second is the first to start with the optimizer's state, and the third meets the holes that it left
 AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_CUDNN_DOUBT = 0.1  # of the tensors: cuDNN's real workspaces leave other holes than ours
+_DOUBT = 0.1  # of the tensors: the kernels' real scratch memory leaves other holes than ours
+_LEAST_DOUBT = 22 * MIB  # a new segment in each of the allocator's pools
 
 Loss = str | Callable[..., Tensor] | None
 Change = tuple[Hashable, int | None, str]  # a buffer, its bytes or None if it is freed, and its kind
@@ -52,14 +54,15 @@ class TorchModel(Model):
     def footprint(self, loop: Loop) -> Footprint:
         """`tensor_bytes` is `max_memory_allocated` after three steps, and `reserved_bytes` is `max_memory_reserved`.
 
-        The workspaces of convolutions can double that on an empty GPU, so with those it is what is needed on a full
+        That has a margin unless the trace is exact, since a cap that is 4 MiB too low can end the job.
+        The workspaces of convolutions can double it on an empty GPU, so with those it is what is needed on a full
         one. There the cache is emptied, but a small lasting tensor can pin its segment. If the segment is a little too
         small for the largest tensor, nearly that much is lost.
         """
         trace = self.trace(loop)
         self.parameters = trace.parameters  # with those of lazy layers
         peak = replay(changes(trace, loop), 0 if trace.has_convolutions else math.inf)
-        doubt = round(_CUDNN_DOUBT * peak.tensor_bytes) * trace.has_cudnn
+        doubt = 0 if trace.is_exact and not trace.has_cudnn else max(_LEAST_DOUBT, round(_DOUBT * peak.tensor_bytes))
         pinned = trace.largest_temporary if trace.has_convolutions else 0
         return peak + Footprint(reserve=doubt + pinned, context=torch_context(loop.limits, trace.has_cudnn))
 

@@ -22,6 +22,10 @@ from handgrad.vram.torch_constants import Constants
 from handgrad.vram.torch_scratch import MATMULS, scratch_of
 
 Objective = Callable[..., Tensor]  # gives the loss of (module, *inputs)
+# What a perceptron calls, besides views and pointwise operations. All that their kernels allocate is known.
+_OF_PERCEPTRONS = {"addmm", "mm", "sum", "native_dropout", "empty", "ones_like", "promote_types", "_to_copy"}
+_OF_PERCEPTRONS |= {"_log_softmax", "_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"}
+_OF_PERCEPTRONS |= {"mse_loss", "mse_loss_backward"}
 
 
 class Event(NamedTuple):
@@ -42,6 +46,7 @@ class Trace:
     parameters: int = 0
     has_cudnn: bool = False
     has_convolutions: bool = False
+    is_exact: bool = True  # no kernel may take scratch memory that the events lack
 
     @property
     def largest_temporary(self) -> int:
@@ -115,6 +120,7 @@ class _Recorder(TorchDispatchMode):
             events.append(Event("scratch", *scratch))
         self.trace.has_convolutions |= name.startswith("convolution")
         self.trace.has_cudnn |= name.startswith(("convolution", "_scaled_dot_product"))
+        self.trace.is_exact &= op.is_view or torch.Tag.pointwise in op.tags or name in _OF_PERCEPTRONS
         return result
 
     def _known(self, value: Any) -> int | None:
