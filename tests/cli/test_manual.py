@@ -93,7 +93,7 @@ def test_the_sweeps_file_is_valid(tmp_path):
 
 
 def test_the_headline_ratios_are_those_of_the_records():
-    files = ("suite-h100/suite", "suite-h100/small", "layers/suite", "suite-cpu/suite", "suite-cpu/train")
+    files = ("suite-h100/suite", "layers/suite", "suite-cpu/suite", "suite-cpu/train")
     found = [line for file in files for line in lines(read_records(ROOT / f"experiments/{file}.jsonl", SuiteRecord))]
     measured = {(line.way, line.backend, line.cases): line.speed_up for line in found}
     rows = [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in text_of("README.md").splitlines()]

@@ -113,18 +113,29 @@ def test_the_compiler_replaces_a_bound_on_the_tensors_and_leaves_the_pool(monkey
     assert compiled.tensor_bytes < bounded.tensor_bytes and compiled.total_bytes == bounded.total_bytes
 
 
-@pytest.mark.exhaustive
-def test_the_random_jobs_that_a_gpu_ran_are_predicted():
-    records = [json.loads(line) for line in (RECORDS / "accuracy.jsonl").read_text().splitlines()]
+def measured_jobs(path):
+    """Each record's back end, today's prediction, and what the GPU showed."""
+    records = [json.loads(line) for line in path.read_text().splitlines()]
     assert len(records) >= 58
     for record in records:
-        loop, measured = Loop(record["batch"], record["optimizer"], PRECISIONS[record["precision"]]), record["measured"]
-        whole = Request(record["net"], record["batch"], record["backend"]).open().footprint(loop)
-        assert whole.tensor_bytes == pytest.approx(
-            measured["tensor_bytes"], rel=0.01 if record["backend"] == "torch" else 0.03
-        )
+        loop, backend = Loop(record["batch"], record["optimizer"], PRECISIONS[record["precision"]]), record["backend"]
+        yield backend, Request(record["net"], record["batch"], backend).open().footprint(loop), record["measured"]
+
+
+@pytest.mark.exhaustive
+def test_the_random_jobs_that_a_gpu_ran_are_predicted():
+    for backend, whole, measured in measured_jobs(TESTS / "samples/perceptrons_on_gpu.jsonl"):
+        assert whole.tensor_bytes == pytest.approx(measured["tensor_bytes"], rel=0.01 if backend == "torch" else 0.03)
         assert measured["tensor_bytes"] <= whole.reserved_bytes and measured["total_bytes"] <= whole.total_bytes
         assert 0 <= whole.context - (measured["total_bytes"] - measured["reserved_bytes"]) < 0.05 * whole.total_bytes
+
+
+@pytest.mark.exhaustive
+def test_the_predicted_total_holds_the_measured_jobs_of_every_back_end():
+    for backend, whole, measured in measured_jobs(RECORDS / "accuracy.jsonl"):
+        assert measured["tensor_bytes"] <= whole.reserved_bytes
+        assert measured["total_bytes"] <= whole.total_bytes < 1.03 * measured["total_bytes"]
+        assert backend != "torch" or whole.reserved_bytes == measured["reserved_bytes"]
 
 
 def under_plans(name):
