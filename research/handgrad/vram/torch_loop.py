@@ -62,7 +62,7 @@ class TorchModel(Model):
         trace = self.trace(loop)
         self.parameters = trace.parameters  # with those of lazy layers
         peak = replay(changes(trace, loop), 0 if trace.has_convolutions else math.inf)
-        doubt = 0 if trace.is_exact and not trace.has_cudnn else max(_LEAST_DOUBT, round(_DOUBT * peak.tensor_bytes))
+        doubt = 0 if trace.is_exact else max(_LEAST_DOUBT, round(_DOUBT * peak.tensor_bytes))
         pinned = trace.largest_temporary if trace.has_convolutions else 0
         return peak + Footprint(reserve=doubt + pinned, context=torch_context(loop.limits, trace.has_cudnn))
 
