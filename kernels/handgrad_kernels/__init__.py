@@ -1,6 +1,7 @@
 """handgrad's Triton kernels. All of it is private.
 
 matmul       the tiled matmul: split-K, persistent, with prologues and sums along K
+specialized_matmul  the same on Hopper, in Gluon, for a long epilogue
 thin_matmul  a matmul with few columns and its weight gradient, from one read of x
 matmul_chain narrow matmuls in a row, and their weight gradients, with the weights on the chip
 rowwise      elementwise work and sums, and the two matmuls over groups of columns

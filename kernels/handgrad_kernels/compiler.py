@@ -22,6 +22,8 @@ HIDDEN_PARAMETERS = 2
 # For a larger stack, the driver takes more memory for every thread that the GPU can hold, outside any budget.
 RESERVED_STACK = 1024
 _MOST_WARPS = 16
+# Gluon is experimental, and changes with each release. Its kernel has run on a GPU as these releases compile it.
+HAS_GLUON = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
 
 
 @dataclass(frozen=True)
@@ -76,20 +78,34 @@ def _compile(kernel: TritonKernel, capability: int, folder: Path) -> Binary:
     return binary
 
 
-def _compile_for(warps: int, kernel: TritonKernel, capability: int, folder: Path) -> Binary:
-    parameters = kernel.parameters
-    signature = {p.name: f"tensordesc<{p.kind[1:]}{list(p.window.box)}>" if p.window else p.kind for p in parameters}
+def _source_of(kernel: TritonKernel, folder: Path) -> _Source:
+    source: type = _Source
+    layout = ""
+    if kernel.in_gluon:
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        from handgrad_kernels.specialized_matmul import SHARED_LAYOUT
+
+        source, layout = type("_GluonSource", (_Source, GluonASTSource), {}), f",{SHARED_LAYOUT.value!r}"
+    signature = {
+        p.name: f"tensordesc<{p.kind[1:]}{list(p.window.box)}{layout}>" if p.window else p.kind
+        for p in kernel.parameters
+    }
     matrices = [index for index, kind in enumerate(signature.values()) if kind.startswith(("*f", "*bf"))]
     aligned = {(index,): [["tt.divisibility", 16]] for index in matrices}
+    return source(import_kernel(kernel, folder), signature, attrs=aligned)
+
+
+def _compile_for(warps: int, kernel: TritonKernel, capability: int, folder: Path) -> Binary:
     compiled = triton.compile(
-        _Source(import_kernel(kernel, folder), signature, attrs=aligned),
+        _source_of(kernel, folder),
         target=GPUTarget("cuda", capability, 32),
         options={"num_warps": warps, "num_stages": 1, "enable_fp_fusion": kernel.uses_fma},
     )
     facts, ptx = compiled.metadata, compiled.asm["ptx"]
     boxes = tuple(Box(tuple(box["block_size"]), box["swizzle"]) for box in facts.tensordesc_meta or [])
     declared = ptx.partition(f".entry {kernel.name}(")[2].partition(")")[0].count(".param")
-    hidden = declared - len(parameters) - 4 * len(boxes)  # a descriptor is followed by its shape and its strides
+    hidden = declared - len(kernel.parameters) - 4 * len(boxes)  # a descriptor is followed by its shape and its strides
     if not 0 <= hidden <= HIDDEN_PARAMETERS or facts.global_scratch_size:
         raise RuntimeError(f"Triton {triton.__version__} passes arguments to kernels in a way that is not supported")
     return Binary(compiled.asm["cubin"], 32 * facts.num_warps, facts.shared, boxes)

@@ -8,8 +8,6 @@ import triton.language as tl
 from handgrad_kernels.device import add_row_pairs, dot, finished, narrow
 from handgrad_kernels.interface import Addend, Callbacks, KernelConfig, inside, zero_sums
 
-_BAND = tl.constexpr(16)  # tiles, down or across; the CTAs that run together then cover about a square
-
 
 class MatmulOptions(NamedTuple):
     OPERAND: tl.dtype
@@ -22,23 +20,12 @@ class MatmulOptions(NamedTuple):
     SIDE_BY_DOT: tuple[bool, ...]  # for each sum along K, whether the tensor cores take it, as a matmul with ones
     EDGE: tuple[int, int]  # the column and the tile at which these CTAs start; (0, 0) except at a narrow edge
     SUBTILES: int  # how many pieces of a tile's columns the epilogue takes in turn; 1 if it sums along a row
-    RESIDENT: int  # if not 0, there are only this many CTAs, and they take the tiles in turn
 
 
 @triton.jit
 def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
-    if options.RESIDENT == 0:
-        _share_of_cta(pid, args, config, fn, options)
-    else:  # the next tile's operands are loaded during this tile's epilogue
-        TILES: tl.constexpr = config.GRID_M * config.GRID_N * config.SPLIT_K
-        for tile in tl.range(pid, TILES, options.RESIDENT, num_stages=config.STAGES, flatten=True, disable_licm=True):
-            _share_of_cta(tile, args, config, fn, options)
-
-
-@triton.jit
-def _share_of_cta(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
     pid_k = pid // (config.GRID_M * config.GRID_N)
-    pid_m, pid_n = _tile_of(pid % (config.GRID_M * config.GRID_N), config.GRID_M, config.GRID_N)
+    pid_m, pid_n = tile_of(pid % (config.GRID_M * config.GRID_N), config.GRID_M, config.GRID_N)
     off_m, off_n = pid_m * config.BLOCK_M, pid_n * config.BLOCK_N + options.EDGE[0]
     pid_n += options.EDGE[1]
     if config.ROWS_PER_CTA == config.BLOCK_M:
@@ -112,7 +99,7 @@ def _one_tile(
         acc += (_any_column(side[i]) if options.SIDE_BY_DOT[i] else tl.sum(side[i], 1, keep_dims=True),)
     side_rows = off_side + tl.arange(0, options.SIDE_M)[:, None].to(config.INDEX)
     WIDTH: tl.constexpr = config.BLOCK_N // options.SUBTILES
-    subtiles = [_subtiles(tile, options.SUBTILES) for tile in acc]
+    subtiles = [in_subtiles(tile, options.SUBTILES) for tile in acc]
     for i in tl.static_range(options.SUBTILES):
         columns = off_n + i * WIDTH + tl.arange(0, WIDTH)[None, :].to(config.INDEX)
         own = [pieces[i] for pieces in subtiles]
@@ -140,7 +127,7 @@ def _added(
 
 
 @triton.jit
-def _subtiles(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
+def in_subtiles(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
     """Cuts a matmul's result into `count` ranges of columns. Each thread keeps its values, so nothing moves."""
     pieces: tl.tuple = (tile,)
     for _ in tl.static_range(4):
@@ -154,13 +141,18 @@ def _subtiles(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a CTA's (row, column) among the tiles, such that CTAs which run together find their operands in L2."""
-    if grid_n <= _BAND:
+def tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a CTA's (row, column) among the tiles, such that CTAs which run together find their operands in L2.
+
+    Past eight columns, the CTAs go down bands of rows. Those that start together then share a tile of B, which is
+    twice as large as one of A. Going across 16 columns takes a large matmul up to a fifth longer on an H100.
+    """
+    if grid_n <= 8:
         row, column = pid // grid_n, pid % grid_n
     else:
-        top, within = pid // (_BAND * grid_n) * _BAND, pid % (_BAND * grid_n)
-        height = tl.minimum(grid_m - top, _BAND)
+        BAND: tl.constexpr = 12 if grid_m > 16 else grid_m  # a second, low band would read all of B for few tiles
+        top, within = pid // (BAND * grid_n) * BAND, pid % (BAND * grid_n)
+        height = tl.minimum(grid_m - top, BAND)
         row, column = top + within % height, within // height
     return row, column
 

@@ -41,6 +41,7 @@ class TritonKernel:
     ctas: int
     warps: int
     uses_fma: bool = True  # whether the compiler may contract a product and a sum into one instruction
+    in_gluon: bool = False
 
 
 @functools.cache

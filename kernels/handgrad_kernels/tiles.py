@@ -34,11 +34,6 @@ class Tiles(Tiling):
     apart: bool = False  # whether each of several matmuls has CTAs of its own
     subtiles: int = 1  # that a matmul's epilogue cuts a tile's columns into, and takes in turn
     is_stationary: bool = False  # whether a CTA keeps its columns of B, and TMA moves the epilogue's fp32 tiles
-    resident: int = 0  # in a persistent kernel, the CTAs that are launched and take all the tiles in turn
-
-    @property
-    def launched(self) -> int:
-        return min(self.resident, self.ctas) or self.ctas
 
     @property
     def tiles_per_cta(self) -> int:
@@ -122,16 +117,6 @@ class Tiles(Tiling):
             return self
         warps = self.block_n // 32
         return replace(self, block_m=64, rows_per_cta=64, warps=warps, stages=min(self.stages, 2 + warps // 4))
-
-    def overlapping(self, count: int, has_row_sums: bool, limits: Limits) -> "Tiles":
-        """Refits `count` matmuls whose long epilogue loads no tile. If a CTA fills a multiprocessor and K is short, it
-        becomes persistent, and loads its next operands during the epilogue. A pair's loop is then slower."""
-        is_alone = self.uses_tma and count * self.block_m * self.block_n == 128 * 256 and self.tiles_per_cta == 1
-        if not is_alone or self.whole[2] > (2048 if count == 1 else 512) or self.ctas < 4 * limits.multiprocessors:
-            return self
-        # Each store has a tile of shared memory, which a persistent kernel cannot take from the operands.
-        stages, subtiles = (3, 1) if has_row_sums else (4, self.block_n // 64)
-        return replace(self, resident=limits.multiprocessors, stages=stages, subtiles=subtiles)
 
     def sharing_a(self, limits: Limits) -> "Tiles":
         """Refits a pair of matmuls with one left operand, which leaves room for a longer pipeline."""

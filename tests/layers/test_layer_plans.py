@@ -93,11 +93,3 @@ def test_a_softmax_reads_its_scores_once_and_in_16_bits():
     (step,) = plans(handgrad.layer("linear_cross_entropy", n=256, classes=5001), "bf16", 4096)
     loads = [t for stage in step.phases["step"] for t in stage.loads.values() if t.shape == (4096, 5001)]
     assert [tensor.buffer.dtype for tensor in loads] == ["fp16"]
-
-
-@pytest.mark.parametrize(("name", "n"), [("swiglu", 256), ("gelu_mlp", 768), ("linear_cross_entropy", 768)])
-def test_a_matmul_with_a_short_k_and_a_long_epilogue_is_persistent(name, n):
-    sizes = {"classes": 4096} if name == "linear_cross_entropy" else {}
-    forward = plans(handgrad.layer(name, n=n, **sizes), "bf16")[0]
-    sources = [kernel.source for kernel, _ in generate_plan(forward, BF16, CARDS[90])["step"]]
-    assert sum(f"RESIDENT={CARDS[90].multiprocessors}" in source for source in sources) == 1

@@ -118,13 +118,13 @@ class TritonTarget(Target[Tiles]):
 
 def gpu_launches(plan: Plan[Tiles], precision: Precision, limits: Limits) -> "dict[str, list[Launch]]":
     """Compiles the kernels of each phase, and lays out their arguments. No GPU has to be present."""
-    from handgrad_kernels.compiler import compile_kernels
+    from handgrad_kernels.compiler import HAS_GLUON, compile_kernels
 
     def binaries(kernels: Sequence[TritonKernel]) -> "list[Binary]":
         return compile_kernels(kernels, limits.capability, cache_folder())
 
     phases = generate_plan(
-        plan, precision, limits, lambda kernels: [binary.shared_bytes for binary in binaries(kernels)]
+        plan, precision, limits, lambda kernels: [binary.shared_bytes for binary in binaries(kernels)], HAS_GLUON
     )
     return {
         phase: _laid_out(launches, binaries([kernel for kernel, _ in launches]), limits)

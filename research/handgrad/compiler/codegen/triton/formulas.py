@@ -13,7 +13,7 @@ from handgrad_kernels.source import DEVICE_FUNCTIONS
 
 _FUNCTIONS = {name: row.triton for name, row in FUNCTIONS.items()} | {"if_positive": "tl.where({} > 0, {}, {})"}
 # What a callback may name beside the derivation's values. Triton's interpreter adds `interpreter_semantic`.
-_LOCALS = "args acc fixed origin rows columns side_rows off_m off_n off_k pid_n pid_k tl float interpreter_semantic"
+_LOCALS = "args acc fixed origin rows columns side_rows off_m off_n off_k pid_n pid_k tl gl float interpreter_semantic"
 RESERVED = {*_LOCALS.split(), *DEVICE_FUNCTIONS}
 _RESULTS = {"+": "added", "-": "difference", "*": "product", "/": "quotient", "number": "constant", "matmul": "result"}
 

@@ -8,10 +8,17 @@ from dataclasses import replace
 
 from handgrad.compiler.codegen.triton.chain import ChainGenerator
 from handgrad.compiler.codegen.triton.module import KernelModule
-from handgrad.compiler.codegen.triton.stage import CallbackGenerator, is_whole_window
+from handgrad.compiler.codegen.triton.specialized import specialized_call, specializes
+from handgrad.compiler.codegen.triton.stage import (
+    CallbackGenerator,
+    has_sums,
+    is_by_column,
+    is_whole_window,
+    moved_tiles,
+)
 from handgrad.compiler.gpu.plan import Plan, Slots, Stage, Tensor
 from handgrad.errors import BackendUnavailableError
-from handgrad.model import SUMS, Precision, Value
+from handgrad.model import Precision
 from handgrad_kernels.source import TritonKernel
 from handgrad_kernels.tiles import Tiles
 from handgrad_native.blocks import Limits
@@ -23,9 +30,7 @@ Launches = list[tuple[TritonKernel, list[Slot]]]  # each kernel, with the slot o
 # elements rides along with a matmul: more would want several CTAs on each multiprocessor.
 _LIGHT = 2**20
 _MOST_TENSORS = 200  # of the row-wise work in one launch, whose arguments may take 4 KiB in all
-_HEADER = """from collections import namedtuple
-
-import triton
+_IMPORTS = """import triton
 import triton.language as tl
 
 from handgrad_kernels.device import *
@@ -34,9 +39,15 @@ from handgrad_kernels.matmul import MatmulOptions, matmul
 from handgrad_kernels.matmul_chain import matmul_chain
 from handgrad_kernels.rowwise import group_outer, rowwise
 from handgrad_kernels.stationary_matmul import stationary_matmul
-from handgrad_kernels.thin_matmul import thin_matmul
+from handgrad_kernels.thin_matmul import thin_matmul"""
+_GLUON_IMPORTS = """import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
-Args = namedtuple("Args", "{}")"""
+from handgrad_kernels.device import *
+from handgrad_kernels.interface import Callbacks, KernelConfig
+from handgrad_kernels.specialized_matmul import Job, specialized_matmuls"""
 
 
 def generate_plan(
@@ -44,6 +55,7 @@ def generate_plan(
     precision: Precision,
     limits: Limits,
     shared_bytes: Callable[[list[TritonKernel]], list[int]] | None = None,
+    has_gluon: bool = False,
 ) -> dict[str, Launches]:
     """With `shared_bytes`, which says what kernels take once compiled, any that takes too much gets shorter pipelines.
 
@@ -52,16 +64,20 @@ def generate_plan(
     slots = Slots(plan)
     phases: dict[str, Launches] = {}
     for phase, stages in plan.phases.items():
-        groups = [[piece for stage in group for piece in _pieces(stage)] for group in by_launch(stages, limits)]
+        groups = by_launch(stages, limits)
+        in_gluon = [has_gluon and specializes(group, limits) for group in groups]
+        groups = [group if as_is else _in_pieces(group) for group, as_is in zip(groups, in_gluon, strict=True)]
         while phase not in phases:
-            launches = [_generate_launch(group, slots, precision, limits) for group in groups]
+            launches = [
+                _generate_launch(*each, slots, precision, limits) for each in zip(groups, in_gluon, strict=True)
+            ]
             taken = shared_bytes([kernel for kernel, _ in launches]) if shared_bytes else []
             too_large = [group for group, nbytes in zip(groups, taken, strict=False) if nbytes > limits.shared_bytes]
             for group in too_large:
                 _shorten_a_pipeline(group)
             if not too_large:
                 phases[phase] = launches
-    for retry in plan.tries[1:]:
+    for retry in plan.tries[1:]:  # it seldom runs, so it keeps the plain kernels
         phases["step"] += generate_plan(retry, precision, limits, shared_bytes)["step"]
     return phases
 
@@ -86,7 +102,7 @@ def _grouped(level: list[Stage[Tiles]], limits: Limits) -> list[list[Stage[Tiles
     """A persistent matmul fills the GPU and its shared memory, so no launch has two. Some stages share with none."""
     groups: dict[int, list[Stage[Tiles]]] = {}
     alone = [stage for stage in level if stage.kind == "matmul" and stage.tiling.tiles_per_cta > 1][1:]
-    alone += [stage for stage in level if stage.kind == "matmul_chain" or stage.tiling.resident]
+    alone += [stage for stage in level if stage.kind == "matmul_chain"]
     alone += [stage for stage in level if stage not in alone and _would_be_crowded(stage, level, limits)]
     for stage in _longest_first(level, limits):
         if stage.matmuls and stage not in alone:
@@ -130,40 +146,31 @@ def _refitted(stage: Stage[Tiles], level: list[Stage[Tiles]], limits: Limits) ->
     if stage.kind == "matmul":
         stage = replace(stage, tiling=stage.tiling.loading_together(stage.overwrites))
         wide = [t for v, t in stage.loads.items() if v.shape == stage.shape and t.buffer.dtype == "fp32"]
-        only_stores = all(w.how == "store" for w in stage.writes) and not any(v.op in SUMS for v in _computed(stage))
+        only_stores = all(w.how == "store" for w in stage.writes) and not has_sums(stage)
         if wide and only_stores and len(stage.matmuls) == 1:
             if _has_plain_tiles(stage, wide) and (tiles := stage.tiling.stationary(len(wide), limits)):
                 return replace(stage, tiling=tiles)
             is_crowded = sum(other.tiling.ctas for other in level if other.matmuls) > limits.multiprocessors
             return replace(stage, tiling=stage.tiling.loading_fp32(len(wide), is_crowded))
-        moved = [t for t in (*stage.loads.values(), *(w.tensor for w in stage.writes)) if t.shape == stage.shape]
-        if len(moved) > 1 or any(write.how == "exp_sum" for write in stage.writes):
-            stage = replace(stage, tiling=_for_long_epilogue(stage, len(moved), level, limits))
+        if len(moved_tiles(stage)) > 1:
+            stage = replace(stage, tiling=_for_long_epilogue(stage, limits))
         held = sum(width > 1 for width in widths) + sum(value.shape == stage.shape for value in stage.loads)
         return replace(stage, tiling=stage.tiling.holding(held))
-    has_sums = widths or any(write.how == "square_sum" for write in stage.writes)
-    return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not has_sums else stage
+    sums_rows = widths or any(write.how == "square_sum" for write in stage.writes)
+    return replace(stage, tiling=stage.tiling.one_each()) if stage.kind == "rowwise" and not sums_rows else stage
 
 
-def _for_long_epilogue(stage: Stage[Tiles], moved: int, level: list[Stage[Tiles]], limits: Limits) -> Tiles:
-    """The epilogue loads and stores `moved` whole tiles."""
+def _for_long_epilogue(stage: Stage[Tiles], limits: Limits) -> Tiles:
     tiles, count = stage.tiling, len(stage.matmuls)
-    is_by_column = not (stage.side_sums or any(value.op in SUMS for value in _computed(stage))) and all(
-        write.how in ("store", "column_sum") and write.value.shape == stage.shape for write in stage.writes
-    )
     if any(value.shape == stage.shape for value in stage.loads):
-        return tiles.in_subtiles(count) if is_by_column and moved > 2 else tiles
+        return tiles.in_subtiles(count) if is_by_column(stage) and len(moved_tiles(stage)) > 2 else tiles
     operands = [operand for pair in stage.matmuls.values() for operand in pair]
     is_plain = all(isinstance(each, Tensor) and each.window and not each.is_rearranged for each in operands)
     if not is_plain or tiles.apart or stage.side_sums or stage.addends:
         return tiles
     if count == 2 and operands[0] == operands[2]:
         tiles = tiles.sharing_a(limits)
-    stores = [write.tensor for write in stage.writes if write.tensor.shape == stage.shape]
-    by_tma = all(is_whole_window(tensor) and tensor.buffer.dtype != "fp32" for tensor in stores)
-    if by_tma and sum(bool(other.matmuls) for other in level) == 1:
-        tiles = tiles.overlapping(count, not is_by_column, limits)
-    return tiles.in_subtiles(count) if is_by_column and count == 1 and not tiles.resident else tiles
+    return tiles.in_subtiles(count) if is_by_column(stage) and count == 1 else tiles
 
 
 def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
@@ -175,10 +182,6 @@ def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
     return is_plain and all(map(is_whole_window, loaded)) and not others.overwrites
 
 
-def _computed(stage: Stage[Tiles]) -> list[Value]:
-    return [value for value in stage.body if value not in stage.loads]
-
-
 def _stores_twice(stage: Stage[Tiles]) -> bool:
     """Whether it stores a value in two types, as an update does with a weight. A resumed run rounds the one to get the
     other. Triton may compute the value once for each store, and an FMA in only one of those would change its bits."""
@@ -186,9 +189,13 @@ def _stores_twice(stage: Stage[Tiles]) -> bool:
     return stage.overwrites and len(stored) > len(dict(stored))
 
 
+def _in_pieces(group: list[Stage[Tiles]]) -> list[Stage[Tiles]]:
+    return [piece for stage in group for piece in _pieces(stage)]
+
+
 def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
     """Splits off each matmul that has CTAs of its own, and then any narrow edge. The edge takes no sums along K."""
-    if stage.kind != "matmul" or stage.tiling.resident:
+    if stage.kind != "matmul":
         return [stage]
     if stage.tiling.apart and len(stage.matmuls) > 1:
         return [piece for single in stage.one_matmul_each() for piece in _pieces(single)]
@@ -199,23 +206,35 @@ def _pieces(stage: Stage[Tiles]) -> list[Stage[Tiles]]:
     return [replace(stage, tiling=rest), *narrow]
 
 
-def _generate_launch(
-    stages: list[Stage[Tiles]], slots: Slots, precision: Precision, limits: Limits
-) -> tuple[TritonKernel, list[Slot]]:
-    """The stages do not depend on each other, and each runs on its own range of CTAs."""
-    module, body, ctas = KernelModule(slots), "", 0
+def _plain_calls(stages: list[Stage[Tiles]], module: KernelModule, precision: Precision) -> tuple[str, int]:
+    """Returns the statements that run each stage on its own range of CTAs, and the number of CTAs."""
+    body, ctas = "pid = tl.program_id(0)", 0
     for stage in stages:
         generator = ChainGenerator if stage.kind == "matmul_chain" else CallbackGenerator
         call = generator(stage, module, precision).kernel_call(f"pid - {ctas}" if ctas else "pid")
-        test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.launched}:"
+        test = f"{'elif' if ctas else 'if'} pid < {ctas + stage.tiling.ctas}:"
         body += f"\n{test}\n{textwrap.indent(call, '    ')}" if len(stages) > 1 else f"\n{call}"
-        ctas += stage.tiling.launched
+        ctas += stage.tiling.ctas
+    return body, ctas
+
+
+def _generate_launch(
+    stages: list[Stage[Tiles]], in_gluon: bool, slots: Slots, precision: Precision, limits: Limits
+) -> tuple[TritonKernel, list[Slot]]:
+    """The stages do not depend on each other."""
+    module = KernelModule(slots, in_gluon)
+    body, ctas = (
+        specialized_call(stages, module, precision, limits) if in_gluon else _plain_calls(stages, module, precision)
+    )
     if verdict := slots.only_if_nan:
-        body = f"\nverdict = {module.load_number(verdict)}\nif verdict == verdict:\n    return{body}"
+        body = f"verdict = {module.load_number(verdict)}\nif verdict == verdict:\n    return\n{body}"
     name, names = f"{stages[0].kind}_kernel", [parameter.name for parameter in module.parameters]
-    body = "pdl_wait()\n" * limits.overlaps_launches + f"args = Args({', '.join(names)})\npid = tl.program_id(0){body}"
-    entry = f"@triton.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
-    source = "\n\n\n".join([_HEADER.format(" ".join(names)), *module.functions.values(), entry])
+    body = "pdl_wait()\n" * limits.overlaps_launches + f"args = Args({', '.join(names)})\n{body}"
+    imports, language = (_GLUON_IMPORTS, "gluon") if in_gluon else (_IMPORTS, "triton")
+    header = f'from collections import namedtuple\n\n{imports}\n\nArgs = namedtuple("Args", "{" ".join(names)}")'
+    entry = f"@{language}.jit\ndef {name}({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
+    source = "\n\n\n".join([header, *module.functions.values(), entry])
     warps = stages[0].tiling.warps if stages[0].matmuls else max(stage.tiling.warps for stage in stages)
-    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, warps, not any(map(_stores_twice, stages)))
+    uses_fma = not any(map(_stores_twice, stages))
+    kernel = TritonKernel(name, source, tuple(module.parameters), ctas, warps, uses_fma, in_gluon)
     return kernel, list(module.parameters.values())

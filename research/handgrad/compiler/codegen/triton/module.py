@@ -11,6 +11,7 @@ from handgrad_native.words import Slot
 
 TYPES = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.bfloat16"}
 _PARTIALS_IN_FLIGHT = 4096  # elements; the most that a CTA loads at once when it adds up partial sums
+_GLUON_ORIGIN = "gl.full((1, 1), 0, tl.int32, rows.type.layout)"  # there every tile must name its layout
 _VECTOR = 8  # elements; a mask that cuts a vector makes Triton move every element on its own
 
 
@@ -50,15 +51,15 @@ class UniqueNames(dict[Hashable, str]):
 
 
 class KernelModule:
-    def __init__(self, slots: Slots) -> None:
-        self._slots, self._names = slots, UniqueNames()
+    def __init__(self, slots: Slots, in_gluon: bool = False) -> None:
+        self._slots, self._names, self.in_gluon = slots, UniqueNames(), in_gluon
         self.parameters: dict[Parameter, Slot] = {}
         self.functions: dict[str, str] = {}  # the source of each callback
 
     def function(self, stem: str, parameters: str, lines: Sequence[str]) -> str:
         """Adds a callback, unless an equal one is there, and returns its name."""
         if any(re.search(r"\borigin\b", line) for line in lines):
-            lines = ["origin = tl.zeros((1, 1), tl.int32)", *lines]
+            lines = [f"origin = {_GLUON_ORIGIN if self.in_gluon else 'tl.zeros((1, 1), tl.int32)'}", *lines]
         name = self._names.of((parameters, *lines), stem)
         signature = f"args, {parameters}" if parameters else "args"
         self.functions[name] = "\n    ".join([f"@triton.jit\ndef {name}({signature}):", *lines])

@@ -10,7 +10,7 @@ from handgrad.compiler.codegen.triton.formulas import elementwise, variable_name
 from handgrad.compiler.codegen.triton.module import TYPES, Axis, KernelModule, Terms, mask_of, with_padding
 from handgrad.compiler.codegen.triton.operands import OperandLoader
 from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor, Write
-from handgrad.model import Precision, Value
+from handgrad.model import SUMS, Precision, Value
 from handgrad.model.primitives import MOVES, ROW_REDUCTIONS
 from handgrad_kernels.tiles import Tiles
 
@@ -23,7 +23,7 @@ def tuple_of(items: Iterable[object]) -> str:
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
-def _record(name: str, fields: Mapping[str, object]) -> str:
+def record(name: str, fields: Mapping[str, object]) -> str:
     """Returns the text that makes a named tuple, with four fields on each line."""
     texts = [f"{field}={value}," for field, value in fields.items()]
     lines = [" ".join(texts[start : start + 4]) for start in range(0, len(texts), 4)]
@@ -49,26 +49,39 @@ def is_whole_window(tensor: Tensor) -> bool:
     return tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor and tensor.partials == 1
 
 
+def moved_tiles(stage: Stage[Tiles]) -> list[Tensor]:
+    """Returns the matrices of its own shape that its epilogue loads and stores."""
+    return [t for t in (*stage.loads.values(), *(write.tensor for write in stage.writes)) if t.shape == stage.shape]
+
+
+def has_sums(stage: Stage[Tiles]) -> bool:
+    return any(value.op in SUMS for value in stage.body if value not in stage.loads)
+
+
+def is_by_column(stage: Stage[Tiles]) -> bool:
+    """Whether no column of its epilogue needs another, so that it can take them in subtiles."""
+    are_whole = all(w.how in ("store", "column_sum") and w.value.shape == stage.shape for w in stage.writes)
+    return are_whole and not (stage.side_sums or has_sums(stage))
+
+
 def along_row(op: str, name: str, columns: Axis) -> str:
     """The columns past the end of the matrix hold garbage, or what the formula makes of zeros."""
     function, outside = ("tl.sum", "0.0") if op == "row_sum" else ("tl.max", '-float("inf")')
     return f"{function}({f'tl.where({columns.mask}, {name}, {outside})' if columns.mask else name}, 1, keep_dims=True)"
 
 
-def kernel_call(stage: Stage[Tiles], pid: str, callbacks: Mapping[str, str], options: Iterable[str]) -> str:
-    """Returns the statement that passes the callbacks to the stage's plain kernel."""
+def records(stage: Stage[Tiles], callbacks: Mapping[str, str]) -> tuple[str, str]:
     tiles = stage.tiling
     sizes = ("block_m", "block_n", "block_k", "rows_per_cta", "k_per_cta", "split_k", "stages", "warps")
     config = {"M": stage.shape[0], "GRID_M": tiles.row_blocks, "GRID_N": tiles.column_blocks}
     config |= {size.upper(): getattr(tiles, size) for size in sizes}
     index = {"INDEX": "tl.int64" if is_large(stage) else "tl.int32"}
-    arguments = [
-        pid,
-        "args",
-        _record("KernelConfig", config | index),
-        _record("Callbacks", callbacks),
-        *options,
-    ]
+    return record("KernelConfig", config | index), record("Callbacks", callbacks)
+
+
+def kernel_call(stage: Stage[Tiles], pid: str, callbacks: Mapping[str, str], options: Iterable[str]) -> str:
+    """Returns the statement that passes the callbacks to the stage's plain kernel."""
+    tiles, arguments = stage.tiling, [pid, "args", *records(stage, callbacks), *options]
     kernel = "stationary_matmul" if tiles.is_stationary else "rowwise" if stage.kind == "group_dot" else stage.kind
     return f"{kernel}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
 
@@ -79,6 +92,7 @@ class CallbackGenerator:
         self.rows, self.columns = self._axis("rows", 0), self._axis("columns", 1)
         self.columns = replace(self.columns, tile=self.columns.tile // stage.tiling.subtiles)
         self.callbacks: dict[str, str] = {}  # the fields of `handgrad_kernels.interface.Callbacks`
+        self.returned: list[str] = []  # what the epilogue returns after the terms of its sums
 
     def kernel_call(self, pid: str) -> str:
         """Adds the stage's callbacks to the module, and returns the statement that runs the stage."""
@@ -128,9 +142,8 @@ class CallbackGenerator:
             "SIDE_BY_DOT": tuple(isinstance(terms, Tensor) for terms in sides.values()),
             "EDGE": tiles.skipped,
             "SUBTILES": tiles.subtiles,
-            "RESIDENT": tiles.resident and tiles.launched,
         }
-        return _record("MatmulOptions", options)
+        return record("MatmulOptions", options)
 
     def _addend(self, a: Tensor, b: Tensor) -> str:
         size_k = a.shape[1]
@@ -192,7 +205,7 @@ class CallbackGenerator:
         overwrites = stage.overwrites and not stage.tiling.is_stationary
         body += ["tl.debug_barrier()"] * overwrites
         body += [self._row_write(write) for write in stage.writes if write not in sums + outers]
-        body.append(f"return {tuple_of(map(self._terms, sums + outers))}")
+        body.append(f"return {tuple_of([*map(self._terms, sums + outers), *self.returned])}")
         last = "off_m, off_n, " * (stage.kind == "matmul") + ("fixed" if is_loop else "side_rows, fixed")
         self.callbacks["EPILOGUE"] = self.module.function("epilogue", f"acc, rows, columns, pid_n, pid_k, {last}", body)
         self._finish(sums, outers)
@@ -316,17 +329,25 @@ class CallbackGenerator:
         columns = with_padding(self.columns, write.tensor)
         return [(columns, write.tensor.strides[1])] * (write.value.shape[1] == self.stage.shape[1])
 
+    def _store(self, tensor: Tensor, text: str) -> str | None:
+        """Returns the line that stores a tile by TMA, if TMA is to store it."""
+        descriptor = self._descriptor(tensor)
+        return descriptor and f"{descriptor}.store([off_m, off_n], narrow({text}, {TYPES[tensor.buffer.dtype]}))"
+
     def _row_write(self, write: Write) -> str:
         tensor = write.tensor.T if write.how == "side_sum" and write.value.op == "column_sum" else write.tensor
         text = self.names[write.value]
         if tensor.maxima:
             text = f"below({text}, {self._along_row('row_max', write.value)})"
-        if write.how == "store" and (descriptor := self._descriptor(tensor)):
-            return f"{descriptor}.store([off_m, off_n], narrow({text}, {TYPES[tensor.buffer.dtype]}))"
-        rows = [(self._axis("side_rows" if write.how == "side_sum" else "rows", 0), tensor.strides[0])]
+        if write.how == "store" and (line := self._store(tensor, text)):
+            return line
         if write.how in ROW_REDUCTIONS:
-            return self.module.store(tensor, rows, "pid_n", self._along_row(write.how, write.value))
+            return self._store_column(tensor, "rows", "pid_n", self._along_row(write.how, write.value))
         if write.how == "exp_sum":
-            return self.module.store(tensor, rows, "pid_n", along_row("row_sum", f"fast_exp({text})", self.columns))
-        columns = self._column_terms(write) if write.how == "store" else []
-        return self.module.store(tensor, rows + columns, "pid_k", text)
+            return self._store_column(tensor, "rows", "pid_n", along_row("row_sum", f"fast_exp({text})", self.columns))
+        if write.how == "store" and (columns := self._column_terms(write)):
+            return self.module.store(tensor, [(self.rows, tensor.strides[0]), *columns], "pid_k", text)
+        return self._store_column(tensor, "side_rows" if write.how == "side_sum" else "rows", "pid_k", text)
+
+    def _store_column(self, tensor: Tensor, rows: str, pid: str, text: str) -> str:
+        return self.module.store(tensor, [(self._axis(rows, 0), tensor.strides[0])], pid, text)
