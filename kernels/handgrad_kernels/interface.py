@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 _NONE = tl.tuple([])  # Triton 3.6 cannot loop over a default that is a Python tuple
-_ABSENT = tl.constexpr(None)  # Gluon cannot pass a plain None to other warps
 
 
 class KernelConfig(NamedTuple):
@@ -51,8 +50,8 @@ class Callbacks(NamedTuple):
     LOAD_SIDE: tl.tuple = _NONE  # one function for each sum along K in a matmul's loop, which returns its terms
     # Gives the epilogue values early. Before a loop over the rows, they are those that are the same in every row.
     # Before a small matmul's loop over K, they are its loads.
-    SETUP: Any = _ABSENT
-    FINISH: Any = _ABSENT  # stores this CTA's partial sums over the rows
+    SETUP: Any = None
+    FINISH: Any = None  # stores this CTA's partial sums over the rows
     SUM_WIDTHS: tl.tuple = _NONE  # the number of columns in each of those sums
     STORE_DW: tl.tuple = _NONE  # one function for each weight gradient xᵀ dz, which stores this CTA's partial sum
 

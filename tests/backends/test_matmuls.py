@@ -30,6 +30,12 @@ def test_sizes_under_a_tile(runner, layout):
         assert_exact(opened(runner), *sizes, layout)
 
 
+@pytest.mark.parametrize("runner", runners("triton", precision="fp32"))
+def test_bands_of_rows_cover_every_tile(runner):
+    """There are 18 × 10 tiles, so the second band is lower than the first."""
+    assert_exact(opened(runner), 1130, 16, 630, (False, False))
+
+
 @pytest.mark.parametrize("runner", runners("triton", "wmma", device="gpu"))
 @pytest.mark.parametrize("size_k", [500, 504, 129])
 def test_rows_that_are_not_aligned(runner, size_k):

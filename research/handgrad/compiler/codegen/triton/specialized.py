@@ -116,7 +116,8 @@ class _JobGenerator(CallbackGenerator):
             "B_IS_TRANSPOSED": b.is_column_major,
             "SUBTILES": tiles.subtiles,
         }
-        config, callbacks = records(self.stage, self.callbacks)
+        absent = {"SETUP": "None", "FINISH": "None"}  # Gluon cannot pass a default of None to other warps
+        config, callbacks = records(self.stage, absent | self.callbacks)
         return record("Job", fields | {"config": config, "fn": callbacks})
 
     def _operand(self, tensor: Tensor, box: tuple[int, int]) -> str:
