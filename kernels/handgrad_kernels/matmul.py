@@ -24,8 +24,7 @@ class MatmulOptions(NamedTuple):
 
 @triton.jit
 def matmul(pid: tl.tensor, args: tl.tuple, config: KernelConfig, fn: Callbacks, options: MatmulOptions) -> None:
-    pid_k = pid // (config.GRID_M * config.GRID_N)
-    pid_m, pid_n = tile_of(pid % (config.GRID_M * config.GRID_N), config.GRID_M, config.GRID_N)
+    pid_m, pid_n, pid_k = tile_of(pid, config.GRID_M, config.GRID_N)
     off_m, off_n = pid_m * config.BLOCK_M, pid_n * config.BLOCK_N + options.EDGE[0]
     pid_n += options.EDGE[1]
     if config.ROWS_PER_CTA == config.BLOCK_M:
@@ -70,9 +69,9 @@ def _one_tile(
     all_columns = off_n + tl.arange(0, config.BLOCK_N)[None, :].to(config.INDEX)
     fixed = () if fn.SETUP is None else fn.SETUP(args, rows, all_columns)
     if options.LOOK_AHEAD:
-        next_a = _load_ahead(args, off_m, _k_offset(0, pid_k, config, options), fn, options)
+        next_a = _load_ahead(args, off_m, k_offset(0, pid_k, config, options.K_IS_BATCH), fn, options)
     for step in tl.range(0, K_STEPS, num_stages=config.STAGES):
-        off_k = _k_offset(step, pid_k, config, options)
+        off_k = k_offset(step, pid_k, config, options.K_IS_BATCH)
         a: tl.tuple = ()
         b: tl.tuple = ()
         for i in tl.static_range(len(acc)):
@@ -89,7 +88,7 @@ def _one_tile(
         if len(side) > 0:
             side = _add_side_terms(side, terms, options)
         if options.LOOK_AHEAD:
-            off_k = _k_offset(tl.minimum(step + 1, K_STEPS - 1), pid_k, config, options)
+            off_k = k_offset(tl.minimum(step + 1, K_STEPS - 1), pid_k, config, options.K_IS_BATCH)
             next_a = _load_ahead(args, off_m, off_k, fn, options)
         if options.READS_TILES:
             acc = _wait_for_last(acc)
@@ -141,12 +140,13 @@ def in_subtiles(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a CTA's (row, column) among the tiles, such that CTAs which run together find their operands in L2.
+def tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a tile's row, column and share of K, such that CTAs which run together find their operands in L2.
 
     Past eight columns, the CTAs go down bands of rows. Those that start together then share a tile of B, which is
     twice as large as one of A. Going across 16 columns takes a large matmul up to a fifth longer on an H100.
     """
+    share, pid = pid // (grid_m * grid_n), pid % (grid_m * grid_n)
     if grid_n <= 8:
         row, column = pid // grid_n, pid % grid_n
     else:
@@ -154,13 +154,13 @@ def tile_of(pid: tl.tensor, grid_m: tl.constexpr, grid_n: tl.constexpr) -> tuple
         top, within = pid // (BAND * grid_n) * BAND, pid % (BAND * grid_n)
         height = tl.minimum(grid_m - top, BAND)
         row, column = top + within % height, within // height
-    return row, column
+    return row, column, share
 
 
 @triton.jit
-def _k_offset(step: tl.tensor, pid_k: tl.tensor, config: KernelConfig, options: MatmulOptions) -> tl.tensor:
+def k_offset(step: tl.tensor, pid_k: tl.tensor, config: KernelConfig, k_is_batch: tl.constexpr) -> tl.tensor:
     K_STEPS: tl.constexpr = config.K_PER_CTA // config.BLOCK_K
-    if options.K_IS_BATCH:  # all CTAs go back from the end of the batch together, since its last rows are still in L2
+    if k_is_batch:  # all CTAs go back from the end of the batch together, since its last rows are still in L2
         return ((K_STEPS - 1 - step) * config.SPLIT_K + pid_k) * config.BLOCK_K
     return (pid_k * K_STEPS + step) * config.BLOCK_K
 

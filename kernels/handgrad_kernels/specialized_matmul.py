@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Matrix
 
 from handgrad_kernels.interface import Callbacks, KernelConfig, inside
-from handgrad_kernels.matmul import in_subtiles, tile_of
+from handgrad_kernels.matmul import in_subtiles, k_offset, tile_of
 
 # Triton's releases differ in these names.
 _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -53,7 +53,7 @@ class _Ring(NamedTuple):
 
 @gluon.jit
 def specialized_matmuls(args: tl.tuple, jobs: tl.tuple, FIRSTS: tl.tuple, CTAS: gl.constexpr) -> None:
-    """The tiles of job j are numbered from FIRSTS[j] on. CTA c takes the tiles c, c + CTAS, and so on."""
+    """Job j has the tiles from FIRSTS[j] up to FIRSTS[j + 1]. CTA c takes the tiles c, c + CTAS, and so on."""
     ring = _Ring(
         gl.allocate_shared_memory(jobs[0].a.dtype, [_STAGES, 128, 64], SHARED_LAYOUT),
         gl.allocate_shared_memory(jobs[0].a.dtype, [_STAGES, 256, 64], SHARED_LAYOUT),
@@ -89,17 +89,17 @@ def _part(slots: Shared, i: tl.tensor, part: gl.constexpr, parts: gl.constexpr, 
 @gluon.jit
 def _produce(jobs: tl.tuple, FIRSTS: tl.tuple, CTAS: gl.constexpr, ring: _Ring) -> None:
     i = gl.to_tensor(0)
-    for j in gl.static_range(len(FIRSTS)):
-        for tile in range(_first_tile(FIRSTS[j], CTAS), jobs[j].config.GRID_M * jobs[j].config.GRID_N, CTAS):
+    for j in gl.static_range(len(FIRSTS) - 1):
+        for tile in range(_first_tile(FIRSTS[j], CTAS), FIRSTS[j + 1] - FIRSTS[j], CTAS):
             i = _load_tile(jobs[j], tile, ring, i)
 
 
 @gluon.jit
 def _load_tile(job: Job, tile: tl.tensor, ring: _Ring, i: tl.tensor) -> tl.tensor:
-    pid_m, pid_n = tile_of(tile, job.config.GRID_M, job.config.GRID_N)
+    pid_m, pid_n, pid_k = tile_of(tile, job.config.GRID_M, job.config.GRID_N)
     off_m, off_n = pid_m * 128, pid_n * job.config.BLOCK_N
-    for k in range(0, job.config.K_PER_CTA, 64):
-        off_k = job.config.K_PER_CTA - 64 - k if job.A_IS_TRANSPOSED else k  # a batch's last rows are still in L2
+    for step in range(job.config.K_PER_CTA // 64):
+        off_k = k_offset(step, pid_k, job.config, job.A_IS_TRANSPOSED)
         full = _when_empty(ring, i, 3)
         _async_load(
             job.a, [off_k, off_m] if job.A_IS_TRANSPOSED else [off_m, off_k], full, _part(ring.a, i, 0, 1, job.a)
@@ -138,8 +138,8 @@ def _consume(
     args: tl.tuple, jobs: tl.tuple, FIRSTS: tl.tuple, CTAS: gl.constexpr, ring: _Ring, staging: Shared
 ) -> None:
     i = gl.to_tensor(0)
-    for j in gl.static_range(len(FIRSTS)):
-        for tile in range(_first_tile(FIRSTS[j], CTAS), jobs[j].config.GRID_M * jobs[j].config.GRID_N, CTAS):
+    for j in gl.static_range(len(FIRSTS) - 1):
+        for tile in range(_first_tile(FIRSTS[j], CTAS), FIRSTS[j + 1] - FIRSTS[j], CTAS):
             acc, i = _multiply(jobs[j], ring, i)
             i = _epilogue(args, jobs[j], acc, tile, ring, i, staging)
     tma.store_wait(0)
@@ -151,7 +151,7 @@ def _multiply(job: Job, ring: _Ring, i: tl.tensor) -> tuple[tl.tensor, tl.tensor
     shape: gl.constexpr = (_STAGES, 256, 64) if job.B_IS_TRANSPOSED else (_STAGES, 64, 256)
     rights = _reinterpret(ring.b, job.a.dtype, shape, SHARED_LAYOUT)
     acc = hopper.warpgroup_mma_init(gl.zeros([128, 256], gl.float32, _layout(256)))
-    for k in range(0, job.config.K_PER_CTA, 64):
+    for step in range(job.config.K_PER_CTA // 64):
         mbarrier.wait(ring.full.index(i % _STAGES), i // _STAGES % 2)
         a, b = _part(ring.a, i, 0, 1, job.a), rights.index(i % _STAGES)
         acc = hopper.warpgroup_mma(
@@ -161,7 +161,7 @@ def _multiply(job: Job, ring: _Ring, i: tl.tensor) -> tuple[tl.tensor, tl.tensor
             is_async=True,
         )
         hopper.warpgroup_mma_wait(1, deps=(acc,))  # for the step before this one
-        _release(ring, i + _STAGES - 1, k > 0)
+        _release(ring, i + _STAGES - 1, step > 0)
         i += 1
     result = hopper.warpgroup_mma_wait(0, deps=(acc,))
     _release(ring, i - 1, True)
@@ -186,7 +186,7 @@ def _epilogue(
 ) -> tl.tensor:
     WIDTH: gl.constexpr = job.config.BLOCK_N // job.SUBTILES
     SUMS: gl.constexpr = len(job.fn.SUM_WIDTHS)
-    pid_m, pid_n = tile_of(tile, job.config.GRID_M, job.config.GRID_N)
+    pid_m, pid_n, pid_k = tile_of(tile, job.config.GRID_M, job.config.GRID_N)
     off_m = pid_m * 128
     row_vector = off_m + gl.arange(0, 128, gl.SliceLayout(1, _layout(WIDTH))).to(job.config.INDEX)
     rows = row_vector[:, None]
@@ -202,7 +202,7 @@ def _epilogue(
             hopper.fence_async_shared()
             _release(ring, i, True)
             i += 1
-        results = job.fn.EPILOGUE(args, given, rows, columns, pid_n, 0, off_m, off_n, row_vector, ())
+        results = job.fn.EPILOGUE(args, given, rows, columns, pid_n, pid_k, off_m, off_n, row_vector, ())
         for store in gl.static_range(len(job.stores)):
             pieces = _cut(results[SUMS + store], WIDTH // 64)
             for piece in gl.static_range(WIDTH // 64):  # a tile has an even number in all, so the buffers alternate

@@ -55,6 +55,7 @@ class EveryFunction(Layer):
 # Each has its rows, and the launches that are specialized. Most sizes leave a part of a tile, or of a step along K.
 CASES = {
     "swiglu": ({"n": 1000, "hidden": 2792}, 4608, 3),
+    "swiglu with split-K": ({"n": 760, "hidden": 2040}, 7168, 3),
     "gelu_mlp": ({"n": 712, "hidden": 3048}, 4096, 2),
     "linear_cross_entropy": ({"n": 584, "classes": 5001}, 1024, 1),
     "every function": ({"n": 1000, "hidden": 2792}, 4608, 3),
@@ -72,7 +73,7 @@ def built(name, own_layer):
     sizes, rows, _ = CASES[name]
     if name == "perceptron":
         return handgrad.mlp(sizes), rows
-    return handgrad.layer(own_layer if name == "every function" else name, **sizes), rows
+    return handgrad.layer(own_layer if name == "every function" else name.split()[0], **sizes), rows
 
 
 def specialized(net, rows, limits=CARDS[90], has_gluon=True):
@@ -98,12 +99,22 @@ def test_only_hopper_specializes_and_only_for_several_waves(name, own_layer):
     assert not specialized(net, rows, limits=dataclasses.replace(CARDS[90], multiprocessors=2000))
 
 
+def test_a_weight_gradient_with_split_k_shares_a_launch(own_layer):
+    assert "SPLIT_K=2" in specialized(*built("swiglu with split-K", own_layer))[-1].source
+
+
 def test_a_stage_alone_is_persistent(own_layer):
     gate, down, both = specialized(*built("swiglu", own_layer))
     assert gate.ctas == down.ctas == CARDS[90].multiprocessors < both.ctas
 
 
-@pytest.mark.parametrize("name", ["every function", "linear_cross_entropy", exhaustive("perceptron")])
+@pytest.mark.parametrize(("n", "launches"), [(256, 1), (4096, 0)])
+def test_a_last_tile_that_is_half_empty_is_worth_it_only_for_a_short_k(n, launches):
+    kernels = specialized(handgrad.layer("swiglu", n=n, hidden=704), 32768)
+    assert sum("BLOCK_N=128" in kernel.source for kernel in kernels) == launches
+
+
+@pytest.mark.parametrize("name", ["every function", "linear_cross_entropy", exhaustive("swiglu with split-K")])
 def test_the_kernels_compile_and_fit(name, own_layer):
     binaries = compile_kernels(specialized(*built(name, own_layer)), 90, cache_folder())
     assert max(binary.shared_bytes for binary in binaries) <= CARDS[90].shared_bytes

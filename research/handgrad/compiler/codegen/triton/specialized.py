@@ -24,7 +24,7 @@ from handgrad_native.blocks import Limits
 
 _PIECE = 128, 64  # of a result, or of what its epilogue loads, that TMA moves at once
 _MOST_LOADS = 2
-_LEAST_TILES_ACROSS = 16  # beside which a last tile that is mostly empty wastes little
+_TERMS_SAVED = 128  # the kernel saves about as much time on each tile as this many terms along K take
 
 
 def specializes(stages: Sequence[Stage[Tiles]], limits: Limits) -> bool:
@@ -51,16 +51,22 @@ def _is_plain(operand: Tensor | Prologue) -> bool:
     return operand.window is not None and not operand.is_rearranged and operand.buffer.dtype != "fp32"
 
 
+def _edge_costs_little(tiles: Tiles) -> bool:
+    """The kernel has no narrow tiles, so it also multiplies the columns past the end of the matrix."""
+    _, n, k = tiles.whole
+    return len(tiles.with_narrow_edge()) == 1 or (-n % tiles.block_n) * k <= _TERMS_SAVED * n
+
+
 def _has_plain_loop(stage: Stage[Tiles]) -> bool:
     """Whether TMA loads its operands as they lie, for one tile of 128 × 256, or for two halves that share A."""
     tiles, pairs = stage.tiling, list(stage.matmuls.values())
     return (
         tiles.uses_tma
         and (tiles.block_m, len(pairs) * tiles.block_n, tiles.block_k, tiles.warps) == (128, 256, 64, 8)
-        and tiles.tiles_per_cta == tiles.split_k == 1
+        and tiles.tiles_per_cta == 1
         and len(pairs) <= 2
         and not (stage.side_sums or stage.addends or tiles.is_stationary)
-        and (len(tiles.with_narrow_edge()) == 1 or tiles.column_blocks >= _LEAST_TILES_ACROSS)
+        and _edge_costs_little(tiles)
         and all(map(_is_plain, itertools.chain(*pairs)))
         and all((a, b.is_column_major) == (pairs[0][0], pairs[0][1].is_column_major) for a, b in pairs)
         and all(value in stage.body for value in stage.matmuls)
@@ -87,8 +93,8 @@ def specialized_call(
 
     One stage alone is persistent. Tiles of several differ in their work, so the GPU deals those out, one to a CTA.
     """
-    *firsts, tiles = itertools.accumulate((stage.tiling.ctas for stage in stages), initial=0)
-    ctas = limits.multiprocessors if len(stages) == 1 else tiles
+    firsts = list(itertools.accumulate((stage.tiling.ctas for stage in stages), initial=0))
+    ctas = limits.multiprocessors if len(stages) == 1 else firsts[-1]
     jobs = "".join(f"{_JobGenerator(stage, module, precision).job()},\n" for stage in stages)
     return f"specialized_matmuls(args, (\n{textwrap.indent(jobs, '    ')}), {tuple_of(firsts)}, {ctas})", ctas
 
