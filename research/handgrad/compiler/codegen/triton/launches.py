@@ -60,6 +60,7 @@ def generate_plan(
     """With `shared_bytes`, which says what kernels take once compiled, any that takes too much gets shorter pipelines.
 
     The tile rules only estimate that. Triton 3.9, for one, may not let two stages of a launch share the same memory.
+    Without `has_gluon`, as in the interpreter, every launch takes the plain kernels.
     """
     slots = Slots(plan)
     phases: dict[str, Launches] = {}
