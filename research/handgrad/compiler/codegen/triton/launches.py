@@ -11,6 +11,7 @@ from handgrad.compiler.codegen.triton.module import KernelModule
 from handgrad.compiler.codegen.triton.specialized import specialized_call, specializes
 from handgrad.compiler.codegen.triton.stage import (
     CallbackGenerator,
+    has_plain_operands,
     has_sums,
     is_by_column,
     is_whole_window,
@@ -165,11 +166,10 @@ def _for_long_epilogue(stage: Stage[Tiles], limits: Limits) -> Tiles:
     tiles, count = stage.tiling, len(stage.matmuls)
     if any(value.shape == stage.shape for value in stage.loads):
         return tiles.in_subtiles(count) if is_by_column(stage) and len(moved_tiles(stage)) > 2 else tiles
-    operands = [operand for pair in stage.matmuls.values() for operand in pair]
-    is_plain = all(isinstance(each, Tensor) and each.window and not each.is_rearranged for each in operands)
-    if not is_plain or tiles.apart or stage.side_sums or stage.addends:
+    if not has_plain_operands(stage) or tiles.apart or stage.side_sums or stage.addends:
         return tiles
-    if count == 2 and operands[0] == operands[2]:
+    lefts = [left for left, _ in stage.matmuls.values()]
+    if count == 2 and lefts[0] == lefts[1]:
         tiles = tiles.sharing_a(limits)
     return tiles.in_subtiles(count) if is_by_column(stage) and count == 1 else tiles
 
@@ -177,8 +177,7 @@ def _for_long_epilogue(stage: Stage[Tiles], limits: Limits) -> Tiles:
 def _has_plain_tiles(stage: Stage[Tiles], loaded: list[Tensor]) -> bool:
     """Whether TMA can move the operands and the epilogue's `loaded` matrices as they lie, and nothing else is loaded
     that the stage overwrites."""
-    operands = [a for pair in stage.matmuls.values() for a in pair if isinstance(a, Tensor) and a.window]
-    is_plain = len(operands) == 2 and not any([*(a.is_rearranged for a in operands), stage.side_sums, stage.addends])
+    is_plain = has_plain_operands(stage) and not (stage.side_sums or stage.addends)
     others = replace(stage, loads={value: tensor for value, tensor in stage.loads.items() if tensor not in loaded})
     return is_plain and all(map(is_whole_window, loaded)) and not others.overwrites
 

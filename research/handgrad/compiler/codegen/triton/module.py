@@ -52,14 +52,14 @@ class UniqueNames(dict[Hashable, str]):
 
 class KernelModule:
     def __init__(self, slots: Slots, in_gluon: bool = False) -> None:
-        self._slots, self._names, self.in_gluon = slots, UniqueNames(), in_gluon
+        self._slots, self._names, self._in_gluon = slots, UniqueNames(), in_gluon
         self.parameters: dict[Parameter, Slot] = {}
         self.functions: dict[str, str] = {}  # the source of each callback
 
     def function(self, stem: str, parameters: str, lines: Sequence[str]) -> str:
         """Adds a callback, unless an equal one is there, and returns its name."""
         if any(re.search(r"\borigin\b", line) for line in lines):
-            lines = [f"origin = {_GLUON_ORIGIN if self.in_gluon else 'tl.zeros((1, 1), tl.int32)'}", *lines]
+            lines = [f"origin = {_GLUON_ORIGIN if self._in_gluon else 'tl.zeros((1, 1), tl.int32)'}", *lines]
         name = self._names.of((parameters, *lines), stem)
         signature = f"args, {parameters}" if parameters else "args"
         self.functions[name] = "\n    ".join([f"@triton.jit\ndef {name}({signature}):", *lines])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from handgrad.compiler.codegen.triton.module import TYPES, KernelModule
 from handgrad.compiler.codegen.triton.stage import (
     CallbackGenerator,
+    has_plain_operands,
     is_by_column,
     is_whole_window,
     moved_tiles,
@@ -15,7 +16,7 @@ from handgrad.compiler.codegen.triton.stage import (
     records,
     tuple_of,
 )
-from handgrad.compiler.gpu.plan import Prologue, Stage, Tensor
+from handgrad.compiler.gpu.plan import Stage, Tensor
 from handgrad.compiler.identifiers import take_name
 from handgrad.model import MOVES, Precision, Value
 from handgrad.model.primitives import ROW_REDUCTIONS
@@ -45,12 +46,6 @@ def _has_long_epilogue(stage: Stage[Tiles]) -> bool:
     return all(map(_by_tma, moved)) and (len(moved) > 1 or any(write.how == "exp_sum" for write in stage.writes))
 
 
-def _is_plain(operand: Tensor | Prologue) -> bool:
-    if isinstance(operand, Prologue):
-        return False
-    return operand.window is not None and not operand.is_rearranged and operand.buffer.dtype != "fp32"
-
-
 def _edge_costs_little(tiles: Tiles) -> bool:
     """The kernel has no narrow tiles, so it also multiplies the columns past the end of the matrix."""
     _, n, k = tiles.whole
@@ -65,9 +60,10 @@ def _has_plain_loop(stage: Stage[Tiles]) -> bool:
         and (tiles.block_m, len(pairs) * tiles.block_n, tiles.block_k, tiles.warps) == (128, 256, 64, 8)
         and tiles.tiles_per_cta == 1
         and len(pairs) <= 2
-        and not (stage.side_sums or stage.addends or tiles.is_stationary)
+        and not (stage.side_sums or stage.addends)
         and _edge_costs_little(tiles)
-        and all(map(_is_plain, itertools.chain(*pairs)))
+        and has_plain_operands(stage)
+        and all(isinstance(each, Tensor) and each.buffer.dtype != "fp32" for each in itertools.chain(*pairs))
         and all((a, b.is_column_major) == (pairs[0][0], pairs[0][1].is_column_major) for a, b in pairs)
         and all(value in stage.body for value in stage.matmuls)
     )

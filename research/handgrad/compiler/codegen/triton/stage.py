@@ -49,6 +49,12 @@ def is_whole_window(tensor: Tensor) -> bool:
     return tensor.buffer.width in (0, tensor.shape[1]) and tensor.window == tensor and tensor.partials == 1
 
 
+def has_plain_operands(stage: Stage[Tiles]) -> bool:
+    """Whether TMA can load the operands of its matmuls as they lie."""
+    operands = itertools.chain(*stage.matmuls.values())
+    return all(isinstance(each, Tensor) and each.window and not each.is_rearranged for each in operands)
+
+
 def moved_tiles(stage: Stage[Tiles]) -> list[Tensor]:
     """Returns the matrices of its own shape that its epilogue loads and stores."""
     return [t for t in (*stage.loads.values(), *(write.tensor for write in stage.writes)) if t.shape == stage.shape]
@@ -71,6 +77,7 @@ def along_row(op: str, name: str, columns: Axis) -> str:
 
 
 def records(stage: Stage[Tiles], callbacks: Mapping[str, str]) -> tuple[str, str]:
+    """Returns the texts that make its `KernelConfig` and its `Callbacks`."""
     tiles = stage.tiling
     sizes = ("block_m", "block_n", "block_k", "rows_per_cta", "k_per_cta", "split_k", "stages", "warps")
     config = {"M": stage.shape[0], "GRID_M": tiles.row_blocks, "GRID_N": tiles.column_blocks}
