@@ -80,14 +80,14 @@ def _on_devices(start: Start) -> State:
     return State(params, jax.jit(optimizer_of(start.description).init, out_shardings=start.mesh.sharding())(params))
 
 
-def _is_fused(start: Start) -> bool:
+def is_fused(start: Start) -> bool:
     settings = start.description
     is_inside = runs_inside_jax(settings.backend, start.engine.device)
     return is_inside and fuses_update(settings.backend, start.engine.precision, start.mesh.size, settings.plan)
 
 
 def _with_copies(start: Start, state: State) -> State:
-    if not _is_fused(start):
+    if not is_fused(start):
         return state
     copies_of = jax.jit(functools.partial(fused.copies_of, operand=start.engine.precision.operand))
     return state._replace(copies=copies_of(state.params))
@@ -120,7 +120,7 @@ def _spread(mesh: DeviceMesh, program_of: Callable[..., Any], *fixed: Any, donat
 
 def _inside_jax(start: Start) -> Advance:
     settings, spread = start.description, functools.partial(_spread, start.mesh, donated=(0,))
-    if _is_fused(start):
+    if is_fused(start):
         optimizer = Optimizer(settings.optimizer, settings.weight_decay or 0)
         rate = update.rate_of(settings, start.schedule.steps_per_epoch)
         take_steps = spread(fused.fused_program, start.engine, optimizer, rate, settings.seed)

@@ -11,11 +11,6 @@ H100 = Limits(capability=90, multiprocessors=132, shared_bytes=232_448)
 MOMENTS = {name: len(moments) for name, moments in optimizers.MOMENTS.items()}
 
 
-def update_traffic(optimizer: str) -> int:
-    """Bytes for each parameter: its gradient is read twice, and it and its moments are read and written."""
-    return 16 + 8 * MOMENTS[optimizer]
-
-
 @dataclass(frozen=True)
 class Job:
     net: Network

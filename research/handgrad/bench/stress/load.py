@@ -20,10 +20,11 @@ from handgrad.bench.stress.driving import first_calls, loop_of, run_for, whole_b
 from handgrad.bench.stress.log import Checks, Setup
 from handgrad.bench.stress.presets import back_end_for, preset_for, preset_options
 from handgrad.bench.stress.request import OWN, Assignment
+from handgrad.bench.stress.traffic import least_traffic
 from handgrad.bench.timing.clock import take_samples
 from handgrad.compiler.cost import step_cost
 from handgrad.errors import DoesNotFitError
-from handgrad.model import DTYPES, ITEMSIZES
+from handgrad.model import DTYPES
 from handgrad.system.hardware.gpu import require_gpu
 from handgrad.system.hardware.host import require_memory
 from handgrad.training import feed
@@ -34,8 +35,8 @@ from handgrad.training.mesh import SAME_BITS
 from handgrad.training.problem import options_of
 from handgrad.training.schedule import Schedule
 from handgrad.training.start import Start, prepare
-from handgrad.training.trainer import Trainer, trainer_of
-from handgrad.vram.footprint import update_traffic
+from handgrad.training.trainer import Trainer, is_fused, trainer_of
+from handgrad.vram.footprint import Job
 
 _GAPS = 0.25  # of the run's peak, left unfilled for the gaps that open in XLA's pool
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.1  # of a control that trains or loads
@@ -106,10 +107,8 @@ class Load:
     def _setup(self) -> Setup:
         settings, net, batch = self.start.description, self.start.problem.net, self.schedule.batch
         precision = self.start.engine.precision
-        cost, operand = step_cost(net, batch, precision), ITEMSIZES[precision.operand]
+        job = Job(net, batch, settings.optimizer, precision, settings.backend)
         row_bytes = feed.row_bytes(self.start.problem.data)
-        cast_bytes = 6 * (operand == 2)  # in 16 bits, each weight is also read and written as a copy
-        update_bytes = net.parameter_count * (update_traffic(settings.optimizer) + cast_bytes)
         return Setup(
             *self._trial,
             network=str(net),
@@ -119,8 +118,8 @@ class Load:
             optimizer=settings.optimizer,
             data=self.start.problem.data.fingerprint if settings.data else "synthetic",
             streams=settings.plan.streams,
-            step_flops=cost.flops,
-            step_bytes=cost.value_bytes + update_bytes + batch * (row_bytes + operand * net.n),
+            step_flops=step_cost(net, batch, precision).flops,
+            step_bytes=least_traffic(job, row_bytes, is_fused(self.start)),
             row_bytes=row_bytes,
             filled_bytes=self.memory_test.nbytes,
         )
