@@ -32,6 +32,7 @@ from support import NAMES, build
 
 MIB = 2**20
 RECORDS = ROOT / "experiments/memory"
+BUDGETS = RECORDS / "budgets.jsonl", TESTS / "samples/budgets_on_gpu.jsonl"  # two runs of time_budgets.py
 # From `experiments/scripts/compile_for_gpu.py draw 2028 237`, and then `draw 2029 80 jax`, under JAX 0.11.2.
 # The last five are hard cases from other draws. Compile all again when a program or a plan changes.
 SAMPLE = [json.loads(line) for line in (TESTS / "samples/xla_h100.jsonl").read_text().splitlines()]
@@ -138,9 +139,9 @@ def test_the_predicted_total_holds_the_measured_jobs_of_every_back_end():
         assert backend != "torch" or whole.reserved_bytes == measured["reserved_bytes"]
 
 
-def under_plans(name):
-    """The predicted footprint and the measured peak of each run in a file."""
-    records = list(map(json.loads, (RECORDS / name).read_text().splitlines()))
+def under_plans(*files):
+    """The predicted footprint and the measured peak of each run in the files."""
+    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert records
     for record in records:
         net, precision = parse_network(record["network"]), PRECISIONS[record["precision"]]
@@ -149,13 +150,15 @@ def under_plans(name):
 
 
 def test_every_peak_that_an_h100_showed_under_a_plan_fits_the_pool():
-    for whole, peak in (*under_plans("budgets.jsonl"), *under_plans("tenfold.jsonl")):
+    for whole, peak in under_plans(*BUDGETS, RECORDS / "tenfold.jsonl"):
         assert peak < whole.reserved_bytes
 
 
 def test_the_peaks_of_one_job_are_predicted_under_each_of_its_plans():
-    for whole, peak in under_plans("budgets.jsonl"):
-        assert whole.tensor_bytes == pytest.approx(peak, rel=0.02)
+    """With offload, a peak depends on how many blocks happen to be on their way. The prediction is of the highest."""
+    runs = list(under_plans(*BUDGETS))
+    for whole in {whole for whole, _ in runs}:
+        assert whole.tensor_bytes == pytest.approx(max(peak for same, peak in runs if same == whole), rel=0.02)
 
 
 def test_scoring_is_bounded():
