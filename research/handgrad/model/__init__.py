@@ -14,7 +14,7 @@ The other packages import the names that they share from here.
 
 from handgrad.model.arrays import Array, ArrayOps
 from handgrad.model.contract import Shapes, trace_program
-from handgrad.model.ir import Cut, Program, Rewriter, Value, base, needed, untransposed, walk
+from handgrad.model.ir import Cut, Program, Rewriter, Value, base, computed_from, needed, untransposed, walk
 from handgrad.model.layer import Layer
 from handgrad.model.network import Network, Saved
 from handgrad.model.networks import VARIANTS, mlp, open_network, opened, opened_all, parse_network, takes_n

@@ -61,6 +61,15 @@ def needed(values: Iterable[Value], results: Iterable[Value], given: Collection[
     return [value for value in ordered if value in wanted]
 
 
+def computed_from(values: Iterable[Value], sources: Iterable[Value]) -> list[Value]:
+    """Returns the sources, and then those of `values` that depend on one, in the same order."""
+    found = dict.fromkeys(sources)
+    for value in values:
+        if not found.keys().isdisjoint(value.args):
+            found[value] = None
+    return list(found)
+
+
 def walk(roots: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Value]:
     """Returns all that the roots are made of, down to the leaves. Each value comes after its arguments."""
     order: dict[Value, None] = {}

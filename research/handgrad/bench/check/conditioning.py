@@ -9,7 +9,19 @@ import math
 
 import numpy as np
 
-from handgrad.model import ARITHMETIC, ArrayOps, Network, Precision, Routine, Value, base, roles, step_detail, walk
+from handgrad.model import (
+    ARITHMETIC,
+    ArrayOps,
+    Network,
+    Precision,
+    Routine,
+    Value,
+    base,
+    computed_from,
+    roles,
+    step_detail,
+    walk,
+)
 
 _FAINT, _STRONG = 0.25, 2.0  # the root mean squares of a matmul's result between which its weight is left as it is
 # The margin between a kink and its inputs is a share of their root mean square. More rows leave narrower gaps.
@@ -116,11 +128,7 @@ class _Conditioner:
 
     def _downstream(self, parameter: Value) -> list[Value]:
         """Returns the parameter, and what has been computed from it so far."""
-        found = {parameter: None}
-        for value in self.values[self.first_uses.get(parameter, 0) : len(self.arrays)]:
-            if not found.keys().isdisjoint(value.args):
-                found[value] = None
-        return list(found)
+        return computed_from(self.values[self.first_uses.get(parameter, 0) : len(self.arrays)], [parameter])
 
     def _is_new(self, weight: Value, matmul: Value) -> bool:
         return all(value is matmul or base(value) is weight for value in self._downstream(weight))

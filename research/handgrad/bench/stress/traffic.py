@@ -3,7 +3,7 @@
 import math
 
 from handgrad.compiler.lowering import scoring_program, step_program
-from handgrad.model import ITEMSIZES, Program, Value
+from handgrad.model import ITEMSIZES, Program, computed_from
 from handgrad.vram.footprint import MOMENTS, Job
 
 _WIDEST_ON_CHIP = 256  # columns; a narrower result can pass from one matmul to the next in registers
@@ -21,9 +21,6 @@ def least_traffic(job: Job, row_bytes: int, fuses_update: bool) -> int:
 
 def _largest_between_matmuls(program: Program) -> int:
     """The elements of the largest operand that comes from another matmul, and is too wide to stay on the chip."""
-    after_matmul: set[Value] = set()
-    for value in program.values:
-        if value.op == "matmul" or not after_matmul.isdisjoint(value.args):
-            after_matmul.add(value)
-    operands = (arg for value in program.values if value.op == "matmul" for arg in value.args if arg in after_matmul)
+    matmuls = [value for value in program.values if value.op == "matmul"]
+    operands = {arg for matmul in matmuls for arg in matmul.args}.intersection(computed_from(program.values, matmuls))
     return max((math.prod(arg.shape) for arg in operands if min(arg.shape) > _WIDEST_ON_CHIP), default=0)
