@@ -155,6 +155,11 @@ def test_every_peak_that_an_h100_showed_under_a_plan_fits_the_pool():
 
 
 def test_the_peaks_of_one_job_are_predicted_under_each_of_its_plans():
+    for whole, peak in under_plans(TESTS / "samples/budgets_on_gpu.jsonl"):
+        assert whole.tensor_bytes == pytest.approx(peak, rel=0.02)
+
+
+def test_the_highest_peak_of_two_runs_is_predicted_under_each_plan():
     """With offload, a peak depends on how many blocks happen to be on their way. The prediction is of the highest."""
     runs = list(under_plans(*BUDGETS))
     for whole in {whole for whole, _ in runs}:
